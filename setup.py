@@ -1,0 +1,28 @@
+"""Compiles the kernels. Everything else about the package is in pyproject.toml."""
+
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+kernels = [
+    Extension(
+        f"tsckpt.{source.stem}",
+        [source.as_posix()],
+        include_dirs=["tsckpt"],
+        depends=[header.as_posix() for header in Path("tsckpt").glob("*.h")],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=["-O3", "-g0"],
+        py_limited_api=True,
+    )
+    for source in sorted(Path("tsckpt").glob("*.pyx"))
+]
+
+setup(
+    ext_modules=cythonize(
+        kernels,
+        build_dir="build",
+        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+    ),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,1 @@
+# This kernel has only a C interface, declared in _buffer.pxd.

@@ -1,0 +1,270 @@
+"""Copies between two strided layouts of one N-d box, without the GIL.
+
+NumPy can copy a whole box, but a transfer needs "bytes 3 to 4 MiB of this array, in C order" and
+"whatever part of my selection lies in this chunk of the file". Both are a range of a `Plan`.
+Items are plain bytes here: arrays that hold objects must not come this way.
+"""
+
+cimport cython
+from libc.stdint cimport uint8_t
+from libc.stdlib cimport llabs
+from libc.string cimport memcpy
+
+from tsckpt._buffer cimport View, readable, strided, writable
+
+
+cdef enum:
+    MAX_RANK = 64
+    CACHE_LINE = 64
+    TILE = 32
+
+
+cdef struct Axis:
+    Py_ssize_t count
+    Py_ssize_t src   # strides, in bytes
+    Py_ssize_t dst
+    Py_ssize_t unit  # the bytes copied for each index
+
+
+cdef struct Plan:
+    int rank
+    Axis axes[MAX_RANK]  # innermost first
+    Py_ssize_t run       # the bytes that are contiguous on both sides
+    Py_ssize_t size
+
+
+cdef void start_plan(Plan* plan, Py_ssize_t itemsize) noexcept nogil:
+    plan.rank, plan.run, plan.size = 0, itemsize, itemsize
+
+
+cdef void add_axis(Plan* plan, Py_ssize_t count, Py_ssize_t src, Py_ssize_t dst) noexcept nogil:
+    """Adds the next axis outwards, merging it into the last one where both sides allow."""
+    cdef Axis* inner = &plan.axes[max(plan.rank - 1, 0)]
+    if count == 1:
+        return
+    if plan.rank == 0 and src == plan.run and dst == plan.run:
+        plan.run *= count
+    elif plan.rank and src == inner.src * inner.count and dst == inner.dst * inner.count:
+        inner.count *= count
+    else:
+        plan.axes[plan.rank] = Axis(count, src, dst, plan.size)
+        plan.rank += 1
+    plan.size *= count
+
+
+cdef inline void copy_runs(
+    uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(axis.count):
+        memcpy(dst + i * axis.dst, src + i * axis.src, run)
+
+
+cdef void copy_row(uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run) noexcept nogil:
+    # With a constant size, memcpy compiles to one load and one store.
+    if run == 1:
+        copy_runs(dst, src, axis, 1)
+    elif run == 2:
+        copy_runs(dst, src, axis, 2)
+    elif run == 4:
+        copy_runs(dst, src, axis, 4)
+    elif run == 8:
+        copy_runs(dst, src, axis, 8)
+    elif run == 16:
+        copy_runs(dst, src, axis, 16)
+    else:
+        copy_runs(dst, src, axis, run)
+
+
+cdef void copy_tiled(
+    uint8_t* dst, const uint8_t* src, Axis outer, Axis inner, Py_ssize_t run
+) noexcept nogil:
+    """Copies a transposed plane in strips, so that a cache line is used up before it is evicted."""
+    cdef Axis strip = inner
+    cdef Py_ssize_t i, done = 0
+    while done < inner.count:
+        strip.count = min(<Py_ssize_t>TILE, inner.count - done)
+        for i in range(outer.count):
+            copy_row(dst + i * outer.dst, src + i * outer.src, strip, run)
+        dst += TILE * inner.dst
+        src += TILE * inner.src
+        done += TILE
+
+
+cdef inline bint is_transposed(Axis outer, Axis inner, Py_ssize_t run) noexcept nogil:
+    return run < CACHE_LINE and (
+        llabs(outer.src) < llabs(inner.src) or llabs(outer.dst) < llabs(inner.dst)
+    )
+
+
+cdef inline Py_ssize_t shorter_stride(Axis axis) noexcept nogil:
+    return min(llabs(axis.src), llabs(axis.dst))
+
+
+cdef void copy_axes(
+    uint8_t* dst, const uint8_t* src, const Axis* axes, int rank, Py_ssize_t run
+) noexcept nogil:
+    cdef Axis outer = axes[rank - 1]
+    cdef Py_ssize_t i
+    if rank == 1:
+        copy_row(dst, src, outer, run)
+    elif rank == 2 and is_transposed(outer, axes[0], run):
+        copy_tiled(dst, src, outer, axes[0], run)
+    else:
+        for i in range(outer.count):
+            copy_axes(dst + i * outer.dst, src + i * outer.src, axes, rank - 1, run)
+
+
+cdef void copy_box(
+    uint8_t* dst, const uint8_t* src, const Plan* plan, int rank, Py_ssize_t count
+) noexcept nogil:
+    """Copies `count` indices of the axis `rank - 1`, with all of the axes inside it."""
+    cdef Axis axes[MAX_RANK]
+    cdef int i
+    memcpy(axes, plan.axes, rank * sizeof(Axis))
+    axes[rank - 1].count = count
+    # The order of the loops is free, so the densest of the other axes goes next to the innermost.
+    for i in range(rank - 1, 1, -1):
+        if shorter_stride(axes[i]) < shorter_stride(axes[i - 1]):
+            axes[i], axes[i - 1] = axes[i - 1], axes[i]
+    copy_axes(dst, src, axes, rank, plan.run)
+
+
+cdef void copy_range(
+    uint8_t* dst, const uint8_t* src, const Plan* plan, int rank, Py_ssize_t start, Py_ssize_t stop
+) noexcept nogil:
+    """Copies the bytes start:stop, counted in C order, of the innermost `rank` axes."""
+    cdef Axis axis
+    cdef Py_ssize_t index, inside, size
+    if rank == 0:
+        memcpy(dst + start, src + start, stop - start)
+        return
+    axis = plan.axes[rank - 1]
+    while start < stop:  # at most a partial index, whole indices, and another partial index
+        index, inside = start // axis.unit, start % axis.unit
+        if inside or stop - start < axis.unit:
+            size = min(axis.unit - inside, stop - start)
+            copy_range(
+                dst + index * axis.dst, src + index * axis.src, plan, rank - 1, inside, inside + size
+            )
+        else:
+            size = (stop - start) // axis.unit * axis.unit
+            copy_box(dst + index * axis.dst, src + index * axis.src, plan, rank, size // axis.unit)
+        start += size
+
+
+def copy(dst, src):
+    """`dst[...] = src` for two arrays of one shape and item size that share no memory."""
+    cdef View target = strided(dst, True), source = strided(src, False)
+    cdef Plan plan
+    cdef int i
+    if target.buffer.ndim != source.buffer.ndim or target.buffer.itemsize != source.buffer.itemsize:
+        raise ValueError("the arrays differ in rank or item size")
+    start_plan(&plan, source.buffer.itemsize)
+    for i in reversed(range(source.buffer.ndim)):
+        if target.buffer.shape[i] != source.buffer.shape[i]:
+            raise ValueError("the arrays differ in shape")
+        add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
+    if plan.size:
+        with nogil:
+            copy_range(target.data, source.data, &plan, plan.rank, 0, plan.size)
+
+
+def gather(src, Py_ssize_t start, out):
+    """Fills `out` with the bytes that would lie at `start` if `src` were C-contiguous."""
+    cdef View source = strided(src, False), target = writable(out)
+    cdef Plan plan
+    cdef int i
+    if not 0 <= start <= source.size - target.size:
+        raise ValueError("the range lies outside the array")
+    start_plan(&plan, source.buffer.itemsize)
+    for i in reversed(range(source.buffer.ndim)):
+        add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], plan.size)
+    if target.size:
+        with nogil:
+            copy_range(target.data - start, source.data, &plan, plan.rank, start, start + target.size)
+
+
+@cython.final
+cdef class Scatter:
+    """Fills `out` with a selection from a C-ordered payload that arrives in chunks, in any order.
+
+    The payload has the given `shape`, and `ranges` has one ascending `range` for each axis.
+    """
+
+    cdef View target
+    cdef Plan plan
+    cdef readonly Py_ssize_t first  # the position in the payload of the first selected byte
+
+    def __cinit__(self, out, tuple shape not None, tuple ranges not None):
+        cdef Py_ssize_t count, stride
+        cdef int i
+        self.target = strided(out, True)
+        if not len(shape) == len(ranges) == self.target.buffer.ndim:
+            raise ValueError("the ranks differ")
+        start_plan(&self.plan, self.target.buffer.itemsize)
+        payload_size = <object>self.target.buffer.itemsize  # a Python int cannot overflow
+        for i in reversed(range(len(shape))):
+            indices, count = ranges[i], self.target.buffer.shape[i]
+            if len(indices) != count or not count or not 0 <= indices[0] <= indices[-1] < shape[i]:
+                raise ValueError("the selection is empty or does not fit")
+            stride, payload_size = payload_size, <Py_ssize_t>(payload_size * shape[i])
+            self.first += stride * <Py_ssize_t>indices[0]
+            if count > 1:
+                stride *= <Py_ssize_t>indices.step
+                add_axis(&self.plan, count, stride, self.target.buffer.strides[i])
+
+    @property
+    def is_one_run(self):
+        """Whether the selection is contiguous both in the payload and in `out`."""
+        return self.plan.rank == 0
+
+    def fill(self, chunk, Py_ssize_t position):
+        """Copies what is selected of the payload's bytes at `position`, and gives their number."""
+        cdef View source = readable(chunk)
+        cdef Py_ssize_t start = self.count_before(position)
+        cdef Py_ssize_t stop = self.count_before(position + source.size)
+        cdef const uint8_t* origin = source.data + (self.first - position)
+        with nogil:
+            copy_range(self.target.data, origin, &self.plan, self.plan.rank, start, stop)
+        return stop - start
+
+    def next_span(self, Py_ssize_t position, Py_ssize_t granule, Py_ssize_t limit):
+        """The next (start, stop) worth one read: from the first selected byte at or after
+        `position`, across every `granule` that holds another, up to a multiple of `limit`.
+        """
+        cdef Py_ssize_t done = self.count_before(position), start, at, boundary
+        if granule <= 0 or limit <= 0:
+            raise ValueError("sizes must be positive")
+        if done == self.plan.size:
+            return None
+        start = at = self.position_of(done)
+        boundary = start - start % limit + limit
+        while True:
+            at = min(at - at % granule + granule, boundary)
+            done = self.count_before(at)
+            if at == boundary or done == self.plan.size or self.position_of(done) >= at + granule:
+                return start, self.position_of(done - 1) + 1
+
+    cdef Py_ssize_t count_before(self, Py_ssize_t position) noexcept nogil:
+        """How many selected bytes lie before `position` in the payload."""
+        cdef Py_ssize_t index, count = 0, rest = max(position - self.first, 0)
+        cdef Axis axis
+        cdef int i
+        for i in reversed(range(self.plan.rank)):
+            axis = self.plan.axes[i]
+            index = rest // axis.src
+            if index >= axis.count:
+                return count + axis.count * axis.unit
+            count += index * axis.unit
+            rest -= index * axis.src
+        return count + min(rest, self.plan.run)
+
+    cdef Py_ssize_t position_of(self, Py_ssize_t count) noexcept nogil:
+        """Where in the payload the selected byte with `count` others before it lies."""
+        cdef Py_ssize_t position = self.first
+        cdef int i
+        for i in reversed(range(self.plan.rank)):
+            position += count // self.plan.axes[i].unit * self.plan.axes[i].src
+            count %= self.plan.axes[i].unit
+        return position + count

@@ -1,0 +1,6 @@
+from libc.stdint cimport uint8_t, uint32_t
+
+
+cdef uint32_t extend(uint32_t crc, const uint8_t* data, size_t size) noexcept nogil
+cpdef uint32_t mask(uint32_t crc) noexcept nogil
+cpdef uint32_t unmask(uint32_t masked) noexcept nogil

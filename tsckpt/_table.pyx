@@ -1,0 +1,176 @@
+"""The blocks of a sorted table.
+
+    entry = varint shared, varint unshared, varint value size, unshared key bytes, value
+    block = entries, uint32 offset of each restart, uint32 restart count
+
+A key leaves out the `shared` bytes that it has in common with the key before it. At a restart it
+shares nothing.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_Size
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from tsckpt._buffer cimport View, readable
+from tsckpt._wire cimport (
+    MAX_VARINT_SIZE,
+    Cursor,
+    bytes_between,
+    bytes_data,
+    cursor,
+    malformed,
+    new_bytes,
+    put_bytes,
+    put_varint,
+    read_varint,
+    take,
+)
+
+
+cdef enum:
+    # Restarts keep real keys under 16 times their block. Without a bound, a few kilobytes of
+    # entries that all share one long key would unfold into gigabytes.
+    MAX_KEY_EXPANSION = 64
+
+
+def decode_block(block):
+    """The keys and the values of a block, as two lists."""
+    cdef View view = readable(block)
+    cdef uint32_t restarts
+    if view.size < 4:
+        malformed("the block is too short")
+    memcpy(&restarts, view.data + view.size - 4, 4)
+    if restarts > (view.size - 4) // 4:
+        malformed("the block is smaller than its restart count")
+    keys, values, _, overhang = decode_entries(
+        cursor(view.data, view.size - 4 - 4 * <Py_ssize_t>restarts)
+    )
+    if overhang:
+        malformed("a value reaches past the end of the block")
+    return keys, values
+
+
+def decode_block_head(head):
+    """Decodes the start of a block, up to the first value that `head` does not hold in full.
+
+    Gives the keys, that value's included; the values before it; and its start and stop.
+    """
+    cdef View view = readable(head)
+    keys, values, start, size = decode_entries(cursor(view.data, view.size))
+    return keys, values, start, start + size
+
+
+cdef tuple decode_entries(Cursor source):
+    cdef const uint8_t* start = source.at
+    cdef uint64_t shared, unshared, value_size
+    cdef uint64_t key_allowance = MAX_KEY_EXPANSION * <uint64_t>(source.end - source.at)
+    cdef uint64_t previous_size = 0
+    cdef Cursor suffix, value
+    cdef list keys = [], values = []
+    cdef bytes key = b"", previous
+    while source.at != source.end:
+        read_varint(&source, &shared)
+        read_varint(&source, &unshared)
+        read_varint(&source, &value_size)
+        take(&source, unshared, &suffix)
+        if shared > previous_size:
+            malformed("a key shares more bytes than the one before it has")
+        if shared + unshared > key_allowance:
+            malformed("the keys are implausibly long for their block")
+        key_allowance -= shared + unshared
+
+        previous, key = key, new_bytes(shared + unshared)
+        put_bytes(put_bytes(bytes_data(key), bytes_data(previous), shared), suffix.at, unshared)
+        if keys and not precedes(
+            bytes_data(previous) + shared, previous_size - shared, suffix.at, unshared
+        ):
+            malformed("the keys are out of order")
+        previous_size = shared + unshared
+        keys.append(key)
+
+        if value_size > <uint64_t>(source.end - source.at):
+            return keys, values, source.at - start, value_size
+        take(&source, value_size, &value)
+        values.append(bytes_between(value.at, value.end))
+    return keys, values, source.at - start, 0
+
+
+cdef inline bint precedes(
+    const uint8_t* a, size_t a_size, const uint8_t* b, size_t b_size
+) noexcept nogil:
+    cdef int order = memcmp(a, b, min(a_size, b_size))
+    return order < 0 or (order == 0 and a_size < b_size)
+
+
+@cython.final
+cdef class BlockBuilder:
+    """Collects the entries of one block."""
+
+    cdef uint8_t* data
+    cdef Py_ssize_t size, capacity, count, restart_interval
+    cdef list restarts
+    cdef readonly bytes last_key
+
+    def __cinit__(self, Py_ssize_t restart_interval):
+        self.restart_interval = max(restart_interval, 1)
+        self.restarts = [0]
+        self.last_key = b""
+
+    def __dealloc__(self):
+        PyMem_Free(self.data)
+
+    cpdef int add(self, bytes key, bytes value) except -1:
+        cdef const uint8_t* new = bytes_data(key)
+        cdef const uint8_t* old = bytes_data(self.last_key)
+        cdef Py_ssize_t key_size = PyBytes_Size(key), value_size = PyBytes_Size(value)
+        cdef Py_ssize_t old_size = PyBytes_Size(self.last_key), shared = 0
+        cdef uint8_t* out = self.reserve(3 * MAX_VARINT_SIZE + key_size + value_size)
+        if self.count and not precedes(old, old_size, new, key_size):
+            raise ValueError("the keys are out of order")
+        if self.count % self.restart_interval:
+            while shared < min(key_size, old_size) and new[shared] == old[shared]:
+                shared += 1
+        elif self.count:
+            self.restarts.append(self.size)
+        out = put_varint(put_varint(put_varint(out, shared), key_size - shared), value_size)
+        out = put_bytes(out, new + shared, key_size - shared)
+        self.size = put_bytes(out, bytes_data(value), value_size) - self.data
+        self.count += 1
+        self.last_key = key
+        return 0
+
+    def fill(self, first, rest, Py_ssize_t block_size):
+        """Adds the entry `first`, then entries from the iterator `rest` until the block is full.
+
+        Gives the entry that must start the next block, or None. So does any entry of twice the
+        block size, and any whose value is not bytes.
+        """
+        self.add(first[0], first[1])
+        for entry in rest:
+            key, value = entry
+            if (
+                self.size + 4 * len(self.restarts) + 4 >= block_size
+                or type(value) is not bytes
+                or len(key) + len(value) >= 2 * block_size
+            ):
+                return entry
+            self.add(key, value)
+        return None
+
+    def finish(self):
+        cdef uint8_t* out = self.reserve(4 * len(self.restarts) + 4)
+        cdef uint32_t number
+        for number in [*self.restarts, len(self.restarts)]:
+            out = put_bytes(out, &number, 4)
+        return bytes_between(self.data, out)
+
+    cdef uint8_t* reserve(self, Py_ssize_t extra) except NULL:
+        cdef void* grown
+        if self.size + extra > self.capacity:
+            grown = PyMem_Realloc(self.data, 2 * self.size + extra)
+            if grown == NULL:
+                raise MemoryError
+            self.data, self.capacity = <uint8_t*>grown, 2 * self.size + extra
+        return self.data + self.size

@@ -1,0 +1,114 @@
+"""Integer arrays to and from packed varints, which is how V1 and TensorProto hold them.
+
+An integer type is named by its NumPy `kind` ("i", "u" or "b") and `itemsize`. Negative numbers are
+sign-extended to ten bytes. A decoded number that is too wide for its type wraps.
+"""
+
+from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from tsckpt._buffer cimport View, readable, writable
+from tsckpt._wire cimport MAX_VARINT_SIZE, Cursor, cursor, put_varint, read_varint, varint_size
+
+
+cdef enum Type:
+    BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, ANY64
+
+
+cdef Type integer_type(str kind, int itemsize) except *:
+    return {
+        ("b", 1): BOOL,
+        ("i", 1): INT8,
+        ("u", 1): UINT8,
+        ("i", 2): INT16,
+        ("u", 2): UINT16,
+        ("i", 4): INT32,
+        ("u", 4): UINT32,
+        ("i", 8): ANY64,
+        ("u", 8): ANY64,
+    }[kind, itemsize]
+
+
+cdef inline uint64_t load(const uint8_t* items, Py_ssize_t i, Type type) noexcept nogil:
+    cdef uint16_t two
+    cdef uint32_t four
+    cdef uint64_t eight
+    if type == BOOL:
+        return items[i] != 0
+    if type == INT8:
+        return <int8_t>items[i]
+    if type == UINT8:
+        return items[i]
+    if type == INT16 or type == UINT16:
+        memcpy(&two, items + 2 * i, 2)
+        return <uint64_t><int16_t>two if type == INT16 else <uint64_t>two
+    if type == INT32 or type == UINT32:
+        memcpy(&four, items + 4 * i, 4)
+        return <uint64_t><int32_t>four if type == INT32 else <uint64_t>four
+    memcpy(&eight, items + 8 * i, 8)
+    return eight
+
+
+cdef inline void store(uint8_t* items, Py_ssize_t i, Type type, uint64_t value) noexcept nogil:
+    if type == BOOL:
+        items[i] = value != 0
+    elif type == INT8 or type == UINT8:
+        items[i] = <uint8_t>value
+    elif type == INT16 or type == UINT16:
+        memcpy(items + 2 * i, &value, 2)
+    elif type == INT32 or type == UINT32:
+        memcpy(items + 4 * i, &value, 4)
+    else:
+        memcpy(items + 8 * i, &value, 8)
+
+
+def encoded_size(items, str kind, int itemsize):
+    cdef Type type = integer_type(kind, itemsize)
+    cdef View source = readable(items)
+    cdef Py_ssize_t i, size = 0
+    with nogil:
+        for i in range(source.size // itemsize):
+            size += varint_size(load(source.data, i, type))
+    return size
+
+
+def encode(items, str kind, int itemsize, out):
+    """Fills the start of `out`, which must have ten bytes for each item. Gives the size used."""
+    cdef Type type = integer_type(kind, itemsize)
+    cdef View source = readable(items), target = writable(out)
+    cdef Py_ssize_t i, count = source.size // itemsize
+    cdef uint8_t* at = target.data
+    if target.size < count * MAX_VARINT_SIZE:
+        raise ValueError("the output buffer is too small")
+    with nogil:
+        for i in range(count):
+            at = put_varint(at, load(source.data, i, type))
+    return at - target.data
+
+
+def count_complete(data):
+    """How many varints end within `data`, and how many bytes they take."""
+    cdef View source = readable(data)
+    cdef const uint8_t* at = source.data
+    cdef Py_ssize_t i, count = 0, size = source.size
+    with nogil:
+        while size and at[size - 1] >= 0x80:
+            size -= 1
+        for i in range(size):
+            count += at[i] < 0x80
+    return count, size
+
+
+def decode(data, str kind, int itemsize, out):
+    """Fills `out` from the start of `data`. Gives the number of bytes used."""
+    cdef Type type = integer_type(kind, itemsize)
+    cdef View source = readable(data), target = writable(out)
+    cdef Cursor rest = cursor(source.data, source.size)
+    cdef uint8_t* items = target.data
+    cdef Py_ssize_t i, count = target.size // itemsize
+    cdef uint64_t value
+    with nogil:
+        for i in range(count):
+            read_varint(&rest, &value)
+            store(items, i, type, value)
+    return rest.at - source.data

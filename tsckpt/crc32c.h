@@ -1,0 +1,164 @@
+/* CRC-32C over bytes, and the arithmetic that joins the CRCs of neighbouring ranges.
+ *
+ * This is C because each processor's instructions need a per-function target attribute, so that
+ * one binary runs everywhere and picks its routine at run time. A `state` is the bare shift
+ * register: the inversions before and after are the caller's. Polynomials are bit-reflected, with
+ * x^0 in the top bit. The tables are filled once, by crc_init, and only read afterwards.
+ */
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "tsckpt needs a little-endian processor"
+#endif
+
+#define CRC_POLYNOMIAL 0x82f63b78u
+#define CRC_ONE 0x80000000u
+#define CRC_PERIOD 0x7fffffffu /* x^PERIOD = 1, so a shift can be undone by another shift */
+
+typedef uint32_t (*crc_routine)(uint32_t state, const uint8_t *data, size_t size);
+
+static inline uint64_t crc_load(const uint8_t *data) {
+    uint64_t word;
+    memcpy(&word, data, 8);
+    return word;
+}
+
+/* ---- Arithmetic ---- */
+
+static uint32_t crc_squares[31]; /* x^(2^i) */
+
+static inline uint32_t crc_times_x(uint32_t a) { return (a >> 1) ^ (a & 1 ? CRC_POLYNOMIAL : 0); }
+
+static uint32_t crc_multiply(uint32_t a, uint32_t b) {
+    uint32_t product = 0;
+    for (; a; a <<= 1, b = crc_times_x(b)) product ^= b & (0u - (a >> 31));
+    return product;
+}
+
+static uint32_t crc_x_to_the(uint64_t exponent) {
+    uint32_t power = CRC_ONE;
+    exponent %= CRC_PERIOD;
+    for (int i = 0; exponent; i++, exponent >>= 1)
+        if (exponent & 1) power = crc_multiply(power, crc_squares[i]);
+    return power;
+}
+
+/* The factor that moves a state past `size` zero bytes, and its inverse. */
+static uint32_t crc_forward(uint64_t size) { return crc_x_to_the(size % CRC_PERIOD * 8); }
+static uint32_t crc_backward(uint64_t size) { return crc_forward(CRC_PERIOD - size % CRC_PERIOD); }
+
+/* Multiplication by one fixed factor, as four look-ups. */
+typedef struct {
+    uint32_t products[4][256];
+} crc_shift;
+
+static void crc_shift_init(crc_shift *shift, uint32_t factor) {
+    for (int byte = 3; byte >= 0; byte--) {
+        uint32_t *row = shift->products[byte];
+        row[0] = 0;
+        for (int bit = 128; bit; bit >>= 1, factor = crc_times_x(factor)) row[bit] = factor;
+        for (int i = 1; i < 256; i++) row[i] = row[i & -i] ^ row[i & (i - 1)];
+    }
+}
+
+static inline uint32_t crc_shifted(const crc_shift *shift, uint32_t state) {
+    return shift->products[0][state & 255] ^ shift->products[1][state >> 8 & 255] ^
+           shift->products[2][state >> 16 & 255] ^ shift->products[3][state >> 24];
+}
+
+/* ---- Any processor ---- */
+
+static crc_shift crc_past_4, crc_past_8;
+
+static uint32_t crc_portable(uint32_t state, const uint8_t *data, size_t size) {
+    for (; size >= 8; data += 8, size -= 8) {
+        uint64_t word = crc_load(data) ^ state;
+        state = crc_shifted(&crc_past_8, (uint32_t)word) ^ crc_shifted(&crc_past_4, word >> 32);
+    }
+    for (; size; data++, size--)
+        state = (state >> 8) ^ crc_past_4.products[3][(state ^ *data) & 255];
+    return state;
+}
+
+/* ---- Processors with a CRC instruction ---- */
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define CRC_TARGET __attribute__((target("sse4.2")))
+#define crc_word _mm_crc32_u64
+#define crc_byte _mm_crc32_u8
+static int crc_has_instruction(void) { return __builtin_cpu_supports("sse4.2"); }
+
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+#ifdef __clang__
+#define CRC_TARGET __attribute__((target("crc")))
+#define crc_word __builtin_arm_crc32cd
+#define crc_byte __builtin_arm_crc32cb
+#else
+#define CRC_TARGET __attribute__((target("+crc")))
+#define crc_word __builtin_aarch64_crc32cx
+#define crc_byte __builtin_aarch64_crc32cb
+#endif
+#ifdef __linux__
+#include <sys/auxv.h>
+static int crc_has_instruction(void) { return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0; }
+#else
+static int crc_has_instruction(void) { return 1; }
+#endif
+#endif
+
+#define CRC_LONG_LANE 2048
+#define CRC_SHORT_LANE 112
+static crc_shift crc_past_long_lane, crc_past_short_lane;
+
+#ifdef CRC_TARGET
+/* The instruction takes three cycles but can start every cycle, so three lanes run side by side. */
+CRC_TARGET static inline uint32_t crc_three_lanes(uint32_t state, const uint8_t *data, size_t lane,
+                                                  const crc_shift *past_lane) {
+    uint64_t a = state, b = 0, c = 0;
+    for (size_t i = 0; i < lane; i += 8) {
+        a = crc_word(a, crc_load(data + i));
+        b = crc_word(b, crc_load(data + lane + i));
+        c = crc_word(c, crc_load(data + 2 * lane + i));
+    }
+    return crc_shifted(past_lane, crc_shifted(past_lane, a) ^ b) ^ c;
+}
+
+CRC_TARGET static uint32_t crc_instruction(uint32_t state, const uint8_t *data, size_t size) {
+    for (; size >= 3 * CRC_LONG_LANE; data += 3 * CRC_LONG_LANE, size -= 3 * CRC_LONG_LANE)
+        state = crc_three_lanes(state, data, CRC_LONG_LANE, &crc_past_long_lane);
+    for (; size >= 3 * CRC_SHORT_LANE; data += 3 * CRC_SHORT_LANE, size -= 3 * CRC_SHORT_LANE)
+        state = crc_three_lanes(state, data, CRC_SHORT_LANE, &crc_past_short_lane);
+    for (; size >= 8; data += 8, size -= 8) state = crc_word(state, crc_load(data));
+    for (; size; data++, size--) state = crc_byte(state, *data);
+    return state;
+}
+#endif
+
+/* ---- The choice ---- */
+
+typedef struct {
+    const char *name;
+    crc_routine routine;
+} crc_choice;
+
+#define CRC_MAX_CHOICES 2
+
+/* Fills the tables, lists the routines that this processor can run, fastest last, and counts them. */
+static int crc_init(crc_choice *choices) {
+    int count = 0;
+    crc_squares[0] = crc_times_x(CRC_ONE);
+    for (int i = 1; i < 31; i++) crc_squares[i] = crc_multiply(crc_squares[i - 1], crc_squares[i - 1]);
+    crc_shift_init(&crc_past_4, crc_forward(4));
+    crc_shift_init(&crc_past_8, crc_forward(8));
+    crc_shift_init(&crc_past_long_lane, crc_forward(CRC_LONG_LANE));
+    crc_shift_init(&crc_past_short_lane, crc_forward(CRC_SHORT_LANE));
+
+    choices[count++] = (crc_choice){"portable", crc_portable};
+#ifdef CRC_TARGET
+    if (crc_has_instruction()) choices[count++] = (crc_choice){"instruction", crc_instruction};
+#endif
+    return count;
+}

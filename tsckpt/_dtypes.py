@@ -1,0 +1,135 @@
+"""TensorFlow's element types, and how each maps to NumPy and to the two formats."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tsckpt.errors import UnimplementedError
+
+qint8 = np.dtype([("qint8", "i1")])
+quint8 = np.dtype([("quint8", "u1")])
+qint16 = np.dtype([("qint16", "i2")])
+quint16 = np.dtype([("quint16", "u2")])
+qint32 = np.dtype([("qint32", "i4")])
+
+
+class DType(NamedTuple):
+    code: int  # in TensorFlow's DataType enum
+    name: str
+    kind: str  # NumPy's kind for the bits as protobuf holds them, so narrow floats are "u"
+    itemsize: int  # in a NumPy array
+    field: int  # of TensorProto
+    v1_cost: int = 0  # the worst-case bytes per element in V1; 0 if V1 cannot save the type
+    tensorflow_joins: bool = False  # whether TensorFlow can join V2 slices of it
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _numpy_dtype(self.code)
+
+    @property
+    def swap_unit(self) -> int:
+        """The size of the numbers whose bytes a change of byte order reverses."""
+        return self.itemsize // 2 if self.kind == "c" else self.itemsize
+
+
+ALL = (
+    DType(1, "float32", "f", 4, 5, 4, True),
+    DType(2, "float64", "f", 8, 6, 8, True),
+    DType(3, "int32", "i", 4, 7, 10, True),
+    DType(4, "uint8", "u", 1, 7, 2, True),
+    DType(5, "int16", "i", 2, 7, 10, True),
+    DType(6, "int8", "i", 1, 7, 10, True),
+    STRING := DType(7, "string", "O", 8, 8, 10),
+    DType(8, "complex64", "c", 8, 9, 8, True),
+    DType(9, "int64", "i", 8, 10, 10, True),
+    DType(10, "bool", "b", 1, 11, 1, True),
+    DType(11, "qint8", "i", 1, 7, 10, True),
+    DType(12, "quint8", "u", 1, 7, 2, True),
+    DType(13, "qint32", "i", 4, 7, 10, True),
+    DType(14, "bfloat16", "u", 2, 13, 0, True),
+    DType(15, "qint16", "i", 2, 7),
+    DType(16, "quint16", "u", 2, 7),
+    DType(17, "uint16", "u", 2, 7, 3),
+    DType(18, "complex128", "c", 16, 12, 16, True),
+    DType(19, "float16", "u", 2, 13, 3),
+    VARIANT := DType(21, "variant", "O", 8, 15),
+    DType(22, "uint32", "u", 4, 16),
+    DType(23, "uint64", "u", 8, 17),
+    DType(24, "float8_e5m2", "u", 1, 18),
+    DType(25, "float8_e4m3fn", "u", 1, 18),
+    DType(26, "float8_e4m3fnuz", "u", 1, 18),
+    DType(27, "float8_e4m3b11fnuz", "u", 1, 18),
+    DType(28, "float8_e5m2fnuz", "u", 1, 18),
+    DType(29, "int4", "i", 1, 7, 0, True),
+    DType(30, "uint4", "u", 1, 7, 0, True),
+    DType(31, "int2", "i", 1, 7),
+    DType(32, "uint2", "u", 1, 7),
+    DType(33, "float4_e2m1fn", "u", 1, 18),
+)
+BY_CODE = {dtype.code: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+
+_QUANTIZED = {
+    "qint8": qint8,
+    "quint8": quint8,
+    "qint16": qint16,
+    "quint16": quint16,
+    "qint32": qint32,
+}
+
+
+def name_of(code: int) -> str:
+    """A name for any code that a file may hold, so that every tensor can be listed."""
+    if code in BY_CODE:
+        return BY_CODE[code].name
+    return "resource" if code == 20 else f"unknown({code})"
+
+
+def is_from_ml_dtypes(dtype: DType) -> bool:
+    return dtype.name == "bfloat16" or dtype.code >= BY_NAME["float8_e5m2"].code
+
+
+@functools.cache
+def _numpy_dtype(code: int) -> np.dtype[Any]:
+    dtype = BY_CODE[code]
+    if dtype.kind == "O":
+        return np.dtype(object)
+    if dtype.name in _QUANTIZED:
+        return _QUANTIZED[dtype.name]
+    if is_from_ml_dtypes(dtype):
+        import ml_dtypes  # slow to import, and seldom needed
+
+        return np.dtype(getattr(ml_dtypes, dtype.name))
+    return np.dtype(dtype.name)
+
+
+@functools.lru_cache(maxsize=256)
+def from_numpy(numpy_dtype: np.dtype[Any]) -> DType | None:
+    """The type that stores arrays of this dtype. Object arrays count as strings."""
+    if numpy_dtype.kind in "OSUT":
+        return STRING
+    dtype = BY_NAME.get(numpy_dtype.names[0] if numpy_dtype.names else numpy_dtype.name)
+    if dtype is None:
+        return None
+    native = numpy_dtype if numpy_dtype.isnative else numpy_dtype.newbyteorder("=")
+    return dtype if native == dtype.numpy else None
+
+
+def resolve(spec: Any) -> DType:
+    """The type meant by a name, an enum value, or a dtype of NumPy, TensorFlow or PyTorch."""
+    spec = getattr(spec, "as_datatype_enum", spec)
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
+    if isinstance(spec, int):
+        dtype = BY_CODE.get(spec)
+    elif isinstance(spec, str) and spec in BY_NAME:
+        dtype = BY_NAME[spec]
+    else:
+        try:
+            dtype = None if spec is None else from_numpy(np.dtype(spec))
+        except TypeError:
+            dtype = None
+    if dtype is None:
+        raise UnimplementedError(f"{spec!r} is not a dtype that a checkpoint can hold")
+    return dtype

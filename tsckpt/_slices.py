@@ -1,0 +1,173 @@
+"""TensorFlow's slice specs, and the boxes that they stand for."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tsckpt import _copy
+from tsckpt._typing import Array
+from tsckpt.errors import InvalidArgumentError
+
+Shape: TypeAlias = tuple[int, ...]
+Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) as stored: WHOLE differs from 0,n
+Box: TypeAlias = tuple[range, ...]  # the indices along each axis
+
+WHOLE = (0, -1)
+_INT64_MAX = 2**63 - 1
+_NUMBER = re.compile(r"[\t-\r]*([+-]?)0*([0-9]{1,19})[\t-\r]*")
+
+
+@dataclass(frozen=True, init=False, repr=False, slots=True)
+class TensorSlice:
+    """A box of a tensor: for each axis either `(start, length)`, or None for all of it."""
+
+    extents: tuple[tuple[int, int] | None, ...]
+
+    def __init__(self, extents: Iterable[tuple[int, int] | None]) -> None:
+        object.__setattr__(self, "extents", tuple(map(_checked_extent, extents)))
+
+    @classmethod
+    def parse(cls, text: str) -> "TensorSlice":
+        """Reads TensorFlow's notation, such as "0,2:-" for the first two rows of a matrix."""
+        try:
+            return cls(_parse_extent(axis) for axis in text.split(":") if axis)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"bad slice {text!r}: {error}") from None
+
+    def __str__(self) -> str:
+        return format_extents(extents_of(self))
+
+    def __repr__(self) -> str:
+        return f"TensorSlice.parse({str(self)!r})"
+
+
+def _checked_extent(extent: tuple[int, int] | None) -> tuple[int, int] | None:
+    if extent is None:
+        return None
+    start, length = map(operator.index, extent)
+    if start < 0 or length < 1 or start + length > _INT64_MAX:
+        raise InvalidArgumentError(
+            f"the extent {start},{length} needs a start of 0 or more, a length of 1 or more, "
+            "and an end below 2**63"
+        )
+    return start, length
+
+
+def _parse_extent(text: str) -> tuple[int, int] | None:
+    if text == "-":
+        return None
+    numbers = [_parse_number(number) for number in text.split(",") if number]
+    if len(numbers) != 2:
+        raise InvalidArgumentError(f"expected 'start,length' or '-', got {text!r}")
+    return numbers[0], numbers[1]
+
+
+def _parse_number(text: str) -> int:
+    if match := _NUMBER.fullmatch(text):
+        return int(match[1] + match[2])
+    raise InvalidArgumentError(f"{text!r} is not a 64-bit decimal number")
+
+
+def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
+    """Reads the notation of TensorFlow's ops, such as "4 16 2,2:-"."""
+    *dims, spec = text.split(" ")
+    try:
+        if not dims:
+            raise InvalidArgumentError("expected the dimensions, then the slice, as in '4 16 2,2:-'")
+        shape = checked_shape(map(_parse_number, dims))
+        extents = extents_of(TensorSlice.parse(spec))
+        box_of(extents, shape)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"bad shape and slice {text!r}: {error}") from None
+    return shape, extents
+
+
+def checked_shape(dims: Iterable[int]) -> Shape:
+    shape = tuple(map(operator.index, dims))
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _INT64_MAX:
+        raise InvalidArgumentError(f"the shape {shape} is negative or too large")
+    return shape
+
+
+def extents_of(spec: TensorSlice | str) -> Extents:
+    spec = TensorSlice.parse(spec) if isinstance(spec, str) else spec
+    return tuple(extent or WHOLE for extent in spec.extents)
+
+
+def format_extents(extents: Extents) -> str:
+    return ":".join("-" if extent == WHOLE else "{},{}".format(*extent) for extent in extents)
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def box_of(extents: Extents, shape: Shape) -> Box:
+    """The indices that a slice takes from a tensor of this shape."""
+    if len(extents) == len(shape):
+        box = tuple(
+            range(dim) if extent == WHOLE else range(extent[0], extent[0] + extent[1])
+            for extent, dim in zip(extents, shape, strict=True)
+        )
+        if all(0 <= axis.start <= axis.stop <= dim for axis, dim in zip(box, shape, strict=True)):
+            return box
+    raise InvalidArgumentError(
+        f"the slice '{format_extents(extents)}' does not fit the shape {shape}"
+    )
+
+
+def extents_for(box: Box, shape: Shape) -> Extents:
+    return tuple(
+        WHOLE if len(axis) == dim else (axis.start, len(axis))
+        for axis, dim in zip(box, shape, strict=True)
+    )
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def copy_slice(
+    shape: Sequence[int],
+    src_slice: TensorSlice | str,
+    dst_slice: TensorSlice | str,
+    src: Array,
+    dst: Array,
+) -> bool:
+    """Copies what two slices of one tensor have in common. False if they have nothing.
+
+    `src` and `dst` hold the two slices' elements, either in the slice's shape or flat.
+    """
+    shape = checked_shape(shape)
+    src_box, dst_box = box_of(extents_of(src_slice), shape), box_of(extents_of(dst_slice), shape)
+    common = tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(src_box, dst_box, strict=True)
+    )
+    if not all(common):
+        return False
+    src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
+    if src.dtype != dst.dtype:
+        raise InvalidArgumentError(f"src is {src.dtype} but dst is {dst.dtype}; nothing is cast")
+    if not dst.flags.writeable:
+        raise InvalidArgumentError("dst is read-only")
+    if src.dtype.hasobject or np.may_share_memory(src, dst):
+        dst[...] = src  # NumPy counts references and buffers an overlap
+    else:
+        _copy.copy(dst, src)
+    return True
+
+
+def _part(role: str, array: Array, box: Box, part: Box) -> Array:
+    shape = shape_of(box)
+    if not isinstance(array, np.ndarray):
+        raise InvalidArgumentError(f"{role} must be a NumPy array, not {type(array).__name__}")
+    if array.shape not in (shape, (math.prod(shape),)):
+        raise InvalidArgumentError(f"{role} has shape {array.shape}, but its slice has {shape}")
+    index = (slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, box, strict=True))
+    return array.reshape(shape)[(*index, ...)]

@@ -1,0 +1,1 @@
+"""Moves and checksums byte ranges, and changes folders safely. Knows nothing of the formats."""

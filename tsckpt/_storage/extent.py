@@ -1,0 +1,137 @@
+"""Reads a checksummed range of a file, or any selection from it, straight into the user's array.
+
+The formats hold one CRC for a whole range. CRCs of its chunks combine into that one, so threads
+can share a range, and once the chunks' CRCs are known, any part can be checked by itself.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tsckpt import _copy, _crc32c
+from tsckpt._selection import Window
+from tsckpt._storage.source import Source
+from tsckpt._storage.workers import SMALL_BYTES, STEP_BYTES, Scratch, Work
+from tsckpt._typing import Buffer
+from tsckpt.errors import DataLossError
+
+CHUNK_BYTES = 64 << 10
+_PAGE_BYTES = 4096  # skipping less than this saves nothing
+
+_Check = Callable[[int, memoryview], None]
+
+
+def swap_bytes(buffer: memoryview, unit: int) -> None:
+    np.frombuffer(buffer, f"u{unit}").byteswap(inplace=True)
+
+
+class Extent:
+    def __init__(self, source: Source, offset: int, size: int, crc: int, subject: str) -> None:
+        source.require(offset, size, subject)
+        self.source, self.offset, self.size, self.crc = source, offset, size, crc
+        self.subject = subject
+        self._chunk_crcs: bytes | None = None
+
+    def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
+        size = self.size if size is None else size
+        return self.source.damage(self.subject, fault, self.offset + start, size)
+
+    def peek(self, start: int, size: int) -> bytearray:
+        """Up to `size` bytes, unchecked."""
+        return self.source.read(self.offset + start, min(size, self.size - start), self.subject)
+
+    def after(self, size: int, crc: int) -> "Extent":
+        """The rest of the range after `size` bytes with that CRC. Checking it checks them too."""
+        rest = self.size - size
+        crc = _crc32c.without_head(self.crc, crc, rest)
+        return Extent(self.source, self.offset + size, rest, crc, self.subject)
+
+    def verify(self) -> Work:
+        return self._transfer(self._steps(), self._collector(), None)
+
+    def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
+        target = _Target(window, swap_unit)
+        if not verify:
+            return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
+        if self._chunk_crcs is None:
+            return self._transfer(self._steps(), self._collector(), target)
+        return self._transfer(self._spans(target, CHUNK_BYTES, CHUNK_BYTES), self._compare, target)
+
+    def read_bytes(self, start: int, out: Buffer, verify: bool) -> Work:
+        if not len(out):
+            return self.verify() if verify and not self.size else iter(())
+        wanted = range(start, start + len(out))
+        return self.read(Window((self.size,), (wanted,), np.frombuffer(out, np.uint8)), verify)
+
+    def _steps(self) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise([*range(0, max(self.size, 1), STEP_BYTES), self.size])
+
+    def _spans(self, target: "_Target", granule: int, unit: int) -> Iterator[tuple[int, int]]:
+        """The ranges that hold the selection, widened to multiples of `unit`."""
+        stop = 0
+        while span := target.scatter.next_span(stop, granule, STEP_BYTES):
+            stop = min(span[1] + -span[1] % unit, self.size)
+            yield span[0] - span[0] % unit, stop
+
+    def _transfer(
+        self, spans: Iterator[tuple[int, int]], check: _Check | None, target: "_Target | None"
+    ) -> Work:
+        def move(start: int, stop: int, scratch: Scratch) -> int:
+            direct = target.direct(start, stop) if target else None
+            buffer = direct or scratch.take(stop - start)
+            self.source.read_into(self.offset + start, buffer, self.subject)
+            if check:
+                check(start, buffer)
+            return len(direct) if direct else target.fill(buffer, start) if target else 0
+
+        own_scratch = Scratch()
+        for start, stop in spans:
+            if stop - start < SMALL_BYTES:
+                yield move(start, stop, own_scratch)
+            else:
+                yield functools.partial(move, start, stop)
+
+    def _collector(self) -> _Check:
+        """A check for a pass over all steps. The last to finish judges the whole."""
+        found = [b""] * len(range(0, max(self.size, 1), STEP_BYTES))
+        finished = itertools.count(1)
+
+        def collect(start: int, buffer: memoryview) -> None:
+            found[start // STEP_BYTES] = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
+            if next(finished) == len(found):
+                crcs = b"".join(found)
+                if _crc32c.combine_chunks(crcs, CHUNK_BYTES, self.size) != self.crc:
+                    raise self.damage("fails its checksum")
+                self._chunk_crcs = crcs
+
+        return collect
+
+    def _compare(self, start: int, buffer: memoryview) -> None:
+        assert self._chunk_crcs is not None
+        crcs = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
+        if not self._chunk_crcs.startswith(crcs, start // CHUNK_BYTES * 4):
+            raise self.damage("fails its checksum", start, len(buffer))
+
+
+class _Target:
+    """Takes a payload's bytes into a window: in place where they need no rearranging."""
+
+    def __init__(self, window: Window, swap_unit: int) -> None:
+        self.scatter = _copy.Scatter(window.out, window.shape, window.ranges)
+        self._swap_unit = swap_unit
+        self._run = memoryview(b"")
+        if self.scatter.is_one_run and swap_unit == 1:
+            self._run = window.out.reshape(-1).view(np.uint8).data
+
+    def direct(self, start: int, stop: int) -> memoryview | None:
+        first = self.scatter.first
+        if first <= start and stop <= first + len(self._run):
+            return self._run[start - first : stop - first]
+        return None
+
+    def fill(self, buffer: memoryview, start: int) -> int:
+        if self._swap_unit > 1:
+            swap_bytes(buffer, self._swap_unit)
+        return self.scatter.fill(buffer, start)

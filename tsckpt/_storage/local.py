@@ -1,0 +1,208 @@
+"""Every system call that tsckpt makes on files. Tests inject faults by replacing these methods."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import glob
+import mmap
+import os
+import resource
+import stat
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tsckpt._typing import Buffer
+from tsckpt.errors import InvalidArgumentError, UnimplementedError
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
+_SYNC_FILE_RANGE_WRITE = 2
+
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None)
+    _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    _libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+
+
+class Stamp(NamedTuple):
+    """Tells a file from any that later takes its name."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    is_file: bool
+    is_folder: bool
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        kinds = stat.S_ISREG(status.st_mode), stat.S_ISDIR(status.st_mode)
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, *kinds)
+
+
+class File:
+    """An open file. It closes with its last reference, so never under a thread that is using it."""
+
+    _descriptor = -1
+
+    def __init__(self, path: str, flags: int) -> None:
+        self._path = path
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        self._descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
+
+    def stamp(self) -> Stamp:
+        return Stamp.of(os.fstat(self._descriptor))
+
+    def read_some(self, offset: int, buffer: memoryview) -> int:
+        try:
+            return os.preadv(self._descriptor, [buffer], offset)
+        except OSError as error:
+            error.filename = self._path
+            raise
+
+    def write_some(self, offset: int, data: Buffer) -> int:
+        return os.pwrite(self._descriptor, data, offset)
+
+    def reserve(self, offset: int, size: int) -> None:
+        """A hint that saves allocating blocks write by write. Those writes report any failure."""
+        if sys.platform == "linux":  # posix_fallocate would write zeros where this is unsupported
+            _libc.fallocate(self._descriptor, 0, offset, size)
+
+    def start_writeback(self, offset: int, size: int) -> None:
+        """A hint that lets the disk work before `sync`, which reports any failure."""
+        if sys.platform == "linux":
+            _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+    def sync(self) -> None:
+        if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
+                return
+        os.fsync(self._descriptor)
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+
+    def lock(self, wait: bool) -> bool:
+        """False if another holds the lock. Where there are no locks, only a waiter goes ahead."""
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            return wait
+        return True
+
+    def unlock(self) -> None:
+        """Closing is not enough, since a forked child may share the descriptor."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+
+class FileSystem:
+    """The local file system. Relative paths keep their meaning if the working folder changes."""
+
+    def __init__(self, working_folder: str) -> None:
+        self._working_folder = working_folder
+
+    def _full(self, path: str) -> str:
+        return os.path.join(self._working_folder, path)
+
+    def stamp(self, path: str) -> Stamp | None:
+        try:
+            return Stamp.of(os.stat(self._full(path)))
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
+
+    def is_file(self, path: str) -> bool:
+        return (stamp := self.stamp(path)) is not None and stamp.is_file
+
+    def is_folder(self, path: str) -> bool:
+        return (stamp := self.stamp(path)) is not None and stamp.is_folder
+
+    def names_in(self, folder: str) -> list[str]:
+        with _ignoring(*_ABSENT):
+            return os.listdir(self._full(folder))
+        return []
+
+    def glob(self, pattern: str) -> list[str]:
+        return sorted(glob.glob(pattern, root_dir=self._working_folder))
+
+    def max_open_files(self) -> int:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+    def open(self, path: str) -> File | None:
+        with _ignoring(*_ABSENT):
+            return File(self._full(path), os.O_RDONLY)
+        return None
+
+    def create(self, path: str) -> File:
+        return File(self._full(path), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+    def open_lock(self, path: str) -> File:
+        try:
+            return File(self._full(path), os.O_RDWR | os.O_CREAT)
+        except PermissionError:  # another user's lock file; only NFS needs it to be writable
+            return File(self._full(path), os.O_RDONLY | os.O_CREAT)
+
+    def link(self, source: str, target: str) -> bool:
+        """Gives a file a second name. False if that cannot be done here."""
+        with _ignoring(*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK):
+            os.link(os.path.realpath(self._full(source)), self._full(target))
+            return True
+        return False
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(self._full(source), self._full(target))
+
+    def remove(self, path: str) -> None:
+        with _ignoring(*_ABSENT):
+            os.unlink(self._full(path))
+
+    def make_folder(self, folder: str) -> None:
+        os.mkdir(self._full(folder))
+
+    def remove_folder(self, folder: str) -> None:
+        os.rmdir(self._full(folder))
+
+    def sync_folder(self, folder: str) -> None:
+        with _ignoring(*_UNSUPPORTED), contextlib.closing(File(self._full(folder), 0)) as file:
+            file.sync()
+
+
+@contextlib.contextmanager
+def _ignoring(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
+
+
+def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
+    """The file system that holds `path`, and the path as text."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidArgumentError(f"expected a path, got {type(path).__name__}")
+    text = os.path.expanduser(os.fsdecode(path))
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{text!r} is not a path")
+    scheme, separator, _ = text.partition("://")
+    if separator and scheme.isalnum():
+        raise UnimplementedError(f"{text}: only local paths are supported, not URLs")
+    if storage_options:
+        raise InvalidArgumentError(f"{text}: a local path takes no storage_options")
+    return FileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text

@@ -1,0 +1,92 @@
+"""A file being read, which stays the same file for as long as the checkpoint is open."""
+
+import mmap
+
+from tsckpt._storage.local import File, FileSystem
+from tsckpt._storage.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
+from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
+
+_MAX_HELD_FILES = 1024
+
+
+class Source:
+    """Methods take a `subject`, such as "tensor 'w'", for their error messages."""
+
+    def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
+        """Holding the file open keeps it readable after it is replaced, but takes a descriptor."""
+        self.path, self._fs, self._closed = path, fs, False
+        self._held = fs.open(path) if hold else None
+        self._stamp = self._held.stamp() if self._held else None if hold else fs.stamp(path)
+
+    @classmethod
+    def many(cls, fs: FileSystem, paths: list[str]) -> list["Source"]:
+        allowance = min(fs.max_open_files() // 4, _MAX_HELD_FILES)
+        return [cls(fs, path, hold=i < allowance) for i, path in enumerate(paths)]
+
+    @property
+    def exists(self) -> bool:
+        return self._stamp is not None and self._stamp.is_file
+
+    @property
+    def size(self) -> int:
+        return self._stamp.size if self._stamp else 0
+
+    def is_in_place(self) -> bool:
+        """Whether the path still names the file that it did."""
+        return self._fs.stamp(self.path) == self._stamp
+
+    def close(self) -> None:
+        self._closed, self._held = True, None
+
+    def require(self, offset: int, size: int, subject: str) -> None:
+        """Checks that the file can back a range, before anything is allocated for it."""
+        if not self.exists:
+            raise CheckpointNotFoundError(f"{self.path}: this file is missing; it holds {subject}")
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise self._cut_off(offset, size, self.size, subject)
+
+    def read(self, offset: int, size: int, subject: str) -> bytearray:
+        self.require(offset, size, subject)
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data), subject)
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview, subject: str) -> None:
+        file, done = self._file(), 0
+        while done < len(buffer):
+            count = file.read_some(offset + done, buffer[done:])
+            if not count:
+                raise self._cut_off(offset, len(buffer), file.stamp().size, subject)
+            done += count
+
+    def map(self, offset: int, size: int, subject: str) -> mmap.mmap:
+        file = self._file()
+        if offset + size > (end := file.stamp().size):
+            raise self._cut_off(offset, size, end, subject)
+        return file.map()
+
+    def damage(self, subject: str, fault: str, offset: int, size: int) -> DataLossError:
+        if is_lfs_pointer(head := self.head()):
+            return DataLossError(f"{self.path}: cannot read {subject}: {what_is(head, self.path)}")
+        return DataLossError(f"{self.path}: {subject} {fault} (bytes {offset}-{offset + size})")
+
+    def head(self) -> bytes:
+        buffer = memoryview(bytearray(SNIFF_BYTES))
+        return bytes(buffer[: self._file().read_some(0, buffer)])
+
+    def _cut_off(self, offset: int, size: int, end: int, subject: str) -> DataLossError:
+        fault = f"lies outside the file, which has {end} bytes and may have been cut off"
+        return self.damage(subject, fault, offset, size)
+
+    def _file(self) -> File:
+        if file := self._held:
+            return file
+        if self._closed:
+            raise InvalidArgumentError(f"{self.path}: the checkpoint is closed")
+        file = self._fs.open(self.path)
+        if file is None or file.stamp() != self._stamp:
+            raise CheckpointNotFoundError(
+                f"{self.path}: this file was replaced or removed after the checkpoint was opened, "
+                "and there were too many shards to hold open; open the checkpoint again"
+            )
+        return file

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsckpt._typing import Array
 from tsckpt._slices import Box, shape_of
+from tsckpt._typing import Array
 
 _LEAF_SIZE = 32
 
@@ -22,7 +22,7 @@ class _Node(NamedTuple):
 
 
 class BoxTree:
-    """A bounding-volume tree, so that no question about n boxes costs n * n. They need form no grid."""
+    """A bounding-volume tree, so that no question about n boxes, in a grid or not, costs n * n."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self._low = np.array([[axis.start for axis in box] for box in boxes], np.int64, ndmin=2)

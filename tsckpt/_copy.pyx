@@ -136,20 +136,21 @@ cdef void copy_range(
     """Copies the bytes start:stop, counted in C order, of the innermost `rank` axes."""
     cdef Axis axis
     cdef Py_ssize_t index, inside, size
+    cdef uint8_t* to
+    cdef const uint8_t* source
     if rank == 0:
         memcpy(dst + start, src + start, stop - start)
         return
     axis = plan.axes[rank - 1]
     while start < stop:  # at most a partial index, whole indices, and another partial index
         index, inside = start // axis.unit, start % axis.unit
+        to, source = dst + index * axis.dst, src + index * axis.src
         if inside or stop - start < axis.unit:
             size = min(axis.unit - inside, stop - start)
-            copy_range(
-                dst + index * axis.dst, src + index * axis.src, plan, rank - 1, inside, inside + size
-            )
+            copy_range(to, source, plan, rank - 1, inside, inside + size)
         else:
             size = (stop - start) // axis.unit * axis.unit
-            copy_box(dst + index * axis.dst, src + index * axis.src, plan, rank, size // axis.unit)
+            copy_box(to, source, plan, rank, size // axis.unit)
         start += size
 
 
@@ -177,12 +178,13 @@ def gather(src, Py_ssize_t start, out):
     cdef int i
     if not 0 <= start <= source.size - target.size:
         raise ValueError("the range lies outside the array")
+    cdef Py_ssize_t stop = start + target.size
     start_plan(&plan, source.buffer.itemsize)
     for i in reversed(range(source.buffer.ndim)):
         add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], plan.size)
     if target.size:
         with nogil:
-            copy_range(target.data - start, source.data, &plan, plan.rank, start, start + target.size)
+            copy_range(target.data - start, source.data, &plan, plan.rank, start, stop)
 
 
 @cython.final

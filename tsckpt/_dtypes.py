@@ -100,7 +100,8 @@ def _numpy_dtype(code: int) -> np.dtype[Any]:
     if is_from_ml_dtypes(dtype):
         import ml_dtypes  # slow to import, and seldom needed
 
-        return np.dtype(getattr(ml_dtypes, dtype.name))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, dtype.name)
+        return np.dtype(scalar_type)
     return np.dtype(dtype.name)
 
 

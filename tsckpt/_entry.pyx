@@ -70,7 +70,8 @@ cdef class Entry:
             raise MemoryError
         try:
             out = put_shape(put_number(start, 1, self.dtype), 2, self.shape)
-            out = put_number(put_number(put_number(out, 3, self.shard), 4, self.offset), 5, self.size)
+            out = put_number(out, 3, self.shard)
+            out = put_number(put_number(out, 4, self.offset), 5, self.size)
             if self.masked_crc:
                 out = put_bytes(put_varint(out, tag(6, FIXED32)), &self.masked_crc, 4)
             for extents in self.slices:

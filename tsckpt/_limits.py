@@ -4,5 +4,9 @@ MAX_STORED_RANK = 254  # TensorFlow's own limit; such a tensor can be listed
 MAX_ARRAY_RANK = 64  # NumPy's limit, and so the limit for reading and writing
 MAX_SHARDS = 99_998  # file names have five digits, and replacing a checkpoint needs one spare
 MAX_NAME_BYTES = 65_536
-MAX_NESTING = 100  # of containers in `save` and `like`; this also ends a container that holds itself
+MAX_NESTING = (
+    100  # of containers in `save` and `like`; this also ends a container that holds itself
+)
+MAX_BLOCK_BYTES = 2**31 + 2**20  # of a table block held in memory; protobuf's limit is 2**31
+MAX_SNAPPY_EXPANSION = 32  # Snappy itself cannot pass 22
 MAX_STATE_FILE_BYTES = 64 << 20

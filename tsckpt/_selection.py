@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tsckpt._slices import Box, Shape, TensorSlice, box_of, extents_of, shape_of, view, whole_box
 from tsckpt._typing import Array
-from tsckpt._slices import Box, Shape, TensorSlice, box_of, extents_of, shape_of, whole_box
 from tsckpt.errors import InvalidArgumentError
 
 
@@ -30,8 +30,7 @@ class Window(NamedTuple):
 
     def pick(self, elements: Array) -> Array:
         """The wanted part of all of the stored slice's elements."""
-        index = (slice(axis.start, axis.stop, axis.step) for axis in self.ranges)
-        return elements.reshape(self.shape)[(*index, ...)]
+        return view(elements.reshape(self.shape), self.ranges)
 
 
 def select(index: Any, shape: Shape) -> Selection:
@@ -112,9 +111,8 @@ def _count_below(indices: range, bound: int) -> int:
 
 def window(ranges: Box, out: Array, box: Box) -> Window:
     """The share that the stored slice `box` has in filling `out` with `ranges`."""
-    index = [slice(axis.start, axis.stop) for axis in positions_within(ranges, box)]
-    within = []
-    for wanted, share, stored in zip(ranges, index, box, strict=True):
-        part = wanted[share]
+    shares, within = positions_within(ranges, box), []
+    for wanted, share, stored in zip(ranges, shares, box, strict=True):
+        part = wanted[share.start : share.stop]
         within.append(range(part.start - stored.start, part.stop - stored.start, part.step))
-    return Window(shape_of(box), tuple(within), out[(*index, ...)])
+    return Window(shape_of(box), tuple(within), view(out, shares))

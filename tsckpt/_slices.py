@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
 Shape: TypeAlias = tuple[int, ...]
-Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) as stored: WHOLE differs from 0,n
+Extents: TypeAlias = tuple[
+    tuple[int, int], ...
+]  # (start, length) as stored: WHOLE differs from 0,n
 Box: TypeAlias = tuple[range, ...]  # the indices along each axis
 
 WHOLE = (0, -1)
@@ -78,7 +80,9 @@ def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
     *dims, spec = text.split(" ")
     try:
         if not dims:
-            raise InvalidArgumentError("expected the dimensions, then the slice, as in '4 16 2,2:-'")
+            raise InvalidArgumentError(
+                "expected the dimensions, then the slice, as in '4 16 2,2:-'"
+            )
         shape = checked_shape(map(_parse_number, dims))
         extents = extents_of(TensorSlice.parse(spec))
         box_of(extents, shape)
@@ -107,6 +111,10 @@ def whole_box(shape: Shape) -> Box:
     return tuple(map(range, shape))
 
 
+def whole_extents(shape: Shape) -> Extents:
+    return (WHOLE,) * len(shape)
+
+
 def box_of(extents: Extents, shape: Shape) -> Box:
     """The indices that a slice takes from a tensor of this shape."""
     if len(extents) == len(shape):
@@ -130,6 +138,13 @@ def extents_for(box: Box, shape: Shape) -> Extents:
 
 def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
+
+
+def view(array: Array, ranges: Box) -> Array:
+    """Those indices of an array, as a view even if it has no axes."""
+    index: Any = (*(slice(axis.start, axis.stop, axis.step) for axis in ranges), ...)
+    part: Array = array[index]
+    return part
 
 
 def copy_slice(
@@ -169,5 +184,5 @@ def _part(role: str, array: Array, box: Box, part: Box) -> Array:
         raise InvalidArgumentError(f"{role} must be a NumPy array, not {type(array).__name__}")
     if array.shape not in (shape, (math.prod(shape),)):
         raise InvalidArgumentError(f"{role} has shape {array.shape}, but its slice has {shape}")
-    index = (slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, box, strict=True))
-    return array.reshape(shape)[(*index, ...)]
+    within = (range(p.start - b.start, p.stop - b.start) for p, b in zip(part, box, strict=True))
+    return view(array.reshape(shape), tuple(within))

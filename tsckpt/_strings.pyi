@@ -1,5 +1,3 @@
-
-
 from tsckpt._typing import Array, Buffer
 
 def all_bytes(array: Array) -> bool: ...

@@ -20,6 +20,19 @@ def decode_varint(data, size_t position):
     return value, source.at - view.data
 
 
+def decode_fields(bytes message not None):
+    """The last value of each field by number: bytes if it is delimited, else an unsigned int."""
+    cdef Cursor source = cursor(bytes_data(message), len(message))
+    cdef Field field
+    fields = {}
+    while next_field(&source, &field):
+        if field.tag & 7 == DELIMITED:
+            fields[field.tag >> 3] = bytes_between(field.body.at, field.body.end)
+        else:
+            fields[field.tag >> 3] = field.value
+    return fields
+
+
 def field_head(uint64_t number, uint64_t size):
     """The bytes that precede the body of a delimited field."""
     cdef uint8_t out[2 * MAX_VARINT_SIZE]

@@ -7,6 +7,7 @@ can share a range, and once the chunks' CRCs are known, any part can be checked 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,11 @@ _PAGE_BYTES = 4096  # skipping less than this saves nothing
 _Check = Callable[[int, memoryview], None]
 
 
+class ChunkCrcs(NamedTuple):
+    size: int  # of each chunk but the last
+    packed: bytes
+
+
 def swap_bytes(buffer: memoryview, unit: int) -> None:
     np.frombuffer(buffer, f"u{unit}").byteswap(inplace=True)
 
@@ -32,7 +38,17 @@ class Extent:
         source.require(offset, size, subject)
         self.source, self.offset, self.size, self.crc = source, offset, size, crc
         self.subject = subject
-        self._chunk_crcs: bytes | None = None
+        self._chunks: ChunkCrcs | None = None
+
+    def offer(self, chunks: ChunkCrcs) -> None:
+        """Takes chunk CRCs from the file, if they combine into the CRC of the whole."""
+        fits_steps = chunks.size >= _PAGE_BYTES and STEP_BYTES % chunks.size == 0
+        if fits_steps and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
+            crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
+            self._chunks = chunks if crc == self.crc else None
+
+    def about(self, subject: str) -> "Extent":
+        return Extent(self.source, self.offset, self.size, self.crc, subject)
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
         size = self.size if size is None else size
@@ -48,20 +64,32 @@ class Extent:
         crc = _crc32c.without_head(self.crc, crc, rest)
         return Extent(self.source, self.offset + size, rest, crc, self.subject)
 
+    def between(self, head: Buffer, tail: Buffer) -> "Extent":
+        """The range without its first and last bytes. Checking it checks them too."""
+        crc = _crc32c.without_tail(self.crc, _crc32c.crc32c(tail), len(tail))
+        front = Extent(self.source, self.offset, self.size - len(tail), crc, self.subject)
+        return front.after(len(head), _crc32c.crc32c(head))
+
+    @property
+    def is_checked(self) -> bool:
+        return self._chunks is not None
+
     def verify(self) -> Work:
-        return self._transfer(self._steps(), self._collector(), None)
+        check = self._compare if self._chunks else self._collector()
+        return self._transfer(self._steps(), check, None)
 
     def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
         target = _Target(window, swap_unit)
         if not verify:
             return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
-        if self._chunk_crcs is None:
+        if self._chunks is None:
             return self._transfer(self._steps(), self._collector(), target)
-        return self._transfer(self._spans(target, CHUNK_BYTES, CHUNK_BYTES), self._compare, target)
+        spans = self._spans(target, self._chunks.size, self._chunks.size)
+        return self._transfer(spans, self._compare, target)
 
     def read_bytes(self, start: int, out: Buffer, verify: bool) -> Work:
         if not len(out):
-            return self.verify() if verify and not self.size else iter(())
+            return self.verify() if verify and not self.is_checked else iter(())
         wanted = range(start, start + len(out))
         return self.read(Window((self.size,), (wanted,), np.frombuffer(out, np.uint8)), verify)
 
@@ -104,14 +132,14 @@ class Extent:
                 crcs = b"".join(found)
                 if _crc32c.combine_chunks(crcs, CHUNK_BYTES, self.size) != self.crc:
                     raise self.damage("fails its checksum")
-                self._chunk_crcs = crcs
+                self._chunks = ChunkCrcs(CHUNK_BYTES, crcs)
 
         return collect
 
     def _compare(self, start: int, buffer: memoryview) -> None:
-        assert self._chunk_crcs is not None
-        crcs = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
-        if not self._chunk_crcs.startswith(crcs, start // CHUNK_BYTES * 4):
+        assert self._chunks is not None
+        size, packed = self._chunks
+        if not packed.startswith(_crc32c.chunk_crcs(buffer, size), start // size * 4):
             raise self.damage("fails its checksum", start, len(buffer))
 
 

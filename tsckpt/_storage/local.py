@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tsckpt._typing import Buffer
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -69,7 +68,7 @@ class File:
             error.filename = self._path
             raise
 
-    def write_some(self, offset: int, data: Buffer) -> int:
+    def write_some(self, offset: int, data: memoryview) -> int:
         return os.pwrite(self._descriptor, data, offset)
 
     def reserve(self, offset: int, size: int) -> None:

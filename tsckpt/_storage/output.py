@@ -1,20 +1,20 @@
 """Appends to a new file, checksumming on the way. Small writes are batched, large ones threaded."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from tsckpt import _crc32c
 from tsckpt._storage import workers
-from tsckpt._storage.extent import CHUNK_BYTES
+from tsckpt._storage.extent import CHUNK_BYTES, ChunkCrcs
 from tsckpt._storage.local import File
 from tsckpt._storage.source import Source
 from tsckpt._storage.workers import SMALL_BYTES, STEP_BYTES, Meter, Scratch, Work
-from tsckpt._typing import Buffer
 
 _WRITEBACK_BYTES = 16 << 20
 
-Producer: TypeAlias = Callable[[Scratch], Buffer]
+Producer: TypeAlias = Callable[[Scratch], bytes | memoryview]
 
 
 class Stream(NamedTuple):
@@ -32,7 +32,7 @@ class Stream(NamedTuple):
     def in_steps(
         cls,
         size: int,
-        produce: Callable[[int, int, Scratch], Buffer],
+        produce: Callable[[int, int, Scratch], memoryview],
         weight: int = 0,
         step: int = STEP_BYTES,
     ) -> "Stream":
@@ -42,16 +42,25 @@ class Stream(NamedTuple):
 
     @classmethod
     def from_file(cls, source: Source, offset: int, size: int, subject: str) -> "Stream":
-        def read(start: int, size: int, scratch: Scratch) -> Buffer:
+        def read(start: int, size: int, scratch: Scratch) -> memoryview:
             buffer = scratch.take(size)
             source.read_into(offset + start, buffer, subject)
             return buffer
 
         return cls.in_steps(size, read)
 
+    def after(self, head: bytes) -> "Stream":
+        pieces = itertools.chain(Stream.of(head).pieces, self.pieces)
+        return Stream(len(head) + self.size, pieces, self.weight)
+
     def join(self) -> bytes:
         scratch = Scratch()
         return b"".join(bytes(produce(scratch)) for _, produce in self.pieces)
+
+
+class Checksums(NamedTuple):
+    crc: int
+    chunks: ChunkCrcs | None = None  # if the stream was large and came in whole chunks
 
 
 class Output:
@@ -70,22 +79,27 @@ class Output:
         if len(self._pending) >= STEP_BYTES:
             self._flush()
 
-    def stream(self, stream: Stream) -> int:
-        """Appends the bytes and gives their CRC."""
+    def stream(self, stream: Stream) -> Checksums:
         if stream.size < SMALL_BYTES:
             self.write(data := stream.join())
             self._meter.advance(stream.weight)
-            return _crc32c.crc32c(data)
+            return Checksums(_crc32c.crc32c(data))
 
         self._flush()
         self._file.reserve(self._flushed, stream.size)
         chunk_crcs: dict[tuple[int, int], bytes] = {}
         workers.run(self._tasks(stream, chunk_crcs), self._threads, self._meter)
         self._flushed += stream.size
+        pieces = sorted(chunk_crcs.items())
+        if all(start % CHUNK_BYTES == 0 for start, _ in chunk_crcs):
+            chunks = ChunkCrcs(CHUNK_BYTES, b"".join(crcs for _, crcs in pieces))
+            return Checksums(
+                _crc32c.combine_chunks(chunks.packed, CHUNK_BYTES, stream.size), chunks
+            )
         crc = 0
-        for (_, size), crcs in sorted(chunk_crcs.items()):
+        for (_, size), crcs in pieces:
             crc = _crc32c.combine(crc, _crc32c.combine_chunks(crcs, CHUNK_BYTES, size), size)
-        return crc
+        return Checksums(crc)
 
     def _tasks(self, stream: Stream, chunk_crcs: dict[tuple[int, int], bytes]) -> Work:
         def write(start: int, size: int, produce: Producer, scratch: Scratch) -> int:
@@ -102,9 +116,9 @@ class Output:
             yield functools.partial(write, position, size, produce)
             position += size
 
-    def finish(self, *, sync: bool = True) -> None:
+    def finish(self) -> None:
         self._flush()
-        if sync and self._durable:
+        if self._durable:
             self._file.sync()
         self._file.close()
 

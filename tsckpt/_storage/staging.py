@@ -1,8 +1,8 @@
 """New files wait under hidden names, and take their real names in steps that can be undone.
 
-    .tsckpt-<token>.lock    locked for as long as its writer lives
-    .tsckpt-<token>.<n>     that writer's staged files, and what it has moved aside
-    .tsckpt.lock            locked by the one writer that is changing real names in this folder
+.tsckpt-<token>.lock    locked for as long as its writer lives
+.tsckpt-<token>.<n>     that writer's staged files, and what it has moved aside
+.tsckpt.lock            locked by the one writer that is changing real names in this folder
 """
 
 import contextlib
@@ -66,9 +66,9 @@ class Staging:
         self._outputs: list[Output] = []
         self._made_folders: list[str] = []
 
-    def create(self) -> Output:
-        path = self.new_path()
-        output = Output(self.fs.create(path), path, self._durable, self.threads, self.meter)
+    def create(self, durable: bool = True) -> Output:
+        path, durable = self.new_path(), durable and self._durable
+        output = Output(self.fs.create(path), path, durable, self.threads, self.meter)
         self._outputs.append(output)
         return output
 
@@ -174,26 +174,26 @@ class Transaction:
     """Changes to a folder's real names. Undoing walks back through the same states and syncs."""
 
     def __init__(self, staging: Staging) -> None:
-        self._staging, self._fs = staging, staging.fs
+        self._staging, self.fs = staging, staging.fs
         # Renames that reverse each step, and None for a sync. Each is logged before its step, so
         # that no interrupt can come between the two, and has no source if the step never happened.
         self._log: list[tuple[str, str] | None] = []
 
     def put(self, staged: str, path: str) -> None:
         """Gives a staged file its real name, atomically replacing any file of that name."""
-        if self._fs.is_file(path):
+        if self.fs.is_file(path):
             self._log.append((self._staging.duplicate(path), path))
-        elif self._fs.is_folder(path):
+        elif self.fs.is_folder(path):
             raise IsADirectoryError(21, "A folder is in the way of a checkpoint file", path)
         else:
             self._log.append((path, staged))
-        self._fs.rename(staged, path)
+        self.fs.rename(staged, path)
 
     def remove(self, path: str) -> None:
-        if self._fs.is_file(path):
+        if self.fs.is_file(path):
             aside = self._staging.new_path()
             self._log.append((aside, path))
-            self._fs.rename(path, aside)
+            self.fs.rename(path, aside)
 
     def sync(self) -> None:
         """No later step can reach the disk before an earlier one."""
@@ -207,6 +207,6 @@ class Transaction:
             if step is None and unsynced:
                 self._staging.sync_folder()
                 unsynced = False
-            elif step and self._fs.is_file(step[0]):
-                self._fs.rename(*step)
+            elif step and self.fs.is_file(step[0]):
+                self.fs.rename(*step)
                 unsynced = True

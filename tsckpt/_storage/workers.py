@@ -25,11 +25,18 @@ class Scratch:
 
     def __init__(self) -> None:
         self._memory = memoryview(b"")
+        self._second: Scratch | None = None
 
     def take(self, size: int) -> memoryview:
         if len(self._memory) < size or self._memory.readonly:
             self._memory = np.empty(size, np.uint8).data
         return self._memory[:size]
+
+    @property
+    def second(self) -> "Scratch":
+        """Another, for a step that needs both an input and an output."""
+        self._second = self._second or Scratch()
+        return self._second
 
 
 Task: TypeAlias = Callable[[Scratch], int]  # gives the bytes of progress that it made
@@ -39,7 +46,9 @@ Progress: TypeAlias = Callable[[int, int | None], object]
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        usable = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
         return min(usable or 1, _MAX_DEFAULT_THREADS)
     if not hasattr(threads, "__index__") or threads < 1:
         raise InvalidArgumentError(f"threads must be a whole number from 1 up, not {threads!r}")

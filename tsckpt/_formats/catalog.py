@@ -1,0 +1,242 @@
+"""What an open checkpoint of either format holds, and the one path by which it is read."""
+
+import abc
+import bisect
+import difflib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from tsckpt import _dtypes
+from tsckpt._boxes import BoxTree, find_gap, volume
+from tsckpt._dtypes import DType
+from tsckpt._entry import Entry
+from tsckpt._formats.table import Table
+from tsckpt._limits import MAX_ARRAY_RANK
+from tsckpt._selection import Selection, Window, positions_within, select, window
+from tsckpt._slices import Box, box_of, extents_for, format_extents, whole_box
+from tsckpt._storage import workers
+from tsckpt._storage.source import Source
+from tsckpt._storage.workers import Meter, Work
+from tsckpt._typing import Array
+from tsckpt.errors import (
+    CheckpointError,
+    DataLossError,
+    InvalidArgumentError,
+    TensorNotFoundError,
+    UnimplementedError,
+)
+
+_NEIGHBOURS_COMPARED = 500
+_LETTERS_COMPARED = 200
+
+
+Parts: TypeAlias = Mapping[str, Selection | None]  # None for all of a tensor
+
+
+class Payload(Protocol):
+    """The elements of one stored slice."""
+
+    def read(self, window: Window, verify: bool) -> Work: ...
+
+    def verify(self) -> Work: ...
+
+
+class _Layout(NamedTuple):
+    boxes: list[Box]
+    tree: BoxTree
+
+
+class Catalog(abc.ABC):
+    format: str
+    entries: dict[str, Entry]  # in name order
+    tables: list[Table]
+    sources: list[Source]
+
+    def __init__(self, prefix: str, verify: bool) -> None:
+        self.prefix, self.verify = prefix, verify
+        self._layouts: dict[str, _Layout] = {}
+        self._payloads: dict[tuple[str, int], Payload] = {}
+
+    @abc.abstractmethod
+    def read_index(self) -> None:
+        """Apart from opening the files, so that a writer has little time to come between those."""
+
+    @abc.abstractmethod
+    def stored_bytes(self, name: str) -> int: ...
+
+    @abc.abstractmethod
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        """The tensor's stored slice of that number. It must not hold its elements in memory yet."""
+
+    @abc.abstractmethod
+    def _can_hold(self, count: int, dtype: DType) -> bool:
+        """Whether the files are large enough for that many elements."""
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.close()
+        self._payloads.clear()
+
+    def entry(self, name: str) -> Entry:
+        try:
+            return self.entries[name]
+        except KeyError:
+            near = _near_names(str(name), list(self.entries))
+        hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise TensorNotFoundError(f"{self.prefix}: there is no tensor {name!r}{hint}")
+
+    def dtype(self, name: str) -> DType:
+        code = self.entry(name).dtype
+        if code not in _dtypes.BY_CODE:
+            raise self._unreadable(name, f"NumPy has no dtype for {_dtypes.name_of(code)}")
+        return _dtypes.BY_CODE[code]
+
+    def subject(self, name: str, number: int) -> str:
+        """What error messages call a stored slice."""
+        slices = self.entries[name].slices
+        part = f" (slice {format_extents(slices[number])})" if len(slices) > 1 else ""
+        return f"tensor {name!r}{part}"
+
+    def weight(self, parts: Parts) -> int:
+        """The bytes of the arrays that reading them gives."""
+        total = 0
+        for name, part in parts.items():
+            entry = self.entry(name)
+            count = math.prod(entry.shape if part is None else part.shape)
+            total += count * _dtypes.BY_CODE.get(entry.dtype, _dtypes.STRING).itemsize
+        return total
+
+    def whole_payload(self, name: str) -> Payload | None:
+        """The payload of a tensor that is not sliced."""
+        entry = self.entry(name)
+        return None if entry.slices else self._payload(name, 0, whole_box(entry.shape))
+
+    def find_gap(self, name: str, ranges: Box) -> Box | None:
+        """A part of the selection that is not stored."""
+        return self._gap(ranges, [box for _, box in self._touching(name, ranges)])
+
+    def read(self, name: str, selection: Selection, out: Array | None) -> tuple[Array, Work]:
+        """The array for a selection, and the work that fills it."""
+        dtype, ranges = self.dtype(name), selection.ranges
+        if max(len(ranges), len(selection.shape)) > MAX_ARRAY_RANK:
+            raise self._unreadable(name, f"NumPy allows no more than {MAX_ARRAY_RANK} axes")
+        touching = self._touching(name, ranges)
+        self._refuse_gap(name, self._gap(ranges, [box for _, box in touching]))
+        is_partial = volume(ranges) < sum(volume(box) for _, box in touching)
+        parts = [(box, self._payload(name, number, box, is_partial)) for number, box in touching]
+        if not self._can_hold(sum(volume(box) for box, _ in parts), dtype):
+            raise self._damage(name, "has more elements than its files could hold")
+        if out is None:
+            try:
+                out = np.empty(selection.shape, dtype.numpy)
+            except ValueError as error:  # no elements, but its other axes multiply past 2**63
+                raise self._unreadable(name, str(error)) from None
+        return out, self._fill(parts, ranges, out[selection.to_axes])
+
+    def read_many(self, parts: Parts, arrays: dict[str, Array]) -> Work:
+        """Puts each part's array into `arrays`, and fills it."""
+        for name, part in parts.items():
+            arrays[name], work = self.read(name, part or select(..., self.entry(name).shape), None)
+            yield from work
+
+    def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:
+        for name in self.entries:
+            for problem in self._problems_of(name, threads, meter):
+                yield type(problem)(*problem.args)  # without the frames, which hold buffers
+
+    def _problems_of(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
+        entry = self.entry(name)
+        try:
+            self.dtype(name)
+            boxes = self._layout(name).boxes if entry.slices else [whole_box(entry.shape)]
+        except CheckpointError as error:
+            yield error
+            return
+        if entry.slices and (gap := find_gap(boxes, whole_box(entry.shape))):
+            yield self._gap_error(name, gap)
+        for number, box in enumerate(boxes):
+            try:
+                payload = self._open_payload(name, self.dtype(name), number, box)
+                workers.run(payload.verify(), threads)
+            except CheckpointError as error:
+                yield error
+            meter.advance(volume(box) * self.dtype(name).itemsize)
+
+    def _fill(self, parts: list[tuple[Box, Payload]], ranges: Box, out: Array) -> Work:
+        for box, payload in parts:
+            yield from payload.read(window(ranges, out, box), self.verify)
+
+    def _payload(self, name: str, number: int, box: Box, keep: bool = False) -> Payload:
+        """One that is read in part is kept, as the next part gains from what it has learnt."""
+        payload = self._payloads.get((name, number))
+        if payload is None:
+            payload = self._open_payload(name, self.dtype(name), number, box)
+            if keep:
+                self._payloads[name, number] = payload
+        return payload
+
+    def _touching(self, name: str, ranges: Box) -> list[tuple[int, Box]]:
+        """The stored slices that hold any of the selection, each with its number."""
+        entry = self.entry(name)
+        if not all(ranges):
+            return []
+        if not entry.slices:
+            return [(0, whole_box(entry.shape))]
+        boxes, tree = self._layout(name)
+        return [
+            (i, boxes[i]) for i in tree.touching(ranges) if all(positions_within(ranges, boxes[i]))
+        ]
+
+    def _gap(self, ranges: Box, boxes: Sequence[Box]) -> Box | None:
+        shares = [positions_within(ranges, box) for box in boxes]
+        gap = find_gap(shares, tuple(range(len(axis)) for axis in ranges))
+        if gap is None:
+            return None
+        return tuple(
+            range(axis[g.start], axis[g.stop - 1] + 1) for axis, g in zip(ranges, gap, strict=True)
+        )
+
+    def _layout(self, name: str) -> _Layout:
+        layout = self._layouts.get(name)
+        if layout is None:
+            entry = self.entries[name]
+            try:
+                boxes = [box_of(extents, entry.shape) for extents in entry.slices]
+            except InvalidArgumentError as error:
+                raise self._damage(name, f"is malformed: {error}") from None
+            layout = _Layout(boxes, BoxTree(boxes))
+            if overlap := layout.tree.find_overlap():
+                first, second = (format_extents(entry.slices[i]) for i in overlap)
+                raise self._damage(name, f"has slices that overlap: {first} and {second}")
+            self._layouts[name] = layout
+        return layout
+
+    def _refuse_gap(self, name: str, gap: Box | None) -> None:
+        if gap is not None:
+            raise self._gap_error(name, gap)
+
+    def _gap_error(self, name: str, gap: Box) -> InvalidArgumentError:
+        missing = format_extents(extents_for(gap, self.entries[name].shape))
+        return InvalidArgumentError(
+            f"{self.prefix}: tensor {name!r} is only partly stored; no slice covers '{missing}'"
+        )
+
+    def _damage(self, name: str, fault: str) -> DataLossError:
+        return DataLossError(f"{self.prefix}: tensor {name!r} {fault}")
+
+    def _unreadable(self, name: str, cause: str) -> UnimplementedError:
+        return UnimplementedError(f"{self.prefix}: tensor {name!r} cannot be read: {cause}")
+
+
+def _near_names(wanted: str, names: list[str]) -> list[str]:
+    """Compares only the name's neighbours letter by letter, so that a miss stays cheap."""
+    folded = wanted.removesuffix(":0").casefold()
+    containing = sorted((name for name in names if folded in name.casefold()), key=len)
+    at = bisect.bisect(names, wanted)
+    neighbours = names[max(at - _NEIGHBOURS_COMPARED, 0) : at + _NEIGHBOURS_COMPARED]
+    by_ending = {name[-_LETTERS_COMPARED:]: name for name in neighbours}
+    similar = difflib.get_close_matches(wanted[-_LETTERS_COMPARED:], by_ending)
+    return list(dict.fromkeys([*containing[:2], *map(by_ending.__getitem__, similar)]))[:3]

@@ -1,0 +1,119 @@
+"""Replaces the checkpoint at a prefix so that, at every instant, a whole one is there.
+
+The one rule: never replace or remove a file of the live checkpoint, except in the single rename
+that makes another one live. Where the new files need the live ones' names, hard links to them go
+live under other names first. files.py says which checkpoint is live when several are present.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from tsckpt._formats import files, v2_index
+from tsckpt._formats.table import Table
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.source import Source
+from tsckpt._storage.staging import Staging, Transaction
+from tsckpt.errors import CheckpointError
+
+
+def publish_v2(
+    staging: Staging,
+    prefix: str,
+    shards: Sequence[str],
+    header: v2_index.Header,
+    entries: Mapping[bytes, bytes],
+    replace_v1: bool,
+) -> None:
+    """Takes staged shards, and the encoded entries that point into them."""
+
+    def stage_index(count: int) -> str:
+        output = staging.create()
+        v2_index.write_index(output, header._replace(shard_count=count), entries)
+        output.finish()
+        return output.path
+
+    def publish(shards: Sequence[str], index: str) -> None:
+        _put_shards(transaction, shards, files.data_base(prefix))
+        transaction.put(index, files.index_path(prefix))
+        transaction.sync()
+
+    index = stage_index(len(shards))
+    with staging.transaction() as transaction:
+        if _live_shard_count(staging.fs, prefix) == len(shards):
+            empty = staging.create()
+            empty.finish()
+            publish([*map(staging.duplicate, shards), empty.path], stage_index(len(shards) + 1))
+        publish(shards, index)
+        _remove_shards(transaction, files.data_base(prefix), keep_count=len(shards))
+        if replace_v1:
+            _remove_v1_shards(transaction, files.spare_base(prefix))
+            _remove_v1_shards(transaction, prefix)
+            _remove_v1_file(transaction, prefix)
+
+
+def publish_v1(staging: Staging, prefix: str, tables: Sequence[str], replace_others: bool) -> None:
+    with staging.transaction() as transaction:
+        if len(tables) > 1:
+            _replace_v1_shards(transaction, staging, prefix, tables)
+            _remove_v1_file(transaction, prefix)
+        else:
+            transaction.put(tables[0], prefix)
+        transaction.sync()
+        if replace_others:
+            _remove_v2(transaction, prefix)
+            if len(tables) == 1:
+                _remove_v1_shards(transaction, files.spare_base(prefix))
+                _remove_v1_shards(transaction, prefix)
+
+
+def _replace_v1_shards(
+    transaction: Transaction, staging: Staging, prefix: str, tables: Sequence[str]
+) -> None:
+    """With no index to switch, the new set waits as the spare while the names are cleared."""
+    spare = files.spare_base(prefix)
+    if files.complete_sets(staging.fs, prefix):
+        _remove_v1_shards(transaction, spare)
+        transaction.sync()
+        _put_shards(transaction, [staging.duplicate(table) for table in tables], spare)
+    _remove_v1_shards(transaction, prefix)
+    transaction.sync()
+    _put_shards(transaction, tables, prefix)
+    _remove_v1_shards(transaction, spare)
+
+
+def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
+    try:
+        return v2_index.read_header(Table(Source(fs, files.index_path(prefix)))).shard_count
+    except CheckpointError:  # there is no index, or none that a reader could use
+        return None
+
+
+def _put_shards(transaction: Transaction, staged: Sequence[str], base: str) -> None:
+    for source, path in zip(staged, files.shard_paths(base, len(staged)), strict=True):
+        transaction.put(source, path)
+    transaction.sync()
+
+
+def _remove_shards(transaction: Transaction, base: str, keep_count: int = 0) -> None:
+    for count, paths in files.shards_by_count(transaction.fs, base).items():
+        if count != keep_count:
+            for path in paths:
+                transaction.remove(path)
+
+
+def _remove_v2(transaction: Transaction, prefix: str) -> None:
+    if files.holds_table(transaction.fs, files.index_path(prefix)):
+        transaction.remove(files.index_path(prefix))
+        transaction.sync()
+    _remove_shards(transaction, files.data_base(prefix))
+
+
+def _remove_v1_file(transaction: Transaction, prefix: str) -> None:
+    if files.is_v1_file(transaction.fs, prefix):
+        transaction.remove(prefix)
+
+
+def _remove_v1_shards(transaction: Transaction, base: str) -> None:
+    for paths in files.shards_by_count(transaction.fs, base).values():
+        for path in paths:
+            if files.holds_table(transaction.fs, path):  # TFRecord files are named alike
+                transaction.remove(path)

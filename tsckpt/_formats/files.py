@@ -1,0 +1,80 @@
+"""The names of a checkpoint's files, and which checkpoint a prefix P stands for.
+
+In order of precedence:
+
+    P.index, P.data-00000-of-00002, ...    V2
+    P                                      V1
+    P-00000-of-00002, ...                  V1 in shards
+    .P.spare-00000-of-00002, ...           the same, while its shards are being replaced
+"""
+
+import os
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from tsckpt._formats.table import is_table
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.source import Source
+
+SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
+
+
+class Location(NamedTuple):
+    format: str
+    prefix: str
+    tables: tuple[str, ...]
+
+    @classmethod
+    def v2(cls, prefix: str) -> "Location":
+        return cls("v2", prefix, (index_path(prefix),))
+
+
+def index_path(prefix: str) -> str:
+    return f"{prefix}.index"
+
+
+def data_base(prefix: str) -> str:
+    return f"{prefix}.data"
+
+
+def spare_base(prefix: str) -> str:
+    folder, name = os.path.split(prefix)
+    return os.path.join(folder, f".{name}.spare")
+
+
+def shard_paths(base: str, count: int) -> list[str]:
+    return [f"{base}-{shard:05d}-of-{count:05d}" for shard in range(count)]
+
+
+def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
+    """The shards that are there, under the count that their names give."""
+    folder, stem = os.path.split(base)
+    found = defaultdict(list)
+    for name in sorted(name for name in fs.names_in(folder) if name.startswith(stem)):
+        match = SHARD_NAME.fullmatch(name)
+        if match and match["base"] == stem and match["shard"] < match["count"]:
+            found[int(match["count"])].append(base + name.removeprefix(stem))
+    return dict(found)
+
+
+def complete_sets(fs: FileSystem, base: str) -> list[tuple[str, ...]]:
+    return [tuple(paths) for n, paths in shards_by_count(fs, base).items() if len(paths) == n]
+
+
+def holds_table(fs: FileSystem, path: str) -> bool:
+    return fs.is_file(path) and is_table(Source(fs, path))
+
+
+def is_v1_file(fs: FileSystem, path: str) -> bool:
+    return not path.endswith(".index") and holds_table(fs, path)
+
+
+def find(fs: FileSystem, prefix: str) -> list[Location]:
+    """The checkpoint at a prefix. There are several if V1 shards of several counts are there."""
+    if fs.is_file(index_path(prefix)):
+        return [Location.v2(prefix)]
+    if is_v1_file(fs, prefix):
+        return [Location("v1", prefix, (prefix,))]
+    sets = complete_sets(fs, prefix) or complete_sets(fs, spare_base(prefix))
+    return [Location("v1", prefix, paths) for paths in sets]

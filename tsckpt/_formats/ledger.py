@@ -1,0 +1,61 @@
+"""Refuses what TensorFlow would write and then be unable to read: repeats, conflicts, overlaps."""
+
+from typing import NamedTuple
+
+from tsckpt import _dtypes
+from tsckpt._boxes import BoxTree, find_gap
+from tsckpt._formats.keys import decode_name
+from tsckpt._slices import Box, Shape, extents_for, format_extents, whole_box
+from tsckpt.errors import InvalidArgumentError
+
+
+class _Sliced(NamedTuple):
+    dtype: int
+    shape: Shape
+    boxes: dict[Box, None]  # an ordered set
+
+    def __str__(self) -> str:
+        return f"{_dtypes.name_of(self.dtype)} {self.shape}"
+
+    def quote(self, box: Box) -> str:
+        return repr(format_extents(extents_for(box, self.shape)))
+
+
+class Ledger:
+    """The `record` methods leave it to the caller to name the tensor in their errors."""
+
+    def __init__(self) -> None:
+        self._whole: set[bytes] = set()
+        self._sliced: dict[bytes, _Sliced] = {}
+
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._whole or name in self._sliced
+
+    def record_whole(self, name: bytes) -> None:
+        if name in self._whole or name in self._sliced:
+            raise InvalidArgumentError("that name is taken already")
+        self._whole.add(name)
+
+    def record_slice(self, name: bytes, dtype: int, shape: Shape, box: Box) -> None:
+        if name in self._whole:
+            raise InvalidArgumentError("that name is taken already, by a whole tensor")
+        this = _Sliced(dtype, shape, {})
+        tensor = self._sliced.setdefault(name, this)
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise InvalidArgumentError(f"this slice is of {this}, but an earlier one of {tensor}")
+        if all(box) and box in tensor.boxes:
+            raise InvalidArgumentError(f"the slice {tensor.quote(box)} is given twice")
+        tensor.boxes[box] = None
+
+    def check(self, path: str, allow_gaps: bool) -> None:
+        for name, tensor in self._sliced.items():
+            boxes, subject = list(tensor.boxes), f"{path}: tensor {decode_name(name)!r}"
+            if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
+                first, second = (tensor.quote(boxes[i]) for i in overlap)
+                raise InvalidArgumentError(
+                    f"{subject} has slices that overlap: {first} and {second}"
+                )
+            if not allow_gaps and (gap := find_gap(boxes, whole_box(tensor.shape))):
+                raise InvalidArgumentError(
+                    f"{subject} has a gap: no slice covers {tensor.quote(gap)}"
+                )

@@ -1,0 +1,157 @@
+"""The value of one slice in a V1 table.
+
+    value = 2 data {1 name, 2 Slice, 3 TensorProto}
+
+The TensorProto has only the repeated field for the dtype. That field comes last, so the elements
+are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
+"""
+
+import numpy as np
+
+from tsckpt import _crc32c, _entry, _messages, _strings, _varints, _wire
+from tsckpt._dtypes import STRING, DType
+from tsckpt._formats.catalog import Payload
+from tsckpt._formats.raw import RawPayload, raw_stream
+from tsckpt._formats.strings import lengths_of, string_stream
+from tsckpt._formats.table import Table
+from tsckpt._formats.varints import VarintPayload, varint_stream
+from tsckpt._limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
+from tsckpt._selection import Window
+from tsckpt._slices import Extents
+from tsckpt._storage import workers
+from tsckpt._storage.extent import Extent
+from tsckpt._storage.output import Stream
+from tsckpt._storage.workers import Work
+from tsckpt._typing import Array, Buffer
+from tsckpt._wire import field_head
+from tsckpt.errors import DataLossError
+
+_FRAME_BYTES = 2 * MAX_NAME_BYTES
+
+
+def is_raw(dtype: DType) -> bool:
+    return dtype.kind in "fc"
+
+
+def name_field(name: bytes) -> bytes:
+    return field_head(1, len(name)) + name if name else b""
+
+
+def label(name: bytes, extents: Extents) -> bytes:
+    """The fields that say which slice a value holds."""
+    return name_field(name) + _entry.slice_field(2, extents)
+
+
+def element_stream(array: Array, dtype: DType, threads: int) -> Stream:
+    if dtype is STRING:
+        return string_stream(array, lengths_of(array), dtype.field)
+    return raw_stream(array, dtype) if is_raw(dtype) else varint_stream(array, dtype, threads)
+
+
+def frame(label: bytes, dtype: DType, size: int) -> bytes:
+    """All of a value that comes before its `size` bytes of elements."""
+    head = field_head(dtype.field, size) if size and dtype is not STRING else b""
+    head = label + field_head(3, len(head) + size) + head
+    return field_head(2, len(head) + size) + head
+
+
+def read_value(value: bytes | Extent, verify: bool) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if value.size > MAX_BLOCK_BYTES:
+        raise value.damage(f"is over the limit of {MAX_BLOCK_BYTES} bytes")
+    data = bytearray(value.size)
+    workers.run(value.read_bytes(0, data, verify))
+    return bytes(data)
+
+
+class V1Payload:
+    """Looks its value up on each use, and keeps it only if it is large."""
+
+    def __init__(self, table: Table, key: bytes, dtype: DType, count: int, subject: str) -> None:
+        self._table, self._key, self._dtype, self._count = table, key, dtype, count
+        self._subject = subject
+        self._large: Payload | Array | None = None
+
+    def read(self, window: Window, verify: bool) -> Work:
+        content = self._content(verify, keep=window.out.size < self._count)
+        if isinstance(content, np.ndarray):
+            window.out[...] = window.pick(content)
+            yield window.out.nbytes
+        else:
+            yield from content.read(window, verify)
+
+    def verify(self) -> Work:
+        content = self._content(verify=True, keep=False)
+        return iter(()) if isinstance(content, np.ndarray) else content.verify()
+
+    def _value(self) -> bytes | Extent:
+        value = self._table.get(self._key, self._subject)
+        if value is None:
+            raise self._damage("lists a slice that has no entry")
+        return value
+
+    def _content(self, verify: bool, keep: bool) -> Payload | Array:
+        if self._large is not None:
+            return self._large
+        value = self._value()
+        if isinstance(value, Extent) and (payload := self._in_file(value, verify)):
+            self._large = payload
+            return payload
+        try:
+            elements = _decode(read_value(value, verify), self._dtype, self._count)
+        except DataLossError:
+            raise
+        except ValueError as error:
+            raise self._damage(f"is malformed: {error}") from None
+        if keep and isinstance(value, Extent):  # or reading it row by row would be quadratic
+            self._large = elements
+        return elements
+
+    def _in_file(self, value: Extent, verify: bool) -> Payload | None:
+        if self._dtype is STRING:
+            return None
+        head = value.peek(0, _FRAME_BYTES)
+        start = _wire.find_final_field(head, value.size, (2, 3, self._dtype.field))
+        if start is None:
+            return None
+        extent = value.after(start, _crc32c.crc32c(head[:start]))
+        if not is_raw(self._dtype):
+            return VarintPayload(extent, self._dtype, self._count)
+        if extent.size != self._count * self._dtype.itemsize:
+            raise extent.damage(f"has {extent.size} bytes for {self._count} values")
+        return RawPayload(extent)
+
+    def _damage(self, fault: str) -> DataLossError:
+        return DataLossError(f"{self._table.source.path}: {self._subject} {fault}")
+
+
+def _decode(value: bytes, dtype: DType, count: int) -> Array:
+    data = _element_bytes(value, dtype)
+    if len(data) < count:
+        raise ValueError(f"it has too few bytes for {count} values")
+    if dtype is STRING:
+        _strings.split_fields(data, dtype.field, strings := np.empty(count, object))
+        return strings
+    if is_raw(dtype):
+        if len(data) != count * dtype.itemsize:
+            raise ValueError(f"it has {len(data)} bytes for {count} values")
+        return np.frombuffer(data, dtype.numpy)
+    elements = np.empty(count, dtype.numpy)
+    if _varints.decode(data, dtype.kind, dtype.itemsize, elements) != len(data):
+        raise ValueError(f"it has more than the {count} values that its shape needs")
+    return elements
+
+
+def _element_bytes(value: bytes, dtype: DType) -> Buffer:
+    path = (2, 3) if dtype is STRING else (2, 3, dtype.field)
+    start = _wire.find_final_field(value, len(value), path)
+    if start is None:  # a legal but unusual encoding, which the protobuf runtime straightens out
+        proto = _messages.parse("SavedTensorSlices", value).data.data
+        proto.DiscardUnknownFields()
+        for field, _ in proto.ListFields():
+            if field.number != dtype.field:
+                proto.ClearField(field.name)
+        value = proto.SerializeToString()
+        start = _wire.find_final_field(value, len(value), path[2:]) or 0
+    return memoryview(value)[start:]

@@ -1,0 +1,154 @@
+"""Writes a V1 checkpoint. v1_reader.py has the layout.
+
+A table needs the list of its tensors first and its keys in order, so nothing can be written until
+all tensors are known. Until then arrays are borrowed where that is safe, and otherwise spooled.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tsckpt import _entry
+from tsckpt._dtypes import STRING, DType
+from tsckpt._formats import commit, v1_values, version
+from tsckpt._formats.keys import slice_key
+from tsckpt._formats.sink import Item, check_shard_count, split
+from tsckpt._formats.strings import lengths_of
+from tsckpt._formats.table_writer import OWN_BLOCK_BYTES, write_table
+from tsckpt._slices import Extents, Shape, whole_extents
+from tsckpt._storage.output import Output, Stream
+from tsckpt._storage.source import Source
+from tsckpt._storage.staging import Staging
+from tsckpt._typing import Array
+from tsckpt._wire import encode_varint, field_head
+from tsckpt.errors import InvalidArgumentError, UnimplementedError
+
+MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
+_MAX_EXTENT_BYTES = 24
+
+
+class _Slice(NamedTuple):
+    name: bytes
+    dtype: DType
+    shape: Shape
+    extents: Extents
+    elements: Callable[[], Stream]
+
+
+class V1Sink:
+    def __init__(
+        self,
+        staging: Staging,
+        prefix: str,
+        max_shard_bytes: int | None,
+        like_tensorflow: bool,
+        borrow: bool,
+    ) -> None:
+        self._staging, self._prefix, self._borrow = staging, prefix, borrow
+        self._max_shard_bytes, self._like_tensorflow = max_shard_bytes, like_tensorflow
+        self._shards: list[dict[bytes, _Slice]] = [{}]
+        self._last_shard_cost = 0
+        self._spool: Output | None = None
+
+    def prepare(self, item: Item) -> list[Item]:
+        if not item.dtype.v1_cost:
+            raise UnimplementedError(f"V1 cannot hold {item.dtype.name}; use V2")
+        try:
+            item.name.decode()
+        except UnicodeDecodeError:
+            raise InvalidArgumentError("V1 needs a name that is valid UTF-8") from None
+        cost = functools.partial(_worst_cost, item.dtype)
+        items = [item]
+        if not self._like_tensorflow:
+            limit = MAX_SLICE_BYTES - len(item.name) - _MAX_EXTENT_BYTES * (len(item.shape) + 1)
+            limit = min(limit, self._max_shard_bytes or limit)
+            check_shard_count(
+                item.array.size * item.dtype.v1_cost // max(limit, item.dtype.v1_cost)
+            )
+            items = list(split(item, cost, limit))
+        for part in items:
+            label = v1_values.label(part.name, part.extents or whole_extents(part.shape))
+            if len(label) + cost(part.array) > MAX_SLICE_BYTES:
+                raise InvalidArgumentError(
+                    f"it could take {cost(part.array)} bytes, over V1's limit of 2 GiB for a "
+                    "slice; save it in smaller slices, or use V2"
+                )
+        return items
+
+    def write(self, item: Item) -> None:
+        name, dtype, shape, extents, array = item
+        extents = extents or whole_extents(shape)
+        elements: Callable[[], Stream]
+        elements = functools.partial(v1_values.element_stream, array, dtype, self._staging.threads)
+        if not self._borrow:
+            elements = self._spooled(elements())
+        if self._max_shard_bytes:
+            cost = _worst_cost(dtype, array)
+            self._last_shard_cost += cost
+            if self._shards[-1] and self._last_shard_cost > self._max_shard_bytes:
+                check_shard_count(len(self._shards) + 1)
+                self._shards.append({})
+                self._last_shard_cost = cost
+        key = slice_key(name, extents)
+        if key in self._shards[-1]:
+            raise InvalidArgumentError("that slice is given twice")
+        self._shards[-1][key] = _Slice(name, dtype, shape, extents, elements)
+
+    def commit(self) -> None:
+        if self._spool:
+            self._spool.finish()
+        paths = []
+        for slices in self._shards:
+            output = self._staging.create()
+            write_table(output, self._entries(slices))
+            output.finish()
+            paths.append(output.path)
+        commit.publish_v1(self._staging, self._prefix, paths, not self._like_tensorflow)
+
+    def _spooled(self, stream: Stream) -> Callable[[], Stream]:
+        self._spool = self._spool or self._staging.create(durable=False)
+        offset, size = self._spool.size, stream.size
+        self._spool.stream(stream)
+        return lambda: Stream.from_file(self._spool_source, offset, size, "the spooled values")
+
+    @functools.cached_property
+    def _spool_source(self) -> Source:
+        assert self._spool is not None
+        return Source(self._staging.fs, self._spool.path)
+
+    def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
+        yield b"", _metadata(list(slices.values()))
+        for key in sorted(slices):
+            name, dtype, _, extents, elements = slices[key]
+            stream = elements()
+            frame = v1_values.frame(v1_values.label(name, extents), dtype, stream.size)
+            if len(key) + len(frame) + stream.size >= OWN_BLOCK_BYTES:
+                yield key, stream.after(frame)
+            else:
+                yield key, frame + stream.join()
+                self._staging.meter.advance(stream.weight)
+
+
+def _worst_cost(dtype: DType, array: Array) -> int:
+    return array.size * dtype.v1_cost + (int(lengths_of(array).sum()) if dtype is STRING else 0)
+
+
+def _metadata(slices: list[_Slice]) -> bytes:
+    by_name = defaultdict(list)
+    for one in slices:
+        by_name[one.name].append(one)
+    tensors = []
+    for name, group in sorted(by_name.items()):
+        fields = [
+            v1_values.name_field(name),
+            _entry.shape_field(2, group[0].shape),
+            b"\x18" + encode_varint(group[0].dtype.code),
+            *(_entry.slice_field(4, one.extents) for one in group),
+        ]
+        tensors.append(_field(1, b"".join(fields)))
+    return _field(1, b"".join([*tensors, _field(2, version.CURRENT)]))
+
+
+def _field(number: int, body: bytes) -> bytes:
+    return field_head(number, len(body)) + body

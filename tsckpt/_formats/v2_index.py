@@ -1,0 +1,99 @@
+"""The index of a V2 checkpoint.
+
+    ""          Header: 1 shard count, 2 endianness, 3 Version
+    name        an Entry that points at a payload, or one that lists slices
+    slice key   an Entry that points at that slice's payload
+
+tsckpt adds one field to a large payload's Entry, which TensorFlow skips:
+
+    7001        1 chunk size, 2 the CRC of each chunk of the payload (packed fixed32, unmasked)
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tsckpt import _wire
+from tsckpt._entry import Entry, decode_entry
+from tsckpt._formats import version
+from tsckpt._formats.keys import decode_name
+from tsckpt._formats.table import Table
+from tsckpt._formats.table_writer import write_table
+from tsckpt._limits import MAX_NAME_BYTES, MAX_SHARDS
+from tsckpt._storage.extent import ChunkCrcs
+from tsckpt._storage.output import Output
+from tsckpt._wire import encode_varint, field_head
+from tsckpt.errors import CheckpointError, DataLossError
+
+_CHUNK_CRCS_FIELD = 7001
+
+
+class Header(NamedTuple):
+    shard_count: int
+    is_big_endian: bool = False
+    version: bytes = version.CURRENT
+
+    def encode(self) -> bytes:
+        return b"".join([
+            b"\x08" + encode_varint(self.shard_count),
+            b"\x10\x01" if self.is_big_endian else b"",
+            field_head(3, len(self.version)) + self.version,
+        ])  # fmt: skip
+
+
+def read_header(table: Table) -> Header:
+    path, value = table.source.path, table.get(b"", "the index")
+    try:
+        if not isinstance(value, bytes):
+            raise ValueError("it has no header")
+        fields = _wire.decode_fields(value)
+        count, endianness, stated = fields.get(1, 0), fields.get(2, 0), fields.get(3, b"")
+        if not isinstance(count, int) or endianness not in (0, 1) or isinstance(stated, int):
+            raise ValueError("its header is of another kind, perhaps that of a V1 checkpoint")
+        if count > MAX_SHARDS + 1:
+            raise ValueError(f"{count} shards are over the limit of {MAX_SHARDS}")
+        version.check(stated, path)
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise DataLossError(f"{path}: this is not a sound V2 index: {error}") from None
+    return Header(count, endianness == 1, stated)
+
+
+def read_entries(table: Table) -> tuple[list[bytes], list[Entry]]:
+    """Every key but the header's, in order, and its entry."""
+    keys: list[bytes] = []
+    entries: list[Entry] = []
+    for block_keys, values in table.blocks():
+        skip = block_keys[:1] == [b""]
+        keys += block_keys[skip:]
+        try:
+            entries += map(decode_entry, values[skip:])
+        except ValueError as error:
+            name = decode_name(keys[len(entries)][:MAX_NAME_BYTES])
+            raise DataLossError(
+                f"{table.source.path}: the entry of tensor {name!r} is malformed: {error}"
+            ) from None
+    return keys, entries
+
+
+def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) -> None:
+    keys = sorted(entries)
+    rest = zip(keys, map(entries.__getitem__, keys), strict=True)
+    write_table(output, itertools.chain([(b"", header.encode())], rest))
+
+
+def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:
+    body = b"\x08" + encode_varint(chunks.size) + field_head(2, len(chunks.packed)) + chunks.packed
+    return field_head(_CHUNK_CRCS_FIELD, len(body)) + body
+
+
+def decode_chunk_crcs(entry: Entry) -> ChunkCrcs | None:
+    """The entry's chunk CRCs, unchecked. Another program's field 7001 counts as none."""
+    try:
+        body = _wire.decode_fields(entry.other_fields).get(_CHUNK_CRCS_FIELD)
+        fields = _wire.decode_fields(body) if isinstance(body, bytes) else {}
+    except ValueError:
+        return None
+    size, packed = fields.get(1), fields.get(2)
+    return ChunkCrcs(size, packed) if isinstance(size, int) and isinstance(packed, bytes) else None

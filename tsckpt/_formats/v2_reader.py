@@ -1,0 +1,94 @@
+"""Finds the payloads of a V2 checkpoint."""
+
+import bisect
+import functools
+
+from tsckpt import _crc32c
+from tsckpt._boxes import volume
+from tsckpt._dtypes import STRING, VARIANT, DType
+from tsckpt._entry import Entry
+from tsckpt._formats import files, v2_index
+from tsckpt._formats.catalog import Catalog, Payload
+from tsckpt._formats.keys import decode_name, slice_key
+from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.table import Table
+from tsckpt._formats.v2_strings import StringPayload
+from tsckpt._formats.v2_variants import VariantPayload
+from tsckpt._slices import Box, shape_of
+from tsckpt._storage.extent import Extent
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.source import Source
+from tsckpt.errors import DataLossError
+
+
+class V2Catalog(Catalog):
+    format = "v2"
+
+    def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
+        super().__init__(prefix, verify)
+        index = Table(Source(fs, files.index_path(prefix)))
+        self.header = v2_index.read_header(index)
+        paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
+        self.shards = Source.many(fs, paths)
+        self.tables, self.sources = [index], [index.source, *self.shards]
+
+    def read_index(self) -> None:
+        keys, entries = v2_index.read_entries(self.tables[0])
+        # Slice keys begin with 00, but so may a name. Only those that a tensor lists are slices.
+        split = bisect.bisect_left(keys, b"\x01")
+        self._slice_entries = dict(zip(keys[:split], entries[:split], strict=True))
+        odd_names = dict(self._slice_entries)
+        if odd_names:
+            for key, entry in zip(keys, entries, strict=True):
+                for extents in entry.slices:
+                    odd_names.pop(slice_key(key, extents), None)
+        keys[:split], entries[:split] = odd_names.keys(), odd_names.values()
+        self.entries = dict(zip(map(decode_name, keys), entries, strict=True))
+
+    def stored_bytes(self, name: str) -> int:
+        tensor, key = self.entries[name], name.encode("utf-8", "surrogateescape")
+        slices = (self._slice_entries.get(slice_key(key, extents)) for extents in tensor.slices)
+        return tensor.size + sum(entry.size for entry in slices if entry)
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        subject, entry = self.subject(name, number), self._stored_entry(name, number, box)
+        if not 0 <= entry.shard < len(self.shards):
+            raise self._bad_entry(subject, f"is in shard {entry.shard} of {len(self.shards)}")
+        if dtype.kind != "O" and entry.size != volume(box) * dtype.itemsize:
+            raise self._bad_entry(subject, f"has {entry.size} bytes for the shape {shape_of(box)}")
+        if dtype.kind == "O" and entry.size < volume(box):
+            raise self._bad_entry(subject, f"has too few bytes for the shape {shape_of(box)}")
+        crc = _crc32c.unmask(entry.masked_crc)
+        extent = Extent(self.shards[entry.shard], entry.offset, entry.size, crc, subject)
+        if dtype is STRING:
+            return StringPayload(extent, volume(box), self.header.is_big_endian)
+        if dtype is VARIANT:
+            if self.header.is_big_endian:
+                raise self._unreadable(name, "variants have no big-endian form")
+            return VariantPayload(extent, volume(box))
+        if entry.other_fields and (chunks := v2_index.decode_chunk_crcs(entry)):
+            extent.offer(chunks)
+        return RawPayload(extent, dtype.swap_unit if self.header.is_big_endian else 1)
+
+    def _stored_entry(self, name: str, number: int, box: Box) -> Entry:
+        tensor = self.entries[name]
+        if not tensor.slices:
+            return tensor
+        key = slice_key(name.encode("utf-8", "surrogateescape"), tensor.slices[number])
+        entry = self._slice_entries.get(key)
+        if entry is None:
+            raise self._bad_entry(self.subject(name, number), "lists a slice that has no entry")
+        if (entry.dtype, entry.shape) != (tensor.dtype, shape_of(box)):
+            fault = "has a slice whose entry gives another dtype or shape"
+            raise self._bad_entry(self.subject(name, number), fault)
+        return entry
+
+    def _can_hold(self, count: int, dtype: DType) -> bool:
+        return count * (1 if dtype.kind == "O" else dtype.itemsize) <= self._data_bytes
+
+    @functools.cached_property
+    def _data_bytes(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def _bad_entry(self, subject: str, fault: str) -> DataLossError:
+        return DataLossError(f"{self.sources[0].path}: {subject} {fault}")

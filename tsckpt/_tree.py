@@ -21,6 +21,20 @@ def key_to_name(key: Any) -> str:
     raise InvalidArgumentError(f"the key {key!r} cannot be a name; use str, bytes or int")
 
 
+def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors in a mapping or in an iterable of pairs, holding only one at a time."""
+    is_list_of_pairs = isinstance(tensors, Iterable) and not hasattr(tensors, "__array__")
+    if isinstance(tensors, str | bytes) or not is_list_of_pairs:
+        raise InvalidArgumentError(
+            f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
+        )
+    for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InvalidArgumentError(f"expected a (name, value) pair, got {type(pair).__name__}")
+        yield from leaves(key_to_name(pair[0]), pair[1])
+        del pair
+
+
 def leaves(name: str, node: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The tensors in `node`, which is called `name`, with their full names."""
     children = _children(name, node, depth)

@@ -8,9 +8,9 @@ import numpy as np
 
 from tsckpt import _dlpack, _dtypes, _strings
 from tsckpt._dtypes import STRING, VARIANT, DType
-from tsckpt._typing import Array
 from tsckpt._limits import MAX_ARRAY_RANK
 from tsckpt._slices import Box, Shape, checked_shape
+from tsckpt._typing import Array
 from tsckpt._variant import Variant
 from tsckpt.errors import CheckpointError, InvalidArgumentError, UnimplementedError
 
@@ -59,6 +59,8 @@ def to_array(value: Any) -> tuple[Array, DType]:
     dtype = _dtypes.from_numpy(array.dtype)
     if dtype is None:
         raise InvalidArgumentError(f"TensorFlow has no dtype for {array.dtype}")
+    if dtype is STRING and getattr(value, "dtype_name", None) == VARIANT.name:
+        return array, VARIANT  # a stored tensor knows its type even if it is empty
     return _to_objects(array) if dtype is STRING else (array, dtype)
 
 
@@ -97,6 +99,14 @@ def _convert(value: Any) -> Array:
 def _from_framework(value: Any) -> Array:
     if hasattr(value, "resolve_conj"):  # PyTorch exports no gradients and no lazy sign flips
         value = value.detach().resolve_conj().resolve_neg()
+    if hasattr(value, "numpy") and hasattr(getattr(value, "dtype", None), "as_datatype_enum"):
+        # TensorFlow's __array__ drops quantized types, and fails for some scalars.
+        dtype = _dtypes.resolve(value.dtype).numpy
+        return (
+            np.array(value.numpy(), object)
+            if dtype.hasobject
+            else np.asarray(value.numpy()).view(dtype)
+        )
     if not hasattr(value, "__array__"):
         return _from_dlpack(value)
     try:

@@ -1,0 +1,90 @@
+"""One generation of a checkpoint, held open, with the options that it is read with."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.files import Location
+from tsckpt._formats.v1_reader import V1Catalog
+from tsckpt._formats.v2_reader import V2Catalog
+from tsckpt._locate import locate
+from tsckpt._selection import Selection
+from tsckpt._storage import workers
+from tsckpt._storage.local import FileSystem
+from tsckpt._typing import Array
+from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+
+_MAX_REPLACEMENTS = 1000
+_LOOKS = 3  # a change of format can hide a checkpoint from one look, which takes several steps
+
+_Locator = Callable[[FileSystem, str], Location]
+
+
+class Handle:
+    def __init__(
+        self,
+        fs: FileSystem,
+        path: str,
+        verify: bool,
+        threads: int | None,
+        locate: _Locator = locate,
+    ) -> None:
+        self._opened_with = fs, verify, threads
+        self.threads = workers.thread_count(threads)
+        self.catalog = _open_one_generation(fs, path, verify, locate)
+        self.catalog.read_index()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self.catalog.close()
+
+    def require_open(self) -> Catalog:
+        if self._closed:
+            raise InvalidArgumentError(f"{self.catalog.prefix}: the checkpoint is closed")
+        return self.catalog
+
+    def read(self, name: str, selection: Selection, out: Array | None = None) -> Array:
+        out, work = self.require_open().read(name, selection, out)
+        workers.run(work, self.threads)
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fs, verify, threads = self._opened_with
+        return _reopen, (fs, self.require_open().prefix, verify, threads, self._fingerprint)
+
+    @functools.cached_property
+    def _fingerprint(self) -> list[int]:
+        return [table.fingerprint() for table in self.catalog.tables]
+
+
+def _reopen(
+    fs: FileSystem, path: str, verify: bool, threads: int | None, fingerprint: list[int]
+) -> Handle:
+    handle = Handle(fs, path, verify, threads)
+    if handle._fingerprint != fingerprint:
+        raise CheckpointNotFoundError(f"{path}: the checkpoint was replaced after it was pickled")
+    return handle
+
+
+def _open_one_generation(fs: FileSystem, path: str, verify: bool, locate: _Locator) -> Catalog:
+    """Opens all files, then checks that no writer replaced any meanwhile."""
+    misses = 0
+    for _ in range(_MAX_REPLACEMENTS):
+        try:
+            location = locate(fs, path)
+            if location.format == "v2":
+                catalog: Catalog = V2Catalog(fs, location.prefix, verify)
+            else:
+                catalog = V1Catalog(fs, location.prefix, location.tables, verify)
+        except CheckpointNotFoundError:
+            misses += 1
+            if misses == _LOOKS:
+                raise
+            continue
+        if all(source.is_in_place() for source in catalog.sources):
+            return catalog
+    raise CheckpointNotFoundError(
+        f"{path}: the checkpoint is replaced faster than it can be opened"
+    )

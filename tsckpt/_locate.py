@@ -1,0 +1,224 @@
+"""From whatever path a user has, to the one checkpoint that it means."""
+
+import glob
+import os
+import re
+
+from tsckpt._formats import files
+from tsckpt._formats.files import SHARD_NAME, Location
+from tsckpt._formats.state import STATE_FILE, current_path
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.sniff import is_lfs_pointer
+from tsckpt._storage.source import Source
+from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
+
+_V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
+_SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
+_SAVED_MODEL_PREFIX = os.path.join("variables", "variables")
+_MAX_LISTED = 10
+_MAX_PATH_PARTS = 64
+
+
+def locate(fs: FileSystem, path: str) -> Location:
+    if location := _from_prefix(fs, path):
+        return location
+    if fs.is_folder(path):
+        return _from_folder(fs, path)
+    if location := _from_file(fs, path) if fs.is_file(path) else _from_pattern(fs, path):
+        return location
+    raise _not_found(fs, path)
+
+
+def locate_v1(fs: FileSystem, pattern: str) -> Location:
+    """As TensorFlow's V1 ops do it: a file is read alone, even if it is one shard of several."""
+    location = _as_v1(pattern) if fs.is_file(pattern) else _from_pattern(fs, pattern)
+    if location is None or location.format != "v1":
+        raise CheckpointNotFoundError(f"{pattern}: no V1 file matches; only RestoreV2 reads V2")
+    return location
+
+
+def _from_prefix(fs: FileSystem, prefix: str) -> Location | None:
+    shard = SHARD_NAME.fullmatch(prefix)
+    if shard and not fs.is_file(files.index_path(prefix)):
+        return None  # one shard stands for its whole set
+    return _only(prefix, files.find(fs, prefix))
+
+
+def _from_file(fs: FileSystem, path: str) -> Location | None:
+    folder, name = os.path.split(path)
+    if suffix := _V2_SUFFIX.search(path):
+        prefix = path[: suffix.start()]
+        return Location.v2(prefix) if fs.is_file(files.index_path(prefix)) else None
+    if (shard := SHARD_NAME.fullmatch(path)) and shard["shard"] < shard["count"]:
+        return _shard_set(fs, shard["base"], int(shard["count"]), path)
+    if name == STATE_FILE:
+        return _from_state(fs, folder)
+    if name in _SAVED_MODEL_FILES:
+        return _from_prefix(fs, os.path.join(folder, _SAVED_MODEL_PREFIX)) or _as_v1(path)
+    if path.endswith(".meta"):
+        return _from_prefix(fs, path.removesuffix(".meta")) or _as_v1(path)
+    return _as_v1(path)
+
+
+def _as_v1(path: str) -> Location:
+    """Opening it says what it is, if it is no checkpoint."""
+    return Location("v1", path, (path,))
+
+
+def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
+    paths = tuple(files.shard_paths(base, count))
+    missing = [path for path in paths if not fs.is_file(path)]
+    if missing and (spares := files.complete_sets(fs, files.spare_base(base))):
+        return Location("v1", base, spares[0])
+    if missing:
+        raise CheckpointNotFoundError(
+            f"{given}: {len(missing)} of its {count} shards are missing: {_listing(missing)}"
+        )
+    return Location("v1", base, paths)
+
+
+def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
+    """As in TensorFlow, all V1 files that match are read as one checkpoint."""
+    if shards := _SHARD_PATTERN.fullmatch(pattern):  # the rest of it is literal, if that finds any
+        base, count = shards["base"], int(shards["count"])
+        if any(count in files.shards_by_count(fs, at) for at in (base, files.spare_base(base))):
+            return _shard_set(fs, base, count, pattern)
+    if not glob.has_magic(pattern):
+        return None
+    matches = [path for path in fs.glob(pattern) if fs.is_file(path)]
+    bundles = sorted({path[: end.start()] for path in matches if (end := _V2_SUFFIX.search(path))})
+    tables = [path for path in matches if files.is_v1_file(fs, path)]
+    if bundles:
+        found = [at for prefix in bundles for at in files.find(fs, prefix)]
+        return _only(pattern, found + list(map(_as_v1, tables)))
+    return Location("v1", pattern, tuple(tables or matches)) if matches else None
+
+
+def _from_folder(fs: FileSystem, folder: str) -> Location:
+    state = os.path.join(folder, STATE_FILE)
+    if fs.is_file(state) and not files.holds_table(fs, state):
+        return _from_state(fs, folder)
+    if location := _from_prefix(fs, os.path.join(folder, _SAVED_MODEL_PREFIX)):
+        return location
+    if location := _only(folder, checkpoints_in(fs, folder)):
+        return location
+    for name in sorted(fs.names_in(folder)):  # the remains of one explain more than "none"
+        path = os.path.join(folder, name)
+        if fs.is_file(path) and _is_remnant(fs, path):
+            return locate(fs, path)
+    if fs.is_folder(variables := os.path.join(folder, "variables")):
+        return _from_folder(fs, variables)
+    below = [
+        name for name in sorted(fs.names_in(folder)) if fs.is_folder(os.path.join(folder, name))
+    ]
+    hint = f"; its subfolders are {_listing(below)}" if below else ""
+    raise CheckpointNotFoundError(f"{folder}: there is no checkpoint in this folder{hint}")
+
+
+def _is_remnant(fs: FileSystem, path: str) -> bool:
+    if _V2_SUFFIX.search(path) or path.endswith(".ckpt"):
+        return True
+    if SHARD_NAME.fullmatch(path) and files.holds_table(fs, path):
+        return True
+    return is_lfs_pointer(Source(fs, path).head())
+
+
+def _from_state(fs: FileSystem, folder: str) -> Location:
+    state = os.path.join(folder, STATE_FILE)
+    try:
+        stated = current_path(fs, state)
+    except DataLossError as error:
+        raise DataLossError(f"{error}{_present(fs, folder)}") from None
+    if location := resolve_stated(fs, folder, stated):
+        return location
+    raise CheckpointNotFoundError(
+        f"{state}: this state file names {stated!r}, which is not there{_present(fs, folder)}"
+    )
+
+
+def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
+    """The checkpoint that a state file means, though its folder may have been moved or copied.
+
+    Files in the folder come first, lest a copy of a run silently read the original's weights.
+    """
+    if "\0" in stated:
+        return None
+    parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
+    endings = [os.path.join(*parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
+    as_stated = [] if "://" in stated else [stated]
+    is_relative = not os.path.isabs(stated)
+    for name in dict.fromkeys(as_stated + endings if is_relative else endings + as_stated):
+        prefix = os.path.join(folder, "" if name == "." else name)
+        if location := _from_prefix(fs, prefix):
+            return location
+        if fs.is_file(prefix) and os.path.basename(prefix) != STATE_FILE:
+            return _from_file(fs, prefix)
+        if _SHARD_PATTERN.fullmatch(prefix) and (location := _from_pattern(fs, prefix)):
+            return location
+    return None
+
+
+def checkpoints_in(fs: FileSystem, folder: str) -> list[Location]:
+    prefixes = set()
+    for name in fs.names_in(folder):
+        path = os.path.join(folder, name)
+        shard = SHARD_NAME.fullmatch(path)
+        if name.endswith(".index"):
+            prefixes.add(path.removesuffix(".index"))
+        elif shard and name.startswith(".") and shard["base"].endswith(".spare"):
+            prefixes.add(os.path.join(folder, name[1 : name.rindex(".spare")]))
+        elif not name.startswith(".") and not _V2_SUFFIX.search(name) and _can_open_as_v1(fs, path):
+            prefixes.add(shard["base"] if shard else path)
+    return [location for prefix in sorted(prefixes) for location in files.find(fs, prefix)]
+
+
+def _can_open_as_v1(fs: FileSystem, path: str) -> bool:
+    try:
+        return files.holds_table(fs, path)
+    except PermissionError:  # someone else's file is no reason to refuse the folder
+        return False
+
+
+def _only(path: str, found: list[Location]) -> Location | None:
+    if len(found) > 1:
+        raise InvalidArgumentError(
+            f"{path}: {len(found)} checkpoints could be meant; choose one of {_names(found)}"
+        )
+    return found[0] if found else None
+
+
+def _not_found(fs: FileSystem, path: str) -> CheckpointNotFoundError:
+    prefix = _V2_SUFFIX.sub("", path)
+    if files.shards_by_count(fs, files.data_base(prefix)):
+        return CheckpointNotFoundError(
+            f"{files.index_path(prefix)}: this file is missing, and the data files beside it "
+            "cannot be read without it"
+        )
+    for count, present in files.shards_by_count(fs, path).items():
+        missing = sorted(set(files.shard_paths(path, count)) - set(present))
+        return CheckpointNotFoundError(
+            f"{path}: some of its shards are missing: {_listing(missing)}"
+        )
+    folder = os.path.dirname(path)
+    if "\\" in path:
+        hint = "; the path has backslashes, which separate folders only on Windows"
+    else:
+        hint = _present(fs, folder) if fs.is_folder(folder) else f", nor a folder {folder!r}"
+    return CheckpointNotFoundError(f"{path}: there is no such checkpoint{hint}")
+
+
+def _present(fs: FileSystem, folder: str) -> str:
+    found = checkpoints_in(fs, folder)
+    return f"; the folder has {_names(found)}" if found else "; the folder has no checkpoint"
+
+
+def _names(found: list[Location]) -> str:
+    prefixes = [at.prefix for at in found]
+    is_unique = len(set(prefixes)) == len(prefixes)
+    return _listing(prefixes if is_unique else [at.tables[0] for at in found])
+
+
+def _listing(paths: list[str]) -> str:
+    more = f" and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else ""
+    return ", ".join(map(repr, paths[:_MAX_LISTED])) + more

@@ -1,0 +1,195 @@
+"""TensorFlow's checkpoint ops, on NumPy arrays, with the arguments of `tf.raw_ops`.
+
+Their files are byte for byte TensorFlow's. Unlike TensorFlow they sync, replace a checkpoint in one
+step, and refuse what could not be read back. `name` is accepted and ignored.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tsckpt import _dtypes, _tree
+from tsckpt._formats import files
+from tsckpt._formats.merge import Merger
+from tsckpt._handle import Handle
+from tsckpt._locate import locate_v1
+from tsckpt._selection import Selection, select
+from tsckpt._slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
+from tsckpt._storage.local import connect
+from tsckpt._storage.staging import Staging
+from tsckpt._storage.workers import Meter, thread_count
+from tsckpt._typing import Array
+from tsckpt._writer import Draft
+from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+
+__all__ = [
+    "MergeV2Checkpoints",
+    "Restore",
+    "RestoreSlice",
+    "RestoreV2",
+    "Save",
+    "SaveSlices",
+    "SaveV2",
+]
+
+
+def Save(filename: Any, tensor_names: Any, data: Sequence[Any], name: str | None = None) -> None:
+    """Saves whole tensors to one V1 file."""
+    _save("v1", filename, tensor_names, [""] * len(_vector(tensor_names)), data)
+
+
+def SaveSlices(
+    filename: Any,
+    tensor_names: Any,
+    shapes_and_slices: Any,
+    data: Sequence[Any],
+    name: str | None = None,
+) -> None:
+    """Saves slices such as "4 16 2,2:-", or whole tensors for "", to one V1 file."""
+    _save("v1", filename, tensor_names, shapes_and_slices, data)
+
+
+def SaveV2(
+    prefix: Any,
+    tensor_names: Any,
+    shape_and_slices: Any,
+    tensors: Sequence[Any],
+    name: str | None = None,
+) -> None:
+    """Saves slices such as "4 16 2,2:-", or whole tensors for "", as a V2 checkpoint."""
+    _save("v2", prefix, tensor_names, shape_and_slices, tensors)
+
+
+def Restore(
+    file_pattern: Any, tensor_name: Any, dt: Any, preferred_shard: int = -1, name: str | None = None
+) -> Array:
+    """Reads a whole tensor from the V1 files that match. All are opened, whichever is preferred."""
+    return RestoreSlice(file_pattern, tensor_name, "", dt)
+
+
+def RestoreSlice(
+    file_pattern: Any,
+    tensor_name: Any,
+    shape_and_slice: Any,
+    dt: Any,
+    preferred_shard: int = -1,
+    name: str | None = None,
+) -> Array:
+    """Reads a slice from the V1 files that match. All are opened, whichever is preferred."""
+    handle = Handle(*connect(_scalar(file_pattern)), verify=True, threads=None, locate=locate_v1)
+    with contextlib.closing(handle):
+        return _restore(handle, _text(tensor_name), _text(shape_and_slice), dt)
+
+
+def RestoreV2(
+    prefix: Any,
+    tensor_names: Any,
+    shape_and_slices: Any,
+    dtypes: Sequence[Any],
+    name: str | None = None,
+) -> list[Array]:
+    """Reads slices, or whole tensors for "", from a checkpoint of either format."""
+    requests = _zip(tensor_names, shape_and_slices, dtypes)
+    with contextlib.closing(Handle(*connect(_scalar(prefix)), verify=True, threads=None)) as handle:
+        return [_restore(handle, *request) for request in requests]
+
+
+def MergeV2Checkpoints(
+    checkpoint_prefixes: Any,
+    destination_prefix: Any,
+    delete_old_dirs: bool = True,
+    allow_missing_files: bool = False,
+    name: str | None = None,
+) -> None:
+    """Joins V2 checkpoints into one, then removes them. On one file system, no data is copied."""
+    fs, destination = connect(_scalar(destination_prefix))
+    prefixes = [connect(_scalar(prefix))[1] for prefix in _vector(checkpoint_prefixes)]
+    fs = fs if all(map(os.path.isabs, prefixes)) else connect(os.curdir)[0]
+    missing = [prefix for prefix in prefixes if not fs.is_file(files.index_path(prefix))]
+    if missing and not allow_missing_files:
+        raise _MissingInputError(f"{files.index_path(missing[0])}: this input is missing")
+    if len(missing) == len(prefixes):
+        raise _MissingInputError(f"{destination}: there is no input to merge")
+    merger = Merger(fs)
+    for prefix in prefixes:
+        if prefix not in missing:
+            merger.add(prefix)
+    staging = Staging(fs, os.path.dirname(destination), True, thread_count(None), Meter())
+    try:
+        merger.commit(staging, destination)
+    finally:
+        staging.discard()
+    merger.remove_inputs(delete_old_dirs)
+
+
+class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
+    """TensorFlow 1 calls this NotFound, and TensorFlow 2 InvalidArgument."""
+
+
+def _save(format: str, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
+    draft = Draft(_scalar(path), format, borrow=True, like_tensorflow=True)
+    try:
+        accepted = [
+            (name, draft.accept(name, value, _parse(draft.path, name, spec)))
+            for name, spec, value in _zip(names, specs, values)
+        ]
+        for name, items in accepted:
+            draft.write(name, items)
+        draft.commit()
+    finally:
+        draft.discard()
+
+
+def _restore(handle: Handle, name: str, spec: str, dtype: Any) -> Array:
+    catalog = handle.catalog
+    shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), _dtypes.resolve(dtype)
+    subject = f"{catalog.prefix}: tensor {name!r}"
+    if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
+        raise InvalidArgumentError(
+            f"{subject} is {stored.name}, not {wanted.name}; nothing is cast"
+        )
+    parsed = _parse(catalog.prefix, name, spec)
+    if parsed is None:
+        return handle.read(name, select(..., shape))
+    if parsed[0] != shape:
+        raise InvalidArgumentError(f"{subject} has the shape {shape}, not {parsed[0]}")
+    box = box_of(parsed[1], shape)
+    return handle.read(name, Selection(box, shape_of(box)))
+
+
+def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents] | None:
+    try:
+        return parse_shape_and_slice(spec) if spec else None
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path}: tensor {name!r}: {error}") from None
+
+
+def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, Any]]:
+    names, specs, others = _vector(names), _vector(specs), list(others)
+    if not len(names) == len(specs) == len(others):
+        raise InvalidArgumentError(
+            f"got {len(names)} names and {len(specs)} slices for {len(others)} tensors"
+        )
+    return list(zip(map(_text, names), map(_text, specs), others, strict=True))
+
+
+def _vector(strings: Any) -> list[Any]:
+    if isinstance(strings, str | bytes | os.PathLike):
+        return [strings]
+    return np.asarray(strings).ravel().tolist() if hasattr(strings, "__array__") else list(strings)
+
+
+def _scalar(string: Any) -> Any:
+    """TensorFlow's ops take their strings as tensors too."""
+    if isinstance(string, str | bytes) or not hasattr(string, "__array__"):
+        return string
+    if len(strings := _vector(string)) != 1:
+        raise InvalidArgumentError(f"expected one string, got {len(strings)}")
+    return strings[0]
+
+
+def _text(string: Any) -> str:
+    return _tree.key_to_name(_scalar(string))

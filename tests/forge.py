@@ -1,0 +1,69 @@
+"""Builds checkpoint files by hand, with right checksums, in ways that tsckpt never would."""
+
+import struct
+from pathlib import Path
+
+import cramjam
+
+from tsckpt._crc32c import crc32c, mask
+from tsckpt._entry import Entry, shape_field, slice_field
+from tsckpt._formats.keys import slice_key
+from tsckpt._wire import encode_varint as varint
+
+
+def field(number, body):
+    if isinstance(body, int):
+        return varint(number << 3) + varint(body % 2**64)
+    return varint(number << 3 | 2) + varint(len(body)) + body
+
+
+def block(entries):
+    encoded = [
+        b"\0" + varint(len(key)) + varint(len(value)) + key + value for key, value in entries
+    ]
+    return b"".join(encoded) + struct.pack("<II", 0, 1)
+
+
+def table_of_blocks(stored_blocks):
+    """From (last key, stored bytes, type) for each data block."""
+    data = bytearray()
+
+    def append(stored, kind):
+        handle = varint(len(data)) + varint(len(stored))
+        data.extend(
+            stored + bytes([kind]) + struct.pack("<I", mask(crc32c(stored + bytes([kind]))))
+        )
+        return handle
+
+    index = [(key, append(stored, kind)) for key, stored, kind in stored_blocks]
+    footer = append(block([]), 0) + append(block(index), 0)
+    return bytes(data) + footer.ljust(40, b"\0") + bytes.fromhex("57fb808b247547db")
+
+
+def table(entries, snappy=False):
+    """A table with all entries in one block."""
+    entries = sorted(entries.items())
+    stored = bytes(cramjam.snappy.compress_raw(block(entries))) if snappy else block(entries)
+    return table_of_blocks([(entries[-1][0], stored, int(snappy))])
+
+
+def entry(dtype, shape, payload, **changes):
+    fields = {"size": len(payload), "masked_crc": mask(crc32c(payload)), **changes}
+    return Entry(dtype, shape, **fields).encode()
+
+
+def v2(prefix, entries, data=b"", header=b"\x08\x01", snappy=False):
+    Path(f"{prefix}.index").write_bytes(table({b"": header, **entries}, snappy))
+    Path(f"{prefix}.data-00000-of-00001").write_bytes(data)
+
+
+def v1(path, dtype, shape, protos, version=b"\x08\x01", snappy=False):
+    """One tensor called "w", from a TensorProto for each slice's extents."""
+    slices = b"".join(slice_field(4, extents) for extents in protos)
+    tensor = field(1, b"w") + shape_field(2, shape) + field(3, dtype) + slices
+    entries = {b"": field(1, field(1, tensor) + field(2, version))}
+    for extents, proto in protos.items():
+        if proto is not None:
+            data = field(1, b"w") + slice_field(2, extents) + field(3, proto)
+            entries[slice_key(b"w", extents)] = field(2, data)
+    Path(path).write_bytes(table(entries, snappy))

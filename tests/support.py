@@ -1,0 +1,87 @@
+"""Random tensors, and comparing them bit for bit."""
+
+import itertools
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from tsckpt import Piece, _dtypes
+
+FIXTURES = Path(__file__).parent / "fixtures"
+V2_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.name != "variant"]
+V1_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.v1_cost]
+FORMATS_AND_DTYPES = [("v1", name) for name in V1_DTYPES] + [("v2", name) for name in V2_DTYPES]
+_USED_BITS = {"bool": 1, "int4": 15, "uint4": 15, "int2": 3, "uint2": 3, "float4_e2m1fn": 15}
+
+
+def random_tensor(dtype_name, shape, seed=0):
+    """Any bit pattern of the type, so NaNs with payloads too."""
+    rng, count = np.random.default_rng(seed), math.prod(shape)
+    if dtype_name == "string":
+        strings = np.empty(count, object)
+        strings[:] = [rng.bytes(size) for size in rng.choice([0, 1, 5, 127, 128, 300], count)]
+        return strings.reshape(shape)
+    dtype = _dtypes.BY_NAME[dtype_name].numpy
+    bits = rng.integers(0, 256, count * dtype.itemsize, np.uint8) & _USED_BITS.get(dtype_name, 255)
+    return bits.view(dtype).reshape(shape)
+
+
+def random_boxes(shape, rng, cuts=3):
+    """Tuples of slices that tile a shape, in general not as a grid."""
+    boxes = [tuple(slice(0, dim) for dim in shape)]
+    for _ in range(cuts if shape else 0):
+        box, axis = boxes.pop(rng.integers(len(boxes))), rng.integers(len(shape))
+        start, stop = box[axis].start, box[axis].stop
+        ends = (
+            [start, int(rng.integers(start + 1, stop)), stop] if stop - start > 1 else [start, stop]
+        )
+        for low, high in itertools.pairwise(ends):
+            boxes.append((*box[:axis], slice(low, high), *box[axis + 1 :]))
+    return boxes
+
+
+def pieces(name, array, boxes):
+    for box in boxes:
+        yield name, Piece(array[(*box, ...)], shape=array.shape, start=[s.start for s in box])
+
+
+def bits(array):
+    array = np.asarray(array)
+    return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, dict):
+        assert sorted(actual) == sorted(expected)
+        for name in expected:
+            assert_same(actual[name], expected[name])
+    else:
+        same = bits(actual) == bits(expected)  # apart, or pytest would diff megabytes
+        assert same, f"{actual!r} != {expected!r}"
+
+
+def listing(path):
+    """The names in the folder of a prefix."""
+    return sorted(os.listdir(os.path.dirname(path)))
+
+
+def flip_byte(path, offset):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 0x10]))
+
+
+def to_tensorflow(tf, array):
+    """Bit for bit, which `tf.constant` is not for every dtype."""
+    if array.dtype == object:
+        return tf.constant(array, tf.string)
+    dtype = tf.as_dtype(_dtypes.from_numpy(array.dtype).code)
+    proto = tf.make_tensor_proto(0)
+    proto.Clear()
+    proto.dtype, proto.tensor_content = dtype.as_datatype_enum, array.tobytes()
+    proto.tensor_shape.CopyFrom(tf.TensorShape(array.shape).as_proto())
+    return tf.io.parse_tensor(proto.SerializeToString(), dtype)

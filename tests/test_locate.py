@@ -1,0 +1,127 @@
+import os
+import shutil
+
+import pytest
+
+import tsckpt
+from tsckpt import errors
+
+LAYOUTS = {"v2": {}, "v1": {"format": "v1"}, "v1 shards": {"format": "v1", "max_shard_bytes": 8}}
+
+
+def save(path, step=1, **options):
+    tsckpt.save(path, {"step": step, "pad": 0.0}, durable=False, **options)
+
+
+def step_at(path):
+    loaded = tsckpt.load(path)
+    assert sorted(loaded) == ["pad", "step"]
+    return loaded["step"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["model", "g[1]*", "ü b.ckpt-5", "checkpoint"])
+def test_prefix_any_file_and_folder_all_open_it(tmp_path, layout, name):
+    folder = tmp_path / "run [a]"
+    save(folder / name, **LAYOUTS[layout])
+    (folder / f"{name}.meta").write_bytes(b"graph")
+    (folder / "notes.txt").write_text("hello")
+    files = [file for file in folder.iterdir() if file.name != "notes.txt"]
+    for path in folder / name, folder, f"{folder}/", os.fsencode(folder), *files:
+        assert step_at(path) == 1
+
+
+def test_v1_patterns(tmp_path):
+    save(tmp_path / "m", **LAYOUTS["v1 shards"])
+    for pattern in "m-?????-of-00002", "m-*", "m-0000[01]-of-00002":
+        assert step_at(tmp_path / pattern) == 1
+
+
+def test_missing_v1_shard_is_named(tmp_path):
+    save(tmp_path / "m", **LAYOUTS["v1 shards"])
+    (tmp_path / "m-00001-of-00002").unlink()
+    for name in "m", "m-?????-of-00002", "m-00000-of-00002", "":
+        with pytest.raises(errors.NotFoundError, match=r"missing: .*m-00001-of-00002"):
+            tsckpt.open(tmp_path / name)
+
+
+def test_missing_index_is_named(tmp_path):
+    save(tmp_path / "m")
+    (tmp_path / "m.index").unlink()
+    for name in "m", "m.index", "m.data-00000-of-00001", "":
+        with pytest.raises(errors.NotFoundError, match=r"m\.index: this file is missing"):
+            tsckpt.open(tmp_path / name)
+
+
+def test_saved_model(tmp_path):
+    save(tmp_path / "variables/variables")
+    (tmp_path / "saved_model.pb").write_bytes(b"graph")
+    assert step_at(tmp_path) == step_at(tmp_path / "saved_model.pb") == 1
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        b'model_checkpoint_path: "m\xc3\xa9-2"\n',
+        b'model_checkpoint_path: "m\\303\\251-2"\r\nall_model_checkpoint_paths: "m-1"\r\n',
+        b"\xef\xbb\xbf# note\nmodel_checkpoint_path: 'm\xc3\xa9' '-2'; novel_field: 3",
+        b'model_checkpoint_path: "m-1"\nmodel_checkpoint_path: "m\xc3\xa9-2"',
+        b'model_checkpoint_path: "/gone/run/m\xc3\xa9-2"',
+        b'model_checkpoint_path: "../run/m\xc3\xa9-2"',
+        b'model_checkpoint_path: "C:\\\\runs\\\\m\xc3\xa9-2"',
+        b'model_checkpoint_path: "gs://bucket/m\xc3\xa9-2"',
+    ],
+)
+def test_state_file_as_people_have_it(tmp_path, state):
+    save(tmp_path / "m-1", 1)
+    save(tmp_path / "mé-2", 2)
+    (tmp_path / "checkpoint").write_bytes(state)
+    assert step_at(tmp_path) == step_at(tmp_path / "checkpoint") == 2
+
+
+def test_state_file_names_v1_shards_by_pattern(tmp_path):
+    save(tmp_path / "m", **LAYOUTS["v1 shards"])
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "/gone/m-?????-of-00002"')
+    assert step_at(tmp_path) == 1
+
+
+def test_copied_run_reads_its_own_files_and_a_bare_state_file_the_originals(tmp_path):
+    save(tmp_path / "a/m", 1)
+    (tmp_path / "a/checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/a/m"')
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    save(tmp_path / "a/m", 2)
+    assert step_at(tmp_path / "b") == 1
+    (tmp_path / "b/m.index").unlink()
+    (tmp_path / "b/m.data-00000-of-00001").unlink()
+    assert step_at(tmp_path / "b") == 2
+
+
+@pytest.mark.parametrize("state", [b"", b"\xff\xfe", b"what", b'model_checkpoint_path: "m-9"'])
+def test_useless_state_file_is_reported_with_what_is_there(tmp_path, state):
+    save(tmp_path / "m-1")
+    (tmp_path / "checkpoint").write_bytes(state)
+    with pytest.raises(errors.CheckpointError, match=r"checkpoint: .*the folder has '.*m-1'"):
+        tsckpt.open(tmp_path)
+
+
+def test_ambiguity_lists_the_candidates(tmp_path):
+    save(tmp_path / "a")
+    save(tmp_path / "b", format="v1")
+    for path in tmp_path, tmp_path / "*":
+        with pytest.raises(errors.InvalidArgumentError, match=r"choose one of '.*/a', '.*/b'"):
+            tsckpt.open(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("run/modle", "the folder has"),
+        ("x/m", "nor a folder"),
+        ("run\\m", "backslash"),
+        ("", "run"),
+    ],
+)
+def test_wrong_path_gets_a_hint(tmp_path, name, hint):
+    save(tmp_path / "run/model")
+    with pytest.raises(FileNotFoundError, match=hint):
+        tsckpt.open(tmp_path / name)

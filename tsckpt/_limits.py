@@ -1,4 +1,4 @@
-"""The stated limits, each far above real use. docs/guide.md lists them for users."""
+"""The stated limits, each far above real use. docs/safety.md lists them for users."""
 
 MAX_STORED_RANK = 254  # TensorFlow's own limit; such a tensor can be listed
 MAX_ARRAY_RANK = 64  # NumPy's limit, and so the limit for reading and writing

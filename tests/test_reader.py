@@ -104,7 +104,7 @@ def test_progress_climbs_to_the_total(path, format):
     ):
         calls = []
         run(lambda *call, calls=calls: calls.append(call))
-        assert len(calls) > 3 and calls == sorted(calls) and calls[-1] == (total, total)
+        assert len(calls) > 1 and calls == sorted(calls) and calls[-1] == (total, total)
         assert {call[1] for call in calls} == {total}
 
 

@@ -1,5 +1,8 @@
 """Tensor checkpoints for NumPy, in TensorFlow's V1 and V2 formats, without TensorFlow."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tsckpt import errors, ops
 from tsckpt._dtypes import qint8, qint16, qint32, quint8, quint16
 from tsckpt._reader import Checkpoint, load, open
@@ -29,3 +32,14 @@ __all__ = [
     "quint16",
     "save",
 ]
+
+if TYPE_CHECKING:
+    from tsckpt import data as data
+    from tsckpt import tensor_util as tensor_util
+else:
+
+    def __getattr__(name):
+        """Imports the modules with heavier dependencies on first use."""
+        if name in ("data", "tensor_util"):
+            return importlib.import_module(f"tsckpt.{name}")
+        raise AttributeError(f"module 'tsckpt' has no attribute {name!r}")

@@ -23,9 +23,21 @@ class DType(NamedTuple):
     v1_cost: int = 0  # the worst-case bytes per element in V1; 0 if V1 cannot save the type
     tensorflow_joins: bool = False  # whether TensorFlow can join V2 slices of it
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (self.code,)  # so that a copy is the same object
+
     @property
     def numpy(self) -> np.dtype[Any]:
         return _numpy_dtype(self.code)
+
+    @property
+    def is_from_ml_dtypes(self) -> bool:
+        return self.name == "bfloat16" or self.code >= BY_NAME["float8_e5m2"].code
+
+    @property
+    def is_float(self) -> bool:
+        """Whether protobuf holds it as raw floats, and not as varints."""
+        return self.kind in "fc"
 
     @property
     def swap_unit(self) -> int:
@@ -86,10 +98,6 @@ def name_of(code: int) -> str:
     return "resource" if code == 20 else f"unknown({code})"
 
 
-def is_from_ml_dtypes(dtype: DType) -> bool:
-    return dtype.name == "bfloat16" or dtype.code >= BY_NAME["float8_e5m2"].code
-
-
 @functools.cache
 def _numpy_dtype(code: int) -> np.dtype[Any]:
     dtype = BY_CODE[code]
@@ -97,7 +105,7 @@ def _numpy_dtype(code: int) -> np.dtype[Any]:
         return np.dtype(object)
     if dtype.name in _QUANTIZED:
         return _QUANTIZED[dtype.name]
-    if is_from_ml_dtypes(dtype):
+    if dtype.is_from_ml_dtypes:
         import ml_dtypes  # slow to import, and seldom needed
 
         scalar_type: type[np.generic] = getattr(ml_dtypes, dtype.name)

@@ -9,4 +9,6 @@ MAX_NESTING = (
 )
 MAX_BLOCK_BYTES = 2**31 + 2**20  # of a table block held in memory; protobuf's limit is 2**31
 MAX_SNAPPY_EXPANSION = 32  # Snappy itself cannot pass 22
+MAX_PROTO_BYTES = 2**31  # protobuf's limit, and by default that for filling out a TensorProto
+MAX_VARIANT_NESTING = 32  # two messages each, of the 100 that protobuf will nest
 MAX_STATE_FILE_BYTES = 64 << 20

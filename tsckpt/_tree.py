@@ -82,18 +82,18 @@ def _children(name: str, node: Any, depth: int) -> Iterable[tuple[Any, Any]] | N
         )
     if isinstance(node, Mapping):
         return node.items()
-    if isinstance(node, list | tuple) and not _is_one_tensor(node, depth):
+    if isinstance(node, list | tuple) and not is_one_tensor(node, depth):
         return enumerate(node)
     return None
 
 
-def _is_one_tensor(items: list[Any] | tuple[Any, ...], depth: int) -> bool:
+def is_one_tensor(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
     if depth > MAX_NESTING or hasattr(items, "_fields"):  # a named tuple is a record
         return False
     kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, SCALAR_TYPES)}
     return not kinds or (
         all(issubclass(kind, list | tuple) for kind in kinds)
-        and all(_is_one_tensor(item, depth + 1) for item in items if type(item) in kinds)
+        and all(is_one_tensor(item, depth + 1) for item in items if type(item) in kinds)
     )
 
 

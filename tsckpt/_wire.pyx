@@ -39,6 +39,11 @@ def field_head(uint64_t number, uint64_t size):
     return bytes_between(out, put_varint(put_varint(out, tag(number, DELIMITED)), size))
 
 
+def delimited(uint64_t number, bytes body not None):
+    """A whole delimited field."""
+    return field_head(number, len(body)) + body
+
+
 def find_final_field(head, uint64_t size, path):
     """Where the body of a nested field starts, if it occurs once and runs to the message's end.
 

@@ -17,7 +17,7 @@ from tsckpt._formats import version
 from tsckpt._formats.catalog import Catalog, Payload
 from tsckpt._formats.keys import decode_name, slice_key
 from tsckpt._formats.table import Table
-from tsckpt._formats.v1_values import V1Payload, is_raw, read_value
+from tsckpt._formats.v1_values import V1Payload, read_value
 from tsckpt._limits import MAX_SNAPPY_EXPANSION
 from tsckpt._slices import Box, Extents
 from tsckpt._storage.local import FileSystem
@@ -88,5 +88,5 @@ class V1Catalog(Catalog):
         return V1Payload(table, self._key(name, number), dtype, volume(box), subject)
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        least = count * (dtype.itemsize if is_raw(dtype) else 1)
+        least = count * (dtype.itemsize if dtype.is_float else 1)
         return least <= self._file_bytes * MAX_SNAPPY_EXPANSION

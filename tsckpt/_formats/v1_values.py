@@ -23,18 +23,14 @@ from tsckpt._storage.extent import Extent
 from tsckpt._storage.output import Stream
 from tsckpt._storage.workers import Work
 from tsckpt._typing import Array, Buffer
-from tsckpt._wire import field_head
+from tsckpt._wire import delimited, field_head
 from tsckpt.errors import DataLossError
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 
 
-def is_raw(dtype: DType) -> bool:
-    return dtype.kind in "fc"
-
-
 def name_field(name: bytes) -> bytes:
-    return field_head(1, len(name)) + name if name else b""
+    return delimited(1, name) if name else b""
 
 
 def label(name: bytes, extents: Extents) -> bytes:
@@ -45,7 +41,7 @@ def label(name: bytes, extents: Extents) -> bytes:
 def element_stream(array: Array, dtype: DType, threads: int) -> Stream:
     if dtype is STRING:
         return string_stream(array, lengths_of(array), dtype.field)
-    return raw_stream(array, dtype) if is_raw(dtype) else varint_stream(array, dtype, threads)
+    return raw_stream(array, dtype) if dtype.is_float else varint_stream(array, dtype, threads)
 
 
 def frame(label: bytes, dtype: DType, size: int) -> bytes:
@@ -116,7 +112,7 @@ class V1Payload:
         if start is None:
             return None
         extent = value.after(start, _crc32c.crc32c(head[:start]))
-        if not is_raw(self._dtype):
+        if not self._dtype.is_float:
             return VarintPayload(extent, self._dtype, self._count)
         if extent.size != self._count * self._dtype.itemsize:
             raise extent.damage(f"has {extent.size} bytes for {self._count} values")
@@ -133,7 +129,7 @@ def _decode(value: bytes, dtype: DType, count: int) -> Array:
     if dtype is STRING:
         _strings.split_fields(data, dtype.field, strings := np.empty(count, object))
         return strings
-    if is_raw(dtype):
+    if dtype.is_float:
         if len(data) != count * dtype.itemsize:
             raise ValueError(f"it has {len(data)} bytes for {count} values")
         return np.frombuffer(data, dtype.numpy)

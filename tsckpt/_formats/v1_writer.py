@@ -21,7 +21,7 @@ from tsckpt._storage.output import Output, Stream
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging
 from tsckpt._typing import Array
-from tsckpt._wire import encode_varint, field_head
+from tsckpt._wire import delimited, encode_varint
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
@@ -146,9 +146,5 @@ def _metadata(slices: list[_Slice]) -> bytes:
             b"\x18" + encode_varint(group[0].dtype.code),
             *(_entry.slice_field(4, one.extents) for one in group),
         ]
-        tensors.append(_field(1, b"".join(fields)))
-    return _field(1, b"".join([*tensors, _field(2, version.CURRENT)]))
-
-
-def _field(number: int, body: bytes) -> bytes:
-    return field_head(number, len(body)) + body
+        tensors.append(delimited(1, b"".join(fields)))
+    return delimited(1, b"".join([*tensors, delimited(2, version.CURRENT)]))

@@ -22,7 +22,7 @@ from tsckpt._formats.table_writer import write_table
 from tsckpt._limits import MAX_NAME_BYTES, MAX_SHARDS
 from tsckpt._storage.extent import ChunkCrcs
 from tsckpt._storage.output import Output
-from tsckpt._wire import encode_varint, field_head
+from tsckpt._wire import delimited, encode_varint
 from tsckpt.errors import CheckpointError, DataLossError
 
 _CHUNK_CRCS_FIELD = 7001
@@ -37,7 +37,7 @@ class Header(NamedTuple):
         return b"".join([
             b"\x08" + encode_varint(self.shard_count),
             b"\x10\x01" if self.is_big_endian else b"",
-            field_head(3, len(self.version)) + self.version,
+            delimited(3, self.version),
         ])  # fmt: skip
 
 
@@ -84,8 +84,8 @@ def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) 
 
 
 def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:
-    body = b"\x08" + encode_varint(chunks.size) + field_head(2, len(chunks.packed)) + chunks.packed
-    return field_head(_CHUNK_CRCS_FIELD, len(body)) + body
+    body = b"\x08" + encode_varint(chunks.size) + delimited(2, chunks.packed)
+    return delimited(_CHUNK_CRCS_FIELD, body)
 
 
 def decode_chunk_crcs(entry: Entry) -> ChunkCrcs | None:

@@ -1,0 +1,47 @@
+"""Changes of dtype that the user asked for. Floats may be rounded, but nothing else may be lost."""
+
+import numpy as np
+
+from tsckpt._dtypes import DType
+from tsckpt._typing import Array
+from tsckpt.errors import InvalidArgumentError
+
+
+def is_inexact(dtype: DType) -> bool:
+    return "float" in dtype.name or dtype.kind == "c"
+
+
+def cast(array: Array, source: DType, target: DType) -> Array:
+    if source == target:
+        return array
+    if not array.size:
+        return np.empty(array.shape, target.numpy)
+    if "O" in (source.kind, target.kind) or source.kind == "c" != target.kind:
+        raise InvalidArgumentError(f"{source.name} cannot become {target.name}")
+    array = _computable(array, source)
+    with np.errstate(all="ignore"):
+        plain = target.numpy[0] if target.numpy.names else target.numpy
+        result = array.astype(plain)
+        after = _computable(result, target)
+        if is_inexact(target):
+            lost = (np.isfinite(array) != np.isfinite(after)) | (np.isnan(array) != np.isnan(after))
+            lost |= _saturated(array, target)
+        else:
+            lost = (after != array) | (after.astype(array.dtype) != array)
+    if lost.any():
+        raise InvalidArgumentError(f"{target.name} cannot hold the value {array[lost][0]}")
+    return result.view(target.numpy)
+
+
+def _computable(array: Array, dtype: DType) -> Array:
+    """The same values in one of NumPy's own dtypes."""
+    if array.dtype.names:
+        return array.view(array.dtype[0])
+    if dtype.is_from_ml_dtypes:
+        return array.astype(np.float32 if is_inexact(dtype) else np.int8)
+    return array
+
+
+def _saturated(array: Array, target: DType) -> Array | bool:
+    """float4 has neither infinity nor NaN, so it turns all from 7 up into its largest value, 6."""
+    return np.abs(array) >= 7 if target.name == "float4_e2m1fn" else False

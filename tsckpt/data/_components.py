@@ -1,0 +1,134 @@
+"""The tensors that a dataset's rows come from, in memory or in a checkpoint."""
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tsckpt import _dtypes, _tensor_proto, _tree
+from tsckpt._dtypes import VARIANT
+from tsckpt._limits import MAX_NESTING
+from tsckpt._stored import StoredTensor
+from tsckpt._typing import Array
+from tsckpt._values import to_array
+from tsckpt._variant import unshare
+from tsckpt.errors import InvalidArgumentError
+
+_GAP_WORTH_READING_BYTES = 64 << 10
+_MAX_READ_BYTES = 8 << 20
+_HASHED_BYTES = 16 << 20
+_TYPICAL_OBJECT_BYTES = 1024
+_ROWS_SAMPLED = 64
+
+
+class Component:
+    def __init__(self, name: str, value: Any) -> None:
+        self.label = f"component {name!r}" if name else "the component"
+        self._tensor: Array | StoredTensor
+        try:
+            if isinstance(value, StoredTensor):
+                self._tensor, self.dtype = value, _dtypes.resolve(value.dtype_name)
+            else:
+                self._tensor, self.dtype = to_array(value)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self.label}: {error}") from error.__cause__
+        if not self._tensor.shape:
+            raise InvalidArgumentError(f"{self.label} is a scalar, which has no rows")
+        self.name, self.length, self.row_shape = name, len(self._tensor), self._tensor.shape[1:]
+        stored_row_bytes = self._tensor.nbytes // max(self.length, 1)  # more, for long strings
+        self.row_bytes = max(math.prod(self.row_shape) * self.dtype.itemsize, stored_row_bytes, 1)
+
+    def take(self, rows: Array) -> Array:
+        """Copies of the rows, in an array that begins with the shape of `rows`."""
+        if isinstance(self._tensor, StoredTensor):
+            return self._read(self._tensor, rows.reshape(-1)).reshape(*rows.shape, *self.row_shape)
+        # `take` is the faster, but would first copy all of an array that is strided or unaligned.
+        taken = self._tensor.take(rows, axis=0) if self._tensor.flags.carray else self._tensor[rows]
+        taken = taken.astype(self.dtype.numpy, copy=False)
+        return unshare(taken) if self.dtype is VARIANT else taken
+
+    def _read(self, stored: StoredTensor, rows: Array) -> Array:
+        """Reads rows that lie close together in one go."""
+        order = np.argsort(rows, kind="stable")
+        ascending = rows[order]
+        is_far = (np.diff(ascending) - 1) * self.row_bytes > _GAP_WORTH_READING_BYTES
+        is_new_stretch = np.diff(ascending * self.row_bytes // _MAX_READ_BYTES) > 0
+        breaks = (np.flatnonzero(is_far | is_new_stretch) + 1).tolist()
+        taken = np.empty((len(rows), *self.row_shape), self.dtype.numpy)
+        for start, stop in itertools.pairwise([0, *breaks, len(rows)]):
+            first, last = ascending[start], ascending[stop - 1]
+            taken[order[start:stop]] = stored[first : last + 1][ascending[start:stop] - first]
+        return unshare(taken) if self.dtype is VARIANT else taken
+
+    def describe(self) -> bytes:
+        """Its name, type and shape, and a hash of its values, or if it is large, of some rows."""
+        # Only the shape decides which rows, so that it is the same in memory and on disk.
+        item_bytes = _TYPICAL_OBJECT_BYTES if self.dtype.kind == "O" else self.dtype.itemsize
+        affordable = _HASHED_BYTES // max(math.prod(self.row_shape) * item_bytes, 1)
+        count = self.length if self.length <= affordable else min(max(affordable, 1), _ROWS_SAMPLED)
+        digest = hashlib.sha256()
+        if count:
+            sample = self.take(np.arange(count) * (self.length - 1) // max(count - 1, 1))
+            digest.update(_tensor_proto.encode_tensor(sample, self.dtype, as_content=True))
+        shape = (self.length, *self.row_shape)
+        return f"{self.name!a}: {self.dtype.name} {shape} {digest.hexdigest()[:16]}".encode()
+
+
+class Components:
+    """Components of one length, in the containers that they came in."""
+
+    def __init__(self, structure: Any) -> None:
+        self.all: list[Component] = []
+        self._structure = self._wrap("", structure, depth=0)
+        if not self.all:
+            raise InvalidArgumentError("a dataset needs at least one component")
+        first = self.all[0]
+        for other in self.all:
+            if other.length != first.length:
+                raise InvalidArgumentError(
+                    f"{other.label} has {other.length} rows, but {first.label} has {first.length}"
+                )
+        self.length, self.row_bytes = first.length, sum(one.row_bytes for one in self.all)
+
+    def _wrap(self, name: str, node: Any, depth: int) -> Any:
+        def child(key: Any, value: Any) -> Any:
+            return self._wrap(
+                f"{name}{'/' * bool(depth)}{_tree.key_to_name(key)}", value, depth + 1
+            )
+
+        if depth > MAX_NESTING:
+            raise InvalidArgumentError(f"the components nest more than {MAX_NESTING} deep")
+        if isinstance(node, Mapping):
+            return {key: child(key, value) for key, value in node.items()}
+        # Unlike in `save`, and as in tf.data, a tuple of plain lists is not one tensor.
+        if isinstance(node, tuple) or (isinstance(node, list) and not _tree.is_one_tensor(node)):
+            items = itertools.starmap(child, enumerate(node))
+            return type(node)(*items) if hasattr(node, "_fields") else tuple(items)
+        self.all.append(Component(name, node))
+        return self.all[-1]
+
+    def map(self, function: Callable[[Component], Any]) -> Any:
+        return next(_zip(self._structure, lambda component: [function(component)]))
+
+    def elements(self, rows: Array) -> Iterator[Any]:
+        """One for each index along the first axis of `rows`."""
+        return _zip(self._structure, lambda component: component.take(rows))
+
+    @functools.cached_property
+    def description(self) -> bytes:
+        return b", ".join(sorted(component.describe() for component in self.all))
+
+
+def _zip(node: Any, column: Callable[[Component], Any]) -> Iterator[Any]:
+    """Nested iterators of the standard library, so that no Python runs for each element."""
+    if isinstance(node, Component):
+        return iter(column(node))
+    columns = [_zip(child, column) for child in (node.values() if isinstance(node, dict) else node)]
+    rows: Iterator[Any] = zip(*columns, strict=False) if columns else itertools.repeat(())
+    if isinstance(node, dict):
+        return map(dict, map(zip, itertools.repeat(list(node)), rows))
+    return rows if type(node) is tuple else itertools.starmap(type(node), rows)

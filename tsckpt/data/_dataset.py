@@ -1,0 +1,214 @@
+"""Datasets and their iterator."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tsckpt._typing import Array
+from tsckpt._values import to_array
+from tsckpt.data._components import Components
+from tsckpt.data._order import NO_ROW, Order
+from tsckpt.errors import InvalidArgumentError
+
+_ROWS_PLANNED = 1 << 14
+_BYTES_FETCHED = 256 << 10
+
+
+class _Step(NamedTuple):
+    method: str
+    arguments: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"{self.method}({', '.join(map(str, self.arguments))})"
+
+
+class Dataset:
+    """A fixed sequence of elements. Its methods give new datasets, and compose in any order."""
+
+    def __init__(self, components: Components, name: str, steps: tuple[_Step, ...] = ()) -> None:
+        self._components, self._name, self._steps = components, name, steps
+        self._order = Order(components.length)
+        for method, arguments in steps:
+            self._order = getattr(self._order, method)(*arguments)
+
+    @property
+    def node_name(self) -> str:
+        """The name that the dataset at the start of the pipeline was given."""
+        return self._name
+
+    @property
+    def type_string(self) -> str:
+        """The kind of the last step, such as "TensorSliceDataset" or "BatchDataset"."""
+        return f"{self._steps[-1].method.title() if self._steps else 'TensorSlice'}Dataset"
+
+    @property
+    def output_dtypes(self) -> Any:
+        """Each component's NumPy dtype, in the containers of an element."""
+        return self._components.map(lambda component: component.dtype.numpy)
+
+    @property
+    def output_shapes(self) -> Any:
+        """Each component's shape in an element. A batch axis that may be short is None."""
+        batches = [step.arguments for step in reversed(self._steps) if step.method == "batch"]
+        axes = tuple(size if drop_remainder else None for size, drop_remainder in batches)
+        return self._components.map(lambda component: axes + component.row_shape)
+
+    def cardinality(self) -> int:
+        """The number of elements, or as in TensorFlow, -1 if they never end."""
+        return -1 if self._order.is_endless else self._order.length
+
+    def shuffle(self, seed: int) -> "Dataset":
+        """Permutes all elements, anew in each epoch of a later `repeat`. Seeds are stable."""
+        return self._then("shuffle", _whole("seed", seed, lowest=None))
+
+    def shard(self, count: int, index: int) -> "Dataset":
+        """Keeps every `count`th element, starting at `index`."""
+        count, index = _whole("count", count, lowest=1), _whole("index", index, lowest=0)
+        if index >= count:
+            raise InvalidArgumentError(
+                f"there is no shard {index} among {count}; they count from 0"
+            )
+        return self._then("shard", count, index)
+
+    def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
+        """Stacks `size` elements into one. The last batch is shorter, unless it is dropped."""
+        return self._then("batch", _whole("size", size, lowest=1), bool(drop_remainder))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """Runs through the elements `count` times, or for None or -1, without end."""
+        times = -1 if count is None else _whole("count", count, lowest=-1)
+        return self._then("repeat", None if times == -1 else times)
+
+    def __len__(self) -> int:
+        if self._order.is_endless:
+            raise TypeError("an endless dataset has no length")
+        return self._order.length
+
+    def __bool__(self) -> bool:
+        return self._order.length > 0
+
+    def __iter__(self) -> "DatasetIterator":
+        return DatasetIterator(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self._components, self._name, self._steps)
+
+    def __repr__(self) -> str:
+        return f"<{self.type_string} {self._name!r}: {self._pipeline}, shapes {self.output_shapes}>"
+
+    @property
+    def _pipeline(self) -> str:
+        return ".".join(["rows", *map(str, self._steps)])
+
+    def _then(self, method: str, *arguments: Any) -> "Dataset":
+        return Dataset(self._components, self._name, (*self._steps, _Step(method, arguments)))
+
+    def _blocks(self, start: int) -> Iterator[Iterator[Any]]:
+        """The elements from `start` on, fetched a few at a time."""
+        order, rows_each = self._order, math.prod(self._order.batch_shape)
+        fetched = max(_BYTES_FETCHED // (rows_each * self._components.row_bytes), 1)
+        planned = max(_ROWS_PLANNED // rows_each, 1)
+        for first in range(start, order.length, planned):
+            plan = order.rows(first, min(first + planned, order.length))
+            short = np.flatnonzero(plan.reshape(len(plan), -1)[:, -1] == NO_ROW).tolist()
+            cuts = {*range(0, len(plan), fetched), *short, *(i + 1 for i in short), len(plan)}
+            for low, high in itertools.pairwise(sorted(cuts)):
+                rows = plan[low:high]
+                if short and rows.flat[-1] == NO_ROW:
+                    rows = rows[rows != NO_ROW].reshape(1, -1, *order.batch_shape[1:])
+                yield self._components.elements(rows)
+
+
+class TensorSliceDataset(Dataset):
+    """The rows of an array, or of a tuple or dict of arrays with equally many rows.
+
+    Arrays are not copied. A `StoredTensor` is read as its rows are needed, and must stay open.
+    """
+
+    def __init__(self, components: Any, *, name: str | None = None) -> None:
+        super().__init__(Components(components), "tensor_slice_dataset" if name is None else name)
+
+
+class DatasetIterator:
+    """Gives a dataset's elements as new NumPy values, and can continue from a saved position."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._seek(0)
+
+    @property
+    def prefix(self) -> str:
+        """TensorFlow's name for such an iterator, as in "Iterator::TensorSlice"."""
+        return f"Iterator::{self._dataset.type_string.removesuffix('Dataset')}"
+
+    @property
+    def output_dtypes(self) -> Any:
+        """The dataset's."""
+        return self._dataset.output_dtypes
+
+    @property
+    def output_shapes(self) -> Any:
+        """The dataset's."""
+        return self._dataset.output_shapes
+
+    def state_dict(self) -> dict[str, Array]:
+        """The position, and what it is a position in, as three scalar tensors for `tsckpt.save`."""
+        return {
+            "position": np.array(self._position, np.int64),
+            "pipeline": np.array(self._dataset._pipeline.encode(), object),
+            "components": np.array(self._dataset._components.description, object),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from a `state_dict`, unless it is from other data or another pipeline."""
+        own = self.state_dict()
+        if not isinstance(state, Mapping) or not own.keys() <= state.keys():
+            raise InvalidArgumentError(
+                f"an iterator's state is a mapping with the keys {list(own)}"
+            )
+        given = {key: to_array(state[key])[0].tolist() for key in own}
+        for key in "pipeline", "components":
+            if given[key] != own[key].item():
+                raise InvalidArgumentError(
+                    f"this state is from a different dataset: its {key}, {given[key]!r:.500}, "
+                    f"should be {own[key].item()!r:.500}"
+                )
+        if (
+            type(given["position"]) is not int
+            or not 0 <= given["position"] <= self._dataset._order.length
+        ):
+            raise InvalidArgumentError(f"the position {given['position']!r} is not in the dataset")
+        self._seek(given["position"])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            element = next(self._elements)
+        except BaseException:
+            self._seek(self._position)  # so that after a failed read, no element is skipped
+            raise
+        self._position += 1
+        return element
+
+    def _seek(self, position: int) -> None:
+        self._position = position
+        self._elements = itertools.chain.from_iterable(self._dataset._blocks(position))
+
+
+def _rebuild(kind: type[Dataset], *arguments: Any) -> Dataset:
+    dataset = kind.__new__(kind)
+    Dataset.__init__(dataset, *arguments)
+    return dataset
+
+
+def _whole(name: str, value: Any, lowest: int | None) -> int:
+    if not hasattr(value, "__index__") or (lowest is not None and value < lowest):
+        bound = "" if lowest is None else f" from {lowest} up"
+        raise InvalidArgumentError(f"{name} must be a whole number{bound}, not {value!r}")
+    return operator.index(value)

@@ -8,7 +8,16 @@ from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t, uint16_t, uint32_t, 
 from libc.string cimport memcpy
 
 from tsckpt._buffer cimport View, readable, writable
-from tsckpt._wire cimport MAX_VARINT_SIZE, Cursor, cursor, put_varint, read_varint, varint_size
+from tsckpt._wire cimport MAX_VARINT_SIZE, Cursor, cursor, read_varint
+
+
+cdef extern from * nogil:
+    """
+    #define CONTINUES 0x8080808080808080ull
+    """
+    const uint64_t CONTINUES  # the top bit of each byte
+    int leading_zeros "__builtin_clzll"(uint64_t)
+    int trailing_zeros "__builtin_ctzll"(uint64_t)
 
 
 cdef enum Type:
@@ -62,13 +71,46 @@ cdef inline void store(uint8_t* items, Py_ssize_t i, Type type, uint64_t value) 
         memcpy(items + 8 * i, &value, 8)
 
 
+# The lengths of real values are unpredictable, so these take a word at a time and do not branch.
+
+cdef inline int size_of(uint64_t value) noexcept nogil:
+    return (640 - 9 * leading_zeros(value | 1)) >> 6  # the number of bits, over 7, rounded up
+
+
+cdef inline uint8_t* put(uint8_t* out, uint64_t value) noexcept nogil:
+    """Writes ten bytes, however few of them count."""
+    cdef int size = size_of(value)
+    cdef uint64_t word = value & 0x0FFFFFFFULL | (value & 0x00FFFFFFF0000000ULL) << 4
+    word = word & 0x00003FFF00003FFFULL | (word & 0x0FFFC0000FFFC000ULL) << 2
+    word = word & 0x007F007F007F007FULL | (word & 0x3F803F803F803F80ULL) << 1 | CONTINUES
+    memcpy(out, &word, 8)
+    out[8], out[9] = value >> 56, value >> 63
+    out[size - 1] &= 0x7F
+    return out + size
+
+
+cdef inline int get(const uint8_t* at, uint64_t* value) noexcept nogil:
+    """Reads from ten bytes and gives the size, which is 11 if the number does not end there."""
+    cdef uint64_t word, ends, ninth = at[8], tenth = at[9]
+    memcpy(&word, at, 8)
+    ends = ~word & CONTINUES
+    cdef uint64_t is_long = ends == 0, has_tenth = is_long & ninth >> 7
+    word &= ends ^ (ends - 1)
+    word = word & 0x007F007F007F007FULL | (word & 0x7F007F007F007F00ULL) >> 1
+    word = word & 0x00003FFF00003FFFULL | (word & 0x3FFF00003FFF0000ULL) >> 2
+    word = word & 0x0FFFFFFFULL | (word & 0x0FFFFFFF00000000ULL) >> 4
+    value[0] = word | ((ninth & 0x7F) << 56 & -is_long) | (tenth & has_tenth) << 63
+    cdef int within_word = (trailing_zeros(ends | 1ULL << 63) >> 3) + 1
+    return within_word + is_long + has_tenth + (has_tenth & tenth >> 7)
+
+
 def encoded_size(items, str kind, int itemsize):
     cdef Type type = integer_type(kind, itemsize)
     cdef View source = readable(items)
     cdef Py_ssize_t i, size = 0
     with nogil:
         for i in range(source.size // itemsize):
-            size += varint_size(load(source.data, i, type))
+            size += size_of(load(source.data, i, type))
     return size
 
 
@@ -82,7 +124,7 @@ def encode(items, str kind, int itemsize, out):
         raise ValueError("the output buffer is too small")
     with nogil:
         for i in range(count):
-            at = put_varint(at, load(source.data, i, type))
+            at = put(at, load(source.data, i, type))
     return at - target.data
 
 
@@ -106,9 +148,14 @@ def decode(data, str kind, int itemsize, out):
     cdef Cursor rest = cursor(source.data, source.size)
     cdef uint8_t* items = target.data
     cdef Py_ssize_t i, count = target.size // itemsize
-    cdef uint64_t value
+    cdef uint64_t value = 0
+    cdef int size
     with nogil:
         for i in range(count):
-            read_varint(&rest, &value)
+            size = get(rest.at, &value) if rest.end - rest.at >= MAX_VARINT_SIZE else 0
+            if 0 < size <= MAX_VARINT_SIZE:
+                rest.at += size
+            else:
+                read_varint(&rest, &value)
             store(items, i, type, value)
     return rest.at - source.data

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from tsckpt import _dtypes, _messages, _tensor_proto
 from tsckpt._casts import cast
 from tsckpt._dtypes import DType
 from tsckpt._limits import MAX_PROTO_BYTES
-from tsckpt._slices import checked_shape
+from tsckpt._slices import checked_shape, whole_numbers
 from tsckpt._typing import Array
 from tsckpt._values import to_array
 from tsckpt._variant import unshare
@@ -35,7 +34,7 @@ TensorProto.__doc__ = "TensorFlow's TensorProto message, in a descriptor pool of
 
 _COMPRESSIBLE = {*range(1, 7), *range(8, 20), 22, 23}  # as in TensorFlow
 _NUMBER_BYTES_BY_FIELD = {6: 8, 10: 8, 11: 1, 12: 8, 17: 8}  # in memory; 4 in the other fields
-_SCAN_ELEMENTS = 1 << 16
+_STEP_ELEMENTS = 1 << 16
 
 
 def deep_copy(t: Any) -> Array:
@@ -70,10 +69,7 @@ def split(t: Any, sizes: Iterable[int]) -> list[Array]:
     array, _ = _as_given(t)
     if not array.ndim:
         raise InvalidArgumentError("a scalar has no axis to split along")
-    try:
-        counts = list(map(operator.index, sizes))
-    except TypeError:
-        raise InvalidArgumentError(f"sizes must be whole numbers, not {sizes!r}") from None
+    counts = list(whole_numbers("sizes", sizes))
     if min(counts, default=0) < 0 or sum(counts) != len(array):
         raise InvalidArgumentError(
             f"the sizes {counts} do not add up to {len(array)} rows, or are negative"
@@ -148,7 +144,9 @@ def compress_tensor_proto(
     proto.ClearField("tensor_content")
     del _tensor_proto.field_of(proto, dtype)[:]
     if content or as_field <= values.nbytes:
-        proto.MergeFromString(_tensor_proto.encode_field(values[:kept], dtype))
+        for start in range(0, kept, _STEP_ELEMENTS):  # so that the encoded bytes stay in cache
+            step = values[start : min(start + _STEP_ELEMENTS, kept)]
+            proto.MergeFromString(_tensor_proto.encode_field(step, dtype))
     else:
         proto.MergeFromString(_tensor_proto.encode_content(values))
     return True
@@ -178,8 +176,8 @@ def _length_without_final_run(values: Array) -> int:
     """Keeps one value of the run. Compares bits, so -0.0 differs from 0.0, and NaN from NaN."""
     words = values.view(f"u{min(values.itemsize, 8)}")
     width = len(words) // len(values)
-    for stop in range(len(words), width, -_SCAN_ELEMENTS):
-        start = max(stop - _SCAN_ELEMENTS, width)
+    for stop in range(len(words), width, -_STEP_ELEMENTS):
+        start = max(stop - _STEP_ELEMENTS, width)
         changes = words[start:stop] != words[start - width : stop - width]
         if changes.any():
             return (stop - 1 - int(changes[::-1].argmax())) // width + 1

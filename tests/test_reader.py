@@ -1,6 +1,7 @@
 import collections
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -123,3 +124,14 @@ def test_relative_path_outlasts_a_change_of_folder(tmp_path, monkeypatch):
     checkpoint = tsckpt.open("model")
     monkeypatch.chdir("/")
     assert_same(pickle.loads(pickle.dumps(checkpoint))["w"], W)
+
+
+def test_many_strings_are_verified_and_sampled_in_bounded_memory(path, format):
+    tsckpt.save(path, {"s": [b"%1000d" % i for i in range(30_000)]}, format=format, durable=False)
+    checkpoint = tsckpt.open(path, threads=2)
+    tracemalloc.start()
+    try:
+        assert (checkpoint.verify(), int(checkpoint["s"][12_345])) == ([], 12_345)
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()

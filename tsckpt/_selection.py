@@ -32,6 +32,13 @@ class Window(NamedTuple):
         """The wanted part of all of the stored slice's elements."""
         return view(elements.reshape(self.shape), self.ranges)
 
+    def flat_indices(self) -> Array:
+        """Of the wanted elements within the stored slice, ascending."""
+        indices = np.zeros((), np.int64)
+        for dim, axis in zip(self.shape, self.ranges, strict=True):
+            indices = indices[..., None] * dim + np.arange(axis.start, axis.stop, axis.step)
+        return indices.reshape(-1)
+
 
 def select(index: Any, shape: Shape) -> Selection:
     if index is ...:

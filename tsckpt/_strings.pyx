@@ -13,6 +13,7 @@ from libc.string cimport memcpy
 from tsckpt._buffer cimport View, objects, readable, slots, writable
 from tsckpt._wire cimport (
     DELIMITED,
+    MAX_VARINT_SIZE,
     Cursor,
     Field,
     bytes_between,
@@ -23,6 +24,7 @@ from tsckpt._wire cimport (
     next_field,
     put_bytes,
     put_varint,
+    read_varint,
     tag,
     varint_size,
 )
@@ -95,6 +97,27 @@ def split(data, uint64_t base, starts, stops, out):
         if not base <= start <= stop or stop - base > <uint64_t>source.size:
             malformed("a string lies outside the data")
         set_item(items, i, bytes_between(source.data + (start - base), source.data + (stop - base)))
+
+
+def count_fields(head, uint64_t number):
+    """How many fields of that number the start of a message holds in full, and their bytes.
+
+    It stops at a field of another kind. The first field counts even if it is cut off.
+    """
+    cdef View source = readable(head)
+    cdef Cursor rest = cursor(source.data, source.size)
+    cdef Py_ssize_t found = 0, size = 0
+    cdef uint64_t length
+    while rest.at != rest.end and rest.at[0] == tag(number, DELIMITED):
+        if found and rest.end - rest.at <= MAX_VARINT_SIZE:
+            break
+        rest.at += 1
+        read_varint(&rest, &length)
+        if length > <uint64_t>(rest.end - rest.at):
+            return (found, size) if found else (1, <object>length + (rest.at - source.data))
+        rest.at += length
+        found, size = found + 1, rest.at - source.data
+    return found, size
 
 
 def split_fields(message, uint64_t number, out):

@@ -138,8 +138,9 @@ class Catalog(abc.ABC):
 
     def read_many(self, parts: Parts, arrays: dict[str, Array]) -> Work:
         """Puts each part's array into `arrays`, and fills it."""
-        for name, part in parts.items():
-            arrays[name], work = self.read(name, part or select(..., self.entry(name).shape), None)
+        for name in sorted(parts):  # V1 holds small tensors in blocks, in this order
+            part = parts[name] or select(..., self.entry(name).shape)
+            arrays[name], work = self.read(name, part, None)
             yield from work
 
     def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:

@@ -22,7 +22,7 @@ from tsckpt._limits import MAX_SNAPPY_EXPANSION
 from tsckpt._slices import Box, Extents
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt.errors import CheckpointError, DataLossError
+from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
 
@@ -39,6 +39,7 @@ class V1Catalog(Catalog):
         entries: dict[bytes, Entry] = {}
         slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._holders: dict[str, list[Table]] = defaultdict(list)  # of each slice
+        holder_of: dict[tuple[bytes, Extents], Table] = {}
         for table in self.tables:
             for key, entry in self._read_metadata(table):
                 first = entries.setdefault(key, entry)
@@ -47,6 +48,14 @@ class V1Catalog(Catalog):
                         f"{table.source.path}: tensor {decode_name(key)!r} has another dtype or "
                         "shape here than in an earlier shard; are they from different checkpoints?"
                     )
+                for extents in entry.slices:
+                    other = holder_of.setdefault((key, extents), table)
+                    if other is not table:
+                        raise InvalidArgumentError(
+                            f"{self.prefix}: {other.source.path!r} and {table.source.path!r} both "
+                            f"hold tensor {decode_name(key)!r}, so they are different checkpoints; "
+                            "choose one"
+                        )
                 slices[key] += entry.slices
                 self._holders[decode_name(key)] += [table] * len(entry.slices)
         for key, entry in entries.items():

@@ -14,7 +14,8 @@ from tsckpt._formats.catalog import Payload
 from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.strings import lengths_of, string_stream
 from tsckpt._formats.table import Table
-from tsckpt._formats.varints import VarintPayload, varint_stream
+from tsckpt._formats.v1_steps import SteppedPayload
+from tsckpt._formats.varints import varint_stream
 from tsckpt._limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
 from tsckpt._selection import Window
 from tsckpt._slices import Extents
@@ -27,6 +28,7 @@ from tsckpt._wire import delimited, field_head
 from tsckpt.errors import DataLossError
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
+_STRING_TAG = field_head(STRING.field, 0)[:1]
 
 
 def name_field(name: bytes) -> bytes:
@@ -62,15 +64,17 @@ def read_value(value: bytes | Extent, verify: bool) -> bytes:
 
 
 class V1Payload:
-    """Looks its value up on each use, and keeps it only if it is large."""
+    """Looks its value up when it is first used, so that planning a read costs no memory."""
 
     def __init__(self, table: Table, key: bytes, dtype: DType, count: int, subject: str) -> None:
         self._table, self._key, self._dtype, self._count = table, key, dtype, count
         self._subject = subject
-        self._large: Payload | Array | None = None
+        self._kept: Payload | Array | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
-        content = self._content(verify, keep=window.out.size < self._count)
+        content = self._content(verify)
+        if window.out.size < self._count:  # or reading it row by row would be quadratic
+            self._kept = content
         if isinstance(content, np.ndarray):
             window.out[...] = window.pick(content)
             yield window.out.nbytes
@@ -78,7 +82,7 @@ class V1Payload:
             yield from content.read(window, verify)
 
     def verify(self) -> Work:
-        content = self._content(verify=True, keep=False)
+        content = self._content(verify=True)
         return iter(()) if isinstance(content, np.ndarray) else content.verify()
 
     def _value(self) -> bytes | Extent:
@@ -87,33 +91,26 @@ class V1Payload:
             raise self._damage("lists a slice that has no entry")
         return value
 
-    def _content(self, verify: bool, keep: bool) -> Payload | Array:
-        if self._large is not None:
-            return self._large
+    def _content(self, verify: bool) -> Payload | Array:
+        if self._kept is not None:
+            return self._kept
         value = self._value()
-        if isinstance(value, Extent) and (payload := self._in_file(value, verify)):
-            self._large = payload
+        if isinstance(value, Extent) and (payload := self._in_file(value)):
             return payload
+        data = read_value(value, verify)
         try:
-            elements = _decode(read_value(value, verify), self._dtype, self._count)
-        except DataLossError:
-            raise
+            return _decode(data, self._dtype, self._count)
         except ValueError as error:
             raise self._damage(f"is malformed: {error}") from None
-        if keep and isinstance(value, Extent):  # or reading it row by row would be quadratic
-            self._large = elements
-        return elements
 
-    def _in_file(self, value: Extent, verify: bool) -> Payload | None:
-        if self._dtype is STRING:
-            return None
+    def _in_file(self, value: Extent) -> Payload | None:
         head = value.peek(0, _FRAME_BYTES)
-        start = _wire.find_final_field(head, value.size, (2, 3, self._dtype.field))
-        if start is None:
+        start = _wire.find_final_field(head, value.size, _path_to_elements(self._dtype))
+        if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
             return None
         extent = value.after(start, _crc32c.crc32c(head[:start]))
         if not self._dtype.is_float:
-            return VarintPayload(extent, self._dtype, self._count)
+            return SteppedPayload(extent, self._dtype, self._count)
         if extent.size != self._count * self._dtype.itemsize:
             raise extent.damage(f"has {extent.size} bytes for {self._count} values")
         return RawPayload(extent)
@@ -139,8 +136,12 @@ def _decode(value: bytes, dtype: DType, count: int) -> Array:
     return elements
 
 
+def _path_to_elements(dtype: DType) -> tuple[int, ...]:
+    return (2, 3) if dtype is STRING else (2, 3, dtype.field)
+
+
 def _element_bytes(value: bytes, dtype: DType) -> Buffer:
-    path = (2, 3) if dtype is STRING else (2, 3, dtype.field)
+    path = _path_to_elements(dtype)
     start = _wire.find_final_field(value, len(value), path)
     if start is None:  # a legal but unusual encoding, which the protobuf runtime straightens out
         proto = _messages.parse("SavedTensorSlices", value).data.data

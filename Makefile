@@ -17,7 +17,7 @@ test: $(VENV)/built $(VENV)/group-test $(VENV)/oracle
 lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint tsckpt/*.pyx tsckpt/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint tsckpt/*.pyx tsckpt/*.pxd
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

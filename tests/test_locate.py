@@ -125,3 +125,37 @@ def test_wrong_path_gets_a_hint(tmp_path, name, hint):
     save(tmp_path / "run/model")
     with pytest.raises(FileNotFoundError, match=hint):
         tsckpt.open(tmp_path / name)
+
+
+def test_state_file_is_not_misled_by_namesakes(tmp_path):
+    run = tmp_path / "run"
+    save(run / "model", 1)
+    save(run / "run/model", 2)
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{run}/model"')
+    assert step_at(run) == 1
+    (run / "checkpoint").write_text('model_checkpoint_path: "/gone/run/model"')
+    with pytest.raises(errors.InvalidArgumentError, match="2 checkpoints could be meant"):
+        tsckpt.open(run)
+    (run / "best").mkdir()
+    (run / "checkpoint").write_text('model_checkpoint_path: "best/model"')
+    with pytest.raises(errors.NotFoundError, match="names 'best/model'"):
+        tsckpt.open(run)
+
+
+def test_other_programs_index_files_are_no_checkpoints(tmp_path):
+    save(tmp_path / "m")
+    for name in "._m.index", "._m.data-00000-of-00001", "faiss.index":
+        (tmp_path / name).write_bytes(bytes(99))
+    assert step_at(tmp_path) == 1
+
+
+def test_pattern_over_several_v1_checkpoints_says_so(tmp_path):
+    save(tmp_path / "m-1", format="v1")
+    save(tmp_path / "m-2", format="v1")
+    with pytest.raises(errors.InvalidArgumentError, match=r"m-1' and .*m-2' both hold.*choose one"):
+        tsckpt.open(tmp_path / "m-*")
+
+
+def test_path_through_a_missing_folder_still_leads_there(tmp_path):
+    save(tmp_path / "a/../b/m")
+    assert step_at(tmp_path / "a/../b/m") == 1

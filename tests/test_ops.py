@@ -99,6 +99,12 @@ def test_restore_slice_pools_the_files_of_a_pattern(path):
     assert_same(ops.RestoreSlice(f"{path}-00001-of-00002", "w", "4 2,2", np.float32), ONES)
 
 
+def test_restore_v2_serves_what_it_can_from_some_v1_shards(path):
+    ops.SaveSlices(f"{path}-00001-of-00002", ["w"], ["4 2,2"], [ONES])
+    for pattern in f"{path}-?????-of-00002", f"{path}-00001-of-00002":
+        assert_same(ops.RestoreV2(pattern, ["w"], ["4 2,2"], [np.float32])[0], ONES)
+
+
 def test_v1_restore_ignores_v2_and_restore_v2_prefers_it(path):
     ops.SaveV2(path, ["w"], [""], [ONES * 2])
     with pytest.raises(errors.NotFoundError, match="only RestoreV2"):

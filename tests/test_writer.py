@@ -88,6 +88,8 @@ def test_value_that_would_lose_something_is_refused_by_name(path, value, cause):
         ({"tensors": [W]}, "pair"),
         ({"tensors": {1.5: W}}, "cannot be a name"),
         ({"tensors": {"a/b": W, "a": {"b": W}}}, "'a/b': that name is taken"),
+        ({"progress": True}, "progress"),
+        ({"path": "model.index"}, "save to its prefix, 'model'"),
         ({"path": "folder/"}, "names a folder"),
     ],
 )
@@ -161,6 +163,15 @@ def test_writer_survives_a_refused_value(path):
             writer.add("w", None)
         writer.add("w", W)
     assert_same(tsckpt.load(path), {"w": W})
+
+
+def test_writer_never_commits_half_of_a_value(path):
+    writer = tsckpt.Writer(path)
+    with pytest.raises(errors.InvalidArgumentError, match="'n/b'"):
+        writer.add("n", {"a": 1, "b": None})
+    with pytest.raises(errors.InvalidArgumentError, match="failed already"):
+        writer.close()
+    assert listing(path) == []
 
 
 def test_writer_leaves_nothing_after_an_error_or_if_forgotten(path, format):

@@ -18,7 +18,7 @@ from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 _MAX_REPLACEMENTS = 1000
 _LOOKS = 3  # a change of format can hide a checkpoint from one look, which takes several steps
 
-_Locator = Callable[[FileSystem, str], Location]
+Locator = Callable[[FileSystem, str], Location]
 
 
 class Handle:
@@ -28,11 +28,11 @@ class Handle:
         path: str,
         verify: bool,
         threads: int | None,
-        locate: _Locator = locate,
+        locate: Locator = locate,
     ) -> None:
         self._opened_with = fs, verify, threads
         self.threads = workers.thread_count(threads)
-        self.catalog = _open_one_generation(fs, path, verify, locate)
+        self._location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.catalog.read_index()
         self._closed = False
 
@@ -52,7 +52,8 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fs, verify, threads = self._opened_with
-        return _reopen, (fs, self.require_open().prefix, verify, threads, self._fingerprint)
+        self.require_open()
+        return _reopen, (fs, self._location, verify, threads, self._fingerprint)
 
     @functools.cached_property
     def _fingerprint(self) -> list[int]:
@@ -60,15 +61,18 @@ class Handle:
 
 
 def _reopen(
-    fs: FileSystem, path: str, verify: bool, threads: int | None, fingerprint: list[int]
+    fs: FileSystem, location: Location, verify: bool, threads: int | None, fingerprint: list[int]
 ) -> Handle:
-    handle = Handle(fs, path, verify, threads)
+    path = location.prefix
+    handle = Handle(fs, path, verify, threads, lambda *_: location)
     if handle._fingerprint != fingerprint:
         raise CheckpointNotFoundError(f"{path}: the checkpoint was replaced after it was pickled")
     return handle
 
 
-def _open_one_generation(fs: FileSystem, path: str, verify: bool, locate: _Locator) -> Catalog:
+def _open_one_generation(
+    fs: FileSystem, path: str, verify: bool, locate: Locator
+) -> tuple[Location, Catalog]:
     """Opens all files, then checks that no writer replaced any meanwhile."""
     misses = 0
     for _ in range(_MAX_REPLACEMENTS):
@@ -84,7 +88,7 @@ def _open_one_generation(fs: FileSystem, path: str, verify: bool, locate: _Locat
                 raise
             continue
         if all(source.is_in_place() for source in catalog.sources):
-            return catalog
+            return location, catalog
     raise CheckpointNotFoundError(
         f"{path}: the checkpoint is replaced faster than it can be opened"
     )

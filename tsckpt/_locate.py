@@ -5,14 +5,13 @@ import os
 import re
 
 from tsckpt._formats import files
-from tsckpt._formats.files import SHARD_NAME, Location
+from tsckpt._formats.files import SHARD_NAME, V2_SUFFIX, Location
 from tsckpt._formats.state import STATE_FILE, current_path
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.sniff import is_lfs_pointer
 from tsckpt._storage.source import Source
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
-_V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 _SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
 _SAVED_MODEL_PREFIX = os.path.join("variables", "variables")
@@ -31,11 +30,27 @@ def locate(fs: FileSystem, path: str) -> Location:
 
 
 def locate_v1(fs: FileSystem, pattern: str) -> Location:
-    """As TensorFlow's V1 ops do it: a file is read alone, even if it is one shard of several."""
-    location = _as_v1(pattern) if fs.is_file(pattern) else _from_pattern(fs, pattern)
-    if location is None or location.format != "v1":
-        raise CheckpointNotFoundError(f"{pattern}: no V1 file matches; only RestoreV2 reads V2")
-    return location
+    """As TensorFlow's V1 ops do it: just the files that match, be they only some of the shards."""
+    if location := _matching_v1(fs, pattern):
+        return location
+    hint = "; only RestoreV2 reads V2" if fs.is_file(files.index_path(pattern)) else ""
+    raise CheckpointNotFoundError(f"{pattern}: no V1 file matches{hint}")
+
+
+def locate_v2_or_v1(fs: FileSystem, prefix: str) -> Location:
+    """As TensorFlow's RestoreV2 does it, and failing that, in the everyday way."""
+    location = None if fs.is_file(files.index_path(prefix)) else _matching_v1(fs, prefix)
+    is_v1 = location and all(files.is_v1_file(fs, path) for path in location.tables)
+    return location if location and is_v1 else locate(fs, prefix)
+
+
+def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
+    if fs.is_file(pattern):
+        return _as_v1(pattern)
+    shards = _SHARD_PATTERN.fullmatch(pattern)
+    paths = files.shards_by_count(fs, shards["base"]).get(int(shards["count"])) if shards else None
+    paths = paths or list(filter(fs.is_file, fs.glob(pattern)))
+    return Location("v1", pattern, tuple(paths)) if paths else None
 
 
 def _from_prefix(fs: FileSystem, prefix: str) -> Location | None:
@@ -47,7 +62,7 @@ def _from_prefix(fs: FileSystem, prefix: str) -> Location | None:
 
 def _from_file(fs: FileSystem, path: str) -> Location | None:
     folder, name = os.path.split(path)
-    if suffix := _V2_SUFFIX.search(path):
+    if suffix := V2_SUFFIX.search(path):
         prefix = path[: suffix.start()]
         return Location.v2(prefix) if fs.is_file(files.index_path(prefix)) else None
     if (shard := SHARD_NAME.fullmatch(path)) and shard["shard"] < shard["count"]:
@@ -87,7 +102,7 @@ def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
     if not glob.has_magic(pattern):
         return None
     matches = [path for path in fs.glob(pattern) if fs.is_file(path)]
-    bundles = sorted({path[: end.start()] for path in matches if (end := _V2_SUFFIX.search(path))})
+    bundles = sorted({path[: end.start()] for path in matches if (end := V2_SUFFIX.search(path))})
     tables = [path for path in matches if files.is_v1_file(fs, path)]
     if bundles:
         found = [at for prefix in bundles for at in files.find(fs, prefix)]
@@ -105,7 +120,7 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
         return location
     for name in sorted(fs.names_in(folder)):  # the remains of one explain more than "none"
         path = os.path.join(folder, name)
-        if fs.is_file(path) and _is_remnant(fs, path):
+        if fs.is_file(path) and not name.startswith("._") and _is_remnant(fs, path):
             return locate(fs, path)
     if fs.is_folder(variables := os.path.join(folder, "variables")):
         return _from_folder(fs, variables)
@@ -117,7 +132,7 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
 
 
 def _is_remnant(fs: FileSystem, path: str) -> bool:
-    if _V2_SUFFIX.search(path) or path.endswith(".ckpt"):
+    if V2_SUFFIX.search(path) or path.endswith(".ckpt"):
         return True
     if SHARD_NAME.fullmatch(path) and files.holds_table(fs, path):
         return True
@@ -140,23 +155,29 @@ def _from_state(fs: FileSystem, folder: str) -> Location:
 def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     """The checkpoint that a state file means, though its folder may have been moved or copied.
 
-    Files in the folder come first, lest a copy of a run silently read the original's weights.
+    The folder's own files beat a path that leads out of it, lest a copy of a run silently read the
+    original's weights.
     """
     if "\0" in stated:
         return None
+    path = os.path.join(folder, "" if stated == "." else stated)
+    as_stated = None if "://" in stated else _from_stated(fs, path)
+    if as_stated and (not os.path.isabs(stated) or fs.is_within(path, folder)):
+        return as_stated
+    if "/" in stated and fs.is_folder(os.path.dirname(path)) and fs.is_within(path, folder):
+        return None  # nothing has moved; that checkpoint is gone
     parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
-    endings = [os.path.join(*parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
-    as_stated = [] if "://" in stated else [stated]
-    is_relative = not os.path.isabs(stated)
-    for name in dict.fromkeys(as_stated + endings if is_relative else endings + as_stated):
-        prefix = os.path.join(folder, "" if name == "." else name)
-        if location := _from_prefix(fs, prefix):
-            return location
-        if fs.is_file(prefix) and os.path.basename(prefix) != STATE_FILE:
-            return _from_file(fs, prefix)
-        if _SHARD_PATTERN.fullmatch(prefix) and (location := _from_pattern(fs, prefix)):
-            return location
-    return None
+    endings = [os.path.join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
+    found = [location for ending in endings if (location := _from_stated(fs, ending))]
+    return _only(os.path.join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
+
+
+def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
+    if location := _from_prefix(fs, prefix):
+        return location
+    if fs.is_file(prefix) and os.path.basename(prefix) != STATE_FILE:
+        return _from_file(fs, prefix)
+    return _from_pattern(fs, prefix) if _SHARD_PATTERN.fullmatch(prefix) else None
 
 
 def checkpoints_in(fs: FileSystem, folder: str) -> list[Location]:
@@ -164,16 +185,19 @@ def checkpoints_in(fs: FileSystem, folder: str) -> list[Location]:
     for name in fs.names_in(folder):
         path = os.path.join(folder, name)
         shard = SHARD_NAME.fullmatch(path)
-        if name.endswith(".index"):
-            prefixes.add(path.removesuffix(".index"))
+        if name.startswith("._"):  # macOS's companion of another file
+            continue
+        if suffix := V2_SUFFIX.search(path):
+            if shard or _is_readable_table(fs, path):  # other programs have .index files too
+                prefixes.add(path[: suffix.start()])
         elif shard and name.startswith(".") and shard["base"].endswith(".spare"):
             prefixes.add(os.path.join(folder, name[1 : name.rindex(".spare")]))
-        elif not name.startswith(".") and not _V2_SUFFIX.search(name) and _can_open_as_v1(fs, path):
+        elif not name.startswith(".") and _is_readable_table(fs, path):
             prefixes.add(shard["base"] if shard else path)
     return [location for prefix in sorted(prefixes) for location in files.find(fs, prefix)]
 
 
-def _can_open_as_v1(fs: FileSystem, path: str) -> bool:
+def _is_readable_table(fs: FileSystem, path: str) -> bool:
     try:
         return files.holds_table(fs, path)
     except PermissionError:  # someone else's file is no reason to refuse the folder
@@ -189,7 +213,7 @@ def _only(path: str, found: list[Location]) -> Location | None:
 
 
 def _not_found(fs: FileSystem, path: str) -> CheckpointNotFoundError:
-    prefix = _V2_SUFFIX.sub("", path)
+    prefix = V2_SUFFIX.sub("", path)
     if files.shards_by_count(fs, files.data_base(prefix)):
         return CheckpointNotFoundError(
             f"{files.index_path(prefix)}: this file is missing, and the data files beside it "

@@ -51,7 +51,11 @@ class TensorSlice:
 def _checked_extent(extent: tuple[int, int] | None) -> tuple[int, int] | None:
     if extent is None:
         return None
-    start, length = map(operator.index, extent)
+    if not isinstance(extent, Sequence | np.ndarray) or len(extent) != 2:
+        raise InvalidArgumentError(
+            f"an extent is (start, length) or None, not {extent!r}; for text, use TensorSlice.parse"
+        )
+    start, length = whole_numbers("an extent", extent)
     if start < 0 or length < 1 or start + length > _INT64_MAX:
         raise InvalidArgumentError(
             f"the extent {start},{length} needs a start of 0 or more, a length of 1 or more, "
@@ -91,8 +95,17 @@ def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
     return shape, extents
 
 
+def whole_numbers(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, numbers))
+    except TypeError:
+        raise InvalidArgumentError(
+            f"{role} must be a sequence of whole numbers, not {numbers!r}"
+        ) from None
+
+
 def checked_shape(dims: Iterable[int]) -> Shape:
-    shape = tuple(map(operator.index, dims))
+    shape = whole_numbers("a shape", dims)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _INT64_MAX:
         raise InvalidArgumentError(f"the shape {shape} is negative or too large")
     return shape
@@ -100,6 +113,8 @@ def checked_shape(dims: Iterable[int]) -> Shape:
 
 def extents_of(spec: TensorSlice | str) -> Extents:
     spec = TensorSlice.parse(spec) if isinstance(spec, str) else spec
+    if not isinstance(spec, TensorSlice):
+        raise InvalidArgumentError(f"expected a TensorSlice or text such as '0,2:-', got {spec!r}")
     return tuple(extent or WHOLE for extent in spec.extents)
 
 
@@ -164,13 +179,15 @@ def copy_slice(
         range(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(src_box, dst_box, strict=True)
     )
-    if not all(common):
-        return False
-    src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
+    if not isinstance(src, np.ndarray) or not isinstance(dst, np.ndarray):
+        raise InvalidArgumentError("src and dst must be NumPy arrays")
     if src.dtype != dst.dtype:
         raise InvalidArgumentError(f"src is {src.dtype} but dst is {dst.dtype}; nothing is cast")
     if not dst.flags.writeable:
         raise InvalidArgumentError("dst is read-only")
+    if not all(common):
+        return False
+    src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
     if src.dtype.hasobject or np.may_share_memory(src, dst):
         dst[...] = src  # NumPy counts references and buffers an overlap
     else:
@@ -180,8 +197,6 @@ def copy_slice(
 
 def _part(role: str, array: Array, box: Box, part: Box) -> Array:
     shape = shape_of(box)
-    if not isinstance(array, np.ndarray):
-        raise InvalidArgumentError(f"{role} must be a NumPy array, not {type(array).__name__}")
     if array.shape not in (shape, (math.prod(shape),)):
         raise InvalidArgumentError(f"{role} has shape {array.shape}, but its slice has {shape}")
     within = (range(p.start - b.start, p.stop - b.start) for p, b in zip(part, box, strict=True))

@@ -11,14 +11,15 @@ from tsckpt._values import SCALAR_TYPES, Piece
 from tsckpt.errors import InvalidArgumentError
 
 
-def key_to_name(key: Any) -> str:
+def key_to_name(key: Any, parent: str = "") -> str:
     if isinstance(key, str):
         return str.__str__(key)  # the text itself, also of an enum member
     if isinstance(key, bytes):
         return key.decode("utf-8", "surrogateescape")
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return str(int(key))
-    raise InvalidArgumentError(f"the key {key!r} cannot be a name; use str, bytes or int")
+    place = f" in {parent!r}" if parent else ""
+    raise InvalidArgumentError(f"the key {key!r}{place} cannot be a name; use str, bytes or int")
 
 
 def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
@@ -42,7 +43,7 @@ def leaves(name: str, node: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         yield name, node
     else:
         for key, child in children:
-            yield from leaves(f"{name}/{key_to_name(key)}", child, depth + 1)
+            yield from leaves(f"{name}/{key_to_name(key, name)}", child, depth + 1)
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:

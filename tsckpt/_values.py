@@ -1,6 +1,6 @@
 """Turns whatever users save into NumPy arrays, without copying where the memory allows it."""
 
-import operator
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 from tsckpt import _dlpack, _dtypes, _strings
 from tsckpt._dtypes import STRING, VARIANT, DType
 from tsckpt._limits import MAX_ARRAY_RANK
-from tsckpt._slices import Box, Shape, checked_shape
+from tsckpt._slices import Box, Shape, checked_shape, whole_numbers
 from tsckpt._typing import Array
 from tsckpt._variant import Variant
-from tsckpt.errors import CheckpointError, InvalidArgumentError, UnimplementedError
+from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 TEXT_TYPES = (str, bytes, bytearray)
 SCALAR_TYPES = (bool, int, float, complex, np.generic, Variant, *TEXT_TYPES)
@@ -36,7 +36,7 @@ class Piece:
     def __init__(self, array: Any, *, shape: Iterable[int], start: Iterable[int]) -> None:
         self.array = array
         self.shape = checked_shape(shape)
-        self.start = tuple(map(operator.index, start))
+        self.start = whole_numbers("start", start)
 
     def __repr__(self) -> str:
         return f"Piece({self.array!r}, shape={self.shape}, start={self.start})"
@@ -66,13 +66,12 @@ def to_array(value: Any) -> tuple[Array, DType]:
 
 def describe(value: Any) -> tuple[Shape, DType]:
     """The shape and type that `to_array` would give, if possible without touching the elements."""
-    if hasattr(value, "shape") and hasattr(value, "dtype") and value.dtype != np.dtype(object):
-        try:
-            return checked_shape(value.shape), _dtypes.resolve(value.dtype)
-        except (UnimplementedError, TypeError):
-            pass  # converting it gives either the answer or the better message
     if hasattr(value, "dtype_name"):
         return value.shape, _dtypes.resolve(value.dtype_name)
+    # If this fails, converting it gives either the answer or the better message.
+    with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+        if value.dtype != np.dtype(object):
+            return checked_shape(value.shape), _dtypes.resolve(value.dtype)
     array, dtype = to_array(value)
     return array.shape, dtype
 
@@ -85,15 +84,15 @@ def _convert(value: Any) -> Array:
             "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
         )
     if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
-        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor")
+        hint = "; leave it out, or save such settings as a JSON string" if value is None else ""
+        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor{hint}")
     try:
         return _from_framework(value)
     except CheckpointError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise InvalidArgumentError(
-            f"this {type(value).__name__} cannot become a NumPy array: {error}"
-        ) from error
+        kind = f"{type(value).__name__} of {getattr(value, 'dtype', 'values')}"
+        raise InvalidArgumentError(f"this {kind} cannot become a NumPy array: {error}") from error
 
 
 def _from_framework(value: Any) -> Array:
@@ -101,6 +100,8 @@ def _from_framework(value: Any) -> Array:
         value = value.detach().resolve_conj().resolve_neg()
     if hasattr(value, "numpy") and hasattr(getattr(value, "dtype", None), "as_datatype_enum"):
         # TensorFlow's __array__ drops quantized types, and fails for some scalars.
+        if value.dtype.name in ("variant", "resource"):
+            raise ValueError("TensorFlow does not export its values")
         dtype = _dtypes.resolve(value.dtype).numpy
         return (
             np.array(value.numpy(), object)

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from tsckpt import _tree
+from tsckpt._formats import files
 from tsckpt._formats.keys import encode_name
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Item, Sink
@@ -47,6 +48,11 @@ class Draft:
             raise InvalidArgumentError(
                 f"{self.path}: this names a folder; add a prefix for the files, as in "
                 f"{os.path.join(self.path, 'model')!r}"
+            )
+        if (suffix := files.V2_SUFFIX.search(self.path)) and not like_tensorflow:
+            raise InvalidArgumentError(
+                f"{self.path}: this names one file of a checkpoint; save to its prefix, "
+                f"{self.path[: suffix.start()]!r}"
             )
         if max_shard_bytes is not None:
             if not hasattr(max_shard_bytes, "__index__") or max_shard_bytes < 1:
@@ -159,13 +165,15 @@ class Writer:
     def add(self, name: str, value: Any) -> None:
         """Writes a tensor, a `Piece` or a nest of them, which may be changed once this returns.
 
-        A tensor that is refused leaves the writer usable. A failure while writing ends it.
+        If it raises before any of the value is written, the writer stays usable. Otherwise it ends.
         """
         with self._lock:
             self._require_open()
-            for leaf_name, leaf in _tree.leaves(_tree.key_to_name(name), value):
-                items = self._draft.accept(leaf_name, leaf)
-                with self._failing_for_good():
+            with contextlib.ExitStack() as after_the_first:
+                for i, (leaf_name, leaf) in enumerate(_tree.leaves(_tree.key_to_name(name), value)):
+                    items = self._draft.accept(leaf_name, leaf)
+                    if i == 0:
+                        after_the_first.enter_context(self._failing_for_good())
                     self._draft.write(leaf_name, items)
 
     def close(self) -> None:

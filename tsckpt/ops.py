@@ -6,7 +6,7 @@ step, and refuse what could not be read back. `name` is accepted and ignored.
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from tsckpt import _dtypes, _tree
 from tsckpt._formats import files
 from tsckpt._formats.merge import Merger
-from tsckpt._handle import Handle
-from tsckpt._locate import locate_v1
+from tsckpt._handle import Handle, Locator
+from tsckpt._locate import locate_v1, locate_v2_or_v1
 from tsckpt._selection import Selection, select
 from tsckpt._slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
 from tsckpt._storage.local import connect
@@ -79,8 +79,7 @@ def RestoreSlice(
     name: str | None = None,
 ) -> Array:
     """Reads a slice from the V1 files that match. All are opened, whichever is preferred."""
-    handle = Handle(*connect(_scalar(file_pattern)), verify=True, threads=None, locate=locate_v1)
-    with contextlib.closing(handle):
+    with _open(file_pattern, locate_v1) as handle:
         return _restore(handle, _text(tensor_name), _text(shape_and_slice), dt)
 
 
@@ -93,7 +92,7 @@ def RestoreV2(
 ) -> list[Array]:
     """Reads slices, or whole tensors for "", from a checkpoint of either format."""
     requests = _zip(tensor_names, shape_and_slices, dtypes)
-    with contextlib.closing(Handle(*connect(_scalar(prefix)), verify=True, threads=None)) as handle:
+    with _open(prefix, locate_v2_or_v1) as handle:
         return [_restore(handle, *request) for request in requests]
 
 
@@ -143,6 +142,12 @@ def _save(format: str, path: Any, names: Any, specs: Any, values: Sequence[Any])
         draft.discard()
 
 
+def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:
+    return contextlib.closing(
+        Handle(*connect(_scalar(path)), verify=True, threads=None, locate=locate)
+    )
+
+
 def _restore(handle: Handle, name: str, spec: str, dtype: Any) -> Array:
     catalog = handle.catalog
     shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), _dtypes.resolve(dtype)
@@ -168,6 +173,8 @@ def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents] | None:
 
 
 def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, Any]]:
+    if not isinstance(others, Iterable) or isinstance(others, str):
+        raise InvalidArgumentError(f"expected a list with one item for each name, got {others!r}")
     names, specs, others = _vector(names), _vector(specs), list(others)
     if not len(names) == len(specs) == len(others):
         raise InvalidArgumentError(

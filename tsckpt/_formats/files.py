@@ -17,6 +17,7 @@ from tsckpt._formats.table import is_table
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
 
+V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
 
 

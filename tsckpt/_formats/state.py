@@ -26,8 +26,9 @@ def read_state(fs: FileSystem, path: str) -> Any:
     try:
         text_format.Merge(data.decode("utf-8-sig"), state, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
+        hint = " (a backslash in a path must be doubled)" if b"\\" in data else ""
         raise DataLossError(
-            f"{path}: this is not a checkpoint state file: {error!s:.200}"
+            f"{path}: this is not a checkpoint state file{hint}: {error!s:.200}"
         ) from None
     if not state.model_checkpoint_path:
         raise DataLossError(f"{path}: this state file has no model_checkpoint_path")

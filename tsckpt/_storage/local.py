@@ -132,6 +132,10 @@ class FileSystem:
     def is_folder(self, path: str) -> bool:
         return (stamp := self.stamp(path)) is not None and stamp.is_folder
 
+    def is_within(self, path: str, folder: str) -> bool:
+        parent, outer = (os.path.realpath(self._full(p)) for p in (os.path.dirname(path), folder))
+        return os.path.commonpath([parent, outer]) == outer
+
     def names_in(self, folder: str) -> list[str]:
         with _ignoring(*_ABSENT):
             return os.listdir(self._full(folder))

@@ -107,6 +107,7 @@ class Staging:
         try:
             lock.acquire()
             yield transaction
+            self._made_folders.clear()
         except BaseException:
             with contextlib.suppress(OSError):  # every state on the way back is a whole checkpoint
                 transaction.undo()
@@ -126,7 +127,7 @@ class Staging:
                 self.fs.remove(path)
         self._alive.release()
         for folder in reversed(self._made_folders):
-            with contextlib.suppress(OSError):  # as it does if a checkpoint is in it
+            with contextlib.suppress(OSError):  # as it does if another writer is using it
                 self.fs.remove_folder(folder)
         self._outputs, self._paths, self._made_folders = [], [], []
 

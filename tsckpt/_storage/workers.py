@@ -59,6 +59,8 @@ class Meter:
     """Adds up progress for the user's callback."""
 
     def __init__(self, callback: Progress | None = None, total: int | None = None) -> None:
+        if callback is not None and not callable(callback):
+            raise InvalidArgumentError("progress must be a function of (done_bytes, total_bytes)")
         self._callback, self._total, self._done = callback, total, 0
 
     def advance(self, size: int) -> None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -123,7 +123,7 @@ class Components:
         return b", ".join(sorted(component.describe() for component in self.all))
 
 
-def _zip(node: Any, column: Callable[[Component], Any]) -> Iterator[Any]:
+def _zip(node: Any, column: Callable[[Component], Iterable[Any]]) -> Iterator[Any]:
     """Nested iterators of the standard library, so that no Python runs for each element."""
     if isinstance(node, Component):
         return iter(column(node))

@@ -1,8 +1,11 @@
 """Random tensors, and comparing them bit for bit."""
 
+import contextlib
 import itertools
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +88,20 @@ def to_tensorflow(tf, array):
     proto.dtype, proto.tensor_content = dtype.as_datatype_enum, array.tobytes()
     proto.tensor_shape.CopyFrom(tf.TensorShape(array.shape).as_proto())
     return tf.io.parse_tensor(proto.SerializeToString(), dtype)
+
+
+def run_python(script, *arguments):
+    """Gives what it printed."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@contextlib.contextmanager
+def start_python(script, *arguments):
+    """Kills the process on leaving."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

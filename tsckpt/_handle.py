@@ -1,6 +1,5 @@
 """One generation of a checkpoint, held open, with the options that it is read with."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from tsckpt._typing import Array
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 _MAX_REPLACEMENTS = 1000
-_LOOKS = 3  # a change of format can hide a checkpoint from one look, which takes several steps
+_LOOKS = 3  # a look takes several steps, so a writer that comes between them can spoil it
 
 Locator = Callable[[FileSystem, str], Location]
 
@@ -35,6 +34,7 @@ class Handle:
         self._location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.catalog.read_index()
         self._closed = False
+        self._fingerprint: list[int] | None = None
 
     def close(self) -> None:
         self._closed = True
@@ -53,11 +53,12 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         fs, verify, threads = self._opened_with
         self.require_open()
-        return _reopen, (fs, self._location, verify, threads, self._fingerprint)
+        return _reopen, (fs, self._location, verify, threads, self.fingerprint())
 
-    @functools.cached_property
-    def _fingerprint(self) -> list[int]:
-        return [table.fingerprint() for table in self.catalog.tables]
+    def fingerprint(self) -> list[int]:
+        if self._fingerprint is None:
+            self._fingerprint = [table.fingerprint() for table in self.catalog.tables]
+        return self._fingerprint
 
 
 def _reopen(
@@ -65,7 +66,7 @@ def _reopen(
 ) -> Handle:
     path = location.prefix
     handle = Handle(fs, path, verify, threads, lambda *_: location)
-    if handle._fingerprint != fingerprint:
+    if handle.fingerprint() != fingerprint:
         raise CheckpointNotFoundError(f"{path}: the checkpoint was replaced after it was pickled")
     return handle
 
@@ -82,13 +83,17 @@ def _open_one_generation(
                 catalog: Catalog = V2Catalog(fs, location.prefix, verify)
             else:
                 catalog = V1Catalog(fs, location.prefix, location.tables, verify)
-        except CheckpointNotFoundError:
+        except (CheckpointNotFoundError, InvalidArgumentError):
             misses += 1
-            if misses == _LOOKS:
+            if misses >= _LOOKS:
                 raise
             continue
+        # V1 shards that went before they were opened are absent, and so count as in place.
+        is_there = location.format == "v2" or all(source.exists for source in catalog.sources)
         if all(source.is_in_place() for source in catalog.sources):
-            return location, catalog
+            misses += not is_there
+            if is_there or misses >= _LOOKS:
+                return location, catalog
     raise CheckpointNotFoundError(
         f"{path}: the checkpoint is replaced faster than it can be opened"
     )

@@ -8,6 +8,8 @@ MAX_NESTING = (
     100  # of containers in `save` and `like`; this also ends a container that holds itself
 )
 MAX_BLOCK_BYTES = 2**31 + 2**20  # of a table block held in memory; protobuf's limit is 2**31
+MAX_INDEX_BYTES = 2**31  # of a V2 index, which is enough for 30 million tensors
+MAX_KEY_EXPANSION = 256  # of a block's keys, which share prefixes; without Snappy, 16 is the most
 MAX_SNAPPY_EXPANSION = 32  # Snappy itself cannot pass 22
 MAX_PROTO_BYTES = 2**31  # protobuf's limit, and by default that for filling out a TensorProto
 MAX_VARIANT_NESTING = 32  # two messages each, of the 100 that protobuf will nest

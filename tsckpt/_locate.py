@@ -15,6 +15,7 @@ from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumen
 _SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
 _SAVED_MODEL_PREFIX = os.path.join("variables", "variables")
+_MODEL_SUFFIXES = (".ckpt", ".h5", ".hdf5", ".keras", ".meta", ".pt", ".pth", ".safetensors")
 _MAX_LISTED = 10
 _MAX_PATH_PARTS = 64
 
@@ -84,8 +85,8 @@ def _as_v1(path: str) -> Location:
 def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
     paths = tuple(files.shard_paths(base, count))
     missing = [path for path in paths if not fs.is_file(path)]
-    if missing and (spares := files.complete_sets(fs, files.spare_base(base))):
-        return Location("v1", base, spares[0])
+    if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
+        return found[0]
     if missing:
         raise CheckpointNotFoundError(
             f"{given}: {len(missing)} of its {count} shards are missing: {_listing(missing)}"
@@ -97,7 +98,7 @@ def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
     """As in TensorFlow, all V1 files that match are read as one checkpoint."""
     if shards := _SHARD_PATTERN.fullmatch(pattern):  # the rest of it is literal, if that finds any
         base, count = shards["base"], int(shards["count"])
-        if any(count in files.shards_by_count(fs, at) for at in (base, files.spare_base(base))):
+        if count in files.shards_by_count(fs, base) or fs.is_file(files.replacing_mark(base)):
             return _shard_set(fs, base, count, pattern)
     if not glob.has_magic(pattern):
         return None
@@ -118,7 +119,8 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
         return location
     if location := _only(folder, checkpoints_in(fs, folder)):
         return location
-    for name in sorted(fs.names_in(folder)):  # the remains of one explain more than "none"
+    # What is there instead explains more than "none", and a graph explains the least.
+    for name in sorted(fs.names_in(folder), key=lambda name: (name.endswith(".meta"), name)):
         path = os.path.join(folder, name)
         if fs.is_file(path) and not name.startswith("._") and _is_remnant(fs, path):
             return locate(fs, path)
@@ -132,7 +134,7 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
 
 
 def _is_remnant(fs: FileSystem, path: str) -> bool:
-    if V2_SUFFIX.search(path) or path.endswith(".ckpt"):
+    if V2_SUFFIX.search(path) or path.endswith(_MODEL_SUFFIXES):
         return True
     if SHARD_NAME.fullmatch(path) and files.holds_table(fs, path):
         return True
@@ -190,8 +192,6 @@ def checkpoints_in(fs: FileSystem, folder: str) -> list[Location]:
         if suffix := V2_SUFFIX.search(path):
             if shard or _is_readable_table(fs, path):  # other programs have .index files too
                 prefixes.add(path[: suffix.start()])
-        elif shard and name.startswith(".") and shard["base"].endswith(".spare"):
-            prefixes.add(os.path.join(folder, name[1 : name.rindex(".spare")]))
         elif not name.startswith(".") and _is_readable_table(fs, path):
             prefixes.add(shard["base"] if shard else path)
     return [location for prefix in sorted(prefixes) for location in files.find(fs, prefix)]

@@ -29,14 +29,11 @@ from tsckpt._wire cimport (
 )
 
 
-cdef enum:
-    # Restarts keep real keys under 16 times their block. Without a bound, a few kilobytes of
-    # entries that all share one long key would unfold into gigabytes.
-    MAX_KEY_EXPANSION = 64
+def decode_block(block, uint64_t max_key_bytes):
+    """The keys and the values of a block, as two lists.
 
-
-def decode_block(block):
-    """The keys and the values of a block, as two lists."""
+    Without a bound, some kilobytes of entries that share one long key would unfold into gigabytes.
+    """
     cdef View view = readable(block)
     cdef uint32_t restarts
     if view.size < 4:
@@ -45,27 +42,26 @@ def decode_block(block):
     if restarts > (view.size - 4) // 4:
         malformed("the block is smaller than its restart count")
     keys, values, _, overhang = decode_entries(
-        cursor(view.data, view.size - 4 - 4 * <Py_ssize_t>restarts)
+        cursor(view.data, view.size - 4 - 4 * <Py_ssize_t>restarts), max_key_bytes
     )
     if overhang:
         malformed("a value reaches past the end of the block")
     return keys, values
 
 
-def decode_block_head(head):
+def decode_block_head(head, uint64_t max_key_bytes):
     """Decodes the start of a block, up to the first value that `head` does not hold in full.
 
     Gives the keys, that value's included; the values before it; and its start and stop.
     """
     cdef View view = readable(head)
-    keys, values, start, size = decode_entries(cursor(view.data, view.size))
+    keys, values, start, size = decode_entries(cursor(view.data, view.size), max_key_bytes)
     return keys, values, start, start + size
 
 
-cdef tuple decode_entries(Cursor source):
+cdef tuple decode_entries(Cursor source, uint64_t key_allowance):
     cdef const uint8_t* start = source.at
     cdef uint64_t shared, unshared, value_size
-    cdef uint64_t key_allowance = MAX_KEY_EXPANSION * <uint64_t>(source.end - source.at)
     cdef uint64_t previous_size = 0
     cdef Cursor suffix, value
     cdef list keys = [], values = []

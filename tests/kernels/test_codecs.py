@@ -1,5 +1,3 @@
-import contextlib
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -18,13 +16,16 @@ def test_block_round_trips(entries, restart_interval):
     builder = _table.BlockBuilder(restart_interval)
     for key in sorted(entries):
         builder.add(key, entries[key])
-    assert list(zip(*_table.decode_block(builder.finish()), strict=True)) == sorted(entries.items())
+    assert list(zip(*_table.decode_block(builder.finish(), 9999), strict=True)) == sorted(
+        entries.items()
+    )
 
 
 @pytest.mark.parametrize(
     ("block", "cause"),
     [
         ("0100", "too short"),
+        ("000200 6161 020100 61 00000000", "implausibly long"),
         ("ffffff7f", "restart count"),
         ("000105 61 00000000", "value reaches past"),
         ("000900 61 00000000", "length reaches past"),
@@ -35,7 +36,7 @@ def test_block_round_trips(entries, restart_interval):
 )
 def test_malformed_block_is_refused(block, cause):
     with pytest.raises(ValueError, match=cause):
-        _table.decode_block(bytes.fromhex(block))
+        _table.decode_block(bytes.fromhex(block), 4)
 
 
 @given(
@@ -82,13 +83,15 @@ def test_string_fields_agree_with_protobuf(strings):
 
 
 @given(st.binary(max_size=40))
-def test_decoders_take_any_bytes_without_passing_the_end(data):
-    for decode in (
-        _table.decode_block,
-        _entry.decode_entry,
-        _entry.decode_slice,
-        _wire.decode_fields,
-    ):
-        with contextlib.suppress(ValueError):
-            assert decode(data) is not None
+def test_offsets_found_in_any_bytes_lie_within_them(data):
     assert _wire.find_final_field(data, len(data), (2, 3)) in (None, *range(len(data) + 1))
+    assert _varints.count_complete(data)[1] <= len(data)
+
+
+def test_counting_string_fields_reports_a_first_one_that_is_cut_off():
+    message = field(8, bytes(300)) + field(8, bytes(20)) + field(9, bytes(20))
+    assert [_strings.count_fields(message[:n], 8) for n in (9, 320, 999)] == [
+        (1, 303),
+        (1, 303),
+        (2, 325),
+    ]

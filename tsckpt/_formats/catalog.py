@@ -65,6 +65,10 @@ class Catalog(abc.ABC):
         """Apart from opening the files, so that a writer has little time to come between those."""
 
     @abc.abstractmethod
+    def _check_index(self, table: Table) -> None:
+        """Reads again, with checksums, what `read_index` read of a table."""
+
+    @abc.abstractmethod
     def stored_bytes(self, name: str) -> int: ...
 
     @abc.abstractmethod
@@ -144,6 +148,12 @@ class Catalog(abc.ABC):
             yield from work
 
     def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:
+        for table in self.tables:
+            try:
+                table.forget()
+                self._check_index(Table(table.source))
+            except CheckpointError as error:
+                yield error
         for name in self.entries:
             for problem in self._problems_of(name, threads, meter):
                 yield type(problem)(*problem.args)  # without the frames, which hold buffers

@@ -5,7 +5,7 @@ that makes another one live. Where the new files need the live ones' names, hard
 live under other names first. files.py says which checkpoint is live when several are present.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tsckpt._formats import files, v2_index
 from tsckpt._formats.table import Table
@@ -39,45 +39,47 @@ def publish_v2(
     index = stage_index(len(shards))
     with staging.transaction() as transaction:
         if _live_shard_count(staging.fs, prefix) == len(shards):
-            empty = staging.create()
-            empty.finish()
-            publish([*map(staging.duplicate, shards), empty.path], stage_index(len(shards) + 1))
+            links = [*map(staging.duplicate, shards), staging.create_empty()]
+            publish(links, stage_index(len(links)))
         publish(shards, index)
-        _remove_shards(transaction, files.data_base(prefix), keep_count=len(shards))
         if replace_v1:
-            _remove_v1_shards(transaction, files.spare_base(prefix))
-            _remove_v1_shards(transaction, prefix)
+            _remove_all_v1_shards(transaction, prefix)
             _remove_v1_file(transaction, prefix)
+        _remove_shards(transaction, files.data_base(prefix), keep_count=len(shards))
 
 
-def publish_v1(staging: Staging, prefix: str, tables: Sequence[str], replace_others: bool) -> None:
+def publish_v1(
+    staging: Staging,
+    prefix: str,
+    tables: Sequence[str],
+    stage_empty_table: Callable[[], str],
+    replace_others: bool,
+) -> None:
+    """Takes one staged table, or one for each shard."""
+
+    def publish(shards: Sequence[str]) -> None:
+        _put_shards(transaction, shards, prefix)
+        _remove_v1_shards(transaction, prefix, keep_count=len(shards))
+
     with staging.transaction() as transaction:
-        if len(tables) > 1:
-            _replace_v1_shards(transaction, staging, prefix, tables)
-            _remove_v1_file(transaction, prefix)
-        else:
+        if len(tables) == 1:
             transaction.put(tables[0], prefix)
+        else:
+            live_count = len(next(iter(files.complete_sets(staging.fs, prefix)), ()))
+            _remove_v1_shards(transaction, prefix, keep_count=live_count)
+            if live_count:
+                transaction.put(staging.create_empty(), files.replacing_mark(prefix))
+                transaction.sync()
+            if live_count == len(tables):
+                publish([*map(staging.duplicate, tables), stage_empty_table()])
+            publish(tables)
+            transaction.remove(files.replacing_mark(prefix))
+            _remove_v1_file(transaction, prefix)
         transaction.sync()
         if replace_others:
             _remove_v2(transaction, prefix)
             if len(tables) == 1:
-                _remove_v1_shards(transaction, files.spare_base(prefix))
-                _remove_v1_shards(transaction, prefix)
-
-
-def _replace_v1_shards(
-    transaction: Transaction, staging: Staging, prefix: str, tables: Sequence[str]
-) -> None:
-    """With no index to switch, the new set waits as the spare while the names are cleared."""
-    spare = files.spare_base(prefix)
-    if files.complete_sets(staging.fs, prefix):
-        _remove_v1_shards(transaction, spare)
-        transaction.sync()
-        _put_shards(transaction, [staging.duplicate(table) for table in tables], spare)
-    _remove_v1_shards(transaction, prefix)
-    transaction.sync()
-    _put_shards(transaction, tables, prefix)
-    _remove_v1_shards(transaction, spare)
+                _remove_all_v1_shards(transaction, prefix)
 
 
 def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
@@ -101,9 +103,8 @@ def _remove_shards(transaction: Transaction, base: str, keep_count: int = 0) -> 
 
 
 def _remove_v2(transaction: Transaction, prefix: str) -> None:
-    if files.holds_table(transaction.fs, files.index_path(prefix)):
-        transaction.remove(files.index_path(prefix))
-        transaction.sync()
+    transaction.remove(files.index_path(prefix))  # damaged or not, it would hide the V1 files
+    transaction.sync()
     _remove_shards(transaction, files.data_base(prefix))
 
 
@@ -112,8 +113,14 @@ def _remove_v1_file(transaction: Transaction, prefix: str) -> None:
         transaction.remove(prefix)
 
 
-def _remove_v1_shards(transaction: Transaction, base: str) -> None:
-    for paths in files.shards_by_count(transaction.fs, base).values():
-        for path in paths:
+def _remove_v1_shards(transaction: Transaction, prefix: str, keep_count: int) -> None:
+    for count, paths in files.shards_by_count(transaction.fs, prefix).items():
+        for path in paths if count != keep_count else ():
             if files.holds_table(transaction.fs, path):  # TFRecord files are named alike
                 transaction.remove(path)
+    transaction.sync()
+
+
+def _remove_all_v1_shards(transaction: Transaction, prefix: str) -> None:
+    _remove_v1_shards(transaction, prefix, keep_count=0)
+    transaction.remove(files.replacing_mark(prefix))

@@ -5,7 +5,9 @@ In order of precedence:
     P.index, P.data-00000-of-00002, ...    V2
     P                                      V1
     P-00000-of-00002, ...                  V1 in shards
-    .P.spare-00000-of-00002, ...           the same, while its shards are being replaced
+
+While V1 shards are being replaced, two complete sets can be there. An empty file `.P.replacing`
+then says that either will do.
 """
 
 import os
@@ -39,9 +41,9 @@ def data_base(prefix: str) -> str:
     return f"{prefix}.data"
 
 
-def spare_base(prefix: str) -> str:
+def replacing_mark(prefix: str) -> str:
     folder, name = os.path.split(prefix)
-    return os.path.join(folder, f".{name}.spare")
+    return os.path.join(folder, f".{name}.replacing")
 
 
 def shard_paths(base: str, count: int) -> list[str]:
@@ -60,7 +62,9 @@ def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
 
 
 def complete_sets(fs: FileSystem, base: str) -> list[tuple[str, ...]]:
-    return [tuple(paths) for n, paths in shards_by_count(fs, base).items() if len(paths) == n]
+    """The shortest first."""
+    by_count = sorted(shards_by_count(fs, base).items())
+    return [tuple(paths) for count, paths in by_count if len(paths) == count]
 
 
 def holds_table(fs: FileSystem, path: str) -> bool:
@@ -77,5 +81,7 @@ def find(fs: FileSystem, prefix: str) -> list[Location]:
         return [Location.v2(prefix)]
     if is_v1_file(fs, prefix):
         return [Location("v1", prefix, (prefix,))]
-    sets = complete_sets(fs, prefix) or complete_sets(fs, spare_base(prefix))
+    sets = complete_sets(fs, prefix)
+    if len(sets) > 1 and fs.is_file(replacing_mark(prefix)):
+        del sets[1:]
     return [Location("v1", prefix, paths) for paths in sets]

@@ -72,9 +72,7 @@ class Merger:
         for source in (source for sources in self._inputs.values() for source in sources):
             if not source.is_in_place():
                 raise CheckpointNotFoundError(f"{source.path}: it was replaced during the merge")
-        if not shards:
-            (empty := staging.create()).finish()
-            shards = [empty.path]
+        shards = shards or [staging.create_empty()]
         entries = {key: entry.encode() for key, entry in self._entries.items()}
         commit.publish_v2(staging, prefix, shards, self._header, entries, replace_v1=False)
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tsckpt import _crc32c, _table, _wire
-from tsckpt._limits import MAX_BLOCK_BYTES, MAX_SNAPPY_EXPANSION
+from tsckpt._limits import MAX_BLOCK_BYTES, MAX_KEY_EXPANSION, MAX_SNAPPY_EXPANSION
 from tsckpt._storage import workers
 from tsckpt._storage.extent import Extent
 from tsckpt._storage.sniff import what_is
@@ -51,13 +51,13 @@ def is_table(source: Source) -> bool:
 
 
 class Table:
-    def __init__(self, source: Source, verify: bool = True) -> None:
-        self.source, self._verify = source, verify
+    def __init__(self, source: Source) -> None:
+        self.source = source
         source.require(0, 0, _INDEX)
         if not is_table(source):
             raise DataLossError(f"{source.path}: {what_is(source.head(), source.path)}")
         self._separators, self._handles = self._read_index_block()
-        self._latest: tuple[int, _Block] | None = None
+        self._latest: tuple[tuple[int, bool], _Block] | None = None
 
     def blocks(self) -> Iterator[tuple[list[bytes], Sequence[bytes]]]:
         """The keys and values of each block, in order."""
@@ -66,21 +66,37 @@ class Table:
             self._check_order(number, block.keys)
             yield block.keys, block.values
 
-    def get(self, key: bytes, subject: str) -> bytes | Extent | None:
+    def get(self, key: bytes, subject: str, verify: bool = True) -> bytes | Extent | None:
         """The value for a key. A large one is not read, and is checked when it is."""
         number = bisect.bisect_left(self._separators, key)
         if number == len(self._handles):
             return None
         latest = self._latest
-        if latest is None or latest[0] != number:
-            latest = self._latest = number, self._block(self._handles[number], subject)
+        if latest is None or latest[0] != (number, verify):
+            block = self._block(self._handles[number], subject, verify)
+            latest = self._latest = (number, verify), block
         keys, values, large_value = latest[1]
         if large_value and key == keys[-1]:
             return large_value.about(subject)
-        if large_value and self._verify and not large_value.is_checked:
+        if large_value and verify and not large_value.is_checked:
             workers.run(large_value.verify())  # one checksum covers it and its neighbours
         position = bisect.bisect_left(keys, key)
         return values[position] if keys[position : position + 1] == [key] else None
+
+    def can_hold(self, key: bytes, size: int) -> bool:
+        """Whether the block for that key is large enough for a value of that size."""
+        number = bisect.bisect_left(self._separators, key)
+        if number == len(self._handles):
+            return not size
+        offset, stored = self._handles[number]
+        if size <= stored:
+            return True
+        is_snappy = self.source.read(offset + stored, 1, _INDEX)[0] == SNAPPY
+        return is_snappy and size <= stored * MAX_SNAPPY_EXPANSION
+
+    def forget(self) -> None:
+        """Makes the next `get` go to the file."""
+        self._latest = None
 
     def fingerprint(self) -> int:
         """Differs between tables with different contents."""
@@ -112,12 +128,14 @@ class Table:
         if too_low or (keys and keys[-1] > self._separators[number]):
             raise self.source.damage(_INDEX, "has keys out of order", *self._handles[number])
 
-    def _block(self, handle: _Handle, subject: str) -> _Block:
-        if handle.size >= _LARGE_BLOCK_BYTES and (block := self._large_block(handle, subject)):
+    def _block(self, handle: _Handle, subject: str, verify: bool) -> _Block:
+        if handle.size >= _LARGE_BLOCK_BYTES and (
+            block := self._large_block(handle, subject, verify)
+        ):
             return block
-        return self._whole_block(handle, subject)
+        return self._whole_block(handle, subject, verify)
 
-    def _large_block(self, handle: _Handle, subject: str) -> _Block | None:
+    def _large_block(self, handle: _Handle, subject: str, verify: bool) -> _Block | None:
         """Reads around the last value, if that is what makes the block large."""
         offset, size = handle
         end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
@@ -127,26 +145,30 @@ class Table:
         if kind == RAW and restarts_size < _HEAD_BYTES:
             head = block.peek(0, _HEAD_BYTES)
             try:
-                keys, values, start, stop = _table.decode_block_head(head)
+                keys, values, start, stop = _table.decode_block_head(
+                    head, MAX_KEY_EXPANSION * len(head)
+                )
             except ValueError:
                 start = stop = 0
             if start < stop == size - restarts_size:
                 value = block.between(head[:start], block.peek(stop, restarts_size + 1))
                 return _Block(keys, values, value)
-        if self._verify:  # so that mere damage does not get the whole block read into memory
+        if verify:  # so that mere damage does not get the whole block read into memory
             workers.run(block.verify())
         return None
 
-    def _whole_block(self, handle: _Handle, subject: str) -> _Block:
+    def _whole_block(self, handle: _Handle, subject: str, verify: bool = True) -> _Block:
         offset, size = handle
         self.source.require(offset, size + TRAILER.size, subject)
         try:
             _check_size(size)
             stored = memoryview(self.source.read(offset, size + TRAILER.size, subject))
             kind, masked_crc = TRAILER.unpack(stored[size:])
-            if self._verify and _crc32c.mask(_crc32c.crc32c(stored[: size + 1])) != masked_crc:
+            if verify and _crc32c.mask(_crc32c.crc32c(stored[: size + 1])) != masked_crc:
                 raise self.source.damage(subject, "fails its checksum", offset, size)
-            return _Block(*_table.decode_block(_expand(kind, stored[:size])))
+            return _Block(
+                *_table.decode_block(_expand(kind, stored[:size]), MAX_KEY_EXPANSION * size)
+            )
         except DataLossError:
             raise
         except ValueError as error:

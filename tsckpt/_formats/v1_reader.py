@@ -35,13 +35,13 @@ class V1Catalog(Catalog):
         self.sources = Source.many(fs, list(paths))
 
     def read_index(self) -> None:
-        self.tables = [Table(source, self.verify) for source in self.sources]
+        self.tables = [Table(source) for source in self.sources]
         entries: dict[bytes, Entry] = {}
         slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._holders: dict[str, list[Table]] = defaultdict(list)  # of each slice
         holder_of: dict[tuple[bytes, Extents], Table] = {}
         for table in self.tables:
-            for key, entry in self._read_metadata(table):
+            for key, entry in self._read_metadata(table, self.verify):
                 first = entries.setdefault(key, entry)
                 if (first.dtype, first.shape) != (entry.dtype, entry.shape):
                     raise DataLossError(
@@ -63,10 +63,10 @@ class V1Catalog(Catalog):
         self.entries = {decode_name(key): entries[key] for key in sorted(entries)}
         self._file_bytes = sum(source.size for source in self.sources)
 
-    def _read_metadata(self, table: Table) -> Iterator[tuple[bytes, Entry]]:
-        path, value = table.source.path, table.get(b"", "the index")
+    def _read_metadata(self, table: Table, verify: bool) -> Iterator[tuple[bytes, Entry]]:
+        path, value = table.source.path, table.get(b"", "the index", verify)
         try:
-            message = _messages.parse("SavedTensorSlices", read_value(value or b"", self.verify))
+            message = _messages.parse("SavedTensorSlices", read_value(value or b"", verify))
             if not message.HasField("meta"):
                 raise ValueError("it has no list of tensors, so it may be a renamed V2 index")
             version.check(message.meta.versions, path)
@@ -80,9 +80,13 @@ class V1Catalog(Catalog):
         except ValueError as error:
             raise DataLossError(f"{path}: this is not a sound V1 checkpoint: {error}") from None
 
+    def _check_index(self, table: Table) -> None:
+        for _ in self._read_metadata(table, verify=True):
+            pass
+
     def stored_bytes(self, name: str) -> int:
         values = [
-            table.get(self._key(name, number), self.subject(name, number)) or b""
+            table.get(self._key(name, number), self.subject(name, number), self.verify) or b""
             for number, table in enumerate(self._holders[name])
         ]
         return sum(len(value) if isinstance(value, bytes) else value.size for value in values)
@@ -94,8 +98,14 @@ class V1Catalog(Catalog):
         if dtype.field not in _FIELDS_OF_PACKED_OR_STRING_VALUES:
             raise self._unreadable(name, f"V1 has no encoding for {dtype.name}")
         table, subject = self._holders[name][number], self.subject(name, number)
-        return V1Payload(table, self._key(name, number), dtype, volume(box), subject)
+        key = self._key(name, number)
+        if not table.can_hold(key, _least_bytes(volume(box), dtype)):
+            raise DataLossError(f"{table.source.path}: {subject} has too few bytes for its shape")
+        return V1Payload(table, key, dtype, volume(box), subject)
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        least = count * (dtype.itemsize if dtype.is_float else 1)
-        return least <= self._file_bytes * MAX_SNAPPY_EXPANSION
+        return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION
+
+
+def _least_bytes(count: int, dtype: DType) -> int:
+    return count * (dtype.itemsize if dtype.is_float else 1)

@@ -85,16 +85,12 @@ class V1Payload:
         content = self._content(verify=True)
         return iter(()) if isinstance(content, np.ndarray) else content.verify()
 
-    def _value(self) -> bytes | Extent:
-        value = self._table.get(self._key, self._subject)
-        if value is None:
-            raise self._damage("lists a slice that has no entry")
-        return value
-
     def _content(self, verify: bool) -> Payload | Array:
         if self._kept is not None:
             return self._kept
-        value = self._value()
+        value = self._table.get(self._key, self._subject, verify)
+        if value is None:
+            raise self._damage("lists a slice that has no entry")
         if isinstance(value, Extent) and (payload := self._in_file(value)):
             return payload
         data = read_value(value, verify)

@@ -98,13 +98,17 @@ class V1Sink:
     def commit(self) -> None:
         if self._spool:
             self._spool.finish()
-        paths = []
-        for slices in self._shards:
-            output = self._staging.create()
-            write_table(output, self._entries(slices))
-            output.finish()
-            paths.append(output.path)
-        commit.publish_v1(self._staging, self._prefix, paths, not self._like_tensorflow)
+        tables = list(map(self._stage_table, self._shards))
+        stage_empty = functools.partial(self._stage_table, {})
+        commit.publish_v1(
+            self._staging, self._prefix, tables, stage_empty, not self._like_tensorflow
+        )
+
+    def _stage_table(self, slices: dict[bytes, _Slice]) -> str:
+        output = self._staging.create()
+        write_table(output, self._entries(slices))
+        output.finish()
+        return output.path
 
     def _spooled(self, stream: Stream) -> Callable[[], Stream]:
         self._spool = self._spool or self._staging.create(durable=False)

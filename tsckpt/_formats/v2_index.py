@@ -19,11 +19,11 @@ from tsckpt._formats import version
 from tsckpt._formats.keys import decode_name
 from tsckpt._formats.table import Table
 from tsckpt._formats.table_writer import write_table
-from tsckpt._limits import MAX_NAME_BYTES, MAX_SHARDS
+from tsckpt._limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
 from tsckpt._storage.extent import ChunkCrcs
 from tsckpt._storage.output import Output
 from tsckpt._wire import delimited, encode_varint
-from tsckpt.errors import CheckpointError, DataLossError
+from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _CHUNK_CRCS_FIELD = 7001
 
@@ -62,6 +62,8 @@ def read_header(table: Table) -> Header:
 
 def read_entries(table: Table) -> tuple[list[bytes], list[Entry]]:
     """Every key but the header's, in order, and its entry."""
+    if table.source.size > MAX_INDEX_BYTES:
+        raise DataLossError(f"{table.source.path}: an index is limited to {MAX_INDEX_BYTES} bytes")
     keys: list[bytes] = []
     entries: list[Entry] = []
     for block_keys, values in table.blocks():
@@ -81,6 +83,8 @@ def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) 
     keys = sorted(entries)
     rest = zip(keys, map(entries.__getitem__, keys), strict=True)
     write_table(output, itertools.chain([(b"", header.encode())], rest))
+    if output.size > MAX_INDEX_BYTES:
+        raise InvalidArgumentError(f"the index would be over its limit of {MAX_INDEX_BYTES} bytes")
 
 
 def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:

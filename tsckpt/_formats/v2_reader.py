@@ -1,7 +1,6 @@
 """Finds the payloads of a V2 checkpoint."""
 
 import bisect
-import functools
 
 from tsckpt import _crc32c
 from tsckpt._boxes import volume
@@ -31,6 +30,7 @@ class V2Catalog(Catalog):
         paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
         self.shards = Source.many(fs, paths)
         self.tables, self.sources = [index], [index.source, *self.shards]
+        self._data_bytes = sum(shard.size for shard in self.shards)
 
     def read_index(self) -> None:
         keys, entries = v2_index.read_entries(self.tables[0])
@@ -44,6 +44,10 @@ class V2Catalog(Catalog):
                     odd_names.pop(slice_key(key, extents), None)
         keys[:split], entries[:split] = odd_names.keys(), odd_names.values()
         self.entries = dict(zip(map(decode_name, keys), entries, strict=True))
+
+    def _check_index(self, table: Table) -> None:
+        for _ in table.blocks():
+            pass
 
     def stored_bytes(self, name: str) -> int:
         tensor, key = self.entries[name], name.encode("utf-8", "surrogateescape")
@@ -85,10 +89,6 @@ class V2Catalog(Catalog):
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return count * (1 if dtype.kind == "O" else dtype.itemsize) <= self._data_bytes
-
-    @functools.cached_property
-    def _data_bytes(self) -> int:
-        return sum(shard.size for shard in self.shards)
 
     def _bad_entry(self, subject: str, fault: str) -> DataLossError:
         return DataLossError(f"{self.sources[0].path}: {subject} {fault}")

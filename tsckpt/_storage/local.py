@@ -17,10 +17,10 @@ from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
-_SYNC_FILE_RANGE_WRITE = 2
+_SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
 
 if sys.platform == "linux":
-    _libc = ctypes.CDLL(None)
+    _libc = ctypes.CDLL(None, use_errno=True)
     _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
     _libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
@@ -80,6 +80,13 @@ class File:
         """A hint that lets the disk work before `sync`, which reports any failure."""
         if sys.platform == "linux":
             _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+    def await_writeback(self, offset: int, size: int) -> None:
+        """Waits for what `start_writeback` began. A failure shows only here, not again in `sync`."""
+        if sys.platform == "linux":
+            failed = _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WAIT)
+            if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+                raise OSError(code, os.strerror(code))
 
     def sync(self) -> None:
         if sys.platform == "darwin":  # there, fsync stops at the drive's cache

@@ -13,6 +13,7 @@ from tsckpt._storage.source import Source
 from tsckpt._storage.workers import SMALL_BYTES, STEP_BYTES, Meter, Scratch, Work
 
 _WRITEBACK_BYTES = 16 << 20
+_MAX_UNWRITTEN_BYTES = 128 << 20  # keeps the final sync short, since Ctrl-C cannot interrupt it
 
 Producer: TypeAlias = Callable[[Scratch], bytes | memoryview]
 
@@ -137,3 +138,5 @@ class Output:
         if self._durable:
             for stretch in range(offset // _WRITEBACK_BYTES, (offset + done) // _WRITEBACK_BYTES):
                 self._file.start_writeback(stretch * _WRITEBACK_BYTES, _WRITEBACK_BYTES)
+                if (behind := stretch * _WRITEBACK_BYTES - _MAX_UNWRITTEN_BYTES) >= 0:
+                    self._file.await_writeback(behind, _WRITEBACK_BYTES)

@@ -1,12 +1,14 @@
 """A file being read, which stays the same file for as long as the checkpoint is open."""
 
 import mmap
+import weakref
 
 from tsckpt._storage.local import File, FileSystem
 from tsckpt._storage.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
-_MAX_HELD_FILES = 1024
+_ALWAYS_HELD_FILES = 4
+_holding: "weakref.WeakSet[File]" = weakref.WeakSet()  # by all open checkpoints
 
 
 class Source:
@@ -20,8 +22,11 @@ class Source:
 
     @classmethod
     def many(cls, fs: FileSystem, paths: list[str]) -> list["Source"]:
-        allowance = min(fs.max_open_files() // 4, _MAX_HELD_FILES)
-        return [cls(fs, path, hold=i < allowance) for i, path in enumerate(paths)]
+        """Holds as many as leave half of the process's descriptors to others."""
+        allowance = max(fs.max_open_files() // 2 - len(_holding), _ALWAYS_HELD_FILES)
+        sources = [cls(fs, path, hold=i < allowance) for i, path in enumerate(paths)]
+        _holding.update(source._held for source in sources if source._held)
+        return sources
 
     @property
     def exists(self) -> bool:

@@ -27,25 +27,29 @@ class _Lock:
     def __init__(self, fs: FileSystem, path: str) -> None:
         self._fs, self._path = fs, path
         self._file: File | None = None
+        self._is_wanted = self._is_held = False
 
     def acquire(self, wait: bool = True) -> bool:
-        while True:
+        self._is_wanted = True
+        while not self._is_held:
             self._file = self._fs.open_lock(self._path)
             if not self._file.lock(wait):
-                self._file = None
+                self._file, self._is_wanted = None, False
                 return False
-            if self._is_in_place(self._file):  # else its last holder removed it while we waited
-                return True
+            self._is_held = self._is_in_place(self._file)  # or its last holder removed it meanwhile
+        return True
 
     def release(self) -> None:
-        """Also clears up after an `acquire` that was interrupted."""
-        file, self._file = self._file, None
-        if file:
-            with contextlib.suppress(OSError):
-                if file.lock(wait=False) is not False and self._is_in_place(file):
-                    self._fs.remove(self._path)
-            file.unlock()
-            file.close()
+        """Also clears up after an `acquire`, or a `release`, that was interrupted."""
+        with contextlib.suppress(OSError):
+            if self._is_wanted and not self._file:
+                self._file = self._fs.open(self._path)
+            file = self._file
+            if file and (self._is_held or file.lock(wait=False)) and self._is_in_place(file):
+                self._fs.remove(self._path)
+        if self._file:
+            self._file.unlock()
+        self._file, self._is_wanted, self._is_held = None, False, False
 
     def _is_in_place(self, file: File) -> bool:
         return self._fs.stamp(self._path) == file.stamp()
@@ -61,6 +65,7 @@ class Staging:
         self._durable = durable
         self._stem = os.path.join(folder, f".tsckpt-{os.urandom(8).hex()}")
         self._alive = _Lock(fs, f"{self._stem}.lock")
+        self._turn = _Lock(fs, os.path.join(folder, ".tsckpt.lock"))
         self._process = os.getpid()
         self._paths: list[str] = []
         self._outputs: list[Output] = []
@@ -71,6 +76,11 @@ class Staging:
         output = Output(self.fs.create(path), path, durable, self.threads, self.meter)
         self._outputs.append(output)
         return output
+
+    def create_empty(self) -> str:
+        output = self.create(durable=False)  # it has no data to sync
+        output.finish()
+        return output.path
 
     def duplicate(self, original: str) -> str:
         """A staged hard link to a file, or where there can be none, a copy."""
@@ -102,10 +112,9 @@ class Staging:
     @contextlib.contextmanager
     def transaction(self) -> Iterator["Transaction"]:
         """Excludes the folder's other writers, and undoes every step if one fails."""
-        lock = _Lock(self.fs, os.path.join(self.folder, ".tsckpt.lock"))
         transaction = Transaction(self)
         try:
-            lock.acquire()
+            self._turn.acquire()
             yield transaction
             self._made_folders.clear()
         except BaseException:
@@ -113,12 +122,20 @@ class Staging:
                 transaction.undo()
             raise
         finally:
-            lock.release()
+            self._turn.release()
 
     def discard(self) -> None:
         """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
         if os.getpid() != self._process:  # a forked child must leave its parent's files alone
             return
+        try:
+            self._remove_own_files()
+        except KeyboardInterrupt:
+            self.discard()
+            raise
+
+    def _remove_own_files(self) -> None:
+        self._turn.release()
         for output in self._outputs:
             with contextlib.suppress(OSError):
                 output.abandon()

@@ -1,4 +1,5 @@
 import collections
+import copy
 import itertools
 import pickle
 import tracemalloc
@@ -9,9 +10,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tsckpt
+from tests.forge import field
 from tests.support import assert_same, flip_byte
 from tsckpt import Variant, errors
 from tsckpt.data import TensorSliceDataset
+from tsckpt.tensor_util import create_tensor_proto
 
 PLAIN = (
     np.int64([1, 2]),
@@ -100,7 +103,9 @@ def build(dataset, pipeline):
     try:
         for method, *arguments in pipeline:
             dataset = getattr(dataset, method)(*arguments)
-    except errors.InvalidArgumentError:
+    except errors.InvalidArgumentError as error:
+        is_endless_shuffle = method == "shuffle" and dataset.cardinality() == -1
+        assert is_endless_shuffle or (method == "batch" and "different sizes" in str(error))
         assume(False)
     return dataset
 
@@ -191,6 +196,7 @@ def test_unsound_state_is_refused(change):
         (lambda: TensorSliceDataset({"x": [1, 2], "y": [1]}), "'y' has 1 rows, but component 'x'"),
         (lambda: TensorSliceDataset(([1], {"a": 5})), "'1/a' is a scalar"),
         (lambda: TensorSliceDataset({"x": None}), "'x': a value of type NoneType"),
+        (lambda: TensorSliceDataset([np.ones(2), np.ones(3)]), "use a tuple"),
         (lambda: TensorSliceDataset({}), "at least one"),
         (lambda: numbers(3).batch(0), "size must be"),
         (lambda: numbers(3).shard(2, 2), "no shard 2"),
@@ -230,3 +236,36 @@ def test_failed_read_skips_no_element(path):
         seen.extend(iterator)
     flip_byte(f"{path}.data-00000-of-00001", 700_000)
     assert seen + list(iterator) == list(range(100_000))
+
+
+def test_list_of_arrays_is_one_tensor():
+    assert listed(TensorSliceDataset([np.arange(3), np.arange(3) + 10])) == [
+        [0, 1, 2],
+        [10, 11, 12],
+    ]
+
+
+def test_copied_iterator_goes_its_own_way():
+    next(iterator := iter(numbers(4)))
+    assert listed(copy.copy(iterator)) == listed(pickle.loads(pickle.dumps(iterator))) == [1, 2, 3]
+    assert next(iterator) == 1
+
+
+def test_state_of_long_strings_takes_little_memory():
+    iterator = iter(TensorSliceDataset(np.array([bytes(100_000)] * 1000, object)))
+    tracemalloc.start()
+    try:
+        iterator.state_dict()
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_state_does_not_depend_on_how_a_variant_is_encoded():
+    in_a_field = field(1, b"tensorflow::Tensor") + field(
+        3, create_tensor_proto([1]).SerializeToString()
+    )
+    one, other = (
+        iter(TensorSliceDataset([v])) for v in (Variant.from_bytes(in_a_field), Variant([1]))
+    )
+    assert_same(one.state_dict(), other.state_dict())

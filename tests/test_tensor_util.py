@@ -191,6 +191,9 @@ def test_limit_on_filling_can_be_changed():
     assert make_ndarray(proto, max_bytes=4000).sum() == 1000
     with pytest.raises(errors.InvalidArgumentError, match="limit of 3999"):
         make_ndarray(proto, max_bytes=3999)
+    holder = proto_of(21, [], variant_val=[{"type_name": "tensorflow::Tensor", "tensors": [proto]}])
+    with pytest.raises(errors.InvalidArgumentError, match="limit of 3999"):
+        _ = make_ndarray(holder, max_bytes=3999)[()].tensor
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "bool", "float16", "complex64"])

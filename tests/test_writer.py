@@ -35,7 +35,7 @@ class OnlyDLPack:
         (0.5, np.float64(0.5)),
         (True, np.True_),
         (1j, np.complex128(1j)),
-        (2**63, np.uint64(2**63)),
+        ([2**63, 0], np.uint64([2**63, 0])),
         (ml_dtypes.bfloat16(1), np.array(1, ml_dtypes.bfloat16)),
         ([[1, 2], [3, 4]], np.int64([[1, 2], [3, 4]])),
         ("é\0", np.array("é\0".encode(), object)),

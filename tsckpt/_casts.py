@@ -1,4 +1,4 @@
-"""Changes of dtype that the user asked for. Floats may be rounded, but nothing else may be lost."""
+"""Changes of dtype that the user asked for. Only a float type may round a value."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         return array
     if not array.size:
         return np.empty(array.shape, target.numpy)
-    if "O" in (source.kind, target.kind) or source.kind == "c" != target.kind:
+    if "O" in (source.kind, target.kind) or (source.kind == "c" and target.kind != "c"):
         raise InvalidArgumentError(f"{source.name} cannot become {target.name}")
     array = _computable(array, source)
     with np.errstate(all="ignore"):
@@ -24,7 +24,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         result = array.astype(plain)
         after = _computable(result, target)
         if is_inexact(target):
-            lost = (np.isfinite(array) != np.isfinite(after)) | (np.isnan(array) != np.isnan(after))
+            lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
             lost |= _saturated(array, target)
         else:
             lost = (after != array) | (after.astype(array.dtype) != array)
@@ -40,6 +40,13 @@ def _computable(array: Array, dtype: DType) -> Array:
     if dtype.is_from_ml_dtypes:
         return array.astype(np.float32 if is_inexact(dtype) else np.int8)
     return array
+
+
+def _left_the_range(before: Array, after: Array) -> Array:
+    lost: Array = (np.isfinite(before) != np.isfinite(after)) | (
+        np.isnan(before) != np.isnan(after)
+    )
+    return lost
 
 
 def _saturated(array: Array, target: DType) -> Array | bool:

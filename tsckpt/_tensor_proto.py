@@ -87,7 +87,7 @@ def decode_tensor(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
         else:
             flat = _filled(decode_field(proto, dtype)[:count], dtype, count, max_bytes)
         if dtype is VARIANT:
-            np.frompyfunc(Variant.from_bytes, 1, 1)(flat, out=flat)
+            np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes), 1, 1)(flat, out=flat)
         return flat.reshape(shape)
     except ValueError as error:
         kind = type(error) if isinstance(error, CheckpointError) else InvalidArgumentError
@@ -102,9 +102,11 @@ def decode_field(proto: Any, dtype: DType) -> Array:
         return np.array([variant.SerializeToString() for variant in proto.variant_val], object)
     if not len(field_of(proto, dtype)):
         return np.empty(0, dtype.numpy)
-    packed = _wire.decode_fields(proto.SerializeToString())[dtype.field]
-    if not isinstance(packed, bytes):
-        raise ValueError("it has a stray field of the same number as its values")
+    plain = type(proto)()
+    plain.CopyFrom(proto)
+    plain.DiscardUnknownFields()
+    packed = _wire.decode_fields(plain.SerializeToString())[dtype.field]
+    assert isinstance(packed, bytes)
     if dtype.is_float or dtype.field == _FLOAT8_FIELD:
         return np.frombuffer(packed, dtype.numpy, len(packed) // dtype.itemsize)
     is_sub_byte = dtype.name in _SUB_BYTE_INTEGERS

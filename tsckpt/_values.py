@@ -84,8 +84,7 @@ def _convert(value: Any) -> Array:
             "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
         )
     if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
-        hint = "; leave it out, or save such settings as a JSON string" if value is None else ""
-        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor{hint}")
+        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor")
     try:
         return _from_framework(value)
     except CheckpointError:
@@ -155,6 +154,8 @@ def _from_python(value: Any) -> Array:
     integer_kinds = tuple(kind for kind in kinds if issubclass(kind, int | np.integer))
     if integer_kinds and not has_objects and array.dtype.kind not in "biu":
         if len(integer_kinds) == len(kinds):
+            if all(0 <= item < 2**64 for item in items):
+                return np.array(value, np.uint64)
             raise InvalidArgumentError("no 64-bit integer type can hold it")
         for item, stored in zip(items, array.ravel().tolist(), strict=True):
             if isinstance(item, integer_kinds) and int(item) != stored:

@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 
 from tsckpt import _messages
-from tsckpt._limits import MAX_VARIANT_NESTING
+from tsckpt._limits import MAX_PROTO_BYTES, MAX_VARIANT_NESTING
 from tsckpt._typing import Array
 from tsckpt._wire import delimited
 from tsckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 
-_TENSOR_TYPE = "tensorflow::Tensor"
+TENSOR_TYPE = "tensorflow::Tensor"
 
 
 class Variant:
     """Holds a tensor, without copying it, or an opaque value of TensorFlow's, untouched."""
 
-    __slots__ = ("_content",)
+    __slots__ = ("_content", "_max_bytes")
     _content: tuple[Array, Any] | bytes  # a tensor and its DType, or what a file held
 
     def __init__(self, tensor: Any) -> None:
         from tsckpt._values import to_array
 
-        self._content = to_array(tensor)
+        self._content, self._max_bytes = to_array(tensor), MAX_PROTO_BYTES
 
     @classmethod
-    def from_bytes(cls, encoded: bytes) -> "Variant":
-        """Wraps a serialised VariantTensorDataProto."""
+    def from_bytes(cls, encoded: bytes, max_bytes: int = MAX_PROTO_BYTES) -> "Variant":
+        """Wraps a serialised VariantTensorDataProto. `max_bytes` is as for `make_ndarray`."""
         variant = cls.__new__(cls)
-        variant._content = bytes(encoded)
+        variant._content, variant._max_bytes = bytes(memoryview(encoded)), max_bytes
         return variant
 
     def to_bytes(self) -> bytes:
@@ -43,7 +43,7 @@ class Variant:
         """The name of the C++ type that TensorFlow decodes this into."""
         if isinstance(self._content, bytes):
             return str(_parse(self._content).type_name)
-        return _TENSOR_TYPE
+        return TENSOR_TYPE
 
     @property
     def tensor(self) -> Array:
@@ -52,11 +52,12 @@ class Variant:
 
         if isinstance(self._content, bytes):
             message = _parse(self._content)
-            if message.type_name != _TENSOR_TYPE or len(message.tensors) != 1:
+            if message.type_name != TENSOR_TYPE or len(message.tensors) != 1:
                 raise UnimplementedError(
                     f"this variant holds a {message.type_name!r}, not a tensor"
                 )
-            self._content = decode_tensor(message.tensors[0]), dtype_of(message.tensors[0])
+            (proto,) = message.tensors
+            self._content = decode_tensor(proto, self._max_bytes), dtype_of(proto)
         return self._content[0]
 
     def __eq__(self, other: object) -> bool:
@@ -65,7 +66,7 @@ class Variant:
             return NotImplemented
         if self.to_bytes() == other.to_bytes():
             return True
-        if not self.type_name == other.type_name == _TENSOR_TYPE:
+        if not self.type_name == other.type_name == TENSOR_TYPE:
             return False
         # The same tensor has several encodings, so both are decoded and encoded our way.
         mine, theirs = self.tensor, other.tensor
@@ -87,7 +88,7 @@ def encode_variant(variant: Variant, depth: int) -> bytes:
     _check_depth(depth)
     array, dtype = variant._content
     tensor = encode_tensor(array, dtype, as_content=dtype.kind != "O", depth=depth + 1)
-    return delimited(1, _TENSOR_TYPE.encode()) + delimited(3, tensor)
+    return delimited(1, TENSOR_TYPE.encode()) + delimited(3, tensor)
 
 
 def unshare(array: Array, depth: int = 0) -> Array:
@@ -96,7 +97,7 @@ def unshare(array: Array, depth: int = 0) -> Array:
     def copy(item: Any) -> Any:
         if not isinstance(item, Variant):
             return item.copy() if isinstance(item, bytearray) else item
-        twin = Variant.from_bytes(b"")
+        twin = Variant.from_bytes(b"", item._max_bytes)
         twin._content = content = item._content
         if not isinstance(content, bytes):
             _check_depth(depth)

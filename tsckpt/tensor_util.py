@@ -44,7 +44,12 @@ def deep_copy(t: Any) -> Array:
 
 def concat(tensors: Iterable[Any]) -> Array:
     """Joins tensors of one dtype along their first axis, into a deep copy."""
-    parts = [_as_given(tensor) for tensor in tensors]
+    parts = []
+    for i, tensor in enumerate(tensors):
+        try:
+            parts.append(_as_given(tensor))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"tensor {i}: {error}") from error.__cause__
     if not parts:
         raise InvalidArgumentError("concat needs at least one tensor")
     # An empty array of objects passes for both strings and variants.
@@ -83,15 +88,18 @@ def create_tensor_proto(
 ) -> Any:
     """A TensorProto with the values in their dtype's field, or else in `tensor_content`.
 
-    `shape` must have just as many elements. `dtype` may round floats, but a value that it cannot
-    hold is refused.
+    `shape` must have just as many elements. A float `dtype` rounds, but otherwise a value that
+    it cannot hold is refused.
     """
     array, actual = to_array(values)
     wanted = actual if dtype is None else _dtypes.resolve(dtype)
     if shape is not None:
         if math.prod(shape := checked_shape(shape)) != array.size:
             raise InvalidArgumentError(f"{array.size} values do not fit the shape {shape}")
-        array = array.reshape(shape)
+        try:
+            array = array.reshape(shape)
+        except ValueError as error:
+            raise InvalidArgumentError(f"NumPy cannot hold the shape {shape}: {error}") from None
     encoded = _tensor_proto.encode_tensor(cast(array, actual, wanted), wanted, as_content)
     try:
         return _messages.parse("TensorProto", encoded)
@@ -136,6 +144,8 @@ def compress_tensor_proto(
         values, size = _tensor_proto.decode_field(proto, dtype), count * _field_bytes(dtype)
     else:
         return False
+    if dtype.kind == "b" and values.view(np.uint8).max() > 1:
+        return False  # malformed, like content of the wrong size
 
     kept = _length_without_final_run(values)
     as_field = kept * _field_bytes(dtype)

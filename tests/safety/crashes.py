@@ -1,4 +1,4 @@
-"""Watches every call of the storage interface, to inject faults and list what a crash could leave."""
+"""Watches the storage interface, to inject faults and to list what a crash could leave."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ def write_state(folder, state):
 class Watcher:
     """A state is a frozenset of (name, content).
 
-    After a power loss, each name may have any file that it has had since the folder was last synced,
+    After a power loss, each name may have any file that it has had since the last folder sync,
     whatever the other names have. A file has its content as of its last sync, or none.
     """
 

@@ -1,4 +1,4 @@
-"""Files with right checksums that lie. As a script, it tries each under limits on memory and CPU."""
+"""Files with right checksums that lie. As a script, it tries each with memory and CPU capped."""
 
 import resource
 import signal

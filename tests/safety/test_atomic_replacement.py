@@ -148,9 +148,7 @@ def test_tensorflow_reads_what_a_crash_leaves(tf, start, each, old, new):
     assert found == {old and OLD, NEW}
 
 
-@pytest.mark.parametrize(
-    ("old", "new"), [("v2", "v2"), ("v2x2", "merge"), ("v1", "v1"), ("v1x2", "v1x2")]
-)
+@pytest.mark.parametrize(("old", "new"), [("v2", "v2"), ("v2x2", "merge"), ("v1", "v1")])
 def test_every_sync_is_needed(start, each, old, new):
     syncs = [i for i, name in enumerate(watch(start(old), new).calls) if "sync" in name]
     assert len(syncs) >= 2

@@ -144,7 +144,8 @@ def test_2000_shards_with_256_descriptors(path, format):
     script = """
 import resource, sys, numpy as np, tsckpt
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-tsckpt.save(sys.argv[1], {"w": np.arange(2000.0)}, format=sys.argv[2], max_shard_bytes=8, durable=False)
+tensors = {"w": np.arange(2000.0)}
+tsckpt.save(sys.argv[1], tensors, format=sys.argv[2], max_shard_bytes=8, durable=False)
 opened = [tsckpt.open(sys.argv[1]) for _ in range(4)]
 print(len(opened[0].files) >= 2000, opened[-1]["w"][...].sum())
 """

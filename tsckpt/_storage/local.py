@@ -82,7 +82,7 @@ class File:
             _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
 
     def await_writeback(self, offset: int, size: int) -> None:
-        """Waits for what `start_writeback` began. A failure shows only here, not again in `sync`."""
+        """Waits for what `start_writeback` began. A failure shows here, and not in `sync`."""
         if sys.platform == "linux":
             failed = _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WAIT)
             if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _dtypes, _tensor_proto, _tree
+from tsckpt import _dtypes, _tree
 from tsckpt._dtypes import VARIANT
 from tsckpt._limits import MAX_NESTING
 from tsckpt._stored import StoredTensor
 from tsckpt._typing import Array
 from tsckpt._values import to_array
-from tsckpt._variant import unshare
+from tsckpt._variant import TENSOR_TYPE, Variant, unshare
 from tsckpt.errors import InvalidArgumentError
 
 _GAP_WORTH_READING_BYTES = 64 << 10
 _MAX_READ_BYTES = 8 << 20
 _HASHED_BYTES = 16 << 20
-_TYPICAL_OBJECT_BYTES = 1024
+_TYPICAL_OBJECT_BYTES = 4096
 _ROWS_SAMPLED = 64
 
 
@@ -33,7 +33,9 @@ class Component:
             if isinstance(value, StoredTensor):
                 self._tensor, self.dtype = value, _dtypes.resolve(value.dtype_name)
             else:
-                self._tensor, self.dtype = to_array(value)
+                self._tensor, self.dtype = to_array(
+                    _stacked(value) if isinstance(value, list) else value
+                )
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.label}: {error}") from error.__cause__
         if not self._tensor.shape:
@@ -70,10 +72,9 @@ class Component:
         item_bytes = _TYPICAL_OBJECT_BYTES if self.dtype.kind == "O" else self.dtype.itemsize
         affordable = _HASHED_BYTES // max(math.prod(self.row_shape) * item_bytes, 1)
         count = self.length if self.length <= affordable else min(max(affordable, 1), _ROWS_SAMPLED)
-        digest = hashlib.sha256()
-        if count:
-            sample = self.take(np.arange(count) * (self.length - 1) // max(count - 1, 1))
-            digest.update(_tensor_proto.encode_tensor(sample, self.dtype, as_content=True))
+        rows, digest = np.arange(count) * (self.length - 1) // max(count - 1, 1), hashlib.sha256()
+        for start in range(0, count, step := max(_MAX_READ_BYTES // self.row_bytes, 1)):
+            _hash(digest, self.take(rows[start : start + step]))
         shape = (self.length, *self.row_shape)
         return f"{self.name!a}: {self.dtype.name} {shape} {digest.hexdigest()[:16]}".encode()
 
@@ -105,7 +106,7 @@ class Components:
         if isinstance(node, Mapping):
             return {key: child(key, value) for key, value in node.items()}
         # Unlike in `save`, and as in tf.data, a tuple of plain lists is not one tensor.
-        if isinstance(node, tuple) or (isinstance(node, list) and not _tree.is_one_tensor(node)):
+        if isinstance(node, tuple):
             items = itertools.starmap(child, enumerate(node))
             return type(node)(*items) if hasattr(node, "_fields") else tuple(items)
         self.all.append(Component(name, node))
@@ -120,7 +121,34 @@ class Components:
 
     @functools.cached_property
     def description(self) -> bytes:
-        return b", ".join(sorted(component.describe() for component in self.all))
+        return b"\n".join(sorted(component.describe() for component in self.all))
+
+
+def _hash(digest: Any, array: Array) -> None:
+    """By values, since one variant has several encodings."""
+    if not array.dtype.hasobject:
+        digest.update(array.astype(to_array(array)[1].numpy, copy=False).tobytes())
+        return
+    for item in array.reshape(-1):
+        if isinstance(item, Variant) and item.type_name == TENSOR_TYPE:
+            _hash(digest, item.tensor)
+        else:
+            encoded = item if isinstance(item, bytes) else item.to_bytes()
+            digest.update(len(encoded).to_bytes(8, "little"))
+            digest.update(encoded)
+
+
+def _stacked(items: list[Any]) -> Array:
+    """As in tf.data, a list is one tensor even if it holds arrays."""
+    if _tree.is_one_tensor(items):
+        return to_array(items)[0]
+    rows = [to_array(item) for item in items]
+    if len({(array.shape, dtype) for array, dtype in rows}) > 1:
+        raise InvalidArgumentError(
+            "a list is one tensor, but its items differ in shape or dtype; "
+            "for several components, use a tuple"
+        )
+    return np.stack([array for array, _ in rows])
 
 
 def _zip(node: Any, column: Callable[[Component], Iterable[Any]]) -> Iterator[Any]:

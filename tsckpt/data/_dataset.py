@@ -1,5 +1,6 @@
 """Datasets and their iterator."""
 
+import contextlib
 import itertools
 import math
 import operator
@@ -27,7 +28,7 @@ class _Step(NamedTuple):
 
 
 class Dataset:
-    """A fixed sequence of elements. Its methods give new datasets, and compose in any order."""
+    """A fixed sequence of elements. Its methods give new datasets."""
 
     def __init__(self, components: Components, name: str, steps: tuple[_Step, ...] = ()) -> None:
         self._components, self._name, self._steps = components, name, steps
@@ -172,11 +173,13 @@ class DatasetIterator:
             )
         given = {key: to_array(state[key])[0].tolist() for key in own}
         for key in "pipeline", "components":
-            if given[key] != own[key].item():
-                raise InvalidArgumentError(
-                    f"this state is from a different dataset: its {key}, {given[key]!r:.500}, "
-                    f"should be {own[key].item()!r:.500}"
-                )
+            stated = given[key].splitlines() if isinstance(given[key], bytes) else []
+            for theirs, ours in itertools.zip_longest(stated, own[key].item().splitlines()):
+                if theirs != ours:
+                    raise InvalidArgumentError(
+                        f"this state is from a different dataset: in its {key} it has "
+                        f"{theirs!r:.500} where this one has {ours!r:.500}"
+                    )
         if (
             type(given["position"]) is not int
             or not 0 <= given["position"] <= self._dataset._order.length
@@ -196,6 +199,12 @@ class DatasetIterator:
         self._position += 1
         return element
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetIterator, (self._dataset,), (self._position,)
+
+    def __setstate__(self, state: tuple[int]) -> None:
+        self._seek(*state)
+
     def _seek(self, position: int) -> None:
         self._position = position
         self._elements = itertools.chain.from_iterable(self._dataset._blocks(position))
@@ -208,7 +217,9 @@ def _rebuild(kind: type[Dataset], *arguments: Any) -> Dataset:
 
 
 def _whole(name: str, value: Any, lowest: int | None) -> int:
-    if not hasattr(value, "__index__") or (lowest is not None and value < lowest):
-        bound = "" if lowest is None else f" from {lowest} up"
-        raise InvalidArgumentError(f"{name} must be a whole number{bound}, not {value!r}")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        number = operator.index(value)
+        if lowest is None or number >= lowest:
+            return number
+    bound = "" if lowest is None else f" from {lowest} up"
+    raise InvalidArgumentError(f"{name} must be a whole number{bound}, not {value!r}")

@@ -56,14 +56,15 @@ def race(benchmark):
                 times[peer.name].append(time.perf_counter() - start)
             get_ready()
 
+        os.sync()  # or the set-up's writes would compete
         for run in ours, *(peer.run for peer in peers):
             get_ready()
             check(run())
         benchmark.pedantic(lambda: kept.append(ours()), setup=run_peers, rounds=rounds)
         get_ready()
+        growth = _growth_of(ours) if memory else None
         medians = [(p.name, statistics.median(times[p.name]), p.target) for p in peers]
         benchmark.extra_info["peers"] = medians
-        growth = _growth_of(ours) if memory else None
         RESULTS.append(Result(work, benchmark.stats["median"], medians, growth))
 
     return race
@@ -74,6 +75,11 @@ def folder(tmp_path):
     """Removed at once, since pytest would keep gigabytes from the last three runs."""
     yield tmp_path
     shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def path(folder):
+    return str(folder / "model")
 
 
 @pytest.fixture

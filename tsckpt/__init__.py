@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tsckpt import errors, ops
+from tsckpt._copy_slice import copy_slice
 from tsckpt._dtypes import qint8, qint16, qint32, quint8, quint16
 from tsckpt._reader import Checkpoint, load, open
-from tsckpt._slices import TensorSlice, copy_slice
+from tsckpt._slices import TensorSlice
 from tsckpt._stored import StoredTensor
 from tsckpt._values import Piece
 from tsckpt._variant import Variant

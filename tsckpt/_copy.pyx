@@ -154,8 +154,8 @@ cdef void copy_range(
         start += size
 
 
-def copy(dst, src):
-    """`dst[...] = src` for two arrays of one shape and item size that share no memory."""
+def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
+    """Copies the bytes start:stop, in C order, between two arrays of one shape and item size."""
     cdef View target = strided(dst, True), source = strided(src, False)
     cdef Plan plan
     cdef int i
@@ -166,9 +166,10 @@ def copy(dst, src):
         if target.buffer.shape[i] != source.buffer.shape[i]:
             raise ValueError("the arrays differ in shape")
         add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
-    if plan.size:
-        with nogil:
-            copy_range(target.data, source.data, &plan, plan.rank, 0, plan.size)
+    if not 0 <= start <= stop <= plan.size:
+        raise ValueError("the range lies outside the arrays")
+    with nogil:
+        copy_range(target.data, source.data, &plan, plan.rank, start, stop)
 
 
 def gather(src, Py_ssize_t start, out):

@@ -28,7 +28,7 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _numpy_dtype(self.code)
+        return numpy_dtype(self.code)
 
     @property
     def is_from_ml_dtypes(self) -> bool:
@@ -99,7 +99,7 @@ def name_of(code: int) -> str:
 
 
 @functools.cache
-def _numpy_dtype(code: int) -> np.dtype[Any]:
+def numpy_dtype(code: int) -> np.dtype[Any]:
     dtype = BY_CODE[code]
     if dtype.kind == "O":
         return np.dtype(object)

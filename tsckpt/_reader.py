@@ -3,7 +3,7 @@
 import contextlib
 import html
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt import _dtypes, _tree
@@ -14,7 +14,7 @@ from tsckpt._slices import shape_of
 from tsckpt._storage import workers
 from tsckpt._storage.local import connect
 from tsckpt._storage.workers import Meter, Progress
-from tsckpt._stored import StoredTensor
+from tsckpt._stored import StoredTensor, stored_tensor
 from tsckpt._typing import Array, Path
 from tsckpt._values import Piece, box_of_piece, describe
 from tsckpt.errors import CheckpointError, InvalidArgumentError
@@ -56,7 +56,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self._handle.close()
 
     def __getitem__(self, name: str) -> StoredTensor:
-        return StoredTensor(self._handle, name)
+        return stored_tensor(self._handle, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -68,6 +68,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def get(self, name: str, /, default: Any = None) -> Any:
         """The tensor of that name, or else the default."""
         return self[name] if name in self._entries else default  # skips looking for near names
+
+    def items(self) -> ItemsView[str, StoredTensor]:
+        """Each name with its tensor."""
+        return _Items(self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -102,6 +106,16 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+class _Items(ItemsView[str, StoredTensor]):
+    """Lists without looking each name up again."""
+
+    _mapping: Checkpoint
+
+    def __iter__(self) -> Iterator[tuple[str, StoredTensor]]:
+        handles, entries = itertools.repeat(self._mapping._handle), self._mapping._entries
+        return zip(entries, map(StoredTensor, handles, entries, entries.values()), strict=True)
 
 
 def open(
@@ -162,7 +176,7 @@ def _read(
     handle: Handle, parts: dict[str, Selection | None], progress: Progress | None
 ) -> dict[str, Array]:
     meter = Meter(progress, handle.catalog.weight(parts) if progress else None)
-    arrays: dict[str, Any] = dict.fromkeys(parts)
+    arrays: dict[str, Any] = parts.copy()  # in the order asked for
     workers.run(handle.catalog.read_many(parts, arrays), handle.threads, meter)
     meter.finish()
     return arrays

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tsckpt import _dtypes
+from tsckpt._entry import Entry
 from tsckpt._formats.raw import RawPayload
 from tsckpt._handle import Handle
 from tsckpt._selection import Selection, select
@@ -21,8 +22,8 @@ class StoredTensor:
 
     __slots__ = ("_entry", "_handle", "_name")
 
-    def __init__(self, handle: Handle, name: str) -> None:
-        self._handle, self._name, self._entry = handle, name, handle.catalog.entry(name)
+    def __init__(self, handle: Handle, name: str, entry: Entry) -> None:
+        self._handle, self._name, self._entry = handle, name, entry
 
     @property
     def name(self) -> str:
@@ -132,7 +133,7 @@ class StoredTensor:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredTensor, (self._handle, self._name)
+        return stored_tensor, (self._handle, self._name)
 
     def __repr__(self) -> str:
         return f"<StoredTensor {self._name!r}: {self.dtype_name} {self.shape}>"
@@ -155,3 +156,7 @@ class StoredTensor:
                 f"{self._subject}: out is {out.dtype} {out.shape}, but this read gives "
                 f"{self.dtype} {shape}; nothing is cast"
             )
+
+
+def stored_tensor(handle: Handle, name: str) -> StoredTensor:
+    return StoredTensor(handle, name, handle.catalog.entry(name))

@@ -10,6 +10,8 @@ from tsckpt._limits import MAX_NESTING
 from tsckpt._values import SCALAR_TYPES, Piece
 from tsckpt.errors import InvalidArgumentError
 
+_SEQUENCES = (tuple, list)
+
 
 def key_to_name(key: Any, parent: str = "") -> str:
     if isinstance(key, str):
@@ -30,9 +32,12 @@ def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
             f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
         )
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
             raise InvalidArgumentError(f"expected a (name, value) pair, got {type(pair).__name__}")
-        yield from leaves(key_to_name(pair[0]), pair[1])
+        if type(pair[1]) is np.ndarray and type(pair[0]) is str:  # the usual case, kept quick
+            yield pair[0], pair[1]
+        else:
+            yield from leaves(key_to_name(pair[0]), pair[1])
         del pair
 
 

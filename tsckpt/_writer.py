@@ -66,8 +66,17 @@ class Draft:
         self._sink: Sink = V1Sink(*options, borrow) if format == "v1" else V2Sink(*options)
         self.discard = weakref.finalize(self, self._staging.discard)
 
-    def add(self, name: str, value: Any) -> None:
-        self.write(name, self.accept(name, value))
+    def add_all(self, tensors: Iterator[tuple[str, Any]]) -> None:
+        while pair := self._next_for_the_long_way(tensors):
+            self.write(pair[0], self.accept(*pair))
+            del pair  # so that a generator's next tensor need not fit beside this one
+
+    def _next_for_the_long_way(self, tensors: Iterator[tuple[str, Any]]) -> tuple[str, Any] | None:
+        try:
+            return self._sink.write_small(tensors, self._ledger.names)
+        except OSError as error:
+            self._name_the_checkpoint(error)
+            raise
 
     def accept(
         self, name: str, value: Any, spec: tuple[Shape, Extents] | None = None
@@ -105,7 +114,7 @@ class Draft:
             if 0 in shape:  # its first piece says all that there is to say
                 item = Item(key, dtype, shape, None, np.empty(shape, dtype.numpy))
             items = self._sink.prepare(item)
-            if not array.size and (0 not in shape or key in self._ledger):
+            if not array.size and (0 not in shape or key in self._ledger.names):
                 items = []
         elif spec:
             shape, box = spec[0], box_of(spec[1], spec[0])
@@ -251,9 +260,7 @@ def save(
         borrow=in_memory,
     )
     try:
-        for name, value in _tree.flatten(tensors):
-            draft.add(name, value)
-            del value  # so that a generator's next tensor need not fit beside this one
+        draft.add_all(_tree.flatten(tensors))
         draft.commit()
     finally:
         draft.discard()

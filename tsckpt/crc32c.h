@@ -137,6 +137,47 @@ CRC_TARGET static uint32_t crc_instruction(uint32_t state, const uint8_t *data, 
 }
 #endif
 
+/* ---- x86-64 processors with carry-less multiplication of vectors ---- */
+
+#if defined(__x86_64__)
+/* A 128-bit lane is "folded" forward by n bytes by multiplying its halves by two powers of x: the
+ * sum has the same effect on the CRC there as the lane had here. These are the pairs for 32 << i. */
+static uint64_t crc_fold_factors[4][2];
+
+#define CRC_FOLDING_ROUTINE(name, features, bits, factors_index, broadcast)                        \
+    __attribute__((target(features))) static inline __m##bits##i name##_fold(                      \
+        __m##bits##i lanes, __m##bits##i factors, __m##bits##i next) {                             \
+        return _mm##bits##_clmulepi64_epi128(lanes, factors, 0x00) ^                               \
+               _mm##bits##_clmulepi64_epi128(lanes, factors, 0x11) ^ next;                         \
+    }                                                                                              \
+                                                                                                   \
+    __attribute__((target(features))) static uint32_t name(uint32_t state, const uint8_t *data,    \
+                                                           size_t size) {                          \
+        typedef __m##bits##i vector;                                                               \
+        const size_t width = sizeof(vector), head = -(uintptr_t)data % width;                      \
+        if (size < head + 4 * width) return crc_instruction(state, data, size);                    \
+        const __m128i *pairs = (const __m128i *)crc_fold_factors + factors_index;                  \
+        const vector by_one = broadcast(_mm_loadu_si128(pairs));                                   \
+        const vector by_four = broadcast(_mm_loadu_si128(pairs + 2));                              \
+        const vector *in = (const vector *)(data + head), *end = in + (size - head) / width;       \
+        vector a = in[0] ^ (vector){crc_instruction(state, data, head)};                           \
+        vector b = in[1], c = in[2], d = in[3];                                                    \
+        for (in += 4; end - in >= 4; in += 4) {                                                    \
+            a = name##_fold(a, by_four, in[0]);                                                    \
+            b = name##_fold(b, by_four, in[1]);                                                    \
+            c = name##_fold(c, by_four, in[2]);                                                    \
+            d = name##_fold(d, by_four, in[3]);                                                    \
+        }                                                                                          \
+        a = name##_fold(name##_fold(name##_fold(a, by_one, b), by_one, c), by_one, d);             \
+        for (; in < end; in++) a = name##_fold(a, by_one, *in);                                    \
+        state = crc_instruction(0, (const uint8_t *)&a, width);                                    \
+        return crc_instruction(state, (const uint8_t *)end, (size - head) % width);                \
+    }
+
+CRC_FOLDING_ROUTINE(crc_avx2, "sse4.2,avx2,vpclmulqdq", 256, 0, _mm256_broadcastsi128_si256)
+CRC_FOLDING_ROUTINE(crc_avx512, "sse4.2,avx512f,vpclmulqdq", 512, 1, _mm512_broadcast_i32x4)
+#endif
+
 /* ---- The choice ---- */
 
 typedef struct {
@@ -144,7 +185,7 @@ typedef struct {
     crc_routine routine;
 } crc_choice;
 
-#define CRC_MAX_CHOICES 2
+#define CRC_MAX_CHOICES 4
 
 /* Fills the tables, lists the routines that this processor can run, fastest last, and counts them. */
 static int crc_init(crc_choice *choices) {
@@ -159,6 +200,16 @@ static int crc_init(crc_choice *choices) {
     choices[count++] = (crc_choice){"portable", crc_portable};
 #ifdef CRC_TARGET
     if (crc_has_instruction()) choices[count++] = (crc_choice){"instruction", crc_instruction};
+#endif
+#if defined(__x86_64__)
+    for (int i = 0; i < 4; i++) {
+        crc_fold_factors[i][0] = crc_x_to_the((256 << i) + 31);
+        crc_fold_factors[i][1] = crc_x_to_the((256 << i) - 33);
+    }
+    if (__builtin_cpu_supports("vpclmulqdq")) {
+        if (__builtin_cpu_supports("avx2")) choices[count++] = (crc_choice){"avx2", crc_avx2};
+        if (__builtin_cpu_supports("avx512f")) choices[count++] = (crc_choice){"avx512", crc_avx512};
+    }
 #endif
     return count;
 }

@@ -72,13 +72,13 @@ def test_scatter_spans_fill_the_selection(shape, itemsize, granule, limit, data)
 def test_large_transposes_and_the_highest_rank(dtype, shape):
     src = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
     for dst, source in (np.zeros(shape[::-1], dtype), src.T), (np.zeros(shape[::-1], dtype).T, src):
-        _copy.copy(dst, source)
+        _copy.copy(dst, source, 0, dst.nbytes)
         assert dst.tobytes() == source.tobytes()
 
 
 def test_out_of_bounds_requests_are_refused():
     with pytest.raises(ValueError, match="differ in shape"):
-        _copy.copy(np.zeros(2), np.zeros(3))
+        _copy.copy(np.zeros(2), np.zeros(3), 0, 16)
     with pytest.raises(ValueError, match="outside"):
         _copy.gather(np.zeros(2), 9, bytearray(8))
     with pytest.raises(ValueError, match="does not fit"):

@@ -5,6 +5,9 @@
 The numbers are coded so that keys sort in numeric order.
 """
 
+import itertools
+from collections.abc import Iterator
+
 from tsckpt._limits import MAX_NAME_BYTES
 from tsckpt._slices import Extents
 from tsckpt.errors import InvalidArgumentError
@@ -13,6 +16,10 @@ from tsckpt.errors import InvalidArgumentError
 def decode_name(key: bytes) -> str:
     """Bytes that are not UTF-8 survive as lone surrogates, as in Python's file names."""
     return key.decode("utf-8", "surrogateescape")
+
+
+def decode_names(keys: list[bytes]) -> Iterator[str]:
+    return map(bytes.decode, keys, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))
 
 
 def encode_name(name: str) -> bytes:

@@ -25,20 +25,18 @@ class Ledger:
     """The `record` methods leave it to the caller to name the tensor in their errors."""
 
     def __init__(self) -> None:
-        self._whole: set[bytes] = set()
+        self.names: set[bytes] = set()
         self._sliced: dict[bytes, _Sliced] = {}
 
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._whole or name in self._sliced
-
     def record_whole(self, name: bytes) -> None:
-        if name in self._whole or name in self._sliced:
+        if name in self.names:
             raise InvalidArgumentError("that name is taken already")
-        self._whole.add(name)
+        self.names.add(name)
 
     def record_slice(self, name: bytes, dtype: int, shape: Shape, box: Box) -> None:
-        if name in self._whole:
+        if name in self.names and name not in self._sliced:
             raise InvalidArgumentError("that name is taken already, by a whole tensor")
+        self.names.add(name)
         this = _Sliced(dtype, shape, {})
         tensor = self._sliced.setdefault(name, this)
         if (tensor.dtype, tensor.shape) != (dtype, shape):

@@ -1,7 +1,7 @@
 """What the writers of both formats take in, and how they cut a tensor that is too large."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tsckpt._boxes import cut
 from tsckpt._dtypes import DType
@@ -26,6 +26,14 @@ class Sink(Protocol):
         """The items to store for this one. Raises, with nothing written, if it cannot be stored."""
 
     def write(self, item: Item) -> None: ...
+
+    def write_small(
+        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
+    ) -> tuple[str, Any] | None:
+        """Writes tensors for as long as it has a short cut for them, and adds them to `names`.
+
+        Gives the first that it has none for, or None at the end.
+        """
 
     def commit(self) -> None: ...
 

@@ -7,7 +7,7 @@ all tensors are known. Until then arrays are borrowed where that is safe, and ot
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tsckpt import _entry
 from tsckpt._dtypes import STRING, DType
@@ -94,6 +94,11 @@ class V1Sink:
         if key in self._shards[-1]:
             raise InvalidArgumentError("that slice is given twice")
         self._shards[-1][key] = _Slice(name, dtype, shape, extents, elements)
+
+    def write_small(
+        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
+    ) -> tuple[str, Any] | None:
+        return next(tensors, None)
 
     def commit(self) -> None:
         if self._spool:

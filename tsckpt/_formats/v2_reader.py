@@ -1,22 +1,26 @@
 """Finds the payloads of a V2 checkpoint."""
 
 import bisect
+from typing import Any
 
 from tsckpt import _crc32c
 from tsckpt._boxes import volume
 from tsckpt._dtypes import STRING, VARIANT, DType
 from tsckpt._entry import Entry
 from tsckpt._formats import files, v2_index
-from tsckpt._formats.catalog import Catalog, Payload
-from tsckpt._formats.keys import decode_name, slice_key
+from tsckpt._formats.catalog import Catalog, Parts, Payload
+from tsckpt._formats.keys import decode_names, slice_key
 from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.table import Table
+from tsckpt._formats.v2_small import read_small
 from tsckpt._formats.v2_strings import StringPayload
 from tsckpt._formats.v2_variants import VariantPayload
 from tsckpt._slices import Box, shape_of
 from tsckpt._storage.extent import Extent
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
+from tsckpt._storage.workers import Work
+from tsckpt._typing import Array
 from tsckpt.errors import DataLossError
 
 
@@ -43,7 +47,17 @@ class V2Catalog(Catalog):
                 for extents in entry.slices:
                     odd_names.pop(slice_key(key, extents), None)
         keys[:split], entries[:split] = odd_names.keys(), odd_names.values()
-        self.entries = dict(zip(map(decode_name, keys), entries, strict=True))
+        self.entries = dict(zip(decode_names(keys), entries, strict=True))
+
+    def read_many(self, parts: Parts, arrays: dict[str, Array]) -> Work:
+        if not self.header.is_big_endian:
+            get = self.entries.get
+            entries = [get(name) if part is None else None for name, part in parts.items()]
+            small: list[Any] = [None] * len(entries)
+            yield from read_small(self.shards, entries, self.verify, small)
+            arrays.update(zip(parts, small, strict=True))
+            parts = {name: parts[name] for name, array in arrays.items() if array is None}
+        yield from super().read_many(parts, arrays)
 
     def _check_index(self, table: Table) -> None:
         for _ in table.blocks():

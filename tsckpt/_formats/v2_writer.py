@@ -1,8 +1,13 @@
 """Writes a V2 checkpoint: each payload as it comes, and the index at the end."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
-from tsckpt import _crc32c
+import numpy as np
+
+from tsckpt import _crc32c, _dtypes, _small
 from tsckpt._dtypes import STRING, VARIANT
 from tsckpt._entry import Entry
 from tsckpt._formats import commit, v2_index
@@ -15,7 +20,7 @@ from tsckpt._formats.v2_variants import write_variants
 from tsckpt._slices import Extents
 from tsckpt._storage.output import Output
 from tsckpt._storage.staging import Staging
-from tsckpt._storage.workers import SMALL_BYTES
+from tsckpt._storage.workers import SMALL_BYTES, STEP_BYTES, Scratch
 from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
@@ -29,6 +34,7 @@ class V2Sink:
     ) -> None:
         self._staging, self._prefix = staging, prefix
         self._max_shard_bytes, self._like_tensorflow = max_shard_bytes, like_tensorflow
+        self._scratch = Scratch()
         self._shards: list[Output] = []
         self._entries: dict[bytes, bytes] = {}
         self._sliced: dict[bytes, Entry] = {}
@@ -68,6 +74,23 @@ class V2Sink:
             self._sliced.setdefault(name, Entry(dtype.code, shape))
             self._slices[name].append(extents)
 
+    def write_small(
+        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
+    ) -> tuple[str, Any] | None:
+        if not self._shards:
+            return next(tensors, None)
+        output, limit = self._shards[-1], self._max_shard_bytes
+        room = self._scratch.take(
+            STEP_BYTES if limit is None else min(max(limit - output.size, 0), STEP_BYTES)
+        )
+        place = len(self._shards) - 1, output.size
+        used, pair = _small.pack(
+            tensors, _plain_code, SMALL_BYTES - 1, room, *place, names, self._entries
+        )
+        output.write(room[:used])
+        self._staging.meter.advance(used)
+        return pair
+
     def commit(self) -> None:
         if not self._shards:
             self._shards.append(self._staging.create())
@@ -95,6 +118,13 @@ class V2Sink:
         check_shard_count(len(self._shards) + 1)
         self._shards.append(self._staging.create())
         return self._shards[-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_code(numpy_dtype: np.dtype[Any]) -> int:
+    """0 unless such an array's bytes are its payload."""
+    dtype = _dtypes.from_numpy(numpy_dtype)
+    return dtype.code if dtype and dtype.kind != "O" and numpy_dtype == dtype.numpy else 0
 
 
 def _size(item: Item) -> int:

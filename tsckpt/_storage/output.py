@@ -75,10 +75,15 @@ class Output:
     def size(self) -> int:
         return self._flushed + len(self._pending)
 
-    def write(self, data: bytes) -> None:
-        self._pending += data
-        if len(self._pending) >= STEP_BYTES:
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) >= SMALL_BYTES:
             self._flush()
+            self._write_at(self._flushed, memoryview(data))
+            self._flushed += len(data)
+        else:
+            self._pending += data
+            if len(self._pending) >= STEP_BYTES:
+                self._flush()
 
     def stream(self, stream: Stream) -> Checksums:
         if stream.size < SMALL_BYTES:

@@ -22,7 +22,7 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-bench $(VENV)/oracle
-	$(BIN)/pytest bench $(ARGS)
+	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
-from bench.report import Result, print_table
+from bench.report import Result, chart, print_table
 
 ROUNDS = 5
 RESULTS = []
+CHART = Path("build/speed.svg")
 
 
 class Peer(NamedTuple):
@@ -38,8 +40,14 @@ def _growth_of(run):
 
 @pytest.fixture
 def race(benchmark):
-    def race(work, ours, peers, check, prepare=lambda: None, rounds=ROUNDS, memory=False):
-        """Untimed, `prepare` precedes each run and `check` sees each one's first result."""
+    def race(
+        work, ours, peers, check, prepare=lambda: None, rounds=ROUNDS, memory=False, touched=3 << 30
+    ):
+        """Untimed, `prepare` precedes each run and `check` sees each one's first result.
+
+        A virtual machine may hand idle memory back to its host, and then take ten times as long to
+        touch it. So before every run, whoever's it is, `touched` bytes are touched and freed.
+        """
         times = {peer.name: [] for peer in peers}
         kept = []  # so that nobody is timed freeing a result
 
@@ -47,6 +55,7 @@ def race(benchmark):
             kept.clear()
             prepare()
             gc.collect()
+            np.ones(touched, np.uint8)
 
         def run_peers():
             for peer in peers:
@@ -104,3 +113,6 @@ def pytest_terminal_summary(terminalreporter):
     if RESULTS:
         terminalreporter.section("medians, and how many times as fast tsckpt is")
         print_table(RESULTS, terminalreporter.write_line)
+        CHART.parent.mkdir(exist_ok=True)
+        CHART.write_text(chart(RESULTS))
+        terminalreporter.write_line(f"The chart is in {CHART}.")

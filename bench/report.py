@@ -1,7 +1,10 @@
 """Presents the results of one run."""
 
+import html
+import math
 from typing import NamedTuple
 
+COLOURS = {"TensorFlow": "#e8830c", "safetensors": "#3274b5"}
 MAX_GROWTH = 64 << 20
 
 
@@ -31,3 +34,30 @@ def print_table(results, write):
 
 def _milliseconds(seconds):
     return f"{seconds * 1000:.0f}" if seconds >= 0.1 else f"{seconds * 1000:.3g}"
+
+
+def chart(results):
+    """An SVG with a bar for each race against TensorFlow or safetensors, on a log scale."""
+    bars = [
+        (result.work, name, theirs / result.seconds)
+        for result in results
+        for name, theirs, _ in result.peers
+        if name in COLOURS
+    ]
+
+    def x(ratio):
+        return round(380 + 60 * math.log2(ratio))
+
+    height = 18 * len(bars) + 50
+    parts = [f'<rect width="900" height="{height}" fill="white"/>']
+    parts.append(f'<text x="{x(1)}" y="16">How many times as fast tsckpt is (log scale)</text>')
+    for row, (work, name, ratio) in enumerate(bars):
+        y, (left, right) = 30 + 18 * row, sorted([x(1), x(ratio)])
+        if not row or bars[row - 1][0] != work:
+            parts.append(f'<text x="10" y="{y + 11}">{html.escape(work)}</text>')
+        parts.append(
+            f'<rect x="{left}" y="{y}" width="{right - left + 1}" height="14" fill="{COLOURS[name]}"/>'
+        )
+        parts.append(f'<text x="{right + 6}" y="{y + 11}">{ratio:.1f}x {name}</text>')
+    style = 'xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg {style} width="900" height="{height}">', *parts, "</svg>\n"])

@@ -43,5 +43,6 @@ def test_copy_slice(race, box):
         [Peer("NumPy", lambda: dst.__setitem__(..., src[index]), 1)],
         lambda _: np.testing.assert_array_equal(dst, src[index]),
         prepare=lambda: dst.fill(0),
-        rounds=15,
+        rounds=25,
+        touched=0,
     )

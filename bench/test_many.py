@@ -1,7 +1,9 @@
 """Many tensors, many strings, and starting up."""
 
+import compileall
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,6 +107,7 @@ def test_load_strings(race, tf, path, strings):
 
 def test_new_process(race, tf, path):
     tsckpt.save(path, dict.fromkeys(gpt2_shapes(), 0))
+    compileall.compile_dir(Path(tsckpt.__file__).parent, quiet=1)  # as pip does on installing
 
     def python(script):
         return lambda: subprocess.run([sys.executable, "-c", script], capture_output=True).stdout

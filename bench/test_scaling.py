@@ -76,7 +76,16 @@ def test_saving_8_gib(race, path, empty_folder):
         tsckpt.save(name := f"{path}{next(numbers)}", {"w": array[:n]}, durable=False)
         return tsckpt.open(name)["w"][n - 1] - 1
 
-    race_tenth(race, "Save 8 GiB", save, len(array), 1 / 1.3, prepare=empty_folder, memory=True)
+    race_tenth(
+        race,
+        "Save 8 GiB",
+        save,
+        len(array),
+        1 / 1.3,
+        prepare=empty_folder,
+        memory=True,
+        touched=12 << 30,
+    )
 
 
 def test_loading_8_gib(race, path):
@@ -86,4 +95,4 @@ def test_loading_8_gib(race, path):
     def load(n):
         return tsckpt.load(f"{path}{n}")["w"][-1] - 1
 
-    race_tenth(race, "Load 8 GiB", load, FLOATS_IN_8_GIB, 1 / 1.3)
+    race_tenth(race, "Load 8 GiB", load, FLOATS_IN_8_GIB, 1 / 1.3, touched=10 << 30)

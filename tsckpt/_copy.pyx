@@ -17,6 +17,7 @@ cdef enum:
     MAX_RANK = 64
     CACHE_LINE = 64
     TILE = 32
+    UNROLL = 4
 
 
 cdef struct Axis:
@@ -56,7 +57,11 @@ cdef inline void copy_runs(
     uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run
 ) noexcept nogil:
     cdef Py_ssize_t i
-    for i in range(axis.count):
+    for _ in range(axis.count // UNROLL):
+        for i in range(UNROLL):
+            memcpy(dst + i * axis.dst, src + i * axis.src, run)
+        dst, src = dst + UNROLL * axis.dst, src + UNROLL * axis.src
+    for i in range(axis.count % UNROLL):
         memcpy(dst + i * axis.dst, src + i * axis.src, run)
 
 
@@ -216,6 +221,11 @@ cdef class Scatter:
             if count > 1:
                 stride *= <Py_ssize_t>indices.step
                 add_axis(&self.plan, count, stride, self.target.buffer.strides[i])
+
+    @property
+    def last(self):
+        """The position in the payload of the last selected byte."""
+        return self.position_of(self.plan.size - 1)
 
     @property
     def is_one_run(self):

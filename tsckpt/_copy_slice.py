@@ -12,7 +12,7 @@ from tsckpt._storage import workers
 from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 4 << 20  # less is over before a second thread gets going
 
 
 def copy_slice(
@@ -43,6 +43,8 @@ def copy_slice(
     src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
     if src.dtype.hasobject or np.may_share_memory(src, dst):
         dst[...] = src  # NumPy counts references and buffers an overlap
+    elif dst.nbytes <= _STEP_BYTES:
+        _copy.copy(dst, src, 0, dst.nbytes)
     else:
         starts = range(0, dst.nbytes, _STEP_BYTES)
         tasks = (functools.partial(_copy_step, dst, src, start) for start in starts)

@@ -11,6 +11,7 @@ whole axis. In Python a slice is a tuple of (start, length) pairs, with (0, -1) 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp
 
 from tsckpt._wire cimport (
     DELIMITED,
@@ -82,34 +83,42 @@ cdef class Entry:
             PyMem_Free(start)
 
 
-def decode_entry(bytes message not None):
-    cdef Cursor source = cursor(bytes_data(message), len(message))
-    cdef const uint8_t* field_start = source.at
+def decode_entries(tuple messages not None, list entries not None):
+    """Appends to `entries`, whose length then tells which message was malformed, if one is."""
+    cdef Entry entry
+    cdef Cursor source, last_shape = cursor(NULL, 0)
+    cdef const uint8_t* field_start
     cdef Field field
-    cdef Entry entry = Entry.__new__(Entry)
+    cdef tuple shape = ()
     cdef list slices = [], others = []
-    entry.shape = ()
-    while next_field(&source, &field):
-        if field.tag == tag(1, VARINT):
-            entry.dtype = <int32_t>field.value
-        elif field.tag == tag(2, DELIMITED):
-            entry.shape = read_shape(field.body)
-        elif field.tag == tag(3, VARINT):
-            entry.shard = <int32_t>field.value
-        elif field.tag == tag(4, VARINT):
-            entry.offset = <int64_t>field.value
-        elif field.tag == tag(5, VARINT):
-            entry.size = <int64_t>field.value
-        elif field.tag == tag(6, FIXED32):
-            entry.masked_crc = <uint32_t>field.value
-        elif field.tag == tag(7, DELIMITED):
-            slices.append(read_slice(field.body))
-        else:
-            others.append(bytes_between(field_start, source.at))
-        field_start = source.at
-    entry.slices = tuple(slices) if slices else ()
-    entry.other_fields = b"".join(others) if others else b""
-    return entry
+    for message in messages:
+        source = cursor(bytes_data(message), len(message))
+        entry = Entry.__new__(Entry)
+        entry.shape, entry.slices, entry.other_fields, field_start = (), (), b"", source.at
+        while next_field(&source, &field):
+            if field.tag == tag(1, VARINT):
+                entry.dtype = <int32_t>field.value
+            elif field.tag == tag(2, DELIMITED):
+                if not are_equal(field.body, last_shape):  # neighbours often share one tuple
+                    shape, last_shape = read_shape(field.body), field.body
+                entry.shape = shape
+            elif field.tag == tag(3, VARINT):
+                entry.shard = <int32_t>field.value
+            elif field.tag == tag(4, VARINT):
+                entry.offset = <int64_t>field.value
+            elif field.tag == tag(5, VARINT):
+                entry.size = <int64_t>field.value
+            elif field.tag == tag(6, FIXED32):
+                entry.masked_crc = <uint32_t>field.value
+            elif field.tag == tag(7, DELIMITED):
+                slices.append(read_slice(field.body))
+            else:
+                others.append(bytes_between(field_start, source.at))
+            field_start = source.at
+        if slices or others:
+            entry.slices, entry.other_fields = tuple(slices), b"".join(others)
+            slices, others = [], []
+        entries.append(entry)
 
 
 def decode_shape(bytes message not None):
@@ -132,6 +141,10 @@ def slice_field(uint64_t number, tuple extents not None):
     cdef bytearray room = bytearray(2 * MAX_VARINT_SIZE + len(extents) * MAX_AXIS_SIZE)
     cdef uint8_t* start = room
     return bytes_between(start, put_slice(start, number, extents))
+
+
+cdef inline bint are_equal(Cursor a, Cursor b) noexcept:
+    return a.end - a.at == b.end - b.at and (a.at == a.end or memcmp(a.at, b.at, a.end - a.at) == 0)
 
 
 cdef tuple read_shape(Cursor source):

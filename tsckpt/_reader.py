@@ -7,7 +7,7 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt import _dtypes, _tree
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.catalog import Catalog, Parts
 from tsckpt._handle import Handle
 from tsckpt._selection import Selection
 from tsckpt._slices import shape_of
@@ -46,7 +46,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
         catalog = self._handle.require_open()
-        meter = Meter(progress, catalog.weight(dict.fromkeys(self)) if progress else None)
+        meter = Meter(progress, catalog.weight(self, {}) if progress else None)
         problems = list(catalog.problems(self._handle.threads, meter))
         meter.finish()
         return problems
@@ -156,30 +156,32 @@ def load(
         catalog = handle.catalog
         if like is None:
             wanted = [names] if isinstance(names, str | bytes) else names
-            chosen = catalog.entries if wanted is None else map(_tree.key_to_name, wanted)
-            return _read(handle, dict.fromkeys(chosen), progress)
+            chosen = (
+                catalog.entries if wanted is None else dict.fromkeys(map(_tree.key_to_name, wanted))
+            )
+            return _read(handle, list(chosen), {}, progress)
 
-        parts: dict[str, Selection | None] = {}
+        found: dict[str, Selection | None] = {}
 
-        def note(name: str, template: Any) -> str:
-            if name in parts:
+        def note(name: str, template: Any) -> None:
+            if name in found:
                 raise InvalidArgumentError(f"{catalog.prefix}: like has {name!r} twice")
-            parts[name] = _part_like(catalog, name, template)
-            return name
+            found[name] = _part_like(catalog, name, template)
 
         _tree.map_leaves(note, like)
-        arrays = _read(handle, parts, progress)
+        parts = {name: part for name, part in found.items() if part}
+        arrays = _read(handle, list(found), parts, progress)
         return _tree.map_leaves(lambda name, _: arrays[name], like)
 
 
 def _read(
-    handle: Handle, parts: dict[str, Selection | None], progress: Progress | None
+    handle: Handle, names: list[str], parts: Parts, progress: Progress | None
 ) -> dict[str, Array]:
-    meter = Meter(progress, handle.catalog.weight(parts) if progress else None)
-    arrays: dict[str, Any] = parts.copy()  # in the order asked for
-    workers.run(handle.catalog.read_many(parts, arrays), handle.threads, meter)
+    meter = Meter(progress, handle.catalog.weight(names, parts) if progress else None)
+    arrays: list[Any] = [None] * len(names)
+    workers.run(handle.catalog.read_many(names, parts, arrays), handle.threads, meter)
     meter.finish()
-    return arrays
+    return dict(zip(names, arrays, strict=True))
 
 
 def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:

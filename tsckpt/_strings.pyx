@@ -4,7 +4,7 @@ Strings lie either bare, back to back, with their lengths kept elsewhere (V2), o
 delimited protobuf field (V1). All arrays are C-contiguous, and numbers are uint64.
 """
 
-from cpython.bytes cimport PyBytes_AsStringAndSize, PyBytes_CheckExact, PyBytes_Size
+from cpython.bytes cimport PyBytes_AsStringAndSize
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint8_t, uint64_t
@@ -30,11 +30,17 @@ from tsckpt._wire cimport (
 )
 
 
+cdef extern from "Python.h":
+    # On borrowed pointers: counting a reference would write to each of millions of objects.
+    bint is_exactly_bytes "PyBytes_CheckExact"(PyObject*)
+    Py_ssize_t Py_SIZE(PyObject*)
+
+
 def all_bytes(array):
     cdef View items = objects(array, False)
     cdef Py_ssize_t i
     for i in range(count(items)):
-        if not PyBytes_CheckExact(item(items, i)):
+        if not is_bytes(slots(items)[i]):
             return False
     return True
 
@@ -60,7 +66,7 @@ def measure(array, lengths):
     cdef uint64_t length
     check_one_each(items, out)
     for i in range(count(items)):
-        length = PyBytes_Size(item(items, i))
+        length = length_at(items, i)
         memcpy(out.data + 8 * i, &length, 8)
 
 
@@ -71,7 +77,7 @@ def join(array, uint64_t field=0):
     cdef char* data
     cdef uint64_t field_tag = tag(field, DELIMITED)
     for i in range(count(items)):
-        length = PyBytes_Size(item(items, i))
+        length = length_at(items, i)
         size += length + (varint_size(field_tag) + varint_size(length) if field else 0)
     cdef bytes joined = new_bytes(size)
     cdef uint8_t* out = bytes_data(joined)
@@ -138,6 +144,16 @@ def split_fields(message, uint64_t number, out):
 
 cdef inline Py_ssize_t count(View items) noexcept:
     return items.size // <Py_ssize_t>sizeof(PyObject*)
+
+
+cdef inline bint is_bytes(PyObject* value) noexcept:
+    return value != NULL and is_exactly_bytes(value)
+
+
+cdef inline Py_ssize_t length_at(View items, Py_ssize_t i) except -1:
+    if not is_bytes(slots(items)[i]):
+        raise TypeError("expected an array of bytes")
+    return Py_SIZE(slots(items)[i])
 
 
 cdef inline object item(View items, Py_ssize_t i):

@@ -31,13 +31,22 @@ def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
         raise InvalidArgumentError(
             f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
         )
-    for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+    if _is_flat(tensors):
+        return iter(tensors.items())  # the usual case, with no Python for each tensor
+    return _flatten_pairs(tensors.items() if isinstance(tensors, Mapping) else tensors)
+
+
+def _is_flat(node: Any) -> bool:
+    if type(node) is not dict:
+        return False
+    return set(map(type, node.values())) == {np.ndarray} and set(map(type, node)) == {str}
+
+
+def _flatten_pairs(pairs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    for pair in pairs:
         if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
             raise InvalidArgumentError(f"expected a (name, value) pair, got {type(pair).__name__}")
-        if type(pair[1]) is np.ndarray and type(pair[0]) is str:  # the usual case, kept quick
-            yield pair[0], pair[1]
-        else:
-            yield from leaves(key_to_name(pair[0]), pair[1])
+        yield from leaves(key_to_name(pair[0]), pair[1])
         del pair
 
 

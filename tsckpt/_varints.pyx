@@ -89,19 +89,50 @@ cdef inline uint8_t* put(uint8_t* out, uint64_t value) noexcept nogil:
     return out + size
 
 
-cdef inline int get(const uint8_t* at, uint64_t* value) noexcept nogil:
-    """Reads from ten bytes and gives the size, which is 11 if the number does not end there."""
+cdef inline uint64_t get(const uint8_t* at) noexcept nogil:
+    """Reads ten bytes, however few of them count."""
     cdef uint64_t word, ends, ninth = at[8], tenth = at[9]
     memcpy(&word, at, 8)
     ends = ~word & CONTINUES
-    cdef uint64_t is_long = ends == 0, has_tenth = is_long & ninth >> 7
     word &= ends ^ (ends - 1)
     word = word & 0x007F007F007F007FULL | (word & 0x7F007F007F007F00ULL) >> 1
     word = word & 0x00003FFF00003FFFULL | (word & 0x3FFF00003FFF0000ULL) >> 2
     word = word & 0x0FFFFFFFULL | (word & 0x0FFFFFFF00000000ULL) >> 4
-    value[0] = word | ((ninth & 0x7F) << 56 & -is_long) | (tenth & has_tenth) << 63
-    cdef int within_word = (trailing_zeros(ends | 1ULL << 63) >> 3) + 1
-    return within_word + is_long + has_tenth + (has_tenth & tenth >> 7)
+    return word | (ninth << 56 & (tenth << 63 | ~0ULL >> 1) & -<uint64_t>(ends == 0))
+
+
+cdef inline uint64_t ends_in_64_bytes(const uint8_t* at) noexcept nogil:
+    """A bit for each byte that ends a number."""
+    cdef uint64_t word, ends = 0
+    cdef int i
+    for i in range(8):
+        memcpy(&word, at + 8 * i, 8)
+        ends |= (~word & CONTINUES) * 0x0002040810204081ULL >> 56 << 8 * i
+    return ends
+
+
+cdef inline Py_ssize_t decode_most(
+    Cursor* source, uint8_t* items, Py_ssize_t count, Type type
+) noexcept nogil:
+    """Finds the ends first, so that no number waits for the one before. Gives how many it decoded.
+
+    It stops short of the last few, and at one that is too long.
+    """
+    cdef const uint8_t* at = source.at
+    cdef Py_ssize_t done = 0
+    cdef uint64_t ends
+    cdef int start = 1, stop
+    while start and count - done >= 64 and source.end - at >= 64 + MAX_VARINT_SIZE:
+        ends, start = ends_in_64_bytes(at), 0
+        while ends:
+            stop = trailing_zeros(ends) + 1
+            if stop - start > MAX_VARINT_SIZE:
+                break
+            store(items, done, type, get(at + start))
+            done, start, ends = done + 1, stop, ends & (ends - 1)
+        at += start
+    source.at = at
+    return done
 
 
 def encoded_size(items, str kind, int itemsize):
@@ -133,10 +164,14 @@ def count_complete(data):
     cdef View source = readable(data)
     cdef const uint8_t* at = source.data
     cdef Py_ssize_t i, count = 0, size = source.size
+    cdef uint64_t word
     with nogil:
         while size and at[size - 1] >= 0x80:
             size -= 1
-        for i in range(size):
+        for i in range(size // 8):
+            memcpy(&word, at + 8 * i, 8)
+            count += ((~word & CONTINUES) >> 7) * 0x0101010101010101ULL >> 56
+        for i in range(size - size % 8, size):
             count += at[i] < 0x80
     return count, size
 
@@ -148,14 +183,9 @@ def decode(data, str kind, int itemsize, out):
     cdef Cursor rest = cursor(source.data, source.size)
     cdef uint8_t* items = target.data
     cdef Py_ssize_t i, count = target.size // itemsize
-    cdef uint64_t value = 0
-    cdef int size
+    cdef uint64_t value
     with nogil:
-        for i in range(count):
-            size = get(rest.at, &value) if rest.end - rest.at >= MAX_VARINT_SIZE else 0
-            if 0 < size <= MAX_VARINT_SIZE:
-                rest.at += size
-            else:
-                read_varint(&rest, &value)
+        for i in range(decode_most(&rest, items, count, type), count):
+            read_varint(&rest, &value)
             store(items, i, type, value)
     return rest.at - source.data

@@ -134,8 +134,8 @@ class Draft:
         return type(error)(f"{self.path}: cannot save tensor {name[:200]!r}: {error}")
 
     def _name_the_checkpoint(self, error: OSError) -> None:
-        """The name of a hidden file, or none, would tell the user nothing."""
-        if error.errno and ".tsckpt" in str(error.filename or ".tsckpt"):
+        """The name of a hidden file would tell the user nothing."""
+        if error.errno and ".tsckpt" in str(error.filename):
             error.filename = error.filename2 or self.path
             del error.filename2
 

@@ -46,7 +46,10 @@ def test_malformed_block_is_refused(block, cause):
 )
 def test_entry_round_trips_with_unknown_fields(shape, place, slices):
     unknown = field(99, b"kept")
-    entry = _entry.decode_entry(_entry.Entry(3, shape, *place, tuple(slices), unknown).encode())
+    encoded, entries = _entry.Entry(3, shape, *place, tuple(slices), unknown).encode(), []
+    _entry.decode_entries((encoded, b"", encoded), entries)
+    _, blank, entry = entries
+    assert (blank.shape, blank.slices, blank.other_fields) == ((), (), b"")
     assert (entry.dtype, entry.shape, entry.slices) == (3, shape, tuple(slices))
     assert (entry.shard, entry.offset, entry.size, entry.masked_crc) == place
     assert entry.other_fields == unknown

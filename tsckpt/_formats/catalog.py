@@ -4,7 +4,7 @@ import abc
 import bisect
 import difflib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -33,7 +33,7 @@ _NEIGHBOURS_COMPARED = 500
 _LETTERS_COMPARED = 200
 
 
-Parts: TypeAlias = Mapping[str, Selection | None]  # None for all of a tensor
+Parts: TypeAlias = Mapping[str, Selection]  # of the tensors that are not wanted whole
 
 
 class Payload(Protocol):
@@ -104,12 +104,12 @@ class Catalog(abc.ABC):
         part = f" (slice {format_extents(slices[number])})" if len(slices) > 1 else ""
         return f"tensor {name!r}{part}"
 
-    def weight(self, parts: Parts) -> int:
+    def weight(self, names: Iterable[str], parts: Parts) -> int:
         """The bytes of the arrays that reading them gives."""
         total = 0
-        for name, part in parts.items():
+        for name in names:
             entry = self.entry(name)
-            count = math.prod(entry.shape if part is None else part.shape)
+            count = math.prod(parts[name].shape if name in parts else entry.shape)
             total += count * _dtypes.BY_CODE.get(entry.dtype, _dtypes.STRING).itemsize
         return total
 
@@ -140,11 +140,12 @@ class Catalog(abc.ABC):
                 raise self._unreadable(name, str(error)) from None
         return out, self._fill(parts, ranges, out[selection.to_axes])
 
-    def read_many(self, parts: Parts, arrays: dict[str, Array]) -> Work:
-        """Puts each part's array into `arrays`, and fills it."""
-        for name in sorted(parts):  # V1 holds small tensors in blocks, in this order
-            part = parts[name] or select(..., self.entry(name).shape)
-            arrays[name], work = self.read(name, part, None)
+    def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
+        """Sets and fills each item of `arrays` that is None."""
+        unread = [i for i, array in enumerate(arrays) if array is None]
+        for i in sorted(unread, key=names.__getitem__):  # V1's blocks hold them in this order
+            part = parts.get(names[i]) or select(..., self.entry(names[i]).shape)
+            arrays[i], work = self.read(names[i], part, None)
             yield from work
 
     def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:

@@ -1,6 +1,7 @@
 """Joins V2 checkpoints into one by writing a new index. The data files only gain new names."""
 
 import contextlib
+import itertools
 import os
 from collections import defaultdict
 
@@ -37,7 +38,8 @@ class Merger:
             )
         paths = files.shard_paths(files.data_base(prefix), header.shard_count)
         shards = [Source(self._fs, path, hold=False) for path in paths]
-        for key, entry in zip(*v2_index.read_entries(table), strict=True):
+        blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
+        for key, entry in itertools.chain.from_iterable(blocks):
             subject = f"tensor {decode_name(key)!r}"
             if not 0 <= entry.shard < len(shards):
                 raise DataLossError(

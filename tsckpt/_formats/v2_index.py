@@ -10,11 +10,11 @@ tsckpt adds one field to a large payload's Entry, which TensorFlow skips:
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tsckpt import _wire
-from tsckpt._entry import Entry, decode_entry
+from tsckpt._entry import Entry, decode_entries
 from tsckpt._formats import version
 from tsckpt._formats.keys import decode_name
 from tsckpt._formats.table import Table
@@ -60,23 +60,21 @@ def read_header(table: Table) -> Header:
     return Header(count, endianness == 1, stated)
 
 
-def read_entries(table: Table) -> tuple[list[bytes], list[Entry]]:
-    """Every key but the header's, in order, and its entry."""
+def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
+    """Block by block, every key but the header's, and its entry."""
     if table.source.size > MAX_INDEX_BYTES:
         raise DataLossError(f"{table.source.path}: an index is limited to {MAX_INDEX_BYTES} bytes")
-    keys: list[bytes] = []
-    entries: list[Entry] = []
-    for block_keys, values in table.blocks():
-        skip = block_keys[:1] == [b""]
-        keys += block_keys[skip:]
+    for keys, values in table.blocks():
+        skip = keys[:1] == [b""]
+        entries: list[Entry] = []
         try:
-            entries += map(decode_entry, values[skip:])
+            decode_entries(tuple(values[skip:]), entries)
         except ValueError as error:
-            name = decode_name(keys[len(entries)][:MAX_NAME_BYTES])
+            name = decode_name(keys[skip + len(entries)][:MAX_NAME_BYTES])
             raise DataLossError(
                 f"{table.source.path}: the entry of tensor {name!r} is malformed: {error}"
             ) from None
-    return keys, entries
+        yield keys[skip:], entries
 
 
 def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) -> None:

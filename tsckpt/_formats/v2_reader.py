@@ -1,7 +1,6 @@
 """Finds the payloads of a V2 checkpoint."""
 
 import bisect
-from typing import Any
 
 from tsckpt import _crc32c
 from tsckpt._boxes import volume
@@ -9,7 +8,7 @@ from tsckpt._dtypes import STRING, VARIANT, DType
 from tsckpt._entry import Entry
 from tsckpt._formats import files, v2_index
 from tsckpt._formats.catalog import Catalog, Parts, Payload
-from tsckpt._formats.keys import decode_names, slice_key
+from tsckpt._formats.keys import decode_name, decode_names, slice_key
 from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.table import Table
 from tsckpt._formats.v2_small import read_small
@@ -37,27 +36,33 @@ class V2Catalog(Catalog):
         self._data_bytes = sum(shard.size for shard in self.shards)
 
     def read_index(self) -> None:
-        keys, entries = v2_index.read_entries(self.tables[0])
-        # Slice keys begin with 00, but so may a name. Only those that a tensor lists are slices.
-        split = bisect.bisect_left(keys, b"\x01")
-        self._slice_entries = dict(zip(keys[:split], entries[:split], strict=True))
-        odd_names = dict(self._slice_entries)
-        if odd_names:
-            for key, entry in zip(keys, entries, strict=True):
-                for extents in entry.slices:
-                    odd_names.pop(slice_key(key, extents), None)
-        keys[:split], entries[:split] = odd_names.keys(), odd_names.values()
-        self.entries = dict(zip(decode_names(keys), entries, strict=True))
+        self.entries, self._slice_entries = {}, {}
+        for keys, entries in v2_index.read_entries(self.tables[0]):
+            split = bisect.bisect_left(keys, b"\x01")
+            self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
+            self.entries.update(zip(decode_names(keys[split:]), entries[split:], strict=True))
+        if odd_names := self._names_among_the_slices():
+            self.entries = odd_names | self.entries
 
-    def read_many(self, parts: Parts, arrays: dict[str, Array]) -> Work:
+    def _names_among_the_slices(self) -> dict[str, Entry]:
+        """Slice keys begin with 00, but so may a name. Only those that a tensor lists are slices."""
+        names = {decode_name(key): entry for key, entry in self._slice_entries.items()}
+        for name, entry in [*names.items(), *self.entries.items()] if names else ():
+            for extents in entry.slices:
+                names.pop(
+                    decode_name(slice_key(name.encode("utf-8", "surrogateescape"), extents)), None
+                )
+        return names
+
+    def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
         if not self.header.is_big_endian:
-            get = self.entries.get
-            entries = [get(name) if part is None else None for name, part in parts.items()]
-            small: list[Any] = [None] * len(entries)
-            yield from read_small(self.shards, entries, self.verify, small)
-            arrays.update(zip(parts, small, strict=True))
-            parts = {name: parts[name] for name, array in arrays.items() if array is None}
-        yield from super().read_many(parts, arrays)
+            entries: list[Entry | None]
+            if not parts and len(names) == len(self.entries) and names == list(self.entries):
+                entries = list(self.entries.values())  # far quicker than looking each up
+            else:
+                entries = [None if name in parts else self.entries.get(name) for name in names]
+            yield from read_small(self.shards, entries, self.verify, arrays)
+        yield from super().read_many(names, parts, arrays)
 
     def _check_index(self, table: Table) -> None:
         for _ in table.blocks():

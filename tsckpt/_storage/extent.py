@@ -19,6 +19,9 @@ from tsckpt._typing import Buffer
 from tsckpt.errors import DataLossError
 
 CHUNK_BYTES = 64 << 10
+_TASK_BYTES = 2 << 20  # a huge page, so that threads seldom fault on the same one
+_COLD_STEP_BYTES = 4 << 20  # a disk or a network is fastest with long reads
+_COLD_DIRECT_STEP_BYTES = 16 << 20  # and these need no buffer
 _PAGE_BYTES = 4096  # skipping less than this saves nothing
 
 _Check = Callable[[int, memoryview], None]
@@ -75,15 +78,18 @@ class Extent:
         return self._chunks is not None
 
     def verify(self) -> Work:
-        check = self._compare if self._chunks else self._collector()
-        return self._transfer(self._steps(), check, None)
+        steps = self._steps(self._step_bytes(None))
+        return self._transfer(
+            iter(steps), self._compare if self._chunks else self._collector(steps), None
+        )
 
     def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
         target = _Target(window, swap_unit)
         if not verify:
             return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
         if self._chunks is None:
-            return self._transfer(self._steps(), self._collector(), target)
+            steps = self._steps(self._step_bytes(target))
+            return self._transfer(iter(steps), self._collector(steps), target)
         spans = self._spans(target, self._chunks.size, self._chunks.size)
         return self._transfer(spans, self._compare, target)
 
@@ -93,13 +99,24 @@ class Extent:
         wanted = range(start, start + len(out))
         return self.read(Window((self.size,), (wanted,), np.frombuffer(out, np.uint8)), verify)
 
-    def _steps(self) -> Iterator[tuple[int, int]]:
-        return itertools.pairwise([*range(0, max(self.size, 1), STEP_BYTES), self.size])
+    def _step_bytes(self, target: "_Target | None") -> int:
+        is_small = self.size <= STEP_BYTES or (
+            self._chunks and target and target.size <= STEP_BYTES
+        )
+        last = target.scatter.last if target else self.size - 1
+        if is_small or self.source.is_cached(self.offset + last):
+            return STEP_BYTES
+        return (
+            _COLD_DIRECT_STEP_BYTES if target and target.direct(0, self.size) else _COLD_STEP_BYTES
+        )
+
+    def _steps(self, step: int) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([*range(0, max(self.size, 1), step), self.size]))
 
     def _spans(self, target: "_Target", granule: int, unit: int) -> Iterator[tuple[int, int]]:
         """The ranges that hold the selection, widened to multiples of `unit`."""
-        stop = 0
-        while span := target.scatter.next_span(stop, granule, STEP_BYTES):
+        stop, step = 0, self._step_bytes(target)
+        while span := target.scatter.next_span(stop, granule, step):
             stop = min(span[1] + -span[1] % unit, self.size)
             yield span[0] - span[0] % unit, stop
 
@@ -114,22 +131,26 @@ class Extent:
                 check(start, buffer)
             return len(direct) if direct else target.fill(buffer, start) if target else 0
 
-        own_scratch = Scratch()
-        for start, stop in spans:
-            if stop - start < SMALL_BYTES:
-                yield move(start, stop, own_scratch)
-            else:
-                yield functools.partial(move, start, stop)
+        def move_all(group: list[tuple[int, int]], scratch: Scratch) -> int:
+            return sum(move(start, stop, scratch) for start, stop in group)
 
-    def _collector(self) -> _Check:
+        own_scratch = Scratch()
+        for _, neighbours in itertools.groupby(spans, lambda span: span[0] // _TASK_BYTES):
+            group = list(neighbours)
+            if sum(stop - start for start, stop in group) < SMALL_BYTES:
+                yield move_all(group, own_scratch)
+            else:
+                yield functools.partial(move_all, group)
+
+    def _collector(self, steps: list[tuple[int, int]]) -> _Check:
         """A check for a pass over all steps. The last to finish judges the whole."""
-        found = [b""] * len(range(0, max(self.size, 1), STEP_BYTES))
+        found = {start: b"" for start, _ in steps}
         finished = itertools.count(1)
 
         def collect(start: int, buffer: memoryview) -> None:
-            found[start // STEP_BYTES] = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
+            found[start] = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
             if next(finished) == len(found):
-                crcs = b"".join(found)
+                crcs = b"".join(found.values())
                 if _crc32c.combine_chunks(crcs, CHUNK_BYTES, self.size) != self.crc:
                     raise self.damage("fails its checksum")
                 self._chunks = ChunkCrcs(CHUNK_BYTES, crcs)
@@ -148,7 +169,7 @@ class _Target:
 
     def __init__(self, window: Window, swap_unit: int) -> None:
         self.scatter = _copy.Scatter(window.out, window.shape, window.ranges)
-        self._swap_unit = swap_unit
+        self.size, self._swap_unit = window.out.nbytes, swap_unit
         self._run = memoryview(b"")
         if self.scatter.is_one_run and swap_unit == 1:
             self._run = window.out.reshape(-1).view(np.uint8).data

@@ -10,11 +10,12 @@ import os
 import resource
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
+_T = TypeVar("_T")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
 _SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
@@ -62,14 +63,23 @@ class File:
         return Stamp.of(os.fstat(self._descriptor))
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
+        return self._call(os.preadv, [buffer], offset)
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether that byte is known to be in memory."""
+        with contextlib.suppress(OSError, AttributeError):  # only Linux can tell
+            return os.preadv(self._descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+        return False
+
+    def write_some(self, offset: int, data: memoryview) -> int:
+        return self._call(os.pwrite, data, offset)
+
+    def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         try:
-            return os.preadv(self._descriptor, [buffer], offset)
+            return function(self._descriptor, *arguments)
         except OSError as error:
             error.filename = self._path
             raise
-
-    def write_some(self, offset: int, data: memoryview) -> int:
-        return os.pwrite(self._descriptor, data, offset)
 
     def reserve(self, offset: int, size: int) -> None:
         """A hint that saves allocating blocks write by write. Those writes report any failure."""
@@ -86,14 +96,14 @@ class File:
         if sys.platform == "linux":
             failed = _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WAIT)
             if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
-                raise OSError(code, os.strerror(code))
+                raise OSError(code, os.strerror(code), self._path)
 
     def sync(self) -> None:
         if sys.platform == "darwin":  # there, fsync stops at the drive's cache
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
                 return
-        os.fsync(self._descriptor)
+        self._call(os.fsync)
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)

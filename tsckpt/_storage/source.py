@@ -64,6 +64,9 @@ class Source:
                 raise self._cut_off(offset, len(buffer), file.stamp().size, subject)
             done += count
 
+    def is_cached(self, offset: int) -> bool:
+        return self._file().is_cached(offset)
+
     def map(self, offset: int, size: int, subject: str) -> mmap.mmap:
         file = self._file()
         if offset + size > (end := file.stamp().size):

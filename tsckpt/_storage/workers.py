@@ -5,6 +5,7 @@ were; for large things it yields tasks, which run in parallel because they spend
 system calls and kernels. Threads live only as long as one transfer, so `fork` finds none.
 """
 
+import _thread
 import operator
 import os
 import threading
@@ -84,24 +85,24 @@ def in_this_thread(work: Iterable[Task | int]) -> Iterator[int]:
 
 def run(work: Iterable[Task | int], threads: int = 1, meter: Meter | None = None) -> None:
     """Does all the work, or raises its first error. Either way, no thread is at it afterwards."""
-    _Crew(iter(work), meter or Meter()).lead(threads - 1)
+    _Crew(iter(work), meter or Meter(), threads - 1).lead()
 
 
 class _Crew:
-    def __init__(self, work: Work, meter: Meter) -> None:
-        self._work, self._meter = work, meter
+    def __init__(self, work: Work, meter: Meter, max_helpers: int) -> None:
+        self._work, self._meter, self._max_helpers = work, meter, max_helpers
         self._turn = threading.Lock()  # to advance the iterator
+        self._put_back: list[Task] = []
         self._unreported: list[int] = []
         self._failures: list[BaseException] = []
         self._stopped = False
         self._helpers_busy: list[threading.Lock] = []
 
-    def lead(self, max_helpers: int) -> None:
+    def lead(self) -> None:
         scratch = Scratch()
         try:
-            for number, task in enumerate(iter(lambda: self._next_task(self._report), None)):
-                if 0 < number <= max_helpers:  # a short transfer is over before threads would pay
-                    self._start_helper()
+            while task := self._next_task(self._report):
+                self._recruit()
                 self._report(task(scratch))
         finally:
             self._stopped = True
@@ -121,19 +122,28 @@ class _Crew:
 
     def _next_task(self, report: Callable[[int], None]) -> Task | None:
         with self._turn:
+            if self._put_back and not self._stopped:
+                return self._put_back.pop()
             while not self._stopped and (step := next(self._work, None)) is not None:
                 if callable(step):
                     return step
                 report(step)
         return None
 
+    def _recruit(self) -> None:
+        """Starts helpers only if there is a task waiting, so that a single task costs no thread."""
+        if len(self._helpers_busy) < self._max_helpers and (spare := self._next_task(self._report)):
+            self._put_back.append(spare)
+            while len(self._helpers_busy) < self._max_helpers:
+                self._start_helper()
+
     def _start_helper(self) -> None:
         busy = threading.Lock()
         self._helpers_busy.append(busy)
         try:
-            threading.Thread(target=self._help, args=(busy,), name="tsckpt").start()
+            _thread.start_new_thread(self._help, (busy,))  # Thread.start would wait for it to run
         except RuntimeError:  # no threads are left, or the interpreter is exiting
-            self._helpers_busy.pop()
+            self._max_helpers = 0
 
     def _help(self, busy: threading.Lock) -> None:
         scratch = Scratch()

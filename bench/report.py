@@ -55,9 +55,8 @@ def chart(results):
         y, (left, right) = 30 + 18 * row, sorted([x(1), x(ratio)])
         if not row or bars[row - 1][0] != work:
             parts.append(f'<text x="10" y="{y + 11}">{html.escape(work)}</text>')
-        parts.append(
-            f'<rect x="{left}" y="{y}" width="{right - left + 1}" height="14" fill="{COLOURS[name]}"/>'
-        )
+        size = f'width="{right - left + 1}" height="14"'
+        parts.append(f'<rect x="{left}" y="{y}" {size} fill="{COLOURS[name]}"/>')
         parts.append(f'<text x="{right + 6}" y="{y + 11}">{ratio:.1f}x {name}</text>')
     style = 'xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg {style} width="900" height="{height}">', *parts, "</svg>\n"])

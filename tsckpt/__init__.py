@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from tsckpt import errors, ops
 from tsckpt._copy_slice import copy_slice
 from tsckpt._dtypes import qint8, qint16, qint32, quint8, quint16
+from tsckpt._manager import CheckpointManager
+from tsckpt._parts import Part, commit_parts, save_part
 from tsckpt._reader import Checkpoint, load, open
 from tsckpt._slices import TensorSlice
 from tsckpt._stored import StoredTensor
@@ -16,11 +18,14 @@ from tsckpt._writer import Writer, save
 __version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
+    "CheckpointManager",
+    "Part",
     "Piece",
     "StoredTensor",
     "TensorSlice",
     "Variant",
     "Writer",
+    "commit_parts",
     "copy_slice",
     "errors",
     "load",
@@ -32,15 +37,17 @@ __all__ = [
     "quint8",
     "quint16",
     "save",
+    "save_part",
 ]
 
 if TYPE_CHECKING:
+    from tsckpt import dask as dask
     from tsckpt import data as data
     from tsckpt import tensor_util as tensor_util
 else:
 
     def __getattr__(name):
         """Imports the modules with heavier dependencies on first use."""
-        if name in ("data", "tensor_util"):
+        if name in ("dask", "data", "tensor_util"):
             return importlib.import_module(f"tsckpt.{name}")
         raise AttributeError(f"module 'tsckpt' has no attribute {name!r}")

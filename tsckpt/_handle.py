@@ -14,6 +14,7 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._typing import Array
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
+_REQUESTS_AT_ONCE = 8
 _MAX_REPLACEMENTS = 1000
 _LOOKS = 3  # a look takes several steps, so a writer that comes between them can spoil it
 
@@ -30,7 +31,9 @@ class Handle:
         locate: Locator = locate,
     ) -> None:
         self._opened_with = fs, verify, threads
-        self.threads = workers.thread_count(threads)
+        self.threads = workers.thread_count(
+            _REQUESTS_AT_ONCE if threads is None and fs.is_remote else threads
+        )
         self._location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.catalog.read_index()
         self._closed = False

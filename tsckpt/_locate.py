@@ -6,7 +6,7 @@ import re
 
 from tsckpt._formats import files
 from tsckpt._formats.files import SHARD_NAME, V2_SUFFIX, Location
-from tsckpt._formats.state import STATE_FILE, current_path
+from tsckpt._formats.state import STATE_FILE, read_state
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.sniff import is_lfs_pointer
 from tsckpt._storage.source import Source
@@ -144,7 +144,7 @@ def _is_remnant(fs: FileSystem, path: str) -> bool:
 def _from_state(fs: FileSystem, folder: str) -> Location:
     state = os.path.join(folder, STATE_FILE)
     try:
-        stated = current_path(fs, state)
+        stated = read_state(fs, state).current
     except DataLossError as error:
         raise DataLossError(f"{error}{_present(fs, folder)}") from None
     if location := resolve_stated(fs, folder, stated):
@@ -163,10 +163,12 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     if "\0" in stated:
         return None
     path = os.path.join(folder, "" if stated == "." else stated)
-    as_stated = None if "://" in stated else _from_stated(fs, path)
+    # A state file never sends us to another server, or to another folder of one.
+    may_follow = fs.is_within(path, folder) if fs.is_remote else "://" not in stated
+    as_stated = _from_stated(fs, path) if may_follow else None
     if as_stated and (not os.path.isabs(stated) or fs.is_within(path, folder)):
         return as_stated
-    if "/" in stated and fs.is_folder(os.path.dirname(path)) and fs.is_within(path, folder):
+    if "/" in stated and fs.is_within(path, folder) and fs.is_folder(os.path.dirname(path)):
         return None  # nothing has moved; that checkpoint is gone
     parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
     endings = [os.path.join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]

@@ -12,7 +12,7 @@ from tsckpt._handle import Handle
 from tsckpt._selection import Selection
 from tsckpt._slices import shape_of
 from tsckpt._storage import workers
-from tsckpt._storage.local import connect
+from tsckpt._storage.connect import connect
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._stored import StoredTensor, stored_tensor
 from tsckpt._typing import Array, Path

@@ -32,7 +32,8 @@ def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
             f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
         )
     if _is_flat(tensors):
-        return iter(tensors.items())  # the usual case, with no Python for each tensor
+        pairs: Iterable[tuple[str, Any]] = tensors.items()
+        return iter(pairs)  # the usual case, with no Python for each tensor
     return _flatten_pairs(tensors.items() if isinstance(tensors, Mapping) else tensors)
 
 

@@ -12,17 +12,15 @@ from typing import Any
 import numpy as np
 
 from tsckpt import _dtypes, _tree
+from tsckpt._draft import Draft
 from tsckpt._formats import files
 from tsckpt._formats.merge import Merger
 from tsckpt._handle import Handle, Locator
 from tsckpt._locate import locate_v1, locate_v2_or_v1
 from tsckpt._selection import Selection, select
 from tsckpt._slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
-from tsckpt._storage.local import connect
-from tsckpt._storage.staging import Staging
-from tsckpt._storage.workers import Meter, thread_count
+from tsckpt._storage.connect import absolute, connect, new_staging
 from tsckpt._typing import Array
-from tsckpt._writer import Draft
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 __all__ = [
@@ -105,22 +103,20 @@ def MergeV2Checkpoints(
 ) -> None:
     """Joins V2 checkpoints into one, then removes them. On one file system, no data is copied."""
     fs, destination = connect(_scalar(destination_prefix))
-    prefixes = [connect(_scalar(prefix))[1] for prefix in _vector(checkpoint_prefixes)]
-    fs = fs if all(map(os.path.isabs, prefixes)) else connect(os.curdir)[0]
+    prefixes = [absolute(_scalar(prefix)) for prefix in _vector(checkpoint_prefixes)]
+    if any(connect(prefix)[0].is_remote != fs.is_remote for prefix in prefixes):
+        raise InvalidArgumentError(f"{destination}: it and its inputs must be on the same storage")
     missing = [prefix for prefix in prefixes if not fs.is_file(files.index_path(prefix))]
     if missing and not allow_missing_files:
         raise _MissingInputError(f"{files.index_path(missing[0])}: this input is missing")
     if len(missing) == len(prefixes):
         raise _MissingInputError(f"{destination}: there is no input to merge")
-    merger = Merger(fs)
+    merger = Merger(fs, destination)
     for prefix in prefixes:
         if prefix not in missing:
             merger.add(prefix)
-    staging = Staging(fs, os.path.dirname(destination), True, thread_count(None), Meter())
-    try:
-        merger.commit(staging, destination)
-    finally:
-        staging.discard()
+    with contextlib.closing(new_staging(fs, os.path.dirname(destination))) as staging:
+        merger.commit(staging)
     merger.remove_inputs(delete_old_dirs)
 
 

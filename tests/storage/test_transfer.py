@@ -117,6 +117,6 @@ def test_small_tensors_take_few_system_calls(path, monkeypatch):
     reads = record_reads(monkeypatch)
     assert_same(tsckpt.load(path), tensors | {"big-endian": np.ones(2, "i4")})
     assert len(reads) < 30
-    flip_byte(tsckpt.open(path).files[1], 400)
-    with pytest.raises(errors.DataLossError, match="tensor 'é2' fails its checksum"):
+    flip_byte(tsckpt.open(path).files[1], 100)
+    with pytest.raises(errors.DataLossError, match="tensor 'é1' fails its checksum"):
         tsckpt.load(path)

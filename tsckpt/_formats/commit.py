@@ -82,6 +82,25 @@ def publish_v1(
                 _remove_all_v1_shards(transaction, prefix)
 
 
+def publish_file(staging: Staging, path: str, content: bytes) -> None:
+    output = staging.create()
+    output.write(content)
+    output.finish()
+    with staging.transaction() as transaction:
+        transaction.put(output.path, path)
+        transaction.sync()
+
+
+def remove(staging: Staging, prefix: str) -> None:
+    """Removes a checkpoint of any format, with the graph that TensorFlow 1 saves beside it."""
+    with staging.transaction() as transaction:
+        _remove_all_v1_shards(transaction, prefix)
+        _remove_v1_file(transaction, prefix)
+        _remove_v2(transaction, prefix)
+        transaction.remove(f"{prefix}.meta")
+        transaction.sync()
+
+
 def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
     try:
         return v2_index.read_header(Table(Source(fs, files.index_path(prefix)))).shard_count

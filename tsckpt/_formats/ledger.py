@@ -33,7 +33,9 @@ class Ledger:
             raise InvalidArgumentError("that name is taken already")
         self.names.add(name)
 
-    def record_slice(self, name: bytes, dtype: int, shape: Shape, box: Box) -> None:
+    def record_slice(
+        self, name: bytes, dtype: int, shape: Shape, box: Box, may_repeat: bool = False
+    ) -> None:
         if name in self.names and name not in self._sliced:
             raise InvalidArgumentError("that name is taken already, by a whole tensor")
         self.names.add(name)
@@ -41,7 +43,7 @@ class Ledger:
         tensor = self._sliced.setdefault(name, this)
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             raise InvalidArgumentError(f"this slice is of {this}, but an earlier one of {tensor}")
-        if all(box) and box in tensor.boxes:
+        if all(box) and box in tensor.boxes and not may_repeat:
             raise InvalidArgumentError(f"the slice {tensor.quote(box)} is given twice")
         tensor.boxes[box] = None
 

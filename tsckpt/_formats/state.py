@@ -1,7 +1,8 @@
 """The `checkpoint` state file: a text-format CheckpointState that names a folder's checkpoints."""
 
+import itertools
 import os
-from typing import Any
+from typing import NamedTuple
 
 from tsckpt import _messages
 from tsckpt._limits import MAX_STATE_FILE_BYTES
@@ -13,7 +14,26 @@ from tsckpt.errors import DataLossError
 STATE_FILE = "checkpoint"
 
 
-def read_state(fs: FileSystem, path: str) -> Any:
+class State(NamedTuple):
+    current: str
+    saved_at: dict[str, float]  # all paths, oldest first; 0 where the time is not recorded
+    last_preserved: float
+
+    def encode(self) -> bytes:
+        from google.protobuf import text_format
+
+        message = _messages.message_class("CheckpointState")(
+            model_checkpoint_path=os.fsencode(self.current),
+            all_model_checkpoint_paths=map(os.fsencode, self.saved_at),
+            all_model_checkpoint_timestamps=self.saved_at.values()
+            if any(self.saved_at.values())
+            else (),
+            last_preserved_timestamp=self.last_preserved,
+        )
+        return text_format.MessageToString(message).encode()
+
+
+def read_state(fs: FileSystem, path: str) -> State:
     from google.protobuf import text_format
 
     source = Source(fs, path)
@@ -32,8 +52,7 @@ def read_state(fs: FileSystem, path: str) -> Any:
         ) from None
     if not state.model_checkpoint_path:
         raise DataLossError(f"{path}: this state file has no model_checkpoint_path")
-    return state
-
-
-def current_path(fs: FileSystem, path: str) -> str:
-    return os.fsdecode(read_state(fs, path).model_checkpoint_path)
+    current = os.fsdecode(state.model_checkpoint_path)
+    times = itertools.chain(state.all_model_checkpoint_timestamps, itertools.repeat(0.0))
+    saved_at = dict(zip(map(os.fsdecode, state.all_model_checkpoint_paths), times, strict=False))
+    return State(current, saved_at, state.last_preserved_timestamp)

@@ -18,7 +18,6 @@ from tsckpt._formats.strings import lengths_of
 from tsckpt._formats.table_writer import OWN_BLOCK_BYTES, write_table
 from tsckpt._slices import Extents, Shape, whole_extents
 from tsckpt._storage.output import Output, Stream
-from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging
 from tsckpt._typing import Array
 from tsckpt._wire import delimited, encode_varint
@@ -102,7 +101,7 @@ class V1Sink:
 
     def commit(self) -> None:
         if self._spool:
-            self._spool.finish()
+            self._spool_source = self._staging.open_spool(self._spool)
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
         commit.publish_v1(
@@ -116,15 +115,10 @@ class V1Sink:
         return output.path
 
     def _spooled(self, stream: Stream) -> Callable[[], Stream]:
-        self._spool = self._spool or self._staging.create(durable=False)
+        self._spool = self._spool or self._staging.create_spool()
         offset, size = self._spool.size, stream.size
         self._spool.stream(stream)
         return lambda: Stream.from_file(self._spool_source, offset, size, "the spooled values")
-
-    @functools.cached_property
-    def _spool_source(self) -> Source:
-        assert self._spool is not None
-        return Source(self._staging.fs, self._spool.path)
 
     def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
         yield b"", _metadata(list(slices.values()))

@@ -36,7 +36,8 @@ class V2Catalog(Catalog):
         self._data_bytes = sum(shard.size for shard in self.shards)
 
     def read_index(self) -> None:
-        self.entries, self._slice_entries = {}, {}
+        self.entries = {}
+        self._slice_entries: dict[bytes, Entry] = {}
         for keys, entries in v2_index.read_entries(self.tables[0]):
             split = bisect.bisect_left(keys, b"\x01")
             self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
@@ -45,7 +46,7 @@ class V2Catalog(Catalog):
             self.entries = odd_names | self.entries
 
     def _names_among_the_slices(self) -> dict[str, Entry]:
-        """Slice keys begin with 00, but so may a name. Only those that a tensor lists are slices."""
+        """Slice keys begin with 00, but so may a name. Only those that a tensor lists count."""
         names = {decode_name(key): entry for key, entry in self._slice_entries.items()}
         for name, entry in [*names.items(), *self.entries.items()] if names else ():
             for extents in entry.slices:

@@ -137,7 +137,9 @@ class Extent:
         own_scratch = Scratch()
         for _, neighbours in itertools.groupby(spans, lambda span: span[0] // _TASK_BYTES):
             group = list(neighbours)
-            if sum(stop - start for start, stop in group) < SMALL_BYTES:
+            if self.source.is_remote:  # even a small read is worth a thread
+                yield from (functools.partial(move, *span) for span in group)
+            elif sum(stop - start for start, stop in group) < SMALL_BYTES:
                 yield move_all(group, own_scratch)
             else:
                 yield functools.partial(move_all, group)

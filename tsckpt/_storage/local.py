@@ -13,8 +13,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from tsckpt.errors import InvalidArgumentError, UnimplementedError
-
 _T = TypeVar("_T")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
@@ -129,6 +127,8 @@ class File:
 class FileSystem:
     """The local file system. Relative paths keep their meaning if the working folder changes."""
 
+    is_remote = False
+
     def __init__(self, working_folder: str) -> None:
         self._working_folder = working_folder
 
@@ -211,18 +211,3 @@ def _ignoring(*codes: int) -> Iterator[None]:
     except OSError as error:
         if error.errno not in codes:
             raise
-
-
-def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
-    """The file system that holds `path`, and the path as text."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise InvalidArgumentError(f"expected a path, got {type(path).__name__}")
-    text = os.path.expanduser(os.fsdecode(path))
-    if not text or "\0" in text:
-        raise InvalidArgumentError(f"{text!r} is not a path")
-    scheme, separator, _ = text.partition("://")
-    if separator and scheme.isalnum():
-        raise UnimplementedError(f"{text}: only local paths are supported, not URLs")
-    if storage_options:
-        raise InvalidArgumentError(f"{text}: a local path takes no storage_options")
-    return FileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text

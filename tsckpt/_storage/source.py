@@ -16,6 +16,7 @@ class Source:
 
     def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
         """Holding the file open keeps it readable after it is replaced, but takes a descriptor."""
+        self.is_remote = fs.is_remote
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
         self._stamp = self._held.stamp() if self._held else None if hold else fs.stamp(path)

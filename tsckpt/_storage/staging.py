@@ -17,7 +17,7 @@ from tsckpt._storage.output import Output, Stream
 from tsckpt._storage.source import Source
 from tsckpt._storage.workers import Meter
 
-_STAGED_NAME = re.compile(r"(\.tsckpt-[0-9a-f]{16})\.(?:lock|[0-9]+)")
+STAGED_NAME = re.compile(r"(\.tsckpt-[0-9a-f]{16})\.(?:lock|[0-9]+)")
 _FOLDER_ATTEMPTS = 5
 
 
@@ -82,6 +82,14 @@ class Staging:
         output.finish()
         return output.path
 
+    def create_spool(self) -> Output:
+        """A file to be read back and thrown away."""
+        return self.create(durable=False)
+
+    def open_spool(self, spool: Output) -> Source:
+        spool.finish()
+        return Source(self.fs, spool.path)
+
     def duplicate(self, original: str) -> str:
         """A staged hard link to a file, or where there can be none, a copy."""
         if self.fs.link(original, path := self.new_path()):
@@ -124,14 +132,14 @@ class Staging:
         finally:
             self._turn.release()
 
-    def discard(self) -> None:
+    def close(self) -> None:
         """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
         if os.getpid() != self._process:  # a forked child must leave its parent's files alone
             return
         try:
             self._remove_own_files()
         except KeyboardInterrupt:
-            self.discard()
+            self.close()
             raise
 
     def _remove_own_files(self) -> None:
@@ -175,7 +183,7 @@ class Staging:
         """Removes the files of dead writers, whose locks the system has released."""
         paths_by_stem = defaultdict(list)
         for name in self.fs.names_in(self.folder):
-            if match := _STAGED_NAME.fullmatch(name):
+            if match := STAGED_NAME.fullmatch(name):
                 paths_by_stem[os.path.join(self.folder, match[1])].append(name)
         paths_by_stem.pop(self._stem, None)
         for stem, names in paths_by_stem.items():

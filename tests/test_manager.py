@@ -1,0 +1,177 @@
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import tsckpt
+from tests.safety.crashes import Watcher, write_state
+from tests.support import flip_byte
+from tsckpt import CheckpointManager, Piece, errors
+from tsckpt._storage.local import File
+
+VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+def save_steps(folder, steps, **options):
+    manager = CheckpointManager(folder, **options)
+    for step in steps:
+        manager.save(step, {"step": step})
+    return manager
+
+
+@pytest.mark.parametrize("layout", [{}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}])
+def test_retention_survives_restarts_and_moves(tmp_path, layout):
+    folder = tmp_path / "0"
+    for step, loss in enumerate([9, 8, np.nan, 1, 5, 1, 6, 7, 8], 1):
+        manager = CheckpointManager(folder, 2, keep_every=5, keep_best="loss", **layout)
+        manager.save(step, {"step": step, "pad": 0}, metrics={"loss": np.float32(loss)})
+        folder = folder.rename(tmp_path / str(step))
+    manager = CheckpointManager(folder, keep_best="loss", best_mode="max")
+    assert (manager.steps(), manager.latest_step(), manager.best_step()) == ([4, 5, 8, 9], 9, 9)
+    assert manager.metrics(4) == {"loss": 1}
+    assert (manager.restore(4)["step"], manager.restore(like={"step": 0})) == (4, {"step": 9})
+    assert tsckpt.load(folder)["step"] == 9
+    assert {name[:6] for name in os.listdir(folder)} == {"checkp", *(f"ckpt-{i}" for i in "4589")}
+
+
+def test_restore_falls_back_with_a_warning_and_training_goes_on_from_there(tmp_path):
+    manager = save_steps(tmp_path, [10, 20, 30], max_to_keep=3)
+    flip_byte(f"{manager.path(30)}.data-00000-of-00001", 0)
+    os.unlink(f"{manager.path(20)}.index")
+    with pytest.warns(RuntimeWarning, match="not intact") as warned:
+        assert (manager.restore(), manager.restored_step) == ({"step": 10}, 10)
+    assert [str(warning.message)[:7] for warning in warned] == ["step 30", "step 20"]
+    with pytest.raises(errors.DataLossError, match="checksum"):
+        manager.restore(30)
+    manager = save_steps(tmp_path, [11], max_to_keep=1)
+    assert (manager.steps(), len(os.listdir(tmp_path))) == ([11], 3)
+
+
+def test_restore_never_starts_afresh_or_hides_a_mismatch(tmp_path):
+    manager = CheckpointManager(tmp_path / "run")
+    assert (manager.steps(), manager.latest_step(), os.listdir(tmp_path)) == ([], None, [])
+    with pytest.raises(errors.NotFoundError, match="no step to restore"):
+        manager.restore()
+    manager.save(1, {"step": 1})
+    with pytest.raises(errors.InvalidArgumentError, match="like has float64"):
+        manager.restore(like={"step": 1.0})
+    flip_byte(f"{manager.path(1)}.index", 3)
+    with pytest.warns(RuntimeWarning), pytest.raises(errors.DataLossError, match="no step is"):
+        manager.restore()
+
+
+def test_damaged_state_file_is_replaced(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    (tmp_path / "checkpoint").write_text("???")
+    with pytest.warns(RuntimeWarning, match="going by the folder's files"):
+        manager = save_steps(tmp_path, [3], max_to_keep=2)
+    assert manager.steps() == [2, 3]
+
+
+def test_crash_at_any_moment_leaves_a_step_and_the_next_save_tidies_up(tmp_path):
+    manager = save_steps(tmp_path / "run", [1], max_to_keep=1, threads=1)
+    with Watcher(tmp_path / "run") as watcher:
+        manager.save(2, {"step": 2})
+    found = set()
+    for i, state in enumerate(watcher.killed_states | watcher.power_loss_states):
+        write_state(folder := tmp_path / str(i), state)
+        found.add(int(CheckpointManager(folder).restore()["step"]))
+        assert tsckpt.load(folder)["step"] in (1, 2)
+        save_steps(folder, [2, 3], max_to_keep=1, durable=False)
+        assert sorted(os.listdir(folder)) == [
+            "checkpoint",
+            "ckpt-3.data-00000-of-00001",
+            "ckpt-3.index",
+        ]
+    assert found == {1, 2}
+
+
+def test_background_save_holds_the_values_of_the_call(tmp_path, monkeypatch):
+    go_on, write = threading.Event(), File.write_some
+    monkeypatch.setattr(File, "write_some", lambda *call: go_on.wait(60) and write(*call))
+    w, inner = np.zeros(300_000), np.zeros(2)
+    state = {"w": w, "p": Piece(w, shape=w.shape, start=[0]), "v": tsckpt.Variant(inner)}
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(1, state, background=True)
+        w += 1
+        inner += 1
+        assert manager.steps() == []
+        go_on.set()
+    restored = manager.restore(1)
+    assert not (restored["w"].any() or restored["p"].any() or restored["v"][()].tensor.any())
+
+
+@pytest.mark.parametrize(
+    "then", [lambda m: m.wait(), lambda m: m.save(3, {}), lambda m: m.__exit__()]
+)
+def test_background_failure_surfaces_once_and_removes_no_step(tmp_path, then):
+    manager = save_steps(tmp_path, [1], max_to_keep=1)
+    manager.save(2, {"w": Piece([1], shape=[2], start=[0])}, background=True)
+    with pytest.raises(errors.InvalidArgumentError, match="gap"):
+        then(manager)
+    manager.wait()
+    assert manager.steps() == [1]
+
+
+@pytest.mark.parametrize(
+    ("size", "steps", "message"), [(5_000_000, [1], ""), (5_000_001, [], "gap")]
+)
+def test_exit_finishes_a_background_save_or_reports_it(tmp_path, size, steps, message):
+    script = f"""
+import numpy as np, tsckpt
+w = tsckpt.Piece(np.ones(5_000_000), shape=[{size}], start=[0])
+tsckpt.CheckpointManager({str(tmp_path)!r}).save(1, {{"w": w}}, background=True)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert message in printed and bool(printed) == bool(message)
+    assert CheckpointManager(tmp_path).steps() == steps
+
+
+def test_parts_become_a_step(tmp_path):
+    manager = save_steps(tmp_path, [1], max_to_keep=1)
+    ranks = [CheckpointManager(tmp_path) for _ in range(2)]
+    parts = [r.save_part(2, {"w": Piece([i], shape=[2], start=[i])}) for i, r in enumerate(ranks)]
+    manager.commit_parts(2, parts, metrics={"loss": 3})
+    assert (manager.steps(), manager.restore()["w"].tolist()) == ([2], [0, 1])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda folder: CheckpointManager(folder, 0),
+        lambda folder: CheckpointManager(folder, best_mode="best"),
+        lambda folder: CheckpointManager(folder, checkpoint_name="a/b"),
+        lambda folder: CheckpointManager(folder).save(-1, {}),
+        lambda folder: CheckpointManager(folder).save(1.5, {}),
+        lambda folder: CheckpointManager(folder).save(1, {}, metrics={"loss": "low"}),
+        lambda folder: CheckpointManager(folder).save(1, {"x": None}, background=True),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(tmp_path, call):
+    with pytest.raises(errors.InvalidArgumentError):
+        call(tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
+def test_tensorflows_manager_and_ours_take_over_from_each_other(tf, tmp_path):
+    def theirs():
+        checkpoint = tf.train.Checkpoint(w=w)
+        return tf.train.CheckpointManager(checkpoint, tmp_path, 2, checkpoint_name="modèle")
+
+    w = tf.Variable(1.0)
+    manager = theirs()
+    for step in 5, 6, 7:
+        manager.save(step)
+    tsckpt.save(tmp_path / "modèle-1", {"set aside": 1})  # as keep_checkpoint_every_n_hours does
+
+    ours = CheckpointManager(tmp_path, 2)
+    ours.save(8, {**ours.restore(), f"w{VALUE}": np.float32(8)})
+    assert ours.steps() == [1, 7, 8]
+
+    manager = theirs()
+    assert (manager.restore_or_initialize(), w.numpy()) == (ours.path(8), 8)
+    manager.save(9)
+    assert (ours.steps(), ours.latest_step()) == ([1, 8, 9], 9)

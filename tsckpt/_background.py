@@ -1,0 +1,54 @@
+"""Runs one save at a time while training goes on."""
+
+import atexit
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tsckpt import _tree
+from tsckpt._values import Piece, to_array
+from tsckpt._variant import unshare
+from tsckpt.errors import InvalidArgumentError
+
+
+def snapshot(path: str, tensors: Any) -> list[tuple[str, Any]]:
+    """Copies of the tensors as they are now, by name."""
+    copies: list[tuple[str, Any]] = []
+    for name, value in _tree.flatten(tensors):
+        try:
+            array, _ = to_array(value.array if isinstance(value, Piece) else value)
+            copy = unshare(array.copy(order="K"))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{path}: cannot save tensor {name!r}: {error}") from None
+        is_piece = isinstance(value, Piece)
+        copies.append(
+            (name, Piece(copy, shape=value.shape, start=value.start) if is_piece else copy)
+        )
+    return copies
+
+
+class Background:
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def start(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._failure = error
+
+        # Python waits for a thread that is no daemon before it exits, and `wait` then reports.
+        self._thread = threading.Thread(target=run, name="tsckpt save", daemon=False)
+        atexit.register(self.wait)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Raises the job's failure, once."""
+        if thread := self._thread:
+            thread.join()
+            atexit.unregister(self.wait)
+            self._thread, failure, self._failure = None, self._failure, None
+            if failure:
+                raise failure

@@ -1,0 +1,206 @@
+"""The checkpoints of a training run."""
+
+import operator
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from tsckpt import _parts
+from tsckpt._background import Background, snapshot
+from tsckpt._parts import Part
+from tsckpt._reader import load
+from tsckpt._retention import Retention
+from tsckpt._run_folder import RunFolder
+from tsckpt._storage.connect import absolute, connect
+from tsckpt._typing import Path
+from tsckpt._writer import save
+from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
+
+_MAX_STEP = 10**18 - 1
+
+
+class CheckpointManager:
+    """Keeps step-numbered checkpoints in a folder, along with TensorFlow's `checkpoint` file.
+
+    Retention keeps the last `max_to_keep` steps saved (None for all), every step that is a multiple
+    of `keep_every`, and the step with the lowest or highest (`best_mode`) metric `keep_best`.
+    Files are named `<checkpoint_name>-<step>`: by default as those in the folder are, or "ckpt".
+    The other options are those of `save`. Making a manager changes nothing on disk.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        max_to_keep: int | None = None,
+        *,
+        keep_every: int | None = None,
+        keep_best: str | None = None,
+        best_mode: str = "min",
+        checkpoint_name: str | None = None,
+        format: str = "v2",
+        durable: bool = True,
+        max_shard_bytes: int | None = None,
+        threads: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        if checkpoint_name is not None and (
+            not checkpoint_name or {"/", "\\"} & set(checkpoint_name)
+        ):
+            raise InvalidArgumentError(
+                f"checkpoint_name must be a file name, not {checkpoint_name!r}"
+            )
+        self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
+        self._run = RunFolder(
+            *connect(absolute(directory), storage_options), checkpoint_name, durable
+        )
+        self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
+        self._durable, self._threads, self._storage_options = durable, threads, storage_options
+        self._background = Background()
+        self._restored_step: int | None = None
+
+    def save(
+        self,
+        step: int,
+        tensors: Any,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        background: bool = False,
+    ) -> None:
+        """Saves a step, and only then removes the steps that retention lets go.
+
+        With `background`, it returns as soon as it has copied the tensors. It first waits for an
+        earlier background save, and raises if that failed.
+        """
+        self.wait()
+        step, scores = _checked_step(step), _checked_metrics(metrics)
+        path = self.path(step)
+        values = snapshot(path, tensors) if background else tensors
+
+        def job() -> None:
+            save(path, values, durable=self._durable, **self._layout, **self._access)
+            self._record(step, scores)
+
+        if background:
+            self._background.start(job)
+        else:
+            job()
+
+    def save_part(self, step: int, tensors: Any) -> Part:
+        """Writes one rank's share of a step, as `tsckpt.save_part` does."""
+        return _parts.save_part(self.path(step), tensors, durable=self._durable, **self._access)
+
+    def commit_parts(
+        self, step: int, parts: Iterable[Part], *, metrics: Mapping[str, float] | None = None
+    ) -> None:
+        """Commits all ranks' shares as a step, which then counts like any that was saved."""
+        self.wait()
+        step, scores = _checked_step(step), _checked_metrics(metrics)
+        _parts.commit_parts(
+            self.path(step), parts, durable=self._durable, storage_options=self._storage_options
+        )
+        self._record(step, scores)
+
+    def restore(
+        self, step: int | None = None, *, like: Any = None, names: Iterable[str] | None = None
+    ) -> Any:
+        """Loads a step as `tsckpt.load` does, or by default, the newest step that is intact.
+
+        It warns of each damaged step that it passes over, and raises if it finds none to load.
+        """
+        self.wait()
+        names = names if names is None or isinstance(names, str) else list(names)
+        candidates = (
+            self._in_order_of_saving(with_lost=True) if step is None else [_checked_step(step)]
+        )
+        if not candidates:
+            raise CheckpointNotFoundError(f"{self._run.folder}: there is no step to restore")
+        for candidate in reversed(candidates):
+            try:
+                result = load(self.path(candidate), names, like=like, **self._access)
+            except (DataLossError, CheckpointNotFoundError) as error:
+                if step is not None:
+                    raise
+                warnings.warn(
+                    f"step {candidate} is not intact: {error}", RuntimeWarning, stacklevel=2
+                )
+                damage = error
+            else:
+                self._restored_step = candidate
+                return result
+        raise DataLossError(f"{self._run.folder}: no step is intact; in the oldest, {damage}")
+
+    @property
+    def restored_step(self) -> int | None:
+        """The step that `restore` last loaded."""
+        return self._restored_step
+
+    def wait(self) -> None:
+        """Waits for a background save, and raises if it failed."""
+        self._background.wait()
+
+    def steps(self) -> list[int]:
+        """The steps that are in the folder, ascending."""
+        return sorted(self._run.history().present)
+
+    def latest_step(self) -> int | None:
+        """The step that was saved last. After going back in a run, that is not the highest."""
+        return next(reversed(self._in_order_of_saving(with_lost=False)), None)
+
+    def best_step(self) -> int | None:
+        """The step that `keep_best` favours."""
+        return self._retention.best(self._in_order_of_saving(with_lost=False), self._run.metrics)
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that were saved with a step."""
+        return self._run.metrics(_checked_step(step))
+
+    def path(self, step: int) -> str:
+        """A step's prefix, for `tsckpt.open` and the like."""
+        return self._run.prefix(_checked_step(step))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    @property
+    def _access(self) -> dict[str, Any]:
+        return {"threads": self._threads, "storage_options": self._storage_options}
+
+    def _in_order_of_saving(self, with_lost: bool) -> list[int]:
+        saved_at, present, _ = self._run.history()
+        steps = [*sorted(present - saved_at.keys()), *saved_at]
+        return [step for step in steps if with_lost or step in present]
+
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.write_metrics(step, metrics)
+        saved_at, present, last_preserved = self._run.history()
+        saved_at.pop(step, None)
+        saved_at[step] = time.time()
+        # Steps stay listed until they are gone, so that after a crash their removal is finished.
+        self._run.write_state(saved_at, last_preserved)
+        kept = self._retention.kept([old for old in saved_at if old in present], self._run.metrics)
+        if doomed := [old for old in saved_at if old not in kept]:
+            for old in doomed:
+                self._run.remove(old)
+                del saved_at[old]
+            self._run.write_state(saved_at, last_preserved)
+
+
+def _checked_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if not 0 <= number <= _MAX_STEP:
+        raise InvalidArgumentError(f"a step is a whole number from 0 up, not {step!r:.100}")
+    return number
+
+
+def _checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in (metrics or {}).items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"metrics must map names to numbers: {error}") from None

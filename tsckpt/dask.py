@@ -1,0 +1,160 @@
+"""Dask arrays to and from a checkpoint that all workers can reach. Needs the extra `dask`."""
+
+import functools
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tsckpt import _parts, _reader, _tree
+from tsckpt._draft import checked_prefix
+from tsckpt._reader import Checkpoint
+from tsckpt._slices import Shape
+from tsckpt._storage.connect import absolute, connect
+from tsckpt._storage.workers import Meter
+from tsckpt._typing import Path
+from tsckpt._values import Piece
+from tsckpt.errors import InvalidArgumentError, UnimplementedError
+
+try:
+    import dask
+    import dask.array
+except ImportError:
+    raise UnimplementedError(
+        "tsckpt.dask needs the extra 'dask': pip install 'dask[array]'"
+    ) from None
+
+__all__ = ["load", "save"]
+
+_dask: Any = dask  # it is only partly annotated
+_OBJECTS_PER_CHUNK = 1 << 20
+
+
+def save(
+    path: Path,
+    tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    *,
+    durable: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> None:
+    """Saves a V2 checkpoint, with each chunk of a Dask array written by the worker that has it.
+
+    Other values, nested as for `tsckpt.save`, are written from here. Each run of a task writes its
+    own files, and only those whose receipts arrive are committed, so retries do no harm.
+    """
+    fs, prefix = connect(absolute(path), storage_options)
+    checked_prefix(prefix)
+    tag = f"{os.urandom(8).hex()}-"
+    options = {"durable": durable, "threads": 1, "storage_options": storage_options}
+    save_chunk = _dask.delayed(
+        functools.partial(_save_chunk, prefix, tag, options), name="tsckpt-save"
+    )
+    tasks, others, names = [], [], set()
+    for name, value in _tree.flatten(tensors):
+        if not isinstance(value, _dask.array.Array):
+            others.append((name, value))
+            continue
+        if name in names or np.isnan(value.shape).any():
+            cause = (
+                "that name is taken" if name in names else "call compute_chunk_sizes() on it first"
+            )
+            raise InvalidArgumentError(f"{prefix}: cannot save tensor {name!r}: {cause}")
+        names.add(name)
+        starts = [np.cumsum((0, *sizes)).tolist() for sizes in value.chunks]
+        for index, chunk in np.ndenumerate(value.to_delayed()) if value.ndim else [((), value)]:
+            start = [axis[i] for axis, i in zip(starts, index, strict=True)]
+            tasks.append(
+                save_chunk(chunk, name.encode("utf-8", "surrogateescape"), value.shape, start)
+            )
+    try:
+        parts = [
+            _parts.save_tagged_part(prefix, tag, others, Meter(), options),
+            *_dask.compute(*tasks),
+        ]
+        _parts.commit_parts(prefix, parts, durable=durable, storage_options=storage_options)
+    finally:
+        _parts.remove_parts(fs, prefix, lambda token: token.startswith(tag))
+
+
+def load(
+    path: Path,
+    names: Iterable[str] | str | None = None,
+    *,
+    chunks: Any = "auto",
+    verify: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """A dict of lazy Dask arrays. Each task reads only its own chunk, however the file is sliced.
+
+    `chunks` is anything that `dask.array.from_array` takes, or a dict of that by tensor name.
+    """
+    checkpoint = _reader.open(
+        absolute(path), verify=verify, threads=1, storage_options=storage_options
+    )
+    pickled = pickle.dumps(checkpoint)
+    is_by_name = isinstance(chunks, Mapping) and all(isinstance(key, str) for key in chunks)
+    arrays = {}
+    for name in checkpoint if names is None else [names] if isinstance(names, str) else names:
+        tensor = _Tensor(checkpoint, pickled, name)
+        wanted = chunks.get(name, "auto") if is_by_name else chunks
+        # Dask cannot size chunks of objects by itself.
+        sizing = (
+            {"dtype": "u1", "limit": _OBJECTS_PER_CHUNK}
+            if tensor.dtype.hasobject
+            else {"dtype": tensor.dtype}
+        )
+        try:
+            sizes = _dask.array.core.normalize_chunks(
+                wanted if tensor.shape else (), tensor.shape, **sizing
+            )
+        except ValueError as error:
+            raise InvalidArgumentError(
+                f"{path!s}: tensor {name!r} of shape {tensor.shape}: {error}"
+            ) from None
+        arrays[name] = _dask.array.from_array(
+            tensor,
+            chunks=sizes,
+            name=f"tsckpt-load-{_dask.base.tokenize(pickled, ascii(name), sizes)}",
+            fancy=False,
+            meta=np.empty((0,) * tensor.ndim, tensor.dtype),
+        )
+    return arrays
+
+
+def _save_chunk(
+    prefix: str,
+    tag: str,
+    options: dict[str, Any],
+    chunk: Any,
+    name: bytes,
+    shape: Shape,
+    start: list[int],
+) -> _parts.Part:
+    """The name is bytes because Dask would take a string for the key of another task."""
+    piece = Piece(chunk, shape=shape, start=start)
+    return _parts.save_tagged_part(prefix, tag, [(name, piece)], Meter(), options)
+
+
+class _Tensor:
+    """Unlike a StoredTensor, it opens no file on being unpickled, which the scheduler also does."""
+
+    def __init__(self, checkpoint: Checkpoint, pickled: bytes, name: str) -> None:
+        stored = checkpoint[name]
+        self.shape, self.ndim, self.dtype = stored.shape, stored.ndim, stored.dtype
+        self._checkpoint: Checkpoint | None = checkpoint
+        self._pickled, self._name = pickled, name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_checkpoint": None}
+
+    def __getitem__(self, index: Any) -> Any:
+        checkpoint = _reopen(self._pickled) if self._checkpoint is None else self._checkpoint
+        return checkpoint[self._name].read(index)
+
+
+@functools.lru_cache(maxsize=2)
+def _reopen(pickled: bytes) -> Checkpoint:
+    checkpoint: Checkpoint = pickle.loads(pickled)
+    return checkpoint

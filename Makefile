@@ -4,9 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*.pxd tsckpt/*.h)
+SECONDS ?= 900
+KERNEL_TESTS := tests/kernels tests/formats tests/test_slices.py tests/test_stored.py tests/test_writer.py
+# Python's own allocator would hide overruns, and Python frees little at exit.
+SANITIZER_OPTIONS := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench sanitize fuzz clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -23,6 +27,27 @@ lint: $(VENV)/built $(VENV)/group-lint
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-bench $(VENV)/oracle
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+
+sanitize: $(VENV)/built $(VENV)/group-test $(VENV)/group-build
+	$(call instrumented_copy,gcc,address$(comma)undefined)
+	cd build/$@ && $(SANITIZER_OPTIONS) LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
+	    $(abspath $(BIN))/pytest --capture=sys $(KERNEL_TESTS)
+
+fuzz: $(VENV)/built $(VENV)/group-fuzz
+	$(call instrumented_copy,clang,address$(comma)undefined$(comma)fuzzer-no-link)
+	cd build/$@ && $(SANITIZER_OPTIONS) \
+	    LD_PRELOAD=$$($(abspath $(BIN))/python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so \
+	    $(abspath $(BIN))/python -m fuzz.run -max_total_time=$(SECONDS) $(ARGS)
+
+# Builds a copy of the project in build/<target>, with compiler $(1) and sanitizers $(2).
+comma := ,
+define instrumented_copy
+	mkdir -p build/$@
+	tar c --exclude "*.so" pyproject.toml setup.py README.md LICENSE tsckpt tests fuzz | tar x -C build/$@
+	cd build/$@ && CC=$(1) LDSHARED="$(1) -shared" \
+	    CFLAGS="-O1 -g -fsanitize=$(2) -fno-sanitize-recover=all" \
+	    $(abspath $(BIN))/python setup.py --quiet build_ext --inplace --parallel 2
+endef
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so

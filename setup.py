@@ -1,5 +1,6 @@
 """Compiles the kernels. Everything else about the package is in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -12,7 +13,7 @@ kernels = [
         include_dirs=["tsckpt"],
         depends=[header.as_posix() for header in Path("tsckpt").glob("*.h")],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=["-O3", "-g0"],
+        extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else ["-O3", "-g0"],
         py_limited_api=True,
     )
     for source in sorted(Path("tsckpt").glob("*.pyx"))

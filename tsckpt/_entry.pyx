@@ -86,7 +86,7 @@ cdef class Entry:
 def decode_entries(tuple messages not None, list entries not None):
     """Appends to `entries`, whose length then tells which message was malformed, if one is."""
     cdef Entry entry
-    cdef Cursor source, last_shape = cursor(NULL, 0)
+    cdef Cursor source, last_shape = Cursor(NULL, NULL)
     cdef const uint8_t* field_start
     cdef Field field
     cdef tuple shape = ()

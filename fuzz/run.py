@@ -1,0 +1,23 @@
+"""Runs the targets under atheris, which follows coverage in both the Python and the kernels."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["tsckpt"]):
+    from fuzz import targets
+
+if __name__ == "__main__":
+    corpus = Path("corpus")
+    corpus.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, data in enumerate(targets.starting_inputs(Path(folder))):
+            (corpus / f"start-{number}").write_bytes(data)
+        targets.open_the_way(setattr)
+        limits = ["-max_len=8192", "-timeout=10", "-malloc_limit_mb=256"]
+        arguments = [sys.argv[0], str(corpus), *limits, *sys.argv[1:]]
+        atheris.Setup(arguments, partial(targets.try_input, Path(folder)))
+        atheris.Fuzz()

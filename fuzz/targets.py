@@ -1,0 +1,135 @@
+"""What the fuzzer tries on its inputs. The first byte of an input chooses the parser.
+
+Any error but a CheckpointError is a finding, and so are two readings of one file that disagree.
+"""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+import tsckpt
+from tests import forge
+from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
+from tsckpt import _crc32c, _messages, tensor_util
+from tsckpt._formats import table, v1_steps, v2_strings
+from tsckpt._formats.state import read_state
+from tsckpt._storage.connect import connect
+from tsckpt.errors import CheckpointError
+
+MAX_FILL = 1 << 16
+
+
+class AnyCrc(int):
+    """Equals every number."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other):
+        return True
+
+    def __ne__(self, other):
+        return False
+
+
+def open_the_way(patch):
+    """Lets altered files past the checksums, and small ones into the code for large ones."""
+    for name in "mask", "unmask", "without_head", "without_tail":
+        real = getattr(_crc32c, name)
+        patch(_crc32c, name, lambda *arguments, real=real: AnyCrc(real(*arguments)))
+    checksums = v2_strings._checksums
+    patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
+    patch(table, "_HEAD_BYTES", 128)
+    patch(table, "_LARGE_BLOCK_BYTES", 256)
+    patch(v1_steps, "_STEP_BYTES", 32)
+
+
+def refusal():
+    return contextlib.suppress(CheckpointError)
+
+
+def read_every_way(path):
+    with tsckpt.open(path, verify=False, threads=1) as checkpoint:
+        repr(checkpoint), checkpoint.verify()
+        for tensor in list(checkpoint.values())[:8]:
+            with refusal():
+                _ = tensor.nbytes, tensor.slices, tensor.covers()
+                index = (*[np.s_[::-2], np.s_[1:]][: tensor.ndim], ...)
+                part, whole = tensor.read(index), tensor.read()
+                if tensor.dtype_name == "variant":
+                    _ = [variant.type_name for variant in whole.reshape(-1)]
+                else:
+                    assert_same(part, whole[index])
+    tsckpt.load(path, verify=False, threads=1)
+
+
+def v1(folder, data):
+    (folder / "v1").write_bytes(data)
+    read_every_way(folder / "v1")
+
+
+def v2(folder, data):
+    size = int.from_bytes(data[:2])
+    (folder / "v2.data-00000-of-00001").write_bytes(data[2 : 2 + size])
+    (folder / "v2.index").write_bytes(data[2 + size :])
+    read_every_way(folder / "v2")
+
+
+def state_file(folder, data):
+    (folder / "checkpoint").write_bytes(data)
+    read_state(*connect(folder / "checkpoint")).encode()
+
+
+def tensor_proto(folder, data):
+    try:
+        proto = _messages.parse("TensorProto", data)
+    except ValueError:
+        return
+    before = tensor_util.make_ndarray(proto, max_bytes=MAX_FILL)
+    if tensor_util.compress_tensor_proto(proto, 1, 1.0):
+        assert_same(tensor_util.make_ndarray(proto), before)
+
+
+def slice_spec(folder, data):
+    spec = tsckpt.TensorSlice.parse(data.decode("latin-1"))
+    assert tsckpt.TensorSlice.parse(str(spec)) == spec
+
+
+TARGETS = [v1, v2, state_file, tensor_proto, slice_spec]
+
+
+def try_input(folder, data):
+    if data:
+        with refusal():
+            TARGETS[data[0] % len(TARGETS)](folder, data[1:])
+
+
+def starting_inputs(folder):
+    """Sound inputs of every kind, for the fuzzer to alter."""
+
+    def tagged(target, data):
+        return bytes([TARGETS.index(target)]) + data
+
+    def bundle(prefix):
+        data = Path(f"{prefix}.data-00000-of-00001").read_bytes()
+        return tagged(v2, len(data).to_bytes(2) + data + Path(f"{prefix}.index").read_bytes())
+
+    boxes = [np.s_[0:1, 0:4], np.s_[1:3, 0:1], np.s_[1:3, 1:4]]
+    for dtype in V2_DTYPES:
+        small = random_tensor(dtype, (3, 4))
+        tensors = [("a", small[0]), *pieces("b", small, boxes)]
+        tsckpt.save(folder / "sound", tensors, durable=False)
+        yield bundle(folder / "sound")
+        for v1_tensors in [tensors, {"w": small.repeat(5, 0)}] if dtype in V1_DTYPES else []:
+            tsckpt.save(folder / "sound", v1_tensors, format="v1", durable=False)
+            yield tagged(v1, (folder / "sound").read_bytes())
+        for as_content in {False, dtype != "string"}:
+            proto = tensor_util.create_tensor_proto(small[[0, 1, 1]], as_content=as_content)
+            yield tagged(tensor_proto, proto.SerializeToString())
+    forge.v1(folder / "sound", 3, (40,), {((0, -1),): forge.field(7, bytes(40))}, snappy=True)
+    yield tagged(v1, (folder / "sound").read_bytes())
+    forge.v2(folder / "big", {b"w": forge.entry(3, (2,), bytes(8))}, bytes(8), b"\x08\x01\x10\x01")
+    yield bundle(folder / "big")
+    yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
+    yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
+    yield tagged(slice_spec, b"0,2:-:13,4")

@@ -77,7 +77,7 @@ def v2(folder, data):
 
 def state_file(folder, data):
     (folder / "checkpoint").write_bytes(data)
-    read_state(*connect(folder / "checkpoint")).encode()
+    read_state(*connect(folder / "checkpoint"))
 
 
 def tensor_proto(folder, data):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import math
 import os
 import subprocess
@@ -13,6 +14,9 @@ import numpy as np
 from tsckpt import Piece, _dtypes
 
 FIXTURES = Path(__file__).parent / "fixtures"
+HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
+CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
+CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []
 V2_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.name != "variant"]
 V1_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.v1_cost]
 FORMATS_AND_DTYPES = [("v1", name) for name in V1_DTYPES] + [("v2", name) for name in V2_DTYPES]

@@ -1,20 +1,17 @@
 """Real checkpoints from public projects, kept outside this repository."""
 
 import hashlib
-import json
-import os
 from pathlib import Path
 
 import pytest
 
 import tsckpt
-from tsckpt import errors
+from tests.support import CORPUS, CORPUS_CASES, HAS_CORPUS
+from tsckpt import errors, tools
 
-CORPUS = Path(os.environ.get("TSCKPT_CORPUS", ""))
 pytestmark = pytest.mark.skipif(
-    "TSCKPT_CORPUS" not in os.environ, reason="TSCKPT_CORPUS does not name a folder of checkpoints"
+    not HAS_CORPUS, reason="TSCKPT_CORPUS names no folder of checkpoints"
 )
-CASES = json.loads((CORPUS / "expected.json").read_text()) if "TSCKPT_CORPUS" in os.environ else []
 
 
 def describe(tensor):
@@ -27,7 +24,7 @@ def describe(tensor):
     return {"dtype": tensor.dtype_name, "shape": list(array.shape), "sha256": sha256}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", CORPUS_CASES, ids=lambda case: case["name"])
 def test_matches_by_prefix_by_any_file_and_by_folder(case):
     prefix, folder = CORPUS / case["open"], CORPUS / case["name"]
     beside = [*prefix.parent.glob(f"{prefix.name}.*"), *folder.glob("*.meta")]
@@ -39,11 +36,20 @@ def test_matches_by_prefix_by_any_file_and_by_folder(case):
             assert checkpoint.verify() == []
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", CORPUS_CASES, ids=lambda case: case["name"])
 def test_survives_being_saved_again(case, path):
     with tsckpt.open(CORPUS / case["open"]) as original:
         tsckpt.save(path, original, durable=False)
     assert {name: describe(t) for name, t in tsckpt.open(path).items()} == case["tensors"]
+
+
+@pytest.mark.parametrize("case", CORPUS_CASES, ids=lambda case: case["name"])
+def test_stripping_and_renaming_keep_the_values(case, path):
+    done = tools.convert(CORPUS / case["open"], path, strip_optimizer=True, rename=[("^", "net/")])
+    found = {name: describe(tensor) for name, tensor in tsckpt.open(path).items()}
+    renamed = {old: new for old, new in done.written.items() if old != new}
+    assert len(renamed) >= len(found) - 1 >= 0  # all but the object graph
+    assert all(found[new] == case["tensors"][old] for old, new in renamed.items())
 
 
 @pytest.mark.parametrize("name", ["", "variables/variables", "saved_model.pb"])

@@ -41,13 +41,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tsckpt import compat as compat
     from tsckpt import dask as dask
     from tsckpt import data as data
     from tsckpt import tensor_util as tensor_util
+    from tsckpt import tools as tools
 else:
 
     def __getattr__(name):
         """Imports the modules with heavier dependencies on first use."""
-        if name in ("dask", "data", "tensor_util"):
+        if name in ("compat", "dask", "data", "tensor_util", "tools"):
             return importlib.import_module(f"tsckpt.{name}")
         raise AttributeError(f"module 'tsckpt' has no attribute {name!r}")

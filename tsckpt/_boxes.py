@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsckpt._slices import Box, shape_of
+from tsckpt._slices import Box, Shape, shape_of
 from tsckpt._typing import Array
 
 _LEAF_SIZE = 32
@@ -110,3 +110,16 @@ def cut(box: Box, max_elements: int) -> Iterator[Box]:
     for outer in itertools.product(*box[:axis]):
         for start in range(0, shape[axis], step):
             yield (*(range(i, i + 1) for i in outer), box[axis][start:][:step], *box[axis + 1 :])
+
+
+def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that hold, in turn, the elements from `start` to `stop` in C order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and start < stop:
+        yield ()
+    while shape and start < stop:
+        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
+        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
+        yield (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
+        start += len(rows) * strides[axis]

@@ -18,11 +18,11 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         return np.empty(array.shape, target.numpy)
     if "O" in (source.kind, target.kind) or (source.kind == "c" and target.kind != "c"):
         raise InvalidArgumentError(f"{source.name} cannot become {target.name}")
-    array = _computable(array, source)
+    array = computable(array, source)
     with np.errstate(all="ignore"):
         plain = target.numpy[0] if target.numpy.names else target.numpy
         result = array.astype(plain)
-        after = _computable(result, target)
+        after = computable(result, target)
         if is_inexact(target):
             lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
             lost |= _saturated(array, target)
@@ -33,7 +33,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
     return result.view(target.numpy)
 
 
-def _computable(array: Array, dtype: DType) -> Array:
+def computable(array: Array, dtype: DType) -> Array:
     """The same values in one of NumPy's own dtypes."""
     if array.dtype.names:
         return array.view(array.dtype[0])

@@ -3,23 +3,25 @@
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tsckpt._formats import files
-from tsckpt._formats.keys import encode_name
+from tsckpt._formats import files, object_graph
+from tsckpt._formats.keys import decode_name, encode_name
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Item, Sink
 from tsckpt._formats.v1_writer import V1Sink
 from tsckpt._formats.v2_writer import V2Sink
+from tsckpt._lazy import Lazy
 from tsckpt._slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._storage.connect import connect, new_staging
+from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
 from tsckpt._values import Piece, box_of_piece, to_array
-from tsckpt.errors import CheckpointError, InvalidArgumentError
+from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError, NotFoundError
 
 _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
@@ -39,12 +41,12 @@ def checked_prefix(path: str) -> str:
 
 
 class Draft:
-    """A checkpoint being written. Nothing is visible until `commit`."""
+    """A checkpoint being written. Nothing is visible until `commit`, and `close` drops the rest."""
 
     def __init__(
         self,
         path: Path,
-        format: str,
+        format: str | Callable[[Staging, str], Sink],  # or what makes the sink of another
         *,
         durable: bool = True,
         max_shard_bytes: int | None = None,
@@ -65,10 +67,13 @@ class Draft:
         self._staging = new_staging(fs, folder, durable, threads, meter)
         self._ledger, self._allow_gaps = Ledger(), like_tensorflow or part_of is not None
         options = self._staging, prefix, max_shard_bytes, like_tensorflow
-        if format not in ("v1", "v2"):
+        if callable(format):
+            self._sink = format(self._staging, prefix)
+        elif format in ("v1", "v2"):
+            self._sink = V1Sink(*options, borrow) if format == "v1" else V2Sink(*options)
+        else:
             raise InvalidArgumentError(f"format must be 'v1' or 'v2', not {format!r}")
-        self._sink: Sink = V1Sink(*options, borrow) if format == "v1" else V2Sink(*options)
-        self.discard = weakref.finalize(self, self._staging.close)
+        self.close = weakref.finalize(self, self._staging.close)
 
     def add_all(self, tensors: Iterator[tuple[str, Any]]) -> None:
         while pair := self._next_for_the_long_way(tensors):
@@ -96,10 +101,17 @@ class Draft:
             for item in items:
                 self._sink.write(item)
         except CheckpointError as error:
+            if isinstance(error, DataLossError | NotFoundError):  # of what a lazy tensor reads
+                raise
             raise self._about(name, error) from error.__cause__
         except OSError as error:
             self._name_the_checkpoint(error)
             raise
+
+    def add_object_graph(self) -> None:
+        """For tensors that were all named by `object_graph.key_for`."""
+        graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
+        self.write(object_graph.GRAPH_KEY, self.accept(object_graph.GRAPH_KEY, graph))
 
     def commit(self) -> None:
         self._ledger.check(self.path, self._allow_gaps)
@@ -108,9 +120,11 @@ class Draft:
         except OSError as error:
             self._name_the_checkpoint(error)
             raise
-        self.discard()
+        self.close()
 
     def _accept(self, key: bytes, value: Any, spec: tuple[Shape, Extents] | None) -> list[Item]:
+        if isinstance(value, Lazy):
+            return self._accept_whole(Item(key, value.dtype, value.shape, None, value))
         array, dtype = to_array(value.array if isinstance(value, Piece) else value)
         if isinstance(value, Piece):
             shape, box = value.shape, box_of_piece(value, array.shape)
@@ -128,10 +142,13 @@ class Draft:
                 )
             items = self._sink.prepare(Item(key, dtype, shape, spec[1], array))
         else:
-            items = self._sink.prepare(Item(key, dtype, array.shape, None, array))
-            self._ledger.record_whole(key)
-            return items
+            return self._accept_whole(Item(key, dtype, array.shape, None, array))
         self._ledger.record_slice(key, dtype.code, shape, box)
+        return items
+
+    def _accept_whole(self, item: Item) -> list[Item]:
+        items = self._sink.prepare(item)
+        self._ledger.record_whole(item.name)
         return items
 
     def _about(self, name: str, error: CheckpointError) -> CheckpointError:

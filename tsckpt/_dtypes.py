@@ -98,6 +98,12 @@ def name_of(code: int) -> str:
     return "resource" if code == 20 else f"unknown({code})"
 
 
+def enum_name_of(code: int) -> str:
+    name = name_of(code)
+    spellings = {"float32": "float", "float64": "double", "float16": "half"}
+    return f"DT_{spellings.get(name, name).upper()}"
+
+
 @functools.cache
 def numpy_dtype(code: int) -> np.dtype[Any]:
     dtype = BY_CODE[code]

@@ -34,7 +34,7 @@ class Handle:
         self.threads = workers.thread_count(
             _REQUESTS_AT_ONCE if threads is None and fs.is_remote else threads
         )
-        self._location, self.catalog = _open_one_generation(fs, path, verify, locate)
+        self.location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.catalog.read_index()
         self._closed = False
         self._fingerprint: list[int] | None = None
@@ -56,7 +56,7 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         fs, verify, threads = self._opened_with
         self.require_open()
-        return _reopen, (fs, self._location, verify, threads, self.fingerprint())
+        return _reopen, (fs, self.location, verify, threads, self.fingerprint())
 
     def fingerprint(self) -> list[int]:
         if self._fingerprint is None:
@@ -82,10 +82,7 @@ def _open_one_generation(
     for _ in range(_MAX_REPLACEMENTS):
         try:
             location = locate(fs, path)
-            if location.format == "v2":
-                catalog: Catalog = V2Catalog(fs, location.prefix, verify)
-            else:
-                catalog = V1Catalog(fs, location.prefix, location.tables, verify)
+            catalog = _new_catalog(fs, location, verify)
         except (CheckpointNotFoundError, InvalidArgumentError):
             misses += 1
             if misses >= _LOOKS:
@@ -100,3 +97,17 @@ def _open_one_generation(
     raise CheckpointNotFoundError(
         f"{path}: the checkpoint is replaced faster than it can be opened"
     )
+
+
+def _new_catalog(fs: FileSystem, location: Location, verify: bool) -> Catalog:
+    """Only the tools locate other formats than TensorFlow's, so those are imported on use."""
+    format, prefix, paths = location
+    if format == "safetensors":
+        from tsckpt._formats.safetensors import SafetensorsCatalog
+
+        return SafetensorsCatalog(fs, prefix, paths, verify)
+    if format == "npz":
+        from tsckpt._formats.npz_reader import NpzCatalog
+
+        return NpzCatalog(fs, prefix, paths, verify)
+    return V2Catalog(fs, prefix, verify) if format == "v2" else V1Catalog(fs, prefix, paths, verify)

@@ -58,7 +58,7 @@ def _from_prefix(fs: FileSystem, prefix: str) -> Location | None:
     shard = SHARD_NAME.fullmatch(prefix)
     if shard and not fs.is_file(files.index_path(prefix)):
         return None  # one shard stands for its whole set
-    return _only(prefix, files.find(fs, prefix))
+    return only(prefix, files.find(fs, prefix))
 
 
 def _from_file(fs: FileSystem, path: str) -> Location | None:
@@ -107,7 +107,7 @@ def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
     tables = [path for path in matches if files.is_v1_file(fs, path)]
     if bundles:
         found = [at for prefix in bundles for at in files.find(fs, prefix)]
-        return _only(pattern, found + list(map(_as_v1, tables)))
+        return only(pattern, found + list(map(_as_v1, tables)))
     return Location("v1", pattern, tuple(tables or matches)) if matches else None
 
 
@@ -117,7 +117,7 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
         return _from_state(fs, folder)
     if location := _from_prefix(fs, os.path.join(folder, _SAVED_MODEL_PREFIX)):
         return location
-    if location := _only(folder, checkpoints_in(fs, folder)):
+    if location := only(folder, checkpoints_in(fs, folder)):
         return location
     # What is there instead explains more than "none", and a graph explains the least.
     for name in sorted(fs.names_in(folder), key=lambda name: (name.endswith(".meta"), name)):
@@ -173,7 +173,7 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
     endings = [os.path.join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
     found = [location for ending in endings if (location := _from_stated(fs, ending))]
-    return _only(os.path.join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
+    return only(os.path.join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
 
 
 def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
@@ -206,7 +206,7 @@ def _is_readable_table(fs: FileSystem, path: str) -> bool:
         return False
 
 
-def _only(path: str, found: list[Location]) -> Location | None:
+def only(path: str, found: list[Location]) -> Location | None:
     if len(found) > 1:
         raise InvalidArgumentError(
             f"{path}: {len(found)} checkpoints could be meant; choose one of {_names(found)}"

@@ -9,6 +9,10 @@ from typing import Any
 
 from tsckpt import _dtypes
 
+_STATE = """
+    1 model_checkpoint_path {path}, 2 all_model_checkpoint_paths {path}*,
+    3 all_model_checkpoint_timestamps double*, 4 last_preserved_timestamp double"""
+
 # A field is "number name type", and a type that ends in * repeats. Names and paths are bytes,
 # since they need not be UTF-8. V1's shapes and slices are bytes for the _entry kernel to decode.
 _SCHEMAS = {
@@ -26,11 +30,16 @@ _SCHEMAS = {
     "SavedTensorSliceMeta": "1 tensor SavedSliceMeta*, 2 versions bytes",
     "SavedSlice": "3 data TensorProto",
     "SavedTensorSlices": "1 meta SavedTensorSliceMeta, 2 data SavedSlice",
-    "CheckpointState": """
-        1 model_checkpoint_path bytes, 2 all_model_checkpoint_paths bytes*,
-        3 all_model_checkpoint_timestamps double*, 4 last_preserved_timestamp double""",
+    "StateFile": _STATE.format(path="bytes"),
+    "CheckpointState": _STATE.format(path="string"),  # as TensorFlow's functions return it
+    "TrackableObjectGraph": "1 nodes Node*",
+    "Node": """
+        1 children Edge*, 2 attributes Attribute*, 3 slots Slot*, 4 registered_saver bytes,
+        5 has_values bytes""",
+    "Edge": "1 node int32, 2 name bytes",
+    "Attribute": "1 name bytes, 2 variable bytes, 3 key bytes",
+    "Slot": "1 original int32, 2 name bytes, 3 node int32",
 }
-_ENUM_SPELLINGS = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
 
 
 @functools.cache
@@ -60,8 +69,7 @@ def _pool() -> Any:
     enum = file.enum_type.add(name="DataType")
     enum.value.add(name="DT_INVALID", number=0)
     for code in range(1, max(_dtypes.BY_CODE) + 1):
-        name = _dtypes.name_of(code)
-        enum.value.add(name=f"DT_{_ENUM_SPELLINGS.get(name, name.upper())}", number=code)
+        enum.value.add(name=_dtypes.enum_name_of(code), number=code)
 
     for message_name, fields in _SCHEMAS.items():
         message = file.message_type.add(name=message_name)

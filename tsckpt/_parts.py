@@ -67,7 +67,7 @@ def save_tagged_part(
             draft.commit()
     except BaseException:
         for draft in drafts.values():
-            draft.discard()
+            draft.close()
         remove_parts(fs, prefix, lambda other: other == token)
         raise
     meter.finish()

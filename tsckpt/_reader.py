@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, overload
 
 from tsckpt import _dtypes, _tree
 from tsckpt._formats.catalog import Catalog, Parts
+from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
 from tsckpt._handle import Handle
 from tsckpt._selection import Selection
 from tsckpt._slices import shape_of
@@ -160,18 +161,29 @@ def load(
                 catalog.entries if wanted is None else dict.fromkeys(map(_tree.key_to_name, wanted))
             )
             return _read(handle, list(chosen), {}, progress)
+        return _read_like(handle, like, progress)
 
-        found: dict[str, Selection | None] = {}
 
-        def note(name: str, template: Any) -> None:
-            if name in found:
-                raise InvalidArgumentError(f"{catalog.prefix}: like has {name!r} twice")
-            found[name] = _part_like(catalog, name, template)
+def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
+    catalog = handle.catalog
+    found: dict[str, Selection | None] = {}
+    has_graph = GRAPH_KEY in catalog.entries
 
-        _tree.map_leaves(note, like)
-        parts = {name: part for name, part in found.items() if part}
-        arrays = _read(handle, list(found), parts, progress)
-        return _tree.map_leaves(lambda name, _: arrays[name], like)
+    def stored_name(path: str) -> str:
+        if not has_graph:
+            return path
+        return path + VALUE_SUFFIX if path + VALUE_SUFFIX in catalog.entries else unescape(path)
+
+    def note(path: str, template: Any) -> None:
+        if (name := stored_name(path)) in found:
+            raise InvalidArgumentError(f"{catalog.prefix}: like has {name!r} twice")
+        found[name] = _part_like(catalog, name, template)
+
+    escaping = escape if has_graph else str
+    _tree.map_leaves(note, like, escaping)
+    parts = {name: part for name, part in found.items() if part}
+    arrays = _read(handle, list(found), parts, progress)
+    return _tree.map_leaves(lambda path, _: arrays[stored_name(path)], like, escaping)
 
 
 def _read(

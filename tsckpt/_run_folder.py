@@ -58,9 +58,9 @@ class RunFolder:
         return History(saved_at, present, stated.last_preserved)
 
     def write_state(self, saved_at: Mapping[int, float], last_preserved: float) -> None:
-        paths = {self._stated_path(step): when for step, when in saved_at.items()}
-        last_preserved = last_preserved or min(paths.values()) - 1  # TensorFlow ignores all before
-        self._write(self._state_path, state.State(list(paths)[-1], paths, last_preserved).encode())
+        paths, times = list(map(self._stated_path, saved_at)), list(saved_at.values())
+        last_preserved = last_preserved or min(times) - 1  # TensorFlow ignores all before
+        self._write(self._state_path, state.encode_state(paths, times, last_preserved))
 
     def metrics(self, step: int) -> dict[str, float]:
         source = Source(self._fs, self._metrics_path(step))
@@ -94,9 +94,8 @@ class RunFolder:
 
     def _stated_path(self, step: int) -> str:
         """Relative, so that the folder can be moved."""
-        found, name = files.find(self._fs, self.prefix(step)), f"{self._name}-{step}"
-        is_sharded_v1 = found and found[0].format == "v1" and found[0].tables != (found[0].prefix,)
-        return f"{name}-?????-of-{len(found[0].tables):05d}" if is_sharded_v1 else name
+        found = files.find(self._fs, prefix := self.prefix(step))
+        return os.path.basename(state.stated_path(found[0]) if found else prefix)
 
     def _read_state(self) -> state.State:
         try:

@@ -13,9 +13,7 @@ from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
 Shape: TypeAlias = tuple[int, ...]
-Extents: TypeAlias = tuple[
-    tuple[int, int], ...
-]  # (start, length) as stored: WHOLE differs from 0,n
+Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) as stored: WHOLE is not 0,n
 Box: TypeAlias = tuple[range, ...]  # the indices along each axis
 
 WHOLE = (0, -1)

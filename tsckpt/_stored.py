@@ -53,7 +53,7 @@ class StoredTensor:
     @property
     def dtype_name(self) -> str:
         """TensorFlow's name for the element type, such as "float32" or "string"."""
-        return _dtypes.name_of(self._entry.dtype)
+        return self._handle.catalog.dtype_name(self._name)
 
     @property
     def nbytes(self) -> int:

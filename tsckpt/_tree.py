@@ -12,6 +12,8 @@ from tsckpt.errors import InvalidArgumentError
 
 _SEQUENCES = (tuple, list)
 
+Escape = Callable[[str], str]  # is applied to each key before they are joined
+
 
 def key_to_name(key: Any, parent: str = "") -> str:
     if isinstance(key, str):
@@ -24,17 +26,17 @@ def key_to_name(key: Any, parent: str = "") -> str:
     raise InvalidArgumentError(f"the key {key!r}{place} cannot be a name; use str, bytes or int")
 
 
-def flatten(tensors: Any) -> Iterator[tuple[str, Any]]:
+def flatten(tensors: Any, escape: Escape = str) -> Iterator[tuple[str, Any]]:
     """The tensors in a mapping or in an iterable of pairs, holding only one at a time."""
     is_list_of_pairs = isinstance(tensors, Iterable) and not hasattr(tensors, "__array__")
     if isinstance(tensors, str | bytes) or not is_list_of_pairs:
         raise InvalidArgumentError(
             f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
         )
-    if _is_flat(tensors):
+    if escape is str and _is_flat(tensors):
         pairs: Iterable[tuple[str, Any]] = tensors.items()
         return iter(pairs)  # the usual case, with no Python for each tensor
-    return _flatten_pairs(tensors.items() if isinstance(tensors, Mapping) else tensors)
+    return _flatten_pairs(tensors.items() if isinstance(tensors, Mapping) else tensors, escape)
 
 
 def _is_flat(node: Any) -> bool:
@@ -43,25 +45,25 @@ def _is_flat(node: Any) -> bool:
     return set(map(type, node.values())) == {np.ndarray} and set(map(type, node)) == {str}
 
 
-def _flatten_pairs(pairs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _flatten_pairs(pairs: Iterable[Any], escape: Escape) -> Iterator[tuple[str, Any]]:
     for pair in pairs:
         if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
             raise InvalidArgumentError(f"expected a (name, value) pair, got {type(pair).__name__}")
-        yield from leaves(key_to_name(pair[0]), pair[1])
+        yield from leaves(escape(key_to_name(pair[0])), pair[1], escape)
         del pair
 
 
-def leaves(name: str, node: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(name: str, node: Any, escape: Escape, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The tensors in `node`, which is called `name`, with their full names."""
     children = _children(name, node, depth)
     if children is None:
         yield name, node
     else:
         for key, child in children:
-            yield from leaves(f"{name}/{key_to_name(key, name)}", child, depth + 1)
+            yield from leaves(f"{name}/{escape(key_to_name(key, name))}", child, escape, depth + 1)
 
 
-def map_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, escape: Escape = str) -> Any:
     """A tree of the same containers that holds `function(name, leaf)` in place of each leaf."""
 
     def rebuild(name: str, node: Any, depth: int) -> Any:
@@ -69,7 +71,9 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:
         if children is None:
             return function(name, node)
         prefix = f"{name}/" if depth else ""
-        items = {key: rebuild(prefix + key_to_name(key), old, depth + 1) for key, old in children}
+        items = {
+            key: rebuild(prefix + escape(key_to_name(key)), old, depth + 1) for key, old in children
+        }
         return _same_container(node, items)
 
     if _children("", tree, 0) is None:

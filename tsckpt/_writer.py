@@ -1,6 +1,7 @@
 """`save` and `Writer`, the same for both formats."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +9,8 @@ from typing import Any, Self
 
 from tsckpt import _tree
 from tsckpt._draft import Draft
+from tsckpt._dtypes import STRING
+from tsckpt._formats.object_graph import escape, key_for
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
 from tsckpt._values import Piece, describe
@@ -28,6 +31,7 @@ class Writer:
         format: str = "v2",
         durable: bool = True,
         max_shard_bytes: int | None = None,
+        object_graph: bool = False,
         threads: int | None = None,
         progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -42,6 +46,7 @@ class Writer:
             meter=self._meter,
             storage_options=storage_options,
         )
+        self._object_graph = object_graph
         self._lock = threading.RLock()
         self._state = "open"
 
@@ -53,7 +58,7 @@ class Writer:
         with self._lock:
             self._require_open()
             with contextlib.ExitStack() as after_the_first:
-                for i, (leaf_name, leaf) in enumerate(_tree.leaves(_tree.key_to_name(name), value)):
+                for i, (leaf_name, leaf) in enumerate(_named([(name, value)], self._object_graph)):
                     items = self._draft.accept(leaf_name, leaf)
                     if i == 0:
                         after_the_first.enter_context(self._failing_for_good())
@@ -65,6 +70,8 @@ class Writer:
             if self._state not in ("committed", "aborted"):
                 self._require_open()
                 with self._failing_for_good():
+                    if self._object_graph:
+                        self._draft.add_object_graph()
                     self._meter.finish()
                     self._draft.commit()
                 self._state = "committed"
@@ -72,7 +79,7 @@ class Writer:
     def abort(self) -> None:
         """Throws away what was added, unless it has been committed."""
         with self._lock:
-            self._draft.discard()
+            self._draft.close()
             if self._state == "open":
                 self._state = "aborted"
 
@@ -95,7 +102,7 @@ class Writer:
             yield
         except BaseException:
             self._state = "failed"
-            self._draft.discard()
+            self._draft.close()
             raise
 
 
@@ -106,6 +113,7 @@ def save(
     format: str = "v2",
     durable: bool = True,
     max_shard_bytes: int | None = None,
+    object_graph: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -115,6 +123,7 @@ def save(
     `tensors` is a mapping, or an iterable of (name, value) pairs that is consumed one at a time.
     Containers nest with "/". `durable=False` skips the syncs that guard against power loss.
     `max_shard_bytes` spreads the data over files of about that size at most.
+    `object_graph` names and describes the tensors so that `tf.train.Checkpoint` can restore them.
     `progress(done_bytes, total_bytes)` is called in this thread, with None for an unknown total.
     """
     in_memory = (
@@ -122,7 +131,8 @@ def save(
         and (format == "v1" or progress is not None)
         and _tree.is_in_memory(tensors)
     )
-    meter = Meter(progress, _total_bytes(tensors) if progress and in_memory else None)
+    total = _total_bytes(tensors) if progress and in_memory else None
+    meter = Meter(progress, total and total + STRING.itemsize * object_graph)
     draft = Draft(
         path,
         format,
@@ -134,11 +144,21 @@ def save(
         borrow=in_memory,
     )
     try:
-        draft.add_all(_tree.flatten(tensors))
+        draft.add_all(_named(tensors, object_graph))
+        if object_graph:
+            draft.add_object_graph()
         draft.commit()
     finally:
-        draft.discard()
+        draft.close()
     meter.finish()
+
+
+def _named(tensors: Any, object_graph: bool) -> Iterator[tuple[str, Any]]:
+    if not object_graph:
+        return _tree.flatten(tensors)
+    return itertools.starmap(
+        lambda path, leaf: (key_for(path), leaf), _tree.flatten(tensors, escape)
+    )
 
 
 def _total_bytes(tensors: Any) -> int | None:

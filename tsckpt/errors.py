@@ -1,5 +1,7 @@
 """What tsckpt raises. Failures of the operating system stay plain `OSError`."""
 
+from tsckpt._text import printable as _printable
+
 __all__ = [
     "CheckpointError",
     "CheckpointNotFoundError",
@@ -16,8 +18,12 @@ class CheckpointError(Exception):
 
     def __str__(self) -> str:
         # Messages quote paths that came from files, which must not be able to drive a terminal.
-        message = " ".join(map(str, self.args))
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+        return _printable(" ".join(map(str, self.args)))
+
+    @property
+    def message(self) -> str:
+        """The text, under the name that TensorFlow's errors have for it."""
+        return str(self)
 
 
 class NotFoundError(CheckpointError):

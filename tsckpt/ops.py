@@ -135,7 +135,7 @@ def _save(format: str, path: Any, names: Any, specs: Any, values: Sequence[Any])
             draft.write(name, items)
         draft.commit()
     finally:
-        draft.discard()
+        draft.close()
 
 
 def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:

@@ -72,6 +72,10 @@ class Catalog(abc.ABC):
     def stored_bytes(self, name: str) -> int: ...
 
     @abc.abstractmethod
+    def file_of(self, name: str, number: int) -> str:
+        """The path of the file that holds the tensor's stored slice of that number."""
+
+    @abc.abstractmethod
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         """The tensor's stored slice of that number. It must not hold its elements in memory yet."""
 
@@ -95,8 +99,11 @@ class Catalog(abc.ABC):
     def dtype(self, name: str) -> DType:
         code = self.entry(name).dtype
         if code not in _dtypes.BY_CODE:
-            raise self._unreadable(name, f"NumPy has no dtype for {_dtypes.name_of(code)}")
+            raise self._unreadable(name, f"tsckpt has no dtype for {self.dtype_name(name)}")
         return _dtypes.BY_CODE[code]
+
+    def dtype_name(self, name: str) -> str:
+        return _dtypes.name_of(self.entry(name).dtype)
 
     def subject(self, name: str, number: int) -> str:
         """What error messages call a stored slice."""
@@ -122,23 +129,28 @@ class Catalog(abc.ABC):
         """A part of the selection that is not stored."""
         return self._gap(ranges, [box for _, box in self._touching(name, ranges)])
 
-    def read(self, name: str, selection: Selection, out: Array | None) -> tuple[Array, Work]:
-        """The array for a selection, and the work that fills it."""
-        dtype, ranges = self.dtype(name), selection.ranges
-        if max(len(ranges), len(selection.shape)) > MAX_ARRAY_RANK:
+    def plan(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
+        """The stored slices that hold a selection. Raises unless the files can back all of it."""
+        dtype, touching = self.dtype(name), self._touching(name, ranges)
+        if len(ranges) > MAX_ARRAY_RANK:
             raise self._unreadable(name, f"NumPy allows no more than {MAX_ARRAY_RANK} axes")
-        touching = self._touching(name, ranges)
-        self._refuse_gap(name, self._gap(ranges, [box for _, box in touching]))
+        if (gap := self._gap(ranges, [box for _, box in touching])) is not None:
+            raise self._gap_error(name, gap)
         is_partial = volume(ranges) < sum(volume(box) for _, box in touching)
         parts = [(box, self._payload(name, number, box, is_partial)) for number, box in touching]
         if not self._can_hold(sum(volume(box) for box, _ in parts), dtype):
             raise self._damage(name, "has more elements than its files could hold")
+        return parts
+
+    def read(self, name: str, selection: Selection, out: Array | None) -> tuple[Array, Work]:
+        """The array for a selection, and the work that fills it."""
+        parts = self.plan(name, selection.ranges)
         if out is None:
             try:
-                out = np.empty(selection.shape, dtype.numpy)
-            except ValueError as error:  # no elements, but its other axes multiply past 2**63
+                out = np.empty(selection.shape, self.dtype(name).numpy)
+            except ValueError as error:  # too many axes, or empty with others past 2**63
                 raise self._unreadable(name, str(error)) from None
-        return out, self._fill(parts, ranges, out[selection.to_axes])
+        return out, self._fill(parts, selection.ranges, out[selection.to_axes])
 
     def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
         """Sets and fills each item of `arrays` that is None."""
@@ -149,15 +161,21 @@ class Catalog(abc.ABC):
             yield from work
 
     def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:
+        yield from self.index_problems()
+        for name in self.entries:
+            yield from self.tensor_problems(name, threads, meter)
+
+    def index_problems(self) -> Iterator[CheckpointError]:
         for table in self.tables:
             try:
                 table.forget()
                 self._check_index(Table(table.source))
             except CheckpointError as error:
                 yield error
-        for name in self.entries:
-            for problem in self._problems_of(name, threads, meter):
-                yield type(problem)(*problem.args)  # without the frames, which hold buffers
+
+    def tensor_problems(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
+        for problem in self._problems_of(name, threads, meter):
+            yield type(problem)(*problem.args)  # without the frames, which hold buffers
 
     def _problems_of(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
         entry = self.entry(name)
@@ -225,10 +243,6 @@ class Catalog(abc.ABC):
                 raise self._damage(name, f"has slices that overlap: {first} and {second}")
             self._layouts[name] = layout
         return layout
-
-    def _refuse_gap(self, name: str, gap: Box | None) -> None:
-        if gap is not None:
-            raise self._gap_error(name, gap)
 
     def _gap_error(self, name: str, gap: Box) -> InvalidArgumentError:
         missing = format_extents(extents_for(gap, self.entries[name].shape))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tsckpt._formats import files, v2_index
 from tsckpt._formats.table import Table
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.output import Output
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging, Transaction
 from tsckpt.errors import CheckpointError
@@ -85,19 +86,27 @@ def publish_v1(
 def publish_file(staging: Staging, path: str, content: bytes) -> None:
     output = staging.create()
     output.write(content)
+    publish_output(staging, path, output)
+
+
+def publish_output(staging: Staging, path: str, output: Output) -> None:
     output.finish()
     with staging.transaction() as transaction:
         transaction.put(output.path, path)
         transaction.sync()
 
 
-def remove(staging: Staging, prefix: str) -> None:
-    """Removes a checkpoint of any format, with the graph that TensorFlow 1 saves beside it."""
+def remove(
+    staging: Staging, prefix: str, formats: Sequence[str] = ("v1", "v2"), graph_suffix: str = "meta"
+) -> None:
+    """Removes a checkpoint, with the graph that TensorFlow 1 saves beside it."""
     with staging.transaction() as transaction:
-        _remove_all_v1_shards(transaction, prefix)
-        _remove_v1_file(transaction, prefix)
-        _remove_v2(transaction, prefix)
-        transaction.remove(f"{prefix}.meta")
+        if "v1" in formats:
+            _remove_all_v1_shards(transaction, prefix)
+            _remove_v1_file(transaction, prefix)
+        if "v2" in formats:
+            _remove_v2(transaction, prefix)
+        transaction.remove(f"{prefix}.{graph_suffix}")
         transaction.sync()
 
 

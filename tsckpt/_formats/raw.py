@@ -1,11 +1,13 @@
 """Elements as they lie in memory, in C order: V2's numbers, and V1's floats."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tsckpt import _copy
 from tsckpt._dtypes import DType
+from tsckpt._lazy import Elements, Lazy
 from tsckpt._selection import Window
 from tsckpt._storage.extent import Extent, swap_bytes
 from tsckpt._storage.output import Stream
@@ -24,25 +26,29 @@ class RawPayload(NamedTuple):
         return self.extent.verify()
 
 
-def raw_stream(array: Array, dtype: DType) -> Stream:
-    return Stream.in_steps(array.nbytes, ArrayBytes(array, dtype).take, array.nbytes)
+def raw_stream(array: Elements, dtype: DType) -> Stream:
+    return Stream.in_steps(array.nbytes, byte_source(array, dtype), array.nbytes)
 
 
-class ArrayBytes:
-    """Any part of an array's little-endian bytes in C order: in place if they lie that way."""
+def byte_source(array: Elements, dtype: DType) -> Callable[[int, int, Scratch], memoryview]:
+    """Gives, by start and size, little-endian bytes in C order: in place if they lie that way."""
+    if isinstance(array, Lazy):
+        unit = dtype.itemsize
+        return lambda start, size, _: _bytes_of(array.run(start // unit, (start + size) // unit))
+    swap_unit = 1 if array.dtype.isnative else dtype.swap_unit
+    if array.flags.c_contiguous and swap_unit == 1:
+        in_place = _bytes_of(array)
+        return lambda start, size, _: in_place[start : start + size]
 
-    def __init__(self, array: Array, dtype: DType) -> None:
-        self._array = array
-        self._swap_unit = 1 if array.dtype.isnative else dtype.swap_unit
-        self._in_place = None
-        if array.flags.c_contiguous and self._swap_unit == 1:
-            self._in_place = array.reshape(-1).view(np.uint8).data
-
-    def take(self, start: int, size: int, scratch: Scratch) -> memoryview:
-        if self._in_place is not None:
-            return self._in_place[start : start + size]
+    def gather(start: int, size: int, scratch: Scratch) -> memoryview:
         buffer = scratch.take(size)
-        _copy.gather(self._array, start, buffer)
-        if self._swap_unit > 1:
-            swap_bytes(buffer, self._swap_unit)
+        _copy.gather(array, start, buffer)
+        if swap_unit > 1:
+            swap_bytes(buffer, swap_unit)
         return buffer
+
+    return gather
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tsckpt._boxes import cut
 from tsckpt._dtypes import DType
+from tsckpt._lazy import Elements, Lazy
 from tsckpt._limits import MAX_SHARDS
 from tsckpt._slices import Extents, Shape, box_of, extents_for, whole_box, whole_extents
 from tsckpt._typing import Array
@@ -18,7 +19,13 @@ class Item(NamedTuple):
     dtype: DType
     shape: Shape  # of the whole tensor
     extents: Extents | None  # None for all of it
-    array: Array
+    array: Elements
+
+    @property
+    def objects(self) -> Array:
+        """The elements of a tensor of strings or variants, which is never lazy."""
+        assert not isinstance(self.array, Lazy)
+        return self.array
 
 
 class Sink(Protocol):
@@ -38,9 +45,9 @@ class Sink(Protocol):
     def commit(self) -> None: ...
 
 
-def split(item: Item, cost: Callable[[Array], int], limit: int) -> Iterator[Item]:
+def split(item: Item, cost: Callable[[Item], int], limit: int) -> Iterator[Item]:
     """Cuts an item into slices that each cost at most `limit` or have just one element."""
-    array, total = item.array, cost(item.array)
+    array, total = item.array, cost(item)
     if total <= limit or array.size <= 1:
         yield item
         return

@@ -2,9 +2,11 @@
 
 import itertools
 import os
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tsckpt import _messages
+from tsckpt._formats.files import Location
 from tsckpt._limits import MAX_STATE_FILE_BYTES
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.sniff import is_lfs_pointer, what_is
@@ -19,21 +21,34 @@ class State(NamedTuple):
     saved_at: dict[str, float]  # all paths, oldest first; 0 where the time is not recorded
     last_preserved: float
 
-    def encode(self) -> bytes:
-        from google.protobuf import text_format
 
-        message = _messages.message_class("CheckpointState")(
-            model_checkpoint_path=os.fsencode(self.current),
-            all_model_checkpoint_paths=map(os.fsencode, self.saved_at),
-            all_model_checkpoint_timestamps=self.saved_at.values()
-            if any(self.saved_at.values())
-            else (),
-            last_preserved_timestamp=self.last_preserved,
-        )
-        return text_format.MessageToString(message).encode()
+def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: float) -> bytes:
+    """The last path is the current one."""
+    from google.protobuf import text_format
+
+    message = _messages.message_class("StateFile")(
+        model_checkpoint_path=os.fsencode(paths[-1]),
+        all_model_checkpoint_paths=map(os.fsencode, paths),
+        all_model_checkpoint_timestamps=times,
+        last_preserved_timestamp=last_preserved,
+    )
+    return text_format.MessageToString(message).encode()
+
+
+def stated_path(location: Location) -> str:
+    """What a state file calls a checkpoint: for V1 shards, a pattern."""
+    is_sharded_v1 = location.format == "v1" and location.tables != (location.prefix,)
+    return location.prefix + f"-?????-of-{len(location.tables):05d}" * is_sharded_v1
 
 
 def read_state(fs: FileSystem, path: str) -> State:
+    state = parse_state(fs, path)
+    times = itertools.chain(state.all_model_checkpoint_timestamps, itertools.repeat(0.0))
+    saved_at = dict(zip(map(os.fsdecode, state.all_model_checkpoint_paths), times, strict=False))
+    return State(os.fsdecode(state.model_checkpoint_path), saved_at, state.last_preserved_timestamp)
+
+
+def parse_state(fs: FileSystem, path: str) -> Any:
     from google.protobuf import text_format
 
     source = Source(fs, path)
@@ -42,7 +57,7 @@ def read_state(fs: FileSystem, path: str) -> State:
     data = bytes(source.read(0, source.size, "the list of checkpoints"))
     if not data or is_lfs_pointer(data):
         raise DataLossError(f"{path}: {what_is(data, path)}")
-    state = _messages.message_class("CheckpointState")()
+    state = _messages.message_class("StateFile")()
     try:
         text_format.Merge(data.decode("utf-8-sig"), state, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
@@ -52,7 +67,4 @@ def read_state(fs: FileSystem, path: str) -> State:
         ) from None
     if not state.model_checkpoint_path:
         raise DataLossError(f"{path}: this state file has no model_checkpoint_path")
-    current = os.fsdecode(state.model_checkpoint_path)
-    times = itertools.chain(state.all_model_checkpoint_timestamps, itertools.repeat(0.0))
-    saved_at = dict(zip(map(os.fsdecode, state.all_model_checkpoint_paths), times, strict=False))
-    return State(current, saved_at, state.last_preserved_timestamp)
+    return state

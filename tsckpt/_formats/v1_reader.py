@@ -91,6 +91,9 @@ class V1Catalog(Catalog):
         ]
         return sum(len(value) if isinstance(value, bytes) else value.size for value in values)
 
+    def file_of(self, name: str, number: int) -> str:
+        return self._holders[name][number].source.path
+
     def _key(self, name: str, number: int) -> bytes:
         return slice_key(name.encode("utf-8", "surrogateescape"), self.entries[name].slices[number])
 

@@ -12,6 +12,7 @@ from tsckpt import _crc32c, _entry, _messages, _strings, _varints, _wire
 from tsckpt._dtypes import STRING, DType
 from tsckpt._formats.catalog import Payload
 from tsckpt._formats.raw import RawPayload, raw_stream
+from tsckpt._formats.sink import Item
 from tsckpt._formats.strings import lengths_of, string_stream
 from tsckpt._formats.table import Table
 from tsckpt._formats.v1_steps import SteppedPayload
@@ -40,9 +41,10 @@ def label(name: bytes, extents: Extents) -> bytes:
     return name_field(name) + _entry.slice_field(2, extents)
 
 
-def element_stream(array: Array, dtype: DType, threads: int) -> Stream:
+def element_stream(item: Item, threads: int) -> Stream:
+    array, dtype = item.array, item.dtype
     if dtype is STRING:
-        return string_stream(array, lengths_of(array), dtype.field)
+        return string_stream(item.objects, lengths_of(item.objects), dtype.field)
     return raw_stream(array, dtype) if dtype.is_float else varint_stream(array, dtype, threads)
 
 

@@ -19,7 +19,6 @@ from tsckpt._formats.table_writer import OWN_BLOCK_BYTES, write_table
 from tsckpt._slices import Extents, Shape, whole_extents
 from tsckpt._storage.output import Output, Stream
 from tsckpt._storage.staging import Staging
-from tsckpt._typing import Array
 from tsckpt._wire import delimited, encode_varint
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
@@ -57,7 +56,6 @@ class V1Sink:
             item.name.decode()
         except UnicodeDecodeError:
             raise InvalidArgumentError("V1 needs a name that is valid UTF-8") from None
-        cost = functools.partial(_worst_cost, item.dtype)
         items = [item]
         if not self._like_tensorflow:
             limit = MAX_SLICE_BYTES - len(item.name) - _MAX_EXTENT_BYTES * (len(item.shape) + 1)
@@ -65,25 +63,25 @@ class V1Sink:
             check_shard_count(
                 item.array.size * item.dtype.v1_cost // max(limit, item.dtype.v1_cost)
             )
-            items = list(split(item, cost, limit))
+            items = list(split(item, _worst_cost, limit))
         for part in items:
             label = v1_values.label(part.name, part.extents or whole_extents(part.shape))
-            if len(label) + cost(part.array) > MAX_SLICE_BYTES:
+            if len(label) + _worst_cost(part) > MAX_SLICE_BYTES:
                 raise InvalidArgumentError(
-                    f"it could take {cost(part.array)} bytes, over V1's limit of 2 GiB for a "
+                    f"it could take {_worst_cost(part)} bytes, over V1's limit of 2 GiB for a "
                     "slice; save it in smaller slices, or use V2"
                 )
         return items
 
     def write(self, item: Item) -> None:
-        name, dtype, shape, extents, array = item
+        name, dtype, shape, extents, _ = item
         extents = extents or whole_extents(shape)
         elements: Callable[[], Stream]
-        elements = functools.partial(v1_values.element_stream, array, dtype, self._staging.threads)
+        elements = functools.partial(v1_values.element_stream, item, self._staging.threads)
         if not self._borrow:
             elements = self._spooled(elements())
         if self._max_shard_bytes:
-            cost = _worst_cost(dtype, array)
+            cost = _worst_cost(item)
             self._last_shard_cost += cost
             if self._shards[-1] and self._last_shard_cost > self._max_shard_bytes:
                 check_shard_count(len(self._shards) + 1)
@@ -133,8 +131,9 @@ class V1Sink:
                 self._staging.meter.advance(stream.weight)
 
 
-def _worst_cost(dtype: DType, array: Array) -> int:
-    return array.size * dtype.v1_cost + (int(lengths_of(array).sum()) if dtype is STRING else 0)
+def _worst_cost(item: Item) -> int:
+    text_bytes = int(lengths_of(item.objects).sum()) if item.dtype is STRING else 0
+    return item.array.size * item.dtype.v1_cost + text_bytes
 
 
 def _metadata(slices: list[_Slice]) -> bytes:

@@ -74,10 +74,13 @@ class V2Catalog(Catalog):
         slices = (self._slice_entries.get(slice_key(key, extents)) for extents in tensor.slices)
         return tensor.size + sum(entry.size for entry in slices if entry)
 
+    def file_of(self, name: str, number: int) -> str:
+        return self.shards[self._stored_entry(name, number).shard].path
+
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        subject, entry = self.subject(name, number), self._stored_entry(name, number, box)
-        if not 0 <= entry.shard < len(self.shards):
-            raise self._bad_entry(subject, f"is in shard {entry.shard} of {len(self.shards)}")
+        subject, entry = self.subject(name, number), self._stored_entry(name, number)
+        if (entry.dtype, entry.shape) != (dtype.code, shape_of(box)):
+            raise self._bad_entry(subject, "has a slice whose entry gives another dtype or shape")
         if dtype.kind != "O" and entry.size != volume(box) * dtype.itemsize:
             raise self._bad_entry(subject, f"has {entry.size} bytes for the shape {shape_of(box)}")
         if dtype.kind == "O" and entry.size < volume(box):
@@ -94,16 +97,15 @@ class V2Catalog(Catalog):
             extent.offer(chunks)
         return RawPayload(extent, dtype.swap_unit if self.header.is_big_endian else 1)
 
-    def _stored_entry(self, name: str, number: int, box: Box) -> Entry:
-        tensor = self.entries[name]
-        if not tensor.slices:
-            return tensor
-        key = slice_key(name.encode("utf-8", "surrogateescape"), tensor.slices[number])
-        entry = self._slice_entries.get(key)
-        if entry is None:
-            raise self._bad_entry(self.subject(name, number), "lists a slice that has no entry")
-        if (entry.dtype, entry.shape) != (tensor.dtype, shape_of(box)):
-            fault = "has a slice whose entry gives another dtype or shape"
+    def _stored_entry(self, name: str, number: int) -> Entry:
+        entry = self.entries[name]
+        if entry.slices:
+            key = slice_key(name.encode("utf-8", "surrogateescape"), entry.slices[number])
+            if key not in self._slice_entries:
+                raise self._bad_entry(self.subject(name, number), "lists a slice that has no entry")
+            entry = self._slice_entries[key]
+        if not 0 <= entry.shard < len(self.shards):
+            fault = f"is in shard {entry.shard} of {len(self.shards)}"
             raise self._bad_entry(self.subject(name, number), fault)
         return entry
 

@@ -21,7 +21,6 @@ from tsckpt._slices import Extents
 from tsckpt._storage.output import Output
 from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import SMALL_BYTES, STEP_BYTES, Scratch
-from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
 _ALIGNMENT = 64
@@ -49,7 +48,7 @@ class V2Sink:
         if self._max_shard_bytes is None or not can_cut:
             return [item]
         check_shard_count(item.array.nbytes // max(self._max_shard_bytes, item.dtype.itemsize))
-        return list(split(item, lambda array: array.nbytes, self._max_shard_bytes))
+        return list(split(item, lambda part: part.array.nbytes, self._max_shard_bytes))
 
     def write(self, item: Item) -> None:
         name, dtype, shape, extents, array = item
@@ -59,9 +58,9 @@ class V2Sink:
         output = self._shard_with_room(item)
         offset, other_fields = output.size, b""
         if dtype is STRING:
-            crc = write_strings(output, array)
+            crc = write_strings(output, item.objects)
         elif dtype is VARIANT:
-            crc = write_variants(output, [variant.to_bytes() for variant in array.reshape(-1)])
+            crc = write_variants(output, [one.to_bytes() for one in item.objects.reshape(-1)])
             self._staging.meter.advance(array.nbytes)
         else:
             crc, chunks = output.stream(raw_stream(array, dtype))
@@ -129,9 +128,8 @@ def _plain_code(numpy_dtype: np.dtype[Any]) -> int:
 
 def _size(item: Item) -> int:
     """At least the size of the item's payload."""
-    array: Array = item.array
     if item.dtype is STRING:
-        return int(lengths_of(array).sum()) + 10 * array.size + 4
+        return int(lengths_of(item.objects).sum()) + 10 * item.array.size + 4
     if item.dtype is VARIANT:
-        return sum(len(variant.to_bytes()) + 14 for variant in array.reshape(-1))
-    return array.nbytes
+        return sum(len(variant.to_bytes()) + 14 for variant in item.objects.reshape(-1))
+    return item.array.nbytes

@@ -4,24 +4,24 @@ import functools
 
 from tsckpt import _varints
 from tsckpt._dtypes import DType
-from tsckpt._formats.raw import ArrayBytes
+from tsckpt._formats.raw import byte_source
+from tsckpt._lazy import Elements
 from tsckpt._storage import workers
 from tsckpt._storage.output import Stream
 from tsckpt._storage.workers import Scratch
-from tsckpt._typing import Array
 
 _MAX_VARINT_BYTES = 10
 _ELEMENTS_PER_STEP = 128 << 10
 
 
-def varint_stream(array: Array, dtype: DType, threads: int) -> Stream:
+def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
     """Passes over the array twice, since a field's size comes before its bytes."""
-    source, step = ArrayBytes(array, dtype), _ELEMENTS_PER_STEP * dtype.itemsize
+    source, step = byte_source(array, dtype), _ELEMENTS_PER_STEP * dtype.itemsize
     starts = range(0, array.nbytes, step)
     sizes = dict.fromkeys(starts, 0)
 
     def take(start: int, scratch: Scratch) -> memoryview:
-        return source.take(start, min(step, array.nbytes - start), scratch)
+        return source(start, min(step, array.nbytes - start), scratch)
 
     def measure(start: int, scratch: Scratch) -> int:
         sizes[start] = _varints.encoded_size(take(start, scratch), dtype.kind, dtype.itemsize)

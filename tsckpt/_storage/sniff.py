@@ -7,6 +7,11 @@ def is_lfs_pointer(head: bytes) -> bool:
     return head.startswith(b"version https://git-lfs.")
 
 
+def may_be_damaged_table(head: bytes) -> bool:
+    """A table's first key is empty."""
+    return len(head) < 2 or head.startswith(b"\0\0") or is_lfs_pointer(head)
+
+
 def what_is(head: bytes, path: str) -> str:
     """Describes a file, which begins with `head`, that does not end the way a table does."""
     if not head:
@@ -22,13 +27,13 @@ def what_is(head: bytes, path: str) -> str:
     if head.startswith(b"\x93NUMPY"):
         return "the file is a NumPy .npy array"
     if head[4:9] == b"\0\0\0\0{":
-        return "the file is in the safetensors format"
+        return "the file is in the safetensors format; `tsckpt convert` reads it"
     if head.startswith(b"\x1f\x8b"):
         return "the file is gzip-compressed; unpack it first"
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "the file is a web page, perhaps from a failed download"
     if path.endswith((".meta", ".pb", ".pbtxt")):
         return "the file is a TensorFlow graph, and the weights are in other files"
-    if head.startswith(b"\0\0"):  # a table's first key is empty
+    if may_be_damaged_table(head):
         return "the file has no table footer; it is cut off or damaged"
     return "the file is not a TensorFlow checkpoint (it has no table footer)"

@@ -1,0 +1,8 @@
+"""Text from files, made safe to print."""
+
+
+def printable(text: str) -> str:
+    """Control characters, and bytes that were not UTF-8, become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

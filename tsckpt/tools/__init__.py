@@ -1,0 +1,27 @@
+"""What the `tsckpt` commands do, as functions. They also take .safetensors and .npz files.
+
+Tensors of numbers pass through in blocks, so memory does not grow with their size.
+"""
+
+from tsckpt.tools._average import average
+from tsckpt.tools._convert import Conversion, convert
+from tsckpt.tools._diff import Change, Difference, diff
+from tsckpt.tools._ls import Listing, TensorInfo, ls
+from tsckpt.tools._show import Summary, show
+from tsckpt.tools._verify import Verdict, verify
+
+__all__ = [
+    "Change",
+    "Conversion",
+    "Difference",
+    "Listing",
+    "Summary",
+    "TensorInfo",
+    "Verdict",
+    "average",
+    "convert",
+    "diff",
+    "ls",
+    "show",
+    "verify",
+]

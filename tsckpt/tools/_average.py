@@ -1,0 +1,86 @@
+"""The mean of several checkpoints."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tsckpt._casts import computable, is_inexact
+from tsckpt._lazy import Lazy
+from tsckpt._storage.workers import Meter, Progress
+from tsckpt._typing import Array, Path
+from tsckpt.errors import InvalidArgumentError
+from tsckpt.tools._convert import Conversion, fit
+from tsckpt.tools._destination import Destination, weight
+from tsckpt.tools._input import Input
+
+
+def average(
+    sources: Iterable[Path],
+    out: Path,
+    *,
+    format: str | None = None,
+    max_shard_bytes: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Conversion:
+    """Writes the mean of each float or complex tensor, and the last source's other tensors.
+
+    Sums are made in higher precision, and dtypes are kept. All sources must have the same names,
+    and floats of the same dtypes and shapes. The options are those of `convert`.
+    """
+    if isinstance(sources, str | bytes | os.PathLike) or not (paths := list(sources)):
+        raise InvalidArgumentError("expected a list of the checkpoints to average")
+    destination = Destination(out, format, max_shard_bytes, force, storage_options)
+    with contextlib.ExitStack() as stack:
+        inputs = [stack.enter_context(Input(path, storage_options)) for path in paths]
+        last = inputs[-1]
+        for other in inputs[:-1]:
+            _require_alike(other, last)
+        values: dict[str, Any] = {name: last.elements(name) for name in last.entries}
+        for name, value in values.items():
+            if isinstance(value, Lazy) and is_inexact(value.dtype):
+                values[name] = Lazy(
+                    value.shape, value.dtype, functools.partial(_mean, inputs, name)
+                )
+        notes = fit(values, last, destination, "Average into V2, and convert that")
+        destination.write(values, Meter(progress, weight(values)))
+        written = {name: name for name in values}
+        dropped = [name for name in last.entries if name not in values]
+        return Conversion(
+            destination.path, destination.format, weight(values), written, dropped, [], notes
+        )
+
+
+def _require_alike(one: Input, other: Input) -> None:
+    for has, lacks in (one, other), (other, one):
+        if missing := sorted(has.entries.keys() - lacks.entries.keys()):
+            raise InvalidArgumentError(
+                f"{lacks.prefix}: there is no tensor {missing[0]!r}, which {has.prefix} has"
+            )
+    for name in one.entries:
+        kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
+        is_averaged = any(is_inexact(source.catalog.dtype(name)) for source in (one, other))
+        if is_averaged and kinds[0] != kinds[1]:
+            raise InvalidArgumentError(
+                f"{one.prefix}: tensor {name!r} is {kinds[0]}, but {kinds[1]} in {other.prefix}"
+            )
+
+
+@np.errstate(all="ignore")
+def _mean(inputs: list[Input], name: str, start: int, stop: int) -> Array:
+    dtype = inputs[0].catalog.dtype(name)
+    runs = (computable(source.read_run(name, start, stop), dtype) for source in inputs)
+    first = next(runs)
+    total = first.astype(
+        np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)
+    )
+    for run in runs:
+        total += run
+    parts = total.view(total.real.dtype)  # complex division would spread an infinity
+    parts /= len(inputs)
+    return total.astype(dtype.numpy)

@@ -1,0 +1,97 @@
+"""Where a tool writes."""
+
+import contextlib
+import errno
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tsckpt._draft import Draft, checked_prefix
+from tsckpt._formats import files
+from tsckpt._formats.npz_writer import NpzSink
+from tsckpt._formats.safetensors import SafetensorsSink
+from tsckpt._formats.sink import Sink
+from tsckpt._lazy import Lazy
+from tsckpt._storage.connect import connect
+from tsckpt._storage.staging import Staging
+from tsckpt._storage.workers import Meter
+from tsckpt._typing import Path
+from tsckpt.errors import InvalidArgumentError, UnimplementedError
+from tsckpt.tools._input import format_named_by, options_for
+
+FORMATS = ("v1", "v2", "safetensors", "npz")
+_MAX_NAMED = 20
+
+
+class Destination:
+    def __init__(
+        self,
+        path: Path,
+        format: str | None,
+        max_shard_bytes: int | None,
+        force: bool,
+        storage_options: dict[str, Any] | None,
+    ) -> None:
+        self._options = options_for(path, storage_options)
+        fs, self.path = connect(path, self._options)
+        named = format_named_by(checked_prefix(self.path))
+        self.format, self._max_shard_bytes = format or named or "v2", max_shard_bytes
+        self.is_tensorflow = self.format in ("v1", "v2")
+        self.metadata: dict[str, str] = {}  # for safetensors
+        if self.format not in FORMATS:
+            raise InvalidArgumentError(f"format must be one of {FORMATS}, not {format!r}")
+        if named != (None if self.is_tensorflow else self.format):
+            raise InvalidArgumentError(f"{self.path}: this ending does not suit {self.format}")
+        if max_shard_bytes is not None and not self.is_tensorflow:
+            raise InvalidArgumentError(f"{self.path}: only V1 and V2 are written in shards")
+        if fs.is_folder(self.path):
+            checked_prefix(f"{self.path}/")
+        if not force and (fs.is_file(self.path) or files.find(fs, self.path)):
+            raise FileExistsError(errno.EEXIST, "It exists already; --force replaces it", self.path)
+
+    def cannot_hold(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """The cause for each tensor that the format has no way to store. Writes nothing."""
+        causes = {}
+        with contextlib.closing(self._new_draft(Meter())) as draft:
+            for name, value in values.items():
+                try:
+                    draft.accept(name, value)
+                except UnimplementedError as error:
+                    causes[name] = str(error).rpartition(": ")[2]
+        return causes
+
+    def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
+        return UnimplementedError(f"{self.path}: cannot save {enumerated(causes)}. {way_out}")
+
+    def write(self, values: Mapping[str, Any], meter: Meter) -> None:
+        with contextlib.closing(self._new_draft(meter)) as draft:
+            draft.add_all(iter(values.items()))
+            draft.commit()
+        meter.finish()
+
+    def _new_draft(self, meter: Meter) -> Draft:
+        sinks: dict[str, Callable[[Staging, str], Sink]] = {
+            "npz": NpzSink,
+            "safetensors": functools.partial(SafetensorsSink, metadata=self.metadata),
+        }
+        return Draft(
+            self.path,
+            sinks.get(self.format, self.format),
+            max_shard_bytes=self._max_shard_bytes,
+            meter=meter,
+            storage_options=self._options,
+            borrow=True,
+        )
+
+
+def weight(values: Mapping[str, Any]) -> int:
+    """The progress that writing them makes."""
+    return sum(
+        v.nbytes if isinstance(v, Lazy) else 8 * getattr(v, "size", 1) for v in values.values()
+    )
+
+
+def enumerated(causes: Mapping[str, str]) -> str:
+    named = [f"{name!r} ({cause})" for name, cause in list(causes.items())[:_MAX_NAMED]]
+    more = f" and {len(causes) - len(named)} more" if len(causes) > len(named) else ""
+    return ", ".join(named) + more

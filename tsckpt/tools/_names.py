@@ -1,0 +1,70 @@
+"""Which tensors a conversion takes, and what it calls them."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from tsckpt._formats.object_graph import GRAPH_KEY, split_key
+from tsckpt.errors import InvalidArgumentError
+from tsckpt.tools._input import Input
+
+
+def choose(source: Input, include: list[str], exclude: list[str]) -> list[str]:
+    """The object graph comes along unless it is excluded."""
+    included = _matching(source, include) | {GRAPH_KEY} if include else source.entries
+    excluded = _matching(source, exclude)
+    return [name for name in source.entries if name in included and name not in excluded]
+
+
+def _matching(source: Input, globs: list[str]) -> set[str]:
+    found: set[str] = set()
+    for glob in globs:
+        matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
+        names = [
+            name
+            for name in source.entries
+            if matches(name)
+            or matches(source.short_name(name))
+            or matches(source.variables.get(name, name))
+        ]
+        if not names:
+            raise InvalidArgumentError(
+                f"{source.prefix}: no tensor matches {glob!r}; a pattern must match a whole name"
+            )
+        found.update(names)
+    return found
+
+
+def renamed(path: str, names: list[str], rules: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The new name for each old one."""
+    new_names = {name: name for name in names if name != GRAPH_KEY}
+    for pattern, replacement in rules:
+        try:
+            changed = _substituted(new_names, re.compile(pattern), replacement)
+        except (re.error, IndexError) as error:
+            raise InvalidArgumentError(
+                f"cannot rename {pattern!r} to {replacement!r}: {error}"
+            ) from None
+        if changed is None:
+            raise InvalidArgumentError(f"{path}: no name to rename matches {pattern!r}")
+        new_names = changed
+    new_names = {name: new_names.get(name, name) for name in names}
+    old_names: dict[str, str] = {}
+    for old, new in new_names.items():
+        if (other := old_names.setdefault(new, old)) != old:
+            raise InvalidArgumentError(f"{path}: {other!r} and {old!r} would both become {new!r}")
+        if old and not new:
+            raise InvalidArgumentError(f"{path}: {old!r} would be left without a name")
+    return new_names
+
+
+def _substituted(
+    names: dict[str, str], pattern: re.Pattern[str], replacement: str
+) -> dict[str, str] | None:
+    """Spares TensorFlow 2's "/.ATTRIBUTES/...", unless the pattern can match nothing else."""
+    halves = {old: split_key(name) for old, name in names.items()}
+    if any(pattern.search(path) for path, _ in halves.values()):
+        return {old: pattern.sub(replacement, path) + tail for old, (path, tail) in halves.items()}
+    if any(map(pattern.search, names.values())):
+        return {old: pattern.sub(replacement, name) for old, name in names.items()}
+    return None

@@ -1,0 +1,134 @@
+"""One tensor's values and statistics."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tsckpt._boxes import volume
+from tsckpt._casts import computable
+from tsckpt._selection import Selection, select
+from tsckpt._slices import Shape
+from tsckpt._storage.workers import Meter, Progress
+from tsckpt._typing import Array, Path
+from tsckpt.errors import InvalidArgumentError
+from tsckpt.tools._input import Input, blocks
+
+EDGE_ITEMS = 3
+_MAX_EDGE_VALUES = 20_000
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `show` found. Statistics are of the finite values, or if complex, their magnitudes."""
+
+    name: str
+    dtype: str
+    shape: Shape  # of the part that was asked for
+    values: Array | None  # if there are few enough
+    edges: Array | None  # otherwise, with each long axis cut to its first 4 and last 3 positions
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nan_count: int = 0
+    inf_count: int = 0
+    histogram: list[tuple[float, float, int]] = field(default_factory=list)  # low, high, count
+
+
+def show(
+    path: Path,
+    name: str,
+    index: Any = ...,
+    *,
+    max_values: int = 1000,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Summary:
+    """Summarises a tensor, given by any name that `ls` shows, or the part `index` of it."""
+    with Input(path, storage_options) as source:
+        key = source.find(name)
+        dtype, tensor = source.catalog.dtype(key), source[key]
+        try:
+            selection = select(index, tensor.shape)
+        except InvalidArgumentError as error:
+            raise type(error)(f"{source.prefix}: tensor {key!r}: {error}") from None
+        size = volume(selection.ranges)
+        values = tensor.read(index) if size <= max_values else None
+        edges = _edges(source, key, selection) if values is None else None
+        summary = Summary(key, dtype.name, selection.shape, values, edges)
+        if dtype.kind == "O":
+            return summary
+        meter = Meter(progress, 2 * size * dtype.itemsize)
+
+        def numbers() -> Iterator[Array]:
+            for box in blocks(selection.ranges):
+                yield computable(block := source.read(key, box), dtype).reshape(-1)
+                meter.advance(block.nbytes)
+
+        with np.errstate(all="ignore"):
+            summary = _with_statistics(summary, numbers)
+        meter.finish()
+        return summary
+
+
+def _edges(source: Input, name: str, selection: Selection) -> Array | None:
+    """NumPy prints it as it would the whole, so the middle of the 7 positions is never seen."""
+    kept = 2 * EDGE_ITEMS + 1
+    shape = tuple(min(dim, kept) for dim in selection.shape)
+    if math.prod(shape) > _MAX_EDGE_VALUES:
+        return None
+    edges = np.empty(shape, source[name].dtype)
+    ends = [np.s_[: EDGE_ITEMS + 1], np.s_[-EDGE_ITEMS:]]
+    choices = [ends if len(axis) > kept else [np.s_[:]] for axis in selection.ranges]
+    ascending = edges[selection.to_axes]
+    for corner in itertools.product(*choices):
+        box = tuple(axis[end] for axis, end in zip(selection.ranges, corner, strict=True))
+        ascending[(*corner, ...)] = source.read(name, box)
+    return edges
+
+
+def _with_statistics(summary: Summary, numbers: Callable[[], Iterator[Array]]) -> Summary:
+    size = math.prod(summary.shape)
+    scale = 2.0 ** -size.bit_length()  # exact, and keeps a sum of large values finite
+    extremes: list[Any] = []
+    count, nans, total = 0, 0, 0.0
+    for block in numbers():
+        nans += int(np.isnan(block).sum())
+        if (finite := _finite(block)).size:
+            extremes = [min([finite.min(), *extremes]), max([finite.max(), *extremes])]
+            count += finite.size
+            total += float(np.multiply(finite, scale, dtype=np.float64).sum())
+    summary = replace(summary, nan_count=nans, inf_count=size - count - nans)
+    if not count:
+        return summary
+    low, high = (extreme.item() for extreme in extremes)
+    bounds = _bin_bounds(low, high)
+    counts = sum(np.histogram(_finite(block), bounds)[0] for block in numbers())
+    bins = list(
+        zip(bounds[:-1].tolist(), bounds[1:].tolist(), np.asarray(counts).tolist(), strict=True)
+    )
+    return replace(summary, min=low, max=high, mean=total / count / scale, histogram=bins)
+
+
+def _finite(block: Array) -> Array:
+    if block.dtype.kind in "biu":
+        return block.view(np.uint8) if block.dtype == bool else block
+    finite: Array = block[np.isfinite(block)]
+    if block.dtype.kind == "c":
+        return np.abs(finite.astype(np.complex128)).clip(max=np.finfo(np.float64).max)
+    return finite.astype(np.float32) if block.dtype == np.float16 else finite
+
+
+def _bin_bounds(low: float, high: float) -> Array:
+    """Each bin but the last leaves out its upper bound."""
+    if isinstance(low, int) and isinstance(high, int):
+        width = (high - low) // _BINS + 1
+        return np.array([*range(low, high + 1, width), high], np.uint64 if low >= 0 else np.int64)
+    share = np.linspace(0, 1, _BINS + 1)
+    spaced = low * (1 - share) + high * share  # high - low may overflow
+    bounds = np.unique(spaced.clip(low, high))
+    return bounds if len(bounds) > 1 else np.array([low, high])

@@ -1,0 +1,120 @@
+"""Makes an object graph agree with tensors that have been dropped or renamed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import TypeAlias
+
+from tsckpt._formats.keys import decode_name, encode_name
+from tsckpt._formats.object_graph import Graph, edge_names, split_key
+from tsckpt._limits import MAX_NESTING
+
+_Path: TypeAlias = tuple[bytes, ...]
+_SLOT = "/.OPTIMIZER_SLOT/"
+
+
+def tensors_by_attribute(graph: Graph, names: Collection[str]) -> dict[tuple[int, str], list[str]]:
+    """By node and key. A table's key T stands for T-keys and T-values, and there are others."""
+    by_path = defaultdict(list)
+    for name in names:
+        by_path[split_key(name)[0]].append(name)
+    found = {}
+    for number, node in enumerate(graph.nodes):
+        for key in (decode_name(attribute.key) for attribute in node.attributes):
+            near = [key] if key in names else by_path[split_key(key)[0]]
+            found[number, key] = [name for name in near if name.startswith(key)]
+    return found
+
+
+def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:
+    """`new_names` lacks what is dropped. Raises ValueError for a name that no graph can have."""
+    useful_before = _leading_to_values(graph)
+    new_keys = {
+        key: _new_key(key, tensors, new_names)
+        for (_, key), tensors in tensors_by_attribute(graph, names).items()
+        if all(name in new_names for name in tensors)
+    }
+    for node in graph.nodes:
+        for i, attribute in reversed(list(enumerate(node.attributes))):
+            if (key := decode_name(attribute.key)) in new_keys:
+                attribute.key = encode_name(new_keys[key])
+            else:
+                del node.attributes[i]
+    for node in graph.nodes:
+        slots = [
+            s
+            for s in node.slots
+            if graph.nodes[s.node].attributes and graph.nodes[s.original].attributes
+        ]
+        del node.slots[:]
+        node.slots.extend(slots)
+    # With no edge to it, TensorFlow reports a dropped variable as not restored.
+    emptied = useful_before - _leading_to_values(graph)
+    graph.edges = [{n: to for n, to in edges.items() if to not in emptied} for edges in graph.edges]
+    paths = [(split_key(old)[0], split_key(new)[0]) for old, new in new_keys.items()]
+    _move(graph, {edge_names(old): edge_names(new) for old, new in paths if _SLOT not in old})
+
+
+def _new_key(key: str, tensors: list[str], new_names: Mapping[str, str]) -> str:
+    paths = {split_key(new_names[name])[0] for name in tensors}
+    for name in tensors:
+        if len(paths) > 1 or split_key(new_names[name])[1] != split_key(name)[1]:
+            raise ValueError(f"TensorFlow could not restore {name!r} as {new_names[name]!r}")
+    return paths.pop() + split_key(key)[1] if paths else key
+
+
+def _leading_to_values(graph: Graph) -> set[int]:
+    parents = defaultdict(list)
+    for number, edges in enumerate(graph.edges):
+        for child in edges.values():
+            parents[child].append(number)
+    pending = [
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.attributes or node.slots or node.registered_saver
+    ]
+    found = set(pending)
+    while pending:
+        new = set(parents[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _move(graph: Graph, paths: dict[_Path, _Path]) -> None:
+    """Lets objects restore under the new names, and under the old ones that are still free."""
+    moves = []
+    for old, new in _largest_moves(paths):
+        parent, node = graph.find(old[:-1]), graph.find(old)
+        if parent is not None and node is not None:
+            moves.append((parent, old[-1], node, new))
+    for parent, name, _, _ in moves:
+        graph.edges[parent].pop(name, None)
+    for _, _, node, new in moves:
+        graph.edges[graph.make_path(new[:-1])][new[-1]] = node
+    for parent, name, node, _ in moves:
+        graph.edges[parent].setdefault(name, node)
+
+
+def _largest_moves(paths: dict[_Path, _Path]) -> list[tuple[_Path, _Path]]:
+    """An object whose variables all moved alike moves whole, and so keeps its slots and aliases."""
+    old_counts = Counter(prefix for path in paths for prefix in _prefixes(path))
+    new_counts = Counter(prefix for path in paths.values() for prefix in _prefixes(path))
+    options = [list(_explanations(old, new)) for old, new in paths.items() if old != new]
+    counts = Counter(move for moves in options for move in moves)
+    largest: dict[tuple[_Path, _Path], None] = {}
+    for moves in options:
+        whole = [(a, b) for a, b in moves if counts[a, b] == old_counts[a] == new_counts[b]]
+        largest[whole[-1] if whole else moves[0]] = None
+    return sorted(largest, key=lambda move: len(move[1]))
+
+
+def _prefixes(path: _Path) -> Iterator[_Path]:
+    return (path[:length] for length in range(1, min(len(path), MAX_NESTING) + 1))
+
+
+def _explanations(old: _Path, new: _Path) -> Iterator[tuple[_Path, _Path]]:
+    """The moves that would take one path to the other, from the variable's own upwards."""
+    yield old, new
+    while 1 < min(len(old), len(new)) <= MAX_NESTING and old[-1] == new[-1]:
+        old, new = old[:-1], new[:-1]
+        yield old, new

@@ -1,0 +1,77 @@
+"""Finds all damage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tsckpt._casts import computable, is_inexact
+from tsckpt._slices import whole_box
+from tsckpt._storage.workers import Meter, Progress
+from tsckpt._typing import Path
+from tsckpt.errors import CheckpointError, DataLossError
+from tsckpt.tools._input import Input, blocks
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found."""
+
+    path: str
+    format: str | None  # None if the damage keeps it from being opened
+    tensor_count: int
+    problems: list[str]  # each names the file, the tensor and the cause
+    damaged: list[str]  # the tensors that have any
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no problem."""
+        return not self.problems
+
+
+def verify(
+    path: Path,
+    *,
+    finite: bool = False,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Verdict:
+    """Checks every checksum, and that slices cover their tensors. `finite` finds NaN and Inf."""
+    try:
+        source = Input(path, storage_options)
+    except DataLossError as error:
+        return Verdict(str(path), None, 0, [str(error)], [])
+    with source:
+        catalog = source.catalog
+        meter = Meter(progress, catalog.weight(source.entries, {}) * (2 if finite else 1))
+        problems, damaged = list(catalog.index_problems()), []
+        for name in source.entries:
+            found = list(catalog.tensor_problems(name, source.threads, meter))
+            if finite and not found:
+                found += _not_finite(source, name, meter)
+            problems += found
+            damaged += [name] if found else []
+        meter.finish()
+        messages = list(map(str, problems))
+        return Verdict(source.prefix, catalog.format, len(source.entries), messages, damaged)
+
+
+def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointError]:
+    dtype, nans, infs, first = source.catalog.dtype(name), 0, 0, None
+    if not is_inexact(dtype):
+        meter.advance(source.catalog.weight([name], {}))
+        return
+    for box in blocks(whole_box(source.entries[name].shape)):
+        block = computable(source.read(name, box), dtype)
+        if not (is_finite := np.isfinite(block)).all():
+            nans += (count := int(np.isnan(block).sum()))
+            infs += block.size - int(is_finite.sum()) - count
+            place = np.unravel_index(is_finite.argmin(), block.shape)
+            first = first or [axis[i] for axis, i in zip(box, place, strict=True)]
+        meter.advance(block.size * dtype.itemsize)
+    if nans or infs:
+        where = f", the first at {first}" if first else ""
+        yield DataLossError(
+            f"{source.prefix}: tensor {name!r} has {nans} NaN and {infs} Inf{where}"
+        )

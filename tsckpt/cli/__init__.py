@@ -1,0 +1,46 @@
+"""The `tsckpt` command. For the same in Python, see `tsckpt.tools`."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tsckpt._text import printable
+from tsckpt.cli._arguments import parser
+from tsckpt.errors import CheckpointError, DataLossError
+
+__all__ = ["main"]
+
+_DAMAGE, _COULD_NOT_RUN = 1, 2
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command. Gives 0, or 1 for damage or a difference, or 2 if it could not run."""
+    options = parser().parse_args(arguments)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except DataLossError as error:
+        can_salvage = options.command == "convert" and not options.salvage
+        hint = ", and --salvage keeps the rest" if can_salvage else ""
+        return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")
+    except CheckpointError as error:
+        return _fail(_COULD_NOT_RUN, str(error))
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return _fail(_COULD_NOT_RUN, message)
+    except MemoryError:
+        return _fail(_COULD_NOT_RUN, "there is not enough memory")
+    return status
+
+
+def _fail(status: int, *lines: str) -> int:
+    print("tsckpt:", "\n".join(map(printable, lines)), file=sys.stderr)
+    return status

@@ -1,0 +1,161 @@
+"""The commands' arguments and help."""
+
+import argparse
+import re
+import textwrap
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from tsckpt import __version__, _dtypes
+from tsckpt.cli import _commands
+from tsckpt.tools._destination import FORMATS
+
+_OVERVIEW = """\
+Look inside, check, compare and rewrite tensor checkpoints.
+
+A checkpoint is given by its prefix, any of its files or its folder. It may be
+TensorFlow's V1 or V2, a SavedModel, a .safetensors or an .npz file.
+"""
+_EXAMPLES = """\
+examples:
+  tsckpt ls run/
+  tsckpt convert run/model model.safetensors --strip-optimizer
+  tsckpt convert --help
+
+exit status:
+  0 for success, 1 for damage or a difference, 2 if the command could not run
+"""
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_FLOAT_TYPES = [dtype.name for dtype in _dtypes.ALL if "float" in dtype.name]
+
+
+def parser() -> argparse.ArgumentParser:
+    main = argparse.ArgumentParser(
+        "tsckpt",
+        description=_OVERVIEW,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    main.add_argument("--version", action="version", version=f"tsckpt {__version__}")
+    commands = main.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[Any], int], summary: str, *examples: str) -> Callable[..., object]:
+        name = run.__name__
+        own = commands.add_parser(
+            name,
+            help=summary,
+            description=textwrap.fill(run.__doc__ or "", 78),
+            epilog="\n  ".join(["examples:", *(f"tsckpt {name} {line}" for line in examples)]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        own.set_defaults(run=run)
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        return own.add_argument
+
+    add = command(
+        _commands.ls, "list the tensors", "run/", "run/model --tree --depth 2", "model.safetensors"
+    )
+    add("path", metavar="PATH")
+    add("--tree", action="store_true", help="group by scope, with each scope's size")
+    add("--depth", type=_count, metavar="N", help="show only N levels of the tree")
+    add("--keys", action="store_true", help="show TensorFlow 2's keys in full")
+    add("--slices", action="store_true", help="show the slices that tensors are stored in")
+    add("--shards", action="store_true", help="show the files, and which holds what")
+
+    add = command(
+        _commands.show,
+        "show one tensor's values and statistics",
+        "run/ enc/w",
+        "run/ enc/w '[:2, -4:]'",
+    )
+    add("path", metavar="PATH")
+    add("name", metavar="NAME", help="any name that ls shows for the tensor")
+    add("part", metavar="PART", nargs="?", help="a NumPy-style index, such as '[0, 2:8]'")
+    add(
+        "--max-values",
+        type=_count,
+        default=1000,
+        metavar="N",
+        help="abridge a part with more values (default: 1000)",
+    )
+
+    add = command(_commands.verify, "check every checksum", "run/", "run/model --finite")
+    add("path", metavar="PATH")
+    add("--finite", action="store_true", help="also find NaN and Inf")
+
+    add = command(
+        _commands.diff,
+        "compare two checkpoints",
+        "run/ckpt-1 run/ckpt-2",
+        "run/ model.npz --atol 1e-6",
+    )
+    add("a", metavar="A")
+    add("b", metavar="B")
+    add("--rtol", type=float, default=0.0, help="the tolerance relative to B (default: 0)")
+    add("--atol", type=float, default=0.0, help="the absolute tolerance (default: 0)")
+
+    add = command(
+        _commands.convert,
+        "change the format, names or dtypes, or drop tensors",
+        "run/ model.safetensors --strip-optimizer --cast bfloat16",
+        "run/model new/model --exclude 'head/*' --rename '^enc/' body/",
+        "damaged/model rescued/model --salvage",
+    )
+    add("source", metavar="SRC")
+    add("destination", metavar="DST", help="a prefix, or a .safetensors or .npz file")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **many)
+    add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **many)
+    add(
+        "--rename",
+        nargs=2,
+        metavar=("PATTERN", "REPLACEMENT"),
+        help="substitute a regular expression (repeatable)",
+        **many,
+    )
+    add(
+        "--cast",
+        choices=_FLOAT_TYPES,
+        metavar="DTYPE",
+        help="store floats as this type, such as float16 or bfloat16; overflow is refused",
+    )
+    add("--strip-optimizer", action="store_true", help="leave out the optimizer's state")
+    add("--salvage", action="store_true", help="keep what is intact, and list the rest")
+    add("--dry-run", action="store_true", help="show what would happen, and write nothing")
+    _add_output_options(add)
+
+    add = command(
+        _commands.average, "average checkpoints", "run/ckpt-8 run/ckpt-9 --out mean/model"
+    )
+    add("sources", metavar="SRC", nargs="+")
+    add("--out", metavar="DST", required=True, help="a prefix, or a .safetensors or .npz file")
+    _add_output_options(add)
+    return main
+
+
+def _add_output_options(add: Callable[..., object]) -> None:
+    add("--format", choices=FORMATS, help="the default is what DST's ending says, or else v2")
+    add(
+        "--max-shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="split V1 or V2 data into files of this size, such as 500MB or 2GiB",
+    )
+    add("--force", action="store_true", help="replace DST if it exists")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text) or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text):
+        power = " kmgt".index((match[2] or " ").lower())
+        if size := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 2GiB, not {text!r}")

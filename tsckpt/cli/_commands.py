@@ -1,0 +1,135 @@
+"""Each command calls its tool, prints the result and gives the exit status.
+
+Their docstrings are the descriptions in `--help`.
+"""
+
+import re
+import sys
+from argparse import Namespace
+from typing import Any
+
+from tsckpt import tools
+from tsckpt.cli import _listing, _reports
+from tsckpt.cli._terminal import print_json, print_lines, progress_bar
+from tsckpt.errors import InvalidArgumentError, TensorNotFoundError
+
+_NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
+
+
+def ls(options: Namespace) -> int:
+    """Lists each tensor's name, dtype, shape and size, without reading its values."""
+    listing = tools.ls(options.path, slices=options.slices or options.shards)
+    if options.json:
+        print_json(listing, **_listing.totals(listing))
+    else:
+        print_lines(_listing.lines(listing, options))
+    return 0
+
+
+def show(options: Namespace) -> int:
+    """Shows a tensor's values, or a part of them, with their statistics and a histogram."""
+
+    def summarise(name: str, part: str | None) -> tools.Summary:
+        with progress_bar() as progress:
+            index = _index(part or "...")
+            return tools.show(
+                options.path, name, index, max_values=options.max_values, progress=progress
+            )
+
+    try:
+        summary = summarise(options.name, options.part)
+    except TensorNotFoundError:
+        if options.part or not (joined := _NAME_AND_PART.fullmatch(options.name)):
+            raise
+        summary = summarise(joined[1], joined[2])
+    if options.json:
+        print_json(summary)
+    else:
+        print_lines(_reports.summary(summary))
+    return 0
+
+
+def verify(options: Namespace) -> int:
+    """Checks every checksum, and that slices cover their tensors. Lists all damage."""
+    with progress_bar() as progress:
+        verdict = tools.verify(options.path, finite=options.finite, progress=progress)
+    if options.json:
+        print_json(verdict, ok=verdict.ok)
+    else:
+        print_lines(_reports.verdict(verdict, options.finite))
+    return 0 if verdict.ok else 1
+
+
+def diff(options: Namespace) -> int:
+    """Lists the tensors that B adds (+), removes (-) and changes (~), whatever the formats."""
+    with progress_bar() as progress:
+        difference = tools.diff(
+            options.a, options.b, rtol=options.rtol, atol=options.atol, progress=progress
+        )
+    if options.json:
+        print_json(difference, same=difference.same)
+    else:
+        print_lines(_reports.difference(difference))
+    return 0 if difference.same else 1
+
+
+def convert(options: Namespace) -> int:
+    """Copies a checkpoint between V1, V2, .safetensors and .npz, changing it on the way."""
+    with progress_bar() as progress:
+        conversion = tools.convert(
+            options.source,
+            options.destination,
+            include=options.include,
+            exclude=options.exclude,
+            rename=options.rename,
+            cast=options.cast,
+            strip_optimizer=options.strip_optimizer,
+            salvage=options.salvage,
+            dry_run=options.dry_run,
+            progress=progress,
+            **_output_options(options),
+        )
+    return _report_conversion(conversion, options.json, options.dry_run)
+
+
+def average(options: Namespace) -> int:
+    """Writes the mean of each float tensor. Other tensors come from the last checkpoint."""
+    with progress_bar() as progress:
+        conversion = tools.average(
+            options.sources, options.out, progress=progress, **_output_options(options)
+        )
+    return _report_conversion(conversion, options.json, dry_run=False)
+
+
+def _output_options(options: Namespace) -> dict[str, Any]:
+    return {
+        "format": options.format,
+        "max_shard_bytes": options.max_shard_size,
+        "force": options.force,
+    }
+
+
+def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: bool) -> int:
+    print_lines((f"tsckpt: {line}" for line in conversion.problems + conversion.notes), sys.stderr)
+    if as_json:
+        print_json(conversion)
+    else:
+        print_lines(_reports.conversion(conversion, dry_run))
+    return 1 if conversion.problems else 0
+
+
+def _index(text: str) -> tuple[Any, ...]:
+    def item(word: str) -> Any:
+        if word in ("...", "None"):
+            return ... if word == "..." else None
+        if ":" not in word:
+            return int(word)
+        return slice(*(int(number) if number.strip() else None for number in word.split(":")))
+
+    try:
+        words = (
+            text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").split(",")
+        )
+        return tuple(item(word.strip()) for word in words)
+    except (ValueError, TypeError):
+        raise InvalidArgumentError(f"{text!r} is not a part such as '[0, 2:8, ::-1]'") from None

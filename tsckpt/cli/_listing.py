@@ -1,0 +1,78 @@
+"""What `ls` prints."""
+
+import math
+import os
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tsckpt._limits import MAX_NESTING
+from tsckpt.cli._terminal import counted, size_text, table
+from tsckpt.tools import Listing, TensorInfo
+
+_Row = tuple[str, str, str, str, str]
+_SIZE_COLUMN = 3
+
+
+def totals(listing: Listing) -> dict[str, int]:
+    return {
+        "total_elements": sum(math.prod(tensor.shape) for tensor in listing.tensors),
+        "total_bytes": sum(tensor.nbytes for tensor in listing.tensors),
+    }
+
+
+def lines(listing: Listing, options: Namespace) -> Iterator[str]:
+    named = [(t.name if options.keys else t.short_name, t) for t in listing.tensors]
+    if options.tree or options.depth:
+        separator = "/" if any("/" in name for name, _ in named) else "."
+        rows = list(_tree_rows(named, separator, 0, options))
+    else:
+        rows = [row for name, tensor in named for row in _rows(name, "", tensor, options)]
+    if rows:
+        heading = "name", "dtype", "shape", "size", "variable" * any(row[-1] for row in rows)
+        yield from table([heading, *rows], _SIZE_COLUMN)
+        yield ""
+    if options.shards:
+        sizes = listing.files.items()
+        yield from table([(f, "missing" if n is None else size_text(n)) for f, n in sizes], 1)
+        yield ""
+    elements, size = totals(listing).values()
+    amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), size_text(size)
+    yield f"{listing.path} ({listing.format}): {', '.join(amounts)}"
+    for file, size_of_file in listing.files.items():
+        if size_of_file is None:
+            yield f"{file} is missing"
+
+
+def _rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Iterator[_Row]:
+    variable = "" if options.keys or tensor.variable == tensor.short_name else tensor.variable
+    yield (
+        indent + name,
+        tensor.dtype,
+        str(list(tensor.shape)),
+        size_text(tensor.nbytes),
+        variable or "",
+    )
+    for spec, file in (tensor.slices or {}).items():
+        words = [f"slice {spec}"] if options.slices and spec.strip("-:") else []
+        words += [f"in {os.path.basename(file)}"] if options.shards else []
+        if words:
+            yield f"{indent}  {' '.join(words)}", "", "", "", ""
+
+
+def _tree_rows(
+    named: list[tuple[str, TensorInfo]], separator: str, level: int, options: Namespace
+) -> Iterator[_Row]:
+    scopes = defaultdict(list)
+    for name, tensor in named:
+        scope, found, rest = name.partition(separator) if level < MAX_NESTING else (name, "", "")
+        scopes[scope + found, bool(found)].append((rest, tensor))
+    indent = "  " * level
+    for (scope, has_members), members in scopes.items():
+        if not has_members:
+            yield from _rows(scope, indent, members[0][1], options)
+            continue
+        size = size_text(sum(tensor.nbytes for _, tensor in members))
+        yield indent + scope, "", counted(len(members), "tensor"), size, ""
+        if level + 1 != options.depth:
+            yield from _tree_rows(members, separator, level + 1, options)

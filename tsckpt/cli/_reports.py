@@ -1,0 +1,117 @@
+"""What the commands other than `ls` print."""
+
+import math
+import reprlib
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from tsckpt._formats.object_graph import VALUE_SUFFIX
+from tsckpt.cli._terminal import as_printable, counted, size_text, table, terminal_width
+from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
+from tsckpt.tools._show import EDGE_ITEMS
+
+_BAR_COLUMNS = 36
+_LEAST_FOR_HISTOGRAM = 10
+_STRING_LETTERS = 200
+
+
+def summary(found: Summary) -> Iterator[str]:
+    yield f"{_short(found.name)}: {found.dtype} {list(found.shape)}"
+    yield ""
+    yield from _values(found)
+    size = math.prod(found.shape)
+    if size < 2 or found.dtype in ("string", "variant"):
+        return
+    yield ""
+    numbers = {"min": found.min, "max": found.max, "mean": found.mean}
+    words = [
+        f"{label} {_number(number)}" for label, number in numbers.items() if number is not None
+    ]
+    if "float" in found.dtype or "complex" in found.dtype:
+        words += f"NaN {found.nan_count:,}", f"Inf {found.inf_count:,}"
+    yield ("magnitudes: " if "complex" in found.dtype else "") + "   ".join(words)
+    if len(found.histogram) > 1 and size > _LEAST_FOR_HISTOGRAM:
+        yield ""
+        yield from _histogram(found.histogram)
+
+
+def _values(found: Summary) -> list[str]:
+    array = found.edges if found.values is None else found.values
+    if array is None:
+        return ["(there are too many axes to abridge; choose a part)"]
+    abridged = reprlib.Repr()
+    abridged.maxother = _STRING_LETTERS if array.size > 1 else sys.maxsize
+    text = np.array2string(
+        as_printable(array),
+        max_line_width=(terminal_width() or 80) - 1,
+        threshold=0 if found.values is None else sys.maxsize,
+        edgeitems=EDGE_ITEMS,
+        formatter={"object": abridged.repr},
+    )
+    return text.split("\n")
+
+
+def _histogram(bins: list[tuple[float, float, int]]) -> Iterator[str]:
+    most = max(count for _, _, count in bins)
+    labels = [f">= {_number(low, 4)}" for low, _, _ in bins]
+    bars = ["#" * math.ceil(_BAR_COLUMNS * count / most) for _, _, count in bins]
+    return table(list(zip(labels, (f"{count:,}" for _, _, count in bins), bars, strict=True)), 1)
+
+
+def verdict(found: Verdict, finite: bool) -> Iterator[str]:
+    yield from found.problems
+    count = counted(found.tensor_count, "tensor")
+    if found.format is None:
+        yield f"{found.path}: it cannot be opened"
+    elif not found.ok:
+        problems = counted(len(found.problems), "problem")
+        yield f"{found.path}: {problems}, in {len(found.damaged):,} of {count}"
+    else:
+        yield f"{found.path}: OK, {count}{', all finite' * finite}"
+    if found.format == "safetensors":
+        yield "(safetensors has no checksums, so altered values cannot be found)"
+
+
+def difference(found: Difference) -> Iterator[str]:
+    yield from (f"- {_short(name)}" for name in found.removed)
+    yield from (f"+ {_short(name)}" for name in found.added)
+    if found.changed:
+        yield from table([(f"~ {_short(one.name)}", _change(one)) for one in found.changed])
+    if found.same:
+        yield f"no differences in {counted(found.unchanged_count, 'tensor')}"
+        return
+    counts = len(found.added), len(found.removed), len(found.changed), found.unchanged_count
+    yield ""
+    yield "{:,} added, {:,} removed, {:,} changed, {:,} unchanged".format(*counts)
+
+
+def _change(change: Change) -> str:
+    shapes = [list(shape) for shape in change.shapes]
+    words = [f"{old} -> {new}" for old, new in (change.dtypes, shapes) if old != new]
+    if change.count is not None:
+        words.append(f"{change.count:,} of {math.prod(shapes[0]):,} differ")
+    if change.max_difference is not None:
+        words.append(f"max {_number(change.max_difference, 4)}")
+    return ", ".join(words)
+
+
+def conversion(done: Conversion, dry_run: bool) -> Iterator[str]:
+    if dry_run:
+        yield from (f"drop    {_short(name)}" for name in done.dropped)
+        for old, new in done.written.items():
+            names = (_short(old), _short(new)) if _short(old) != _short(new) else (old, new)
+            yield f"keep    {_short(old)}" if old == new else "rename  {} -> {}".format(*names)
+        yield ""
+    what = f"{counted(len(done.written), 'tensor')}, {size_text(done.nbytes)}"
+    dropped = f"; {len(done.dropped):,} left out" if done.dropped else ""
+    yield f"{'would write' if dry_run else 'wrote'} {done.path} ({done.format}): {what}{dropped}"
+
+
+def _short(name: str) -> str:
+    return name.removesuffix(VALUE_SUFFIX) or name
+
+
+def _number(number: float, digits: int = 6) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.{digits}g}"

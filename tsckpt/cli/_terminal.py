@@ -1,0 +1,112 @@
+"""Output: lines, tables, JSON and the progress bar."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import shutil
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO
+
+import numpy as np
+
+from tsckpt._storage.workers import Progress
+from tsckpt._text import printable
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_LEAST_NAME_COLUMNS = 20
+_MAX_NAME_COLUMNS = 200
+
+
+def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
+    for line in lines:
+        print(printable(line), file=file)
+
+
+def print_json(result: Any, **extra: Any) -> None:
+    print(json.dumps(_plain(result) | extra, indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, infinity or complex number, so those become text and pairs."""
+    if isinstance(value, str | int | None):
+        return value
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return _plain(as_printable(value).tolist())
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if isinstance(value, float) and math.isfinite(value) else str(value)
+
+
+def as_printable(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return array.view(array.dtype[0]) if array.dtype.names else array
+
+
+def size_text(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:.{1 if power else 0}f} {_UNITS[power]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def table(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> Iterator[str]:
+    """A name that would push the other columns off the terminal gets a line to itself."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    room = _MAX_NAME_COLUMNS
+    if columns := terminal_width():
+        room = max(columns - sum(width + 2 for width in widths[1:] if width), _LEAST_NAME_COLUMNS)
+    widths[:1] = [max((w for row in cells if (w := _width(row[0])) <= room), default=0)]
+    for row in cells:
+        if columns and _width(row[0]) > room:
+            yield row[0]
+            row[0] = ""
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [
+            gap + cell if i == right_aligned else cell + gap
+            for i, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        ]
+        if line := "  ".join(padded).rstrip():
+            yield line
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    """Appears only on a terminal, and only after a second."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        unit="B", unit_scale=True, unit_divisor=1024, delay=1, leave=False, miniters=0
+    ) as bar:
+
+        def update(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield update

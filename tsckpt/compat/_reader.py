@@ -1,0 +1,84 @@
+"""TensorFlow's CheckpointReader."""
+
+from typing import Any
+
+from tsckpt import _dtypes
+from tsckpt._handle import Handle
+from tsckpt._locate import locate_v2_or_v1
+from tsckpt._storage.connect import absolute, connect
+from tsckpt._stored import stored_tensor
+from tsckpt._tree import key_to_name
+from tsckpt._typing import Path
+from tsckpt.compat._tensors import DType, as_tensorflow_gives
+from tsckpt.compat.errors import InternalError
+from tsckpt.errors import TensorNotFoundError
+
+_MAX_KEPT_OPEN = 8
+_kept_open: dict[str, "CheckpointReader"] = {}
+
+
+class CheckpointReader:
+    """Reads one checkpoint, and keeps giving its values if it is replaced."""
+
+    def __init__(self, filepattern: Path) -> None:
+        self._fs, self._path = connect(filepattern)
+        self._handle = Handle(self._fs, self._path, True, None, locate_v2_or_v1)
+        self._entries = self._handle.catalog.entries
+
+    def has_tensor(self, tensor_str: str | bytes) -> bool:
+        """Whether there is a tensor of that name."""
+        return key_to_name(tensor_str) in self._entries
+
+    def get_tensor(self, tensor_str: str | bytes) -> Any:
+        """An array, or for a tensor without axes, a NumPy scalar or bytes."""
+        tensor = stored_tensor(self._handle, key_to_name(tensor_str))
+        if tensor.dtype_name == "variant":
+            raise InternalError(
+                f"{self._path}: tensor {tensor.name!r} is a variant; use tsckpt.load"
+            )
+        return as_tensorflow_gives(tensor.read())
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Each tensor's shape, by name."""
+        return {name: list(entry.shape) for name, entry in self._entries.items()}
+
+    def get_variable_to_dtype_map(self) -> dict[str, DType]:
+        """Each tensor's `DType`, by name."""
+        dtypes = {code: DType(code) for code in {entry.dtype for entry in self._entries.values()}}
+        return {name: dtypes[entry.dtype] for name, entry in self._entries.items()}
+
+    def debug_string(self) -> bytes:
+        """A line for each tensor, such as `w (DT_FLOAT) [3,4]`."""
+        lines = []
+        for name, entry in self._entries.items():
+            slices = f", {len(entry.slices)} slices" if len(entry.slices) > 1 else ""
+            shape = ",".join(map(str, entry.shape))
+            lines.append(f"{name} ({_dtypes.enum_name_of(entry.dtype)}) [{shape}]{slices}\n")
+        return "".join(lines).encode("utf-8", "surrogateescape")
+
+    def _is_current(self) -> bool:
+        handle = self._handle
+        is_in_place = all(table.source.is_in_place() for table in handle.catalog.tables)
+        return is_in_place and locate_v2_or_v1(self._fs, self._path) == handle.location
+
+
+def read_through_cache(prefix: Path, name: str) -> Any:
+    """Keeps the last few checkpoints open, so that a loop over their tensors is linear."""
+    path = absolute(prefix)
+    reader = _kept_open.pop(path, None)
+    if reader is None or not reader._is_current():
+        reader = CheckpointReader(path)
+        forget(keep=_MAX_KEPT_OPEN - 1)
+    try:
+        value = reader.get_tensor(name)  # after any other failure, the next call starts afresh
+    except TensorNotFoundError:
+        _kept_open[path] = reader
+        raise
+    _kept_open[path] = reader
+    return value
+
+
+def forget(keep: int = 0) -> None:
+    """Lets go of the oldest, so that the space of deleted checkpoints is freed."""
+    for path in list(_kept_open)[: -keep or None]:
+        _kept_open.pop(path, None)

@@ -1,0 +1,129 @@
+"""Just enough of TensorFlow's dtypes and tensors to pass values in and out."""
+
+from typing import Any
+
+import numpy as np
+
+from tsckpt import _casts, _dtypes
+from tsckpt._typing import Array
+from tsckpt._values import to_array
+from tsckpt.errors import CheckpointError
+
+
+class DType:
+    """An element type, such as `tf.float32`. It equals its name and its NumPy type."""
+
+    def __init__(self, type_enum: int) -> None:
+        self.as_datatype_enum, self.name = type_enum, _dtypes.name_of(type_enum)
+        self.is_floating, self.is_complex = "float" in self.name, "complex" in self.name
+        self.is_integer = self.name.startswith(("int", "uint"))
+        self.is_unsigned = self.name.startswith("uint")
+        self.is_quantized, self.is_bool = self.name.startswith("q"), self.name == "bool"
+        self.base_dtype = self
+
+    @property
+    def as_numpy_dtype(self) -> Any:
+        """NumPy's type for it."""
+        dtype = _dtypes.resolve(self).numpy
+        return object if dtype.hasobject else dtype if dtype.names else dtype.type
+
+    @property
+    def size(self) -> int:
+        """The bytes in one element, or 0 if that varies."""
+        dtype = _dtypes.resolve(self)
+        return 0 if dtype.kind == "O" else dtype.itemsize
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return as_dtype(other).as_datatype_enum == self.as_datatype_enum
+        except TypeError:
+            return False
+
+    def __hash__(self) -> int:
+        return self.as_datatype_enum
+
+    def __repr__(self) -> str:
+        return f"tf.{self.name}"
+
+    def __str__(self) -> str:
+        return f"<dtype: {self.name!r}>"
+
+
+def as_dtype(type_value: Any) -> DType:
+    """The `DType` for a name, an enum value or a NumPy type."""
+    if isinstance(type_value, DType):
+        return type_value
+    try:
+        return DType(_dtypes.resolve(np.float32 if type_value is float else type_value).code)
+    except (CheckpointError, ValueError):
+        raise TypeError(f"{type_value!r} is not a dtype that a checkpoint can hold") from None
+
+
+class _Shape(tuple[int, ...]):
+    def as_list(self) -> list[int]:
+        return list(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+class Tensor:
+    """What `constant` and the restoring ops give. It has no arithmetic: call `numpy()`."""
+
+    def __init__(self, array: Array, dtype: DType) -> None:
+        self._array, self.dtype, self.shape = array, dtype, _Shape(array.shape)
+
+    def numpy(self) -> Any:
+        """A copy of its values."""
+        return as_tensorflow_gives(self._array.copy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(
+            as_tensorflow_gives(self._array),
+            dtype or (object if self._array.dtype.hasobject else None),
+            copy=copy,
+        )
+
+    def __repr__(self) -> str:
+        return f"<tf.Tensor: shape={self.shape}, dtype={self.dtype.name}, numpy={self.numpy()!r}>"
+
+
+def as_tensorflow_gives(array: Array) -> Any:
+    """Quantized types are plain integers, and a tensor without axes is a scalar."""
+    return (array.view(array.dtype[0]) if array.dtype.names else array)[()]
+
+
+def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
+    """A tensor. As in TensorFlow, Python's numbers become float32 or, if they fit, int32."""
+    array, found = to_array(unwrap(value))
+    wanted = found if dtype is None else _dtypes.resolve(as_dtype(dtype))
+    if dtype is None and not _has_own_dtype(value):
+        fits_int32 = found.name == "int64" and (array == array.astype(np.int32)).all()
+        narrow = "int32" if fits_int32 else "float32" if found.name == "float64" else found.name
+        wanted = _dtypes.BY_NAME[narrow]
+    array = _casts.cast(array, found, wanted)
+    if shape is not None:
+        array = (
+            np.broadcast_to(array.reshape(()), shape) if array.size == 1 else array.reshape(shape)
+        )
+    return Tensor(array.copy(), DType(wanted.code))
+
+
+def _has_own_dtype(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and _has_own_dtype(value[0])
+    return hasattr(value, "dtype")
+
+
+def unwrap(value: Any) -> Any:
+    return value._array if isinstance(value, Tensor) else value
+
+
+def to_saved(value: Any) -> Any:
+    """What TensorFlow would make of a value, without copying an array."""
+    return unwrap(value if hasattr(value, "dtype") else constant(value))

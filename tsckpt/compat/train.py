@@ -1,0 +1,195 @@
+"""`tf.train`, and `tf.compat.v1.train`: the functions that deal with checkpoint files."""
+
+import contextlib
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tsckpt import _messages
+from tsckpt._formats import commit, files
+from tsckpt._formats.state import STATE_FILE, encode_state, parse_state, stated_path
+from tsckpt._locate import resolve_stated
+from tsckpt._storage.connect import connect, new_staging
+from tsckpt._storage.local import FileSystem
+from tsckpt._typing import Path
+from tsckpt.compat import _reader
+from tsckpt.compat._reader import CheckpointReader
+from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
+
+__all__ = [
+    "CheckpointReader",
+    "NewCheckpointReader",
+    "checkpoint_exists",
+    "checkpoints_iterator",
+    "get_checkpoint_state",
+    "latest_checkpoint",
+    "list_variables",
+    "load_checkpoint",
+    "load_variable",
+    "remove_checkpoint",
+    "update_checkpoint_state",
+]
+
+_POLL_SECONDS = 1
+_SHARD_ENDING = re.compile(r"-[0-9?]{5}-of-[0-9]{5}\Z")
+
+
+def NewCheckpointReader(filepattern: Path) -> CheckpointReader:
+    """A reader for a prefix, or for a pattern of V1 files."""
+    return CheckpointReader(filepattern)
+
+
+def load_checkpoint(ckpt_dir_or_file: Path) -> CheckpointReader:
+    """A reader for a prefix, or for the latest checkpoint in a folder."""
+    return CheckpointReader(_prefix(ckpt_dir_or_file))
+
+
+def list_variables(ckpt_dir_or_file: Path) -> list[tuple[str, list[int]]]:
+    """Each tensor's name and shape, sorted by name."""
+    return sorted(load_checkpoint(ckpt_dir_or_file).get_variable_to_shape_map().items())
+
+
+def load_variable(ckpt_dir_or_file: Path, name: str) -> Any:
+    """One tensor's value. A trailing ":0" on the name is ignored."""
+    return _reader.read_through_cache(_prefix(ckpt_dir_or_file), name.removesuffix(":0"))
+
+
+def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = None) -> Any:
+    """The folder's state file as a CheckpointState message, or None if it has no sound one."""
+    fs, folder = _connect_folder(checkpoint_dir)
+    if (stated := _read_state(fs, folder, latest_filename)) is None:
+        return None
+
+    def full(path: bytes) -> str:
+        return _find(fs, folder, os.fsdecode(path)) or os.path.join(folder, os.fsdecode(path))
+
+    return _messages.message_class("CheckpointState")(
+        model_checkpoint_path=full(stated.model_checkpoint_path),
+        all_model_checkpoint_paths=map(full, stated.all_model_checkpoint_paths),
+        all_model_checkpoint_timestamps=stated.all_model_checkpoint_timestamps,
+        last_preserved_timestamp=stated.last_preserved_timestamp,
+    )
+
+
+def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
+    """The prefix that the folder's state file names, or None if there is no such checkpoint."""
+    fs, folder = _connect_folder(checkpoint_dir)
+    stated = _read_state(fs, folder, latest_filename)
+    return None if stated is None else _find(fs, folder, os.fsdecode(stated.model_checkpoint_path))
+
+
+def update_checkpoint_state(
+    save_dir: Path,
+    model_checkpoint_path: Path,
+    all_model_checkpoint_paths: Sequence[Path] | None = None,
+    latest_filename: str | None = None,
+    all_model_checkpoint_timestamps: Sequence[float] | None = None,
+    last_preserved_timestamp: float | None = None,
+) -> None:
+    """Writes the folder's state file. The paths are as you would open them from here."""
+    fs, folder = _connect_folder(save_dir)
+    current, *paths = map(os.fsdecode, [model_checkpoint_path, *(all_model_checkpoint_paths or ())])
+    paths += [] if paths[-1:] == [current] else [current]
+    times = list(all_model_checkpoint_timestamps or ())
+    state_path = os.path.join(folder, latest_filename or STATE_FILE)
+    if times and len(times) != len(paths):
+        raise InvalidArgumentError(f"{state_path}: got {len(times)} times for {len(paths)} paths")
+    if current == state_path:
+        raise RuntimeError(f"{state_path}: the state file would replace the checkpoint")
+    if not os.path.isabs(folder) and not fs.is_remote:
+        paths = [
+            path if os.path.isabs(path) else os.path.relpath(path, folder or None) for path in paths
+        ]
+    content = encode_state(paths, times, last_preserved_timestamp or 0)
+    with contextlib.closing(new_staging(fs, folder)) as staging:
+        commit.publish_file(staging, state_path, content)
+
+
+def checkpoint_exists(checkpoint_prefix: Path) -> bool:
+    """Whether anything matches the prefix, with or without ".index"."""
+    fs, prefix = connect(checkpoint_prefix)
+    return any(fs.stamp(path) or fs.glob(path) for path in (files.index_path(prefix), prefix))
+
+
+def remove_checkpoint(
+    checkpoint_prefix: Path, checkpoint_format_version: int = 2, meta_graph_suffix: str = "meta"
+) -> None:
+    """Removes the checkpoint of that format, 1 or 2, and the graph beside it."""
+    fs, prefix = connect(checkpoint_prefix)
+    base = _SHARD_ENDING.sub("", prefix)
+    _reader.forget()
+    if fs.is_folder(folder := os.path.dirname(prefix)):
+        with contextlib.closing(new_staging(fs, folder)) as staging:
+            format = "v2" if checkpoint_format_version == 2 else "v1"
+            commit.remove(staging, prefix if format == "v2" else base, [format], meta_graph_suffix)
+
+
+def checkpoints_iterator(
+    checkpoint_dir: Path,
+    min_interval_secs: float = 0,
+    timeout: float | None = None,
+    timeout_fn: Callable[[], bool] | None = None,
+) -> Iterator[str]:
+    """Gives the latest checkpoint whenever it is a new one.
+
+    It ends after `timeout` seconds without one, unless `timeout_fn` then returns false.
+    """
+    last = None
+    while True:
+        if newest := _wait_for_other(checkpoint_dir, last, timeout):
+            last, earliest = newest, time.monotonic() + min_interval_secs
+            yield newest
+            time.sleep(max(earliest - time.monotonic(), 0))
+        elif timeout_fn is None or timeout_fn():
+            return
+
+
+def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> str | None:
+    began = time.monotonic()
+    while (newest := latest_checkpoint(folder)) in (None, last):
+        if timeout is not None and time.monotonic() + _POLL_SECONDS > began + timeout:
+            return None
+        time.sleep(_POLL_SECONDS)
+    return newest
+
+
+def _prefix(folder_or_prefix: Path) -> str:
+    fs, path = connect(folder_or_prefix)
+    if not fs.is_folder(path):
+        return path
+    if latest := latest_checkpoint(path):
+        return latest
+    raise InvalidArgumentError(
+        f"{path}: this folder has no 'checkpoint' file that names a checkpoint; give a prefix, "
+        "or use tsckpt.open"
+    )
+
+
+def _connect_folder(folder: Path) -> tuple[FileSystem, str]:
+    """Scripts pass `os.path.dirname(prefix)`, which may be empty."""
+    return connect(folder) if folder else (connect(os.curdir)[0], "")
+
+
+def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
+    path = os.path.join(folder, name or STATE_FILE)
+    try:
+        return parse_state(fs, path) if fs.is_file(path) else None
+    except DataLossError as error:
+        warnings.warn(f"{error}; it is ignored", RuntimeWarning, stacklevel=3)
+        return None
+
+
+def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
+    """Unlike TensorFlow, this also finds a checkpoint whose folder has been moved."""
+    with contextlib.suppress(CheckpointError):
+        if location := resolve_stated(fs, folder, stated):
+            is_one_shard = files.SHARD_NAME.fullmatch(stated) and len(location.tables) == 1
+            return (
+                location.tables[0]
+                if is_one_shard and location.format == "v1"
+                else stated_path(location)
+            )
+    return None

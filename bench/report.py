@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 COLOURS = {"TensorFlow": "#e8830c", "safetensors": "#3274b5"}
-MAX_GROWTH = 64 << 20
 
 
 class Result(NamedTuple):
@@ -13,23 +12,26 @@ class Result(NamedTuple):
     seconds: float
     peers: list  # of (name, seconds, target)
     growth: int | None  # in bytes, beyond the arrays
+    max_growth: int = 64 << 20
 
 
 def print_table(results, write):
     write("| Work | tsckpt, ms | Peer | ms | Ratio | Target | Extra MiB |")
     write("| --- | ---: | --- | ---: | ---: | --- | ---: |")
-    for work, seconds, peers, growth in results:
+    for work, seconds, peers, growth, max_growth in results:
         ours = f"{work} | {_milliseconds(seconds)}"
         memory = (
-            "" if growth is None else f"{growth / 2**20:.0f}{' MISSED' * (growth > MAX_GROWTH)}"
+            "" if growth is None else f"{growth / 2**20:.0f}" + " MISSED" * (growth > max_growth)
         )
-        for name, theirs, target in peers:
-            ratio = theirs / seconds
-            goal = f"{target:.3g}x{' MISSED' * (ratio < target)}" if target else ""
-            write(
-                f"| {ours} | {name} | {_milliseconds(theirs)} | {ratio:.2f}x | {goal} | {memory} |"
-            )
+        for race in [_race(seconds, *peer) for peer in peers] or [" | | | "]:
+            write(f"| {ours} | {race} | {memory} |")
             ours, memory = " | ", ""
+
+
+def _race(seconds, name, theirs, target):
+    ratio = theirs / seconds
+    goal = f"{target:.3g}x{' MISSED' * (ratio < target)}" if target else ""
+    return f"{name} | {_milliseconds(theirs)} | {ratio:.2f}x | {goal}"
 
 
 def _milliseconds(seconds):

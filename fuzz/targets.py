@@ -4,6 +4,7 @@ Any error but a CheckpointError is a finding, and so are two readings of one fil
 """
 
 import contextlib
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,14 @@ import numpy as np
 import tsckpt
 from tests import forge
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
-from tsckpt import _crc32c, _messages, tensor_util
-from tsckpt._formats import table, v1_steps, v2_strings
+from tsckpt import _crc32c, _messages, tensor_util, tools
+from tsckpt._formats import npz_reader, table, v1_steps, v2_strings
+from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.state import read_state
 from tsckpt._storage.connect import connect
 from tsckpt.errors import CheckpointError
+from tsckpt.tools._optimizer import optimizer_state
+from tsckpt.tools._surgery import rewrite
 
 MAX_FILL = 1 << 16
 
@@ -39,6 +43,8 @@ def open_the_way(patch):
         patch(_crc32c, name, lambda *arguments, real=real: AnyCrc(real(*arguments)))
     checksums = v2_strings._checksums
     patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
+    patch(zipfile, "crc32", lambda *_: AnyCrc())
+    patch(npz_reader, "_HELD_BYTES", 32)
     patch(table, "_HEAD_BYTES", 128)
     patch(table, "_LARGE_BLOCK_BYTES", 256)
     patch(v1_steps, "_STEP_BYTES", 32)
@@ -95,7 +101,35 @@ def slice_spec(folder, data):
     assert tsckpt.TensorSlice.parse(str(spec)) == spec
 
 
-TARGETS = [v1, v2, state_file, tensor_proto, slice_spec]
+def read_with_tools(path, data):
+    path.write_bytes(data)
+    tools.verify(path, finite=True)
+    for tensor in tools.ls(path, slices=True).tensors[:8]:
+        with refusal():
+            tools.show(path, tensor.name)
+
+
+def safetensors(folder, data):
+    read_with_tools(folder / "fuzzed.safetensors", data)
+
+
+def npz(folder, data):
+    read_with_tools(folder / "fuzzed.npz", data)
+
+
+def object_graph(folder, data):
+    try:
+        graph = Graph(data)
+    except ValueError:
+        return
+    keys = [f"{name}{VALUE_SUFFIX}" for name in ("kernel", "scale", "words")]
+    graph.variables(), optimizer_state(keys, graph)
+    with contextlib.suppress(ValueError):
+        rewrite(graph, keys, {keys[0]: f"net/{keys[0]}", keys[1]: keys[2]})
+    Graph(graph.encode())
+
+
+TARGETS = [v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph]
 
 
 def try_input(folder, data):
@@ -133,3 +167,12 @@ def starting_inputs(folder):
     yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
     yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
     yield tagged(slice_spec, b"0,2:-:13,4")
+    yield tagged(object_graph, tsckpt.load(FIXTURES / "tensorflow/objects")[GRAPH_KEY].item())
+    np.savez_compressed(
+        folder / "packed.npz", a=np.eye(3), b=np.eye(2, dtype=">i2", order="F"), s="é"
+    )
+    yield tagged(npz, (folder / "packed.npz").read_bytes())
+    for target in safetensors, npz:
+        exported = folder / f"sound.{target.__name__}"
+        tools.convert(folder / "packed.npz", exported, exclude="s")
+        yield tagged(target, exported.read_bytes())

@@ -23,7 +23,7 @@ def variations(content):
         yield content[:size]
     for at, byte in enumerate(content):
         values = (
-            range(256) if os.environ.get("TSCKPT_EVERY_VALUE") else (0, 255, byte ^ 1, byte ^ 128)
+            range(256) if "TSCKPT_EVERY_VALUE" in os.environ else (0, 255, byte ^ 1, byte ^ 128)
         )
         for value in set(values) - {byte}:
             yield content[:at] + bytes([value]) + content[at + 1 :]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tsckpt import errors, ops
+from tsckpt import _built, errors, ops  # noqa: F401
 from tsckpt._copy_slice import copy_slice
 from tsckpt._dtypes import qint8, qint16, qint32, quint8, quint16
 from tsckpt._manager import CheckpointManager

@@ -17,6 +17,7 @@ from tsckpt._formats.v2_writer import V2Sink
 from tsckpt._lazy import Lazy
 from tsckpt._slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._storage.connect import connect, new_staging
+from tsckpt._storage.paths import join
 from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
@@ -30,7 +31,7 @@ def checked_prefix(path: str) -> str:
     if os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path):
         raise InvalidArgumentError(
             f"{path}: this names a folder; add a prefix for the files, as in "
-            f"{os.path.join(path, 'model')!r}"
+            f"{join(path, 'model')!r}"
         )
     if suffix := files.V2_SUFFIX.search(path):
         raise InvalidArgumentError(

@@ -8,13 +8,14 @@ from tsckpt._formats import files
 from tsckpt._formats.files import SHARD_NAME, V2_SUFFIX, Location
 from tsckpt._formats.state import STATE_FILE, read_state
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._storage.sniff import is_lfs_pointer
 from tsckpt._storage.source import Source
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
-_SAVED_MODEL_PREFIX = os.path.join("variables", "variables")
+_SAVED_MODEL_PREFIX = ("variables", "variables")
 _MODEL_SUFFIXES = (".ckpt", ".h5", ".hdf5", ".keras", ".meta", ".pt", ".pth", ".safetensors")
 _MAX_LISTED = 10
 _MAX_PATH_PARTS = 64
@@ -71,7 +72,7 @@ def _from_file(fs: FileSystem, path: str) -> Location | None:
     if name == STATE_FILE:
         return _from_state(fs, folder)
     if name in _SAVED_MODEL_FILES:
-        return _from_prefix(fs, os.path.join(folder, _SAVED_MODEL_PREFIX)) or _as_v1(path)
+        return _from_prefix(fs, join(folder, *_SAVED_MODEL_PREFIX)) or _as_v1(path)
     if path.endswith(".meta"):
         return _from_prefix(fs, path.removesuffix(".meta")) or _as_v1(path)
     return _as_v1(path)
@@ -112,23 +113,21 @@ def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
 
 
 def _from_folder(fs: FileSystem, folder: str) -> Location:
-    state = os.path.join(folder, STATE_FILE)
+    state = join(folder, STATE_FILE)
     if fs.is_file(state) and not files.holds_table(fs, state):
         return _from_state(fs, folder)
-    if location := _from_prefix(fs, os.path.join(folder, _SAVED_MODEL_PREFIX)):
+    if location := _from_prefix(fs, join(folder, *_SAVED_MODEL_PREFIX)):
         return location
     if location := only(folder, checkpoints_in(fs, folder)):
         return location
     # What is there instead explains more than "none", and a graph explains the least.
     for name in sorted(fs.names_in(folder), key=lambda name: (name.endswith(".meta"), name)):
-        path = os.path.join(folder, name)
+        path = join(folder, name)
         if fs.is_file(path) and not name.startswith("._") and _is_remnant(fs, path):
             return locate(fs, path)
-    if fs.is_folder(variables := os.path.join(folder, "variables")):
+    if fs.is_folder(variables := join(folder, "variables")):
         return _from_folder(fs, variables)
-    below = [
-        name for name in sorted(fs.names_in(folder)) if fs.is_folder(os.path.join(folder, name))
-    ]
+    below = [name for name in sorted(fs.names_in(folder)) if fs.is_folder(join(folder, name))]
     hint = f"; its subfolders are {_listing(below)}" if below else ""
     raise CheckpointNotFoundError(f"{folder}: there is no checkpoint in this folder{hint}")
 
@@ -142,7 +141,7 @@ def _is_remnant(fs: FileSystem, path: str) -> bool:
 
 
 def _from_state(fs: FileSystem, folder: str) -> Location:
-    state = os.path.join(folder, STATE_FILE)
+    state = join(folder, STATE_FILE)
     try:
         stated = read_state(fs, state).current
     except DataLossError as error:
@@ -162,7 +161,7 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     """
     if "\0" in stated:
         return None
-    path = os.path.join(folder, "" if stated == "." else stated)
+    path = join(folder, "" if stated == "." else stated)
     # A state file never sends us to another server, or to another folder of one.
     may_follow = fs.is_within(path, folder) if fs.is_remote else "://" not in stated
     as_stated = _from_stated(fs, path) if may_follow else None
@@ -171,9 +170,9 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     if "/" in stated and fs.is_within(path, folder) and fs.is_folder(os.path.dirname(path)):
         return None  # nothing has moved; that checkpoint is gone
     parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
-    endings = [os.path.join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
+    endings = [join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
     found = [location for ending in endings if (location := _from_stated(fs, ending))]
-    return only(os.path.join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
+    return only(join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
 
 
 def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
@@ -187,7 +186,7 @@ def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
 def checkpoints_in(fs: FileSystem, folder: str) -> list[Location]:
     prefixes = set()
     for name in fs.names_in(folder):
-        path = os.path.join(folder, name)
+        path = join(folder, name)
         shard = SHARD_NAME.fullmatch(path)
         if name.startswith("._"):  # macOS's companion of another file
             continue

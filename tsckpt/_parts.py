@@ -17,6 +17,7 @@ from tsckpt._formats import files
 from tsckpt._formats.merge import Merger
 from tsckpt._storage.connect import connect, new_staging
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
 from tsckpt._values import Piece
@@ -53,13 +54,13 @@ def save_tagged_part(
 ) -> Part:
     fs, prefix = connect(path, options.get("storage_options"))
     token, drafts = tag + os.urandom(12).hex(), {}
-    folder = os.path.join(_parts_folder(checked_prefix(prefix)), token)
+    folder = join(_parts_folder(checked_prefix(prefix)), token)
     try:
         for name, value in _tree.flatten(tensors):
             kind = "pieces" if isinstance(value, Piece) else "whole"
             if kind not in drafts:
                 drafts[kind] = Draft(
-                    os.path.join(folder, kind), "v2", meter=meter, part_of=prefix, **options
+                    join(folder, kind), "v2", meter=meter, part_of=prefix, **options
                 )
             drafts[kind].write(name, drafts[kind].accept(name, value))
             del value
@@ -93,7 +94,7 @@ def commit_parts(
     merger = Merger(fs, prefix, of_parts=True)
     for part in dict.fromkeys(receipts):
         for kind in part._kinds:
-            if not fs.is_file(files.index_path(own := os.path.join(root, part._token, kind))):
+            if not fs.is_file(files.index_path(own := join(root, part._token, kind))):
                 raise CheckpointNotFoundError(
                     f"{prefix}: part {receipts.index(part)} is not there; it was saved for another "
                     "path, on a disk that is not shared, or has been committed already"
@@ -116,8 +117,8 @@ def remove_parts(fs: FileSystem, prefix: str, is_doomed: Callable[[str], bool]) 
     for token in fs.names_in(root):
         with contextlib.suppress(OSError):
             if is_doomed(token):
-                for name in fs.names_in(folder := os.path.join(root, token)):
-                    fs.remove(os.path.join(folder, name))
+                for name in fs.names_in(folder := join(root, token)):
+                    fs.remove(join(folder, name))
                 fs.remove_folder(folder)
     with contextlib.suppress(OSError):
         fs.remove_folder(root)
@@ -125,10 +126,10 @@ def remove_parts(fs: FileSystem, prefix: str, is_doomed: Callable[[str], bool]) 
 
 def _parts_folder(prefix: str) -> str:
     folder, name = os.path.split(prefix)
-    return os.path.join(folder, f".{name}.parts")
+    return join(folder, f".{name}.parts")
 
 
 def _last_change(fs: FileSystem, root: str, token: str) -> int:
-    folder = os.path.join(root, token)
-    stamps = (fs.stamp(os.path.join(folder, name)) for name in fs.names_in(folder))
+    folder = join(root, token)
+    stamps = (fs.stamp(join(folder, name)) for name in fs.names_in(folder))
     return max((stamp.modified for stamp in stamps if stamp), default=0)

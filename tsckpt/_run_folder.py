@@ -21,6 +21,7 @@ from tsckpt._formats.state import STATE_FILE
 from tsckpt._parts import remove_parts
 from tsckpt._storage.connect import new_staging
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt.errors import DataLossError
 
@@ -38,12 +39,12 @@ class History(NamedTuple):
 class RunFolder:
     def __init__(self, fs: FileSystem, folder: str, name: str | None, durable: bool) -> None:
         self._fs, self.folder, self._durable = fs, folder, durable
-        self._state_path = os.path.join(folder, STATE_FILE)
+        self._state_path = join(folder, STATE_FILE)
         stated = _STATED.fullmatch(self._read_state().current) if name is None else None
         self._name = name or (stated["name"] if stated else _DEFAULT_NAME)
 
     def prefix(self, step: int) -> str:
-        return os.path.join(self.folder, f"{self._name}-{step}")
+        return join(self.folder, f"{self._name}-{step}")
 
     def history(self) -> History:
         stated = self._read_state()

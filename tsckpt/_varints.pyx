@@ -14,10 +14,19 @@ from tsckpt._wire cimport MAX_VARINT_SIZE, Cursor, cursor, read_varint
 cdef extern from * nogil:
     """
     #define CONTINUES 0x8080808080808080ull
+    #ifdef _WIN64
+    #include <intrin.h>
+    static int highest_bit(uint64_t x) { unsigned long i; _BitScanReverse64(&i, x); return i; }
+    static int leading_zeros(uint64_t x) { return 63 - highest_bit(x); }
+    static int trailing_zeros(uint64_t x) { unsigned long i; _BitScanForward64(&i, x); return i; }
+    #else
+    #define leading_zeros __builtin_clzll
+    #define trailing_zeros __builtin_ctzll
+    #endif
     """
     const uint64_t CONTINUES  # the top bit of each byte
-    int leading_zeros "__builtin_clzll"(uint64_t)
-    int trailing_zeros "__builtin_ctzll"(uint64_t)
+    int leading_zeros(uint64_t)
+    int trailing_zeros(uint64_t)
 
 
 cdef enum Type:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tsckpt._formats.table import is_table
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
@@ -43,7 +44,7 @@ def data_base(prefix: str) -> str:
 
 def replacing_mark(prefix: str) -> str:
     folder, name = os.path.split(prefix)
-    return os.path.join(folder, f".{name}.replacing")
+    return join(folder, f".{name}.replacing")
 
 
 def shard_paths(base: str, count: int) -> list[str]:

@@ -1,16 +1,14 @@
 """From a path or URL to the storage that holds it."""
 
 import os
-import re
 from typing import Any
 
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import URL
 from tsckpt._storage.remote import RemoteFileSystem, RemoteStaging
 from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import Meter, thread_count
 from tsckpt.errors import InvalidArgumentError
-
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+:]+)://")
 
 
 def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
@@ -20,7 +18,7 @@ def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[F
     text = os.path.expanduser(os.fsdecode(path).removeprefix("file://"))
     if not text or "\0" in text:
         raise InvalidArgumentError(f"{text!r} is not a path")
-    if url := _URL.match(text):
+    if url := URL.match(text):
         return RemoteFileSystem(url[1], storage_options or {}), text
     if storage_options:
         raise InvalidArgumentError(f"{text}: a local path takes no storage_options")

@@ -1,27 +1,26 @@
 """Every system call that tsckpt makes on files. Tests inject faults by replacing these methods."""
 
 import contextlib
-import ctypes
 import errno
-import fcntl
 import glob
 import mmap
 import os
-import resource
 import stat
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
-_SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
+_ABSENT = [errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG]
+_UNSUPPORTED = [errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK]
 
-if sys.platform == "linux":
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-    _libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+if sys.platform == "win32":
+    from tsckpt._storage import windows as system
+
+    _ABSENT.append(errno.EINVAL)  # no name there can have the "?" or "*" of a pattern
+else:
+    from tsckpt._storage import posix as system
 
 
 class Stamp(NamedTuple):
@@ -47,8 +46,7 @@ class File:
 
     def __init__(self, path: str, flags: int) -> None:
         self._path = path
-        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-        self._descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+        self._descriptor = system.open_file(path, flags)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -61,16 +59,14 @@ class File:
         return Stamp.of(os.fstat(self._descriptor))
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        return self._call(os.preadv, [buffer], offset)
+        return self._call(system.read_at, buffer, offset)
 
     def is_cached(self, offset: int) -> bool:
         """Whether that byte is known to be in memory."""
-        with contextlib.suppress(OSError, AttributeError):  # only Linux can tell
-            return os.preadv(self._descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-        return False
+        return system.is_cached(self._descriptor, offset)
 
     def write_some(self, offset: int, data: memoryview) -> int:
-        return self._call(os.pwrite, data, offset)
+        return self._call(system.write_at, data, offset)
 
     def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         try:
@@ -81,27 +77,19 @@ class File:
 
     def reserve(self, offset: int, size: int) -> None:
         """A hint that saves allocating blocks write by write. Those writes report any failure."""
-        if sys.platform == "linux":  # posix_fallocate would write zeros where this is unsupported
-            _libc.fallocate(self._descriptor, 0, offset, size)
+        system.reserve(self._descriptor, offset, size)
 
     def start_writeback(self, offset: int, size: int) -> None:
         """A hint that lets the disk work before `sync`, which reports any failure."""
-        if sys.platform == "linux":
-            _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+        system.write_back(self._descriptor, offset, size, False)
 
     def await_writeback(self, offset: int, size: int) -> None:
         """Waits for what `start_writeback` began. A failure shows here, and not in `sync`."""
-        if sys.platform == "linux":
-            failed = _libc.sync_file_range(self._descriptor, offset, size, _SYNC_FILE_RANGE_WAIT)
-            if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
-                raise OSError(code, os.strerror(code), self._path)
+        with _ignoring(*_UNSUPPORTED):
+            self._call(system.write_back, offset, size, True)
 
     def sync(self) -> None:
-        if sys.platform == "darwin":  # there, fsync stops at the drive's cache
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
-                return
-        self._call(os.fsync)
+        self._call(system.sync)
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
@@ -109,7 +97,7 @@ class File:
     def lock(self, wait: bool) -> bool:
         """False if another holds the lock. Where there are no locks, only a waiter goes ahead."""
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            system.lock(self._descriptor, wait)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -121,7 +109,7 @@ class File:
     def unlock(self) -> None:
         """Closing is not enough, since a forked child may share the descriptor."""
         with contextlib.suppress(OSError):
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            system.unlock(self._descriptor)
 
 
 class FileSystem:
@@ -151,7 +139,7 @@ class FileSystem:
 
     def is_within(self, path: str, folder: str) -> bool:
         parent, outer = (os.path.realpath(self._full(p)) for p in (os.path.dirname(path), folder))
-        return os.path.commonpath([parent, outer]) == outer
+        return PurePath(parent).is_relative_to(outer)
 
     def names_in(self, folder: str) -> list[str]:
         with _ignoring(*_ABSENT):
@@ -162,8 +150,7 @@ class FileSystem:
         return sorted(glob.glob(pattern, root_dir=self._working_folder))
 
     def max_open_files(self) -> int:
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+        return system.max_open_files()
 
     def open(self, path: str) -> File | None:
         with _ignoring(*_ABSENT):
@@ -199,9 +186,13 @@ class FileSystem:
     def remove_folder(self, folder: str) -> None:
         os.rmdir(self._full(folder))
 
-    def sync_folder(self, folder: str) -> None:
-        with _ignoring(*_UNSUPPORTED), contextlib.closing(File(self._full(folder), 0)) as file:
+    def sync_file(self, path: str) -> None:
+        with contextlib.closing(File(self._full(path), system.SYNC_FLAGS)) as file:
             file.sync()
+
+    def sync_folder(self, folder: str) -> None:
+        with _ignoring(*_UNSUPPORTED):
+            self.sync_file(folder)
 
 
 @contextlib.contextmanager

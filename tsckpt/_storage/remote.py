@@ -17,6 +17,7 @@ from typing import Any
 
 from tsckpt._storage.local import File, FileSystem, Stamp
 from tsckpt._storage.output import Output
+from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import STAGED_NAME, Staging, Transaction
 from tsckpt._storage.workers import Meter
@@ -213,7 +214,7 @@ class RemoteStaging(Staging):
     def _begin(self) -> None:
         with contextlib.suppress(OSError):
             for name in filter(STAGED_NAME.fullmatch, self.fs.names_in(self.folder)):
-                stamp = self.fs.stamp(path := os.path.join(self.folder, name))
+                stamp = self.fs.stamp(path := join(self.folder, name))
                 if stamp and 0 < stamp.modified / 1e9 < time.time() - _ABANDONED_AFTER_SECONDS:
                     self.fs.remove(path)
 

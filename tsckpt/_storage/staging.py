@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from tsckpt._storage.local import File, FileSystem
 from tsckpt._storage.output import Output, Stream
+from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._storage.workers import Meter
 
@@ -63,9 +64,9 @@ class Staging:
     ) -> None:
         self.fs, self.folder, self.threads, self.meter = fs, folder, threads, meter
         self._durable = durable
-        self._stem = os.path.join(folder, f".tsckpt-{os.urandom(8).hex()}")
+        self._stem = join(folder, f".tsckpt-{os.urandom(8).hex()}")
         self._alive = _Lock(fs, f"{self._stem}.lock")
-        self._turn = _Lock(fs, os.path.join(folder, ".tsckpt.lock"))
+        self._turn = _Lock(fs, join(folder, ".tsckpt.lock"))
         self._process = os.getpid()
         self._paths: list[str] = []
         self._outputs: list[Output] = []
@@ -103,8 +104,8 @@ class Staging:
     def adopt(self, original: str) -> str:
         """Duplicates a file that whoever wrote it may not have synced."""
         path = self.duplicate(original)
-        if self._durable and (file := self.fs.open(path)):
-            file.sync()
+        if self._durable:
+            self.fs.sync_file(path)
         return path
 
     def new_path(self) -> str:
@@ -184,7 +185,7 @@ class Staging:
         paths_by_stem = defaultdict(list)
         for name in self.fs.names_in(self.folder):
             if match := STAGED_NAME.fullmatch(name):
-                paths_by_stem[os.path.join(self.folder, match[1])].append(name)
+                paths_by_stem[join(self.folder, match[1])].append(name)
         paths_by_stem.pop(self._stem, None)
         for stem, names in paths_by_stem.items():
             lock = _Lock(self.fs, f"{stem}.lock")
@@ -193,7 +194,7 @@ class Staging:
                 if lock.acquire(wait=False):
                     for name in names:
                         if not name.endswith(".lock"):
-                            self.fs.remove(os.path.join(self.folder, name))
+                            self.fs.remove(join(self.folder, name))
 
 
 class Transaction:

@@ -14,6 +14,7 @@ from tsckpt._formats.state import STATE_FILE, encode_state, parse_state, stated_
 from tsckpt._locate import resolve_stated
 from tsckpt._storage.connect import connect, new_staging
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._typing import Path
 from tsckpt.compat import _reader
 from tsckpt.compat._reader import CheckpointReader
@@ -64,7 +65,7 @@ def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = Non
         return None
 
     def full(path: bytes) -> str:
-        return _find(fs, folder, os.fsdecode(path)) or os.path.join(folder, os.fsdecode(path))
+        return _find(fs, folder, os.fsdecode(path)) or join(folder, os.fsdecode(path))
 
     return _messages.message_class("CheckpointState")(
         model_checkpoint_path=full(stated.model_checkpoint_path),
@@ -94,7 +95,7 @@ def update_checkpoint_state(
     current, *paths = map(os.fsdecode, [model_checkpoint_path, *(all_model_checkpoint_paths or ())])
     paths += [] if paths[-1:] == [current] else [current]
     times = list(all_model_checkpoint_timestamps or ())
-    state_path = os.path.join(folder, latest_filename or STATE_FILE)
+    state_path = join(folder, latest_filename or STATE_FILE)
     if times and len(times) != len(paths):
         raise InvalidArgumentError(f"{state_path}: got {len(times)} times for {len(paths)} paths")
     if current == state_path:
@@ -174,7 +175,7 @@ def _connect_folder(folder: Path) -> tuple[FileSystem, str]:
 
 
 def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
-    path = os.path.join(folder, name or STATE_FILE)
+    path = join(folder, name or STATE_FILE)
     try:
         return parse_state(fs, path) if fs.is_file(path) else None
     except DataLossError as error:

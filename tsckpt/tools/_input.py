@@ -20,6 +20,7 @@ from tsckpt._selection import Selection
 from tsckpt._slices import Box, shape_of, whole_box
 from tsckpt._storage.connect import connect
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
 from tsckpt._storage.sniff import may_be_damaged_table, what_is
 from tsckpt._storage.source import Source
 from tsckpt._stored import StoredTensor, stored_tensor
@@ -118,7 +119,7 @@ def _locate_any(fs: FileSystem, path: str) -> Location:
     if fs.is_folder(path) and not fs.is_file(files.index_path(path)):
         names = sorted(name for name in fs.names_in(path) if not name.startswith("."))
         lists = [name for name in names if name.endswith(_SHARD_LIST_SUFFIX)]
-        paths = [os.path.join(path, name) for name in lists or filter(format_named_by, names)]
+        paths = [join(path, name) for name in lists or filter(format_named_by, names)]
         if paths and not _has_tensorflow_checkpoint(fs, path):
             return only(path, [_locate_any(fs, inner) for inner in paths]) or locate(fs, path)
     if path.endswith(_SHARD_LIST_SUFFIX) and fs.is_file(path):
@@ -151,4 +152,4 @@ def _listed_shards(source: Source) -> tuple[str, ...]:
             raise ValueError("it names no usable file")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataLossError(f"{source.path}: this is not a list of shards: {error}") from None
-    return tuple(os.path.join(os.path.dirname(source.path), name) for name in sorted(names))
+    return tuple(join(os.path.dirname(source.path), name) for name in sorted(names))

@@ -1,0 +1,94 @@
+"""What posix.py has, for Windows."""
+
+import ctypes
+import os
+import sys
+import time
+from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
+from typing import Any
+
+import numpy as np
+
+assert sys.platform == "win32"
+import msvcrt
+
+SYNC_FLAGS = os.O_RDWR
+_GENERIC_READ, _GENERIC_WRITE, _SHARE_ALL = 0x8000_0000, 0x4000_0000, 7
+_FOLDERS_TOO = 0x0200_0000  # FILE_FLAG_BACKUP_SEMANTICS
+_DISPOSITIONS = {os.O_CREAT | os.O_EXCL: 1, 0: 3, os.O_CREAT: 4}  # new, existing, either
+_ERROR_HANDLE_EOF = 38
+_MAX_TRANSFER_BYTES = 1 << 30
+_MAX_DESCRIPTORS = 8192  # of the C runtime
+_POLL_SECONDS = 0.01
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateFileW.argtypes = (LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+_kernel32.CreateFileW.restype = HANDLE
+_kernel32.ReadFile.argtypes = _kernel32.WriteFile.argtypes = (HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+
+
+class _Overlapped(ctypes.Structure):
+    _fields_ = (("internal", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
+
+
+def open_file(path: str, flags: int) -> int:
+    """Unlike with `os.open`, the file can be renamed or removed while it is open."""
+    access = _GENERIC_READ | (_GENERIC_WRITE if flags & os.O_RDWR else 0)
+    disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
+    handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
+    if handle == HANDLE(-1).value:
+        error = ctypes.WinError(ctypes.get_last_error())
+        error.filename = path
+        raise error
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    return _transfer(_kernel32.ReadFile, descriptor, buffer, offset)
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> int:
+    return _transfer(_kernel32.WriteFile, descriptor, data, offset)
+
+
+def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -> int:
+    array, done = np.frombuffer(memory, np.uint8)[:_MAX_TRANSFER_BYTES], DWORD()
+    results = ctypes.byref(done), ctypes.byref(_Overlapped(offset=offset))
+    succeeded = function(msvcrt.get_osfhandle(descriptor), array.ctypes.data, len(array), *results)
+    if not succeeded and (code := ctypes.get_last_error()) != _ERROR_HANDLE_EOF:
+        raise ctypes.WinError(code)
+    return done.value
+
+
+def is_cached(descriptor: int, offset: int) -> bool:
+    return False
+
+
+def reserve(descriptor: int, offset: int, size: int) -> None:
+    """Only Linux takes this hint."""
+
+
+def write_back(descriptor: int, offset: int, size: int, wait: bool) -> None:
+    """Only Linux takes this hint."""
+
+
+sync = os.fsync
+
+
+def lock(descriptor: int, wait: bool) -> None:
+    """Polls, since the C runtime's own waiting gives up after ten seconds."""
+    while True:
+        try:
+            return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            if not wait:
+                raise BlockingIOError from None
+        time.sleep(_POLL_SECONDS)
+
+
+def unlock(descriptor: int) -> None:
+    msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+
+
+def max_open_files() -> int:
+    return _MAX_DESCRIPTORS

@@ -18,7 +18,7 @@ from tsckpt._lazy import Lazy
 from tsckpt._slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._storage.connect import connect, new_staging
 from tsckpt._storage.paths import join
-from tsckpt._storage.staging import Staging
+from tsckpt._storage.staging import STAGED_NAME, Staging
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
 from tsckpt._values import Piece, box_of_piece, to_array
@@ -74,7 +74,10 @@ class Draft:
             self._sink = V1Sink(*options, borrow) if format == "v1" else V2Sink(*options)
         else:
             raise InvalidArgumentError(f"format must be 'v1' or 'v2', not {format!r}")
-        self.close = weakref.finalize(self, self._staging.close)
+        weakref.finalize(self, self._staging.close)
+
+    def close(self) -> None:
+        self._staging.close()
 
     def add_all(self, tensors: Iterator[tuple[str, Any]]) -> None:
         while pair := self._next_for_the_long_way(tensors):
@@ -157,6 +160,7 @@ class Draft:
 
     def _name_the_checkpoint(self, error: OSError) -> None:
         """The name of a hidden file would tell the user nothing."""
-        if error.errno and ".tsckpt" in str(error.filename):
-            error.filename = error.filename2 or self.path
+        if error.errno and STAGED_NAME.search(str(error.filename)):
+            is_real = error.filename2 and not STAGED_NAME.search(str(error.filename2))
+            error.filename = error.filename2 if is_real else self.path
             del error.filename2

@@ -109,7 +109,17 @@ def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:
     if bundles:
         found = [at for prefix in bundles for at in files.find(fs, prefix)]
         return only(pattern, found + list(map(_as_v1, tables)))
+    if base := _base_of_all_shards(fs, tables):  # so none may be missing
+        if location := only(pattern, files.find_v1_shards(fs, base)):
+            return location
+        raise _not_found(fs, base)
     return Location("v1", pattern, tuple(tables or matches)) if matches else None
+
+
+def _base_of_all_shards(fs: FileSystem, paths: list[str]) -> str | None:
+    shard = SHARD_NAME.fullmatch(paths[0]) if paths else None
+    sets = files.shards_by_count(fs, shard["base"]).values() if shard else ()
+    return shard["base"] if shard and set(paths) == {path for one in sets for path in one} else None
 
 
 def _from_folder(fs: FileSystem, folder: str) -> Location:

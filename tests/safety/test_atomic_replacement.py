@@ -243,3 +243,60 @@ def test_nothing_else_is_removed(start, new):
     WRITERS[new](path, NEW)
     left = set(os.listdir(path.parent)) - set(map(os.path.basename, tsckpt.open(path).files))
     assert left == set(others)
+
+
+def add_other_programs_files(path, *endings):
+    for ending in endings:
+        path.with_name(path.name + ending).write_text("not a checkpoint")
+    return {path.name + ending for ending in endings}
+
+
+def test_other_programs_shards_are_neither_taken_for_the_old_ones_nor_overwritten(start, each):
+    path = start("v1x2")
+    others = add_other_programs_files(path, "-00000-of-00001", "-00001-of-00003")
+    check_crashes(each, watch(path, "v1x2"), "v1x2")
+    assert {(path.parent / name).read_text() for name in others} == {"not a checkpoint"}
+
+
+def test_other_programs_index_is_not_removed(start):
+    others = add_other_programs_files(path := start(None), ".index")
+    with pytest.raises(errors.InvalidArgumentError, match=r"model\.index: .* move it"):
+        WRITERS["v1"](path, NEW)
+    assert set(os.listdir(path.parent)) == others
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("model.data", "model"), ("model", "model-00000-of-00002")]
+)
+def test_shards_of_a_checkpoint_with_a_similar_name_stay(tmp_path, old, new):
+    WRITERS["v1x2"](tmp_path / old, OLD)
+    WRITERS["v2"](tmp_path / new, NEW)
+    assert (generation_at(tmp_path / old), generation_at(tmp_path / new)) == (OLD, NEW)
+
+
+def test_save_does_not_choose_between_two_sets_of_v1_shards(start, tmp_path):
+    path = start("v1x2")
+    WRITERS["v1x3"](tmp_path / "other/model", OLD)
+    shutil.copytree(tmp_path / "other", path.parent, dirs_exist_ok=True)
+    with pytest.raises(errors.InvalidArgumentError, match="remove the stale shards"):
+        WRITERS["v1x2"](path, NEW)
+    assert len(os.listdir(path.parent)) == 5
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+@pytest.mark.parametrize("new", ["v1x2", "v1x3"])
+def test_shards_that_were_cut_off_can_be_replaced(start, cut, new):
+    for file in tsckpt.open(path := start("v1x2")).files[:cut]:
+        os.truncate(file, 10)
+    WRITERS[new](path, NEW)
+    assert generation_at(path) == NEW
+
+
+@pytest.mark.parametrize("old", [None, "v1x2"])
+def test_glob_never_gives_part_of_a_generation(start, each, old):
+    for path in each(watch(start(old), "v1x2").killed_states):
+        if generation_at(path):
+            assert list(tsckpt.load(f"{path}-*")) == NAMES
+        else:
+            with pytest.raises(errors.NotFoundError):
+                tsckpt.load(f"{path}-*")

@@ -134,3 +134,10 @@ def test_named_pipe_does_not_hang_a_read(path):
 def test_over_long_name_is_refused(path):
     with pytest.raises(errors.InvalidArgumentError, match="limit of 65536 bytes"):
         tsckpt.save(path, {"x" * 65_537: 1})
+
+
+def test_v1_outlives_damage_to_its_first_tensor(path):
+    tsckpt.save(path, {"a": np.ones(50_000), "b": 2}, format="v1")
+    flip_byte(path, 1000)
+    assert tsckpt.load(path, "b") == {"b": 2}
+    assert "tensor 'a'" in str(*tsckpt.open(path).verify())

@@ -5,15 +5,17 @@ that makes another one live. Where the new files need the live ones' names, hard
 live under other names first. files.py says which checkpoint is live when several are present.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from tsckpt._formats import files, v2_index
-from tsckpt._formats.table import Table
+from tsckpt._formats.table import Table, is_table
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.output import Output
+from tsckpt._storage.sniff import may_be_damaged_table
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging, Transaction
-from tsckpt.errors import CheckpointError
+from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 
 def publish_v2(
@@ -57,30 +59,47 @@ def publish_v1(
     replace_others: bool,
 ) -> None:
     """Takes one staged table, or one for each shard."""
-
-    def publish(shards: Sequence[str]) -> None:
-        _put_shards(transaction, shards, prefix)
-        _remove_v1_shards(transaction, prefix, keep_count=len(shards))
-
     with staging.transaction() as transaction:
+        if replace_others:
+            _require_no_foreign_index(staging.fs, prefix)
         if len(tables) == 1:
             transaction.put(tables[0], prefix)
         else:
-            live_count = len(next(iter(files.complete_sets(staging.fs, prefix)), ()))
-            _remove_v1_shards(transaction, prefix, keep_count=live_count)
-            if live_count:
-                transaction.put(staging.create_empty(), files.replacing_mark(prefix))
-                transaction.sync()
-            if live_count == len(tables):
-                publish([*map(staging.duplicate, tables), stage_empty_table()])
-            publish(tables)
-            transaction.remove(files.replacing_mark(prefix))
+            _replace_v1_shards(staging, transaction, prefix, tables, stage_empty_table)
             _remove_v1_file(transaction, prefix)
         transaction.sync()
         if replace_others:
             _remove_v2(transaction, prefix)
             if len(tables) == 1:
                 _remove_all_v1_shards(transaction, prefix)
+
+
+def _replace_v1_shards(
+    staging: Staging,
+    transaction: Transaction,
+    prefix: str,
+    tables: Sequence[str],
+    stage_empty_table: Callable[[], str],
+) -> None:
+    def publish(shards: Sequence[str]) -> None:
+        for path in files.shard_paths(prefix, len(shards)):
+            transaction.remove(path)  # or the set would look complete too soon
+        transaction.sync()
+        _put_shards(transaction, shards, prefix)
+        _remove_v1_shards(transaction, prefix, keep_count=len(shards))
+
+    live_count = _live_v1_shard_count(staging.fs, prefix)
+    _remove_v1_shards(transaction, prefix, keep_count=live_count)
+    if live_count:
+        transaction.put(staging.create_empty(), files.replacing_mark(prefix))
+        transaction.sync()
+    if live_count == len(tables):
+        taken = files.shards_by_count(staging.fs, prefix)
+        spare_count = next(n for n in itertools.count(live_count) if n not in taken)
+        padding = (stage_empty_table() for _ in range(spare_count - live_count))
+        publish([*map(staging.duplicate, tables), *padding])
+    publish(tables)
+    transaction.remove(files.replacing_mark(prefix))
 
 
 def publish_file(staging: Staging, path: str, content: bytes) -> None:
@@ -117,6 +136,26 @@ def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
         return None
 
 
+def _live_v1_shard_count(fs: FileSystem, prefix: str) -> int:
+    sets = [at.tables for at in files.find_v1_shards(fs, prefix)]
+    sets = [paths for paths in sets if files.are_v1_shards(fs, paths)]
+    if len(sets) > 1:
+        raise InvalidArgumentError(
+            f"{prefix}: {sets[0][0]!r} and {sets[1][0]!r} belong to different checkpoints, so it "
+            "is unclear which to keep until the new one is whole; remove the stale shards"
+        )
+    return len(sets[0]) if sets else 0
+
+
+def _require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
+    index = Source(fs, files.index_path(prefix))
+    if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
+        raise InvalidArgumentError(
+            f"{index.path}: this is no checkpoint's index, but it would hide the V1 checkpoint; "
+            "move it, or choose another prefix"
+        )
+
+
 def _put_shards(transaction: Transaction, staged: Sequence[str], base: str) -> None:
     for source, path in zip(staged, files.shard_paths(base, len(staged)), strict=True):
         transaction.put(source, path)
@@ -125,7 +164,7 @@ def _put_shards(transaction: Transaction, staged: Sequence[str], base: str) -> N
 
 def _remove_shards(transaction: Transaction, base: str, keep_count: int = 0) -> None:
     for count, paths in files.shards_by_count(transaction.fs, base).items():
-        if count != keep_count:
+        if count != keep_count and not files.are_v1_shards(transaction.fs, paths[:1]):
             for path in paths:
                 transaction.remove(path)
 
@@ -137,14 +176,14 @@ def _remove_v2(transaction: Transaction, prefix: str) -> None:
 
 
 def _remove_v1_file(transaction: Transaction, prefix: str) -> None:
-    if files.is_v1_file(transaction.fs, prefix):
+    if files.is_v1_file(transaction.fs, prefix) and not files.SHARD_NAME.fullmatch(prefix):
         transaction.remove(prefix)
 
 
 def _remove_v1_shards(transaction: Transaction, prefix: str, keep_count: int) -> None:
     for count, paths in files.shards_by_count(transaction.fs, prefix).items():
-        for path in paths if count != keep_count else ():
-            if files.holds_table(transaction.fs, path):  # TFRecord files are named alike
+        if count != keep_count and files.are_v1_shards(transaction.fs, paths):
+            for path in paths:
                 transaction.remove(path)
     transaction.sync()
 

@@ -13,6 +13,7 @@ then says that either will do.
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tsckpt._formats.table import is_table
@@ -62,12 +63,6 @@ def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
     return dict(found)
 
 
-def complete_sets(fs: FileSystem, base: str) -> list[tuple[str, ...]]:
-    """The shortest first."""
-    by_count = sorted(shards_by_count(fs, base).items())
-    return [tuple(paths) for count, paths in by_count if len(paths) == count]
-
-
 def holds_table(fs: FileSystem, path: str) -> bool:
     return fs.is_file(path) and is_table(Source(fs, path))
 
@@ -76,13 +71,25 @@ def is_v1_file(fs: FileSystem, path: str) -> bool:
     return not path.endswith(".index") and holds_table(fs, path)
 
 
+def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:
+    """TFRecord files are named alike. One table is enough, as the others may have been cut off."""
+    return any(holds_table(fs, path) for path in paths)
+
+
 def find(fs: FileSystem, prefix: str) -> list[Location]:
     """The checkpoint at a prefix. There are several if V1 shards of several counts are there."""
     if fs.is_file(index_path(prefix)):
         return [Location.v2(prefix)]
     if is_v1_file(fs, prefix):
         return [Location("v1", prefix, (prefix,))]
-    sets = complete_sets(fs, prefix)
-    if len(sets) > 1 and fs.is_file(replacing_mark(prefix)):
+    return find_v1_shards(fs, prefix)
+
+
+def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
+    by_count = sorted(shards_by_count(fs, base).items())
+    sets = [tuple(paths) for count, paths in by_count if len(paths) == count]
+    if len(sets) > 1:
+        sets = [paths for paths in sets if are_v1_shards(fs, paths)] or sets
+    if len(sets) > 1 and fs.is_file(replacing_mark(base)):
         del sets[1:]
-    return [Location("v1", prefix, paths) for paths in sets]
+    return [Location("v1", base, paths) for paths in sets]

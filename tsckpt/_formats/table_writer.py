@@ -16,7 +16,10 @@ _ONE_RESTART = struct.pack("<II", 0, 1)
 
 
 def write_table(output: Output, entries: Iterator[tuple[bytes, bytes | Stream]]) -> None:
-    """Takes entries in key order. A value may be a Stream if it has at least OWN_BLOCK_BYTES."""
+    """Takes entries in key order. A value that is a Stream gets a block to itself.
+
+    TensorFlow would do that only from OWN_BLOCK_BYTES up.
+    """
     index = BlockBuilder(1)
     entry = next(entries, None)
     while entry is not None:

@@ -119,7 +119,9 @@ class V1Sink:
         return lambda: Stream.from_file(self._spool_source, offset, size, "the spooled values")
 
     def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
-        yield b"", _metadata(list(slices.values()))
+        metadata = _metadata(list(slices.values()))
+        # In a block of its own, it outlives damage to the first tensors.
+        yield b"", metadata if self._like_tensorflow else Stream.of(metadata)
         for key in sorted(slices):
             name, dtype, _, extents, elements = slices[key]
             stream = elements()

@@ -83,3 +83,9 @@ def test_array_four_times_the_workers_memory(path):
         w = tsckpt.dask.load(path, chunks=(1450, 2320))["w"]
         expected = rows.rechunk(1450)[:, None] * side + columns.rechunk(2320)
         assert (w == expected).all().compute()
+
+
+def test_task_that_arrays_share_runs_once(path):
+    draw = da.from_delayed(pytest.importorskip("dask").delayed(np.random.rand)(4), (4,), float)
+    tsckpt.dask.save(path, {"a": draw + 0, "b": draw * 1})
+    assert_same(*tsckpt.load(path).values())

@@ -8,7 +8,7 @@ import pytest
 
 import tsckpt
 from tests.safety.crashes import Watcher, write_state
-from tests.support import flip_byte
+from tests.support import flip_byte, run_python
 from tsckpt import CheckpointManager, Piece, errors
 from tsckpt._storage.local import File
 
@@ -74,13 +74,14 @@ def test_damaged_state_file_is_replaced(tmp_path):
 def test_crash_at_any_moment_leaves_a_step_and_the_next_save_tidies_up(tmp_path):
     manager = save_steps(tmp_path / "run", [1], max_to_keep=1, threads=1)
     with Watcher(tmp_path / "run") as watcher:
-        manager.save(2, {"step": 2})
+        manager.save(2, {"step": 2}, metrics={"loss": 2})
     found = set()
     for i, state in enumerate(watcher.killed_states | watcher.power_loss_states):
         write_state(folder := tmp_path / str(i), state)
-        found.add(int(CheckpointManager(folder).restore()["step"]))
-        assert tsckpt.load(folder)["step"] in (1, 2)
-        save_steps(folder, [2, 3], max_to_keep=1, durable=False)
+        found.add(step := int((manager := CheckpointManager(folder)).restore()["step"]))
+        assert tsckpt.load(folder)["step"] == step == manager.steps()[-1]
+        assert manager.metrics(step) == ({"loss": 2} if step == 2 else {})
+        save_steps(folder, [3], max_to_keep=1, durable=False)
         assert sorted(os.listdir(folder)) == [
             "checkpoint",
             "ckpt-3.data-00000-of-00001",
@@ -175,3 +176,65 @@ def test_tensorflows_manager_and_ours_take_over_from_each_other(tf, tmp_path):
     assert (manager.restore_or_initialize(), w.numpy()) == (ours.path(8), 8)
     manager.save(9)
     assert (ours.steps(), ours.latest_step()) == ([1, 8, 9], 9)
+
+
+def test_step_that_tensorflow_set_aside_is_neither_the_latest_nor_removed(tf, tmp_path):
+    root = tf.train.Checkpoint(w=tf.Variable(1))
+    theirs = tf.train.CheckpointManager(root, tmp_path, 1, keep_checkpoint_every_n_hours=1e-12)
+    for step in 100, 200, 110:
+        theirs.save(step)
+    assert CheckpointManager(tmp_path).latest_step() == 110
+    assert save_steps(tmp_path, [120], max_to_keep=1).steps() == [100, 120, 200]
+
+
+def test_name_is_learnt_from_the_folder_whenever_it_has_one(tmp_path):
+    reader = CheckpointManager(tmp_path)
+    assert reader.steps() == []
+    save_steps(tmp_path, [5], checkpoint_name="model.ckpt")
+    assert reader.steps() == [5]
+    (tmp_path / "checkpoint").unlink()
+    assert CheckpointManager(tmp_path).steps() == [5]
+
+
+def test_steps_that_are_lost_or_ignored_are_warned_of(tmp_path):
+    manager = save_steps(tmp_path, [1])
+    os.rename(f"{manager.path(1)}.index", tmp_path / "final-1.index")
+    with pytest.warns(RuntimeWarning) as warned:
+        assert manager.steps() == []
+    assert "step 1 was saved last" in str(warned[0].message)
+    assert "named 'final' are ignored" in str(warned[1].message)
+
+
+def test_damaged_or_misspelt_metrics_are_warned_of(tmp_path):
+    manager = save_steps(tmp_path, [1], max_to_keep=1, keep_best="loss")
+    (tmp_path / "ckpt-1.metrics").touch()
+    with pytest.warns(RuntimeWarning, match="step 1 is kept|keep_best is 'loss'") as warned:
+        manager.save(2, {"step": 2}, metrics={"los": 1})
+    assert (len(warned), manager.steps()) == (2, [1, 2])
+
+
+def test_damaged_step_does_not_push_out_an_intact_one(tmp_path):
+    manager = save_steps(tmp_path, [1, 2], max_to_keep=2)
+    flip_byte(f"{manager.path(2)}.index", 3)
+    with pytest.warns(RuntimeWarning):
+        manager.save(3, manager.restore())
+    assert manager.steps() == [1, 2, 3]
+
+
+def test_parts_of_a_step_that_was_given_up_are_removed(tmp_path):
+    for step in 5, 9:
+        CheckpointManager(tmp_path).save_part(step, {"w": 1})
+    save_steps(tmp_path, [6, 7])
+    assert [path.name for path in tmp_path.glob(".*")] == [".ckpt-9.parts"]
+
+
+def test_background_save_can_use_thread_pools_during_exit(tmp_path):
+    script = """
+import concurrent.futures, sys, time, tsckpt
+from tsckpt._storage.local import File
+pool, sync = concurrent.futures.ThreadPoolExecutor(), File.sync
+File.sync = lambda file: (time.sleep(0.02), pool.submit(sync, file).result())
+tsckpt.CheckpointManager(sys.argv[1]).save(1, {"w": 1}, background=True)
+"""
+    run_python(script, tmp_path)
+    assert CheckpointManager(tmp_path).steps() == [1]

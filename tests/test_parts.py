@@ -1,5 +1,6 @@
 import os
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -86,3 +87,19 @@ def test_failed_part_leaves_nothing(path):
 def test_commit_needs_receipts(path, parts):
     with pytest.raises(errors.InvalidArgumentError, match="receipts"):
         commit_parts(path, parts)
+
+
+def test_part_that_is_still_being_written_is_spared(path):
+    def slow():
+        yield "w", np.ones(100_000)
+        time.sleep(0.02)
+        tsckpt.commit_parts(path, [tsckpt.save_part(path, {"w": 0})])
+
+    tsckpt.commit_parts(path, [tsckpt.save_part(path, slow())])
+    assert tsckpt.load(path)["w"].sum() == 100_000
+
+
+def test_replicated_weights_are_kept_once_beside_each_ranks_own_state(path):
+    weights = np.ones(100_000)
+    tsckpt.commit_parts(path, [tsckpt.save_part(path, {"w": weights, r: r}) for r in range(4)])
+    assert sum(map(os.path.getsize, tsckpt.open(path).files)) < 1.01 * weights.nbytes

@@ -1,6 +1,7 @@
 """Runs one save at a time while training goes on."""
 
 import atexit
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from tsckpt import _tree
 from tsckpt._values import Piece, to_array
 from tsckpt._variant import unshare
 from tsckpt.errors import InvalidArgumentError
+
+_THREAD_NAME = "tsckpt save"
 
 
 def snapshot(path: str, tensors: Any) -> list[tuple[str, Any]]:
@@ -27,10 +30,26 @@ def snapshot(path: str, tensors: Any) -> list[tuple[str, Any]]:
     return copies
 
 
+@functools.cache
+def _join_saves_at_exit() -> None:
+    """Python would wait for them too, but only after stopping the thread pools that s3fs needs."""
+    import concurrent.futures.thread  # noqa: F401 (the hook registered last runs first)
+
+    def join_saves() -> None:
+        for thread in threading.enumerate():
+            if thread.name == _THREAD_NAME:
+                thread.join()
+
+    threading._register_atexit(join_saves)  # type: ignore[attr-defined]
+
+
 class Background:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Background, ()  # the save in flight stays with the original
 
     def start(self, job: Callable[[], None]) -> None:
         def run() -> None:
@@ -39,9 +58,9 @@ class Background:
             except BaseException as error:
                 self._failure = error
 
-        # Python waits for a thread that is no daemon before it exits, and `wait` then reports.
-        self._thread = threading.Thread(target=run, name="tsckpt save", daemon=False)
-        atexit.register(self.wait)
+        _join_saves_at_exit()
+        self._thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
+        atexit.register(self.wait)  # to report a failure
         self._thread.start()
 
     def wait(self) -> None:

@@ -1,18 +1,20 @@
 """The checkpoints of a training run."""
 
+import functools
 import operator
-import time
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from tsckpt import _parts
 from tsckpt._background import Background, snapshot
+from tsckpt._draft import Draft
 from tsckpt._parts import Part
 from tsckpt._reader import load
 from tsckpt._retention import Retention
-from tsckpt._run_folder import RunFolder
+from tsckpt._run_folder import History, RunFolder
 from tsckpt._storage.connect import absolute, connect
+from tsckpt._storage.paths import join
 from tsckpt._typing import Path
 from tsckpt._writer import save
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
@@ -56,7 +58,10 @@ class CheckpointManager:
         )
         self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
+        any_prefix = join(self._run.folder, "any")
+        Draft(any_prefix, **self._layout, **self._access).close()  # refuses bad options now
         self._background = Background()
+        self._damaged: set[int] = set()
         self._restored_step: int | None = None
 
     def save(
@@ -73,12 +78,13 @@ class CheckpointManager:
         earlier background save, and raises if that failed.
         """
         self.wait()
-        step, scores = _checked_step(step), _checked_metrics(metrics)
+        step, scores = _checked_step(step), self._checked_metrics(metrics)
         path = self.path(step)
         values = snapshot(path, tensors) if background else tensors
 
         def job() -> None:
-            save(path, values, durable=self._durable, **self._layout, **self._access)
+            with self._run.writing(step):
+                save(path, values, durable=self._durable, **self._layout, **self._access)
             self._record(step, scores)
 
         if background:
@@ -88,6 +94,8 @@ class CheckpointManager:
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does."""
+        if self._layout["format"] != "v2":
+            raise InvalidArgumentError(f"{self.path(step)}: only V2 can be saved in parts")
         return _parts.save_part(self.path(step), tensors, durable=self._durable, **self._access)
 
     def commit_parts(
@@ -95,10 +103,11 @@ class CheckpointManager:
     ) -> None:
         """Commits all ranks' shares as a step, which then counts like any that was saved."""
         self.wait()
-        step, scores = _checked_step(step), _checked_metrics(metrics)
-        _parts.commit_parts(
-            self.path(step), parts, durable=self._durable, storage_options=self._storage_options
-        )
+        step, scores = _checked_step(step), self._checked_metrics(metrics)
+        with self._run.writing(step):
+            _parts.commit_parts(
+                self.path(step), parts, durable=self._durable, storage_options=self._storage_options
+            )
         self._record(step, scores)
 
     def restore(
@@ -110,9 +119,10 @@ class CheckpointManager:
         """
         self.wait()
         names = names if names is None or isinstance(names, str) else list(names)
-        candidates = (
-            self._in_order_of_saving(with_lost=True) if step is None else [_checked_step(step)]
-        )
+        if step is None:
+            candidates = self._run.history().in_order_of_saving(with_lost=True)
+        else:
+            candidates = [_checked_step(step)]
         if not candidates:
             raise CheckpointNotFoundError(f"{self._run.folder}: there is no step to restore")
         for candidate in reversed(candidates):
@@ -124,6 +134,7 @@ class CheckpointManager:
                 warnings.warn(
                     f"step {candidate} is not intact: {error}", RuntimeWarning, stacklevel=2
                 )
+                self._damaged.add(candidate)
                 damage = error
             else:
                 self._restored_step = candidate
@@ -141,15 +152,15 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The steps that are in the folder, ascending."""
-        return sorted(self._run.history().present)
+        return sorted(self._history().present)
 
     def latest_step(self) -> int | None:
         """The step that was saved last. After going back in a run, that is not the highest."""
-        return next(reversed(self._in_order_of_saving(with_lost=False)), None)
+        return next(reversed(self._history().in_order_of_saving()), None)
 
     def best_step(self) -> int | None:
         """The step that `keep_best` favours."""
-        return self._retention.best(self._in_order_of_saving(with_lost=False), self._run.metrics)
+        return self._retention.best(self._history().in_order_of_saving(), self._run.metrics)
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with a step."""
@@ -169,24 +180,55 @@ class CheckpointManager:
     def _access(self) -> dict[str, Any]:
         return {"threads": self._threads, "storage_options": self._storage_options}
 
-    def _in_order_of_saving(self, with_lost: bool) -> list[int]:
-        saved_at, present, _ = self._run.history()
-        steps = [*sorted(present - saved_at.keys()), *saved_at]
-        return [step for step in steps if with_lost or step in present]
+    def _history(self) -> History:
+        """For the answers by which a run decides whether to start afresh."""
+        history = self._run.history()
+        for surprise in self._run.surprises(history):
+            warnings.warn(surprise, RuntimeWarning, stacklevel=3)
+        return history
 
     def _record(self, step: int, metrics: dict[str, float]) -> None:
+        """Listing a step is what makes it count, so its metrics come first."""
         self._run.write_metrics(step, metrics)
-        saved_at, present, last_preserved = self._run.history()
-        saved_at.pop(step, None)
-        saved_at[step] = time.time()
+        self._damaged.discard(step)
+        history = self._run.history(newest=step)
         # Steps stay listed until they are gone, so that after a crash their removal is finished.
-        self._run.write_state(saved_at, last_preserved)
-        kept = self._retention.kept([old for old in saved_at if old in present], self._run.metrics)
-        if doomed := [old for old in saved_at if old not in kept]:
+        self._run.write_state(history)
+        self._run.tidy(list(history.saved_at))
+        kept = self._kept([old for old in history.saved_at if old in history.present])
+        if doomed := [old for old in history.saved_at if old not in kept]:
             for old in doomed:
                 self._run.remove(old)
-                del saved_at[old]
-            self._run.write_state(saved_at, last_preserved)
+                del history.saved_at[old]
+            self._run.write_state(history)
+
+    def _kept(self, steps: list[int]) -> set[int]:
+        """A damaged step takes no intact one's place, and one that cannot be judged stays."""
+        unjudged = set()
+
+        @functools.cache
+        def metrics(step: int) -> dict[str, float]:
+            try:
+                return self._run.metrics(step)
+            except DataLossError as error:
+                warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
+                unjudged.add(step)
+                return {}
+
+        intact = [step for step in steps if step not in self._damaged]
+        return (
+            self._retention.kept(steps, metrics) | self._retention.kept(intact, metrics) | unjudged
+        )
+
+    def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
+        try:
+            scores = {str(name): float(value) for name, value in (metrics or {}).items()}
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"metrics must map names to numbers: {error}") from None
+        if scores and (wanted := self._retention.keep_best) not in (None, *scores):
+            message = f"keep_best is {wanted!r}, but the metrics are {list(scores)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return scores
 
 
 def _checked_step(step: Any) -> int:
@@ -197,10 +239,3 @@ def _checked_step(step: Any) -> int:
     if not 0 <= number <= _MAX_STEP:
         raise InvalidArgumentError(f"a step is a whole number from 0 up, not {step!r:.100}")
     return number
-
-
-def _checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    try:
-        return {str(name): float(value) for name, value in (metrics or {}).items()}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"metrics must map names to numbers: {error}") from None

@@ -1,11 +1,12 @@
 """One checkpoint from many writers.
 
-A part lies in a folder of its own, `.<name>.parts/<token>/`, as two ordinary V2 checkpoints: one of
-its pieces and one of its whole tensors. Those are apart because ranks often have the same whole
-tensors, and then all but one rank's file can be dropped.
+A part lies in a folder of its own, `.<name>.parts/<token>/`, as up to three V2 checkpoints: its
+pieces, its large whole tensors and its small ones. Ranks often have the same weights beside a
+little state of their own, and then all but one rank's file of the weights can be dropped.
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,10 +19,13 @@ from tsckpt._formats.merge import Merger
 from tsckpt._storage.connect import connect, new_staging
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
+from tsckpt._storage.staging import STAGED_NAME
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
 from tsckpt._values import Piece
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+
+_LARGE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,7 @@ def save_tagged_part(
     folder = join(_parts_folder(checked_prefix(prefix)), token)
     try:
         for name, value in _tree.flatten(tensors):
-            kind = "pieces" if isinstance(value, Piece) else "whole"
-            if kind not in drafts:
+            if (kind := _kind_of(value)) not in drafts:
                 drafts[kind] = Draft(
                     join(folder, kind), "v2", meter=meter, part_of=prefix, **options
                 )
@@ -73,6 +76,12 @@ def save_tagged_part(
         raise
     meter.finish()
     return Part(token, tuple(drafts))
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, Piece):
+        return "pieces"
+    return "large" if getattr(value, "nbytes", 0) >= _LARGE_BYTES else "small"
 
 
 def commit_parts(
@@ -105,10 +114,21 @@ def commit_parts(
     began = min(filter(None, (_last_change(fs, root, token) for token in tokens)), default=0)
     with contextlib.closing(new_staging(fs, os.path.dirname(prefix), durable)) as staging:
         merger.commit(staging)
-    # Older parts are from attempts that failed. Newer ones may be for the next commit.
-    remove_parts(
-        fs, prefix, lambda token: token in tokens or 0 < _last_change(fs, root, token) < began
-    )
+    remove_parts(fs, prefix, tokens.__contains__)
+    remove_abandoned_parts(fs, prefix, before=began)  # newer ones may be for the next commit
+
+
+def remove_abandoned_parts(fs: FileSystem, prefix: str, before: float = math.inf) -> None:
+    """Spares those that are still being written."""
+    root = _parts_folder(prefix)
+
+    def is_abandoned(token: str) -> bool:
+        is_old = 0 < _last_change(fs, root, token) < before
+        if is_old:
+            new_staging(fs, join(root, token)).sweep()
+        return is_old and not any(map(STAGED_NAME.fullmatch, fs.names_in(join(root, token))))
+
+    remove_parts(fs, prefix, is_abandoned)
 
 
 def remove_parts(fs: FileSystem, prefix: str, is_doomed: Callable[[str], bool]) -> None:

@@ -28,7 +28,9 @@ class Retention:
 
     def kept(self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]) -> set[int]:
         """`steps` are in the order in which they were saved."""
-        kept = set(steps[-self.max_to_keep :] if self.max_to_keep else steps)
+        if self.max_to_keep is None:
+            return set(steps)
+        kept = set(steps[-self.max_to_keep :])
         if self.keep_every:
             kept.update(step for step in steps if step % self.keep_every == 0)
         best = self.best(steps, metrics)

@@ -63,7 +63,8 @@ def save(
             raise InvalidArgumentError(f"{prefix}: cannot save tensor {name!r}: {cause}")
         names.add(name)
         starts = [np.cumsum((0, *sizes)).tolist() for sizes in value.chunks]
-        for index, chunk in np.ndenumerate(value.to_delayed()) if value.ndim else [((), value)]:
+        # Optimised one by one, arrays would each run the tasks that they share.
+        for index, chunk in np.ndenumerate(value.to_delayed(optimize_graph=False)):
             start = [axis[i] for axis, i in zip(starts, index, strict=True)]
             tasks.append(
                 save_chunk(chunk, name.encode("utf-8", "surrogateescape"), value.shape, start)
@@ -95,6 +96,8 @@ def load(
     )
     pickled = pickle.dumps(checkpoint)
     is_by_name = isinstance(chunks, Mapping) and all(isinstance(key, str) for key in chunks)
+    for name in chunks if is_by_name else ():
+        checkpoint[name]  # a misspelt name raises
     arrays = {}
     for name in checkpoint if names is None else [names] if isinstance(names, str) else names:
         tensor = _Tensor(checkpoint, pickled, name)

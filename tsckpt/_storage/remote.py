@@ -212,6 +212,10 @@ class RemoteStaging(Staging):
         super().close()
 
     def _begin(self) -> None:
+        self.sweep()
+
+    def sweep(self) -> None:
+        """There are no locks to tell the dead by, so this goes by age."""
         with contextlib.suppress(OSError):
             for name in filter(STAGED_NAME.fullmatch, self.fs.names_in(self.folder)):
                 stamp = self.fs.stamp(path := join(self.folder, name))

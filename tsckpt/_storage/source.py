@@ -11,6 +11,10 @@ _ALWAYS_HELD_FILES = 4
 _holding: "weakref.WeakSet[File]" = weakref.WeakSet()  # by all open checkpoints
 
 
+class MissingFileError(CheckpointNotFoundError):
+    """The checkpoint is there, but one of its files is not."""
+
+
 class Source:
     """Methods take a `subject`, such as "tensor 'w'", for their error messages."""
 
@@ -47,7 +51,7 @@ class Source:
     def require(self, offset: int, size: int, subject: str) -> None:
         """Checks that the file can back a range, before anything is allocated for it."""
         if not self.exists:
-            raise CheckpointNotFoundError(f"{self.path}: this file is missing; it holds {subject}")
+            raise MissingFileError(f"{self.path}: this file is missing; it holds {subject}")
         if offset < 0 or size < 0 or offset + size > self.size:
             raise self._cut_off(offset, size, self.size, subject)
 

@@ -166,7 +166,7 @@ class Staging:
             except FileNotFoundError:  # a writer that failed took the folder that it had made
                 if attempt == _FOLDER_ATTEMPTS:
                     raise
-        self._sweep()
+        self.sweep()
 
     def _make_folder(self, folder: str) -> None:
         if self.fs.stamp(folder) is None:
@@ -180,7 +180,7 @@ class Staging:
                 self._made_folders.pop()
             self.sync_folder(parent)
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Removes the files of dead writers, whose locks the system has released."""
         paths_by_stem = defaultdict(list)
         for name in self.fs.names_in(self.folder):

@@ -38,7 +38,7 @@ def test_ls(run):
         "enc/w  float32  [20, 30]  2.3 KiB",
         "step   int64    []            8 B",
         "",
-        "model (v2): 3 tensors, 602 values, 2.4 KiB",
+        "3 tensors, 602 values, 2.4 KiB (v2) in model",
     ]
 
 
@@ -90,6 +90,17 @@ def test_exit_status_of_verify(run):
     assert list(tsckpt.load("out")) == ["enc/b", "step"]
 
 
+def test_missing_data_file_is_damage(run):
+    os.remove("model.data-00000-of-00001")
+    assert "--salvage" in run("convert", "model", "out", status=1)[-1]
+
+
+def test_closed_output_is_no_error(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert run("verify", "model") == []
+
+
 def test_convert_then_diff(run):
     run("convert", "model", "out.npz", "--cast", "float16", "--rename", "step", "n")
     assert run("diff", "model", "out.npz", status=1)[:3] == [
@@ -132,6 +143,8 @@ def test_json(run, words, key, value):
         ("convert model model", "--force"),
         ("convert model out --max-shard-size big", "500MB"),
         ("convert model model.index/out", "model.index"),
+        ("convert model out.h5", "cannot write .h5"),
+        ("convert model out --rename w{99999999999999999999} x", "cannot rename"),
         ("", "COMMAND"),
     ],
 )

@@ -148,6 +148,8 @@ def test_raw_ops(assert_alike):
             ),
         ]:
             yield tensor.numpy(), np.asarray(tensor), tensor.shape.as_list(), tensor.dtype.name
+        yield int(tensor[0, 1]), len(tensor), tensor.shape.rank, (tensor != 1).numpy()
+        yield bool(tf.constant(0)), bool(tf.constant("a") == "a"), tf.dtypes.int8.name
         yield attempt(tf, ops.RestoreV2, prefix="v2", dtypes=[tf.bool] * 4, **wanted)
         yield attempt(tf, ops.RestoreV2, prefix="none", dtypes=dtypes, **wanted)
 

@@ -63,6 +63,25 @@ def test_keras_predicts_the_same_without_its_optimizer(tf, path, out, optimizer_
     assert_same(fresh(INPUTS), model(INPUTS))
 
 
+def test_keras_weights_under_the_optimizers_keys_are_named_and_guarded(tf, path, out):
+    model = tf.keras.Sequential(
+        [tf.keras.Input((2,)), tf.keras.layers.Dense(1, name="d")], name="m"
+    )
+    (optimizer := tf.keras.optimizers.Adam()).build(model.trainable_variables)
+    tf.train.Checkpoint(model=model, opt=optimizer, step=tf.Variable(1)).write(path)
+    assert (
+        "weights are left out" in tools.convert(path, out, exclude="opt/*", dry_run=True).notes[0]
+    )
+    tools.convert(path, out, strip_optimizer=True, plain_names=True, rename=[("^m/", "")])
+    assert list(tsckpt.open(out)) == ["d/bias", "d/kernel", "step"]
+
+
+def test_model_with_a_counter_and_a_rate_is_no_optimizer(tf, path, out):
+    names = "iter", "iterations", "decay", "learning_rate", "kernel"
+    tf.train.Checkpoint(model={name: zeros(tf) for name in names}).write(path)
+    assert tools.convert(path, out, strip_optimizer=True).dropped == []
+
+
 def test_slot_variables_are_stripped(tf, path, out):
     w, optimizer = tf.Variable([1.0]), tf.compat.v1.train.AdamOptimizer()
     optimizer.apply_gradients([(tf.ones(1), w)])
@@ -108,7 +127,7 @@ def test_dropped_variable_is_reported_as_not_restored(tf, path, out):
 
 def test_name_that_tensorflow_could_not_restore_is_refused(tf, path, out):
     save_two_scopes(tf, path)
-    with pytest.raises(errors.InvalidArgumentError, match="--exclude _CHECKPOINTABLE"):
+    with pytest.raises(errors.InvalidArgumentError, match="--plain-names"):
         tools.convert(path, out, rename=[("/.ATTRIBUTES.*", "")])
 
 

@@ -143,9 +143,8 @@ def test_what_the_destination_cannot_hold_is_named(path, out, format, value, cau
 
 def test_object_graph_is_left_out_of_safetensors_with_a_note(path, out):
     tsckpt.save(path, {"w": 1.0}, object_graph=True)
-    done = tools.convert(path, f"{out}.safetensors", rename=[("/.ATTRIBUTES/.*", "")])
-    assert list(done.written.values()) == ["w"]
-    assert "object graph" in done.notes[0]
+    assert "object graph" in tools.convert(path, f"{out}.safetensors").notes[0]
+    assert tools.diff(path, f"{out}.safetensors").same
 
 
 def test_damage_stops_a_conversion_unless_salvaged(path, out):
@@ -160,19 +159,35 @@ def test_damage_stops_a_conversion_unless_salvaged(path, out):
 
 
 def test_salvage_keeps_the_shards_that_are_there(path, out):
-    tsckpt.save(path, {"a": np.ones(4), "b": np.ones(4)}, max_shard_bytes=32)
+    tsckpt.save(path, {"a": np.ones(4), "b": np.ones(4), "c": np.ones(4)}, max_shard_bytes=64)
     os.remove(f"{path}.data-00000-of-00002")
-    assert list(tools.convert(path, out, salvage=True).written) == ["b"]
+    done = tools.convert(path, out, salvage=True)
+    assert (list(done.written), len(done.problems)) == (["c"], 1)
+    assert done.problems[0].endswith("missing; it holds tensor 'a' and 1 more")
+
+
+def test_damaged_graph_is_salvaged_around(path, out):
+    tsckpt.save(path, {"w": 1.0}, object_graph=True)
+    flip_byte(f"{path}.data-00000-of-00001", 30)
+    assert len(tools.convert(path, out, salvage=True, strip_optimizer=True).written) == 1
+
+
+def test_saved_model_is_not_broken_in_place(tmp_path):
+    tsckpt.save(prefix := tmp_path / "variables/variables", MODEL)
+    (tmp_path / "saved_model.pb").touch()
+    with pytest.raises(errors.InvalidArgumentError, match="would no longer load"):
+        tools.convert(tmp_path, prefix, exclude="step", force=True)
 
 
 def test_tensorflow_1_slots_go_by_name(path, out):
     model = ["dense/kernel", "global_step", "Adam_layer/kernel", "bn/moving_mean", "momentum"]
     slots = ["Adam", "Adam_1", "adam_m", "adam_v", "Momentum", "RMSProp_1", "Adagrad"]
     state = [*(f"dense/kernel/{slot}" for slot in slots), "beta1_power", "training/Adam/iter"]
+    state += ["w/.OPTIMIZER_SLOT/opt/m", "optimizer/iter"]
     tsckpt.save(path, dict.fromkeys(model + state, 1.0))
     assert tools.convert(path, out, strip_optimizer=True).dropped == sorted(state)
     again = tools.convert(out, out, strip_optimizer=True, force=True)
-    assert (again.dropped, again.notes) == ([], ["there is no optimizer state to strip"])
+    assert (again.dropped, again.notes) == ([], ["found no optimizer state to strip"])
 
 
 def test_progress_ends_at_its_total(path, out):

@@ -1,9 +1,11 @@
 """The `tsckpt` command. For the same in Python, see `tsckpt.tools`."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
 
+from tsckpt._storage.source import MissingFileError
 from tsckpt._text import printable
 from tsckpt.cli._arguments import parser
 from tsckpt.errors import CheckpointError, DataLossError
@@ -16,6 +18,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. Gives 0, or 1 for damage or a difference, or 2 if it could not run."""
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # if closed
     options = parser().parse_args(arguments)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
@@ -27,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _PIPE_CLOSED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except DataLossError as error:
+    except (DataLossError, MissingFileError) as error:
         can_salvage = options.command == "convert" and not options.salvage
         hint = ", and --salvage keeps the rest" if can_salvage else ""
         return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")

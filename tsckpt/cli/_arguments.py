@@ -100,7 +100,8 @@ def parser() -> argparse.ArgumentParser:
     add = command(
         _commands.convert,
         "change the format, names or dtypes, or drop tensors",
-        "run/ model.safetensors --strip-optimizer --cast bfloat16",
+        "run/ model.safetensors --strip-optimizer --plain-names",
+        "run/ small/model --cast bfloat16",
         "run/model new/model --exclude 'head/*' --rename '^enc/' body/",
         "damaged/model rescued/model --salvage",
     )
@@ -109,6 +110,9 @@ def parser() -> argparse.ArgumentParser:
     many: dict[str, Any] = {"action": "append", "default": []}
     add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **many)
     add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **many)
+    add(
+        "--plain-names", action="store_true", help="use TensorFlow 2's variable names, not its keys"
+    )
     add(
         "--rename",
         nargs=2,

@@ -81,6 +81,7 @@ def convert(options: Namespace) -> int:
             options.destination,
             include=options.include,
             exclude=options.exclude,
+            plain_names=options.plain_names,
             rename=options.rename,
             cast=options.cast,
             strip_optimizer=options.strip_optimizer,

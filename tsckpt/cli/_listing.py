@@ -2,12 +2,13 @@
 
 import math
 import os
+import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tsckpt._limits import MAX_NESTING
-from tsckpt.cli._terminal import counted, size_text, table
+from tsckpt.cli._terminal import counted, size_text, table, terminal_width
 from tsckpt.tools import Listing, TensorInfo
 
 _Row = tuple[str, str, str, str, str]
@@ -23,14 +24,14 @@ def totals(listing: Listing) -> dict[str, int]:
 
 def lines(listing: Listing, options: Namespace) -> Iterator[str]:
     named = [(t.name if options.keys else t.short_name, t) for t in listing.tensors]
+    named.sort(key=lambda pair: re.sub("[0-9]+", lambda n: n[0].zfill(20), pair[0]))  # 2 before 10
     if options.tree or options.depth:
         separator = "/" if any("/" in name for name, _ in named) else "."
         rows = list(_tree_rows(named, separator, 0, options))
     else:
         rows = [row for name, tensor in named for row in _rows(name, "", tensor, options)]
     if rows:
-        heading = "name", "dtype", "shape", "size", "variable" * any(row[-1] for row in rows)
-        yield from table([heading, *rows], _SIZE_COLUMN)
+        yield from _table(rows)
         yield ""
     if options.shards:
         sizes = listing.files.items()
@@ -38,10 +39,26 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
         yield ""
     elements, size = totals(listing).values()
     amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), size_text(size)
-    yield f"{listing.path} ({listing.format}): {', '.join(amounts)}"
+    yield f"{', '.join(amounts)} ({listing.format}) in {listing.path}"
     for file, size_of_file in listing.files.items():
         if size_of_file is None:
             yield f"{file} is missing"
+
+
+def _table(rows: list[_Row]) -> Iterable[str]:
+    """Where the terminal has no room for the last column, variables go under their keys."""
+    heading = "name", "dtype", "shape", "size", "variable" * any(row[-1] for row in rows)
+    needed = sum(max(map(len, column)) + 2 for column in zip(heading, *rows, strict=True)) - 2
+    if needed <= (terminal_width() or needed):
+        return table([heading, *rows], _SIZE_COLUMN)
+    narrow = [heading[:-1]]
+    for name, dtype, shape, size, variable in rows:
+        if variable:
+            indent = " " * (len(name) - len(name.lstrip()))
+            narrow.append((name, "", "", ""))
+            name = f"{indent}  = {variable}"
+        narrow.append((name, dtype, shape, size))
+    return table(narrow, _SIZE_COLUMN)
 
 
 def _rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Iterator[_Row]:

@@ -6,9 +6,44 @@ from types import SimpleNamespace
 from tsckpt.compat import errors, raw_ops, train
 from tsckpt.compat._tensors import DType, Tensor, as_dtype, constant
 
-__all__ = ["DType", "Tensor", "as_dtype", "compat", "constant", "errors", "raw_ops", "train"]
+__all__ = [
+    "DType",
+    "Tensor",
+    "as_dtype",
+    "bfloat16",
+    "bool",
+    "compat",
+    "complex64",
+    "complex128",
+    "constant",
+    "double",
+    "dtypes",
+    "errors",
+    "float16",
+    "float32",
+    "float64",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "qint8",
+    "qint16",
+    "qint32",
+    "quint8",
+    "quint16",
+    "raw_ops",
+    "string",
+    "train",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "variant",
+]
 
-compat = SimpleNamespace(v1=sys.modules[__name__], v2=sys.modules[__name__])
+dtypes = sys.modules[__name__]
+compat = SimpleNamespace(v1=dtypes, v2=dtypes)  # TensorFlow's other namespaces are all this one
 
 float16 = half = as_dtype("float16")
 bfloat16 = as_dtype("bfloat16")

@@ -60,6 +60,8 @@ def as_dtype(type_value: Any) -> DType:
 
 
 class _Shape(tuple[int, ...]):
+    rank = ndims = property(len)
+
     def as_list(self) -> list[int]:
         return list(self)
 
@@ -88,6 +90,27 @@ class Tensor:
             dtype or (object if self._array.dtype.hasobject else None),
             copy=copy,
         )
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        return Tensor(np.asarray(self._array[index], self._array.dtype), self.dtype)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __eq__(self, other: object) -> Any:
+        return constant(self._array == constant(other, self.dtype)._array)
+
+    def __ne__(self, other: object) -> Any:
+        return constant(~(self == other)._array)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
 
     def __repr__(self) -> str:
         return f"<tf.Tensor: shape={self.shape}, dtype={self.dtype.name}, numpy={self.numpy()!r}>"

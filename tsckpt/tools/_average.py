@@ -13,7 +13,7 @@ from tsckpt._lazy import Lazy
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Array, Path
 from tsckpt.errors import InvalidArgumentError
-from tsckpt.tools._convert import Conversion, fit
+from tsckpt.tools._convert import Conversion, fit, report
 from tsckpt.tools._destination import Destination, weight
 from tsckpt.tools._input import Input
 
@@ -49,11 +49,7 @@ def average(
                 )
         notes = fit(values, last, destination, "Average into V2, and convert that")
         destination.write(values, Meter(progress, weight(values)))
-        written = {name: name for name in values}
-        dropped = [name for name in last.entries if name not in values]
-        return Conversion(
-            destination.path, destination.format, weight(values), written, dropped, [], notes
-        )
+        return report(last, destination, {name: name for name in values}, values, [], notes)
 
 
 def _require_alike(one: Input, other: Input) -> None:

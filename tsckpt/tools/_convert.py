@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tsckpt._dtypes import DType
-from tsckpt._formats.object_graph import GRAPH_KEY
+from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._formats.safetensors import SafetensorsCatalog
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
 from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools import _names, _recast, _surgery
+from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination, enumerated, weight
 from tsckpt.tools._input import Input
-from tsckpt.tools._optimizer import optimizer_state
+from tsckpt.tools._optimizer import optimizer_state, weights_filed_under_optimizers
+
+_BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Conversion:
 
     path: str
     format: str
-    nbytes: int  # of the numbers, and 8 for each string
+    nbytes: int  # of the tensors
     written: dict[str, str]  # from each old name to the new one
     dropped: list[str]
     problems: list[str]  # the damage for which `salvage` dropped tensors
@@ -36,6 +39,7 @@ def convert(
     format: str | None = None,
     include: Iterable[str] | str = (),
     exclude: Iterable[str] | str = (),
+    plain_names: bool = False,
     rename: Iterable[tuple[str, str]] = (),
     cast: Any = None,
     strip_optimizer: bool = False,
@@ -48,39 +52,58 @@ def convert(
 ) -> Conversion:
     """Copies a checkpoint, in the format that the destination's ending names, or else in V2.
 
-    `include` and `exclude` are globs, and `rename` has pairs for `re.sub`, applied in turn. `cast`
-    is the dtype for all floats. `salvage` drops damaged tensors instead of raising, and `force`
-    replaces a destination that exists, which may be the source. An object graph is kept in step.
+    `include` and `exclude` are globs. `plain_names` replaces TensorFlow 2's keys and object graph
+    with the variables' own names. `rename` has pairs for `re.sub`, applied in turn. `cast` is the
+    dtype for all floats. `salvage` drops damaged tensors instead of raising, and `force` replaces
+    a destination that exists, which may be the source. An object graph is kept in step.
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
     with Input(source, storage_options) as original:
         names = _names.choose(original, _listed(include), _listed(exclude))
-        notes: list[str] = []
+        notes = _warn_of_lost_weights(original, names)
+        damage = Damage(original, names if salvage else [], progress)
+        names = [name for name in names if name not in damage.tensors]
         if strip_optimizer:
-            graph = original.graph() if GRAPH_KEY in original.entries else None
-            state = optimizer_state(original.entries, graph)
+            has_graph = GRAPH_KEY in original.entries and GRAPH_KEY not in damage.tensors
+            state = optimizer_state(original.entries, original.graph() if has_graph else None)
             names = [name for name in names if name not in state]
-            notes += [] if state else ["there is no optimizer state to strip"]
-        new_names = _names.renamed(original.prefix, names, rename)
-        problems = _drop_damaged(original, new_names, progress) if salvage else []
-        if original.entries and not new_names.keys() - {GRAPH_KEY}:
-            cause = problems[0] if problems else "all are left out"
+            notes += [] if state else ["found no optimizer state to strip"]
+        if set(names) <= _BOOKKEEPING and not original.entries.keys() <= _BOOKKEEPING:
+            cause = damage.problems[0] if damage.problems else "all are left out"
             raise InvalidArgumentError(f"{original.prefix}: there is no tensor to write; {cause}")
+        unchanged = {name: name for name in names}
+        new_names = _names.plain(original, names) if plain_names else unchanged
+        new_names = _names.renamed(original.prefix, new_names, rename)
+        is_rearranged = new_names != {name: name for name in original.entries}
+        if is_rearranged or target:
+            output.require_no_saved_model()
 
         values: dict[str, Any] = {new: original.elements(old) for old, new in new_names.items()}
-        if GRAPH_KEY in new_names and new_names != {name: name for name in original.entries}:
+        if GRAPH_KEY in new_names and is_rearranged:
             notes += _update_graph(values, original, new_names, output)
         if target:
             _cast(values, original, new_names, target, progress)
         notes += fit(values, original, output, "Use --exclude, or for floats, --cast float32")
         if not dry_run:
             output.write(values, Meter(progress, weight(values)))
-        written = {old: new for old, new in new_names.items() if new in values}
-        dropped = [name for name in original.entries if name not in written]
-        return Conversion(
-            output.path, output.format, weight(values), written, dropped, problems, notes
-        )
+        return report(original, output, new_names, values, damage.problems, notes)
+
+
+def report(
+    source: Input,
+    destination: Destination,
+    new_names: dict[str, str],
+    values: dict[str, Any],
+    problems: list[str],
+    notes: list[str],
+) -> Conversion:
+    written = {old: new for old, new in new_names.items() if new in values}
+    dropped = [name for name in source.entries if name not in written]
+    size = sum(
+        len(value) if isinstance(value, bytes) else value.nbytes for value in values.values()
+    )
+    return Conversion(destination.path, destination.format, size, written, dropped, problems, notes)
 
 
 def fit(values: dict[str, Any], source: Input, destination: Destination, way_out: str) -> list[str]:
@@ -89,6 +112,7 @@ def fit(values: dict[str, Any], source: Input, destination: Destination, way_out
     if cause := causes.pop(GRAPH_KEY, None):
         del values[GRAPH_KEY]
         notes.append(f"the object graph, {GRAPH_KEY}, is left out: {cause}")
+        notes.append("--plain-names would give the tensors their variables' names")
     if causes:
         raise destination.refusal(causes, way_out)
     if isinstance(source.catalog, SafetensorsCatalog) and source.catalog.metadata:
@@ -102,15 +126,14 @@ def _listed(globs: Iterable[str] | str) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs)
 
 
-def _drop_damaged(source: Input, new_names: dict[str, str], progress: Progress | None) -> list[str]:
-    meter = Meter(progress, source.catalog.weight(new_names, {}))
-    problems: list[str] = []
-    for name in list(new_names):
-        if found := list(source.catalog.tensor_problems(name, source.threads, meter)):
-            del new_names[name]
-            problems += map(str, found)
-    meter.finish()
-    return problems
+def _warn_of_lost_weights(source: Input, names: list[str]) -> list[str]:
+    weights = weights_filed_under_optimizers(source.entries)
+    if not weights or not weights.isdisjoint(names):
+        return []
+    return [
+        f"the model's weights are left out, since Keras gave them keys such as {min(weights)!r}; "
+        "--strip-optimizer would keep them"
+    ]
 
 
 def _update_graph(
@@ -122,7 +145,7 @@ def _update_graph(
     except ValueError as error:
         if destination.is_tensorflow:
             raise InvalidArgumentError(
-                f"{source.prefix}: {error}; for plain names, add --exclude {GRAPH_KEY}"
+                f"{source.prefix}: {error}; --plain-names leaves the graph out"
             ) from None
         del values[GRAPH_KEY]
         return [f"the object graph, {GRAPH_KEY}, is left out: it cannot have the new names"]

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import functools
+import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from tsckpt._formats.safetensors import SafetensorsSink
 from tsckpt._formats.sink import Sink
 from tsckpt._lazy import Lazy
 from tsckpt._storage.connect import connect
+from tsckpt._storage.paths import join
 from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
@@ -21,6 +24,7 @@ from tsckpt.tools._input import format_named_by, options_for
 
 FORMATS = ("v1", "v2", "safetensors", "npz")
 _MAX_NAMED = 20
+_OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
 
 
 class Destination:
@@ -33,21 +37,34 @@ class Destination:
         storage_options: dict[str, Any] | None,
     ) -> None:
         self._options = options_for(path, storage_options)
-        fs, self.path = connect(path, self._options)
+        self._fs, self.path = connect(path, self._options)
         named = format_named_by(checked_prefix(self.path))
         self.format, self._max_shard_bytes = format or named or "v2", max_shard_bytes
         self.is_tensorflow = self.format in ("v1", "v2")
         self.metadata: dict[str, str] = {}  # for safetensors
         if self.format not in FORMATS:
             raise InvalidArgumentError(f"format must be one of {FORMATS}, not {format!r}")
+        if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
+            raise InvalidArgumentError(
+                f"{self.path}: tsckpt cannot write {ending[0]} files; end it in .safetensors or "
+                ".npz, or to use it as a prefix, add --format v2"
+            )
         if named != (None if self.is_tensorflow else self.format):
             raise InvalidArgumentError(f"{self.path}: this ending does not suit {self.format}")
         if max_shard_bytes is not None and not self.is_tensorflow:
             raise InvalidArgumentError(f"{self.path}: only V1 and V2 are written in shards")
-        if fs.is_folder(self.path):
+        if self._fs.is_folder(self.path):
             checked_prefix(f"{self.path}/")
-        if not force and (fs.is_file(self.path) or files.find(fs, self.path)):
+        if not force and (self._fs.is_file(self.path) or files.find(self._fs, self.path)):
             raise FileExistsError(errno.EEXIST, "It exists already; --force replaces it", self.path)
+
+    def require_no_saved_model(self) -> None:
+        folder, name = os.path.split(self.path)
+        graph = join(os.path.dirname(folder), "saved_model.pb")
+        if name == os.path.basename(folder) == "variables" and self._fs.is_file(graph):
+            raise InvalidArgumentError(
+                f"{graph}: this graph is not rewritten, so it would no longer load; write elsewhere"
+            )
 
     def cannot_hold(self, values: Mapping[str, Any]) -> dict[str, str]:
         """The cause for each tensor that the format has no way to store. Writes nothing."""

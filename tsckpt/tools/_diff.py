@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tsckpt._casts import computable
+from tsckpt._formats.object_graph import GRAPH_KEY
 from tsckpt._slices import Shape, whole_box
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Array, Path
@@ -55,13 +56,16 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
     with Input(a, storage_options) as old, Input(b, storage_options) as new:
+        # An export is complete without the object graph, which only TensorFlow has a use for.
+        is_export = not {old.catalog.format, new.catalog.format} <= {"v1", "v2"}
+        lone = (old.entries.keys() ^ new.entries.keys()) - ({GRAPH_KEY} if is_export else set())
         shared = [name for name in old.entries if name in new.entries]
         meter = Meter(progress, old.catalog.weight(shared, {}))
         changes = [_compare(old, new, name, rtol, atol, meter) for name in shared]
         meter.finish()
         return Difference(
-            added=[name for name in new.entries if name not in old.entries],
-            removed=[name for name in old.entries if name not in new.entries],
+            added=[name for name in new.entries if name in lone],
+            removed=[name for name in old.entries if name in lone],
             changed=[change for change in changes if change],
             unchanged_count=changes.count(None),
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tsckpt._formats.object_graph import GRAPH_KEY
 from tsckpt._slices import Shape, format_extents, whole_extents
 from tsckpt._typing import Path
 from tsckpt.tools._input import Input
@@ -13,7 +14,7 @@ class TensorInfo:
     """One tensor in a `Listing`."""
 
     name: str
-    short_name: str  # without TensorFlow 2's "/.ATTRIBUTES/VARIABLE_VALUE"
+    short_name: str  # beside an object graph, without "/.ATTRIBUTES/VARIABLE_VALUE"
     variable: str | None  # what the object graph says that the variable was called
     dtype: str
     shape: Shape
@@ -47,6 +48,7 @@ def _describe(source: Input, name: str, with_slices: bool) -> TensorInfo:
     if with_slices:
         stored = enumerate(entry.slices or [whole_extents(entry.shape)])
         slices = {format_extents(spec): source.catalog.file_of(name, i) for i, spec in stored}
-    names = name, source.short_name(name), source.variables.get(name)
+    short_name = source.short_name(name) if GRAPH_KEY in source.entries else name
+    names = name, short_name, source.variables.get(name)
     dtype = source.catalog.dtype_name(name)
     return TensorInfo(*names, dtype, entry.shape, source[name].nbytes, slices)

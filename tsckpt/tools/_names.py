@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from tsckpt._formats.object_graph import GRAPH_KEY, split_key
@@ -35,13 +36,21 @@ def _matching(source: Input, globs: list[str]) -> set[str]:
     return found
 
 
-def renamed(path: str, names: list[str], rules: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """The new name for each old one."""
-    new_names = {name: name for name in names if name != GRAPH_KEY}
+def plain(source: Input, names: list[str]) -> dict[str, str]:
+    """What each variable was called if that is unique, or else its key without the ending."""
+    short_names = {name: source.short_name(name) for name in names if name != GRAPH_KEY}
+    wanted = {name: source.variables.get(name, short) for name, short in short_names.items()}
+    counts = Counter(wanted.values())
+    return {name: new if counts[new] == 1 else short_names[name] for name, new in wanted.items()}
+
+
+def renamed(path: str, names: dict[str, str], rules: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """`names` has the name so far for each old one, and so has the result."""
+    new_names = {old: new for old, new in names.items() if old != GRAPH_KEY}
     for pattern, replacement in rules:
         try:
             changed = _substituted(new_names, re.compile(pattern), replacement)
-        except (re.error, IndexError) as error:
+        except (re.error, IndexError, OverflowError, RecursionError) as error:
             raise InvalidArgumentError(
                 f"cannot rename {pattern!r} to {replacement!r}: {error}"
             ) from None

@@ -11,28 +11,25 @@ _TF1_OPTIMIZERS = (
     "|Adadelta|Adagrad|AdagradDA|ProximalAdagrad|Adafactor|Ftrl|Momentum|MomentumW|LARSOptimizer"
     "|RMSProp|RMSprop|SGD|AddSign|PowerSign"
 )
-_TF1_STATE = re.compile(
+_STATE_NAME = re.compile(
     rf"/({_TF1_OPTIMIZERS}|adam_[mv]|lamb_[mv]|adafactor_(m|v|vr|vc))(_[0-9]+)?$"  # a slot
     rf"|(^|/)({_TF1_OPTIMIZERS})(_[0-9]+)?/"  # Keras's slots
     r"(iter|iterations|decay|lr|learning_rate|beta_[12]|rho|momentum"
     r"|.*/(m|v|vhat|rms|mg|momentum|accumulator|linear|accum_grad|accum_var))$"
     r"|(^|/)beta[12]_power(_[0-9]+)?$"
     r"|_slot_(m|v|vr|vc)$"  # Mesh TensorFlow's Adafactor
+    r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
+    r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
 )
-_STEP_COUNTERS = {b"iter", b"iterations", b"_iterations"}
-_SETTINGS = {
-    b"learning_rate",
-    b"_learning_rate",
-    b"_current_learning_rate",
-    b"decay",
-    b"_variables",
-}
+_STEP_COUNTERS = {b"iterations", b"_iterations"}
+# All that an older Keras optimizer holds, if it has no slots.
+_SETTINGS = {b"iter", b"learning_rate", b"decay", b"momentum", b"rho", b"beta_1", b"beta_2"}
 _MODEL_WEIGHTS = b"_trainable_variables"
 
 
 def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     """Goes by what the model can reach, as Keras 3 files its weights under the optimizer's keys."""
-    state = {name for name in names if _TF1_STATE.search(name)}
+    state = {name for name in names if _STATE_NAME.search(name)}
     if graph is not None:
         model = _reachable_without_optimizers(graph)
         for (number, _), tensors in tensors_by_attribute(graph, names).items():
@@ -40,12 +37,19 @@ def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     return state
 
 
+def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:
+    return {name for name in names if f"/{_MODEL_WEIGHTS.decode()}/" in name}
+
+
+def _is_optimizer(graph: Graph, number: int) -> bool:
+    """A counter and a rate are no proof, since a model may have its own."""
+    names = graph.edges[number].keys()
+    is_keras = b"_variables" in names and not names.isdisjoint(_STEP_COUNTERS)
+    return bool(graph.nodes[number].slots) or is_keras or {b"iter", b"decay"} <= names <= _SETTINGS
+
+
 def _reachable_without_optimizers(graph: Graph) -> set[int]:
-    optimizers = {
-        number
-        for number, edges in enumerate(graph.edges)
-        if graph.nodes[number].slots or (edges.keys() & _STEP_COUNTERS and edges.keys() & _SETTINGS)
-    }
+    optimizers = {number for number in range(len(graph.nodes)) if _is_optimizer(graph, number)}
     optimizers |= {edges[b"optimizer"] for edges in graph.edges if b"optimizer" in edges}
     seen, pending = {0}, [0]
     while pending:

@@ -11,6 +11,7 @@ from tsckpt._slices import whole_box
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
 from tsckpt.errors import CheckpointError, DataLossError
+from tsckpt.tools._damage import Damage
 from tsckpt.tools._input import Input, blocks
 
 
@@ -43,18 +44,10 @@ def verify(
     except DataLossError as error:
         return Verdict(str(path), None, 0, [str(error)], [])
     with source:
-        catalog = source.catalog
-        meter = Meter(progress, catalog.weight(source.entries, {}) * (2 if finite else 1))
-        problems, damaged = list(catalog.index_problems()), []
-        for name in source.entries:
-            found = list(catalog.tensor_problems(name, source.threads, meter))
-            if finite and not found:
-                found += _not_finite(source, name, meter)
-            problems += found
-            damaged += [name] if found else []
-        meter.finish()
-        messages = list(map(str, problems))
-        return Verdict(source.prefix, catalog.format, len(source.entries), messages, damaged)
+        damage = Damage(source, source.entries, progress, _not_finite if finite else None)
+        problems = [*map(str, source.catalog.index_problems()), *damage.problems]
+        count = len(source.entries)
+        return Verdict(source.prefix, source.catalog.format, count, problems, list(damage.tensors))
 
 
 def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointError]:

@@ -10,7 +10,7 @@ KERNEL_TESTS := tests/kernels tests/formats tests/test_slices.py tests/test_stor
 SANITIZER_OPTIONS := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench sanitize fuzz clean
+.PHONY: demo test lint bench sanitize fuzz dist clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,7 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint tsckpt/*.pyx tsckpt/*.pxd
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-bench $(VENV)/oracle
@@ -48,6 +49,13 @@ define instrumented_copy
 	    CFLAGS="-O1 -g -fsanitize=$(2) -fno-sanitize-recover=all" \
 	    $(abspath $(BIN))/python setup.py --quiet build_ext --inplace --parallel 2
 endef
+
+dist: $(VENV)/group-dist
+	rm -rf build/dist dist
+	$(BIN)/python -m build --quiet --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir dist build/dist/*.whl
+	$(BIN)/abi3audit --strict --summary dist/*.whl
+	mv build/dist/*.tar.gz dist
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so

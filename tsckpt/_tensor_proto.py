@@ -87,7 +87,8 @@ def decode_tensor(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
         else:
             flat = _filled(decode_field(proto, dtype)[:count], dtype, count, max_bytes)
         if dtype is VARIANT:
-            np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes), 1, 1)(flat, out=flat)
+            wrap = np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes=max_bytes), 1, 1)
+            wrap(flat, out=flat)
         return flat.reshape(shape)
     except ValueError as error:
         kind = type(error) if isinstance(error, CheckpointError) else InvalidArgumentError

@@ -28,7 +28,7 @@ class Variant:
         self._content, self._max_bytes = to_array(tensor), MAX_PROTO_BYTES
 
     @classmethod
-    def from_bytes(cls, encoded: bytes, max_bytes: int = MAX_PROTO_BYTES) -> "Variant":
+    def from_bytes(cls, encoded: bytes, *, max_bytes: int = MAX_PROTO_BYTES) -> "Variant":
         """Wraps a serialised VariantTensorDataProto. `max_bytes` is as for `make_ndarray`."""
         variant = cls.__new__(cls)
         variant._content, variant._max_bytes = bytes(memoryview(encoded)), max_bytes
@@ -97,7 +97,7 @@ def unshare(array: Array, depth: int = 0) -> Array:
     def copy(item: Any) -> Any:
         if not isinstance(item, Variant):
             return item.copy() if isinstance(item, bytearray) else item
-        twin = Variant.from_bytes(b"", item._max_bytes)
+        twin = Variant.from_bytes(b"", max_bytes=item._max_bytes)
         twin._content = content = item._content
         if not isinstance(content, bytes):
             _check_depth(depth)

@@ -1,0 +1,118 @@
+"""What programs may rely on. A release may add to public_surface.txt, but never take from it."""
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tsckpt
+from tests.support import run_python
+from tsckpt.cli._arguments import parser
+
+MODULES = [
+    "tsckpt",
+    *(
+        module.name
+        for module in pkgutil.walk_packages(tsckpt.__path__, "tsckpt.")
+        if "._" not in module.name
+    ),
+]
+PROTOCOLS = {"array", "enter", "getitem", "iter", "len", "next"}
+PRIVATE_CONSTRUCTORS = re.compile(
+    r".*\.(Checkpoint|StoredTensor|Part|Dataset|DatasetIterator|Tensor|TensorProto|tools\.[A-Z]\w+)"
+)
+
+
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("tsckpt")
+
+
+def members(cls):
+    own = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
+    for name in sorted(own | set(getattr(cls, "__dataclass_fields__", ()))):
+        if not name.startswith("_") or (name.endswith("__") and name[2:-2] in PROTOCOLS):
+            yield name, getattr(cls, name, None)
+
+
+def is_inherited(name, cls):
+    """Whether its members are pinned under another name, or are protobuf's."""
+    return name == "TensorProto" or (issubclass(cls, Exception) and name != "CheckpointError")
+
+
+def public_objects():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", (value := getattr(module, name))
+            if inspect.isclass(value) and not is_inherited(name, value):
+                for member, inner in members(value):
+                    yield f"{module.__name__}.{name}.{member}", inner
+
+
+def describe(name, value):
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return f"{name}: {', '.join(base.__name__ for base in value.__mro__[1:-3])}".rstrip(": ")
+    if not (callable(value) and is_ours(value)) or name.endswith("__"):
+        return name
+    if PRIVATE_CONSTRUCTORS.fullmatch(name):
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def commands():
+    (choice,) = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in choice.choices.items():
+        words = (max(a.option_strings or [a.metavar], key=len) for a in command._actions)
+        yield " ".join(["tsckpt", name, *words])
+
+
+def surface():
+    return [*(describe(*pair) for pair in public_objects()), *commands()]
+
+
+def test_surface_is_as_pinned():
+    assert surface() == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+
+
+def test_everything_public_has_a_docstring():
+    assert [
+        name
+        for name, value in public_objects()
+        if (isinstance(value, property) or (callable(value) and is_ours(value)))
+        and not name.endswith("__")
+        and not value.__doc__
+    ] == []
+
+
+def test_manual_mentions_every_name_and_flag():
+    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
+    names = [name for name, _ in public_objects() if not name.startswith("tsckpt.compat.")]
+    words = [name.split(".")[-1] for name in names] + " ".join(commands()).split()
+    assert [word for word in words if word not in manual and not word.endswith("__")] == []
+
+
+@pytest.mark.parametrize("use", ["pass", "tsckpt.save(path, {'w': 1.0}), tsckpt.load(path)"])
+def test_heavy_packages_are_not_imported_unless_needed(path, use):
+    loaded = run_python(f"import sys, tsckpt; path = sys.argv[1]; {use}; print(*sys.modules)", path)
+    assert "numpy" in loaded.split()
+    assert not {"ml_dtypes", "google.protobuf", "fsspec", "dask", "cramjam"} & set(loaded.split())
+
+
+def test_unbuilt_checkout_says_how_to_build(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "*.pyd")
+    shutil.copytree(tsckpt.__path__[0], tmp_path / "tsckpt", ignore=unbuilt)
+    script = """
+import sys
+sys.path.insert(0, sys.argv[1])
+try:
+    import tsckpt
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install --editable ." in run_python(script, tmp_path)

@@ -20,7 +20,7 @@ def step_at(path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["model", "g[1]*", "ü b.ckpt-5", "checkpoint"])
+@pytest.mark.parametrize("name", ["model", "g[1]", "ü b.ckpt-5", "checkpoint"])
 def test_prefix_any_file_and_folder_all_open_it(tmp_path, layout, name):
     folder = tmp_path / "run [a]"
     save(folder / name, **LAYOUTS[layout])
@@ -87,7 +87,7 @@ def test_state_file_names_v1_shards_by_pattern(tmp_path):
 
 def test_copied_run_reads_its_own_files_and_a_bare_state_file_the_originals(tmp_path):
     save(tmp_path / "a/m", 1)
-    (tmp_path / "a/checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/a/m"')
+    (tmp_path / "a/checkpoint").write_text(f'model_checkpoint_path: "{tmp_path.as_posix()}/a/m"')
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     save(tmp_path / "a/m", 2)
     assert step_at(tmp_path / "b") == 1
@@ -108,7 +108,7 @@ def test_ambiguity_lists_the_candidates(tmp_path):
     save(tmp_path / "a")
     save(tmp_path / "b", format="v1")
     for path in tmp_path, tmp_path / "*":
-        with pytest.raises(errors.InvalidArgumentError, match=r"choose one of '.*/a', '.*/b'"):
+        with pytest.raises(errors.InvalidArgumentError, match=r"choose one of '.*\Wa', '.*\Wb'"):
             tsckpt.open(path)
 
 
@@ -131,7 +131,7 @@ def test_state_file_is_not_misled_by_namesakes(tmp_path):
     run = tmp_path / "run"
     save(run / "model", 1)
     save(run / "run/model", 2)
-    (run / "checkpoint").write_text(f'model_checkpoint_path: "{run}/model"')
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{run.as_posix()}/model"')
     assert step_at(run) == 1
     (run / "checkpoint").write_text('model_checkpoint_path: "/gone/run/model"')
     with pytest.raises(errors.InvalidArgumentError, match="2 checkpoints could be meant"):

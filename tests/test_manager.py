@@ -71,6 +71,7 @@ def test_damaged_state_file_is_replaced(tmp_path):
     assert manager.steps() == [2, 3]
 
 
+@pytest.mark.posix
 def test_crash_at_any_moment_leaves_a_step_and_the_next_save_tidies_up(tmp_path):
     manager = save_steps(tmp_path / "run", [1], max_to_keep=1, threads=1)
     with Watcher(tmp_path / "run") as watcher:

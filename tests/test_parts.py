@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import time
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_commit_links_the_data_and_keeps_replicas_once(path):
 def test_unsound_parts_are_refused_and_the_old_checkpoint_stays(path, other, cause):
     tsckpt.save(path, {"old": 1})
     first = save_part(path, {"w": rows(0, 2)})
-    with pytest.raises(errors.InvalidArgumentError, match=f"^{path}: .*{cause}"):
+    with pytest.raises(errors.InvalidArgumentError, match=f"^{re.escape(path)}: .*{cause}"):
         commit_parts(path, [first, save_part(path, {"w": other})])
     assert tsckpt.load(path) == {"old": 1}
     commit_parts(path, [first, save_part(path, {"w": rows(2, 4)})])
@@ -78,7 +79,9 @@ def test_earlier_attempts_are_swept_and_later_parts_are_left(path):
 
 
 def test_failed_part_leaves_nothing(path):
-    with pytest.raises(errors.InvalidArgumentError, match=f"^{path}: cannot save tensor 'bad'"):
+    with pytest.raises(
+        errors.InvalidArgumentError, match=f"^{re.escape(path)}: cannot save tensor 'bad'"
+    ):
         save_part(path, {"w": rows(0, 2), "step": 1, "bad": None})
     assert listing(path) == []
 

@@ -45,6 +45,7 @@ def is_inherited(name, cls):
 
 
 def public_objects():
+    pytest.importorskip("dask")
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", (value := getattr(module, name))
@@ -110,6 +111,7 @@ def test_unbuilt_checkout_says_how_to_build(tmp_path):
     script = """
 import sys
 sys.path.insert(0, sys.argv[1])
+sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
 try:
     import tsckpt
 except ImportError as error:

@@ -30,11 +30,11 @@ def test_indexing_agrees_with_numpy(path, format, shape, dtype, cuts, data):
     array = random_tensor(dtype, shape)
     boxes = random_boxes(shape, np.random.default_rng(data.draw(st.integers(0, 99))), cuts)
     tsckpt.save(path, pieces("w", array, boxes), format=format, durable=False)
-    stored = tsckpt.open(path)["w"]
-    for _ in range(4):
-        index = data.draw(basic_indices(shape, allow_newaxis=True))
-        assert type(stored[index]) is type(array[index])
-        assert_same(stored[index], array[index])
+    with tsckpt.open(path) as checkpoint:
+        for _ in range(4):
+            index = data.draw(basic_indices(shape, allow_newaxis=True))
+            assert type(checkpoint["w"][index]) is type(array[index])
+            assert_same(checkpoint["w"][index], array[index])
 
 
 @pytest.mark.parametrize("verify", [True, False])
@@ -101,6 +101,7 @@ def test_covers_sees_a_selection_that_steps_over_a_gap(path):
     ]
 
 
+@pytest.mark.posix
 def test_mmap_is_a_read_only_view_that_outlives_the_checkpoint(path):
     big = random_tensor("float64", (20_000,))
     tsckpt.save(path, {"odd": np.int8(1), "big": big, "none": np.zeros((0, 2))})

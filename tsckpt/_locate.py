@@ -236,7 +236,7 @@ def _not_found(fs: FileSystem, path: str) -> CheckpointNotFoundError:
             f"{path}: some of its shards are missing: {_listing(missing)}"
         )
     folder = os.path.dirname(path)
-    if "\\" in path:
+    if "\\" in path and os.sep == "/":
         hint = "; the path has backslashes, which separate folders only on Windows"
     else:
         hint = _present(fs, folder) if fs.is_folder(folder) else f", nor a folder {folder!r}"

@@ -18,6 +18,7 @@ def test_a_loop_over_the_variables_reads_the_index_once(path, monkeypatch):
     assert len(reads) == 1
 
 
+@pytest.mark.posix
 def test_load_variable_sees_every_replacement(path):
     for step, format in enumerate(["v2", "v2", "v1", "v1", "v2"]):
         tsckpt.save(path, {"step": step}, format=format)

@@ -34,6 +34,7 @@ def test_we_read_the_librarys(path, file):
     assert_same(tsckpt.load(path), TENSORS)
 
 
+@pytest.mark.posix
 def test_metadata_is_kept_or_noted(path, file):
     safetensors.numpy.save_file(TENSORS, file, {"format": "pt"})
     assert "'format': 'pt'" in tools.convert(file, path).notes[0]

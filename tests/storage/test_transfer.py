@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import threading
 
 import numpy as np
@@ -32,7 +33,9 @@ def test_damage_is_found_by_default_and_spares_other_tensors(path, format, dtype
     tsckpt.save(path, tensors, format=format)
     damaged = tsckpt.open(path).files[-1]
     flip_byte(damaged, 1_000_000)
-    with pytest.raises(errors.DataLossError, match=rf"{damaged}: tensor 'a' fails .* \(bytes \d+-"):
+    with pytest.raises(
+        errors.DataLossError, match=rf"{re.escape(damaged)}: tensor 'a' fails .* \(bytes \d+-"
+    ):
         tsckpt.load(path)
     assert_same(tsckpt.load(path, "b")["b"], tensors["b"])
     assert (tsckpt.load(path, verify=False)["a"].view("u4") != tensors["a"].view("u4")).sum() == 1

@@ -23,6 +23,8 @@ def test_floats_are_averaged_and_the_rest_is_the_last_ones(path):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_sums_neither_overflow_nor_round(path, dtype):
+    if np.dtype(dtype).itemsize == np.dtype(np.longdouble).itemsize:
+        pytest.skip("this platform has no wider float")
     limits = ml_dtypes.finfo(dtype)
     w = np.array([limits.max, limits.smallest_subnormal, 0.1, -np.inf], dtype)
     tools.average(saved(path, *[{"w": w}] * 7), path)

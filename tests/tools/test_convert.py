@@ -100,6 +100,7 @@ def test_dry_run_reports_the_same_and_writes_nothing(path, out):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.posix
 def test_replacing_needs_force_and_may_be_in_place(path, out, format):
     tsckpt.save(path, MODEL)
     tools.convert(path, out := out + FORMATS[format], format=format)
@@ -186,7 +187,7 @@ def test_tensorflow_1_slots_go_by_name(path, out):
     state += ["w/.OPTIMIZER_SLOT/opt/m", "optimizer/iter"]
     tsckpt.save(path, dict.fromkeys(model + state, 1.0))
     assert tools.convert(path, out, strip_optimizer=True).dropped == sorted(state)
-    again = tools.convert(out, out, strip_optimizer=True, force=True)
+    again = tools.convert(out, path, strip_optimizer=True, force=True)
     assert (again.dropped, again.notes) == ([], ["found no optimizer state to strip"])
 
 

@@ -1,5 +1,6 @@
 """The `tsckpt` command. For the same in Python, see `tsckpt.tools`."""
 
+import errno
 import io
 import os
 import sys
@@ -14,6 +15,7 @@ __all__ = ["main"]
 
 _DAMAGE, _COULD_NOT_RUN = 1, 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
+_PIPE_ERRNO = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,9 +27,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = options.run(options)
         sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        return _PIPE_CLOSED
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (DataLossError, MissingFileError) as error:
@@ -37,6 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CheckpointError as error:
         return _fail(_COULD_NOT_RUN, str(error))
     except OSError as error:
+        if error.errno == _PIPE_ERRNO and not error.filename:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+            return _PIPE_CLOSED
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return _fail(_COULD_NOT_RUN, message)
     except MemoryError:

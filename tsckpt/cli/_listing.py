@@ -46,18 +46,17 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
 
 
 def _table(rows: list[_Row]) -> Iterable[str]:
-    """Where the terminal has no room for the last column, variables go under their keys."""
+    """Where the terminal has no room for their own column, variables follow their keys."""
     heading = "name", "dtype", "shape", "size", "variable" * any(row[-1] for row in rows)
     needed = sum(max(map(len, column)) + 2 for column in zip(heading, *rows, strict=True)) - 2
-    if needed <= (terminal_width() or needed):
+    if needed <= (columns := terminal_width() or needed):
         return table([heading, *rows], _SIZE_COLUMN)
     narrow = [heading[:-1]]
     for name, dtype, shape, size, variable in rows:
-        if variable:
-            indent = " " * (len(name) - len(name.lstrip()))
+        if variable and len(f"{name} = {variable}") > columns:
             narrow.append((name, "", "", ""))
-            name = f"{indent}  = {variable}"
-        narrow.append((name, dtype, shape, size))
+            name = " "
+        narrow.append((f"{name} = {variable}" if variable else name, dtype, shape, size))
     return table(narrow, _SIZE_COLUMN)
 
 

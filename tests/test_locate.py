@@ -117,7 +117,7 @@ def test_ambiguity_lists_the_candidates(tmp_path):
     [
         ("run/modle", "the folder has"),
         ("x/m", "nor a folder"),
-        ("run\\m", "backslash"),
+        pytest.param("run\\m", "backslash", marks=pytest.mark.posix),
         ("", "run"),
     ],
 )

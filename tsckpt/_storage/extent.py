@@ -104,11 +104,10 @@ class Extent:
             self._chunks and target and target.size <= STEP_BYTES
         )
         last = target.scatter.last if target else self.size - 1
+        is_direct = target and target.direct(0, self.size)
         if is_small or self.source.is_cached(self.offset + last):
-            return STEP_BYTES
-        return (
-            _COLD_DIRECT_STEP_BYTES if target and target.direct(0, self.size) else _COLD_STEP_BYTES
-        )
+            return _TASK_BYTES if is_direct else STEP_BYTES
+        return _COLD_DIRECT_STEP_BYTES if is_direct else _COLD_STEP_BYTES
 
     def _steps(self, step: int) -> list[tuple[int, int]]:
         return list(itertools.pairwise([*range(0, max(self.size, 1), step), self.size]))

@@ -95,4 +95,4 @@ def test_loading_8_gib(race, path):
     def load(n):
         return tsckpt.load(f"{path}{n}")["w"][-1] - 1
 
-    race_tenth(race, "Load 8 GiB", load, FLOATS_IN_8_GIB, 1 / 1.3, touched=10 << 30)
+    race_tenth(race, "Load 8 GiB", load, FLOATS_IN_8_GIB, 1 / 1.3, touched=8 << 30)

@@ -69,7 +69,7 @@ def test_copy_refuses_an_unfit_destination(dst, message):
         copy_slice((2,), "-", "-", np.ones(2), dst)
 
 
-def test_large_copy():
-    src, dst = np.arange(3_000_000).reshape(1000, -1), np.zeros((999, 3000), int)
+def test_copy_large_enough_for_threads():
+    src, dst = np.arange(9_000_000).reshape(1000, -1), np.zeros((999, 9000), int)
     assert copy_slice(src.shape, "-:-", "1,999:-", src, dst)
     assert np.array_equal(dst, src[1:])

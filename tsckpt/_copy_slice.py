@@ -12,7 +12,7 @@ from tsckpt._storage import workers
 from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
-_STEP_BYTES = 4 << 20  # less is over before a second thread gets going
+_STEP_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
 
 
 def copy_slice(

@@ -28,10 +28,10 @@ def pack(
     set names not None,
     dict entries not None,
 ):
-    """Copies arrays from an iterator of (name, array) into `out`, which goes at `offset` in a shard.
+    """Copies arrays from an iterator of (name, array) into `out`, bound for `offset` in a shard.
 
-    Each one's name is added to `names` and its encoded entry to `entries`. Gives the bytes used, and
-    the pair that it stopped at, or None at the end.
+    Each one's name is added to `names` and its encoded entry to `entries`. Gives the bytes used,
+    and the pair that it stopped at, or None at the end.
     """
     cdef View target = writable(out), source
     cdef Py_ssize_t used = 0, max_letters = MAX_NAME_BYTES // 4

@@ -41,13 +41,13 @@ def test_python_examples_run(page, title, tmp_path, monkeypatch):
             break
 
 
-def test_commands_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "cli.md"])
+def test_commands_run(page, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / "tensorflow/objects", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
-    lines = "".join(blocks(PAGES["cli.md"].read_text(), "sh")).splitlines()
-    assert (
-        {line: cli.main(shlex.split(line)[1:]) for line in lines} == dict.fromkeys(lines, 0) != {}
-    )
+    lines = re.findall("^tsckpt .*", "".join(blocks(PAGES[page].read_text(), "sh")), re.MULTILINE)
+    statuses = {line: cli.main(shlex.split(line, comments=True)[1:]) for line in lines}
+    assert statuses == dict.fromkeys(lines, 0) != {}
 
 
 @pytest.mark.parametrize("page", PAGES)

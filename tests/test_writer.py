@@ -91,6 +91,8 @@ def test_value_that_would_lose_something_is_refused_by_name(path, value, cause):
         ({"progress": True}, "progress"),
         ({"path": "model.index"}, "save to its prefix, 'model'"),
         ({"path": "folder/"}, "names a folder"),
+        ({"path": "model.safetensors"}, "for safetensors, save under another name"),
+        ({"path": "model.NPZ"}, "tools.convert"),
     ],
 )
 def test_bad_arguments_are_refused(path, options, cause):
@@ -122,6 +124,21 @@ def test_odd_names_survive(path):
     names = ["\0", "\0w\0\x01\0", "\udcff", "a b\n", "x" * 60_000]
     tsckpt.save(path, [(name, rows(i, i + 1)) for name in names for i in range(3)])
     assert_same(tsckpt.load(path), dict.fromkeys(names, W))
+
+
+@pytest.mark.parametrize("write", [tsckpt.save, tsckpt.save_part])
+def test_save_cannot_hide_a_folders_checkpoints(tmp_path, write):
+    tsckpt.save(tmp_path / "run/model", {"w": 1})
+    with pytest.raises(errors.InvalidArgumentError, match="names a folder"):
+        write(tmp_path / "run", {"w": 2})
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_folder_made_later_does_not_stop_saves(path):
+    tsckpt.save(path, {"w": 1})
+    os.mkdir(path)
+    tsckpt.save(path, {"w": 2})
+    assert tsckpt.load(path) == {"w": 2}
 
 
 def test_missing_folders_are_made_and_unmade(tmp_path):

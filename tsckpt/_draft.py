@@ -17,6 +17,7 @@ from tsckpt._formats.v2_writer import V2Sink
 from tsckpt._lazy import Lazy
 from tsckpt._slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._storage.connect import connect, new_staging
+from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.staging import STAGED_NAME, Staging
 from tsckpt._storage.workers import Meter
@@ -27,8 +28,10 @@ from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError, 
 _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
 
-def checked_prefix(path: str) -> str:
-    if os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path):
+def checked_destination(fs: FileSystem, path: str) -> str:
+    """A checkpoint with a folder's name would hide those in the folder from `open`."""
+    looks_like_folder = os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path)
+    if looks_like_folder or (fs.is_folder(path) and not files.find(fs, path)):
         raise InvalidArgumentError(
             f"{path}: this names a folder; add a prefix for the files, as in "
             f"{join(path, 'model')!r}"
@@ -39,6 +42,15 @@ def checked_prefix(path: str) -> str:
             f"{path[: suffix.start()]!r}"
         )
     return path
+
+
+def checked_prefix(fs: FileSystem, path: str) -> str:
+    if format := files.format_named_by(path):
+        raise InvalidArgumentError(
+            f"{path}: this would be the prefix of a TensorFlow checkpoint; for {format}, save "
+            "under another name and use tsckpt.tools.convert"
+        )
+    return checked_destination(fs, path)
 
 
 class Draft:
@@ -59,13 +71,14 @@ class Draft:
         part_of: str | None = None,  # the checkpoint whose other parts are to fill the gaps
     ) -> None:
         fs, prefix = connect(path, storage_options)
-        folder = os.path.dirname(prefix if like_tensorflow else checked_prefix(prefix))
+        if not (like_tensorflow or part_of or callable(format)):
+            checked_prefix(fs, prefix)
         self.path = part_of or prefix
         if max_shard_bytes is not None:
             if not hasattr(max_shard_bytes, "__index__") or max_shard_bytes < 1:
                 raise InvalidArgumentError("max_shard_bytes must be a whole number from 1 up")
             max_shard_bytes = int(max_shard_bytes)
-        self._staging = new_staging(fs, folder, durable, threads, meter)
+        self._staging = new_staging(fs, os.path.dirname(prefix), durable, threads, meter)
         self._ledger, self._allow_gaps = Ledger(), like_tensorflow or part_of is not None
         options = self._staging, prefix, max_shard_bytes, like_tensorflow
         if callable(format):

@@ -58,7 +58,7 @@ class CheckpointManager:
         )
         self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
-        any_prefix = join(self._run.folder, "any")
+        any_prefix = join(self._run.folder, ".any")
         Draft(any_prefix, **self._layout, **self._access).close()  # refuses bad options now
         self._background = Background()
         self._damaged: set[int] = set()

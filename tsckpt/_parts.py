@@ -50,6 +50,7 @@ def save_part(
     The options are those of `save`. Send the receipt to the rank that calls `commit_parts`.
     """
     options = {"durable": durable, "threads": threads, "storage_options": storage_options}
+    checked_prefix(*connect(path, storage_options))
     return save_tagged_part(path, "", tensors, Meter(progress), options)
 
 
@@ -58,7 +59,7 @@ def save_tagged_part(
 ) -> Part:
     fs, prefix = connect(path, options.get("storage_options"))
     token, drafts = tag + os.urandom(12).hex(), {}
-    folder = join(_parts_folder(checked_prefix(prefix)), token)
+    folder = join(_parts_folder(prefix), token)
     try:
         for name, value in _tree.flatten(tensors):
             if (kind := _kind_of(value)) not in drafts:
@@ -97,7 +98,7 @@ def commit_parts(
     then both the old checkpoint and the parts stay.
     """
     fs, prefix = connect(path, storage_options)
-    root, receipts = _parts_folder(checked_prefix(prefix)), list(parts)
+    root, receipts = _parts_folder(checked_prefix(fs, prefix)), list(parts)
     if not receipts or not all(isinstance(part, Part) for part in receipts):
         raise InvalidArgumentError(f"{prefix}: expected the receipts that save_part gave")
     merger = Merger(fs, prefix, of_parts=True)

@@ -45,7 +45,7 @@ def save(
     own files, and only those whose receipts arrive are committed, so retries do no harm.
     """
     fs, prefix = connect(absolute(path), storage_options)
-    checked_prefix(prefix)
+    checked_prefix(fs, prefix)
     tag = f"{os.urandom(8).hex()}-"
     options = {"durable": durable, "threads": 1, "storage_options": storage_options}
     save_chunk = _dask.delayed(

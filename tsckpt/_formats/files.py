@@ -23,6 +23,7 @@ from tsckpt._storage.source import Source
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".npz": "npz"}
 
 
 class Location(NamedTuple):
@@ -74,6 +75,11 @@ def is_v1_file(fs: FileSystem, path: str) -> bool:
 def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:
     """TFRecord files are named alike. One table is enough, as the others may have been cut off."""
     return any(holds_table(fs, path) for path in paths)
+
+
+def format_named_by(path: str) -> str | None:
+    """Only formats other than TensorFlow's have an ending."""
+    return _FORMAT_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
 
 
 def find(fs: FileSystem, prefix: str) -> list[Location]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tsckpt._draft import Draft, checked_prefix
+from tsckpt._draft import Draft, checked_destination
 from tsckpt._formats import files
 from tsckpt._formats.npz_writer import NpzSink
 from tsckpt._formats.safetensors import SafetensorsSink
@@ -20,7 +20,7 @@ from tsckpt._storage.staging import Staging
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
-from tsckpt.tools._input import format_named_by, options_for
+from tsckpt.tools._input import options_for
 
 FORMATS = ("v1", "v2", "safetensors", "npz")
 _MAX_NAMED = 20
@@ -38,7 +38,7 @@ class Destination:
     ) -> None:
         self._options = options_for(path, storage_options)
         self._fs, self.path = connect(path, self._options)
-        named = format_named_by(checked_prefix(self.path))
+        named = files.format_named_by(checked_destination(self._fs, self.path))
         self.format, self._max_shard_bytes = format or named or "v2", max_shard_bytes
         self.is_tensorflow = self.format in ("v1", "v2")
         self.metadata: dict[str, str] = {}  # for safetensors
@@ -53,8 +53,6 @@ class Destination:
             raise InvalidArgumentError(f"{self.path}: this ending does not suit {self.format}")
         if max_shard_bytes is not None and not self.is_tensorflow:
             raise InvalidArgumentError(f"{self.path}: only V1 and V2 are written in shards")
-        if self._fs.is_folder(self.path):
-            checked_prefix(f"{self.path}/")
         if not force and (self._fs.is_file(self.path) or files.find(self._fs, self.path)):
             raise FileExistsError(errno.EEXIST, "It exists already; --force replaces it", self.path)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tsckpt._boxes import boxes_of_run, cut, volume
 from tsckpt._formats import files
-from tsckpt._formats.files import Location
+from tsckpt._formats.files import Location, format_named_by
 from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.safetensors import read_json
 from tsckpt._handle import Handle
@@ -28,12 +28,7 @@ from tsckpt._typing import Array, Path
 from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _BLOCK_ELEMENTS = 512 << 10
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".npz": "npz"}
 _SHARD_LIST_SUFFIX = ".safetensors.index.json"
-
-
-def format_named_by(path: str) -> str | None:
-    return _FORMAT_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
 
 
 def options_for(path: Path, storage_options: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -239,3 +239,10 @@ tsckpt.CheckpointManager(sys.argv[1]).save(1, {"w": 1}, background=True)
 """
     run_python(script, tmp_path)
     assert CheckpointManager(tmp_path).steps() == [1]
+
+
+def test_missing_step_has_no_metrics_to_give(tmp_path):
+    manager = save_steps(tmp_path, [1])
+    assert (manager.metrics(1), manager.restore(1, "step")) == ({}, {"step": 1})
+    with pytest.raises(errors.NotFoundError, match="no step 2"):
+        manager.metrics(2)

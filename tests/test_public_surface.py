@@ -33,8 +33,9 @@ def is_ours(value):
 
 
 def members(cls):
-    own = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
-    for name in sorted(own | set(getattr(cls, "__dataclass_fields__", ()))):
+    bases = filter(is_ours, cls.__mro__)
+    own = {name for base in bases for name in [*vars(base), *inspect.get_annotations(base)]}
+    for name in sorted(own):
         if not name.startswith("_") or (name.endswith("__") and name[2:-2] in PROTOCOLS):
             yield name, getattr(cls, name, None)
 
@@ -91,11 +92,17 @@ def test_everything_public_has_a_docstring():
     ] == []
 
 
+def words_in_code(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return set(re.findall(r"[\w-]+", " ".join(re.findall("`[^`]+`|^## tsckpt.*", text, re.M))))
+
+
 def test_manual_mentions_every_name_and_flag():
-    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
     names = [name for name, _ in public_objects() if not name.startswith("tsckpt.compat.")]
-    words = [name.split(".")[-1] for name in names] + " ".join(commands()).split()
-    assert [word for word in words if word not in manual and not word.endswith("__")] == []
+    last_parts = {name.split(".")[-1] for name in names if not name.endswith("__")}
+    flags = {word for word in " ".join(commands()).split() if word.startswith("--")}
+    assert last_parts - words_in_code("api.md") == set()
+    assert flags - words_in_code("cli.md") == set()
 
 
 @pytest.mark.parametrize("use", ["pass", "tsckpt.save(path, {'w': 1.0}), tsckpt.load(path)"])

@@ -137,3 +137,8 @@ def test_many_strings_are_verified_and_sampled_in_bounded_memory(path, format, m
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_path_tells_what_a_folder_meant(path):
+    tsckpt.save(path, {"w": 1})
+    assert tsckpt.open(os.path.dirname(path)).path == str(path)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tsckpt import _parts
+from tsckpt import _parts, _tree
 from tsckpt._background import Background, snapshot
 from tsckpt._draft import Draft
 from tsckpt._parts import Part
@@ -28,7 +28,7 @@ class CheckpointManager:
     Retention keeps the last `max_to_keep` steps saved (None for all), every step that is a multiple
     of `keep_every`, and the step with the lowest or highest (`best_mode`) metric `keep_best`.
     Files are named `<checkpoint_name>-<step>`: by default as those in the folder are, or "ckpt".
-    The other options are those of `save`. Making a manager changes nothing on disk.
+    The other options mean what they do for `tsckpt.save`. Making a manager changes nothing on disk.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class CheckpointManager:
             job()
 
     def save_part(self, step: int, tensors: Any) -> Part:
-        """Writes one rank's share of a step, as `tsckpt.save_part` does."""
+        """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
         if self._layout["format"] != "v2":
             raise InvalidArgumentError(f"{self.path(step)}: only V2 can be saved in parts")
         return _parts.save_part(self.path(step), tensors, durable=self._durable, **self._access)
@@ -111,14 +111,14 @@ class CheckpointManager:
         self._record(step, scores)
 
     def restore(
-        self, step: int | None = None, *, like: Any = None, names: Iterable[str] | None = None
+        self, step: int | None = None, names: Iterable[str] | str | None = None, *, like: Any = None
     ) -> Any:
-        """Loads a step as `tsckpt.load` does, or by default, the newest step that is intact.
+        """Loads a step, by default the newest that is intact. `names` and `like` are as for `load`.
 
         It warns of each damaged step that it passes over, and raises if it finds none to load.
         """
         self.wait()
-        names = names if names is None or isinstance(names, str) else list(names)
+        names = None if names is None else _tree.to_names(names)
         if step is None:
             candidates = self._run.history().in_order_of_saving(with_lost=True)
         else:
@@ -164,7 +164,10 @@ class CheckpointManager:
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with a step."""
-        return self._run.metrics(_checked_step(step))
+        metrics = self._run.metrics(_checked_step(step))
+        if not metrics and step not in self._run.history().present:
+            raise CheckpointNotFoundError(f"{self._run.folder}: there is no step {step}")
+        return metrics
 
     def path(self, step: int) -> str:
         """A step's prefix, for `tsckpt.open` and the like."""

@@ -35,6 +35,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self._handle, self._entries = handle, handle.catalog.entries
 
     @property
+    def path(self) -> str:
+        """The prefix that was found, also if a folder or a file was opened."""
+        return self._handle.catalog.prefix
+
+    @property
     def format(self) -> str:
         """Either "v1" or "v2"."""
         return self._handle.catalog.format
@@ -99,7 +104,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         ]
         names, dtypes = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
         count = f"{len(self):,} tensor{'s' * (len(self) != 1)}"
-        lines = [f"<Checkpoint {self._handle.catalog.prefix!r}: {self.format}, {count}>"]
+        lines = [f"<Checkpoint {self.path!r}: {self.format}, {count}>"]
         lines += [f"  {name:{names}}  {dtype:{dtypes}}  {shape}" for name, dtype, shape in rows]
         if len(self) > len(rows):
             lines.append(f"  ... and {len(self) - len(rows):,} more")
@@ -154,13 +159,9 @@ def load(
     if names is not None and like is not None:
         raise InvalidArgumentError("give either names or like, since each says what to load")
     with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
-        catalog = handle.catalog
         if like is None:
-            wanted = [names] if isinstance(names, str | bytes) else names
-            chosen = (
-                catalog.entries if wanted is None else dict.fromkeys(map(_tree.key_to_name, wanted))
-            )
-            return _read(handle, list(chosen), {}, progress)
+            chosen = list(handle.catalog.entries) if names is None else _tree.to_names(names)
+            return _read(handle, chosen, {}, progress)
         return _read_like(handle, like, progress)
 
 

@@ -26,6 +26,12 @@ def key_to_name(key: Any, parent: str = "") -> str:
     raise InvalidArgumentError(f"the key {key!r}{place} cannot be a name; use str, bytes or int")
 
 
+def to_names(keys: Any) -> list[str]:
+    """The distinct names for one key or several."""
+    several = keys if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
+    return list(dict.fromkeys(map(key_to_name, several)))
+
+
 def flatten(tensors: Any, escape: Escape = str) -> Iterator[tuple[str, Any]]:
     """The tensors in a mapping or in an iterable of pairs, holding only one at a time."""
     is_list_of_pairs = isinstance(tensors, Iterable) and not hasattr(tensors, "__array__")

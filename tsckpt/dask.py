@@ -16,15 +16,14 @@ from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.workers import Meter
 from tsckpt._typing import Path
 from tsckpt._values import Piece
-from tsckpt.errors import InvalidArgumentError, UnimplementedError
+from tsckpt.errors import InvalidArgumentError
 
 try:
     import dask
     import dask.array
-except ImportError:
-    raise UnimplementedError(
-        "tsckpt.dask needs the extra 'dask': pip install 'dask[array]'"
-    ) from None
+except ImportError as error:
+    error.add_note("tsckpt.dask needs the extra 'dask': pip install 'dask[array]'")
+    raise
 
 __all__ = ["load", "save"]
 
@@ -99,7 +98,7 @@ def load(
     for name in chunks if is_by_name else ():
         checkpoint[name]  # a misspelt name raises
     arrays = {}
-    for name in checkpoint if names is None else [names] if isinstance(names, str) else names:
+    for name in checkpoint if names is None else _tree.to_names(names):
         tensor = _Tensor(checkpoint, pickled, name)
         wanted = chunks.get(name, "auto") if is_by_name else chunks
         # Dask cannot size chunks of objects by itself.

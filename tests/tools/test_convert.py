@@ -196,3 +196,11 @@ def test_progress_ends_at_its_total(path, out):
     calls = []
     tools.convert(path, out, progress=lambda *call: calls.append(call))
     assert calls[-1][0] == calls[-1][1] > 0
+
+
+def test_rename_takes_a_mapping_but_no_bare_pair(tmp_path):
+    tsckpt.save(source := tmp_path / "a", {"w1": 1})
+    with pytest.raises(errors.InvalidArgumentError, match="rename must be"):
+        tools.convert(source, tmp_path / "b", rename=("w1", "w2"))
+    tools.convert(source, tmp_path / "b", rename={"w1": "kernel"})
+    assert tsckpt.load(tmp_path / "b") == {"kernel": 1}

@@ -19,7 +19,10 @@ _PIPE_ERRNO = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command. Gives 0, or 1 for damage or a difference, or 2 if it could not run."""
+    """Runs one command. Gives 0, or 1 for damage or a difference, or 2 if it could not run.
+
+    Wrong usage, `--help` and `--version` raise `SystemExit`, as argparse does.
+    """
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # if closed
     options = parser().parse_args(arguments)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):

@@ -13,6 +13,16 @@ from tsckpt.errors import CheckpointError
 class DType:
     """An element type, such as `tf.float32`. It equals its name and its NumPy type."""
 
+    name: str
+    as_datatype_enum: int
+    base_dtype: "DType"
+    is_bool: bool
+    is_complex: bool
+    is_floating: bool
+    is_integer: bool
+    is_quantized: bool
+    is_unsigned: bool
+
     def __init__(self, type_enum: int) -> None:
         self.as_datatype_enum, self.name = type_enum, _dtypes.name_of(type_enum)
         self.is_floating, self.is_complex = "float" in self.name, "complex" in self.name
@@ -76,6 +86,9 @@ class _Shape(tuple[int, ...]):
 
 class Tensor:
     """What `constant` and the restoring ops give. It has no arithmetic: call `numpy()`."""
+
+    dtype: DType
+    shape: _Shape
 
     def __init__(self, array: Array, dtype: DType) -> None:
         self._array, self.dtype, self.shape = array, dtype, _Shape(array.shape)

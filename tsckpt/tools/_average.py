@@ -20,7 +20,7 @@ from tsckpt.tools._input import Input
 
 def average(
     sources: Iterable[Path],
-    out: Path,
+    destination: Path,
     *,
     format: str | None = None,
     max_shard_bytes: int | None = None,
@@ -35,7 +35,7 @@ def average(
     """
     if isinstance(sources, str | bytes | os.PathLike) or not (paths := list(sources)):
         raise InvalidArgumentError("expected a list of the checkpoints to average")
-    destination = Destination(out, format, max_shard_bytes, force, storage_options)
+    output = Destination(destination, format, max_shard_bytes, force, storage_options)
     with contextlib.ExitStack() as stack:
         inputs = [stack.enter_context(Input(path, storage_options)) for path in paths]
         last = inputs[-1]
@@ -47,9 +47,9 @@ def average(
                 values[name] = Lazy(
                     value.shape, value.dtype, functools.partial(_mean, inputs, name)
                 )
-        notes = fit(values, last, destination, "Average into V2, and convert that")
-        destination.write(values, Meter(progress, weight(values)))
-        return report(last, destination, {name: name for name in values}, values, [], notes)
+        notes = fit(values, last, output, "Average into V2, and convert that")
+        output.write(values, Meter(progress, weight(values)))
+        return report(last, output, {name: name for name in values}, values, [], notes)
 
 
 def _require_alike(one: Input, other: Input) -> None:

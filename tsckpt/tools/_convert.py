@@ -1,6 +1,6 @@
 """Rewrites a checkpoint. Whatever can be refused is refused before anything is written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ def convert(
     include: Iterable[str] | str = (),
     exclude: Iterable[str] | str = (),
     plain_names: bool = False,
-    rename: Iterable[tuple[str, str]] = (),
+    rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
     cast: Any = None,
     strip_optimizer: bool = False,
     max_shard_bytes: int | None = None,
@@ -53,9 +53,10 @@ def convert(
     """Copies a checkpoint, in the format that the destination's ending names, or else in V2.
 
     `include` and `exclude` are globs. `plain_names` replaces TensorFlow 2's keys and object graph
-    with the variables' own names. `rename` has pairs for `re.sub`, applied in turn. `cast` is the
-    dtype for all floats. `salvage` drops damaged tensors instead of raising, and `force` replaces
-    a destination that exists, which may be the source. An object graph is kept in step.
+    with the variables' own names. `rename` has patterns and replacements for `re.sub`, as pairs or
+    a mapping, applied in turn. `cast` is the dtype for all floats. `salvage` drops damaged tensors
+    instead of raising. A destination that exists, which may be the source, raises `FileExistsError`
+    unless `force` is set. An object graph is kept in step.
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
@@ -74,7 +75,7 @@ def convert(
             raise InvalidArgumentError(f"{original.prefix}: there is no tensor to write; {cause}")
         unchanged = {name: name for name in names}
         new_names = _names.plain(original, names) if plain_names else unchanged
-        new_names = _names.renamed(original.prefix, new_names, rename)
+        new_names = _names.renamed(original.prefix, new_names, _rules(rename))
         is_rearranged = new_names != {name: name for name in original.entries}
         if is_rearranged or target:
             output.require_no_saved_model()
@@ -124,6 +125,13 @@ def fit(values: dict[str, Any], source: Input, destination: Destination, way_out
 
 def _listed(globs: Iterable[str] | str) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs)
+
+
+def _rules(rename: Mapping[str, str] | Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    rules = list(rename.items() if isinstance(rename, Mapping) else rename)
+    if not all(isinstance(rule, tuple | list) and len(rule) == 2 for rule in rules):
+        raise InvalidArgumentError("rename must be a list of (pattern, replacement), or a mapping")
+    return rules
 
 
 def _warn_of_lost_weights(source: Input, names: list[str]) -> list[str]:

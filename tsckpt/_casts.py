@@ -7,10 +7,6 @@ from tsckpt._typing import Array
 from tsckpt.errors import InvalidArgumentError
 
 
-def is_inexact(dtype: DType) -> bool:
-    return "float" in dtype.name or dtype.kind == "c"
-
-
 def cast(array: Array, source: DType, target: DType) -> Array:
     if source == target:
         return array
@@ -23,7 +19,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         plain = target.numpy[0] if target.numpy.names else target.numpy
         result = array.astype(plain)
         after = computable(result, target)
-        if is_inexact(target):
+        if target.is_inexact:
             lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
             lost |= _saturated(array, target)
         else:
@@ -38,7 +34,7 @@ def computable(array: Array, dtype: DType) -> Array:
     if array.dtype.names:
         return array.view(array.dtype[0])
     if dtype.is_from_ml_dtypes:
-        return array.astype(np.float32 if is_inexact(dtype) else np.int8)
+        return array.astype(np.float32 if dtype.is_inexact else np.int8)
     return array
 
 

@@ -36,6 +36,14 @@ class DType(NamedTuple):
 
     @property
     def is_float(self) -> bool:
+        return "float" in self.name
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.is_float or self.kind == "c"
+
+    @property
+    def is_raw_in_proto(self) -> bool:
         """Whether protobuf holds it as raw floats, and not as varints."""
         return self.kind in "fc"
 

@@ -26,7 +26,11 @@ _SUB_BYTE_INTEGERS = ("int4", "uint4", "int2", "uint2")
 
 def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) -> bytes:
     _check_size(
-        0 if dtype.kind == "O" else array.nbytes if as_content or dtype.is_float else array.size
+        0
+        if dtype.kind == "O"
+        else array.nbytes
+        if as_content or dtype.is_raw_in_proto
+        else array.size
     )
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
     if dtype is VARIANT:
@@ -50,7 +54,7 @@ def encode_content(flat: Array) -> bytes:
 def encode_field(flat: Array, dtype: DType) -> bytes:
     if dtype.kind == "O":
         return _strings.join(flat, dtype.field)
-    if dtype.is_float or dtype.field == _FLOAT8_FIELD:
+    if dtype.is_raw_in_proto or dtype.field == _FLOAT8_FIELD:
         packed = flat.tobytes()
     else:
         widened = flat.astype(np.int8) if dtype.name in _SUB_BYTE_INTEGERS else flat
@@ -108,7 +112,7 @@ def decode_field(proto: Any, dtype: DType) -> Array:
     plain.DiscardUnknownFields()
     packed = _wire.decode_fields(plain.SerializeToString())[dtype.field]
     assert isinstance(packed, bytes)
-    if dtype.is_float or dtype.field == _FLOAT8_FIELD:
+    if dtype.is_raw_in_proto or dtype.field == _FLOAT8_FIELD:
         return np.frombuffer(packed, dtype.numpy, len(packed) // dtype.itemsize)
     is_sub_byte = dtype.name in _SUB_BYTE_INTEGERS
     flat = np.empty(_varints.count_complete(packed)[0], np.int8 if is_sub_byte else dtype.numpy)

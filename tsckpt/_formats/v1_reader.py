@@ -111,4 +111,4 @@ class V1Catalog(Catalog):
 
 
 def _least_bytes(count: int, dtype: DType) -> int:
-    return count * (dtype.itemsize if dtype.is_float else 1)
+    return count * (dtype.itemsize if dtype.is_raw_in_proto else 1)

@@ -45,7 +45,9 @@ def element_stream(item: Item, threads: int) -> Stream:
     array, dtype = item.array, item.dtype
     if dtype is STRING:
         return string_stream(item.objects, lengths_of(item.objects), dtype.field)
-    return raw_stream(array, dtype) if dtype.is_float else varint_stream(array, dtype, threads)
+    return (
+        raw_stream(array, dtype) if dtype.is_raw_in_proto else varint_stream(array, dtype, threads)
+    )
 
 
 def frame(label: bytes, dtype: DType, size: int) -> bytes:
@@ -107,7 +109,7 @@ class V1Payload:
         if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
             return None
         extent = value.after(start, _crc32c.crc32c(head[:start]))
-        if not self._dtype.is_float:
+        if not self._dtype.is_raw_in_proto:
             return SteppedPayload(extent, self._dtype, self._count)
         if extent.size != self._count * self._dtype.itemsize:
             raise extent.damage(f"has {extent.size} bytes for {self._count} values")
@@ -124,7 +126,7 @@ def _decode(value: bytes, dtype: DType, count: int) -> Array:
     if dtype is STRING:
         _strings.split_fields(data, dtype.field, strings := np.empty(count, object))
         return strings
-    if dtype.is_float:
+    if dtype.is_raw_in_proto:
         if len(data) != count * dtype.itemsize:
             raise ValueError(f"it has {len(data)} bytes for {count} values")
         return np.frombuffer(data, dtype.numpy)

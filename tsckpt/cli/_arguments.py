@@ -27,7 +27,7 @@ exit status:
   0 for success, 1 for damage or a difference, 2 if the command could not run
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_FLOAT_TYPES = [dtype.name for dtype in _dtypes.ALL if "float" in dtype.name]
+_FLOAT_TYPES = [dtype.name for dtype in _dtypes.ALL if dtype.is_float]
 
 
 def parser() -> argparse.ArgumentParser:

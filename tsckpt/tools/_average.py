@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._casts import computable, is_inexact
+from tsckpt._casts import computable
 from tsckpt._lazy import Lazy
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Array, Path
@@ -43,7 +43,7 @@ def average(
             _require_alike(other, last)
         values: dict[str, Any] = {name: last.elements(name) for name in last.entries}
         for name, value in values.items():
-            if isinstance(value, Lazy) and is_inexact(value.dtype):
+            if isinstance(value, Lazy) and value.dtype.is_inexact:
                 values[name] = Lazy(
                     value.shape, value.dtype, functools.partial(_mean, inputs, name)
                 )
@@ -60,7 +60,7 @@ def _require_alike(one: Input, other: Input) -> None:
             )
     for name in one.entries:
         kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
-        is_averaged = any(is_inexact(source.catalog.dtype(name)) for source in (one, other))
+        is_averaged = any(source.catalog.dtype(name).is_inexact for source in (one, other))
         if is_averaged and kinds[0] != kinds[1]:
             raise InvalidArgumentError(
                 f"{one.prefix}: tensor {name!r} is {kinds[0]}, but {kinds[1]} in {other.prefix}"

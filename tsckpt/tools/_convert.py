@@ -169,7 +169,7 @@ def _cast(
     progress: Progress | None,
 ) -> None:
     dtypes = {name: source.catalog.dtype(name) for name in new_names}
-    floats = [name for name, dtype in dtypes.items() if _recast.is_float(dtype) and dtype != target]
+    floats = [name for name, dtype in dtypes.items() if dtype.is_float and dtype != target]
     meter = Meter(progress, source.catalog.weight(floats, {}))
     if causes := {
         n: cause for n in floats if (cause := _recast.overflow(source, n, target, meter))

@@ -14,12 +14,8 @@ from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input, blocks
 
 
-def is_float(dtype: DType) -> bool:
-    return "float" in dtype.name
-
-
 def float_type(spec: Any) -> DType:
-    if not is_float(dtype := _dtypes.resolve(spec)):
+    if not (dtype := _dtypes.resolve(spec)).is_float:
         raise InvalidArgumentError(f"only floats are cast, and {dtype.name} is no float type")
     return dtype
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._casts import computable, is_inexact
+from tsckpt._casts import computable
 from tsckpt._slices import whole_box
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Path
@@ -52,7 +52,7 @@ def verify(
 
 def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointError]:
     dtype, nans, infs, first = source.catalog.dtype(name), 0, 0, None
-    if not is_inexact(dtype):
+    if not dtype.is_inexact:
         meter.advance(source.catalog.weight([name], {}))
         return
     for box in blocks(whole_box(source.entries[name].shape)):

@@ -229,6 +229,7 @@ def test_parts_of_a_step_that_was_given_up_are_removed(tmp_path):
     assert [path.name for path in tmp_path.glob(".*")] == [".ckpt-9.parts"]
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="starts no thread at exit")
 def test_background_save_can_use_thread_pools_during_exit(tmp_path):
     script = """
 import concurrent.futures, sys, time, tsckpt

@@ -28,7 +28,7 @@ def restore_columns(path, rank):
 
 
 if __name__ == "__main__":
-    path = sys.argv[1]
+    path = sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__)
     with ProcessPoolExecutor(4) as ranks:
         tsckpt.commit_parts(path, ranks.map(save_rows, [path] * 4, range(4)))
     with ProcessPoolExecutor(3) as ranks:

@@ -10,13 +10,14 @@ from tsckpt.data import TensorSliceDataset
 
 STEPS = 600
 
+folder = sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__)
 rng = np.random.default_rng(0)
 x = rng.standard_normal((1000, 16), np.float32)
 y = x @ rng.standard_normal(16, np.float32) + rng.standard_normal(1000, np.float32)
 batches = iter(TensorSliceDataset((x, y)).shuffle(seed=1).batch(32).repeat())
 state = {"step": 0, "w": np.zeros(16, np.float32), "momentum": np.zeros(16, np.float32)}
 
-with tsckpt.CheckpointManager(sys.argv[1], max_to_keep=2, keep_best="loss") as manager:
+with tsckpt.CheckpointManager(folder, max_to_keep=2, keep_best="loss") as manager:
     if manager.steps():
         state = manager.restore(like={**state, "data": batches.state_dict()})
         batches.load_state_dict(state.pop("data"))

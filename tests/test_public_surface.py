@@ -94,7 +94,9 @@ def test_everything_public_has_a_docstring():
 
 def words_in_code(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
-    return set(re.findall(r"[\w-]+", " ".join(re.findall("`[^`]+`|^## tsckpt.*", text, re.M))))
+    return set(
+        re.findall(r"[\w-]+", " ".join(re.findall("^```[^`]+```|`[^`]+`|^## tsckpt.*", text, re.M)))
+    )
 
 
 def test_manual_mentions_every_name_and_flag():

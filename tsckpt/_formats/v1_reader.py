@@ -17,6 +17,7 @@ from tsckpt._formats import version
 from tsckpt._formats.catalog import Catalog, Payload
 from tsckpt._formats.keys import decode_name, slice_key
 from tsckpt._formats.table import Table
+from tsckpt._formats.v1_cache import DecodedCache
 from tsckpt._formats.v1_values import V1Payload, read_value
 from tsckpt._limits import MAX_SNAPPY_EXPANSION
 from tsckpt._slices import Box, Extents
@@ -33,6 +34,11 @@ class V1Catalog(Catalog):
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(prefix, verify)
         self.sources = Source.many(fs, list(paths))
+        self._decoded = DecodedCache()
+
+    def close(self) -> None:
+        super().close()
+        self._decoded.clear()
 
     def read_index(self) -> None:
         self.tables = [Table(source) for source in self.sources]
@@ -104,7 +110,7 @@ class V1Catalog(Catalog):
         key = self._key(name, number)
         if not table.can_hold(key, _least_bytes(volume(box), dtype)):
             raise DataLossError(f"{table.source.path}: {subject} has too few bytes for its shape")
-        return V1Payload(table, key, dtype, volume(box), subject)
+        return V1Payload(table, key, dtype, volume(box), subject, self._decoded)
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION

@@ -13,6 +13,7 @@ import numpy as np
 
 from tsckpt import _copy, _crc32c, _strings, _varints
 from tsckpt._dtypes import STRING, DType
+from tsckpt._formats.v1_cache import DecodedCache
 from tsckpt._selection import Window
 from tsckpt._storage.extent import Extent
 from tsckpt._storage.workers import Scratch, Work
@@ -30,16 +31,15 @@ class _Step(NamedTuple):
 
 
 class SteppedPayload:
-    def __init__(self, extent: Extent, dtype: DType, count: int) -> None:
+    def __init__(self, extent: Extent, dtype: DType, count: int, cache: DecodedCache) -> None:
         self._extent, self._dtype, self._count = extent, dtype, count
         self._steps: list[_Step] = []
-        self._latest: tuple[_Step, Array] | None = None
+        self._cache, self._cache_key = cache, object()
 
     def read(self, window: Window, verify: bool) -> Work:
         yield from self._survey(verify)
-        yield from (self._read_strings if self._dtype is STRING else self._read_numbers)(
-            window, verify
-        )
+        read = self._read_strings if self._dtype is STRING else self._read_numbers
+        yield from read(window, verify)
 
     def verify(self) -> Work:
         def check(step: _Step, scratch: Scratch) -> int:
@@ -49,13 +49,11 @@ class SteppedPayload:
         yield from (functools.partial(check, step) for step in self._steps)
 
     def _read_numbers(self, window: Window, verify: bool) -> Work:
-        scatter, itemsize = (
-            _copy.Scatter(window.out, window.shape, window.ranges),
-            self._dtype.itemsize,
-        )
+        scatter = _copy.Scatter(window.out, window.shape, window.ranges)
+        itemsize = self._dtype.itemsize
 
         def fill(step: _Step, scratch: Scratch) -> int:
-            return scatter.fill(self._decode(step, verify, scratch), step.first * itemsize)
+            return scatter.fill(self._items(step, window, verify, scratch), step.first * itemsize)
 
         position = 0
         while span := scatter.next_span(position, itemsize, itemsize):
@@ -69,7 +67,8 @@ class SteppedPayload:
         while done < len(wanted):
             step = self._step_of(int(wanted[done]))
             stop = int(wanted.searchsorted(step.first + step.length))
-            strings[done:stop] = self._decode(step, verify, scratch)[wanted[done:stop] - step.first]
+            items = self._items(step, window, verify, scratch)
+            strings[done:stop] = items[wanted[done:stop] - step.first]
             yield strings[done:stop].nbytes
             done = stop
         window.out[...] = strings.reshape(window.out.shape)
@@ -109,10 +108,15 @@ class SteppedPayload:
         data = data[:size] if size <= len(data) else self._read(start, size, scratch)
         return _Step(first, length, start, size, _crc32c.crc32c(data))
 
+    def _items(self, step: _Step, window: Window, verify: bool, scratch: Scratch) -> Array:
+        key = self._cache_key, step.first
+        if (items := self._cache.get(key)) is None:
+            items = self._decode(step, verify, scratch)
+            if window.out.size < step.length:  # reads this short ask for a step again and again
+                self._cache.put(key, items, step.size)
+        return items
+
     def _decode(self, step: _Step, verify: bool, scratch: Scratch) -> Array:
-        latest = self._latest  # reading element by element asks for the same step again and again
-        if latest and latest[0] is step:
-            return latest[1]
         data = self._read(step.start, step.size, scratch)
         if verify and _crc32c.crc32c(data) != step.crc:
             raise self._extent.damage("fails its checksum", step.start, step.size)
@@ -124,7 +128,6 @@ class SteppedPayload:
                 _varints.decode(data, self._dtype.kind, self._dtype.itemsize, items)
         except ValueError as error:
             raise self._extent.damage(f"is malformed: {error}", step.start, step.size) from None
-        self._latest = step, items
         return items
 
     def _read(self, start: int, size: int, scratch: Scratch) -> memoryview:

@@ -15,6 +15,7 @@ from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.sink import Item
 from tsckpt._formats.strings import lengths_of, string_stream
 from tsckpt._formats.table import Table
+from tsckpt._formats.v1_cache import DecodedCache
 from tsckpt._formats.v1_steps import SteppedPayload
 from tsckpt._formats.varints import varint_stream
 from tsckpt._limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
@@ -45,9 +46,9 @@ def element_stream(item: Item, threads: int) -> Stream:
     array, dtype = item.array, item.dtype
     if dtype is STRING:
         return string_stream(item.objects, lengths_of(item.objects), dtype.field)
-    return (
-        raw_stream(array, dtype) if dtype.is_raw_in_proto else varint_stream(array, dtype, threads)
-    )
+    if dtype.is_raw_in_proto:
+        return raw_stream(array, dtype)
+    return varint_stream(array, dtype, threads)
 
 
 def frame(label: bytes, dtype: DType, size: int) -> bytes:
@@ -70,15 +71,15 @@ def read_value(value: bytes | Extent, verify: bool) -> bytes:
 class V1Payload:
     """Looks its value up when it is first used, so that planning a read costs no memory."""
 
-    def __init__(self, table: Table, key: bytes, dtype: DType, count: int, subject: str) -> None:
+    def __init__(
+        self, table: Table, key: bytes, dtype: DType, count: int, subject: str, cache: DecodedCache
+    ) -> None:
         self._table, self._key, self._dtype, self._count = table, key, dtype, count
-        self._subject = subject
-        self._kept: Payload | Array | None = None
+        self._subject, self._cache, self._cache_key = subject, cache, object()
+        self._large: Payload | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
-        content = self._content(verify)
-        if window.out.size < self._count:  # or reading it row by row would be quadratic
-            self._kept = content
+        content = self._content(verify, keep=window.out.size < self._count)
         if isinstance(content, np.ndarray):
             window.out[...] = window.pick(content)
             yield window.out.nbytes
@@ -86,22 +87,26 @@ class V1Payload:
             yield from content.read(window, verify)
 
     def verify(self) -> Work:
-        content = self._content(verify=True)
+        content = self._content(verify=True, keep=False)
         return iter(()) if isinstance(content, np.ndarray) else content.verify()
 
-    def _content(self, verify: bool) -> Payload | Array:
-        if self._kept is not None:
-            return self._kept
+    def _content(self, verify: bool, keep: bool) -> Payload | Array:
+        if (known := self._large or self._cache.get(self._cache_key)) is not None:
+            return known
         value = self._table.get(self._key, self._subject, verify)
         if value is None:
             raise self._damage("lists a slice that has no entry")
         if isinstance(value, Extent) and (payload := self._in_file(value)):
+            self._large = payload if keep else None
             return payload
         data = read_value(value, verify)
         try:
-            return _decode(data, self._dtype, self._count)
+            elements = _decode(data, self._dtype, self._count)
         except ValueError as error:
             raise self._damage(f"is malformed: {error}") from None
+        if keep:
+            self._cache.put(self._cache_key, elements, len(data))
+        return elements
 
     def _in_file(self, value: Extent) -> Payload | None:
         head = value.peek(0, _FRAME_BYTES)
@@ -110,7 +115,7 @@ class V1Payload:
             return None
         extent = value.after(start, _crc32c.crc32c(head[:start]))
         if not self._dtype.is_raw_in_proto:
-            return SteppedPayload(extent, self._dtype, self._count)
+            return SteppedPayload(extent, self._dtype, self._count, self._cache)
         if extent.size != self._count * self._dtype.itemsize:
             raise extent.damage(f"has {extent.size} bytes for {self._count} values")
         return RawPayload(extent)

@@ -123,3 +123,17 @@ def test_small_tensors_take_few_system_calls(path, monkeypatch):
     flip_byte(tsckpt.open(path).files[1], 100)
     with pytest.raises(errors.DataLossError, match="tensor 'é1' fails its checksum"):
         tsckpt.load(path)
+
+
+def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, monkeypatch):
+    array = random_tensor("float32", (40_001, 1, 50)).T
+    write, sizes = File.write_some, []
+    monkeypatch.setattr(
+        File, "write_some", lambda f, at, b: sizes.append(len(b)) or write(f, at, b)
+    )
+    tsckpt.save(path, {"w": array})
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same(stored[30], array[30])
+    assert sum(reads) < 2 * array[30].nbytes
+    assert max(sizes) >= 16 * array[30].nbytes
+    assert_same(stored[...], array)

@@ -1,5 +1,6 @@
 """Elements as they lie in memory, in C order: V2's numbers, and V1's floats."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from tsckpt._lazy import Elements, Lazy
 from tsckpt._selection import Window
 from tsckpt._storage.extent import Extent, swap_bytes
 from tsckpt._storage.output import Stream
-from tsckpt._storage.workers import Scratch, Work
+from tsckpt._storage.workers import STEP_BYTES, Scratch, Work
 from tsckpt._typing import Array
+
+_CACHE_LINE_BYTES = 64
+_MAX_STEP_BYTES = 4 << 20
 
 
 class RawPayload(NamedTuple):
@@ -27,7 +31,17 @@ class RawPayload(NamedTuple):
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:
-    return Stream.in_steps(array.nbytes, byte_source(array, dtype), array.nbytes)
+    return Stream.in_steps(array.nbytes, byte_source(array, dtype), array.nbytes, _step_for(array))
+
+
+def _step_for(array: Elements) -> int:
+    """Of a transposed array, enough rows to use up each cache line that is fetched."""
+    if isinstance(array, Lazy) or array.nbytes <= STEP_BYTES or not any(array.strides):
+        return STEP_BYTES
+    array = array.squeeze()
+    densest = min(range(array.ndim), key=lambda axis: abs(array.strides[axis]) or math.inf)
+    wanted = _CACHE_LINE_BYTES * math.prod(array.shape[densest + 1 :])
+    return min(wanted + -wanted % STEP_BYTES, _MAX_STEP_BYTES)
 
 
 def byte_source(array: Elements, dtype: DType) -> Callable[[int, int, Scratch], memoryview]:

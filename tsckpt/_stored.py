@@ -1,5 +1,6 @@
 """A tensor in an open checkpoint."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -130,7 +131,11 @@ class StoredTensor:
         return True  # or `if ckpt.get(name)` would ask a scalar for its length
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        """Reads rows in blocks, since each read checks at least a chunk."""
+        count = len(self)
+        step = max(workers.STEP_BYTES * count // max(self.nbytes, 1), 1)
+        blocks = (self[start : start + step] for start in range(0, count, step))
+        return itertools.chain.from_iterable(blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stored_tensor, (self._handle, self._name)

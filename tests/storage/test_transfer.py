@@ -137,3 +137,11 @@ def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, 
     assert sum(reads) < 2 * array[30].nbytes
     assert max(sizes) >= 16 * array[30].nbytes
     assert_same(stored[...], array)
+
+
+def test_iterating_reads_each_byte_about_once(path, monkeypatch):
+    array = random_tensor("float32", (9000, 60))
+    tsckpt.save(path, {"w": array})
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same(np.stack(list(stored)), array)
+    assert sum(reads) < 1.5 * array.nbytes

@@ -219,3 +219,10 @@ class TestMerge:
         with pytest.raises(errors.InvalidArgumentError, match=message):
             ops.MergeV2Checkpoints([*parts, f"{parts[0]}x"], path)
         assert (listing(parts[0]), listing(path)) == (before, ["temp"])
+
+
+def test_one_tensor_can_be_asked_for_twice(path):
+    ops.SaveV2(path, ["w"], [""], [np.arange(4, dtype=np.int32)])
+    first, part, second = ops.RestoreV2(path, ["w"] * 3, ["", "4 1,2", ""], [np.int32] * 3)
+    assert (first.tolist(), part.tolist(), second.tolist()) == ([0, 1, 2, 3], [1, 2], [0, 1, 2, 3])
+    assert not np.shares_memory(first, second)

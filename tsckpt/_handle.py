@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.catalog import Catalog, Parts
 from tsckpt._formats.files import Location
 from tsckpt._formats.v1_reader import V1Catalog
 from tsckpt._formats.v2_reader import V2Catalog
@@ -11,6 +11,7 @@ from tsckpt._locate import locate
 from tsckpt._selection import Selection
 from tsckpt._storage import workers
 from tsckpt._storage.local import FileSystem
+from tsckpt._storage.workers import Meter, Progress
 from tsckpt._typing import Array
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
@@ -52,6 +53,17 @@ class Handle:
         out, work = self.require_open().read(name, selection, out)
         workers.run(work, self.threads)
         return out
+
+    def read_many(
+        self, names: list[str], parts: Parts, progress: Progress | None = None
+    ) -> list[Array]:
+        """In one transfer, so that small tensors are batched."""
+        catalog = self.require_open()
+        meter = Meter(progress, catalog.weight(names, parts) if progress else None)
+        arrays: list[Any] = [None] * len(names)
+        workers.run(catalog.read_many(names, parts, arrays), self.threads, meter)
+        meter.finish()
+        return arrays
 
     def __reduce__(self) -> tuple[Any, ...]:
         fs, verify, threads = self._opened_with

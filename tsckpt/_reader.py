@@ -12,7 +12,6 @@ from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unesca
 from tsckpt._handle import Handle
 from tsckpt._selection import Selection
 from tsckpt._slices import shape_of
-from tsckpt._storage import workers
 from tsckpt._storage.connect import connect
 from tsckpt._storage.workers import Meter, Progress
 from tsckpt._stored import StoredTensor, stored_tensor
@@ -190,11 +189,7 @@ def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
 def _read(
     handle: Handle, names: list[str], parts: Parts, progress: Progress | None
 ) -> dict[str, Array]:
-    meter = Meter(progress, handle.catalog.weight(names, parts) if progress else None)
-    arrays: list[Any] = [None] * len(names)
-    workers.run(handle.catalog.read_many(names, parts, arrays), handle.threads, meter)
-    meter.finish()
-    return dict(zip(names, arrays, strict=True))
+    return dict(zip(names, handle.read_many(names, parts, progress), strict=True))
 
 
 def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:

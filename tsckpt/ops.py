@@ -14,10 +14,11 @@ import numpy as np
 from tsckpt import _dtypes, _tree
 from tsckpt._draft import Draft
 from tsckpt._formats import files
+from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.merge import Merger
 from tsckpt._handle import Handle, Locator
 from tsckpt._locate import locate_v1, locate_v2_or_v1
-from tsckpt._selection import Selection, select
+from tsckpt._selection import Selection
 from tsckpt._slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
 from tsckpt._storage.connect import absolute, connect, new_staging
 from tsckpt._typing import Array
@@ -78,7 +79,7 @@ def RestoreSlice(
 ) -> Array:
     """Reads a slice from the V1 files that match. All are opened, whichever is preferred."""
     with _open(file_pattern, locate_v1) as handle:
-        return _restore(handle, _text(tensor_name), _text(shape_and_slice), dt)
+        return _restore(handle, [(_text(tensor_name), _text(shape_and_slice), dt)])[0]
 
 
 def RestoreV2(
@@ -91,7 +92,7 @@ def RestoreV2(
     """Reads slices, or whole tensors for "", from a checkpoint of either format."""
     requests = _zip(tensor_names, shape_and_slices, dtypes)
     with _open(prefix, locate_v2_or_v1) as handle:
-        return [_restore(handle, *request) for request in requests]
+        return _restore(handle, requests)
 
 
 def MergeV2Checkpoints(
@@ -144,8 +145,14 @@ def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:
     )
 
 
-def _restore(handle: Handle, name: str, spec: str, dtype: Any) -> Array:
-    catalog = handle.catalog
+def _restore(handle: Handle, requests: list[tuple[str, str, Any]]) -> list[Array]:
+    parts = [(name, _part(handle.catalog, name, spec, dtype)) for name, spec, dtype in requests]
+    wholes = iter(handle.read_many([name for name, part in parts if part is None], {}))
+    return [next(wholes) if part is None else handle.read(name, part) for name, part in parts]
+
+
+def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
+    """Checks a request. None stands for the whole tensor."""
     shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), _dtypes.resolve(dtype)
     subject = f"{catalog.prefix}: tensor {name!r}"
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
@@ -154,11 +161,11 @@ def _restore(handle: Handle, name: str, spec: str, dtype: Any) -> Array:
         )
     parsed = _parse(catalog.prefix, name, spec)
     if parsed is None:
-        return handle.read(name, select(..., shape))
+        return None
     if parsed[0] != shape:
         raise InvalidArgumentError(f"{subject} has the shape {shape}, not {parsed[0]}")
     box = box_of(parsed[1], shape)
-    return handle.read(name, Selection(box, shape_of(box)))
+    return Selection(box, shape_of(box))
 
 
 def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents] | None:

@@ -36,7 +36,7 @@ def raw_stream(array: Elements, dtype: DType) -> Stream:
 
 def _step_for(array: Elements) -> int:
     """Of a transposed array, enough rows to use up each cache line that is fetched."""
-    if isinstance(array, Lazy) or array.nbytes <= STEP_BYTES or not any(array.strides):
+    if isinstance(array, Lazy) or array.nbytes <= STEP_BYTES:
         return STEP_BYTES
     array = array.squeeze()
     densest = min(range(array.ndim), key=lambda axis: abs(array.strides[axis]) or math.inf)

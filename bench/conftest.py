@@ -34,7 +34,9 @@ def _growth_of(run):
     """By how much the process grew during a run, beyond what it still holds as the result."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before, result = _memory("VmRSS"), run()
-    arrays = result.values() if isinstance(result, dict) else [result]
+    if isinstance(result, dict):
+        result = list(result.values())
+    arrays = result if isinstance(result, list) else [result]
     return max(_memory("VmHWM") - before - sum(getattr(a, "nbytes", 0) for a in arrays), 0)
 
 

@@ -31,21 +31,20 @@ def test_durable_save(race, path, empty_folder, arrays):
         with open(path, "wb", buffering=0) as file:
             assert file.write(arrays["w"]) == 2**30
             os.fsync(file.fileno())
-        return arrays
+        return np.memmap(path, np.float32, "r", shape=(SIDE, SIDE))
 
-    ours, peers = (
-        tsckpt_saver(path, arrays, durable=True),
-        [Peer("write, fsync", write_and_sync, 1.4)],
-    )
+    ours = tsckpt_saver(path, arrays, durable=True)
+    peers = [Peer("write, fsync", write_and_sync, 1.4)]
     race("Save 1 GiB, durable", ours, peers, holds(arrays), empty_folder, memory=True)
 
 
-def test_transposed_save(race, path, empty_folder, arrays):
-    transposed = {"w": arrays["w"].T}
+@pytest.mark.parametrize("rows", [SIDE, 8 * SIDE])
+def test_transposed_save(race, path, empty_folder, arrays, rows):
+    transposed = {"w": arrays["w"].reshape(rows, -1).T}
     peers = [Peer("NumPy copy first", lambda: tsckpt_saver(path, {"w": transposed["w"].copy()})())]
     ours = tsckpt_saver(path, transposed)
     race(
-        "Save 1 GiB, transposed",
+        f"Save 1 GiB of {rows:,} rows, transposed",
         ours,
         peers,
         holds(transposed),

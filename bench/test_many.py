@@ -62,6 +62,13 @@ def test_load(race, tf, path, work):
     race(f"Load {work}", lambda: tsckpt.load(path), peers, holds(arrays))
 
 
+def test_v1_save_of_small_tensors(race, tf, path, empty_folder):
+    arrays = random_arrays(SMALL_SHAPES)
+    peers = [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, "v1"))]
+    ours = tsckpt_saver(path, arrays, format="v1")
+    race("V1 save, 50,000 of 1 KiB", ours, peers, holds(arrays), empty_folder, rounds=3)
+
+
 def test_list(race, tf, path):
     tsckpt.save(path, arrays := random_arrays(SMALL_SHAPES))
 

@@ -8,28 +8,42 @@ import pytest
 import tsckpt
 from bench.conftest import Peer
 
-FLOATS_IN_8_GIB = 2**30
+INTS_IN_8_GIB = 2**30
 LINEAR = 1 / 2  # a quadratic cost would give 0.1
+LINEAR_IN_BYTES = 1 / 1.3
 
 
-def race_tenth(race, work, run, size, target=LINEAR, **options):
-    """`run` takes a size, and gives by how much its result is wrong."""
-    peer = Peer("10 x a tenth", lambda: sum(run(size // 10) for _ in range(10)), target)
-    race(work, lambda: run(size), [peer], is_zero, rounds=3, **options)
+def race_tenth(race, work, run, size, check, target=LINEAR, **options):
+    """`run` takes a size, and `check` takes that and the result."""
+
+    def check_all(results):
+        for result in results:
+            check(size // len(results), result)
+
+    peer = Peer("10 x a tenth", lambda: [run(size // 10) for _ in range(10)], target)
+    race(work, lambda: [run(size)], [peer], check_all, rounds=3, **options)
 
 
-def is_zero(result):
-    assert result == 0
+def counts_up(n, values):
+    """In blocks, as there is no room for a second 8 GiB."""
+    assert len(values) == n
+    for start in range(0, n, 1 << 20):
+        block = np.ravel(values[start : start + (1 << 20)])
+        assert np.array_equal(block, np.arange(start, start + len(block)))
+
+
+def file_counts_up(n, path):
+    counts_up(n, tsckpt.open(path)["w"])
+
+
+def has_length(n, result):
+    assert len(result) == n
 
 
 ON_TENSORS = {
-    "Open": lambda path: len(tsckpt.open(path)),
-    "List": lambda path: len([tensor.shape for tensor in tsckpt.open(path).values()]),
-    "Load": lambda path: len(tsckpt.load(path)),
-}
-ON_SLICES = {
-    "Load": lambda path: tsckpt.load(path)["w"][:, 0].sum(),
-    "Read each row of": lambda path: sum(row[0] for row in tsckpt.open(path)["w"]),
+    "Open": (tsckpt.open, has_length),
+    "List": (lambda path: [tensor.shape for tensor in tsckpt.open(path).values()], has_length),
+    "Load": (tsckpt.load, lambda n, arrays: counts_up(n, list(arrays.values()))),
 }
 
 
@@ -37,62 +51,64 @@ ON_SLICES = {
 @pytest.mark.parametrize("work", ON_TENSORS)
 def test_tensors(race, path, work, count):
     for n in count // 10, count:
-        tsckpt.save(f"{path}{n}", ((f"layer_{i}/kernel", np.ones(4)) for i in range(n)))
-    race_tenth(
-        race, f"{work} {count:,} tensors", lambda n: ON_TENSORS[work](f"{path}{n}") - n, count
-    )
+        tsckpt.save(f"{path}{n}", ((f"layer_{i:07}/kernel", np.array([i])) for i in range(n)))
+    run, check = ON_TENSORS[work]
+    race_tenth(race, f"{work} {count:,} tensors", lambda n: run(f"{path}{n}"), count, check)
 
 
 def save_slices(path, n):
-    pieces = (tsckpt.Piece(np.ones((1, 8)), shape=(n, 8), start=(i, 0)) for i in range(n))
-    tsckpt.save(f"{path}{n}", (("w", piece) for piece in pieces), durable=False)
-    return tsckpt.open(f"{path}{n}")["w"].shape[0] - n
+    pieces = (tsckpt.Piece(np.array([[i]]), shape=(n, 1), start=(i, 0)) for i in range(n))
+    tsckpt.save(path, (("w", piece) for piece in pieces), durable=False)
+    return path
 
 
-def test_saving_slices(race, path):
-    race_tenth(race, "Save 10,000 slices", lambda n: save_slices(path, n), 10_000)
+def read_each_row(path):
+    stored = tsckpt.open(path)["w"]
+    return [stored[i][0] for i in range(len(stored))]
+
+
+ON_SLICES = {"Load": lambda path: tsckpt.load(path)["w"], "Read each row of": read_each_row}
+
+
+def test_saving_slices(race, path, empty_folder):
+    numbers = itertools.count()
+
+    def run(n):
+        return save_slices(f"{path}{next(numbers)}", n)
+
+    race_tenth(race, "Save 10,000 slices", run, 10_000, file_counts_up, prepare=empty_folder)
 
 
 @pytest.mark.parametrize("work", ON_SLICES)
 def test_reading_slices(race, path, work):
-    save_slices(path, 1000), save_slices(path, 10_000)
-    race_tenth(race, f"{work} 10,000 slices", lambda n: ON_SLICES[work](f"{path}{n}") - n, 10_000)
+    paths, read = {n: save_slices(f"{path}{n}", n) for n in (1000, 10_000)}, ON_SLICES[work]
+    race_tenth(race, f"{work} 10,000 slices", lambda n: read(paths[n]), 10_000, counts_up)
 
 
 def test_row_by_row_without_chunk_checksums(race, path):
     for n in 1000, 10_000:
-        tsckpt.ops.SaveV2(f"{path}{n}", ["w"], [""], [np.ones((n, 1024))])
-
-    def run(n):
-        return sum(row[0] for row in tsckpt.open(f"{path}{n}")["w"]) - n
-
-    race_tenth(race, "Read each of 10,000 rows, TensorFlow's file", run, 10_000)
+        tsckpt.ops.SaveV2(f"{path}{n}", ["w"], [""], [np.indices((n, 1024))[0]])
+    work = "Read each of 10,000 rows, TensorFlow's file"
+    race_tenth(race, work, lambda n: read_each_row(f"{path}{n}"), 10_000, counts_up)
 
 
 def test_saving_8_gib(race, path, empty_folder):
-    array, numbers = np.ones(FLOATS_IN_8_GIB), itertools.count()
+    array, numbers = np.arange(INTS_IN_8_GIB), itertools.count()
 
     def save(n):
         tsckpt.save(name := f"{path}{next(numbers)}", {"w": array[:n]}, durable=False)
-        return tsckpt.open(name)["w"][n - 1] - 1
+        return name
 
-    race_tenth(
-        race,
-        "Save 8 GiB",
-        save,
-        len(array),
-        1 / 1.3,
-        prepare=empty_folder,
-        memory=True,
-        touched=12 << 30,
-    )
+    options = {"prepare": empty_folder, "memory": True, "touched": 10 << 30}
+    race_tenth(race, "Save 8 GiB", save, len(array), file_counts_up, LINEAR_IN_BYTES, **options)
 
 
 def test_loading_8_gib(race, path):
-    for n in FLOATS_IN_8_GIB // 10, FLOATS_IN_8_GIB:
-        tsckpt.save(f"{path}{n}", {"w": np.broadcast_to(1.0, n)})
+    for n in INTS_IN_8_GIB // 10, INTS_IN_8_GIB:
+        tsckpt.save(f"{path}{n}", {"w": np.arange(n)})
 
     def load(n):
-        return tsckpt.load(f"{path}{n}")["w"][-1] - 1
+        return tsckpt.load(f"{path}{n}")["w"]
 
-    race_tenth(race, "Load 8 GiB", load, FLOATS_IN_8_GIB, 1 / 1.3, touched=8 << 30)
+    options = {"memory": True, "touched": 8 << 30}
+    race_tenth(race, "Load 8 GiB", load, INTS_IN_8_GIB, counts_up, LINEAR_IN_BYTES, **options)

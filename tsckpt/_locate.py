@@ -85,7 +85,8 @@ def _as_v1(path: str) -> Location:
 
 def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
     paths = tuple(files.shard_paths(base, count))
-    missing = [path for path in paths if not fs.is_file(path)]
+    present = set(filter(fs.is_file, files.likely_shards(fs, base, count)))
+    missing = [path for path in paths if path not in present]
     if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
         return found[0]
     if missing:

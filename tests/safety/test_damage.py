@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import tsckpt
+from tests import forge
 from tests.safety.lies import LIES
 from tests.support import assert_same, flip_byte, pieces, random_tensor, run_python
 from tsckpt import errors
+from tsckpt._storage.local import FileSystem
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 TENSORS = {"i": np.int64([-1, 300]), "s": np.array([b"no", b"yes"], object), "w": W}
@@ -55,9 +57,44 @@ def test_any_changed_byte_or_truncation_gives_right_values_or_an_error(
     assert refused > 500
 
 
-def test_lying_files_are_refused_with_little_memory_and_cpu(tmp_path):
+def test_lying_files_are_refused_with_little_memory(tmp_path):
     script = "import runpy; runpy.run_module('tests.safety.lies', run_name='__main__')"
     assert run_python(script, tmp_path).splitlines() == [f"{name}: refused" for name in LIES]
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The paths that were looked up. On an object store, each is a request."""
+    paths = []
+    for method in FileSystem.stamp, FileSystem.open:
+
+        def counted(fs, path, method=method):
+            paths.append(path)
+            return method(fs, path)
+
+        monkeypatch.setattr(FileSystem, method.__name__, counted)
+    return paths
+
+
+def test_missing_v2_shards_are_not_looked_for_one_by_one(path, looks):
+    entries = {b"a": forge.entry(4, (1,), b"\7"), b"b": forge.entry(4, (1,), b"\7", shard=5)}
+    forge.v2(path, entries, b"\7", header=forge.field(1, 5000))
+    os.rename(f"{path}.data-00000-of-00001", f"{path}.data-00000-of-05000")
+    with tsckpt.open(path) as checkpoint:
+        assert checkpoint["a"][0] == 7
+        with pytest.raises(errors.NotFoundError, match="00005-of-05000: this file is missing"):
+            checkpoint["b"][0]
+    with pytest.raises(errors.NotFoundError, match="00005-of-05000: this file is missing"):
+        tsckpt.ops.MergeV2Checkpoints(checkpoint_prefixes=[path], destination_prefix=f"{path}2")
+    assert len(looks) < 100
+
+
+def test_missing_v1_shards_are_not_looked_for_one_by_one(path, looks):
+    tsckpt.save(path, {"a": 7}, format="v1")
+    os.rename(path, f"{path}-00003-of-05000")
+    with pytest.raises(errors.NotFoundError, match="4999 of its 5000 shards are missing"):
+        tsckpt.open(f"{path}-00003-of-05000")
+    assert len(looks) < 100
 
 
 @pytest.mark.parametrize("verify", [True, False])

@@ -39,8 +39,7 @@ class Merger:
             raise InvalidArgumentError(
                 f"{prefix}: its endianness or version differs from the others'"
             )
-        paths = files.shard_paths(files.data_base(prefix), header.shard_count)
-        shards = [Source(self._fs, path, hold=False) for path in paths]
+        shards = files.data_shards(self._fs, prefix, header.shard_count, hold=False)
         blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
         entries = dict(itertools.chain.from_iterable(blocks))
         subjects = {key: f"tensor {decode_name(key)!r}" for key in entries}
@@ -63,7 +62,7 @@ class Merger:
                 path = self._destination if self._of_parts else prefix
                 raise InvalidArgumentError(f"{path}: cannot merge {subject}: {error}") from None
         table.source.close()
-        self._inputs[prefix] = [table.source, *shards]
+        self._inputs[prefix] = [table.source, *(shard for shard in shards if shard.exists)]
 
     def _add_entry(self, key: bytes, entry: Entry, shard: Source) -> None:
         first = self._entries.get(key)

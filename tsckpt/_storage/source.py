@@ -26,10 +26,10 @@ class Source:
         self._stamp = self._held.stamp() if self._held else None if hold else fs.stamp(path)
 
     @classmethod
-    def many(cls, fs: FileSystem, paths: list[str]) -> list["Source"]:
+    def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["Source"]:
         """Holds as many as leave half of the process's descriptors to others."""
         allowance = max(fs.max_open_files() // 2 - len(_holding), _ALWAYS_HELD_FILES)
-        sources = [cls(fs, path, hold=i < allowance) for i, path in enumerate(paths)]
+        sources = [cls(fs, path, hold=hold and i < allowance) for i, path in enumerate(paths)]
         _holding.update(source._held for source in sources if source._held)
         return sources
 
@@ -103,3 +103,14 @@ class Source:
                 "and there were too many shards to hold open; open the checkpoint again"
             )
         return file
+
+
+class Absent(Source):
+    """A file that is known to be missing, so that no time goes on looking for it."""
+
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        self.is_remote, self.path, self._fs = fs.is_remote, path, fs
+        self._closed, self._held, self._stamp = False, None, None
+
+    def is_in_place(self) -> bool:
+        return True

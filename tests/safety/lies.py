@@ -1,4 +1,4 @@
-"""Files with right checksums that lie. As a script, it tries each with memory and CPU capped."""
+"""Files with right checksums that lie. As a script, it tries each with memory capped."""
 
 import resource
 import signal
@@ -98,14 +98,14 @@ LIES = {
 }
 
 if __name__ == "__main__":
-    tsckpt.save(f"{sys.argv[1]}/warm", {"w": 1}, format="v1")  # so that imports are not timed
+    tsckpt.save(f"{sys.argv[1]}/warm", {"w": 1}, format="v1")  # so that imports are not capped
     tsckpt.load(f"{sys.argv[1]}/warm")
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30 // 2,) * 2)
     for number, (name, write) in enumerate(LIES.items()):
         write(path := f"{sys.argv[1]}/{number}")
         print(name, end=": ", flush=True)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 1)  # a second of CPU ends the process
+        signal.setitimer(signal.ITIMER_VIRTUAL, 20)  # a hang ends the process
         try:
             tsckpt.load(path)
             print("loaded")

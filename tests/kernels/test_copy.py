@@ -73,7 +73,7 @@ def test_large_transposes_and_the_highest_rank(dtype, shape):
     src = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
     for dst, source in (np.zeros(shape[::-1], dtype), src.T), (np.zeros(shape[::-1], dtype).T, src):
         _copy.copy(dst, source, 0, dst.nbytes)
-        assert dst.tobytes() == source.tobytes()
+        assert np.array_equal(dst, source)
 
 
 def test_out_of_bounds_requests_are_refused():

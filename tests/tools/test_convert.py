@@ -204,3 +204,15 @@ def test_rename_takes_a_mapping_but_no_bare_pair(tmp_path):
         tools.convert(source, tmp_path / "b", rename=("w1", "w2"))
     tools.convert(source, tmp_path / "b", rename={"w1": "kernel"})
     assert tsckpt.load(tmp_path / "b") == {"kernel": 1}
+
+
+@pytest.mark.parametrize("format", ["v1", "v2", "npz"])
+@pytest.mark.parametrize("dtype", ["float32", "string"])
+def test_the_highest_rank(path, format, dtype):
+    tensor = np.arange(6, dtype=np.float32)
+    tensor = tensor.astype(bytes).astype(object) if dtype == "string" else tensor
+    tensor = tensor.reshape(2, 3, *[1] * 62)
+    tsckpt.save(path, {"w": tensor.T})
+    tools.convert(path, between := f"{path}2{FORMATS[format]}", format=format)
+    tools.convert(between, f"{path}3")
+    assert np.array_equal(tsckpt.load(f"{path}3")["w"], tensor.T)

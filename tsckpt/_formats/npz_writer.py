@@ -38,7 +38,9 @@ class NpzSink(ForeignSink):
                 info = zipfile.ZipInfo(f"{item.name.decode()}.npy")
                 with archive.open(info, "w", force_zip64=True) as member:
                     if item.dtype is STRING:
-                        npy.write_array(member, item.objects.astype(np.bytes_))
+                        # Flattened, since this cast fails with more than 32 axes.
+                        padded = item.objects.reshape(-1).astype(np.bytes_)
+                        npy.write_array(member, padded.reshape(item.shape))
                         self._staging.meter.advance(item.array.nbytes)
                         continue
                     descr, scratch = npy.dtype_to_descr(item.dtype.numpy), Scratch()

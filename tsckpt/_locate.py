@@ -84,16 +84,15 @@ def _as_v1(path: str) -> Location:
 
 
 def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
-    paths = tuple(files.shard_paths(base, count))
-    present = set(filter(fs.is_file, files.likely_shards(fs, base, count)))
-    missing = [path for path in paths if path not in present]
+    paths = files.shard_paths(base, count)
+    missing = [shard.path for shard in Source.many(fs, paths, hold=False) if not shard.exists]
     if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
         return found[0]
     if missing:
         raise CheckpointNotFoundError(
             f"{given}: {len(missing)} of its {count} shards are missing: {_listing(missing)}"
         )
-    return Location("v1", base, paths)
+    return Location("v1", base, tuple(paths))
 
 
 def _from_pattern(fs: FileSystem, pattern: str) -> Location | None:

@@ -76,10 +76,11 @@ def looks(monkeypatch):
     return paths
 
 
-def test_missing_v2_shards_are_not_looked_for_one_by_one(path, looks):
-    entries = {b"a": forge.entry(4, (1,), b"\7"), b"b": forge.entry(4, (1,), b"\7", shard=5)}
+@pytest.mark.parametrize("shard", [0, 4999])
+def test_missing_v2_shards_are_not_looked_for_one_by_one(path, looks, shard):
+    entries = {name: forge.entry(4, (1,), b"\7", shard=n) for name, n in [(b"a", shard), (b"b", 5)]}
     forge.v2(path, entries, b"\7", header=forge.field(1, 5000))
-    os.rename(f"{path}.data-00000-of-00001", f"{path}.data-00000-of-05000")
+    os.rename(f"{path}.data-00000-of-00001", f"{path}.data-{shard:05d}-of-05000")
     with tsckpt.open(path) as checkpoint:
         assert checkpoint["a"][0] == 7
         with pytest.raises(errors.NotFoundError, match="00005-of-05000: this file is missing"):
@@ -89,11 +90,12 @@ def test_missing_v2_shards_are_not_looked_for_one_by_one(path, looks):
     assert len(looks) < 100
 
 
-def test_missing_v1_shards_are_not_looked_for_one_by_one(path, looks):
+@pytest.mark.parametrize("shard", ["00003", "04999"])
+def test_missing_v1_shards_are_not_looked_for_one_by_one(path, looks, shard):
     tsckpt.save(path, {"a": 7}, format="v1")
-    os.rename(path, f"{path}-00003-of-05000")
+    os.rename(path, f"{path}-{shard}-of-05000")
     with pytest.raises(errors.NotFoundError, match="4999 of its 5000 shards are missing"):
-        tsckpt.open(f"{path}-00003-of-05000")
+        tsckpt.open(f"{path}-{shard}-of-05000")
     assert len(looks) < 100
 
 

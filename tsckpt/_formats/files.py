@@ -19,12 +19,11 @@ from typing import NamedTuple
 from tsckpt._formats.table import is_table
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._storage.source import Absent, Source
+from tsckpt._storage.source import Source
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".npz": "npz"}
-_FEW_SHARDS = 100
 
 
 class Location(NamedTuple):
@@ -63,20 +62,6 @@ def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
         if match and match["base"] == stem and match["shard"] < match["count"]:
             found[int(match["count"])].append(base + name.removeprefix(stem))
     return dict(found)
-
-
-def likely_shards(fs: FileSystem, base: str, count: int) -> list[str]:
-    """Those worth looking for one by one. A wrong count can name 99,999 that are not there."""
-    paths = shard_paths(base, count)
-    if count <= _FEW_SHARDS or fs.is_file(paths[-1]):
-        return paths
-    return sorted({*shards_by_count(fs, base).get(count, ()), paths[-1]})
-
-
-def data_shards(fs: FileSystem, prefix: str, count: int, hold: bool = True) -> list[Source]:
-    base = data_base(prefix)
-    found = {file.path: file for file in Source.many(fs, likely_shards(fs, base, count), hold)}
-    return [found.get(path) or Absent(fs, path) for path in shard_paths(base, count)]
 
 
 def holds_table(fs: FileSystem, path: str) -> bool:

@@ -39,7 +39,8 @@ class Merger:
             raise InvalidArgumentError(
                 f"{prefix}: its endianness or version differs from the others'"
             )
-        shards = files.data_shards(self._fs, prefix, header.shard_count, hold=False)
+        paths = files.shard_paths(files.data_base(prefix), header.shard_count)
+        shards = Source.many(self._fs, paths, hold=False)
         blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
         entries = dict(itertools.chain.from_iterable(blocks))
         subjects = {key: f"tensor {decode_name(key)!r}" for key in entries}

@@ -30,7 +30,8 @@ class V2Catalog(Catalog):
         super().__init__(prefix, verify)
         index = Table(Source(fs, files.index_path(prefix)))
         self.header = v2_index.read_header(index)
-        self.shards = files.data_shards(fs, prefix, self.header.shard_count)
+        paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
+        self.shards = Source.many(fs, paths)
         self.tables, self.sources = [index], [index.source, *self.shards]
         self._data_bytes = sum(shard.size for shard in self.shards)
 

@@ -1,13 +1,16 @@
 """A file being read, which stays the same file for as long as the checkpoint is open."""
 
+import functools
 import mmap
+import os
 import weakref
 
-from tsckpt._storage.local import File, FileSystem
+from tsckpt._storage.local import File, FileSystem, Stamp
 from tsckpt._storage.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _ALWAYS_HELD_FILES = 4
+_FEW_FILES = 100
 _holding: "weakref.WeakSet[File]" = weakref.WeakSet()  # by all open checkpoints
 
 
@@ -23,13 +26,26 @@ class Source:
         self.is_remote = fs.is_remote
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
-        self._stamp = self._held.stamp() if self._held else None if hold else fs.stamp(path)
+        self._stamp = self._held.stamp() if self._held else None if hold else self._look()
 
     @classmethod
     def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["Source"]:
-        """Holds as many as leave half of the process's descriptors to others."""
+        """Holds as many as leave half of the process's descriptors to others.
+
+        A wrong shard count can name 99,999 files that are not there. So once one of many is
+        missing, a listing says which of the rest to look for.
+        """
         allowance = max(fs.max_open_files() // 2 - len(_holding), _ALWAYS_HELD_FILES)
-        sources = [cls(fs, path, hold=hold and i < allowance) for i, path in enumerate(paths)]
+        names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
+        sources: list[Source] = []
+        found = 0
+        for path in paths:
+            folder, name = os.path.split(path)
+            if len(paths) > _FEW_FILES and found < len(sources) and name not in names_in(folder):
+                sources.append(_Absent(fs, path, hold=False))
+            else:
+                sources.append(cls(fs, path, hold=hold and found < allowance))
+                found += sources[-1].exists
         _holding.update(source._held for source in sources if source._held)
         return sources
 
@@ -43,7 +59,10 @@ class Source:
 
     def is_in_place(self) -> bool:
         """Whether the path still names the file that it did."""
-        return self._fs.stamp(self.path) == self._stamp
+        return self._look() == self._stamp
+
+    def _look(self) -> Stamp | None:
+        return self._fs.stamp(self.path)
 
     def close(self) -> None:
         self._closed, self._held = True, None
@@ -105,12 +124,8 @@ class Source:
         return file
 
 
-class Absent(Source):
+class _Absent(Source):
     """A file that is known to be missing, so that no time goes on looking for it."""
 
-    def __init__(self, fs: FileSystem, path: str) -> None:
-        self.is_remote, self.path, self._fs = fs.is_remote, path, fs
-        self._closed, self._held, self._stamp = False, None, None
-
-    def is_in_place(self) -> bool:
-        return True
+    def _look(self) -> None:
+        return None

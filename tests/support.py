@@ -56,7 +56,8 @@ def pieces(name, array, boxes):
 
 def bits(array):
     array = np.asarray(array)
-    return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+    flat = array.reshape(-1)  # as tobytes fails with more than 32 axes in NumPy 2.0
+    return array.dtype, array.shape, flat.tolist() if array.dtype == object else flat.tobytes()
 
 
 def assert_same(actual, expected):

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import assert_same
 from tsckpt import TensorSlice, _copy, copy_slice
 
 shapes = st.lists(st.integers(1, 7), max_size=5).map(tuple)
@@ -73,7 +74,7 @@ def test_large_transposes_and_the_highest_rank(dtype, shape):
     src = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
     for dst, source in (np.zeros(shape[::-1], dtype), src.T), (np.zeros(shape[::-1], dtype).T, src):
         _copy.copy(dst, source, 0, dst.nbytes)
-        assert np.array_equal(dst, source)
+        assert_same(dst, source)
 
 
 def test_out_of_bounds_requests_are_refused():

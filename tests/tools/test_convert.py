@@ -215,4 +215,4 @@ def test_the_highest_rank(path, format, dtype):
     tsckpt.save(path, {"w": tensor.T})
     tools.convert(path, between := f"{path}2{FORMATS[format]}", format=format)
     tools.convert(between, f"{path}3")
-    assert np.array_equal(tsckpt.load(f"{path}3")["w"], tensor.T)
+    assert_same(tsckpt.load(f"{path}3")["w"], tensor.T)

@@ -17,11 +17,15 @@ def refuse(path):
         tsckpt.load(path)
 
 
+def best_seconds(path):
+    """Of three, since one pause could make a quick file look the slowest."""
+    return min(timeit.repeat(lambda: refuse(path), number=1, repeat=3))
+
+
 def test_slowest_refusal(benchmark, path):
     paths = [f"{path}{number}" for number in range(len(LIES))]
     for each, write in zip(paths, LIES.values(), strict=True):
         write(each)
-    slowest = max(paths, key=lambda each: timeit.timeit(lambda: refuse(each), number=1))
-    benchmark.pedantic(refuse, [slowest], rounds=5)
+    benchmark.pedantic(refuse, [max(paths, key=best_seconds)], rounds=5)
     work = f"Refuse the slowest of {len(LIES)} lying files"
     RESULTS.append(Result(work, benchmark.stats["median"], [("the limit", MAX_SECONDS, 1)], None))

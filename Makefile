@@ -15,7 +15,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/built $(VENV)/group-test $(VENV)/oracle
+test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/built $(VENV)/group-lint

@@ -1,4 +1,4 @@
-"""Values from PyTorch and JAX, where those happen to be installed."""
+"""Values from PyTorch and JAX."""
 
 import ml_dtypes
 import numpy as np

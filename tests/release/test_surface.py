@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import tsckpt
-from tests.support import run_python
+from tests.support import FIXTURES, run_python
 from tsckpt.cli._arguments import parser
 
+ROOT = Path(__file__).parents[2]
 MODULES = [
     "tsckpt",
     *(
@@ -79,7 +80,21 @@ def surface():
 
 
 def test_surface_is_as_pinned():
-    assert surface() == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert surface() == (ROOT / "tests/public_surface.txt").read_text().splitlines()
+
+
+def extends(line, released):
+    """Whether a line of the surface only adds arguments, flags or bases to a released one."""
+    old, new = (re.findall(r"[^\s(),:]+", text) for text in (released, line))
+    remaining = iter(new)
+    return new[0] == old[0] and all(word in remaining for word in old)
+
+
+@pytest.mark.parametrize("pinned", sorted(FIXTURES.glob("programs/*/surface.txt")))
+def test_nothing_that_was_released_is_gone(pinned):
+    current = surface()
+    changed = set(pinned.read_text().splitlines()) - set(current)
+    assert [old for old in changed if not any(extends(new, old) for new in current)] == []
 
 
 def test_everything_public_has_a_docstring():
@@ -93,7 +108,7 @@ def test_everything_public_has_a_docstring():
 
 
 def words_in_code(page):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    text = (ROOT / "docs" / page).read_text()
     return set(
         re.findall(r"[\w-]+", " ".join(re.findall("^```[^`]+```|`[^`]+`|^## tsckpt.*", text, re.M)))
     )

@@ -1,0 +1,53 @@
+"""Runs the examples on a page of the manual."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.support import FIXTURES
+from tsckpt import cli
+
+OPTIONAL_SECTIONS = {"Dask": "dask", "Remote storage": "fsspec", "PyTorch": "torch", "JAX": "jax"}
+
+
+def code_blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def python_by_section(page):
+    sections = re.split(r"^#+ ", page.read_text(), flags=re.MULTILINE)
+    by_title = {text.partition("\n")[0]: code_blocks(text, "python") for text in sections}
+    return {title: "\n".join(blocks) for title, blocks in by_title.items() if blocks}
+
+
+def sections(pages):
+    """Parameters for a test of (page, title)."""
+    return [
+        pytest.param(page, title, id=f"{page.name}-{title}")
+        for page in pages
+        for title in python_by_section(page)
+    ]
+
+
+def run_section(page, title):
+    """A section may build on the page's earlier ones that need no optional package."""
+    if title in OPTIONAL_SECTIONS:
+        pytest.importorskip(OPTIONAL_SECTIONS[title])
+    names = {}
+    for other, code in python_by_section(page).items():
+        if other == title or other not in OPTIONAL_SECTIONS:
+            exec(code, names)
+        if other == title:
+            break
+
+
+def commands(page):
+    return re.findall("^tsckpt .*", "".join(code_blocks(page.read_text(), "sh")), re.MULTILINE)
+
+
+def run_commands(page):
+    """Beside a checkpoint in "run". Gives each one's exit status."""
+    shutil.copytree(FIXTURES / "tensorflow/objects", "run")
+    return {line: cli.main(shlex.split(line, comments=True)[1:]) for line in commands(page)}

@@ -1,0 +1,48 @@
+"""Programs that were written for a release must run, unchanged, on every later one."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import manual
+from tests.support import FIXTURES
+
+PROGRAMS = FIXTURES / "programs"
+PAGES = sorted(PROGRAMS.glob("*/manual/*.md"))
+# What each example takes, and the last line that it prints.
+EXAMPLES = {
+    "demo.py": ([], "columns 256-383: .* equal to what was saved"),
+    "reshard.py": (["model"], r"rank 2 restored its \(400, 100\) columns"),
+    "train.py": (["run"], r"final weights \w+ best step 120"),
+    "with_dask.py": (["model"], r"chunks \(4000, 200\) equal True"),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("page", "title"), manual.sections(PAGES))
+def test_python_of_the_manual(page, title):
+    manual.run_section(page, title)
+
+
+@pytest.mark.parametrize("page", list(filter(manual.commands, PAGES)), ids=lambda page: page.name)
+def test_commands_of_the_manual(page):
+    assert set(manual.run_commands(page).values()) == {0}
+
+
+@pytest.mark.parametrize("example", sorted(PROGRAMS.glob("*/examples/*.py")), ids=lambda p: p.name)
+def test_examples(example, tmp_path):
+    if example.name == "with_dask.py":
+        pytest.importorskip("distributed")
+    # The demo finds its checkpoint by where it lies in a checkout.
+    shutil.copytree(example.parent, tmp_path / "examples")
+    shutil.copytree(FIXTURES / "tensorflow", tmp_path / "tests/fixtures/tensorflow")
+    arguments, last_line = EXAMPLES[example.name]
+    command = [sys.executable, tmp_path / "examples" / example.name, *arguments]
+    assert re.fullmatch(last_line, subprocess.check_output(command, text=True).splitlines()[-1])

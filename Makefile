@@ -3,9 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*.pxd tsckpt/*.h)
+KERNELS := $(wildcard tsckpt/*.pyx $(addprefix tsckpt/_kernels/*.,pyx pxd h))
 SECONDS ?= 900
-KERNEL_TESTS := tests/kernels tests/formats tests/test_slices.py tests/test_stored.py tests/test_writer.py
+KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 # Python's own allocator would hide overruns, and Python frees little at exit.
 SANITIZER_OPTIONS := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -21,7 +21,7 @@ test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle
 lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint tsckpt/*.pyx tsckpt/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(KERNELS))
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
@@ -58,7 +58,7 @@ dist: $(VENV)/group-dist
 	mv build/dist/*.tar.gz dist
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so
+	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so tsckpt/_kernels/*.so
 
 $(VENV)/made:
 	$(PYTHON) -m venv $(VENV)

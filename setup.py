@@ -8,15 +8,15 @@ from setuptools import Extension, setup
 
 kernels = [
     Extension(
-        f"tsckpt.{source.stem}",
+        ".".join(source.with_suffix("").parts),
         [source.as_posix()],
-        include_dirs=["tsckpt"],
-        depends=[header.as_posix() for header in Path("tsckpt").glob("*.h")],
+        include_dirs=["tsckpt/_kernels"],
+        depends=[header.as_posix() for header in Path("tsckpt").rglob("*.h")],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else ["-O3", "-g0"],
         py_limited_api=True,
     )
-    for source in sorted(Path("tsckpt").glob("*.pyx"))
+    for source in sorted(Path("tsckpt").rglob("*.pyx"))
 ]
 
 setup(

@@ -6,7 +6,7 @@ import pytest
 
 import tsckpt
 from bench.conftest import Peer
-from tsckpt._crc32c import crc32c
+from tsckpt._kernels._crc32c import crc32c
 
 
 def test_crc(race):

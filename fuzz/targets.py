@@ -12,10 +12,15 @@ import numpy as np
 import tsckpt
 from tests import forge
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
-from tsckpt import _crc32c, _messages, tensor_util, tools
-from tsckpt._formats import npz_reader, table, v1_steps, v2_strings
-from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
-from tsckpt._formats.state import read_state
+from tsckpt import tensor_util, tools
+from tsckpt._core import messages
+from tsckpt._formats.npz import catalog as npz_catalog
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
+from tsckpt._formats.tensorflow.state import read_state
+from tsckpt._formats.tensorflow.table import reader as table_reader
+from tsckpt._formats.tensorflow.v1 import steps as v1_steps
+from tsckpt._formats.tensorflow.v2 import strings as v2_strings
+from tsckpt._kernels import _crc32c
 from tsckpt._storage.connect import connect
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizer import optimizer_state
@@ -44,9 +49,9 @@ def open_the_way(patch):
     checksums = v2_strings._checksums
     patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
     patch(zipfile, "crc32", lambda *_: AnyCrc())
-    patch(npz_reader, "_HELD_BYTES", 32)
-    patch(table, "_HEAD_BYTES", 128)
-    patch(table, "_LARGE_BLOCK_BYTES", 256)
+    patch(npz_catalog, "_HELD_BYTES", 32)
+    patch(table_reader, "_HEAD_BYTES", 128)
+    patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
     patch(v1_steps, "_STEP_BYTES", 32)
 
 
@@ -88,7 +93,7 @@ def state_file(folder, data):
 
 def tensor_proto(folder, data):
     try:
-        proto = _messages.parse("TensorProto", data)
+        proto = messages.parse("TensorProto", data)
     except ValueError:
         return
     before = tensor_util.make_ndarray(proto, max_bytes=MAX_FILL)

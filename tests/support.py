@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tsckpt import Piece, _dtypes
+from tsckpt import Piece
+from tsckpt._core import dtypes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
 CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
 CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []
-V2_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.name != "variant"]
-V1_DTYPES = [dtype.name for dtype in _dtypes.ALL if dtype.v1_cost]
+V2_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.name != "variant"]
+V1_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.v1_cost]
 FORMATS_AND_DTYPES = [("v1", name) for name in V1_DTYPES] + [("v2", name) for name in V2_DTYPES]
 _USED_BITS = {"bool": 1, "int4": 15, "uint4": 15, "int2": 3, "uint2": 3, "float4_e2m1fn": 15}
 
@@ -30,7 +31,7 @@ def random_tensor(dtype_name, shape, seed=0):
         strings = np.empty(count, object)
         strings[:] = [rng.bytes(size) for size in rng.choice([0, 1, 5, 127, 128, 300], count)]
         return strings.reshape(shape)
-    dtype = _dtypes.BY_NAME[dtype_name].numpy
+    dtype = dtypes.BY_NAME[dtype_name].numpy
     bits = rng.integers(0, 256, count * dtype.itemsize, np.uint8) & _USED_BITS.get(dtype_name, 255)
     return bits.view(dtype).reshape(shape)
 
@@ -87,7 +88,7 @@ def to_tensorflow(tf, array):
     """Bit for bit, which `tf.constant` is not for every dtype."""
     if array.dtype == object:
         return tf.constant(array, tf.string)
-    dtype = tf.as_dtype(_dtypes.from_numpy(array.dtype).code)
+    dtype = tf.as_dtype(dtypes.from_numpy(array.dtype).code)
     proto = tf.make_tensor_proto(0)
     proto.Clear()
     proto.dtype, proto.tensor_content = dtype.as_datatype_enum, array.tobytes()

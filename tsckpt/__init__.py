@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tsckpt import _built, errors, ops  # noqa: F401
-from tsckpt._copy_slice import copy_slice
-from tsckpt._dtypes import qint8, qint16, qint32, quint8, quint16
-from tsckpt._manager import CheckpointManager
-from tsckpt._parts import Part, commit_parts, save_part
-from tsckpt._reader import Checkpoint, load, open
-from tsckpt._slices import TensorSlice
-from tsckpt._stored import StoredTensor
-from tsckpt._values import Piece
-from tsckpt._variant import Variant
-from tsckpt._writer import Writer, save
+from tsckpt import _kernels, errors, ops  # noqa: F401
+from tsckpt._api.copy_slice import copy_slice
+from tsckpt._api.reader import Checkpoint, load, open
+from tsckpt._api.stored import StoredTensor
+from tsckpt._api.writer import Writer, save
+from tsckpt._core.dtypes import qint8, qint16, qint32, quint8, quint16
+from tsckpt._core.slices import TensorSlice
+from tsckpt._training.manager import CheckpointManager
+from tsckpt._training.parts import Part, commit_parts, save_part
+from tsckpt._values.arrays import Piece
+from tsckpt._values.variant import Variant
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,7 +10,7 @@ from libc.stdint cimport uint8_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
-from tsckpt._buffer cimport View, readable, strided, writable
+from tsckpt._kernels._buffer cimport View, readable, strided, writable
 
 
 cdef enum:

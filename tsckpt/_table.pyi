@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from typing import TypeVar
 
-from tsckpt._typing import Buffer
+from tsckpt._kernels.types import Buffer
 
 _Entry = TypeVar("_Entry", bound=tuple[bytes, object])
 

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _parts, _reader, _tree
-from tsckpt._draft import checked_prefix
-from tsckpt._reader import Checkpoint
-from tsckpt._slices import Shape
+from tsckpt._api import reader
+from tsckpt._api.draft import checked_prefix
+from tsckpt._api.reader import Checkpoint
+from tsckpt._core.slices import Shape
+from tsckpt._core.types import Path
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._storage.workers import Meter
-from tsckpt._typing import Path
-from tsckpt._values import Piece
+from tsckpt._training import parts
+from tsckpt._transfer.workers import Meter
+from tsckpt._values import nests
+from tsckpt._values.arrays import Piece
 from tsckpt.errors import InvalidArgumentError
 
 try:
@@ -51,7 +53,7 @@ def save(
         functools.partial(_save_chunk, prefix, tag, options), name="tsckpt-save"
     )
     tasks, others, names = [], [], set()
-    for name, value in _tree.flatten(tensors):
+    for name, value in nests.flatten(tensors):
         if not isinstance(value, _dask.array.Array):
             others.append((name, value))
             continue
@@ -69,13 +71,13 @@ def save(
                 save_chunk(chunk, name.encode("utf-8", "surrogateescape"), value.shape, start)
             )
     try:
-        parts = [
-            _parts.save_tagged_part(prefix, tag, others, Meter(), options),
+        receipts = [
+            parts.save_tagged_part(prefix, tag, others, Meter(), options),
             *_dask.compute(*tasks),
         ]
-        _parts.commit_parts(prefix, parts, durable=durable, storage_options=storage_options)
+        parts.commit_parts(prefix, receipts, durable=durable, storage_options=storage_options)
     finally:
-        _parts.remove_parts(fs, prefix, lambda token: token.startswith(tag))
+        parts.remove_parts(fs, prefix, lambda token: token.startswith(tag))
 
 
 def load(
@@ -90,7 +92,7 @@ def load(
 
     `chunks` is anything that `dask.array.from_array` takes, or a dict of that by tensor name.
     """
-    checkpoint = _reader.open(
+    checkpoint = reader.open(
         absolute(path), verify=verify, threads=1, storage_options=storage_options
     )
     pickled = pickle.dumps(checkpoint)
@@ -98,7 +100,7 @@ def load(
     for name in chunks if is_by_name else ():
         checkpoint[name]  # a misspelt name raises
     arrays = {}
-    for name in checkpoint if names is None else _tree.to_names(names):
+    for name in checkpoint if names is None else nests.to_names(names):
         tensor = _Tensor(checkpoint, pickled, name)
         wanted = chunks.get(name, "auto") if is_by_name else chunks
         # Dask cannot size chunks of objects by itself.
@@ -133,10 +135,10 @@ def _save_chunk(
     name: bytes,
     shape: Shape,
     start: list[int],
-) -> _parts.Part:
+) -> parts.Part:
     """The name is bytes because Dask would take a string for the key of another task."""
     piece = Piece(chunk, shape=shape, start=start)
-    return _parts.save_tagged_part(prefix, tag, [(name, piece)], Meter(), options)
+    return parts.save_tagged_part(prefix, tag, [(name, piece)], Meter(), options)
 
 
 class _Tensor:

@@ -1,6 +1,6 @@
 """What tsckpt raises. Failures of the operating system stay plain `OSError`."""
 
-from tsckpt._text import printable as _printable
+from tsckpt._core.text import printable as _printable
 
 __all__ = [
     "CheckpointError",

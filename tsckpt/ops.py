@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _dtypes, _tree
-from tsckpt._draft import Draft
-from tsckpt._formats import files
+from tsckpt._api.draft import Draft
+from tsckpt._api.handle import Handle, Locator
+from tsckpt._core import dtypes
+from tsckpt._core.selection import Selection
+from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
+from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.merge import Merger
-from tsckpt._handle import Handle, Locator
-from tsckpt._locate import locate_v1, locate_v2_or_v1
-from tsckpt._selection import Selection
-from tsckpt._slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
+from tsckpt._formats.locate import locate_v1, locate_v2_or_v1
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v2.merge import Merger
 from tsckpt._storage.connect import absolute, connect, new_staging
-from tsckpt._typing import Array
+from tsckpt._values import nests
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 __all__ = [
@@ -153,7 +154,7 @@ def _restore(handle: Handle, requests: list[tuple[str, str, Any]]) -> list[Array
 
 def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
     """Checks a request. None stands for the whole tensor."""
-    shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), _dtypes.resolve(dtype)
+    shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), dtypes.resolve(dtype)
     subject = f"{catalog.prefix}: tensor {name!r}"
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
         raise InvalidArgumentError(
@@ -202,4 +203,4 @@ def _scalar(string: Any) -> Any:
 
 
 def _text(string: Any) -> str:
-    return _tree.key_to_name(_scalar(string))
+    return nests.key_to_name(_scalar(string))

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _dtypes, _messages, _tensor_proto
-from tsckpt._casts import cast
-from tsckpt._dtypes import DType
-from tsckpt._limits import MAX_PROTO_BYTES
-from tsckpt._slices import checked_shape, whole_numbers
-from tsckpt._typing import Array
-from tsckpt._values import to_array
-from tsckpt._variant import unshare
+from tsckpt._core import dtypes, messages
+from tsckpt._core.casts import cast
+from tsckpt._core.dtypes import DType
+from tsckpt._core.limits import MAX_PROTO_BYTES
+from tsckpt._core.slices import checked_shape, whole_numbers
+from tsckpt._core.types import Array
+from tsckpt._values import tensor_proto
+from tsckpt._values.arrays import to_array
+from tsckpt._values.variant import unshare
 from tsckpt.errors import InvalidArgumentError
 
 __all__ = [
@@ -28,7 +29,7 @@ __all__ = [
     "split",
 ]
 
-TensorProto: Any = _messages.message_class("TensorProto")
+TensorProto: Any = messages.message_class("TensorProto")
 TensorProto.__module__ = __name__  # for pickle
 TensorProto.__doc__ = "TensorFlow's TensorProto message, in a descriptor pool of tsckpt's own."
 
@@ -92,7 +93,7 @@ def create_tensor_proto(
     it cannot hold is refused.
     """
     array, actual = to_array(values)
-    wanted = actual if dtype is None else _dtypes.resolve(dtype)
+    wanted = actual if dtype is None else dtypes.resolve(dtype)
     if shape is not None:
         if math.prod(shape := checked_shape(shape)) != array.size:
             raise InvalidArgumentError(f"{array.size} values do not fit the shape {shape}")
@@ -100,9 +101,9 @@ def create_tensor_proto(
             array = array.reshape(shape)
         except ValueError as error:
             raise InvalidArgumentError(f"NumPy cannot hold the shape {shape}: {error}") from None
-    encoded = _tensor_proto.encode_tensor(cast(array, actual, wanted), wanted, as_content)
+    encoded = tensor_proto.encode_tensor(cast(array, actual, wanted), wanted, as_content)
     try:
-        return _messages.parse("TensorProto", encoded)
+        return messages.parse("TensorProto", encoded)
     except ValueError:
         raise InvalidArgumentError("a variant in it is malformed, or nests too deeply") from None
 
@@ -113,13 +114,13 @@ def make_ndarray(proto: Any, *, max_bytes: int = MAX_PROTO_BYTES) -> Array:
     If the proto has too few values, its last one fills the rest. A result that is filled so, and
     larger than `max_bytes` (2 GiB), is refused.
     """
-    return _tensor_proto.decode_tensor(_checked(proto), max_bytes)
+    return tensor_proto.decode_tensor(_checked(proto), max_bytes)
 
 
 def num_values(proto: Any) -> int:
     """How many values the dtype's field holds. A complex pair is one; content is none."""
-    dtype = _tensor_proto.dtype_of(_checked(proto))
-    return len(_tensor_proto.field_of(proto, dtype)) // _numbers_per_value(dtype)
+    dtype = tensor_proto.dtype_of(_checked(proto))
+    return len(tensor_proto.field_of(proto, dtype)) // _numbers_per_value(dtype)
 
 
 def compress_tensor_proto(
@@ -134,14 +135,14 @@ def compress_tensor_proto(
         raise InvalidArgumentError("min_compression_ratio must be above 0")
     if _checked(proto).dtype not in _COMPRESSIBLE:
         return False
-    dtype, count = _tensor_proto.dtype_of(proto), math.prod(_tensor_proto.shape_of(proto))
+    dtype, count = tensor_proto.dtype_of(proto), math.prod(tensor_proto.shape_of(proto))
     if count < max(min_num_elements, 1):
         return False
     content = proto.tensor_content
     if content and len(content) == count * dtype.itemsize:
         values, size = np.frombuffer(content, dtype.numpy), len(content)
     elif not content and num_values(proto) == count:
-        values, size = _tensor_proto.decode_field(proto, dtype), count * _field_bytes(dtype)
+        values, size = tensor_proto.decode_field(proto, dtype), count * _field_bytes(dtype)
     else:
         return False
     if dtype.kind == "b" and values.view(np.uint8).max() > 1:
@@ -152,13 +153,13 @@ def compress_tensor_proto(
     if (as_field if content else min(as_field, values.nbytes)) > size / min_compression_ratio:
         return False
     proto.ClearField("tensor_content")
-    del _tensor_proto.field_of(proto, dtype)[:]
+    del tensor_proto.field_of(proto, dtype)[:]
     if content or as_field <= values.nbytes:
         for start in range(0, kept, _STEP_ELEMENTS):  # so that the encoded bytes stay in cache
             step = values[start : min(start + _STEP_ELEMENTS, kept)]
-            proto.MergeFromString(_tensor_proto.encode_field(step, dtype))
+            proto.MergeFromString(tensor_proto.encode_field(step, dtype))
     else:
-        proto.MergeFromString(_tensor_proto.encode_content(values))
+        proto.MergeFromString(tensor_proto.encode_content(values))
     return True
 
 

@@ -7,7 +7,7 @@ import pytest
 import tsckpt
 from tests.support import FIXTURES
 from tsckpt import compat as tf
-from tsckpt._formats.v2_reader import V2Catalog
+from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
 
 
 def test_a_loop_over_the_variables_reads_the_index_once(path, monkeypatch):

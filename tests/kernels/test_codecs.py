@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tests.forge import field
-from tsckpt import _entry, _messages, _strings, _table, _varints, _wire
+from tsckpt import _table
+from tsckpt._core import messages
+from tsckpt._kernels import _entry, _strings, _varints, _wire
 
 int63s = st.integers(0, 2**63 - 1)
 keys = st.lists(st.sampled_from([b"\0", b"\xff", b"a", b"bb"]), max_size=8).map(b"".join)
@@ -53,7 +55,7 @@ def test_entry_round_trips_with_unknown_fields(shape, place, slices):
     assert (entry.dtype, entry.shape, entry.slices) == (3, shape, tuple(slices))
     assert (entry.shard, entry.offset, entry.size, entry.masked_crc) == place
     assert entry.other_fields == unknown
-    proto = _messages.parse("TensorProto", _entry.shape_field(2, shape))
+    proto = messages.parse("TensorProto", _entry.shape_field(2, shape))
     assert tuple(dim.size for dim in proto.tensor_shape.dim) == shape
 
 
@@ -63,7 +65,7 @@ def test_varints_agree_with_protobuf(dtype, data):
     kind = items.dtype.kind, items.itemsize
     encoded = bytearray(10 * len(items))
     del encoded[_varints.encode(items, *kind, encoded) :]
-    proto = _messages.message_class("TensorProto")(uint64_val=[int(x) % 2**64 for x in items])
+    proto = messages.message_class("TensorProto")(uint64_val=[int(x) % 2**64 for x in items])
     assert field(17, bytes(encoded)) == proto.SerializeToString()
     assert _varints.encoded_size(items, *kind) == len(encoded)
     assert _varints.count_complete(encoded + b"\x80") == (len(items), len(encoded))
@@ -77,7 +79,7 @@ def test_varints_agree_with_protobuf(dtype, data):
 @given(st.lists(st.binary(max_size=200), max_size=20))
 def test_string_fields_agree_with_protobuf(strings):
     array, decoded = np.array(strings, object), np.empty(len(strings), object)
-    encoded = _messages.message_class("TensorProto")(string_val=strings).SerializeToString()
+    encoded = messages.message_class("TensorProto")(string_val=strings).SerializeToString()
     assert _strings.join(array, 8) == encoded
     _strings.split_fields(encoded, 8, decoded)
     assert decoded.tolist() == strings

@@ -12,8 +12,8 @@ from tests.support import (
     random_tensor,
     to_tensorflow,
 )
-from tsckpt import _dtypes
-from tsckpt._values import to_array
+from tsckpt._core import dtypes
+from tsckpt._values.arrays import to_array
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -23,7 +23,7 @@ def restore(tf, prefix, name, dtype, spec=""):
         prefix=prefix,
         tensor_names=[name],
         shape_and_slices=[spec],
-        dtypes=[tf.as_dtype(_dtypes.BY_NAME[dtype].code)],
+        dtypes=[tf.as_dtype(dtypes.BY_NAME[dtype].code)],
     )
     return to_array(tensor)[0]
 

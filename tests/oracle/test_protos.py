@@ -4,7 +4,7 @@ import pytest
 import tsckpt
 from tests.support import V2_DTYPES, assert_same, random_tensor, to_tensorflow
 from tsckpt import Variant
-from tsckpt._values import to_array
+from tsckpt._values.arrays import to_array
 from tsckpt.tensor_util import TensorProto, compress_tensor_proto, create_tensor_proto, make_ndarray
 
 

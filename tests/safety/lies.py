@@ -9,9 +9,9 @@ from pathlib import Path
 import tsckpt
 from tests import forge
 from tests.forge import field, varint
-from tsckpt._crc32c import crc32c, mask
-from tsckpt._entry import Entry
-from tsckpt._formats.keys import slice_key
+from tsckpt._formats.tensorflow.keys import slice_key
+from tsckpt._kernels._crc32c import crc32c, mask
+from tsckpt._kernels._entry import Entry
 
 HUGE, ALL, FOUR = 2**40, ((0, -1),), b"abcd"
 MAGIC = bytes.fromhex("57fb808b247547db")

@@ -11,7 +11,7 @@ import pytest
 import tsckpt
 from tests.safety.crashes import OPERATIONS, Watcher, write_state
 from tsckpt import errors, ops
-from tsckpt._formats import files
+from tsckpt._formats.tensorflow import files
 from tsckpt._storage.local import FileSystem
 
 OLD, NEW, NEWER = 1, 2, 3

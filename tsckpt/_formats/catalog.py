@@ -9,18 +9,18 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from tsckpt import _dtypes
-from tsckpt._boxes import BoxTree, find_gap, volume
-from tsckpt._dtypes import DType
-from tsckpt._entry import Entry
-from tsckpt._formats.table import Table
-from tsckpt._limits import MAX_ARRAY_RANK
-from tsckpt._selection import Selection, Window, positions_within, select, window
-from tsckpt._slices import Box, box_of, extents_for, format_extents, whole_box
-from tsckpt._storage import workers
+from tsckpt._core import dtypes
+from tsckpt._core.boxes import BoxTree, find_gap, volume
+from tsckpt._core.dtypes import DType
+from tsckpt._core.limits import MAX_ARRAY_RANK
+from tsckpt._core.selection import Selection, Window, positions_within, select, window
+from tsckpt._core.slices import Box, box_of, extents_for, format_extents, whole_box
+from tsckpt._core.types import Array
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._kernels._entry import Entry
 from tsckpt._storage.source import Source
-from tsckpt._storage.workers import Meter, Work
-from tsckpt._typing import Array
+from tsckpt._transfer import workers
+from tsckpt._transfer.workers import Meter, Work
 from tsckpt.errors import (
     CheckpointError,
     DataLossError,
@@ -98,12 +98,12 @@ class Catalog(abc.ABC):
 
     def dtype(self, name: str) -> DType:
         code = self.entry(name).dtype
-        if code not in _dtypes.BY_CODE:
+        if code not in dtypes.BY_CODE:
             raise self._unreadable(name, f"tsckpt has no dtype for {self.dtype_name(name)}")
-        return _dtypes.BY_CODE[code]
+        return dtypes.BY_CODE[code]
 
     def dtype_name(self, name: str) -> str:
-        return _dtypes.name_of(self.entry(name).dtype)
+        return dtypes.name_of(self.entry(name).dtype)
 
     def subject(self, name: str, number: int) -> str:
         """What error messages call a stored slice."""
@@ -117,7 +117,7 @@ class Catalog(abc.ABC):
         for name in names:
             entry = self.entry(name)
             count = math.prod(parts[name].shape if name in parts else entry.shape)
-            total += count * _dtypes.BY_CODE.get(entry.dtype, _dtypes.STRING).itemsize
+            total += count * dtypes.BY_CODE.get(entry.dtype, dtypes.STRING).itemsize
         return total
 
     def whole_payload(self, name: str) -> Payload | None:

@@ -4,16 +4,16 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tsckpt._dtypes import DType
-from tsckpt._entry import Entry
-from tsckpt._formats import commit
+from tsckpt._core.dtypes import DType
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.sink import Item
-from tsckpt._formats.table import Table
+from tsckpt._formats.tensorflow import commit
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._kernels._entry import Entry
 from tsckpt._storage.local import FileSystem
-from tsckpt._storage.output import Output
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging
+from tsckpt._transfer.output import Output
 from tsckpt.errors import DataLossError, UnimplementedError
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tsckpt import _dtypes
-from tsckpt._boxes import BoxTree, find_gap
-from tsckpt._formats.keys import decode_name
-from tsckpt._slices import Box, Shape, extents_for, format_extents, whole_box
+from tsckpt._core import dtypes
+from tsckpt._core.boxes import BoxTree, find_gap
+from tsckpt._core.slices import Box, Shape, extents_for, format_extents, whole_box
+from tsckpt._formats.tensorflow.keys import decode_name
 from tsckpt.errors import InvalidArgumentError
 
 
@@ -15,7 +15,7 @@ class _Sliced(NamedTuple):
     boxes: dict[Box, None]  # an ordered set
 
     def __str__(self) -> str:
-        return f"{_dtypes.name_of(self.dtype)} {self.shape}"
+        return f"{dtypes.name_of(self.dtype)} {self.shape}"
 
     def quote(self, box: Box) -> str:
         return repr(format_extents(extents_for(box, self.shape)))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tsckpt import _copy
-from tsckpt._dtypes import DType
-from tsckpt._lazy import Elements, Lazy
-from tsckpt._selection import Window
-from tsckpt._storage.extent import Extent, swap_bytes
-from tsckpt._storage.output import Stream
-from tsckpt._storage.workers import STEP_BYTES, Scratch, Work
-from tsckpt._typing import Array
+from tsckpt._core.dtypes import DType
+from tsckpt._core.selection import Window
+from tsckpt._core.types import Array
+from tsckpt._transfer.extent import Extent, swap_bytes
+from tsckpt._transfer.output import Stream
+from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
+from tsckpt._values.lazy import Elements, Lazy
 
 _CACHE_LINE_BYTES = 64
 _MAX_STEP_BYTES = 4 << 20

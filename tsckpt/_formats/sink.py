@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from tsckpt._boxes import cut
-from tsckpt._dtypes import DType
-from tsckpt._lazy import Elements, Lazy
-from tsckpt._limits import MAX_SHARDS
-from tsckpt._slices import Extents, Shape, box_of, extents_for, whole_box, whole_extents
-from tsckpt._typing import Array
+from tsckpt._core.boxes import cut
+from tsckpt._core.dtypes import DType
+from tsckpt._core.limits import MAX_SHARDS
+from tsckpt._core.slices import Extents, Shape, box_of, extents_for, whole_box, whole_extents
+from tsckpt._core.types import Array
+from tsckpt._values.lazy import Elements, Lazy
 from tsckpt.errors import InvalidArgumentError
 
 

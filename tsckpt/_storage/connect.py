@@ -7,7 +7,7 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import URL
 from tsckpt._storage.remote import RemoteFileSystem, RemoteStaging
 from tsckpt._storage.staging import Staging
-from tsckpt._storage.workers import Meter, thread_count
+from tsckpt._transfer.workers import Meter, thread_count
 from tsckpt.errors import InvalidArgumentError
 
 

@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tsckpt._storage.local import File, FileSystem, Stamp
-from tsckpt._storage.output import Output
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import STAGED_NAME, Staging, Transaction
-from tsckpt._storage.workers import Meter
+from tsckpt._transfer.output import Output
+from tsckpt._transfer.workers import Meter
 from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError, UnimplementedError
 
 _MAX_REQUEST_BYTES = 8 << 20

@@ -5,8 +5,8 @@ import mmap
 import os
 import weakref
 
+from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt._storage.local import File, FileSystem, Stamp
-from tsckpt._storage.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _ALWAYS_HELD_FILES = 4

@@ -13,10 +13,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tsckpt._storage.local import File, FileSystem
-from tsckpt._storage.output import Output, Stream
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
-from tsckpt._storage.workers import Meter
+from tsckpt._transfer.output import Output, Stream
+from tsckpt._transfer.workers import Meter
 
 STAGED_NAME = re.compile(r"(\.tsckpt-[0-9a-f]{16})\.(?:lock|[0-9]+)")
 _FOLDER_ATTEMPTS = 5

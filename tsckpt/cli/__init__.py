@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tsckpt._core.text import printable
 from tsckpt._storage.source import MissingFileError
-from tsckpt._text import printable
 from tsckpt.cli._arguments import parser
 from tsckpt.errors import CheckpointError, DataLossError
 

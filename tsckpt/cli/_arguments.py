@@ -7,7 +7,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from tsckpt import __version__, _dtypes
+from tsckpt import __version__
+from tsckpt._core import dtypes
 from tsckpt.cli import _commands
 from tsckpt.tools._destination import FORMATS
 
@@ -27,7 +28,7 @@ exit status:
   0 for success, 1 for damage or a difference, 2 if the command could not run
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_FLOAT_TYPES = [dtype.name for dtype in _dtypes.ALL if dtype.is_float]
+_FLOAT_TYPES = [dtype.name for dtype in dtypes.ALL if dtype.is_float]
 
 
 def parser() -> argparse.ArgumentParser:

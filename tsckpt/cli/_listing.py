@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tsckpt._limits import MAX_NESTING
+from tsckpt._core.limits import MAX_NESTING
 from tsckpt.cli._terminal import counted, size_text, table, terminal_width
 from tsckpt.tools import Listing, TensorInfo
 

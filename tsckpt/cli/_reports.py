@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tsckpt._formats.object_graph import VALUE_SUFFIX
+from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, counted, size_text, table, terminal_width
 from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
 from tsckpt.tools._show import EDGE_ITEMS

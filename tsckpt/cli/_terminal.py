@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from tsckpt._storage.workers import Progress
-from tsckpt._text import printable
+from tsckpt._core.text import printable
+from tsckpt._transfer.workers import Progress
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _LEAST_NAME_COLUMNS = 20

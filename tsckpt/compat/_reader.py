@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tsckpt import _dtypes
-from tsckpt._handle import Handle
-from tsckpt._locate import locate_v2_or_v1
+from tsckpt._api.handle import Handle
+from tsckpt._api.stored import stored_tensor
+from tsckpt._core import dtypes
+from tsckpt._core.types import Path
+from tsckpt._formats.locate import locate_v2_or_v1
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._stored import stored_tensor
-from tsckpt._tree import key_to_name
-from tsckpt._typing import Path
+from tsckpt._values.nests import key_to_name
 from tsckpt.compat._tensors import DType, as_tensorflow_gives
 from tsckpt.compat.errors import InternalError
 from tsckpt.errors import TensorNotFoundError
@@ -53,7 +53,7 @@ class CheckpointReader:
         for name, entry in self._entries.items():
             slices = f", {len(entry.slices)} slices" if len(entry.slices) > 1 else ""
             shape = ",".join(map(str, entry.shape))
-            lines.append(f"{name} ({_dtypes.enum_name_of(entry.dtype)}) [{shape}]{slices}\n")
+            lines.append(f"{name} ({dtypes.enum_name_of(entry.dtype)}) [{shape}]{slices}\n")
         return "".join(lines).encode("utf-8", "surrogateescape")
 
     def _is_current(self) -> bool:

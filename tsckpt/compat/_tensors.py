@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _casts, _dtypes
-from tsckpt._typing import Array
-from tsckpt._values import to_array
+from tsckpt._core import casts, dtypes
+from tsckpt._core.types import Array
+from tsckpt._values.arrays import to_array
 from tsckpt.errors import CheckpointError
 
 
@@ -24,7 +24,7 @@ class DType:
     is_unsigned: bool
 
     def __init__(self, type_enum: int) -> None:
-        self.as_datatype_enum, self.name = type_enum, _dtypes.name_of(type_enum)
+        self.as_datatype_enum, self.name = type_enum, dtypes.name_of(type_enum)
         self.is_floating, self.is_complex = "float" in self.name, "complex" in self.name
         self.is_integer = self.name.startswith(("int", "uint"))
         self.is_unsigned = self.name.startswith("uint")
@@ -34,13 +34,13 @@ class DType:
     @property
     def as_numpy_dtype(self) -> Any:
         """NumPy's type for it."""
-        dtype = _dtypes.resolve(self).numpy
+        dtype = dtypes.resolve(self).numpy
         return object if dtype.hasobject else dtype if dtype.names else dtype.type
 
     @property
     def size(self) -> int:
         """The bytes in one element, or 0 if that varies."""
-        dtype = _dtypes.resolve(self)
+        dtype = dtypes.resolve(self)
         return 0 if dtype.kind == "O" else dtype.itemsize
 
     def __eq__(self, other: object) -> bool:
@@ -64,7 +64,7 @@ def as_dtype(type_value: Any) -> DType:
     if isinstance(type_value, DType):
         return type_value
     try:
-        return DType(_dtypes.resolve(np.float32 if type_value is float else type_value).code)
+        return DType(dtypes.resolve(np.float32 if type_value is float else type_value).code)
     except (CheckpointError, ValueError):
         raise TypeError(f"{type_value!r} is not a dtype that a checkpoint can hold") from None
 
@@ -137,12 +137,12 @@ def as_tensorflow_gives(array: Array) -> Any:
 def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
     """A tensor. As in TensorFlow, Python's numbers become float32 or, if they fit, int32."""
     array, found = to_array(unwrap(value))
-    wanted = found if dtype is None else _dtypes.resolve(as_dtype(dtype))
+    wanted = found if dtype is None else dtypes.resolve(as_dtype(dtype))
     if dtype is None and not _has_own_dtype(value):
         fits_int32 = found.name == "int64" and (array == array.astype(np.int32)).all()
         narrow = "int32" if fits_int32 else "float32" if found.name == "float64" else found.name
-        wanted = _dtypes.BY_NAME[narrow]
-    array = _casts.cast(array, found, wanted)
+        wanted = dtypes.BY_NAME[narrow]
+    array = casts.cast(array, found, wanted)
     if shape is not None:
         array = (
             np.broadcast_to(array.reshape(()), shape) if array.size == 1 else array.reshape(shape)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._text import printable
-from tsckpt._typing import Path
+from tsckpt._core.text import printable
+from tsckpt._core.types import Path
 from tsckpt.compat._reader import CheckpointReader
 from tsckpt.compat.errors import InternalError
 from tsckpt.errors import CheckpointError

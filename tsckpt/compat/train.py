@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tsckpt import _messages
-from tsckpt._formats import commit, files
-from tsckpt._formats.state import STATE_FILE, encode_state, parse_state, stated_path
-from tsckpt._locate import resolve_stated
+from tsckpt._core import messages
+from tsckpt._core.types import Path
+from tsckpt._formats.locate import resolve_stated
+from tsckpt._formats.tensorflow import commit, files
+from tsckpt._formats.tensorflow.state import STATE_FILE, encode_state, parse_state, stated_path
 from tsckpt._storage.connect import connect, new_staging
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._typing import Path
 from tsckpt.compat import _reader
 from tsckpt.compat._reader import CheckpointReader
 from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
@@ -67,7 +67,7 @@ def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = Non
     def full(path: bytes) -> str:
         return _find(fs, folder, os.fsdecode(path)) or join(folder, os.fsdecode(path))
 
-    return _messages.message_class("CheckpointState")(
+    return messages.message_class("CheckpointState")(
         model_checkpoint_path=full(stated.model_checkpoint_path),
         all_model_checkpoint_paths=map(full, stated.all_model_checkpoint_paths),
         all_model_checkpoint_timestamps=stated.all_model_checkpoint_timestamps,

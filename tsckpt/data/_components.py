@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt import _dtypes, _tree
-from tsckpt._dtypes import VARIANT
-from tsckpt._limits import MAX_NESTING
-from tsckpt._stored import StoredTensor
-from tsckpt._typing import Array
-from tsckpt._values import to_array
-from tsckpt._variant import TENSOR_TYPE, Variant, unshare
+from tsckpt._api.stored import StoredTensor
+from tsckpt._core import dtypes
+from tsckpt._core.dtypes import VARIANT
+from tsckpt._core.limits import MAX_NESTING
+from tsckpt._core.types import Array
+from tsckpt._values import nests
+from tsckpt._values.arrays import to_array
+from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
 from tsckpt.errors import InvalidArgumentError
 
 _GAP_WORTH_READING_BYTES = 64 << 10
@@ -31,7 +32,7 @@ class Component:
         self._tensor: Array | StoredTensor
         try:
             if isinstance(value, StoredTensor):
-                self._tensor, self.dtype = value, _dtypes.resolve(value.dtype_name)
+                self._tensor, self.dtype = value, dtypes.resolve(value.dtype_name)
             else:
                 self._tensor, self.dtype = to_array(
                     _stacked(value) if isinstance(value, list) else value
@@ -98,7 +99,7 @@ class Components:
     def _wrap(self, name: str, node: Any, depth: int) -> Any:
         def child(key: Any, value: Any) -> Any:
             return self._wrap(
-                f"{name}{'/' * bool(depth)}{_tree.key_to_name(key)}", value, depth + 1
+                f"{name}{'/' * bool(depth)}{nests.key_to_name(key)}", value, depth + 1
             )
 
         if depth > MAX_NESTING:
@@ -140,7 +141,7 @@ def _hash(digest: Any, array: Array) -> None:
 
 def _stacked(items: list[Any]) -> Array:
     """As in tf.data, a list is one tensor even if it holds arrays."""
-    if _tree.is_one_tensor(items):
+    if nests.is_one_tensor(items):
         return to_array(items)[0]
     rows = [to_array(item) for item in items]
     if len({(array.shape, dtype) for array, dtype in rows}) > 1:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tsckpt._typing import Array
-from tsckpt._values import to_array
+from tsckpt._core.types import Array
+from tsckpt._values.arrays import to_array
 from tsckpt.data._components import Components
 from tsckpt.data._order import NO_ROW, Order
 from tsckpt.errors import InvalidArgumentError

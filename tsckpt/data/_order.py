@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tsckpt import _shuffle
-from tsckpt._typing import Array
+from tsckpt._core.types import Array
+from tsckpt._kernels import _shuffle
 from tsckpt.errors import InvalidArgumentError
 
 NO_ROW = -1  # pads a batch that is short

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._casts import computable
-from tsckpt._lazy import Lazy
-from tsckpt._storage.workers import Meter, Progress
-from tsckpt._typing import Array, Path
+from tsckpt._core.casts import computable
+from tsckpt._core.types import Array, Path
+from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values.lazy import Lazy
 from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._convert import Conversion, fit, report
 from tsckpt.tools._destination import Destination, weight

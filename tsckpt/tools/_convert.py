@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._dtypes import DType
-from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX
-from tsckpt._formats.safetensors import SafetensorsCatalog
-from tsckpt._storage.workers import Meter, Progress
-from tsckpt._typing import Path
+from tsckpt._core.dtypes import DType
+from tsckpt._core.types import Path
+from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools import _names, _recast, _surgery
 from tsckpt.tools._damage import Damage

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from tsckpt._storage.source import MissingFileError
-from tsckpt._storage.workers import Meter, Progress
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._input import Input
 

@@ -8,17 +8,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tsckpt._draft import Draft, checked_destination
-from tsckpt._formats import files
-from tsckpt._formats.npz_writer import NpzSink
-from tsckpt._formats.safetensors import SafetensorsSink
+from tsckpt._api.draft import Draft, checked_destination
+from tsckpt._core.types import Path
+from tsckpt._formats.npz.sink import NpzSink
+from tsckpt._formats.safetensors.catalog import SafetensorsSink
 from tsckpt._formats.sink import Sink
-from tsckpt._lazy import Lazy
+from tsckpt._formats.tensorflow import files
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join
 from tsckpt._storage.staging import Staging
-from tsckpt._storage.workers import Meter
-from tsckpt._typing import Path
+from tsckpt._transfer.workers import Meter
+from tsckpt._values.lazy import Lazy
 from tsckpt.errors import InvalidArgumentError, UnimplementedError
 from tsckpt.tools._input import options_for
 

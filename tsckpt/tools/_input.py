@@ -8,23 +8,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from tsckpt._boxes import boxes_of_run, cut, volume
-from tsckpt._formats import files
-from tsckpt._formats.files import Location, format_named_by
-from tsckpt._formats.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
-from tsckpt._formats.safetensors import read_json
-from tsckpt._handle import Handle
-from tsckpt._lazy import Elements, Lazy
-from tsckpt._locate import locate, only
-from tsckpt._selection import Selection
-from tsckpt._slices import Box, shape_of, whole_box
+from tsckpt._api.handle import Handle
+from tsckpt._api.stored import StoredTensor, stored_tensor
+from tsckpt._core.boxes import boxes_of_run, cut, volume
+from tsckpt._core.selection import Selection
+from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.sniff import may_be_damaged_table, what_is
+from tsckpt._core.types import Array, Path
+from tsckpt._formats.locate import locate, only
+from tsckpt._formats.safetensors.catalog import read_json
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.files import Location, format_named_by
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._storage.connect import connect
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._storage.sniff import may_be_damaged_table, what_is
 from tsckpt._storage.source import Source
-from tsckpt._stored import StoredTensor, stored_tensor
-from tsckpt._typing import Array, Path
+from tsckpt._values.lazy import Elements, Lazy
 from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _BLOCK_ELEMENTS = 512 << 10

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._formats.object_graph import GRAPH_KEY
-from tsckpt._slices import Shape, format_extents, whole_extents
-from tsckpt._typing import Path
+from tsckpt._core.slices import Shape, format_extents, whole_extents
+from tsckpt._core.types import Path
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt.tools._input import Input
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from tsckpt._formats.object_graph import GRAPH_KEY, split_key
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, split_key
 from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input
 

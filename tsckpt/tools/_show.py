@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._boxes import volume
-from tsckpt._casts import computable
-from tsckpt._selection import Selection, select
-from tsckpt._slices import Shape
-from tsckpt._storage.workers import Meter, Progress
-from tsckpt._typing import Array, Path
+from tsckpt._core.boxes import volume
+from tsckpt._core.casts import computable
+from tsckpt._core.selection import Selection, select
+from tsckpt._core.slices import Shape
+from tsckpt._core.types import Array, Path
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input, blocks
 

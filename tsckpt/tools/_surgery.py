@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
-from tsckpt._formats.keys import decode_name, encode_name
-from tsckpt._formats.object_graph import Graph, edge_names, split_key
-from tsckpt._limits import MAX_NESTING
+from tsckpt._core.limits import MAX_NESTING
+from tsckpt._formats.tensorflow.keys import decode_name, encode_name
+from tsckpt._formats.tensorflow.object_graph import Graph, edge_names, split_key
 
 _Path: TypeAlias = tuple[bytes, ...]
 _SLOT = "/.OPTIMIZER_SLOT/"

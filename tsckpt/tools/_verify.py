@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._casts import computable
-from tsckpt._slices import whole_box
-from tsckpt._storage.workers import Meter, Progress
-from tsckpt._typing import Path
+from tsckpt._core.casts import computable
+from tsckpt._core.slices import whole_box
+from tsckpt._core.types import Path
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.errors import CheckpointError, DataLossError
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._input import Input, blocks

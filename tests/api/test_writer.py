@@ -1,0 +1,270 @@
+import gc
+import os
+import tracemalloc
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tsckpt
+from tests.support import assert_same, listing, random_tensor
+from tsckpt import Piece, errors
+from tsckpt._formats.tensorflow.v1 import sink as v1_sink
+
+W = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def rows(start, stop):
+    return Piece(W[start:stop], shape=W.shape, start=(start, 0))
+
+
+class OnlyArray:
+    def __array__(self, dtype=None, copy=None):
+        return W
+
+
+class OnlyDLPack:
+    __dlpack__, __dlpack_device__ = W.__dlpack__, W.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (3, np.int64(3)),
+        (0.5, np.float64(0.5)),
+        (True, np.True_),
+        (1j, np.complex128(1j)),
+        ([2**63, 0], np.uint64([2**63, 0])),
+        (ml_dtypes.bfloat16(1), np.array(1, ml_dtypes.bfloat16)),
+        ([[1, 2], [3, 4]], np.int64([[1, 2], [3, 4]])),
+        ("é\0", np.array("é\0".encode(), object)),
+        (["a", b"b\0"], np.array([b"a", b"b\0"], object)),
+        (np.array([b"a", b"bc"]), np.array([b"a", b"bc"], object)),
+        (np.array([["é"], [""]]).T, np.array([["é".encode(), b""]], object)),
+        (np.array(["é"], np.dtypes.StringDType()), np.array(["é".encode()], object)),
+        (W.astype(">f4"), W),
+        (W.astype(">c8").T, W.astype("c8").T),
+        (np.broadcast_to(W[0], (2, 4)), W[[0, 0]]),
+        (OnlyArray(), W),
+        (OnlyDLPack(), W),
+    ],
+)
+def test_values_become_tensors(path, value, expected):
+    tsckpt.save(path, {"x": value})
+    assert_same(tsckpt.load(path)["x"], expected)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (None, "NoneType is not a tensor"),
+        ({1, 2}, "set is not a tensor"),
+        (np.ma.masked_array([1], [True]), "mask"),
+        (np.datetime64("2020"), "no dtype for datetime64"),
+        (np.zeros(1, "i4,f4"), "no dtype"),
+        (np.array([1, "a"], object), "object of type int"),
+        ([1, "a"], "object of type int"),
+        ([[1], [2, 3]], "differ in length"),
+        (2**64, "64-bit"),
+        ([2**53 + 1, 0.5], "rounded"),
+        (Piece(W, shape=(3, 4), start=(1, 0)), "does not fit"),
+    ],
+)
+def test_value_that_would_lose_something_is_refused_by_name(path, value, cause):
+    with pytest.raises(errors.InvalidArgumentError, match=f"tensor 'a/x': .*{cause}"):
+        tsckpt.save(path, {"first": W, "a": {"x": value}})
+    assert listing(path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"format": "v3"}, "format"),
+        ({"threads": 0}, "threads"),
+        ({"max_shard_bytes": "1GB"}, "max_shard_bytes"),
+        ({"storage_options": {"a": 1}}, "storage_options"),
+        ({"tensors": W}, "expected a mapping"),
+        ({"tensors": [W]}, "pair"),
+        ({"tensors": {1.5: W}}, "cannot be a name"),
+        ({"tensors": {"a/b": W, "a": {"b": W}}}, "'a/b': that name is taken"),
+        ({"progress": True}, "progress"),
+        ({"path": "model.index"}, "save to its prefix, 'model'"),
+        ({"path": "folder/"}, "names a folder"),
+        ({"path": "model.safetensors"}, "for safetensors, save under another name"),
+        ({"path": "model.NPZ"}, "tools.convert"),
+    ],
+)
+def test_bad_arguments_are_refused(path, options, cause):
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        tsckpt.save(**{"path": path, "tensors": {}, **options})
+
+
+@pytest.mark.parametrize(
+    ("spans", "cause"),
+    [([(0, 1), (2, 3)], "gap: no slice covers '1,1:-'"), ([(0, 2), (1, 3)], "overlap")],
+)
+def test_gaps_and_overlaps_are_refused_and_the_old_checkpoint_stays(path, format, spans, cause):
+    tsckpt.save(path, {"w": W}, format=format)
+    before = listing(path)
+    with pytest.raises(errors.InvalidArgumentError, match=f"tensor 'w' has .*{cause}"):
+        tsckpt.save(path, [("w", rows(*span)) for span in spans], format=format)
+    assert listing(path) == before
+    assert_same(tsckpt.load(path), {"w": W})
+
+
+def test_empty_pieces_are_harmless(path, format):
+    nothing = [Piece(np.zeros((0, 1)), shape=(0, 2), start=(0, i)) for i in (0, 1)]
+    tensors = [("w", rows(0, 0)), ("w", rows(0, 3)), ("e", nothing[0]), ("e", nothing[1])]
+    tsckpt.save(path, tensors, format=format)
+    assert_same(tsckpt.load(path), {"w": W, "e": np.zeros((0, 2))})
+
+
+def test_odd_names_survive(path):
+    names = ["\0", "\0w\0\x01\0", "\udcff", "a b\n", "x" * 60_000]
+    tsckpt.save(path, [(name, rows(i, i + 1)) for name in names for i in range(3)])
+    assert_same(tsckpt.load(path), dict.fromkeys(names, W))
+
+
+@pytest.mark.parametrize("write", [tsckpt.save, tsckpt.save_part])
+def test_save_cannot_hide_a_folders_checkpoints(tmp_path, write):
+    tsckpt.save(tmp_path / "run/model", {"w": 1})
+    with pytest.raises(errors.InvalidArgumentError, match="names a folder"):
+        write(tmp_path / "run", {"w": 2})
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_folder_made_later_does_not_stop_saves(path):
+    tsckpt.save(path, {"w": 1})
+    os.mkdir(path)
+    tsckpt.save(path, {"w": 2})
+    assert tsckpt.load(path) == {"w": 2}
+
+
+def test_missing_folders_are_made_and_unmade(tmp_path):
+    with pytest.raises(errors.InvalidArgumentError):
+        tsckpt.save(tmp_path / "a/b/model", {"w": W, "x": None})
+    assert os.listdir(tmp_path) == []
+    tsckpt.save(tmp_path / "a/b/model", {})
+    assert tsckpt.load(tmp_path / "a/b") == {}
+
+
+def test_pairs_are_consumed_one_at_a_time(path, format):
+    def generate():
+        for i in range(3):
+            box = [np.full(100_000, i)]
+            last = weakref.ref(box[0])
+            yield str(i), box.pop()
+            assert last() is None
+
+    tsckpt.save(path, generate(), format=format)
+    assert tsckpt.open(path)["2"][-1] == 2
+
+
+@pytest.mark.parametrize("size", [3, 200_000])
+def test_writer_lets_a_value_be_reused(path, format, size):
+    block = np.zeros((1, size), np.float32)
+    with tsckpt.Writer(path, format=format) as writer:
+        for i in range(3):
+            block[:] = i
+            writer.add("w", Piece(block, shape=(3, size), start=(i, 0)))
+        assert not any(name.startswith("model") for name in listing(path))
+    assert tsckpt.open(path)["w"][:, -1].tolist() == [0, 1, 2]
+    with pytest.raises(errors.InvalidArgumentError, match="committed already"):
+        writer.add("late", 1)
+
+
+def test_writer_survives_a_refused_value(path):
+    with tsckpt.Writer(path) as writer:
+        with pytest.raises(errors.InvalidArgumentError):
+            writer.add("w", None)
+        writer.add("w", W)
+    assert_same(tsckpt.load(path), {"w": W})
+
+
+def test_writer_never_commits_half_of_a_value(path):
+    writer = tsckpt.Writer(path)
+    with pytest.raises(errors.InvalidArgumentError, match="'n/b'"):
+        writer.add("n", {"a": 1, "b": None})
+    with pytest.raises(errors.InvalidArgumentError, match="failed already"):
+        writer.close()
+    assert listing(path) == []
+
+
+def test_writer_leaves_nothing_after_an_error_or_if_forgotten(path, format):
+    with pytest.raises(ZeroDivisionError), tsckpt.Writer(path, format=format) as writer:
+        writer.add("w", W)
+        writer.add("x", 1 / 0)
+    tsckpt.Writer(path, format=format).add("w", W)
+    gc.collect()
+    assert listing(path) == []
+
+
+def test_max_shard_bytes_spreads_and_cuts(path, format):
+    tensors = {"big": random_tensor("float32", (7, 900)), "small": W, "tiny": np.float32(1)}
+    tsckpt.save(path, tensors, format=format, max_shard_bytes=3000)
+    checkpoint = tsckpt.open(path)
+    data = [file for file in checkpoint.files if not file.endswith(".index")]
+    assert len(data) >= 9
+    assert max(map(os.path.getsize, data)) <= (3000 if format == "v2" else 3300)
+    assert_same(tsckpt.load(path), tensors)
+
+
+def test_what_tensorflow_could_not_join_is_left_whole(path):
+    tsckpt.save(path, {"h": np.zeros(99, np.float16), "s": ["text"] * 99}, max_shard_bytes=64)
+    assert [len(tensor.slices) for tensor in tsckpt.open(path).values()] == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float64", "string"])
+def test_v1_splits_a_tensor_over_its_slice_limit(path, monkeypatch, dtype):
+    monkeypatch.setattr(v1_sink, "MAX_SLICE_BYTES", 2000)
+    array = random_tensor(dtype, (3, 500))
+    tsckpt.save(path, {"w": array}, format="v1")
+    assert len(tsckpt.open(path)["w"].slices) > 3
+    assert_same(tsckpt.load(path)["w"], array)
+
+
+def test_long_strings_round_trip(path, format):
+    strings = np.array([b"a", os.urandom(3 << 20), b"", b"b" * 600_000], object)
+    tsckpt.save(path, {"s": strings}, format=format)
+    assert_same(tsckpt.load(path)["s"], strings)
+
+
+def test_variants_are_carried_untouched_and_can_be_sliced(path):
+    variants = np.array([tsckpt.Variant.from_bytes(bytes([10, 1, i])) for i in range(4)])
+    halves = [("v", Piece(variants[i : i + 2], shape=(4,), start=(i,))) for i in (0, 2)]
+    tsckpt.save(path, [*halves, ("one", variants[0])])
+    assert_same(tsckpt.open(path)["v"][1:3], variants[1:3])
+    assert tsckpt.open(path)["one"][()] == variants[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_no_whole_tensor_temporary_even_if_transposed(path, format, dtype):
+    array = random_tensor(dtype, (3000, 4000)).T
+    tracemalloc.start()
+    try:
+        tsckpt.save(path, {"w": array}, format=format, durable=False, threads=2)
+        saving = tracemalloc.get_traced_memory()[1]
+        loaded = tsckpt.load(path, threads=2)["w"]
+        loading = tracemalloc.get_traced_memory()[1] - array.nbytes
+    finally:
+        tracemalloc.stop()
+    assert max(saving, loading) < array.nbytes / 5
+    assert_same(loaded, array)
+
+
+@pytest.mark.large
+def test_tensor_over_4_gib_round_trips(path, format):
+    array = np.arange(2**29 + 2**20 + 3, dtype=np.float64)
+    tsckpt.save(path, {"big": array, "after": W}, format=format, durable=False)
+    loaded = tsckpt.load(path)
+    assert np.array_equal(loaded["big"], array)
+    assert_same(loaded["after"], W)
+    assert_same(tsckpt.open(path)["big"][-5:], array[-5:])
+
+
+@pytest.mark.large
+def test_string_over_4_gib_round_trips(path):
+    strings = np.array([b"short", bytes(2**32 + 1)], object)
+    tsckpt.save(path, {"s": strings}, durable=False)
+    assert tsckpt.load(path)["s"].tolist() == strings.tolist()

@@ -1,0 +1,147 @@
+import itertools
+import os
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import tsckpt
+from tests import forge
+from tests.support import assert_same, flip_byte, random_tensor
+from tsckpt import errors, ops
+from tsckpt._formats.tensorflow.v2.index import encode_chunk_crcs
+from tsckpt._kernels._crc32c import chunk_crcs
+from tsckpt._storage.local import File
+from tsckpt._transfer import workers
+from tsckpt._transfer.extent import ChunkCrcs
+
+
+def test_short_reads_and_writes_are_survived(path, format, monkeypatch):
+    read, write, sizes = File.read_some, File.write_some, itertools.cycle([1, 7, 4096, 100_001])
+    monkeypatch.setattr(File, "read_some", lambda f, at, to: read(f, at, to[: next(sizes)]))
+    monkeypatch.setattr(File, "write_some", lambda f, at, data: write(f, at, data[: next(sizes)]))
+    shapes = {"float32": (700_000,), "int16": (700_000,), "string": (9000,), "int8": (3,)}
+    tensors = {dtype: random_tensor(dtype, shape) for dtype, shape in shapes.items()}
+    tsckpt.save(path, tensors, format=format)
+    assert_same(tsckpt.load(path), tensors)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_damage_is_found_by_default_and_spares_other_tensors(path, format, dtype):
+    tensors = {name: np.arange(500_000, dtype=dtype) for name in "ab"}
+    tsckpt.save(path, tensors, format=format)
+    damaged = tsckpt.open(path).files[-1]
+    flip_byte(damaged, 1_000_000)
+    with pytest.raises(
+        errors.DataLossError, match=rf"{re.escape(damaged)}: tensor 'a' fails .* \(bytes \d+-"
+    ):
+        tsckpt.load(path)
+    assert_same(tsckpt.load(path, "b")["b"], tensors["b"])
+    assert (tsckpt.load(path, verify=False)["a"].view("u4") != tensors["a"].view("u4")).sum() == 1
+    assert len(tsckpt.open(path).verify()) == 1
+
+
+def test_tasks_really_run_side_by_side():
+    barrier, seen = threading.Barrier(3, timeout=30), []
+
+    def task(_):
+        seen.append(barrier.wait())
+        return 0
+
+    workers.run([task] * 3, threads=3)
+    assert sorted(seen) == [0, 1, 2]
+
+
+def test_first_failure_stops_the_work():
+    done = []
+    tasks = (lambda _, i=i: done.append(i) or 1 // (i - 20) for i in itertools.count())
+    with pytest.raises(ZeroDivisionError):
+        workers.run(tasks, threads=3)
+    assert 20 in done
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("save", ["save", "ops"])
+def test_file_that_is_not_cached_is_read_in_long_steps(path, monkeypatch, save, verify):
+    array = random_tensor("float64", (3000, 1001))
+    tsckpt.save(path, {"w": array}) if save == "save" else ops.SaveV2(path, ["w"], [""], [array])
+    monkeypatch.setattr(File, "is_cached", lambda *_: False)
+    reads = record_reads(monkeypatch)
+    for index in np.s_[..., 5:, ::2]:
+        assert_same(tsckpt.open(path, verify=verify)["w"][index], array[index])
+    assert max(reads) == 16 << 20
+
+
+def record_reads(monkeypatch):
+    read, sizes = File.read_some, []
+    monkeypatch.setattr(
+        File, "read_some", lambda f, at, to: sizes.append(len(to)) or read(f, at, to)
+    )
+    return sizes
+
+
+def test_part_is_verified_without_reading_the_rest(path, monkeypatch):
+    array = random_tensor("float32", (1000, 4000))
+    tsckpt.save(path, {"w": array})
+    flip_byte(f"{path}.data-00000-of-00001", 500 * 16_000)
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same(stored[100:110], array[100:110])
+    assert sum(reads) < array[100:110].nbytes + 2 * 65_536
+    with pytest.raises(errors.DataLossError, match="checksum"):
+        stored[500, -1]
+
+
+def test_without_chunk_checksums_only_the_first_part_costs_a_pass(path, monkeypatch):
+    array = random_tensor("float32", (1000, 4000))
+    ops.SaveV2(path, ["w"], [""], [array])
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same([stored[1], stored[900]], array[[1, 900]])
+    assert array.nbytes < sum(reads) <= array.nbytes + 2 * 65_536
+
+
+def test_chunk_checksums_that_do_not_match_the_entry_are_ignored(path):
+    right, wrong = bytes(200_000), b"\1" + bytes(199_999)
+    listed = encode_chunk_crcs(ChunkCrcs(65_536, chunk_crcs(wrong, 65_536)))
+    entries = {b"w": forge.entry(4, (200_000,), right, other_fields=listed)}
+    forge.v2(path, entries, right)
+    assert tsckpt.open(path)["w"][0] == 0
+    forge.v2(path, entries, wrong)
+    with pytest.raises(errors.DataLossError, match="checksum"):
+        tsckpt.open(path)["w"][0]
+
+
+def test_small_tensors_take_few_system_calls(path, monkeypatch):
+    kinds = ["float32", "bfloat16", "qint8", "bool", "string"]
+    tensors = {f"é{i}": random_tensor(kinds[i % 4 + (i == 3)], (i % 7, 90), i) for i in range(3000)}
+    tensors |= {"transposed": tensors["é4"].T, "big-endian": np.ones(2, ">i4")}
+    tsckpt.save(path, tensors, max_shard_bytes=1_000_000)
+    assert max(map(os.path.getsize, tsckpt.open(path).files)) <= 1_000_000
+    reads = record_reads(monkeypatch)
+    assert_same(tsckpt.load(path), tensors | {"big-endian": np.ones(2, "i4")})
+    assert len(reads) < 30
+    flip_byte(tsckpt.open(path).files[1], 100)
+    with pytest.raises(errors.DataLossError, match="tensor 'é1' fails its checksum"):
+        tsckpt.load(path)
+
+
+def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, monkeypatch):
+    array = random_tensor("float32", (40_001, 1, 50)).T
+    write, sizes = File.write_some, []
+    monkeypatch.setattr(
+        File, "write_some", lambda f, at, b: sizes.append(len(b)) or write(f, at, b)
+    )
+    tsckpt.save(path, {"w": array})
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same(stored[30], array[30])
+    assert sum(reads) < 2 * array[30].nbytes
+    assert max(sizes) >= 16 * array[30].nbytes
+    assert_same(stored[...], array)
+
+
+def test_iterating_reads_each_byte_about_once(path, monkeypatch):
+    array = random_tensor("float32", (9000, 60))
+    tsckpt.save(path, {"w": array})
+    stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)
+    assert_same(np.stack(list(stored)), array)
+    assert sum(reads) < 1.5 * array.nbytes

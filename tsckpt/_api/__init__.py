@@ -1,0 +1,1 @@
+"""`save`, `load`, `open` and their classes, which are the same for every format."""

@@ -1,0 +1,214 @@
+"""`open` and `load`, the same for both formats."""
+
+import contextlib
+import html
+import itertools
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar, overload
+
+from tsckpt._api.handle import Handle
+from tsckpt._api.stored import StoredTensor, stored_tensor
+from tsckpt._core import dtypes
+from tsckpt._core.selection import Selection
+from tsckpt._core.slices import shape_of
+from tsckpt._core.types import Array, Path
+from tsckpt._formats.catalog import Catalog, Parts
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
+from tsckpt._storage.connect import connect
+from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values import nests
+from tsckpt._values.arrays import Piece, box_of_piece, describe
+from tsckpt.errors import CheckpointError, InvalidArgumentError
+
+_ROWS_SHOWN = 20
+_T = TypeVar("_T")
+
+
+class Checkpoint(Mapping[str, StoredTensor]):
+    """An open checkpoint: a read-only mapping from names, in order, to tensors on disk.
+
+    It keeps giving the same values if the checkpoint is replaced. Threads and forked processes may
+    share it, and a pickled one opens the files again.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._entries = handle, handle.catalog.entries
+
+    @property
+    def path(self) -> str:
+        """The prefix that was found, also if a folder or a file was opened."""
+        return self._handle.catalog.prefix
+
+    @property
+    def format(self) -> str:
+        """Either "v1" or "v2"."""
+        return self._handle.catalog.format
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The paths of its files. For V2, the index comes first."""
+        return tuple(source.path for source in self._handle.catalog.sources)
+
+    def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
+        """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
+        catalog = self._handle.require_open()
+        meter = Meter(progress, catalog.weight(self, {}) if progress else None)
+        problems = list(catalog.problems(self._handle.threads, meter))
+        meter.finish()
+        return problems
+
+    def close(self) -> None:
+        """Lets go of the files. Reads that are under way finish, or raise."""
+        self._handle.close()
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        return stored_tensor(self._handle, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    @overload
+    def get(self, name: str, /) -> StoredTensor | None: ...
+    @overload
+    def get(self, name: str, /, default: StoredTensor | _T) -> StoredTensor | _T: ...
+    def get(self, name: str, /, default: Any = None) -> Any:
+        """The tensor of that name, or else the default."""
+        return self[name] if name in self._entries else default  # skips looking for near names
+
+    def items(self) -> ItemsView[str, StoredTensor]:
+        """Each name with its tensor."""
+        return _Items(self)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    __eq__ = object.__eq__  # like a file, and unlike a dict
+    __hash__ = object.__hash__
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._handle,)
+
+    def __repr__(self) -> str:
+        rows = [
+            (repr(name)[1:-1], dtypes.name_of(entry.dtype), entry.shape)
+            for name, entry in itertools.islice(self._entries.items(), _ROWS_SHOWN)
+        ]
+        name_width, dtype_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
+        count = f"{len(self):,} tensor{'s' * (len(self) != 1)}"
+        lines = [f"<Checkpoint {self.path!r}: {self.format}, {count}>"]
+        for name, dtype, shape in rows:
+            lines.append(f"  {name:{name_width}}  {dtype:{dtype_width}}  {shape}")
+        if len(self) > len(rows):
+            lines.append(f"  ... and {len(self) - len(rows):,} more")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+class _Items(ItemsView[str, StoredTensor]):
+    """Lists without looking each name up again."""
+
+    _mapping: Checkpoint
+
+    def __iter__(self) -> Iterator[tuple[str, StoredTensor]]:
+        handles, entries = itertools.repeat(self._mapping._handle), self._mapping._entries
+        return zip(entries, map(StoredTensor, handles, entries, entries.values()), strict=True)
+
+
+def open(
+    path: Path,
+    *,
+    verify: bool = True,
+    threads: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Checkpoint:
+    """Opens a checkpoint of either format, reading only its index.
+
+    `path` is its prefix, any of its files, a V1 pattern, or a folder: one with a `checkpoint` state
+    file, a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
+    of tensor data. `threads` defaults to the usable CPUs, up to 8.
+    """
+    return Checkpoint(Handle(*connect(path, storage_options), verify, threads))
+
+
+def load(
+    path: Path,
+    names: Iterable[str] | str | None = None,
+    *,
+    like: Any = None,
+    verify: bool = True,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
+
+    With `like`, gives the same nesting as `like` instead, after checking each shape and dtype
+    against it; a `Piece` in it stands for just that box. `progress(done_bytes, total_bytes)` is
+    called in this thread. The other arguments are those of `open`.
+    """
+    if names is not None and like is not None:
+        raise InvalidArgumentError("give either names or like, since each says what to load")
+    with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
+        if like is None:
+            chosen = list(handle.catalog.entries) if names is None else nests.to_names(names)
+            return _read(handle, chosen, {}, progress)
+        return _read_like(handle, like, progress)
+
+
+def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
+    catalog = handle.catalog
+    found: dict[str, Selection | None] = {}
+    has_graph = GRAPH_KEY in catalog.entries
+
+    def stored_name(path: str) -> str:
+        if not has_graph:
+            return path
+        return path + VALUE_SUFFIX if path + VALUE_SUFFIX in catalog.entries else unescape(path)
+
+    def note(path: str, template: Any) -> None:
+        if (name := stored_name(path)) in found:
+            raise InvalidArgumentError(f"{catalog.prefix}: like has {name!r} twice")
+        found[name] = _part_like(catalog, name, template)
+
+    escaping = escape if has_graph else str
+    nests.map_leaves(note, like, escaping)
+    parts = {name: part for name, part in found.items() if part}
+    arrays = _read(handle, list(found), parts, progress)
+    return nests.map_leaves(lambda path, _: arrays[stored_name(path)], like, escaping)
+
+
+def _read(
+    handle: Handle, names: list[str], parts: Parts, progress: Progress | None
+) -> dict[str, Array]:
+    return dict(zip(names, handle.read_many(names, parts, progress), strict=True))
+
+
+def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
+    stored_shape, stored_dtype = catalog.entry(name).shape, catalog.dtype(name)
+    try:
+        shape, dtype = describe(template.array if isinstance(template, Piece) else template)
+        box = None
+        if isinstance(template, Piece):
+            box, shape = box_of_piece(template, shape), template.shape
+        # An empty object array is of no type in particular.
+        if shape != stored_shape or (
+            dtype != stored_dtype and not dtype.kind == stored_dtype.kind == "O"
+        ):
+            raise InvalidArgumentError(
+                f"it is stored as {stored_dtype.name} {stored_shape}, but like has "
+                f"{dtype.name} {shape}; nothing is cast"
+            )
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{catalog.prefix}: tensor {name!r}: {error}") from None
+    return None if box is None else Selection(box, shape_of(box))

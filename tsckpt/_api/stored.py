@@ -1,0 +1,167 @@
+"""A tensor in an open checkpoint."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tsckpt._api.handle import Handle
+from tsckpt._core import dtypes
+from tsckpt._core.selection import Selection, select
+from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_extents
+from tsckpt._core.types import Array
+from tsckpt._formats.raw import RawPayload
+from tsckpt._kernels._entry import Entry
+from tsckpt._transfer import workers
+from tsckpt.errors import InvalidArgumentError, UnimplementedError
+
+
+class StoredTensor:
+    """A tensor on disk. Index it like a NumPy array, and only that part is read."""
+
+    __slots__ = ("_entry", "_handle", "_name")
+
+    def __init__(self, handle: Handle, name: str, entry: Entry) -> None:
+        self._handle, self._name, self._entry = handle, name, entry
+
+    @property
+    def name(self) -> str:
+        """Its name in the checkpoint."""
+        return self._name
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the whole tensor, however it is sliced."""
+        return self._entry.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._entry.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._entry.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the arrays that reading gives: `object` for strings and variants."""
+        return self._handle.catalog.dtype(self._name).numpy
+
+    @property
+    def dtype_name(self) -> str:
+        """TensorFlow's name for the element type, such as "float32" or "string"."""
+        return self._handle.catalog.dtype_name(self._name)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole array, or for strings and variants, their size on disk."""
+        dtype = dtypes.BY_CODE.get(self._entry.dtype)
+        if dtype and dtype.kind != "O":
+            return self.size * dtype.itemsize
+        return self._handle.catalog.stored_bytes(self._name)
+
+    @property
+    def slices(self) -> tuple[TensorSlice, ...]:
+        """The slices in which it is stored. An unsliced tensor has one, which covers it all."""
+        stored = self._entry.slices or (whole_extents(self.shape),)
+        return tuple(
+            TensorSlice(None if extent == WHOLE else extent for extent in extents)
+            for extents in stored
+            if all(length for _, length in extents)
+        )
+
+    def read(self, index: Any = ..., *, out: Array | None = None) -> Array:
+        """Reads a part, given by NumPy's basic indexing or a `TensorSlice`.
+
+        `out` is an array of exactly that shape and dtype to read into. After an error, what it
+        holds is unspecified.
+        """
+        selection = self._select(index)
+        if out is None:
+            return self._handle.read(self._name, selection)
+        self._check_out(out, selection.shape)
+        self._handle.read(self._name, selection, np.asarray(out))  # np.matrix reshapes oddly
+        return out
+
+    def covers(self, index: Any = ...) -> bool:
+        """Whether all of that part is stored. TensorFlow's ops can leave gaps."""
+        return self._handle.catalog.find_gap(self._name, self._select(index).ranges) is None
+
+    def mmap(self) -> Array:
+        """A read-only view of the file's own bytes, verified first unless that was turned off.
+
+        It outlives the checkpoint's closing or replacement. The system kills a process that
+        touches it after another program has truncated the file.
+        """
+        catalog = self._handle.require_open()
+        if not self.size:
+            return np.broadcast_to(self.read(), self.shape)
+        payload = catalog.whole_payload(self._name)
+        if not isinstance(payload, RawPayload) or payload.swap_unit > 1:
+            raise UnimplementedError(
+                f"{self._subject} cannot be mapped, which needs unsliced, little-endian numbers "
+                "in a V2 checkpoint; use read()"
+            )
+        if catalog.verify:
+            workers.run(payload.verify(), self._handle.threads)
+        extent = payload.extent
+        mapped = extent.source.map(extent.offset, extent.size, extent.subject)
+        return np.frombuffer(mapped, self.dtype, self.size, extent.offset).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        selection = self._select(index)
+        array = self._handle.read(self._name, selection)
+        return array[()] if selection.is_element else array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InvalidArgumentError(f"{self._subject} is on disk; for no copy, use mmap()")
+        return np.asarray(self.read(), dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self._subject} is a scalar, which has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # or `if ckpt.get(name)` would ask a scalar for its length
+
+    def __iter__(self) -> Iterator[Any]:
+        """Reads rows in blocks, since each read checks at least a chunk."""
+        count = len(self)
+        step = max(workers.STEP_BYTES * count // max(self.nbytes, 1), 1)
+        blocks = (self[start : start + step] for start in range(0, count, step))
+        return itertools.chain.from_iterable(blocks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored_tensor, (self._handle, self._name)
+
+    def __repr__(self) -> str:
+        return f"<StoredTensor {self._name!r}: {self.dtype_name} {self.shape}>"
+
+    @property
+    def _subject(self) -> str:
+        return f"{self._handle.catalog.prefix}: tensor {self._name!r}"
+
+    def _select(self, index: Any) -> Selection:
+        try:
+            return select(index, self.shape)
+        except InvalidArgumentError as error:
+            raise type(error)(f"{self._subject}: {error}") from None
+
+    def _check_out(self, out: Array, shape: Shape) -> None:
+        if not isinstance(out, np.ndarray) or not out.flags.writeable:
+            raise InvalidArgumentError(f"{self._subject}: out must be a writable NumPy array")
+        if out.shape != shape or out.dtype != self.dtype:
+            raise InvalidArgumentError(
+                f"{self._subject}: out is {out.dtype} {out.shape}, but this read gives "
+                f"{self.dtype} {shape}; nothing is cast"
+            )
+
+
+def stored_tensor(handle: Handle, name: str) -> StoredTensor:
+    return StoredTensor(handle, name, handle.catalog.entry(name))

@@ -1,0 +1,171 @@
+"""`save` and `Writer`, the same for both formats."""
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from tsckpt._api.draft import Draft
+from tsckpt._core.dtypes import STRING
+from tsckpt._core.types import Path
+from tsckpt._formats.tensorflow.object_graph import escape, key_for
+from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values import nests
+from tsckpt._values.arrays import Piece, describe
+from tsckpt.errors import CheckpointError, InvalidArgumentError
+
+
+class Writer:
+    """Writes a checkpoint one tensor at a time. The options are those of `save`.
+
+    As a context manager it commits on a clean exit. Otherwise, or if it is never closed, it leaves
+    nothing behind, and any checkpoint that was at `path` stays.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        format: str = "v2",
+        durable: bool = True,
+        max_shard_bytes: int | None = None,
+        object_graph: bool = False,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._meter = Meter(progress)
+        self._draft = Draft(
+            path,
+            format,
+            durable=durable,
+            max_shard_bytes=max_shard_bytes,
+            threads=threads,
+            meter=self._meter,
+            storage_options=storage_options,
+        )
+        self._object_graph = object_graph
+        self._lock = threading.RLock()
+        self._state = "open"
+
+    def add(self, name: str, value: Any) -> None:
+        """Writes a tensor, a `Piece` or a nest of them, which may be changed once this returns.
+
+        If it raises before any of the value is written, the writer stays usable. Otherwise it ends.
+        """
+        with self._lock:
+            self._require_open()
+            with contextlib.ExitStack() as after_the_first:
+                for i, (leaf_name, leaf) in enumerate(_named([(name, value)], self._object_graph)):
+                    items = self._draft.accept(leaf_name, leaf)
+                    if i == 0:
+                        after_the_first.enter_context(self._failing_for_good())
+                    self._draft.write(leaf_name, items)
+
+    def close(self) -> None:
+        """Commits the checkpoint. Does nothing after an earlier `close` or `abort`."""
+        with self._lock:
+            if self._state not in ("committed", "aborted"):
+                self._require_open()
+                with self._failing_for_good():
+                    if self._object_graph:
+                        self._draft.add_object_graph()
+                    self._meter.finish()
+                    self._draft.commit()
+                self._state = "committed"
+
+    def abort(self) -> None:
+        """Throws away what was added, unless it has been committed."""
+        with self._lock:
+            self._draft.close()
+            if self._state == "open":
+                self._state = "aborted"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self.abort()
+
+    def _require_open(self) -> None:
+        if self._state != "open":
+            raise InvalidArgumentError(f"{self._draft.path}: the writer has {self._state} already")
+
+    @contextlib.contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._state = "failed"
+            self._draft.close()
+            raise
+
+
+def save(
+    path: Path,
+    tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    *,
+    format: str = "v2",
+    durable: bool = True,
+    max_shard_bytes: int | None = None,
+    object_graph: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> None:
+    """Saves tensors under the prefix `path`, replacing any checkpoint there in one step.
+
+    `tensors` is a mapping, or an iterable of (name, value) pairs that is consumed one at a time.
+    Containers nest with "/". `durable=False` skips the syncs that guard against power loss.
+    `max_shard_bytes` spreads the data over files of about that size at most.
+    `object_graph` names and describes the tensors so that `tf.train.Checkpoint` can restore them.
+    `progress(done_bytes, total_bytes)` is called in this thread, with None for an unknown total.
+    """
+    in_memory = (
+        isinstance(tensors, dict)
+        and (format == "v1" or progress is not None)
+        and nests.is_in_memory(tensors)
+    )
+    total = _total_bytes(tensors) if progress and in_memory else None
+    meter = Meter(progress, total and total + STRING.itemsize * object_graph)
+    draft = Draft(
+        path,
+        format,
+        durable=durable,
+        max_shard_bytes=max_shard_bytes,
+        threads=threads,
+        meter=meter,
+        storage_options=storage_options,
+        borrow=in_memory,
+    )
+    try:
+        draft.add_all(_named(tensors, object_graph))
+        if object_graph:
+            draft.add_object_graph()
+        draft.commit()
+    finally:
+        draft.close()
+    meter.finish()
+
+
+def _named(tensors: Any, object_graph: bool) -> Iterator[tuple[str, Any]]:
+    if not object_graph:
+        return nests.flatten(tensors)
+    return itertools.starmap(
+        lambda path, leaf: (key_for(path), leaf), nests.flatten(tensors, escape)
+    )
+
+
+def _total_bytes(tensors: Any) -> int | None:
+    try:
+        values = (
+            leaf.array if isinstance(leaf, Piece) else leaf for _, leaf in nests.flatten(tensors)
+        )
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(describe, values))
+    except CheckpointError:  # saving it will raise this again, with the tensor's name
+        return None

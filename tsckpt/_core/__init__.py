@@ -1,0 +1,1 @@
+"""The vocabulary of all layers: dtypes, slices, boxes, selections, errors and limits."""

@@ -1,0 +1,125 @@
+"""The geometry of one tensor's slices: which ones a read touches, overlaps, gaps and cutting."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tsckpt._core.slices import Box, Shape, shape_of
+from tsckpt._core.types import Array
+
+_LEAF_SIZE = 32
+
+
+class _Node(NamedTuple):
+    low: list[int]  # the corners of a box around all members
+    high: list[int]
+    members: Array
+    children: tuple["_Node", ...]
+
+
+class BoxTree:
+    """A bounding-volume tree, so that no question about n boxes, in a grid or not, costs n * n."""
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        self._low = np.array([[axis.start for axis in box] for box in boxes], np.int64, ndmin=2)
+        self._high = np.array([[axis.stop for axis in box] for box in boxes], np.int64, ndmin=2)
+        solid = np.flatnonzero([all(box) for box in boxes])
+        self._roots = [self._build(solid)] if solid.size else []
+
+    def _build(self, members: Array) -> _Node:
+        low, high = self._low[members], self._high[members]
+        node = _Node(low.min(axis=0).tolist(), high.max(axis=0).tolist(), members, ())
+        if len(members) <= _LEAF_SIZE or not node.low:
+            return node
+        # Halve along the axis where the boxes are thinnest, relative to their spread.
+        axis = np.argmin((high - low).mean(axis=0) / np.subtract(node.high, node.low))
+        halves = np.array_split(members[np.argsort(low[:, axis], kind="stable")], 2)
+        return node._replace(children=tuple(map(self._build, halves)))
+
+    def _touch(self, members: Array, low: list[int], high: list[int]) -> Array:
+        touches = (self._low[members] < high) & (self._high[members] > low)
+        result: Array = members[touches.all(axis=1)]
+        return result
+
+    def touching(self, box: Box) -> list[int]:
+        """The numbers of the boxes that share an element with the bounds of `box`, in order."""
+        low, high = [axis[0] for axis in box], [axis[-1] + 1 for axis in box]
+        found: list[int] = []
+        pending = list(self._roots)
+        while pending:
+            node = pending.pop()
+            if all(map(int.__lt__, node.low, high)) and all(map(int.__gt__, node.high, low)):
+                pending += node.children
+                if not node.children:
+                    found += self._touch(node.members, low, high).tolist()
+        return sorted(found)
+
+    def find_overlap(self) -> tuple[int, int] | None:
+        pending = [(root, root.members) for root in self._roots]
+        while pending:
+            node, near = pending.pop()
+            near = self._touch(near, node.low, node.high)
+            pending += [(child, near) for child in node.children]
+            if not node.children:
+                own = node.members[:, None]
+                meets = (self._low[own] < self._high[near]) & (self._high[own] > self._low[near])
+                for i, j in np.argwhere(meets.all(axis=2) & (own != near))[:1]:
+                    first, second = sorted((int(node.members[i]), int(near[j])))
+                    return first, second
+        return None
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def find_gap(boxes: Sequence[Box], within: Box) -> Box | None:
+    """A part of `within` that no box covers. The boxes lie inside it and do not overlap."""
+    if sum(map(volume, boxes)) == volume(within):
+        return None
+    boxes = [box for box in boxes if all(box)]
+    gap = []
+    for axis, indices in enumerate(within):
+        # Sweep along this axis to a stretch whose cross-section is not full, then look within it.
+        changes = Counter({indices.start: 0, indices.stop: 0})
+        for box in boxes:
+            changes[box[axis].start] += volume(box[axis + 1 :])
+            changes[box[axis].stop] -= volume(box[axis + 1 :])
+        covered = 0
+        for start, stop in itertools.pairwise(sorted(changes)):
+            covered += changes[start]
+            if covered < volume(within[axis + 1 :]):
+                gap.append(range(start, stop))
+                boxes = [box for box in boxes if start in box[axis]]
+                break
+    return tuple(gap)
+
+
+def cut(box: Box, max_elements: int) -> Iterator[Box]:
+    """Covers `box` with boxes of at most that many elements, each contiguous in C order."""
+    shape = shape_of(box)
+    if volume(box) <= max_elements:
+        yield box
+        return
+    axis = next(i for i in range(len(box)) if math.prod(shape[i + 1 :]) <= max_elements)
+    step = max_elements // math.prod(shape[axis + 1 :])
+    for outer in itertools.product(*box[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*(range(i, i + 1) for i in outer), box[axis][start:][:step], *box[axis + 1 :])
+
+
+def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that hold, in turn, the elements from `start` to `stop` in C order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and start < stop:
+        yield ()
+    while shape and start < stop:
+        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
+        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
+        yield (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
+        start += len(rows) * strides[axis]

@@ -1,0 +1,50 @@
+"""Changes of dtype that the user asked for. Only a float type may round a value."""
+
+import numpy as np
+
+from tsckpt._core.dtypes import DType
+from tsckpt._core.types import Array
+from tsckpt.errors import InvalidArgumentError
+
+
+def cast(array: Array, source: DType, target: DType) -> Array:
+    if source == target:
+        return array
+    if not array.size:
+        return np.empty(array.shape, target.numpy)
+    if "O" in (source.kind, target.kind) or (source.kind == "c" and target.kind != "c"):
+        raise InvalidArgumentError(f"{source.name} cannot become {target.name}")
+    array = computable(array, source)
+    with np.errstate(all="ignore"):
+        plain = target.numpy[0] if target.numpy.names else target.numpy
+        result = array.astype(plain)
+        after = computable(result, target)
+        if target.is_inexact:
+            lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
+            lost |= _saturated(array, target)
+        else:
+            lost = (after != array) | (after.astype(array.dtype) != array)
+    if lost.any():
+        raise InvalidArgumentError(f"{target.name} cannot hold the value {array[lost][0]}")
+    return result.view(target.numpy)
+
+
+def computable(array: Array, dtype: DType) -> Array:
+    """The same values in one of NumPy's own dtypes."""
+    if array.dtype.names:
+        return array.view(array.dtype[0])
+    if dtype.is_from_ml_dtypes:
+        return array.astype(np.float32 if dtype.is_inexact else np.int8)
+    return array
+
+
+def _left_the_range(before: Array, after: Array) -> Array:
+    lost: Array = (np.isfinite(before) != np.isfinite(after)) | (
+        np.isnan(before) != np.isnan(after)
+    )
+    return lost
+
+
+def _saturated(array: Array, target: DType) -> Array | bool:
+    """float4 has neither infinity nor NaN, so it turns all from 7 up into its largest value, 6."""
+    return np.abs(array) >= 7 if target.name == "float4_e2m1fn" else False

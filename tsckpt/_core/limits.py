@@ -1,0 +1,16 @@
+"""The stated limits, each far above real use. docs/safety.md lists them for users."""
+
+MAX_ARRAY_RANK = 64  # NumPy's limit, and so the limit for reading and writing; 254 are listed
+MAX_SHARDS = 99_998  # file names have five digits, and replacing a checkpoint needs one spare
+MAX_NAME_BYTES = 65_536
+MAX_NESTING = 100  # of containers in `save` and `like`, which also ends one that holds itself
+MAX_BLOCK_BYTES = 2**31 + 2**20  # of a table block held in memory; protobuf's limit is 2**31
+MAX_INDEX_BYTES = 2**31  # of a V2 index, which is enough for 30 million tensors
+MAX_KEY_EXPANSION = 256  # of a block's keys, which share prefixes; without Snappy, 16 is the most
+MAX_SNAPPY_EXPANSION = 32  # Snappy itself cannot pass 22
+MAX_PROTO_BYTES = 2**31  # protobuf's limit, and by default that for filling out a TensorProto
+MAX_VARIANT_NESTING = 32  # two messages each, of the 100 that protobuf will nest
+MAX_STATE_FILE_BYTES = 64 << 20
+MAX_JSON_BYTES = 100_000_000  # of a safetensors header, as in the safetensors library
+MAX_DEFLATE_EXPANSION = 1040  # Deflate itself cannot pass 1032
+MAX_PADDED_STRING_BYTES = 2**31  # of one tensor in an .npz, whose strings all have one length

@@ -1,0 +1,134 @@
+"""NumPy's basic indexing, turned into one ascending range for each axis."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tsckpt._core.slices import (
+    Box,
+    Shape,
+    TensorSlice,
+    box_of,
+    extents_of,
+    shape_of,
+    view,
+    whole_box,
+)
+from tsckpt._core.types import Array
+from tsckpt.errors import InvalidArgumentError
+
+
+class BadIndexError(InvalidArgumentError, IndexError):
+    """An index is out of range or of an unsupported kind."""
+
+
+class Selection(NamedTuple):
+    ranges: Box  # ascending, perhaps with steps
+    shape: Shape  # of the result
+    to_axes: tuple[Any, ...] = (...,)  # indexes the result so that it lines up with `ranges`
+    is_element: bool = False  # NumPy would give a scalar, not an array
+
+
+class Window(NamedTuple):
+    """What is wanted of one stored slice, and where it goes."""
+
+    shape: Shape  # of the stored slice
+    ranges: Box  # within the stored slice
+    out: Array
+
+    def pick(self, elements: Array) -> Array:
+        """The wanted part of all of the stored slice's elements."""
+        return view(elements.reshape(self.shape), self.ranges)
+
+    def flat_indices(self) -> Array:
+        """Of the wanted elements within the stored slice, ascending."""
+        indices = np.zeros((), np.int64)
+        for dim, axis in zip(self.shape, self.ranges, strict=True):
+            indices = indices[..., None] * dim + np.arange(axis.start, axis.stop, axis.step)
+        return indices.reshape(-1)
+
+
+def select(index: Any, shape: Shape) -> Selection:
+    if index is ...:
+        return Selection(whole_box(shape), shape)
+    if isinstance(index, TensorSlice):
+        box = box_of(extents_of(index), shape)
+        return Selection(box, shape_of(box))
+
+    items = index if isinstance(index, tuple) else (index,)
+    dims = iter(shape)
+    ranges: list[range] = []
+    result: list[int] = []
+    to_axes: list[Any] = []
+    for item in _without_ellipsis(items, len(shape)):
+        if item is None:
+            result.append(1)
+            to_axes.append(0)
+        elif isinstance(item, slice):
+            indices = _slice_range(item, next(dims))
+            direction = slice(None, None, 1 if indices.step > 0 else -1)
+            ranges.append(indices[direction])
+            result.append(len(indices))
+            to_axes.append(direction)
+        else:
+            position = _position(item, next(dims), axis=len(ranges))
+            ranges.append(range(position, position + 1))
+            to_axes.append(None)
+    is_element = not result and not any(item is ... for item in items)
+    return Selection(tuple(ranges), tuple(result), (*to_axes, ...), is_element)
+
+
+def _without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    ellipses = [i for i, item in enumerate(items) if item is ...]
+    used = sum(item is not None and item is not ... for item in items)
+    if len(ellipses) > 1:
+        raise BadIndexError("an index can have only one ellipsis")
+    if used > rank:
+        raise BadIndexError(f"{used} indices are too many for {rank} axes")
+    at = ellipses[0] if ellipses else len(items)
+    return (*items[:at], *[slice(None)] * (rank - used), *items[at + 1 :])
+
+
+def _slice_range(item: slice, dim: int) -> range:
+    try:
+        indices = range(dim)[item]
+    except (TypeError, ValueError) as error:
+        raise BadIndexError(str(error)) from None
+    return indices if len(indices) > 1 else range(indices.start, indices.start + len(indices))
+
+
+def _position(item: Any, dim: int, axis: int) -> int:
+    try:
+        if isinstance(item, bool | np.bool_):
+            raise TypeError
+        position = operator.index(item)
+    except TypeError:
+        raise BadIndexError(
+            f"an index is made of integers, slices, ... and None, not {type(item).__name__}; "
+            "for advanced indexing, read the tensor first"
+        ) from None
+    if not -dim <= position < dim:
+        raise BadIndexError(f"index {position} is out of range for axis {axis} of size {dim}")
+    return position % dim
+
+
+def positions_within(ranges: Box, box: Box) -> Box:
+    """Along each axis, the positions in `ranges` of the indices that lie within `box`."""
+    return tuple(
+        range(_count_below(wanted, stored.start), _count_below(wanted, stored.stop))
+        for wanted, stored in zip(ranges, box, strict=True)
+    )
+
+
+def _count_below(indices: range, bound: int) -> int:
+    return len(range(indices.start, min(indices.stop, bound), indices.step))
+
+
+def window(ranges: Box, out: Array, box: Box) -> Window:
+    """The share that the stored slice `box` has in filling `out` with `ranges`."""
+    shares, within = positions_within(ranges, box), []
+    for wanted, share, stored in zip(ranges, shares, box, strict=True):
+        part = wanted[share.start : share.stop]
+        within.append(range(part.start - stored.start, part.stop - stored.start, part.step))
+    return Window(shape_of(box), tuple(within), view(out, shares))

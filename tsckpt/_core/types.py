@@ -1,0 +1,10 @@
+"""Type names that all layers share."""
+
+import os
+from typing import TypeAlias
+
+from tsckpt._kernels.types import Array, Buffer
+
+__all__ = ["Array", "Buffer", "Path"]
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]

@@ -1,0 +1,101 @@
+"""The names of a checkpoint's files, and which checkpoint a prefix P stands for.
+
+In order of precedence:
+
+    P.index, P.data-00000-of-00002, ...    V2
+    P                                      V1
+    P-00000-of-00002, ...                  V1 in shards
+
+While V1 shards are being replaced, two complete sets can be there. An empty file `.P.replacing`
+then says that either will do.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tsckpt._formats.tensorflow.table.reader import is_table
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
+from tsckpt._storage.source import Source
+
+V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
+SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".npz": "npz"}
+
+
+class Location(NamedTuple):
+    format: str
+    prefix: str
+    tables: tuple[str, ...]
+
+    @classmethod
+    def v2(cls, prefix: str) -> "Location":
+        return cls("v2", prefix, (index_path(prefix),))
+
+
+def index_path(prefix: str) -> str:
+    return f"{prefix}.index"
+
+
+def data_base(prefix: str) -> str:
+    return f"{prefix}.data"
+
+
+def replacing_mark(prefix: str) -> str:
+    folder, name = os.path.split(prefix)
+    return join(folder, f".{name}.replacing")
+
+
+def shard_paths(base: str, count: int) -> list[str]:
+    return [f"{base}-{shard:05d}-of-{count:05d}" for shard in range(count)]
+
+
+def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
+    """The shards that are there, under the count that their names give."""
+    folder, stem = os.path.split(base)
+    found = defaultdict(list)
+    for name in sorted(name for name in fs.names_in(folder) if name.startswith(stem)):
+        match = SHARD_NAME.fullmatch(name)
+        if match and match["base"] == stem and match["shard"] < match["count"]:
+            found[int(match["count"])].append(base + name.removeprefix(stem))
+    return dict(found)
+
+
+def holds_table(fs: FileSystem, path: str) -> bool:
+    return fs.is_file(path) and is_table(Source(fs, path))
+
+
+def is_v1_file(fs: FileSystem, path: str) -> bool:
+    return not path.endswith(".index") and holds_table(fs, path)
+
+
+def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:
+    """TFRecord files are named alike. One table is enough, as the others may have been cut off."""
+    return any(holds_table(fs, path) for path in paths)
+
+
+def format_named_by(path: str) -> str | None:
+    """Only formats other than TensorFlow's have an ending."""
+    return _FORMAT_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
+
+
+def find(fs: FileSystem, prefix: str) -> list[Location]:
+    """The checkpoint at a prefix. There are several if V1 shards of several counts are there."""
+    if fs.is_file(index_path(prefix)):
+        return [Location.v2(prefix)]
+    if is_v1_file(fs, prefix):
+        return [Location("v1", prefix, (prefix,))]
+    return find_v1_shards(fs, prefix)
+
+
+def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
+    by_count = sorted(shards_by_count(fs, base).items())
+    sets = [tuple(paths) for count, paths in by_count if len(paths) == count]
+    if len(sets) > 1:
+        sets = [paths for paths in sets if are_v1_shards(fs, paths)] or sets
+    if len(sets) > 1 and fs.is_file(replacing_mark(base)):
+        del sets[1:]
+    return [Location("v1", base, paths) for paths in sets]

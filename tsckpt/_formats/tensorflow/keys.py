@@ -1,0 +1,46 @@
+"""Tensor names as bytes, and the table keys of slices.
+
+    slice key = 00, escaped name, 00 01, rank, then each axis's start and length
+
+The numbers are coded so that keys sort in numeric order.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from tsckpt._core.limits import MAX_NAME_BYTES
+from tsckpt._core.slices import Extents
+from tsckpt.errors import InvalidArgumentError
+
+
+def decode_name(key: bytes) -> str:
+    """Bytes that are not UTF-8 survive as lone surrogates, as in Python's file names."""
+    return key.decode("utf-8", "surrogateescape")
+
+
+def decode_names(keys: list[bytes]) -> Iterator[str]:
+    return map(bytes.decode, keys, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))
+
+
+def encode_name(name: str) -> bytes:
+    try:
+        key = name.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise InvalidArgumentError("its name is not valid Unicode") from None
+    if len(key) > MAX_NAME_BYTES:
+        raise InvalidArgumentError(f"its name is over the limit of {MAX_NAME_BYTES} bytes")
+    return key
+
+
+def slice_key(name: bytes, extents: Extents) -> bytes:
+    escaped = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
+    rank = bytes([1, len(extents)]) if extents else b"\x00"
+    numbers = [_ordered(number) for extent in extents for number in extent]
+    return b"".join([b"\x00", escaped, b"\x00\x01", rank, *numbers])
+
+
+def _ordered(number: int) -> bytes:
+    """Big-endian two's complement in n bytes, with the top n bits inverted."""
+    size = (~number if number < 0 else number).bit_length() // 7 + 1
+    top_bits = ((1 << size) - 1) << (7 * size)
+    return ((number % (1 << 8 * size)) ^ top_bits).to_bytes(size, "big")

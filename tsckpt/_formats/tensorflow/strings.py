@@ -1,0 +1,52 @@
+"""What the two formats' string codecs share."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tsckpt._core.types import Array
+from tsckpt._kernels import _strings, _wire
+from tsckpt._transfer.output import Producer, Stream
+from tsckpt._transfer.workers import STEP_BYTES, Scratch
+
+
+def lengths_of(strings: Array) -> Array:
+    lengths = np.empty(strings.size, np.uint64)
+    _strings.measure(np.ascontiguousarray(strings), lengths)
+    return lengths
+
+
+def batches(starts: Array, stops: Array, span: int) -> Iterator[slice]:
+    """Runs of ascending strings that lie within `span` bytes. A longer one is a run by itself."""
+    first = 0
+    while first < len(starts):
+        last = max(int(stops.searchsorted(starts[first] + np.uint64(span), "right")), first + 1)
+        yield slice(first, last)
+        first = last
+
+
+def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
+    """The strings back to back: bare, or each as the protobuf field with that one-byte tag."""
+    flat, sizes = np.ascontiguousarray(strings).reshape(-1), lengths
+    if field:
+        varint_limits = np.uint64(128) ** np.arange(1, 9, dtype=np.uint64)
+        sizes = lengths + (2 + varint_limits.searchsorted(lengths, "right")).astype(np.uint64)
+    stops = np.cumsum(sizes)
+    starts = stops - sizes
+
+    def join(batch: slice, _: Scratch) -> bytes:
+        return _strings.join(flat[batch], field)
+
+    def pieces() -> Iterator[tuple[int, Producer]]:
+        for batch in batches(starts, stops, STEP_BYTES):
+            size = int(stops[batch.stop - 1] - starts[batch.start])
+            if size <= STEP_BYTES:
+                yield size, functools.partial(join, batch)
+            else:  # one long string, which need not be copied
+                string = flat[batch.start]
+                if field:
+                    yield from Stream.of(_wire.field_head(field, len(string))).pieces
+                yield from Stream.of(string).pieces
+
+    return Stream(int(stops[-1]) if len(stops) else 0, pieces(), strings.nbytes)

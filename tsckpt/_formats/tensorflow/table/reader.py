@@ -1,0 +1,207 @@
+"""Reads a sorted table: the container of a V1 checkpoint and of a V2 index.
+
+    table   = data blocks, metaindex block, index block, footer
+    trailer = after each block: 1 byte of type (raw or Snappy), masked CRC of the block and type
+    handle  = varint offset, varint size without the trailer
+    footer  = metaindex handle, index handle, zeros up to 40 bytes, magic number
+
+The index block maps a key at or after each data block's last to that block's handle.
+"""
+
+import bisect
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tsckpt import _table
+from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_KEY_EXPANSION, MAX_SNAPPY_EXPANSION
+from tsckpt._core.sniff import what_is
+from tsckpt._core.types import Buffer
+from tsckpt._kernels import _crc32c, _wire
+from tsckpt._storage.source import Source
+from tsckpt._transfer import workers
+from tsckpt._transfer.extent import Extent
+from tsckpt.errors import DataLossError
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+FOOTER_BYTES = 48
+TRAILER = struct.Struct("<BI")
+RAW, SNAPPY = 0, 1
+BLOCK_BYTES = 256 << 10
+
+_HEAD_BYTES = BLOCK_BYTES * 2  # holds all that can precede the value that overfills a block
+_LARGE_BLOCK_BYTES = BLOCK_BYTES * 4
+_INDEX = "the index"
+
+
+class _Handle(NamedTuple):
+    offset: int
+    size: int
+
+
+class _Block(NamedTuple):
+    keys: list[bytes]
+    values: Sequence[bytes]
+    large_value: Extent | None = None  # of the last key, left in the file
+
+
+def is_table(source: Source) -> bool:
+    if not source.exists or source.size < FOOTER_BYTES:
+        return False
+    return source.read(source.size - len(MAGIC), len(MAGIC), "the footer") == MAGIC
+
+
+class Table:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        source.require(0, 0, _INDEX)
+        if not is_table(source):
+            raise DataLossError(f"{source.path}: {what_is(source.head(), source.path)}")
+        self._separators, self._handles = self._read_index_block()
+        self._latest: tuple[tuple[int, bool], _Block] | None = None
+
+    def blocks(self) -> Iterator[tuple[list[bytes], Sequence[bytes]]]:
+        """The keys and values of each block, in order."""
+        for number in range(len(self._handles)):
+            block = self._whole_block(self._handles[number], _INDEX)
+            self._check_order(number, block.keys)
+            yield block.keys, block.values
+
+    def get(self, key: bytes, subject: str, verify: bool = True) -> bytes | Extent | None:
+        """The value for a key. A large one is not read, and is checked when it is."""
+        number = bisect.bisect_left(self._separators, key)
+        if number == len(self._handles):
+            return None
+        latest = self._latest
+        if latest is None or latest[0] != (number, verify):
+            block = self._block(self._handles[number], subject, verify)
+            latest = self._latest = (number, verify), block
+        keys, values, large_value = latest[1]
+        if large_value and key == keys[-1]:
+            return large_value.about(subject)
+        if large_value and verify and not large_value.is_checked:
+            workers.run(large_value.verify())  # one checksum covers it and its neighbours
+        position = bisect.bisect_left(keys, key)
+        return values[position] if keys[position : position + 1] == [key] else None
+
+    def can_hold(self, key: bytes, size: int) -> bool:
+        """Whether the block for that key is large enough for a value of that size."""
+        number = bisect.bisect_left(self._separators, key)
+        if number == len(self._handles):
+            return not size
+        offset, stored = self._handles[number]
+        if size <= stored:
+            return True
+        is_snappy = self.source.read(offset + stored, 1, _INDEX)[0] == SNAPPY
+        return is_snappy and size <= stored * MAX_SNAPPY_EXPANSION
+
+    def forget(self) -> None:
+        """Makes the next `get` go to the file."""
+        self._latest = None
+
+    def fingerprint(self) -> int:
+        """Differs between tables with different contents."""
+        crc = 0
+        for offset, size in self._handles:
+            crc = _crc32c.crc32c(self.source.read(offset + size, TRAILER.size, _INDEX), crc)
+        return crc
+
+    def _read_index_block(self) -> tuple[list[bytes], list[_Handle]]:
+        at, size = self.source.size - FOOTER_BYTES, FOOTER_BYTES
+        try:
+            footer = self.source.read(at, size, "the footer")
+            at, size = index = _decode_handle(footer, _decode_handle(footer, 0)[1])[0]
+            separators, values, _ = self._whole_block(index, _INDEX)
+            handles = [_decode_handle(value, 0)[0] for value in values]
+        except DataLossError:
+            raise
+        except ValueError as error:
+            raise self.source.damage(_INDEX, f"is malformed: {error}", at, size) from None
+        end = 0
+        for handle in [*handles, index]:
+            if handle.offset < end:
+                raise self.source.damage(_INDEX, "lists blocks that overlap", at, size)
+            end = handle.offset + handle.size + TRAILER.size
+        return separators, handles
+
+    def _check_order(self, number: int, keys: list[bytes]) -> None:
+        too_low = keys and number and keys[0] <= self._separators[number - 1]
+        if too_low or (keys and keys[-1] > self._separators[number]):
+            raise self.source.damage(_INDEX, "has keys out of order", *self._handles[number])
+
+    def _block(self, handle: _Handle, subject: str, verify: bool) -> _Block:
+        if handle.size >= _LARGE_BLOCK_BYTES and (
+            block := self._large_block(handle, subject, verify)
+        ):
+            return block
+        return self._whole_block(handle, subject, verify)
+
+    def _large_block(self, handle: _Handle, subject: str, verify: bool) -> _Block | None:
+        """Reads around the last value, if that is what makes the block large."""
+        offset, size = handle
+        end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
+        kind, masked_crc = TRAILER.unpack(end[4:])
+        block = Extent(self.source, offset, size + 1, _crc32c.unmask(masked_crc), subject)
+        restarts_size = 4 * int.from_bytes(end[:4], "little") + 4
+        if kind == RAW and restarts_size < _HEAD_BYTES:
+            head = block.peek(0, _HEAD_BYTES)
+            try:
+                keys, values, start, stop = _table.decode_block_head(
+                    head, MAX_KEY_EXPANSION * len(head)
+                )
+            except ValueError:
+                start = stop = 0
+            if start < stop == size - restarts_size:
+                value = block.between(head[:start], block.peek(stop, restarts_size + 1))
+                return _Block(keys, values, value)
+        if verify:  # so that mere damage does not get the whole block read into memory
+            workers.run(block.verify())
+        return None
+
+    def _whole_block(self, handle: _Handle, subject: str, verify: bool = True) -> _Block:
+        offset, size = handle
+        self.source.require(offset, size + TRAILER.size, subject)
+        try:
+            _check_size(size)
+            stored = memoryview(self.source.read(offset, size + TRAILER.size, subject))
+            kind, masked_crc = TRAILER.unpack(stored[size:])
+            if verify and _crc32c.mask(_crc32c.crc32c(stored[: size + 1])) != masked_crc:
+                raise self.source.damage(subject, "fails its checksum", offset, size)
+            return _Block(
+                *_table.decode_block(_expand(kind, stored[:size]), MAX_KEY_EXPANSION * size)
+            )
+        except DataLossError:
+            raise
+        except ValueError as error:
+            raise self.source.damage(subject, f"is malformed: {error}", offset, size) from None
+
+
+def _decode_handle(data: Buffer, position: int) -> tuple[_Handle, int]:
+    offset, position = _wire.decode_varint(data, position)
+    size, position = _wire.decode_varint(data, position)
+    return _Handle(offset, size), position
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BLOCK_BYTES:
+        raise ValueError(f"a block of {size} bytes is over the limit of {MAX_BLOCK_BYTES}")
+
+
+def _expand(kind: int, stored: memoryview) -> Buffer:
+    if kind == RAW:
+        return stored
+    if kind != SNAPPY:
+        raise ValueError(f"a block has the unknown compression type {kind}")
+    size, _ = _wire.decode_varint(stored, 0)
+    if size > MAX_SNAPPY_EXPANSION * len(stored):
+        raise ValueError(f"a Snappy block of {len(stored)} bytes cannot expand to {size}")
+    _check_size(size)
+
+    import cramjam  # only TensorFlow 1 wrote Snappy
+
+    expanded = bytearray(size)
+    try:
+        cramjam.snappy.decompress_raw_into(stored, expanded)
+    except cramjam.DecompressionError as error:
+        raise ValueError(str(error)) from None
+    return expanded

@@ -1,0 +1,1 @@
+"""TensorFlow's V1 format."""

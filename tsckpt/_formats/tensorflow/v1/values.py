@@ -1,0 +1,160 @@
+"""The value of one slice in a V1 table.
+
+    value = 2 data {1 name, 2 Slice, 3 TensorProto}
+
+The TensorProto has only the repeated field for the dtype. That field comes last, so the elements
+are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
+"""
+
+import numpy as np
+
+from tsckpt._core import messages
+from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
+from tsckpt._core.selection import Window
+from tsckpt._core.slices import Extents
+from tsckpt._core.types import Array, Buffer
+from tsckpt._formats.catalog import Payload
+from tsckpt._formats.raw import RawPayload, raw_stream
+from tsckpt._formats.sink import Item
+from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.v1.cache import DecodedCache
+from tsckpt._formats.tensorflow.v1.steps import SteppedPayload
+from tsckpt._formats.tensorflow.v1.varints import varint_stream
+from tsckpt._kernels import _crc32c, _entry, _strings, _varints, _wire
+from tsckpt._kernels._wire import delimited, field_head
+from tsckpt._transfer import workers
+from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.output import Stream
+from tsckpt._transfer.workers import Work
+from tsckpt.errors import DataLossError
+
+_FRAME_BYTES = 2 * MAX_NAME_BYTES
+_STRING_TAG = field_head(STRING.field, 0)[:1]
+
+
+def name_field(name: bytes) -> bytes:
+    return delimited(1, name) if name else b""
+
+
+def label(name: bytes, extents: Extents) -> bytes:
+    """The fields that say which slice a value holds."""
+    return name_field(name) + _entry.slice_field(2, extents)
+
+
+def element_stream(item: Item, threads: int) -> Stream:
+    array, dtype = item.array, item.dtype
+    if dtype is STRING:
+        return string_stream(item.objects, lengths_of(item.objects), dtype.field)
+    if dtype.is_raw_in_proto:
+        return raw_stream(array, dtype)
+    return varint_stream(array, dtype, threads)
+
+
+def frame(label: bytes, dtype: DType, size: int) -> bytes:
+    """All of a value that comes before its `size` bytes of elements."""
+    head = field_head(dtype.field, size) if size and dtype is not STRING else b""
+    head = label + field_head(3, len(head) + size) + head
+    return field_head(2, len(head) + size) + head
+
+
+def read_value(value: bytes | Extent, verify: bool) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if value.size > MAX_BLOCK_BYTES:
+        raise value.damage(f"is over the limit of {MAX_BLOCK_BYTES} bytes")
+    data = bytearray(value.size)
+    workers.run(value.read_bytes(0, data, verify))
+    return bytes(data)
+
+
+class V1Payload:
+    """Looks its value up when it is first used, so that planning a read costs no memory."""
+
+    def __init__(
+        self, table: Table, key: bytes, dtype: DType, count: int, subject: str, cache: DecodedCache
+    ) -> None:
+        self._table, self._key, self._dtype, self._count = table, key, dtype, count
+        self._subject, self._cache, self._cache_key = subject, cache, object()
+        self._large: Payload | None = None
+
+    def read(self, window: Window, verify: bool) -> Work:
+        content = self._content(verify, keep=window.out.size < self._count)
+        if isinstance(content, np.ndarray):
+            window.out[...] = window.pick(content)
+            yield window.out.nbytes
+        else:
+            yield from content.read(window, verify)
+
+    def verify(self) -> Work:
+        content = self._content(verify=True, keep=False)
+        return iter(()) if isinstance(content, np.ndarray) else content.verify()
+
+    def _content(self, verify: bool, keep: bool) -> Payload | Array:
+        if (known := self._large or self._cache.get(self._cache_key)) is not None:
+            return known
+        value = self._table.get(self._key, self._subject, verify)
+        if value is None:
+            raise self._damage("lists a slice that has no entry")
+        if isinstance(value, Extent) and (payload := self._in_file(value)):
+            self._large = payload if keep else None
+            return payload
+        data = read_value(value, verify)
+        try:
+            elements = _decode(data, self._dtype, self._count)
+        except ValueError as error:
+            raise self._damage(f"is malformed: {error}") from None
+        if keep:
+            self._cache.put(self._cache_key, elements, len(data))
+        return elements
+
+    def _in_file(self, value: Extent) -> Payload | None:
+        head = value.peek(0, _FRAME_BYTES)
+        start = _wire.find_final_field(head, value.size, _path_to_elements(self._dtype))
+        if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
+            return None
+        extent = value.after(start, _crc32c.crc32c(head[:start]))
+        if not self._dtype.is_raw_in_proto:
+            return SteppedPayload(extent, self._dtype, self._count, self._cache)
+        if extent.size != self._count * self._dtype.itemsize:
+            raise extent.damage(f"has {extent.size} bytes for {self._count} values")
+        return RawPayload(extent)
+
+    def _damage(self, fault: str) -> DataLossError:
+        return DataLossError(f"{self._table.source.path}: {self._subject} {fault}")
+
+
+def _decode(value: bytes, dtype: DType, count: int) -> Array:
+    data = _element_bytes(value, dtype)
+    if len(data) < count:
+        raise ValueError(f"it has too few bytes for {count} values")
+    if dtype is STRING:
+        _strings.split_fields(data, dtype.field, strings := np.empty(count, object))
+        return strings
+    if dtype.is_raw_in_proto:
+        if len(data) != count * dtype.itemsize:
+            raise ValueError(f"it has {len(data)} bytes for {count} values")
+        return np.frombuffer(data, dtype.numpy)
+    elements = np.empty(count, dtype.numpy)
+    if _varints.decode(data, dtype.kind, dtype.itemsize, elements) != len(data):
+        raise ValueError(f"it has more than the {count} values that its shape needs")
+    return elements
+
+
+def _path_to_elements(dtype: DType) -> tuple[int, ...]:
+    return (2, 3) if dtype is STRING else (2, 3, dtype.field)
+
+
+def _element_bytes(value: bytes, dtype: DType) -> Buffer:
+    path = _path_to_elements(dtype)
+    start = _wire.find_final_field(value, len(value), path)
+    if start is None:  # a legal but unusual encoding, which the protobuf runtime straightens out
+        proto = messages.parse("SavedTensorSlices", value).data.data
+        proto.DiscardUnknownFields()
+        for field, _ in proto.ListFields():
+            if field.number != dtype.field:
+                proto.ClearField(field.name)
+        value = proto.SerializeToString()
+        start = _wire.find_final_field(value, len(value), path[2:]) or 0
+    return memoryview(value)[start:]

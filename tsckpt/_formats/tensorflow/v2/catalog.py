@@ -1,0 +1,117 @@
+"""Finds the payloads of a V2 checkpoint."""
+
+import bisect
+
+from tsckpt._core.boxes import volume
+from tsckpt._core.dtypes import STRING, VARIANT, DType
+from tsckpt._core.slices import Box, shape_of
+from tsckpt._core.types import Array
+from tsckpt._formats.catalog import Catalog, Parts, Payload
+from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.keys import decode_name, decode_names, slice_key
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._formats.tensorflow.v2.small import read_small
+from tsckpt._formats.tensorflow.v2.strings import StringPayload
+from tsckpt._formats.tensorflow.v2.variants import VariantPayload
+from tsckpt._kernels import _crc32c
+from tsckpt._kernels._entry import Entry
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.source import Source
+from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.workers import Work
+from tsckpt.errors import DataLossError
+
+
+class V2Catalog(Catalog):
+    format = "v2"
+
+    def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
+        super().__init__(prefix, verify)
+        index = Table(Source(fs, files.index_path(prefix)))
+        self.header = v2_index.read_header(index)
+        paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
+        self.shards = Source.many(fs, paths)
+        self.tables, self.sources = [index], [index.source, *self.shards]
+        self._data_bytes = sum(shard.size for shard in self.shards)
+
+    def read_index(self) -> None:
+        self.entries = {}
+        self._slice_entries: dict[bytes, Entry] = {}
+        for keys, entries in v2_index.read_entries(self.tables[0]):
+            split = bisect.bisect_left(keys, b"\x01")
+            self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
+            self.entries.update(zip(decode_names(keys[split:]), entries[split:], strict=True))
+        if odd_names := self._names_among_the_slices():
+            self.entries = odd_names | self.entries
+
+    def _names_among_the_slices(self) -> dict[str, Entry]:
+        """Slice keys begin with 00, but so may a name. Only those that a tensor lists count."""
+        names = {decode_name(key): entry for key, entry in self._slice_entries.items()}
+        for name, entry in [*names.items(), *self.entries.items()] if names else ():
+            for extents in entry.slices:
+                names.pop(
+                    decode_name(slice_key(name.encode("utf-8", "surrogateescape"), extents)), None
+                )
+        return names
+
+    def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
+        if not self.header.is_big_endian:
+            entries: list[Entry | None]
+            if not parts and len(names) == len(self.entries) and names == list(self.entries):
+                entries = list(self.entries.values())  # far quicker than looking each up
+            else:
+                entries = [None if name in parts else self.entries.get(name) for name in names]
+            yield from read_small(self.shards, entries, self.verify, arrays)
+        yield from super().read_many(names, parts, arrays)
+
+    def _check_index(self, table: Table) -> None:
+        for _ in table.blocks():
+            pass
+
+    def stored_bytes(self, name: str) -> int:
+        tensor, key = self.entries[name], name.encode("utf-8", "surrogateescape")
+        slices = (self._slice_entries.get(slice_key(key, extents)) for extents in tensor.slices)
+        return tensor.size + sum(entry.size for entry in slices if entry)
+
+    def file_of(self, name: str, number: int) -> str:
+        return self.shards[self._stored_entry(name, number).shard].path
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        subject, entry = self.subject(name, number), self._stored_entry(name, number)
+        if (entry.dtype, entry.shape) != (dtype.code, shape_of(box)):
+            raise self._bad_entry(subject, "has a slice whose entry gives another dtype or shape")
+        if dtype.kind != "O" and entry.size != volume(box) * dtype.itemsize:
+            raise self._bad_entry(subject, f"has {entry.size} bytes for the shape {shape_of(box)}")
+        if dtype.kind == "O" and entry.size < volume(box):
+            raise self._bad_entry(subject, f"has too few bytes for the shape {shape_of(box)}")
+        crc = _crc32c.unmask(entry.masked_crc)
+        extent = Extent(self.shards[entry.shard], entry.offset, entry.size, crc, subject)
+        if dtype is STRING:
+            return StringPayload(extent, volume(box), self.header.is_big_endian)
+        if dtype is VARIANT:
+            if self.header.is_big_endian:
+                raise self._unreadable(name, "variants have no big-endian form")
+            return VariantPayload(extent, volume(box))
+        if entry.other_fields and (chunks := v2_index.decode_chunk_crcs(entry)):
+            extent.offer(chunks)
+        return RawPayload(extent, dtype.swap_unit if self.header.is_big_endian else 1)
+
+    def _stored_entry(self, name: str, number: int) -> Entry:
+        entry = self.entries[name]
+        if entry.slices:
+            key = slice_key(name.encode("utf-8", "surrogateescape"), entry.slices[number])
+            if key not in self._slice_entries:
+                raise self._bad_entry(self.subject(name, number), "lists a slice that has no entry")
+            entry = self._slice_entries[key]
+        if not 0 <= entry.shard < len(self.shards):
+            fault = f"is in shard {entry.shard} of {len(self.shards)}"
+            raise self._bad_entry(self.subject(name, number), fault)
+        return entry
+
+    def _can_hold(self, count: int, dtype: DType) -> bool:
+        return count * (1 if dtype.kind == "O" else dtype.itemsize) <= self._data_bytes
+
+    def _bad_entry(self, subject: str, fault: str) -> DataLossError:
+        return DataLossError(f"{self.sources[0].path}: {subject} {fault}")

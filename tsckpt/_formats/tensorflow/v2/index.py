@@ -1,0 +1,101 @@
+"""The index of a V2 checkpoint.
+
+    ""          Header: 1 shard count, 2 endianness, 3 Version
+    name        an Entry that points at a payload, or one that lists slices
+    slice key   an Entry that points at that slice's payload
+
+tsckpt adds one field to a large payload's Entry, which TensorFlow skips:
+
+    7001        1 chunk size, 2 the CRC of each chunk of the payload (packed fixed32, unmasked)
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tsckpt._core.limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
+from tsckpt._formats.tensorflow import version
+from tsckpt._formats.tensorflow.keys import decode_name
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.table.writer import write_table
+from tsckpt._kernels import _wire
+from tsckpt._kernels._entry import Entry, decode_entries
+from tsckpt._kernels._wire import delimited, encode_varint
+from tsckpt._transfer.extent import ChunkCrcs
+from tsckpt._transfer.output import Output
+from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
+
+_CHUNK_CRCS_FIELD = 7001
+
+
+class Header(NamedTuple):
+    shard_count: int
+    is_big_endian: bool = False
+    version: bytes = version.CURRENT
+
+    def encode(self) -> bytes:
+        return b"".join([
+            b"\x08" + encode_varint(self.shard_count),
+            b"\x10\x01" if self.is_big_endian else b"",
+            delimited(3, self.version),
+        ])  # fmt: skip
+
+
+def read_header(table: Table) -> Header:
+    path, value = table.source.path, table.get(b"", "the index")
+    try:
+        if not isinstance(value, bytes):
+            raise ValueError("it has no header")
+        fields = _wire.decode_fields(value)
+        count, endianness, stated = fields.get(1, 0), fields.get(2, 0), fields.get(3, b"")
+        if not isinstance(count, int) or endianness not in (0, 1) or isinstance(stated, int):
+            raise ValueError("its header is of another kind, perhaps that of a V1 checkpoint")
+        if count > MAX_SHARDS + 1:
+            raise ValueError(f"{count} shards are over the limit of {MAX_SHARDS}")
+        version.check(stated, path)
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise DataLossError(f"{path}: this is not a sound V2 index: {error}") from None
+    return Header(count, endianness == 1, stated)
+
+
+def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
+    """Block by block, every key but the header's, and its entry."""
+    if table.source.size > MAX_INDEX_BYTES:
+        raise DataLossError(f"{table.source.path}: an index is limited to {MAX_INDEX_BYTES} bytes")
+    for keys, values in table.blocks():
+        skip = keys[:1] == [b""]
+        entries: list[Entry] = []
+        try:
+            decode_entries(tuple(values[skip:]), entries)
+        except ValueError as error:
+            name = decode_name(keys[skip + len(entries)][:MAX_NAME_BYTES])
+            raise DataLossError(
+                f"{table.source.path}: the entry of tensor {name!r} is malformed: {error}"
+            ) from None
+        yield keys[skip:], entries
+
+
+def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) -> None:
+    keys = sorted(entries)
+    rest = zip(keys, map(entries.__getitem__, keys), strict=True)
+    write_table(output, itertools.chain([(b"", header.encode())], rest))
+    if output.size > MAX_INDEX_BYTES:
+        raise InvalidArgumentError(f"the index would be over its limit of {MAX_INDEX_BYTES} bytes")
+
+
+def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:
+    body = b"\x08" + encode_varint(chunks.size) + delimited(2, chunks.packed)
+    return delimited(_CHUNK_CRCS_FIELD, body)
+
+
+def decode_chunk_crcs(entry: Entry) -> ChunkCrcs | None:
+    """The entry's chunk CRCs, unchecked. Another program's field 7001 counts as none."""
+    try:
+        body = _wire.decode_fields(entry.other_fields).get(_CHUNK_CRCS_FIELD)
+        fields = _wire.decode_fields(body) if isinstance(body, bytes) else {}
+    except ValueError:
+        return None
+    size, packed = fields.get(1), fields.get(2)
+    return ChunkCrcs(size, packed) if isinstance(size, int) and isinstance(packed, bytes) else None

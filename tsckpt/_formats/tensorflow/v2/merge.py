@@ -1,0 +1,115 @@
+"""Joins V2 checkpoints into one by writing a new index. The data files only gain new names."""
+
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+
+from tsckpt._core import dtypes
+from tsckpt._core.slices import Extents, box_of, format_extents
+from tsckpt._formats.ledger import Ledger
+from tsckpt._formats.sink import check_shard_count
+from tsckpt._formats.tensorflow import commit, files
+from tsckpt._formats.tensorflow.keys import decode_name, slice_key
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._kernels._entry import Entry
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.source import Source
+from tsckpt._storage.staging import Staging
+from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
+
+
+class Merger:
+    """Parts must leave no gaps, but may repeat each other. TensorFlow's merge is the reverse."""
+
+    def __init__(self, fs: FileSystem, destination: str, of_parts: bool = False) -> None:
+        self._fs, self._destination, self._of_parts = fs, destination, of_parts
+        self._header: v2_index.Header | None = None
+        self._inputs: dict[str, list[Source]] = {}  # each prefix's index, then its shards
+        self._shards: dict[Source, int] = {}  # numbered as entries first refer to them
+        self._entries: dict[bytes, Entry] = {}
+        self._slices: dict[bytes, dict[Extents, None]] = defaultdict(dict)  # ordered sets
+        self._ledger = Ledger()
+
+    def add(self, prefix: str) -> None:
+        table = Table(Source(self._fs, files.index_path(prefix)))
+        header = v2_index.read_header(table)
+        self._header = self._header or header
+        if header._replace(shard_count=self._header.shard_count) != self._header:
+            raise InvalidArgumentError(
+                f"{prefix}: its endianness or version differs from the others'"
+            )
+        paths = files.shard_paths(files.data_base(prefix), header.shard_count)
+        shards = Source.many(self._fs, paths, hold=False)
+        blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
+        entries = dict(itertools.chain.from_iterable(blocks))
+        subjects = {key: f"tensor {decode_name(key)!r}" for key in entries}
+        for key, entry in entries.items():
+            for extents in entry.slices:
+                subjects[slice_key(key, extents)] = (
+                    f"{subjects[key]} (slice {format_extents(extents)})"
+                )
+        for key, entry in entries.items():
+            subject = subjects[key]
+            if not 0 <= entry.shard < len(shards):
+                raise DataLossError(
+                    f"{prefix}: {subject} is in shard {entry.shard} of {len(shards)}"
+                )
+            shard = shards[entry.shard]
+            shard.require(entry.offset, entry.size, subject)
+            try:
+                self._add_entry(key, entry, shard)
+            except InvalidArgumentError as error:
+                path = self._destination if self._of_parts else prefix
+                raise InvalidArgumentError(f"{path}: cannot merge {subject}: {error}") from None
+        table.source.close()
+        self._inputs[prefix] = [table.source, *(shard for shard in shards if shard.exists)]
+
+    def _add_entry(self, key: bytes, entry: Entry, shard: Source) -> None:
+        first = self._entries.get(key)
+        if self._of_parts and first and not first.slices and not entry.slices:
+            return _require_same(first, entry)
+        if not entry.slices:
+            self._ledger.record_whole(key)
+        for extents in entry.slices:
+            box = box_of(extents, entry.shape)
+            self._ledger.record_slice(key, entry.dtype, entry.shape, box, may_repeat=self._of_parts)
+            self._slices[key][extents] = None
+        if key not in self._entries:
+            entry.shard = self._shards.setdefault(shard, len(self._shards))
+            self._entries[key] = entry
+
+    def commit(self, staging: Staging) -> None:
+        self._ledger.check(self._destination, allow_gaps=not self._of_parts)
+        check_shard_count(len(self._shards))
+        for key, slices in self._slices.items():
+            self._entries[key].slices = tuple(slices)
+        shards = [staging.adopt(shard.path) for shard in self._shards]
+        for source in (source for sources in self._inputs.values() for source in sources):
+            if not source.is_in_place():
+                raise CheckpointNotFoundError(f"{source.path}: it was replaced during the merge")
+        shards = shards or [staging.create_empty()]
+        entries = {key: entry.encode() for key, entry in self._entries.items()}
+        header = self._header or v2_index.Header(1)
+        commit.publish_v2(staging, self._destination, shards, header, entries, self._of_parts)
+
+    def remove_inputs(self, remove_folders: bool) -> None:
+        """The merge is done by now, so whatever cannot be removed is left."""
+        for prefix, sources in self._inputs.items():
+            with contextlib.suppress(OSError):
+                if sources[0].is_in_place():  # else this is the destination, under any name
+                    for source in sources:
+                        self._fs.remove(source.path)
+                    folder = os.path.dirname(prefix)
+                    if remove_folders and folder != os.getcwd():
+                        self._fs.remove_folder(folder)
+
+
+def _require_same(first: Entry, other: Entry) -> None:
+    """Goes by the checksums, so that no data is read."""
+    kinds = [f"{dtypes.name_of(entry.dtype)} {entry.shape}" for entry in (first, other)]
+    if kinds[0] != kinds[1]:
+        raise InvalidArgumentError(f"it is {kinds[0]} in one part and {kinds[1]} in another")
+    if len({(entry.size, entry.masked_crc, entry.other_fields) for entry in (first, other)}) > 1:
+        raise InvalidArgumentError("two parts hold different values for it")

@@ -1,0 +1,88 @@
+"""A V2 string payload.
+
+    payload = a varint length for each string, uint32 M, all the strings' bytes
+    L       = the lengths as uint32s, except that one of 2**32 or more is a uint64
+    M       = the masked CRC of L
+
+The entry's CRC is of L, M and the strings' bytes.
+"""
+
+import numpy as np
+
+from tsckpt._core.selection import Window
+from tsckpt._core.types import Array
+from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_stream
+from tsckpt._kernels import _crc32c, _strings, _varints
+from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.output import Output
+from tsckpt._transfer.workers import Scratch, Work, in_this_thread
+
+_MAX_VARINT_BYTES = 10
+_BATCH_BYTES = 16 << 20
+
+
+def write_strings(output: Output, strings: Array) -> int:
+    """Appends the payload and gives its CRC."""
+    lengths = lengths_of(strings)
+    varints = np.empty(_MAX_VARINT_BYTES * len(lengths), np.uint8)
+    output.write(varints[: _varints.encode(lengths, "u", 8, varints)].tobytes())
+    mark, crc = _checksums(lengths, is_big_endian=False)
+    output.write(mark)
+    stream = string_stream(strings, lengths)
+    return _crc32c.combine(crc, output.stream(stream).crc, stream.size)
+
+
+def _checksums(lengths: Array, is_big_endian: bool) -> tuple[bytes, int]:
+    """M, and the CRC of L and M."""
+    order, crc, done = ">" if is_big_endian else "<", 0, 0
+    for wide in [*np.flatnonzero(lengths >> np.uint64(32)), len(lengths)]:
+        crc = _crc32c.crc32c(lengths[done:wide].astype(f"{order}u4"), crc)
+        crc = _crc32c.crc32c(lengths[wide : wide + 1].astype(f"{order}u8"), crc)
+        done = wide + 1
+    mark = np.array(_crc32c.mask(crc), f"{order}u4").tobytes()
+    return mark, _crc32c.crc32c(mark, crc)
+
+
+class StringPayload:
+    def __init__(self, extent: Extent, count: int, is_big_endian: bool) -> None:
+        self._extent, self._count, self._is_big_endian = extent, count, is_big_endian
+        self._parsed: tuple[Array, Extent] | None = None
+
+    def read(self, window: Window, verify: bool) -> Work:
+        offsets, text = self._parse()
+        starts, stops = window.pick(offsets[:-1]).ravel(), window.pick(offsets[1:]).ravel()
+        in_place = window.out.flags.c_contiguous
+        strings = window.out.reshape(-1) if in_place else np.empty(len(starts), object)
+        scratch = Scratch()
+        for batch in batches(starts, stops, _BATCH_BYTES):
+            base = int(starts[batch.start])
+            data = scratch.take(int(stops[batch.stop - 1]) - base)
+            yield from in_this_thread(text.read_bytes(base, data, verify))
+            _strings.split(data, base, starts[batch], stops[batch], strings[batch])
+            yield strings[batch].nbytes
+        if not in_place:
+            window.out[...] = strings.reshape(window.out.shape)
+
+    def verify(self) -> Work:
+        return self._parse()[1].verify() if self._extent.size else iter(())
+
+    def _parse(self) -> tuple[Array, Extent]:
+        """Where each string starts and the last stops, within the extent of their bytes."""
+        if self._parsed is None:
+            extent = self._extent
+            head = extent.peek(0, _MAX_VARINT_BYTES * self._count + 4)
+            offsets = np.zeros(self._count + 1, np.uint64)
+            lengths = np.empty(self._count, np.uint64)
+            try:
+                used = _varints.decode(head, "u", 8, lengths)
+            except ValueError as error:
+                raise extent.damage(f"has malformed string lengths: {error}") from None
+            mark, crc = _checksums(lengths, self._is_big_endian)
+            if not head.startswith(mark, used):
+                raise extent.damage("fails the checksum of its string lengths", 0, used + 4)
+            text = extent.after(used + 4, crc)
+            np.cumsum(lengths, out=offsets[1:])
+            if offsets[-1] != text.size or (offsets[1:] < lengths).any():  # or the sum wrapped
+                raise extent.damage("has string lengths that do not add up to its size")
+            self._parsed = offsets, text
+        return self._parsed

@@ -1,0 +1,69 @@
+"""A V2 variant payload.
+
+    element = varint n, n bytes of VariantTensorDataProto, uint32 M
+
+One CRC runs over each element's n (as a uint64), bytes and M. M is its masked value just before.
+"""
+
+import numpy as np
+
+from tsckpt._core.selection import Window
+from tsckpt._core.types import Array
+from tsckpt._kernels import _crc32c, _wire
+from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.output import Output
+from tsckpt._transfer.workers import Work
+from tsckpt._values.variant import Variant
+
+
+def write_variants(output: Output, encoded: list[bytes]) -> int:
+    """Appends the payload and gives its CRC."""
+    crc = 0
+    for element in encoded:
+        mark, crc = _checksums(element, crc)
+        for part in _wire.encode_varint(len(element)), element, mark:
+            output.write(part)
+    return crc
+
+
+def _checksums(element: bytes, crc: int) -> tuple[bytes, int]:
+    """The element's M, and the running CRC after it."""
+    crc = _crc32c.crc32c(element, _crc32c.crc32c(len(element).to_bytes(8, "little"), crc))
+    mark = _crc32c.mask(crc).to_bytes(4, "little")
+    return mark, _crc32c.crc32c(mark, crc)
+
+
+class VariantPayload:
+    def __init__(self, extent: Extent, count: int) -> None:
+        self._extent, self._count = extent, count
+        self._encoded: Array | None = None
+
+    def read(self, window: Window, verify: bool) -> Work:
+        if self._encoded is None:
+            self._encoded = self._split(verify)
+        np.frompyfunc(Variant.from_bytes, 1, 1)(window.pick(self._encoded), out=window.out)
+        yield window.out.nbytes
+
+    def verify(self) -> Work:
+        self._split(verify=True)
+        yield 0
+
+    def _split(self, verify: bool) -> Array:
+        data = memoryview(self._extent.peek(0, self._extent.size))
+        encoded = np.empty(self._count, object)
+        at = crc = 0
+        for i in range(self._count):
+            try:
+                size, start = _wire.decode_varint(data, at)
+            except ValueError as error:
+                raise self._extent.damage(f"has a malformed variant: {error}") from None
+            at = start + size + 4
+            if at > len(data):
+                raise self._extent.damage("has a variant that reaches past its end")
+            encoded[i] = bytes(data[start : at - 4])
+            mark, crc = _checksums(encoded[i], crc)
+            if verify and mark != data[at - 4 : at]:
+                raise self._extent.damage("fails its checksum", start, size)
+        if at != len(data) or (verify and crc != self._extent.crc):
+            raise self._extent.damage("fails its checksum")
+        return encoded

@@ -1,0 +1,3 @@
+from tsckpt._kernels.types import Array
+
+def permute(positions: Array, epochs: Array, n: int, seed: int) -> None: ...

@@ -1,3 +1,0 @@
-from tsckpt._typing import Array
-
-def permute(positions: Array, epochs: Array, n: int, seed: int) -> None: ...

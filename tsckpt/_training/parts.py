@@ -1,0 +1,156 @@
+"""One checkpoint from many writers.
+
+A part lies in a folder of its own, `.<name>.parts/<token>/`, as up to three V2 checkpoints: its
+pieces, its large whole tensors and its small ones. Ranks often have the same weights beside a
+little state of their own, and then all but one rank's file of the weights can be dropped.
+"""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tsckpt._api.draft import Draft, checked_prefix
+from tsckpt._core.types import Path
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v2.merge import Merger
+from tsckpt._storage.connect import connect, new_staging
+from tsckpt._storage.local import FileSystem
+from tsckpt._storage.paths import join
+from tsckpt._storage.staging import STAGED_NAME
+from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values import nests
+from tsckpt._values.arrays import Piece
+from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+
+_LARGE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Part:
+    """The receipt for what one `save_part` wrote. It is small, and can be pickled."""
+
+    _token: str
+    _kinds: tuple[str, ...]
+
+
+def save_part(
+    path: Path,
+    tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    *,
+    durable: bool = True,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Part:
+    """Writes one rank's tensors and `Piece`s of the V2 checkpoint `path`, hidden until the commit.
+
+    The options are those of `save`. Send the receipt to the rank that calls `commit_parts`.
+    """
+    options = {"durable": durable, "threads": threads, "storage_options": storage_options}
+    checked_prefix(*connect(path, storage_options))
+    return save_tagged_part(path, "", tensors, Meter(progress), options)
+
+
+def save_tagged_part(
+    path: Path, tag: str, tensors: Any, meter: Meter, options: dict[str, Any]
+) -> Part:
+    fs, prefix = connect(path, options.get("storage_options"))
+    token, drafts = tag + os.urandom(12).hex(), {}
+    folder = join(_parts_folder(prefix), token)
+    try:
+        for name, value in nests.flatten(tensors):
+            if (kind := _kind_of(value)) not in drafts:
+                drafts[kind] = Draft(
+                    join(folder, kind), "v2", meter=meter, part_of=prefix, **options
+                )
+            drafts[kind].write(name, drafts[kind].accept(name, value))
+            del value
+        for draft in drafts.values():
+            draft.commit()
+    except BaseException:
+        for draft in drafts.values():
+            draft.close()
+        remove_parts(fs, prefix, lambda other: other == token)
+        raise
+    meter.finish()
+    return Part(token, tuple(drafts))
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, Piece):
+        return "pieces"
+    return "large" if getattr(value, "nbytes", 0) >= _LARGE_BYTES else "small"
+
+
+def commit_parts(
+    path: Path,
+    parts: Iterable[Part],
+    *,
+    durable: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> None:
+    """Makes these parts, and no others, the checkpoint `path`, replacing any there in one step.
+
+    What several parts hold identically is kept once. Gaps, overlaps and conflicts are refused, and
+    then both the old checkpoint and the parts stay.
+    """
+    fs, prefix = connect(path, storage_options)
+    root, receipts = _parts_folder(checked_prefix(fs, prefix)), list(parts)
+    if not receipts or not all(isinstance(part, Part) for part in receipts):
+        raise InvalidArgumentError(f"{prefix}: expected the receipts that save_part gave")
+    merger = Merger(fs, prefix, of_parts=True)
+    for part in dict.fromkeys(receipts):
+        for kind in part._kinds:
+            if not fs.is_file(files.index_path(own := join(root, part._token, kind))):
+                raise CheckpointNotFoundError(
+                    f"{prefix}: part {receipts.index(part)} is not there; it was saved for another "
+                    "path, on a disk that is not shared, or has been committed already"
+                )
+            merger.add(own)
+
+    tokens = {part._token for part in receipts}
+    began = min(filter(None, (_last_change(fs, root, token) for token in tokens)), default=0)
+    with contextlib.closing(new_staging(fs, os.path.dirname(prefix), durable)) as staging:
+        merger.commit(staging)
+    remove_parts(fs, prefix, tokens.__contains__)
+    remove_abandoned_parts(fs, prefix, before=began)  # newer ones may be for the next commit
+
+
+def remove_abandoned_parts(fs: FileSystem, prefix: str, before: float = math.inf) -> None:
+    """Spares those that are still being written."""
+    root = _parts_folder(prefix)
+
+    def is_abandoned(token: str) -> bool:
+        is_old = 0 < _last_change(fs, root, token) < before
+        if is_old:
+            new_staging(fs, join(root, token)).sweep()
+        return is_old and not any(map(STAGED_NAME.fullmatch, fs.names_in(join(root, token))))
+
+    remove_parts(fs, prefix, is_abandoned)
+
+
+def remove_parts(fs: FileSystem, prefix: str, is_doomed: Callable[[str], bool]) -> None:
+    """Leaves whatever cannot be removed."""
+    root = _parts_folder(prefix)
+    for token in fs.names_in(root):
+        with contextlib.suppress(OSError):
+            if is_doomed(token):
+                for name in fs.names_in(folder := join(root, token)):
+                    fs.remove(join(folder, name))
+                fs.remove_folder(folder)
+    with contextlib.suppress(OSError):
+        fs.remove_folder(root)
+
+
+def _parts_folder(prefix: str) -> str:
+    folder, name = os.path.split(prefix)
+    return join(folder, f".{name}.parts")
+
+
+def _last_change(fs: FileSystem, root: str, token: str) -> int:
+    folder = join(root, token)
+    stamps = (fs.stamp(join(folder, name)) for name in fs.names_in(folder))
+    return max((stamp.modified for stamp in stamps if stamp), default=0)

@@ -1,0 +1,1 @@
+"""Runs a plan: moves and checksums ranges of bytes, on threads. Knows nothing of the formats."""

@@ -1,0 +1,188 @@
+"""Reads a checksummed range of a file, or any selection from it, straight into the user's array.
+
+The formats hold one CRC for a whole range. CRCs of its chunks combine into that one, so threads
+can share a range, and once the chunks' CRCs are known, any part can be checked by itself.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tsckpt import _copy
+from tsckpt._core.selection import Window
+from tsckpt._core.types import Buffer
+from tsckpt._kernels import _crc32c
+from tsckpt._storage.source import Source
+from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Scratch, Work
+from tsckpt.errors import DataLossError
+
+CHUNK_BYTES = 64 << 10
+_TASK_BYTES = 2 << 20  # a huge page, so that threads seldom fault on the same one
+_COLD_STEP_BYTES = 4 << 20  # a disk or a network is fastest with long reads
+_COLD_DIRECT_STEP_BYTES = 16 << 20  # and these need no buffer
+_PAGE_BYTES = 4096  # skipping less than this saves nothing
+
+_Check = Callable[[int, memoryview], None]
+
+
+class ChunkCrcs(NamedTuple):
+    size: int  # of each chunk but the last
+    packed: bytes
+
+
+def swap_bytes(buffer: memoryview, unit: int) -> None:
+    np.frombuffer(buffer, f"u{unit}").byteswap(inplace=True)
+
+
+class Extent:
+    def __init__(self, source: Source, offset: int, size: int, crc: int, subject: str) -> None:
+        source.require(offset, size, subject)
+        self.source, self.offset, self.size, self.crc = source, offset, size, crc
+        self.subject = subject
+        self._chunks: ChunkCrcs | None = None
+
+    def offer(self, chunks: ChunkCrcs) -> None:
+        """Takes chunk CRCs from the file, if they combine into the CRC of the whole."""
+        fits_steps = chunks.size >= _PAGE_BYTES and STEP_BYTES % chunks.size == 0
+        if fits_steps and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
+            crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
+            self._chunks = chunks if crc == self.crc else None
+
+    def about(self, subject: str) -> "Extent":
+        return Extent(self.source, self.offset, self.size, self.crc, subject)
+
+    def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
+        size = self.size if size is None else size
+        return self.source.damage(self.subject, fault, self.offset + start, size)
+
+    def peek(self, start: int, size: int) -> bytearray:
+        """Up to `size` bytes, unchecked."""
+        return self.source.read(self.offset + start, min(size, self.size - start), self.subject)
+
+    def after(self, size: int, crc: int) -> "Extent":
+        """The rest of the range after `size` bytes with that CRC. Checking it checks them too."""
+        rest = self.size - size
+        crc = _crc32c.without_head(self.crc, crc, rest)
+        return Extent(self.source, self.offset + size, rest, crc, self.subject)
+
+    def between(self, head: Buffer, tail: Buffer) -> "Extent":
+        """The range without its first and last bytes. Checking it checks them too."""
+        crc = _crc32c.without_tail(self.crc, _crc32c.crc32c(tail), len(tail))
+        front = Extent(self.source, self.offset, self.size - len(tail), crc, self.subject)
+        return front.after(len(head), _crc32c.crc32c(head))
+
+    @property
+    def is_checked(self) -> bool:
+        return self._chunks is not None
+
+    def verify(self) -> Work:
+        steps = self._steps(self._step_bytes(None))
+        return self._transfer(
+            iter(steps), self._compare if self._chunks else self._collector(steps), None
+        )
+
+    def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
+        target = _Target(window, swap_unit)
+        if not verify:
+            return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
+        if self._chunks is None:
+            steps = self._steps(self._step_bytes(target))
+            return self._transfer(iter(steps), self._collector(steps), target)
+        spans = self._spans(target, self._chunks.size, self._chunks.size)
+        return self._transfer(spans, self._compare, target)
+
+    def read_bytes(self, start: int, out: Buffer, verify: bool) -> Work:
+        if not len(out):
+            return self.verify() if verify and not self.is_checked else iter(())
+        wanted = range(start, start + len(out))
+        return self.read(Window((self.size,), (wanted,), np.frombuffer(out, np.uint8)), verify)
+
+    def _step_bytes(self, target: "_Target | None") -> int:
+        is_small = self.size <= STEP_BYTES or (
+            self._chunks and target and target.size <= STEP_BYTES
+        )
+        last = target.scatter.last if target else self.size - 1
+        is_direct = target and target.direct(0, self.size)
+        if is_small or self.source.is_cached(self.offset + last):
+            return _TASK_BYTES if is_direct else STEP_BYTES
+        return _COLD_DIRECT_STEP_BYTES if is_direct else _COLD_STEP_BYTES
+
+    def _steps(self, step: int) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([*range(0, max(self.size, 1), step), self.size]))
+
+    def _spans(self, target: "_Target", granule: int, unit: int) -> Iterator[tuple[int, int]]:
+        """The ranges that hold the selection, widened to multiples of `unit`."""
+        stop, step = 0, self._step_bytes(target)
+        while span := target.scatter.next_span(stop, granule, step):
+            stop = min(span[1] + -span[1] % unit, self.size)
+            yield span[0] - span[0] % unit, stop
+
+    def _transfer(
+        self, spans: Iterator[tuple[int, int]], check: _Check | None, target: "_Target | None"
+    ) -> Work:
+        def move(start: int, stop: int, scratch: Scratch) -> int:
+            direct = target.direct(start, stop) if target else None
+            buffer = direct or scratch.take(stop - start)
+            self.source.read_into(self.offset + start, buffer, self.subject)
+            if check:
+                check(start, buffer)
+            return len(direct) if direct else target.fill(buffer, start) if target else 0
+
+        def move_all(group: list[tuple[int, int]], scratch: Scratch) -> int:
+            return sum(move(start, stop, scratch) for start, stop in group)
+
+        own_scratch = Scratch()
+        for _, neighbours in itertools.groupby(spans, lambda span: span[0] // _TASK_BYTES):
+            group = list(neighbours)
+            if self.source.is_remote:  # even a small read is worth a thread
+                yield from (functools.partial(move, *span) for span in group)
+            elif sum(stop - start for start, stop in group) < SMALL_BYTES:
+                yield move_all(group, own_scratch)
+            else:
+                yield functools.partial(move_all, group)
+
+    def _collector(self, steps: list[tuple[int, int]]) -> _Check:
+        """A check for a pass over all steps. The last to finish judges the whole."""
+        found = {start: b"" for start, _ in steps}
+        finished = itertools.count(1)
+
+        def collect(start: int, buffer: memoryview) -> None:
+            found[start] = _crc32c.chunk_crcs(buffer, CHUNK_BYTES)
+            if next(finished) == len(found):
+                crcs = b"".join(found.values())
+                if _crc32c.combine_chunks(crcs, CHUNK_BYTES, self.size) != self.crc:
+                    raise self.damage("fails its checksum")
+                self._chunks = ChunkCrcs(CHUNK_BYTES, crcs)
+
+        return collect
+
+    def _compare(self, start: int, buffer: memoryview) -> None:
+        assert self._chunks is not None
+        size, packed = self._chunks
+        if not packed.startswith(_crc32c.chunk_crcs(buffer, size), start // size * 4):
+            raise self.damage("fails its checksum", start, len(buffer))
+
+
+class _Target:
+    """Takes a payload's bytes into a window: in place where they need no rearranging."""
+
+    def __init__(self, window: Window, swap_unit: int) -> None:
+        self.scatter = _copy.Scatter(window.out, window.shape, window.ranges)
+        self.size, self._swap_unit = window.out.nbytes, swap_unit
+        self._run = memoryview(b"")
+        if self.scatter.is_one_run and swap_unit == 1:
+            self._run = window.out.reshape(-1).view(np.uint8).data
+
+    def direct(self, start: int, stop: int) -> memoryview | None:
+        first = self.scatter.first
+        if first <= start and stop <= first + len(self._run):
+            return self._run[start - first : stop - first]
+        return None
+
+    def fill(self, buffer: memoryview, start: int) -> int:
+        if self._swap_unit > 1:
+            swap_bytes(buffer, self._swap_unit)
+        return self.scatter.fill(buffer, start)

@@ -1,0 +1,193 @@
+"""Turns whatever users save into NumPy arrays, without copying where the memory allows it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.dtypes import STRING, VARIANT, DType
+from tsckpt._core.limits import MAX_ARRAY_RANK
+from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
+from tsckpt._core.types import Array
+from tsckpt._kernels import _dlpack, _strings
+from tsckpt._values.variant import Variant
+from tsckpt.errors import CheckpointError, InvalidArgumentError
+
+TEXT_TYPES = (str, bytes, bytearray)
+SCALAR_TYPES = (bool, int, float, complex, np.generic, Variant, *TEXT_TYPES)
+
+_DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned memory
+_DLPACK_TYPES_BEYOND_NUMPY = {
+    4: "bfloat16",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+}
+
+
+class Piece:
+    """The box of a tensor of shape `shape` that begins at `start` and holds `array`."""
+
+    __slots__ = ("array", "shape", "start")
+
+    def __init__(self, array: Any, *, shape: Iterable[int], start: Iterable[int]) -> None:
+        self.array = array
+        self.shape = checked_shape(shape)
+        self.start = whole_numbers("start", start)
+
+    def __repr__(self) -> str:
+        return f"Piece({self.array!r}, shape={self.shape}, start={self.start})"
+
+
+def box_of_piece(piece: Piece, size: Shape) -> Box:
+    """Where a piece whose array has the shape `size` lies in its tensor."""
+    if len(size) == len(piece.start) == len(piece.shape):
+        box = tuple(range(at, at + n) for at, n in zip(piece.start, size, strict=True))
+        if all(a.start >= 0 and a.stop <= dim for a, dim in zip(box, piece.shape, strict=True)):
+            return box
+    raise InvalidArgumentError(
+        f"a piece of shape {size} at {piece.start} does not fit the shape {piece.shape}"
+    )
+
+
+def to_array(value: Any) -> tuple[Array, DType]:
+    """The value's elements and their type. Strings come as an object array of bytes."""
+    array = value if type(value) is np.ndarray else _convert(value)
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype is None:
+        raise InvalidArgumentError(f"TensorFlow has no dtype for {array.dtype}")
+    if dtype is STRING and getattr(value, "dtype_name", None) == VARIANT.name:
+        return array, VARIANT  # a stored tensor knows its type even if it is empty
+    return _to_objects(array) if dtype is STRING else (array, dtype)
+
+
+def describe(value: Any) -> tuple[Shape, DType]:
+    """The shape and type that `to_array` would give, if possible without touching the elements."""
+    if hasattr(value, "dtype_name"):
+        return value.shape, dtypes.resolve(value.dtype_name)
+    # If this fails, converting it gives either the answer or the better message.
+    with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+        if value.dtype != np.dtype(object):
+            return checked_shape(value.shape), dtypes.resolve(value.dtype)
+    array, dtype = to_array(value)
+    return array.shape, dtype
+
+
+def _convert(value: Any) -> Array:
+    if isinstance(value, (*SCALAR_TYPES, list, tuple)):
+        return _from_python(value)
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise InvalidArgumentError(
+            "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
+        )
+    if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
+        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor")
+    try:
+        return _from_framework(value)
+    except CheckpointError:
+        raise
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        kind = f"{type(value).__name__} of {getattr(value, 'dtype', 'values')}"
+        raise InvalidArgumentError(f"this {kind} cannot become a NumPy array: {error}") from error
+
+
+def _from_framework(value: Any) -> Array:
+    if hasattr(value, "resolve_conj"):  # PyTorch exports no gradients and no lazy sign flips
+        value = value.detach().resolve_conj().resolve_neg()
+    if hasattr(value, "numpy") and hasattr(getattr(value, "dtype", None), "as_datatype_enum"):
+        # TensorFlow's __array__ drops quantized types, and fails for some scalars.
+        if value.dtype.name in ("variant", "resource"):
+            raise ValueError("TensorFlow does not export its values")
+        dtype = dtypes.resolve(value.dtype).numpy
+        return (
+            np.array(value.numpy(), object)
+            if dtype.hasobject
+            else np.asarray(value.numpy()).view(dtype)
+        )
+    if not hasattr(value, "__array__"):
+        return _from_dlpack(value)
+    try:
+        return np.asarray(value)
+    except TypeError:  # PyTorch's answer for the dtypes that NumPy lacks
+        if not hasattr(value, "__dlpack__"):
+            raise
+        return _from_dlpack(value)
+
+
+class _Exported:
+    """Offers NumPy a DLPack capsule that has been taken already."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self._capsule
+
+
+def _from_dlpack(value: Any) -> Array:
+    if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
+        raise ValueError("it is not in CPU memory; move it there first")
+    capsule = value.__dlpack__()
+    name = _DLPACK_TYPES_BEYOND_NUMPY.get(_dlpack.type_code(capsule))
+    if name:
+        _dlpack.relabel_as_unsigned(capsule)
+    array = np.from_dlpack(_Exported(capsule))
+    return array.view(dtypes.BY_NAME[name].numpy) if name else array
+
+
+def _from_python(value: Any) -> Array:
+    """Converts a scalar or nested lists of them, refusing what NumPy would silently distort."""
+    if isinstance(value, (*TEXT_TYPES, Variant)):
+        array = np.empty((), object)
+        array[()] = value
+        return array
+    items = list(_scalars(value))
+    kinds = set(map(type, items))
+    has_objects = any(issubclass(kind, (*TEXT_TYPES, Variant)) for kind in kinds)
+    try:
+        array = np.array(value, object if has_objects else None)
+    except ValueError:
+        raise InvalidArgumentError("its rows differ in length") from None
+    integer_kinds = tuple(kind for kind in kinds if issubclass(kind, int | np.integer))
+    if integer_kinds and not has_objects and array.dtype.kind not in "biu":
+        if len(integer_kinds) == len(kinds):
+            if all(0 <= item < 2**64 for item in items):
+                return np.array(value, np.uint64)
+            raise InvalidArgumentError("no 64-bit integer type can hold it")
+        for item, stored in zip(items, array.ravel().tolist(), strict=True):
+            if isinstance(item, integer_kinds) and int(item) != stored:
+                raise InvalidArgumentError(f"{item} would be rounded beside the floats in it")
+    return array
+
+
+def _scalars(value: Any, depth: int = 0) -> Iterator[Any]:
+    if not isinstance(value, list | tuple):
+        yield value
+    elif depth == MAX_ARRAY_RANK:
+        raise InvalidArgumentError(f"its lists nest more than {MAX_ARRAY_RANK} deep")
+    elif any(issubclass(kind, list | tuple) for kind in set(map(type, value))):
+        for item in value:
+            yield from _scalars(item, depth + 1)
+    else:
+        yield from value
+
+
+def _to_objects(array: Array) -> tuple[Array, DType]:
+    if array.dtype == object and array.size:
+        array = np.asarray(array, order="C")
+        if _strings.all_bytes(array):
+            return array, STRING
+        if all(isinstance(item, Variant) for item in array.reshape(-1)):
+            return array, VARIANT
+    array = array.astype(object, order="C")
+    try:
+        _strings.to_bytes(array)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InvalidArgumentError(
+            f"it is not a tensor of numbers, of strings or of variants: {error}"
+        ) from None
+    return array, STRING

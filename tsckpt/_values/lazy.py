@@ -1,0 +1,42 @@
+"""A tensor of numbers that is made a run at a time, so that it can be saved in bounded memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tsckpt._core.dtypes import DType
+from tsckpt._core.slices import Shape
+from tsckpt._core.types import Array
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """`make(start, stop)` gives those elements in C order. Threads call it, in any order."""
+
+    shape: Shape
+    dtype: DType
+    make: Callable[[int, int], Array]
+    first: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def run(self, start: int, stop: int) -> Array:
+        return self.make(self.first + start, self.first + stop)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Lazy":
+        """Only for a box that is contiguous in C order, as those from `_boxes.cut` are."""
+        offset = 0
+        for dim, axis in zip(self.shape, index, strict=True):
+            offset = offset * dim + axis.start
+        shape = tuple(axis.stop - axis.start for axis in index)
+        return replace(self, shape=shape, first=self.first + offset)
+
+
+Elements: TypeAlias = Array | Lazy

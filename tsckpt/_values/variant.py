@@ -1,0 +1,123 @@
+"""One element of a variant tensor.
+
+Variants hold tensors and tensors hold variants, so this module imports those above it on use.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import messages
+from tsckpt._core.limits import MAX_PROTO_BYTES, MAX_VARIANT_NESTING
+from tsckpt._core.types import Array
+from tsckpt._kernels._wire import delimited
+from tsckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
+
+TENSOR_TYPE = "tensorflow::Tensor"
+
+
+class Variant:
+    """Holds a tensor, without copying it, or an opaque value of TensorFlow's, untouched."""
+
+    __slots__ = ("_content", "_max_bytes")
+    _content: tuple[Array, Any] | bytes  # a tensor and its DType, or what a file held
+
+    def __init__(self, tensor: Any) -> None:
+        from tsckpt._values.arrays import to_array
+
+        self._content, self._max_bytes = to_array(tensor), MAX_PROTO_BYTES
+
+    @classmethod
+    def from_bytes(cls, encoded: bytes, *, max_bytes: int = MAX_PROTO_BYTES) -> "Variant":
+        """Wraps a serialised VariantTensorDataProto. `max_bytes` is as for `make_ndarray`."""
+        variant = cls.__new__(cls)
+        variant._content, variant._max_bytes = bytes(memoryview(encoded)), max_bytes
+        return variant
+
+    def to_bytes(self) -> bytes:
+        """The serialised VariantTensorDataProto."""
+        return encode_variant(self, depth=0)
+
+    @property
+    def type_name(self) -> str:
+        """The name of the C++ type that TensorFlow decodes this into."""
+        if isinstance(self._content, bytes):
+            return str(_parse(self._content).type_name)
+        return TENSOR_TYPE
+
+    @property
+    def tensor(self) -> Array:
+        """The tensor that it holds. An opaque value has none, and raises UnimplementedError."""
+        from tsckpt._values.tensor_proto import decode_tensor, dtype_of
+
+        if isinstance(self._content, bytes):
+            message = _parse(self._content)
+            if message.type_name != TENSOR_TYPE or len(message.tensors) != 1:
+                raise UnimplementedError(
+                    f"this variant holds a {message.type_name!r}, not a tensor"
+                )
+            (proto,) = message.tensors
+            self._content = decode_tensor(proto, self._max_bytes), dtype_of(proto)
+        return self._content[0]
+
+    def __eq__(self, other: object) -> bool:
+        """Tensors are compared bit for bit."""
+        if not isinstance(other, Variant):
+            return NotImplemented
+        if self.to_bytes() == other.to_bytes():
+            return True
+        if not self.type_name == other.type_name == TENSOR_TYPE:
+            return False
+        # The same tensor has several encodings, so both are decoded and encoded our way.
+        mine, theirs = self.tensor, other.tensor
+        if mine.dtype.hasobject and theirs.dtype.hasobject:
+            return mine.shape == theirs.shape and mine.tolist() == theirs.tolist()
+        return self.to_bytes() == other.to_bytes()
+
+    def __repr__(self) -> str:
+        if isinstance(self._content, bytes):
+            return f"<Variant of {len(self._content)} bytes>"
+        return f"<Variant of {self._content[1].name} {self._content[0].shape}>"
+
+
+def encode_variant(variant: Variant, depth: int) -> bytes:
+    from tsckpt._values.tensor_proto import encode_tensor
+
+    if isinstance(variant._content, bytes):
+        return variant._content
+    _check_depth(depth)
+    array, dtype = variant._content
+    tensor = encode_tensor(array, dtype, as_content=dtype.kind != "O", depth=depth + 1)
+    return delimited(1, TENSOR_TYPE.encode()) + delimited(3, tensor)
+
+
+def unshare(array: Array, depth: int = 0) -> Array:
+    """Replaces the mutable objects in a new array with copies, to any depth."""
+
+    def copy(item: Any) -> Any:
+        if not isinstance(item, Variant):
+            return item.copy() if isinstance(item, bytearray) else item
+        twin = Variant.from_bytes(b"", max_bytes=item._max_bytes)
+        twin._content = content = item._content
+        if not isinstance(content, bytes):
+            _check_depth(depth)
+            twin._content = unshare(content[0].copy(), depth + 1), content[1]
+        return twin
+
+    if array.dtype == object and not set(map(type, array.reshape(-1))) <= {bytes, str}:
+        np.frompyfunc(copy, 1, 1)(array, out=array)
+    return array
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= MAX_VARIANT_NESTING:
+        raise InvalidArgumentError(
+            f"variants nest more than {MAX_VARIANT_NESTING} deep; does one hold itself?"
+        )
+
+
+def _parse(encoded: bytes) -> Any:
+    try:
+        return messages.parse("VariantTensorDataProto", encoded)
+    except ValueError:
+        raise DataLossError("this variant is malformed, or nests too deeply") from None

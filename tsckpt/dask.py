@@ -11,6 +11,7 @@ import numpy as np
 from tsckpt._api import reader
 from tsckpt._api.draft import checked_prefix
 from tsckpt._api.reader import Checkpoint
+from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
 from tsckpt._storage.connect import absolute, connect
@@ -18,7 +19,6 @@ from tsckpt._training import parts
 from tsckpt._transfer.workers import Meter
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
-from tsckpt.errors import InvalidArgumentError
 
 try:
     import dask
@@ -61,7 +61,7 @@ def save(
             cause = (
                 "that name is taken" if name in names else "call compute_chunk_sizes() on it first"
             )
-            raise InvalidArgumentError(f"{prefix}: cannot save tensor {name!r}: {cause}")
+            raise InvalidArgumentError(cause, path=prefix, tensor=name, wording=WHILE_SAVING)
         names.add(name)
         starts = [np.cumsum((0, *sizes)).tolist() for sizes in value.chunks]
         # Optimised one by one, arrays would each run the tasks that they share.
@@ -115,7 +115,10 @@ def load(
             )
         except ValueError as error:
             raise InvalidArgumentError(
-                f"{path!s}: tensor {name!r} of shape {tensor.shape}: {error}"
+                f"of shape {tensor.shape}: {error}",
+                path=str(path),
+                tensor=name,
+                wording=AS_SENTENCE,
             ) from None
         arrays[name] = _dask.array.from_array(
             tensor,

@@ -14,6 +14,7 @@ import numpy as np
 from tsckpt._api.draft import Draft
 from tsckpt._api.handle import Handle, Locator
 from tsckpt._core import dtypes
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
 from tsckpt._core.types import Array
@@ -23,7 +24,6 @@ from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.merge import Merger
 from tsckpt._storage.connect import absolute, connect, new_staging
 from tsckpt._values import nests
-from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 __all__ = [
     "MergeV2Checkpoints",
@@ -107,12 +107,14 @@ def MergeV2Checkpoints(
     fs, destination = connect(_scalar(destination_prefix))
     prefixes = [absolute(_scalar(prefix)) for prefix in _vector(checkpoint_prefixes)]
     if any(connect(prefix)[0].is_remote != fs.is_remote for prefix in prefixes):
-        raise InvalidArgumentError(f"{destination}: it and its inputs must be on the same storage")
+        raise InvalidArgumentError(
+            "it and its inputs must be on the same storage", path=destination
+        )
     missing = [prefix for prefix in prefixes if not fs.is_file(files.index_path(prefix))]
     if missing and not allow_missing_files:
-        raise _MissingInputError(f"{files.index_path(missing[0])}: this input is missing")
+        raise _MissingInputError("this input is missing", path=files.index_path(missing[0]))
     if len(missing) == len(prefixes):
-        raise _MissingInputError(f"{destination}: there is no input to merge")
+        raise _MissingInputError("there is no input to merge", path=destination)
     merger = Merger(fs, destination)
     for prefix in prefixes:
         if prefix not in missing:
@@ -155,25 +157,25 @@ def _restore(handle: Handle, requests: list[tuple[str, str, Any]]) -> list[Array
 def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
     """Checks a request. None stands for the whole tensor."""
     shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), dtypes.resolve(dtype)
-    subject = f"{catalog.prefix}: tensor {name!r}"
+    subject = Subject(tensor=name)
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
-        raise InvalidArgumentError(
-            f"{subject} is {stored.name}, not {wanted.name}; nothing is cast"
-        )
+        fault = f"is {stored.name}, not {wanted.name}; nothing is cast"
+        raise subject.error(InvalidArgumentError, catalog.prefix, fault)
     parsed = _parse(catalog.prefix, name, spec)
     if parsed is None:
         return None
     if parsed[0] != shape:
-        raise InvalidArgumentError(f"{subject} has the shape {shape}, not {parsed[0]}")
+        fault = f"has the shape {shape}, not {parsed[0]}"
+        raise subject.error(InvalidArgumentError, catalog.prefix, fault)
     box = box_of(parsed[1], shape)
     return Selection(box, shape_of(box))
 
 
 def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents] | None:
-    try:
-        return parse_shape_and_slice(spec) if spec else None
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{path}: tensor {name!r}: {error}") from None
+    if not spec:
+        return None
+    with about(path, name):
+        return parse_shape_and_slice(spec)
 
 
 def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, Any]]:

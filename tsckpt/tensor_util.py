@@ -10,13 +10,13 @@ import numpy as np
 from tsckpt._core import dtypes, messages
 from tsckpt._core.casts import cast
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_PROTO_BYTES
 from tsckpt._core.slices import checked_shape, whole_numbers
 from tsckpt._core.types import Array
 from tsckpt._values import tensor_proto
 from tsckpt._values.arrays import to_array
 from tsckpt._values.variant import unshare
-from tsckpt.errors import InvalidArgumentError
 
 __all__ = [
     "TensorProto",

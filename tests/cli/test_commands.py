@@ -113,6 +113,11 @@ def test_convert_then_diff(run):
     assert run("diff", "model", "mean") == ["no differences in 3 tensors"]
 
 
+def test_notes_speak_of_flags(run):
+    tsckpt.save("model", MODEL, object_graph=True)
+    assert "--plain-names" in run("convert", "model", "out.safetensors")[-1]
+
+
 def test_dry_run(run):
     lines = run("convert", "model", "out", "--dry-run", "--exclude=*b", "--rename", "^s", "S")
     assert lines[:3] == ["drop    enc/b", "keep    enc/w", "rename  step -> Step"]
@@ -144,6 +149,8 @@ def test_json(run, words, key, value):
         ("convert model out --max-shard-size big", "500MB"),
         ("convert model model.index/out", "model.index"),
         ("convert model out.h5", "cannot write .h5"),
+        ("convert model out.h5", "--format v2"),
+        ("convert model out.npz --cast bfloat16", "use --exclude"),
         ("convert model out --rename w{99999999999999999999} x", "cannot rename"),
         ("", "COMMAND"),
     ],

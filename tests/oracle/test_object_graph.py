@@ -127,7 +127,7 @@ def test_dropped_variable_is_reported_as_not_restored(tf, path, out):
 
 def test_name_that_tensorflow_could_not_restore_is_refused(tf, path, out):
     save_two_scopes(tf, path)
-    with pytest.raises(errors.InvalidArgumentError, match="--plain-names"):
+    with pytest.raises(errors.InvalidArgumentError, match="plain_names=True"):
         tools.convert(path, out, rename=[("/.ATTRIBUTES.*", "")])
 
 

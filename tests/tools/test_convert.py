@@ -137,7 +137,9 @@ def test_cast_names_every_tensor_that_would_overflow(path, out, target, others):
 )
 def test_what_the_destination_cannot_hold_is_named(path, out, format, value, cause):
     tsckpt.save(path, {"fine": 1.0, "odd": value, "odd too": value})
-    with pytest.raises(errors.UnimplementedError, match=f"'odd' .*{cause}.*'odd too' .*--exclude"):
+    with pytest.raises(
+        errors.UnimplementedError, match=f"'odd' .*{cause}.*'odd too' .*use exclude"
+    ):
         tools.convert(path, out + FORMATS[format], format=format)
     assert "out" not in listing(path)
 

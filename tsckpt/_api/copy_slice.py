@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tsckpt import _copy
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, TensorSlice, box_of, checked_shape, extents_of, shape_of, view
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
-from tsckpt.errors import InvalidArgumentError
 
 _STEP_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
 

@@ -8,6 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._core.errors import (
+    WHILE_SAVING,
+    CheckpointError,
+    InvalidArgumentError,
+    add_context,
+)
 from tsckpt._core.slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._core.types import Path
 from tsckpt._formats.ledger import Ledger
@@ -23,7 +29,6 @@ from tsckpt._storage.staging import STAGED_NAME, Staging
 from tsckpt._transfer.workers import Meter
 from tsckpt._values.arrays import Piece, box_of_piece, to_array
 from tsckpt._values.lazy import Lazy
-from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError, NotFoundError
 
 _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
@@ -33,13 +38,13 @@ def checked_destination(fs: FileSystem, path: str) -> str:
     looks_like_folder = os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path)
     if looks_like_folder or (fs.is_folder(path) and not files.find(fs, path)):
         raise InvalidArgumentError(
-            f"{path}: this names a folder; add a prefix for the files, as in "
-            f"{join(path, 'model')!r}"
+            f"this names a folder; add a prefix for the files, as in {join(path, 'model')!r}",
+            path=path,
         )
     if suffix := files.V2_SUFFIX.search(path):
         raise InvalidArgumentError(
-            f"{path}: this names one file of a checkpoint; save to its prefix, "
-            f"{path[: suffix.start()]!r}"
+            f"this names one file of a checkpoint; save to its prefix, {path[: suffix.start()]!r}",
+            path=path,
         )
     return path
 
@@ -47,8 +52,9 @@ def checked_destination(fs: FileSystem, path: str) -> str:
 def checked_prefix(fs: FileSystem, path: str) -> str:
     if format := files.format_named_by(path):
         raise InvalidArgumentError(
-            f"{path}: this would be the prefix of a TensorFlow checkpoint; for {format}, save "
-            "under another name and use tsckpt.tools.convert"
+            f"this would be the prefix of a TensorFlow checkpoint; for {format}, save "
+            "under another name and use tsckpt.tools.convert",
+            path=path,
         )
     return checked_destination(fs, path)
 
@@ -111,16 +117,16 @@ class Draft:
         try:
             return self._accept(encode_name(name), value, spec)
         except CheckpointError as error:
-            raise self._about(name, error) from error.__cause__
+            add_context(error, self.path, name, WHILE_SAVING)
+            raise
 
     def write(self, name: str, items: list[Item]) -> None:
         try:
             for item in items:
                 self._sink.write(item)
         except CheckpointError as error:
-            if isinstance(error, DataLossError | NotFoundError):  # of what a lazy tensor reads
-                raise
-            raise self._about(name, error) from error.__cause__
+            add_context(error, self.path, name, WHILE_SAVING)
+            raise
         except OSError as error:
             self._name_the_checkpoint(error)
             raise
@@ -167,9 +173,6 @@ class Draft:
         items = self._sink.prepare(item)
         self._ledger.record_whole(item.name)
         return items
-
-    def _about(self, name: str, error: CheckpointError) -> CheckpointError:
-        return type(error)(f"{self.path}: cannot save tensor {name[:200]!r}: {error}")
 
     def _name_the_checkpoint(self, error: OSError) -> None:
         """The name of a hidden file would tell the user nothing."""

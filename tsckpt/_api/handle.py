@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.selection import Selection
 from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog, Parts
@@ -13,7 +14,6 @@ from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
 from tsckpt._storage.local import FileSystem
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 _REQUESTS_AT_ONCE = 8
 _MAX_REPLACEMENTS = 1000
@@ -46,7 +46,7 @@ class Handle:
 
     def require_open(self) -> Catalog:
         if self._closed:
-            raise InvalidArgumentError(f"{self.catalog.prefix}: the checkpoint is closed")
+            raise InvalidArgumentError("the checkpoint is closed", path=self.catalog.prefix)
         return self.catalog
 
     def read(self, name: str, selection: Selection, out: Array | None = None) -> Array:
@@ -82,7 +82,7 @@ def _reopen(
     path = location.prefix
     handle = Handle(fs, path, verify, threads, lambda *_: location)
     if handle.fingerprint() != fingerprint:
-        raise CheckpointNotFoundError(f"{path}: the checkpoint was replaced after it was pickled")
+        raise CheckpointNotFoundError("the checkpoint was replaced after it was pickled", path=path)
     return handle
 
 
@@ -107,7 +107,7 @@ def _open_one_generation(
             if is_there or misses >= _LOOKS:
                 return location, catalog
     raise CheckpointNotFoundError(
-        f"{path}: the checkpoint is replaced faster than it can be opened"
+        "the checkpoint is replaced faster than it can be opened", path=path
     )
 
 

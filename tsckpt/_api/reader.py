@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, overload
 from tsckpt._api.handle import Handle
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._core import dtypes
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import shape_of
 from tsckpt._core.types import Array, Path
@@ -18,7 +19,6 @@ from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece, box_of_piece, describe
-from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 _ROWS_SHOWN = 20
 _T = TypeVar("_T")
@@ -178,7 +178,7 @@ def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
 
     def note(path: str, template: Any) -> None:
         if (name := stored_name(path)) in found:
-            raise InvalidArgumentError(f"{catalog.prefix}: like has {name!r} twice")
+            raise InvalidArgumentError(f"like has {name!r} twice", path=catalog.prefix)
         found[name] = _part_like(catalog, name, template)
 
     escaping = escape if has_graph else str
@@ -196,7 +196,7 @@ def _read(
 
 def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
     stored_shape, stored_dtype = catalog.entry(name).shape, catalog.dtype(name)
-    try:
+    with about(catalog.prefix, name):
         shape, dtype = describe(template.array if isinstance(template, Piece) else template)
         box = None
         if isinstance(template, Piece):
@@ -209,6 +209,4 @@ def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
                 f"it is stored as {stored_dtype.name} {stored_shape}, but like has "
                 f"{dtype.name} {shape}; nothing is cast"
             )
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{catalog.prefix}: tensor {name!r}: {error}") from None
     return None if box is None else Selection(box, shape_of(box))

@@ -9,13 +9,19 @@ import numpy as np
 
 from tsckpt._api.handle import Handle
 from tsckpt._core import dtypes
+from tsckpt._core.errors import (
+    AS_SENTENCE,
+    InvalidArgumentError,
+    UnimplementedError,
+    about,
+    add_context,
+)
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._formats.raw import RawPayload
 from tsckpt._kernels._entry import Entry
 from tsckpt._transfer import workers
-from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
 
 class StoredTensor:
@@ -103,8 +109,11 @@ class StoredTensor:
         payload = catalog.whole_payload(self._name)
         if not isinstance(payload, RawPayload) or payload.swap_unit > 1:
             raise UnimplementedError(
-                f"{self._subject} cannot be mapped, which needs unsliced, little-endian numbers "
-                "in a V2 checkpoint; use read()"
+                "cannot be mapped, which needs unsliced, little-endian numbers in a V2 "
+                "checkpoint; use read()",
+                path=self._path,
+                tensor=self._name,
+                wording=AS_SENTENCE,
             )
         if catalog.verify:
             workers.run(payload.verify(), self._handle.threads)
@@ -119,12 +128,17 @@ class StoredTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
-            raise InvalidArgumentError(f"{self._subject} is on disk; for no copy, use mmap()")
+            raise InvalidArgumentError(
+                "is on disk; for no copy, use mmap()",
+                path=self._path,
+                tensor=self._name,
+                wording=AS_SENTENCE,
+            )
         return np.asarray(self.read(), dtype)
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError(f"{self._subject} is a scalar, which has no length")
+            raise TypeError(f"{self._path}: tensor {self._name!r} is a scalar, which has no length")
         return self.shape[0]
 
     def __bool__(self) -> bool:
@@ -144,23 +158,25 @@ class StoredTensor:
         return f"<StoredTensor {self._name!r}: {self.dtype_name} {self.shape}>"
 
     @property
-    def _subject(self) -> str:
-        return f"{self._handle.catalog.prefix}: tensor {self._name!r}"
+    def _path(self) -> str:
+        return self._handle.catalog.prefix
 
     def _select(self, index: Any) -> Selection:
         try:
             return select(index, self.shape)
         except InvalidArgumentError as error:
-            raise type(error)(f"{self._subject}: {error}") from None
+            add_context(error, self._path, self._name)
+            raise
 
     def _check_out(self, out: Array, shape: Shape) -> None:
-        if not isinstance(out, np.ndarray) or not out.flags.writeable:
-            raise InvalidArgumentError(f"{self._subject}: out must be a writable NumPy array")
-        if out.shape != shape or out.dtype != self.dtype:
-            raise InvalidArgumentError(
-                f"{self._subject}: out is {out.dtype} {out.shape}, but this read gives "
-                f"{self.dtype} {shape}; nothing is cast"
-            )
+        with about(self._path, self._name):
+            if not isinstance(out, np.ndarray) or not out.flags.writeable:
+                raise InvalidArgumentError("out must be a writable NumPy array")
+            if out.shape != shape or out.dtype != self.dtype:
+                raise InvalidArgumentError(
+                    f"out is {out.dtype} {out.shape}, but this read gives {self.dtype} {shape}; "
+                    "nothing is cast"
+                )
 
 
 def stored_tensor(handle: Handle, name: str) -> StoredTensor:

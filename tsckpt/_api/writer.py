@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece, describe
-from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 
 class Writer:
@@ -94,7 +94,9 @@ class Writer:
 
     def _require_open(self) -> None:
         if self._state != "open":
-            raise InvalidArgumentError(f"{self._draft.path}: the writer has {self._state} already")
+            raise InvalidArgumentError(
+                f"the writer has {self._state} already", path=self._draft.path
+            )
 
     @contextlib.contextmanager
     def _failing_for_good(self) -> Iterator[None]:

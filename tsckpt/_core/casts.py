@@ -3,8 +3,8 @@
 import numpy as np
 
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt.errors import InvalidArgumentError
 
 
 def cast(array: Array, source: DType, target: DType) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsckpt.errors import UnimplementedError
+from tsckpt._core.errors import UnimplementedError
 
 qint8 = np.dtype([("qint8", "i1")])
 quint8 = np.dtype([("quint8", "u1")])

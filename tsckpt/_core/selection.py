@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import (
     Box,
     Shape,
@@ -16,7 +17,6 @@ from tsckpt._core.slices import (
     whole_box,
 )
 from tsckpt._core.types import Array
-from tsckpt.errors import InvalidArgumentError
 
 
 class BadIndexError(InvalidArgumentError, IndexError):

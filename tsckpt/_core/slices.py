@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt.errors import InvalidArgumentError
 
 Shape: TypeAlias = tuple[int, ...]
 Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) as stored: WHOLE is not 0,n

@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import copy
 import difflib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,16 @@ import numpy as np
 from tsckpt._core import dtypes
 from tsckpt._core.boxes import BoxTree, find_gap, volume
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import (
+    AS_SENTENCE,
+    REASON_ONLY,
+    CheckpointError,
+    DataLossError,
+    InvalidArgumentError,
+    Subject,
+    TensorNotFoundError,
+    UnimplementedError,
+)
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.selection import Selection, Window, positions_within, select, window
 from tsckpt._core.slices import Box, box_of, extents_for, format_extents, whole_box
@@ -21,13 +32,6 @@ from tsckpt._kernels._entry import Entry
 from tsckpt._storage.source import Source
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Work
-from tsckpt.errors import (
-    CheckpointError,
-    DataLossError,
-    InvalidArgumentError,
-    TensorNotFoundError,
-    UnimplementedError,
-)
 
 _NEIGHBOURS_COMPARED = 500
 _LETTERS_COMPARED = 200
@@ -94,7 +98,12 @@ class Catalog(abc.ABC):
         except KeyError:
             near = _near_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-        raise TensorNotFoundError(f"{self.prefix}: there is no tensor {name!r}{hint}")
+        raise TensorNotFoundError(
+            f"there is no tensor {name!r}{hint}",
+            path=self.prefix,
+            tensor=str(name),
+            wording=REASON_ONLY,
+        )
 
     def dtype(self, name: str) -> DType:
         code = self.entry(name).dtype
@@ -105,11 +114,10 @@ class Catalog(abc.ABC):
     def dtype_name(self, name: str) -> str:
         return dtypes.name_of(self.entry(name).dtype)
 
-    def subject(self, name: str, number: int) -> str:
-        """What error messages call a stored slice."""
+    def subject(self, name: str, number: int) -> Subject:
+        """What errors call a stored slice."""
         slices = self.entries[name].slices
-        part = f" (slice {format_extents(slices[number])})" if len(slices) > 1 else ""
-        return f"tensor {name!r}{part}"
+        return Subject(f"slice {format_extents(slices[number])}" if len(slices) > 1 else "", name)
 
     def weight(self, names: Iterable[str], parts: Parts) -> int:
         """The bytes of the arrays that reading them gives."""
@@ -175,7 +183,7 @@ class Catalog(abc.ABC):
 
     def tensor_problems(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
         for problem in self._problems_of(name, threads, meter):
-            yield type(problem)(*problem.args)  # without the frames, which hold buffers
+            yield copy.copy(problem)  # without the frames, which hold buffers
 
     def _problems_of(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
         entry = self.entry(name)
@@ -247,14 +255,19 @@ class Catalog(abc.ABC):
     def _gap_error(self, name: str, gap: Box) -> InvalidArgumentError:
         missing = format_extents(extents_for(gap, self.entries[name].shape))
         return InvalidArgumentError(
-            f"{self.prefix}: tensor {name!r} is only partly stored; no slice covers '{missing}'"
+            f"is only partly stored; no slice covers '{missing}'",
+            path=self.prefix,
+            tensor=name,
+            wording=AS_SENTENCE,
         )
 
     def _damage(self, name: str, fault: str) -> DataLossError:
-        return DataLossError(f"{self.prefix}: tensor {name!r} {fault}")
+        return DataLossError(fault, path=self.prefix, tensor=name, wording=AS_SENTENCE)
 
     def _unreadable(self, name: str, cause: str) -> UnimplementedError:
-        return UnimplementedError(f"{self.prefix}: tensor {name!r} cannot be read: {cause}")
+        return UnimplementedError(
+            f"cannot be read: {cause}", path=self.prefix, tensor=name, wording=AS_SENTENCE
+        )
 
 
 def _near_names(wanted: str, names: list[str]) -> list[str]:

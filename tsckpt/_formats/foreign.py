@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject, UnimplementedError
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.sink import Item
 from tsckpt._formats.tensorflow import commit
@@ -14,7 +15,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging
 from tsckpt._transfer.output import Output
-from tsckpt.errors import DataLossError, UnimplementedError
 
 
 class ForeignCatalog(Catalog):
@@ -29,10 +29,12 @@ class ForeignCatalog(Catalog):
     def read_index(self) -> None:
         entries: dict[str, Entry] = {}
         for shard, source in enumerate(self.sources):
-            source.require(0, 0, "some of the tensors")
+            source.require(0, 0, Subject("some of the tensors"))
             for name, entry in self._read_entries(source, shard).items():
                 if entries.setdefault(name, entry) is not entry:
-                    raise DataLossError(f"{source.path}: tensor {name!r} is in another file too")
+                    raise DataLossError(
+                        "is in another file too", path=source.path, tensor=name, wording=AS_SENTENCE
+                    )
         self.entries = dict(sorted(entries.items()))
 
     def dtype_name(self, name: str) -> str:

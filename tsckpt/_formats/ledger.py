@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from tsckpt._core import dtypes
 from tsckpt._core.boxes import BoxTree, find_gap
+from tsckpt._core.errors import AS_SENTENCE, InvalidArgumentError, about
 from tsckpt._core.slices import Box, Shape, extents_for, format_extents, whole_box
 from tsckpt._formats.tensorflow.keys import decode_name
-from tsckpt.errors import InvalidArgumentError
 
 
 class _Sliced(NamedTuple):
@@ -19,6 +19,14 @@ class _Sliced(NamedTuple):
 
     def quote(self, box: Box) -> str:
         return repr(format_extents(extents_for(box, self.shape)))
+
+    def check(self, allow_gaps: bool) -> None:
+        boxes = list(self.boxes)
+        if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
+            first, second = (self.quote(boxes[i]) for i in overlap)
+            raise InvalidArgumentError(f"has slices that overlap: {first} and {second}")
+        if not allow_gaps and (gap := find_gap(boxes, whole_box(self.shape))):
+            raise InvalidArgumentError(f"has a gap: no slice covers {self.quote(gap)}")
 
 
 class Ledger:
@@ -49,13 +57,5 @@ class Ledger:
 
     def check(self, path: str, allow_gaps: bool) -> None:
         for name, tensor in self._sliced.items():
-            boxes, subject = list(tensor.boxes), f"{path}: tensor {decode_name(name)!r}"
-            if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
-                first, second = (tensor.quote(boxes[i]) for i in overlap)
-                raise InvalidArgumentError(
-                    f"{subject} has slices that overlap: {first} and {second}"
-                )
-            if not allow_gaps and (gap := find_gap(boxes, whole_box(tensor.shape))):
-                raise InvalidArgumentError(
-                    f"{subject} has a gap: no slice covers {tensor.quote(gap)}"
-                )
+            with about(path, decode_name(name), AS_SENTENCE):
+                tensor.check(allow_gaps)

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 
+from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 from tsckpt._core.sniff import is_lfs_pointer
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, Location
@@ -11,7 +12,6 @@ from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
-from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
@@ -36,7 +36,7 @@ def locate_v1(fs: FileSystem, pattern: str) -> Location:
     if location := _matching_v1(fs, pattern):
         return location
     hint = "; only RestoreV2 reads V2" if fs.is_file(files.index_path(pattern)) else ""
-    raise CheckpointNotFoundError(f"{pattern}: no V1 file matches{hint}")
+    raise CheckpointNotFoundError(f"no V1 file matches{hint}", path=pattern)
 
 
 def locate_v2_or_v1(fs: FileSystem, prefix: str) -> Location:
@@ -90,7 +90,7 @@ def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
         return found[0]
     if missing:
         raise CheckpointNotFoundError(
-            f"{given}: {len(missing)} of its {count} shards are missing: {_listing(missing)}"
+            f"{len(missing)} of its {count} shards are missing: {_listing(missing)}", path=given
         )
     return Location("v1", base, tuple(paths))
 
@@ -139,7 +139,7 @@ def _from_folder(fs: FileSystem, folder: str) -> Location:
         return _from_folder(fs, variables)
     below = [name for name in sorted(fs.names_in(folder)) if fs.is_folder(join(folder, name))]
     hint = f"; its subfolders are {_listing(below)}" if below else ""
-    raise CheckpointNotFoundError(f"{folder}: there is no checkpoint in this folder{hint}")
+    raise CheckpointNotFoundError(f"there is no checkpoint in this folder{hint}", path=folder)
 
 
 def _is_remnant(fs: FileSystem, path: str) -> bool:
@@ -155,11 +155,11 @@ def _from_state(fs: FileSystem, folder: str) -> Location:
     try:
         stated = read_state(fs, state).current
     except DataLossError as error:
-        raise DataLossError(f"{error}{_present(fs, folder)}") from None
+        raise DataLossError(error.reason + _present(fs, folder), path=error.path) from None
     if location := resolve_stated(fs, folder, stated):
         return location
     raise CheckpointNotFoundError(
-        f"{state}: this state file names {stated!r}, which is not there{_present(fs, folder)}"
+        f"this state file names {stated!r}, which is not there{_present(fs, folder)}", path=state
     )
 
 
@@ -218,7 +218,7 @@ def _is_readable_table(fs: FileSystem, path: str) -> bool:
 def only(path: str, found: list[Location]) -> Location | None:
     if len(found) > 1:
         raise InvalidArgumentError(
-            f"{path}: {len(found)} checkpoints could be meant; choose one of {_names(found)}"
+            f"{len(found)} checkpoints could be meant; choose one of {_names(found)}", path=path
         )
     return found[0] if found else None
 
@@ -227,20 +227,20 @@ def _not_found(fs: FileSystem, path: str) -> CheckpointNotFoundError:
     prefix = V2_SUFFIX.sub("", path)
     if files.shards_by_count(fs, files.data_base(prefix)):
         return CheckpointNotFoundError(
-            f"{files.index_path(prefix)}: this file is missing, and the data files beside it "
-            "cannot be read without it"
+            "this file is missing, and the data files beside it cannot be read without it",
+            path=files.index_path(prefix),
         )
     for count, present in files.shards_by_count(fs, path).items():
         missing = sorted(set(files.shard_paths(path, count)) - set(present))
         return CheckpointNotFoundError(
-            f"{path}: some of its shards are missing: {_listing(missing)}"
+            f"some of its shards are missing: {_listing(missing)}", path=path
         )
     folder = os.path.dirname(path)
     if "\\" in path and os.sep == "/":
         hint = "; the path has backslashes, which separate folders only on Windows"
     else:
         hint = _present(fs, folder) if fs.is_folder(folder) else f", nor a folder {folder!r}"
-    return CheckpointNotFoundError(f"{path}: there is no such checkpoint{hint}")
+    return CheckpointNotFoundError(f"there is no such checkpoint{hint}", path=path)
 
 
 def _present(fs: FileSystem, folder: str) -> str:

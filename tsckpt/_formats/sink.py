@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from tsckpt._core.boxes import cut
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_SHARDS
 from tsckpt._core.slices import Extents, Shape, box_of, extents_for, whole_box, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._values.lazy import Elements, Lazy
-from tsckpt.errors import InvalidArgumentError
 
 
 class Item(NamedTuple):

@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import URL
 from tsckpt._storage.remote import RemoteFileSystem, RemoteStaging
 from tsckpt._storage.staging import Staging
 from tsckpt._transfer.workers import Meter, thread_count
-from tsckpt.errors import InvalidArgumentError
 
 
 def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
@@ -21,7 +21,7 @@ def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[F
     if url := URL.match(text):
         return RemoteFileSystem(url[1], storage_options or {}), text
     if storage_options:
-        raise InvalidArgumentError(f"{text}: a local path takes no storage_options")
+        raise InvalidArgumentError("a local path takes no storage_options", path=text)
     return FileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text
 
 

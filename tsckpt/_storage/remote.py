@@ -15,13 +15,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, UnimplementedError
 from tsckpt._storage.local import File, FileSystem, Stamp
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import STAGED_NAME, Staging, Transaction
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Meter
-from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError, UnimplementedError
 
 _MAX_REQUEST_BYTES = 8 << 20
 _FETCHED_WHOLE_BYTES = 256 << 10
@@ -139,15 +139,16 @@ class _Download(File):
         finally:  # if it is still the same object now, then these bytes were its own
             if self._fs.stamp(self._path) != self._stamp:
                 raise CheckpointNotFoundError(
-                    f"{self._path}: this file was replaced or removed after the checkpoint was "
-                    "opened; open the checkpoint again"
+                    "this file was replaced or removed after the checkpoint was "
+                    "opened; open the checkpoint again",
+                    path=self._path,
                 )
         if len(data) > stop - start:
-            raise UnimplementedError(f"{self._path}: this server does not serve byte ranges")
+            raise UnimplementedError("this server does not serve byte ranges", path=self._path)
         return data
 
     def map(self) -> mmap.mmap:
-        raise UnimplementedError(f"{self._path}: only local files can be mapped; use read()")
+        raise UnimplementedError("only local files can be mapped; use read()", path=self._path)
 
 
 class _Upload(File):

@@ -5,21 +5,23 @@ import mmap
 import os
 import weakref
 
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+    MissingFileError,
+    Subject,
+)
 from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt._storage.local import File, FileSystem, Stamp
-from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _ALWAYS_HELD_FILES = 4
 _FEW_FILES = 100
 _holding: "weakref.WeakSet[File]" = weakref.WeakSet()  # by all open checkpoints
 
 
-class MissingFileError(CheckpointNotFoundError):
-    """The checkpoint is there, but one of its files is not."""
-
-
 class Source:
-    """Methods take a `subject`, such as "tensor 'w'", for their error messages."""
+    """A file being read. Its methods take the `subject` that their errors are to name."""
 
     def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
         """Holding the file open keeps it readable after it is replaced, but takes a descriptor."""
@@ -67,20 +69,21 @@ class Source:
     def close(self) -> None:
         self._closed, self._held = True, None
 
-    def require(self, offset: int, size: int, subject: str) -> None:
+    def require(self, offset: int, size: int, subject: Subject) -> None:
         """Checks that the file can back a range, before anything is allocated for it."""
         if not self.exists:
-            raise MissingFileError(f"{self.path}: this file is missing; it holds {subject}")
+            wording = "{reason}; it holds {subject}"
+            raise subject.error(MissingFileError, self.path, "this file is missing", wording)
         if offset < 0 or size < 0 or offset + size > self.size:
             raise self._cut_off(offset, size, self.size, subject)
 
-    def read(self, offset: int, size: int, subject: str) -> bytearray:
+    def read(self, offset: int, size: int, subject: Subject) -> bytearray:
         self.require(offset, size, subject)
         data = bytearray(size)
         self.read_into(offset, memoryview(data), subject)
         return data
 
-    def read_into(self, offset: int, buffer: memoryview, subject: str) -> None:
+    def read_into(self, offset: int, buffer: memoryview, subject: Subject) -> None:
         file, done = self._file(), 0
         while done < len(buffer):
             count = file.read_some(offset + done, buffer[done:])
@@ -91,22 +94,23 @@ class Source:
     def is_cached(self, offset: int) -> bool:
         return self._file().is_cached(offset)
 
-    def map(self, offset: int, size: int, subject: str) -> mmap.mmap:
+    def map(self, offset: int, size: int, subject: Subject) -> mmap.mmap:
         file = self._file()
         if offset + size > (end := file.stamp().size):
             raise self._cut_off(offset, size, end, subject)
         return file.map()
 
-    def damage(self, subject: str, fault: str, offset: int, size: int) -> DataLossError:
+    def damage(self, subject: Subject, fault: str, offset: int, size: int) -> DataLossError:
         if is_lfs_pointer(head := self.head()):
-            return DataLossError(f"{self.path}: cannot read {subject}: {what_is(head, self.path)}")
-        return DataLossError(f"{self.path}: {subject} {fault} (bytes {offset}-{offset + size})")
+            wording = "cannot read {subject}: {reason}"
+            return subject.error(DataLossError, self.path, what_is(head, self.path), wording)
+        return subject.error(DataLossError, self.path, f"{fault} (bytes {offset}-{offset + size})")
 
     def head(self) -> bytes:
         buffer = memoryview(bytearray(SNIFF_BYTES))
         return bytes(buffer[: self._file().read_some(0, buffer)])
 
-    def _cut_off(self, offset: int, size: int, end: int, subject: str) -> DataLossError:
+    def _cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"
         return self.damage(subject, fault, offset, size)
 
@@ -114,12 +118,13 @@ class Source:
         if file := self._held:
             return file
         if self._closed:
-            raise InvalidArgumentError(f"{self.path}: the checkpoint is closed")
+            raise InvalidArgumentError("the checkpoint is closed", path=self.path)
         file = self._fs.open(self.path)
         if file is None or file.stamp() != self._stamp:
             raise CheckpointNotFoundError(
-                f"{self.path}: this file was replaced or removed after the checkpoint was opened, "
-                "and there were too many shards to hold open; open the checkpoint again"
+                "this file was replaced or removed after the checkpoint was opened, "
+                "and there were too many shards to hold open; open the checkpoint again",
+                path=self.path,
             )
         return file
 

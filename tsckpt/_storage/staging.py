@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from tsckpt._core.errors import Subject
 from tsckpt._storage.local import File, FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
@@ -96,8 +97,8 @@ class Staging:
         if self.fs.link(original, path := self.new_path()):
             return path
         source, output = Source(self.fs, original), self.create()
-        source.require(0, 0, "data to be kept")
-        output.stream(Stream.from_file(source, 0, source.size, "its data"))
+        source.require(0, 0, Subject("data to be kept"))
+        output.stream(Stream.from_file(source, 0, source.size, Subject("its data")))
         output.finish()
         return output.path
 

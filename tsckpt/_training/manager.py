@@ -9,6 +9,7 @@ from typing import Any, Self
 from tsckpt._api.draft import Draft
 from tsckpt._api.reader import load
 from tsckpt._api.writer import save
+from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
@@ -17,7 +18,6 @@ from tsckpt._training.parts import Part, commit_parts, save_part
 from tsckpt._training.retention import Retention
 from tsckpt._training.run_folder import History, RunFolder
 from tsckpt._values import nests
-from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 _MAX_STEP = 10**18 - 1
 
@@ -95,7 +95,7 @@ class CheckpointManager:
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
         if self._layout["format"] != "v2":
-            raise InvalidArgumentError(f"{self.path(step)}: only V2 can be saved in parts")
+            raise InvalidArgumentError("only V2 can be saved in parts", path=self.path(step))
         return save_part(self.path(step), tensors, durable=self._durable, **self._access)
 
     def commit_parts(
@@ -124,7 +124,7 @@ class CheckpointManager:
         else:
             candidates = [_checked_step(step)]
         if not candidates:
-            raise CheckpointNotFoundError(f"{self._run.folder}: there is no step to restore")
+            raise CheckpointNotFoundError("there is no step to restore", path=self._run.folder)
         for candidate in reversed(candidates):
             try:
                 result = load(self.path(candidate), names, like=like, **self._access)
@@ -139,7 +139,7 @@ class CheckpointManager:
             else:
                 self._restored_step = candidate
                 return result
-        raise DataLossError(f"{self._run.folder}: no step is intact; in the oldest, {damage}")
+        raise DataLossError(f"no step is intact; in the oldest, {damage}", path=self._run.folder)
 
     @property
     def restored_step(self) -> int | None:
@@ -166,7 +166,7 @@ class CheckpointManager:
         """The metrics that were saved with a step."""
         metrics = self._run.metrics(_checked_step(step))
         if not metrics and step not in self._run.history().present:
-            raise CheckpointNotFoundError(f"{self._run.folder}: there is no step {step}")
+            raise CheckpointNotFoundError(f"there is no step {step}", path=self._run.folder)
         return metrics
 
     def path(self, step: int) -> str:

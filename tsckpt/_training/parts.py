@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tsckpt._api.draft import Draft, checked_prefix
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.merge import Merger
@@ -23,7 +24,6 @@ from tsckpt._storage.staging import STAGED_NAME
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
-from tsckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 
 _LARGE_BYTES = 64 << 10
 
@@ -100,14 +100,15 @@ def commit_parts(
     fs, prefix = connect(path, storage_options)
     root, receipts = _parts_folder(checked_prefix(fs, prefix)), list(parts)
     if not receipts or not all(isinstance(part, Part) for part in receipts):
-        raise InvalidArgumentError(f"{prefix}: expected the receipts that save_part gave")
+        raise InvalidArgumentError("expected the receipts that save_part gave", path=prefix)
     merger = Merger(fs, prefix, of_parts=True)
     for part in dict.fromkeys(receipts):
         for kind in part._kinds:
             if not fs.is_file(files.index_path(own := join(root, part._token, kind))):
                 raise CheckpointNotFoundError(
-                    f"{prefix}: part {receipts.index(part)} is not there; it was saved for another "
-                    "path, on a disk that is not shared, or has been committed already"
+                    f"part {receipts.index(part)} is not there; it was saved for another "
+                    "path, on a disk that is not shared, or has been committed already",
+                    path=prefix,
                 )
             merger.add(own)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tsckpt.errors import InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._formats.tensorflow import commit, files, state
 from tsckpt._formats.tensorflow.state import STATE_FILE
 from tsckpt._storage.connect import new_staging
@@ -25,7 +26,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._training.parts import remove_abandoned_parts
-from tsckpt.errors import DataLossError
 
 _STEP = r"(?P<name>.*?)-(?P<step>0|[1-9][0-9]{0,17})"
 _STATED = re.compile(rf"(?:.*[/\\])?{_STEP}(-\?{{5}}-of-[0-9]{{5}})?")
@@ -115,10 +115,10 @@ class RunFolder:
         if not source.exists:
             return {}
         try:
-            stored = json.loads(source.read(0, source.size, "metrics"))
+            stored = json.loads(source.read(0, source.size, Subject("the metrics")))
             return {name: float(value) for name, value in stored.items()}
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise DataLossError(f"{source.path}: these metrics are damaged: {error}") from None
+            raise DataLossError(f"these metrics are damaged: {error}", path=source.path) from None
 
     def write_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         if metrics:

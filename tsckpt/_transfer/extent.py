@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tsckpt import _copy
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Buffer
 from tsckpt._kernels import _crc32c
 from tsckpt._storage.source import Source
 from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Scratch, Work
-from tsckpt.errors import DataLossError
 
 CHUNK_BYTES = 64 << 10
 _TASK_BYTES = 2 << 20  # a huge page, so that threads seldom fault on the same one
@@ -38,7 +38,7 @@ def swap_bytes(buffer: memoryview, unit: int) -> None:
 
 
 class Extent:
-    def __init__(self, source: Source, offset: int, size: int, crc: int, subject: str) -> None:
+    def __init__(self, source: Source, offset: int, size: int, crc: int, subject: Subject) -> None:
         source.require(offset, size, subject)
         self.source, self.offset, self.size, self.crc = source, offset, size, crc
         self.subject = subject
@@ -51,7 +51,7 @@ class Extent:
             crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
             self._chunks = chunks if crc == self.crc else None
 
-    def about(self, subject: str) -> "Extent":
+    def about(self, subject: Subject) -> "Extent":
         return Extent(self.source, self.offset, self.size, self.crc, subject)
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+from tsckpt._core.errors import Subject
 from tsckpt._kernels import _crc32c
 from tsckpt._storage.local import File
 from tsckpt._storage.source import Source
@@ -42,7 +43,7 @@ class Stream(NamedTuple):
         return cls(size, ((n, functools.partial(produce, at, n)) for at, n in spans), weight)
 
     @classmethod
-    def from_file(cls, source: Source, offset: int, size: int, subject: str) -> "Stream":
+    def from_file(cls, source: Source, offset: int, size: int, subject: Subject) -> "Stream":
         def read(start: int, size: int, scratch: Scratch) -> memoryview:
             buffer = scratch.take(size)
             source.read_into(offset + start, buffer, subject)

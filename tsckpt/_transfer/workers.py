@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tsckpt.errors import InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError
 
 STEP_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread

@@ -8,12 +8,12 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import STRING, VARIANT, DType
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
 from tsckpt._core.types import Array
 from tsckpt._kernels import _dlpack, _strings
 from tsckpt._values.variant import Variant
-from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 TEXT_TYPES = (str, bytes, bytearray)
 SCALAR_TYPES = (bool, int, float, complex, np.generic, Variant, *TEXT_TYPES)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._values.arrays import SCALAR_TYPES, Piece
-from tsckpt.errors import InvalidArgumentError
 
 _SEQUENCES = (tuple, list)
 

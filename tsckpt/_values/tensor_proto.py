@@ -11,13 +11,13 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import STRING, VARIANT, DType
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_PROTO_BYTES
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._kernels import _entry, _strings, _varints, _wire
 from tsckpt._kernels._wire import delimited
 from tsckpt._values.variant import Variant, encode_variant
-from tsckpt.errors import CheckpointError, InvalidArgumentError, UnimplementedError
 
 _CONTENT_FIELD, _FLOAT8_FIELD = 4, 18
 _MAX_VARINT_BYTES = 10

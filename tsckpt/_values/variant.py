@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import messages
+from tsckpt._core.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.limits import MAX_PROTO_BYTES, MAX_VARIANT_NESTING
 from tsckpt._core.types import Array
 from tsckpt._kernels._wire import delimited
-from tsckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 
 TENSOR_TYPE = "tensorflow::Tensor"
 

@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tsckpt._core.errors import CheckpointError, DataLossError, MissingFileError, hint_of, text_of
 from tsckpt._core.text import printable
-from tsckpt._storage.source import MissingFileError
 from tsckpt.cli._arguments import parser
-from tsckpt.errors import CheckpointError, DataLossError
+from tsckpt.cli._hints import with_flags
+from tsckpt.tools._destination import DestinationExistsError
+from tsckpt.tools._hints import REPLACE
 
 __all__ = ["main"]
 
@@ -37,7 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = ", and --salvage keeps the rest" if can_salvage else ""
         return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")
     except CheckpointError as error:
-        return _fail(_COULD_NOT_RUN, str(error))
+        return _fail(_COULD_NOT_RUN, text_of(error, with_flags(hint_of(error))))
+    except DestinationExistsError as error:
+        return _fail(_COULD_NOT_RUN, f"{error.filename}: It exists already; {with_flags(REPLACE)}")
     except OSError as error:
         if error.errno == _PIPE_ERRNO and not error.filename:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit

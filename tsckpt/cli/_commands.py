@@ -3,15 +3,17 @@
 Their docstrings are the descriptions in `--help`.
 """
 
+import dataclasses
 import re
 import sys
 from argparse import Namespace
 from typing import Any
 
 from tsckpt import tools
+from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt.cli import _listing, _reports
+from tsckpt.cli._hints import with_flags
 from tsckpt.cli._terminal import print_json, print_lines, progress_bar
-from tsckpt.errors import InvalidArgumentError, TensorNotFoundError
 
 _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
@@ -111,6 +113,7 @@ def _output_options(options: Namespace) -> dict[str, Any]:
 
 
 def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: bool) -> int:
+    conversion = dataclasses.replace(conversion, notes=list(map(with_flags, conversion.notes)))
     print_lines((f"tsckpt: {line}" for line in conversion.problems + conversion.notes), sys.stderr)
     if as_json:
         print_json(conversion)

@@ -5,13 +5,13 @@ from typing import Any
 from tsckpt._api.handle import Handle
 from tsckpt._api.stored import stored_tensor
 from tsckpt._core import dtypes
+from tsckpt._core.errors import AS_SENTENCE, TensorNotFoundError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate import locate_v2_or_v1
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.nests import key_to_name
 from tsckpt.compat._tensors import DType, as_tensorflow_gives
 from tsckpt.compat.errors import InternalError
-from tsckpt.errors import TensorNotFoundError
 
 _MAX_KEPT_OPEN = 8
 _kept_open: dict[str, "CheckpointReader"] = {}
@@ -34,7 +34,10 @@ class CheckpointReader:
         tensor = stored_tensor(self._handle, key_to_name(tensor_str))
         if tensor.dtype_name == "variant":
             raise InternalError(
-                f"{self._path}: tensor {tensor.name!r} is a variant; use tsckpt.load"
+                "is a variant; use tsckpt.load",
+                path=self._path,
+                tensor=tensor.name,
+                wording=AS_SENTENCE,
             )
         return as_tensorflow_gives(tensor.read())
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import casts, dtypes
+from tsckpt._core.errors import CheckpointError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
-from tsckpt.errors import CheckpointError
 
 
 class DType:

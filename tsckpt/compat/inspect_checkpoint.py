@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._core.errors import CheckpointError
 from tsckpt._core.text import printable
 from tsckpt._core.types import Path
 from tsckpt.compat._reader import CheckpointReader
 from tsckpt.compat.errors import InternalError
-from tsckpt.errors import CheckpointError
 
 __all__ = ["main", "print_tensors_in_checkpoint_file"]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tsckpt._core import messages
+from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate import resolve_stated
 from tsckpt._formats.tensorflow import commit, files
@@ -18,7 +19,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt.compat import _reader
 from tsckpt.compat._reader import CheckpointReader
-from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 __all__ = [
     "CheckpointReader",
@@ -97,7 +97,9 @@ def update_checkpoint_state(
     times = list(all_model_checkpoint_timestamps or ())
     state_path = join(folder, latest_filename or STATE_FILE)
     if times and len(times) != len(paths):
-        raise InvalidArgumentError(f"{state_path}: got {len(times)} times for {len(paths)} paths")
+        raise InvalidArgumentError(
+            f"got {len(times)} times for {len(paths)} paths", path=state_path
+        )
     if current == state_path:
         raise RuntimeError(f"{state_path}: the state file would replace the checkpoint")
     if not os.path.isabs(folder) and not fs.is_remote:
@@ -164,8 +166,9 @@ def _prefix(folder_or_prefix: Path) -> str:
     if latest := latest_checkpoint(path):
         return latest
     raise InvalidArgumentError(
-        f"{path}: this folder has no 'checkpoint' file that names a checkpoint; give a prefix, "
-        "or use tsckpt.open"
+        "this folder has no 'checkpoint' file that names a checkpoint; give a prefix, "
+        "or use tsckpt.open",
+        path=path,
     )
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import VARIANT
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.types import Array
 from tsckpt._values import nests
 from tsckpt._values.arrays import to_array
 from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
-from tsckpt.errors import InvalidArgumentError
 
 _GAP_WORTH_READING_BYTES = 64 << 10
 _MAX_READ_BYTES = 8 << 20

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
 from tsckpt.data._components import Components
 from tsckpt.data._order import NO_ROW, Order
-from tsckpt.errors import InvalidArgumentError
 
 _ROWS_PLANNED = 1 << 14
 _BYTES_FETCHED = 256 << 10

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._kernels import _shuffle
-from tsckpt.errors import InvalidArgumentError
 
 NO_ROW = -1  # pads a batch that is short
 _ENDLESS = 2**62  # outlasts any run, and keeps all positions within int64

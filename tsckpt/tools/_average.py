@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.casts import computable
+from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.lazy import Lazy
-from tsckpt.errors import InvalidArgumentError
+from tsckpt.tools import _hints
 from tsckpt.tools._convert import Conversion, fit, report
 from tsckpt.tools._destination import Destination, weight
 from tsckpt.tools._input import Input
@@ -47,7 +48,7 @@ def average(
                 values[name] = Lazy(
                     value.shape, value.dtype, functools.partial(_mean, inputs, name)
                 )
-        notes = fit(values, last, output, "Average into V2, and convert that")
+        notes = fit(values, last, output, _hints.AVERAGE_INTO_V2)
         output.write(values, Meter(progress, weight(values)))
         return report(last, output, {name: name for name in values}, values, [], notes)
 
@@ -56,14 +57,20 @@ def _require_alike(one: Input, other: Input) -> None:
     for has, lacks in (one, other), (other, one):
         if missing := sorted(has.entries.keys() - lacks.entries.keys()):
             raise InvalidArgumentError(
-                f"{lacks.prefix}: there is no tensor {missing[0]!r}, which {has.prefix} has"
+                f"there is no tensor {missing[0]!r}, which {has.prefix} has",
+                path=lacks.prefix,
+                tensor=missing[0],
+                wording=REASON_ONLY,
             )
     for name in one.entries:
         kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
         is_averaged = any(source.catalog.dtype(name).is_inexact for source in (one, other))
         if is_averaged and kinds[0] != kinds[1]:
             raise InvalidArgumentError(
-                f"{one.prefix}: tensor {name!r} is {kinds[0]}, but {kinds[1]} in {other.prefix}"
+                f"is {kinds[0]}, but {kinds[1]} in {other.prefix}",
+                path=one.prefix,
+                tensor=name,
+                wording=AS_SENTENCE,
             )
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import InvalidArgumentError
-from tsckpt.tools import _names, _recast, _surgery
+from tsckpt.tools import _hints, _names, _recast, _surgery
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination, enumerated, weight
 from tsckpt.tools._input import Input
@@ -72,7 +72,9 @@ def convert(
             notes += [] if state else ["found no optimizer state to strip"]
         if set(names) <= _BOOKKEEPING and not original.entries.keys() <= _BOOKKEEPING:
             cause = damage.problems[0] if damage.problems else "all are left out"
-            raise InvalidArgumentError(f"{original.prefix}: there is no tensor to write; {cause}")
+            raise InvalidArgumentError(
+                f"there is no tensor to write; {cause}", path=original.prefix
+            )
         unchanged = {name: name for name in names}
         new_names = _names.plain(original, names) if plain_names else unchanged
         new_names = _names.renamed(original.prefix, new_names, _rules(rename))
@@ -85,7 +87,7 @@ def convert(
             notes += _update_graph(values, original, new_names, output)
         if target:
             _cast(values, original, new_names, target, progress)
-        notes += fit(values, original, output, "Use --exclude, or for floats, --cast float32")
+        notes += fit(values, original, output, _hints.EXCLUDE_OR_CAST)
         if not dry_run:
             output.write(values, Meter(progress, weight(values)))
         return report(original, output, new_names, values, damage.problems, notes)
@@ -113,7 +115,7 @@ def fit(values: dict[str, Any], source: Input, destination: Destination, way_out
     if cause := causes.pop(GRAPH_KEY, None):
         del values[GRAPH_KEY]
         notes.append(f"the object graph, {GRAPH_KEY}, is left out: {cause}")
-        notes.append("--plain-names would give the tensors their variables' names")
+        notes.append(_hints.USE_PLAIN_NAMES)
     if causes:
         raise destination.refusal(causes, way_out)
     if isinstance(source.catalog, SafetensorsCatalog) and source.catalog.metadata:
@@ -139,8 +141,8 @@ def _warn_of_lost_weights(source: Input, names: list[str]) -> list[str]:
     if not weights or not weights.isdisjoint(names):
         return []
     return [
-        f"the model's weights are left out, since Keras gave them keys such as {min(weights)!r}; "
-        "--strip-optimizer would keep them"
+        f"the model's weights are left out, since Keras gave them keys such as {min(weights)!r}",
+        _hints.STRIP_INSTEAD,
     ]
 
 
@@ -153,7 +155,7 @@ def _update_graph(
     except ValueError as error:
         if destination.is_tensorflow:
             raise InvalidArgumentError(
-                f"{source.prefix}: {error}; --plain-names leaves the graph out"
+                str(error), path=source.prefix, hint=_hints.DROP_THE_GRAPH
             ) from None
         del values[GRAPH_KEY]
         return [f"the object graph, {GRAPH_KEY}, is left out: it cannot have the new names"]
@@ -175,8 +177,11 @@ def _cast(
         n: cause for n in floats if (cause := _recast.overflow(source, n, target, meter))
     }:
         raise InvalidArgumentError(
-            f"{source.prefix}: the cast would overflow in {enumerated(causes)}. "
-            "Choose a type with more range, such as bfloat16 or float32"
+            f"the cast would overflow in {enumerated(causes)}. "
+            "Choose a type with more range, such as bfloat16 or float32",
+            path=source.prefix,
+            tensor=next(iter(causes)),
+            wording=REASON_ONLY,
         )
     meter.finish()
     for name in floats:

@@ -1,11 +1,10 @@
 """Which tensors cannot be read, and why."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-from tsckpt._storage.source import MissingFileError
+from tsckpt._core.errors import CheckpointError, MissingFileError
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import CheckpointError
 from tsckpt.tools._input import Input
 
 Check = Callable[[Input, str, Meter], Iterable[CheckpointError]]
@@ -35,17 +34,11 @@ class Damage:
 
 
 def _one_for_each_missing_file(errors: list[CheckpointError]) -> list[str]:
-    def topic(error: CheckpointError) -> str:
-        return (
-            str(error).partition("; it holds ")[0]
-            if isinstance(error, MissingFileError)
-            else str(error)
-        )
-
-    counts = Counter(map(topic, errors))
-    firsts: dict[str, str] = {}
+    """The errors' texts. A missing file is named once, with a count of what else it held."""
+    groups: dict[object, list[CheckpointError]] = defaultdict(list)
     for error in errors:
-        firsts.setdefault(topic(error), str(error))
+        groups[error.path if isinstance(error, MissingFileError) else id(error)].append(error)
     return [
-        text + f" and {counts[key] - 1:,} more" * (counts[key] > 1) for key, text in firsts.items()
+        f"{first} and {len(others):,} more" if others else str(first)
+        for first, *others in groups.values()
     ]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tsckpt._api.draft import Draft, checked_destination
+from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Path
 from tsckpt._formats.npz.sink import NpzSink
 from tsckpt._formats.safetensors.catalog import SafetensorsSink
@@ -19,12 +20,16 @@ from tsckpt._storage.paths import join
 from tsckpt._storage.staging import Staging
 from tsckpt._transfer.workers import Meter
 from tsckpt._values.lazy import Lazy
-from tsckpt.errors import InvalidArgumentError, UnimplementedError
+from tsckpt.tools import _hints
 from tsckpt.tools._input import options_for
 
 FORMATS = ("v1", "v2", "safetensors", "npz")
 _MAX_NAMED = 20
 _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
+
+
+class DestinationExistsError(FileExistsError):
+    """Nothing is wrong but that a checkpoint would be replaced."""
 
 
 class Destination:
@@ -46,22 +51,26 @@ class Destination:
             raise InvalidArgumentError(f"format must be one of {FORMATS}, not {format!r}")
         if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
-                f"{self.path}: tsckpt cannot write {ending[0]} files; end it in .safetensors or "
-                ".npz, or to use it as a prefix, add --format v2"
+                f"tsckpt cannot write {ending[0]} files, only .safetensors and .npz",
+                path=self.path,
+                hint=_hints.USE_AS_PREFIX,
             )
         if named != (None if self.is_tensorflow else self.format):
-            raise InvalidArgumentError(f"{self.path}: this ending does not suit {self.format}")
+            raise InvalidArgumentError(f"this ending does not suit {self.format}", path=self.path)
         if max_shard_bytes is not None and not self.is_tensorflow:
-            raise InvalidArgumentError(f"{self.path}: only V1 and V2 are written in shards")
+            raise InvalidArgumentError("only V1 and V2 are written in shards", path=self.path)
         if not force and (self._fs.is_file(self.path) or files.find(self._fs, self.path)):
-            raise FileExistsError(errno.EEXIST, "It exists already; --force replaces it", self.path)
+            raise DestinationExistsError(
+                errno.EEXIST, f"It exists already; {_hints.REPLACE}", self.path
+            )
 
     def require_no_saved_model(self) -> None:
         folder, name = os.path.split(self.path)
         graph = join(os.path.dirname(folder), "saved_model.pb")
         if name == os.path.basename(folder) == "variables" and self._fs.is_file(graph):
             raise InvalidArgumentError(
-                f"{graph}: this graph is not rewritten, so it would no longer load; write elsewhere"
+                "this graph is not rewritten, so it would no longer load; write elsewhere",
+                path=graph,
             )
 
     def cannot_hold(self, values: Mapping[str, Any]) -> dict[str, str]:
@@ -72,11 +81,17 @@ class Destination:
                 try:
                     draft.accept(name, value)
                 except UnimplementedError as error:
-                    causes[name] = str(error).rpartition(": ")[2]
+                    causes[name] = error.reason
         return causes
 
     def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
-        return UnimplementedError(f"{self.path}: cannot save {enumerated(causes)}. {way_out}")
+        return UnimplementedError(
+            f"cannot save {enumerated(causes)}",
+            path=self.path,
+            tensor=next(iter(causes)),
+            wording=REASON_ONLY,
+            hint=way_out,
+        )
 
     def write(self, values: Mapping[str, Any], meter: Meter) -> None:
         with contextlib.closing(self._new_draft(meter)) as draft:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.casts import computable
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, whole_box
 from tsckpt._core.types import Array, Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input, blocks
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tsckpt._api.handle import Handle
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._core.boxes import boxes_of_run, cut, volume
+from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.sniff import may_be_damaged_table, what_is
@@ -25,7 +26,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._values.lazy import Elements, Lazy
-from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _BLOCK_ELEMENTS = 512 << 10
 _SHARD_LIST_SUFFIX = ".safetensors.index.json"
@@ -82,7 +82,9 @@ class Input:
         except CheckpointError:
             raise
         except ValueError as error:
-            raise DataLossError(f"{self.prefix}: its object graph is malformed: {error}") from None
+            raise DataLossError(
+                f"its object graph is malformed: {error}", path=self.prefix
+            ) from None
 
     def short_name(self, name: str) -> str:
         short = name.removesuffix(VALUE_SUFFIX)
@@ -127,7 +129,7 @@ def _locate_any(fs: FileSystem, path: str) -> Location:
         only(path, [] if is_one else [Location(format, one, (one,)) for one in location.tables])
         return location._replace(format=format)
     if not may_be_damaged_table(head := Source(fs, first).head()):
-        raise InvalidArgumentError(f"{first}: {what_is(head, first)}")  # a mix-up, not damage
+        raise InvalidArgumentError(what_is(head, first), path=first)  # a mix-up, not damage
     return location
 
 
@@ -146,5 +148,5 @@ def _listed_shards(source: Source) -> tuple[str, ...]:
         if not names or any("\0" in name for name in names):
             raise ValueError("it names no usable file")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise DataLossError(f"{source.path}: this is not a list of shards: {error}") from None
+        raise DataLossError(f"this is not a list of shards: {error}", path=source.path) from None
     return tuple(join(os.path.dirname(source.path), name) for name in sorted(names))

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, split_key
-from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input
 
 
@@ -30,7 +30,7 @@ def _matching(source: Input, globs: list[str]) -> set[str]:
         ]
         if not names:
             raise InvalidArgumentError(
-                f"{source.prefix}: no tensor matches {glob!r}; a pattern must match a whole name"
+                f"no tensor matches {glob!r}; a pattern must match a whole name", path=source.prefix
             )
         found.update(names)
     return found
@@ -55,15 +55,17 @@ def renamed(path: str, names: dict[str, str], rules: Iterable[tuple[str, str]]) 
                 f"cannot rename {pattern!r} to {replacement!r}: {error}"
             ) from None
         if changed is None:
-            raise InvalidArgumentError(f"{path}: no name to rename matches {pattern!r}")
+            raise InvalidArgumentError(f"no name to rename matches {pattern!r}", path=path)
         new_names = changed
     new_names = {name: new_names.get(name, name) for name in names}
     old_names: dict[str, str] = {}
     for old, new in new_names.items():
         if (other := old_names.setdefault(new, old)) != old:
-            raise InvalidArgumentError(f"{path}: {other!r} and {old!r} would both become {new!r}")
+            raise InvalidArgumentError(
+                f"{other!r} and {old!r} would both become {new!r}", path=path
+            )
         if old and not new:
-            raise InvalidArgumentError(f"{path}: {old!r} would be left without a name")
+            raise InvalidArgumentError(f"{old!r} would be left without a name", path=path)
     return new_names
 
 

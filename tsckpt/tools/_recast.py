@@ -6,11 +6,11 @@ import numpy as np
 
 from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import whole_box
 from tsckpt._core.types import Array
 from tsckpt._transfer.workers import Meter
 from tsckpt._values.lazy import Lazy
-from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input, blocks
 
 
@@ -43,6 +43,6 @@ def overflow(source: Input, name: str, target: DType, meter: Meter) -> str | Non
                 target,
             )
         except InvalidArgumentError as error:
-            return str(error)
+            return error.reason
         meter.advance(block.nbytes)
     return None

@@ -10,11 +10,11 @@ import numpy as np
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.casts import computable
+from tsckpt._core.errors import about
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import InvalidArgumentError
 from tsckpt.tools._input import Input, blocks
 
 EDGE_ITEMS = 3
@@ -52,10 +52,8 @@ def show(
     with Input(path, storage_options) as source:
         key = source.find(name)
         dtype, tensor = source.catalog.dtype(key), source[key]
-        try:
+        with about(source.prefix, key):
             selection = select(index, tensor.shape)
-        except InvalidArgumentError as error:
-            raise type(error)(f"{source.prefix}: tensor {key!r}: {error}") from None
         size = volume(selection.ranges)
         values = tensor.read(index) if size <= max_values else None
         edges = _edges(source, key, selection) if values is None else None

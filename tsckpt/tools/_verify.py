@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.casts import computable
+from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError
 from tsckpt._core.slices import whole_box
 from tsckpt._core.types import Path
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.errors import CheckpointError, DataLossError
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._input import Input, blocks
 
@@ -66,5 +66,8 @@ def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointEr
     if nans or infs:
         where = f", the first at {first}" if first else ""
         yield DataLossError(
-            f"{source.prefix}: tensor {name!r} has {nans} NaN and {infs} Inf{where}"
+            f"has {nans} NaN and {infs} Inf{where}",
+            path=source.prefix,
+            tensor=name,
+            wording=AS_SENTENCE,
         )

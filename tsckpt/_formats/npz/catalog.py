@@ -18,6 +18,7 @@ from numpy.lib import format as npy
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Box, checked_shape
@@ -32,7 +33,6 @@ from tsckpt._storage.source import Source
 from tsckpt._transfer.extent import Extent
 from tsckpt._transfer.workers import STEP_BYTES, Work
 from tsckpt._values.arrays import to_array
-from tsckpt.errors import DataLossError
 
 _HELD_BYTES = 4 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the two fields that follow it
@@ -54,7 +54,7 @@ class NpzCatalog(ForeignCatalog):
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         if not (head := source.head()) or is_lfs_pointer(head):
-            raise DataLossError(f"{source.path}: {what_is(head, source.path)}")
+            raise DataLossError(what_is(head, source.path), path=source.path)
         self._members: dict[str, _Member] = {}
         self._latest: tuple[str, Array | Extent] | None = None
         self._lock = threading.Lock()
@@ -127,16 +127,18 @@ class NpzCatalog(ForeignCatalog):
 
     @contextlib.contextmanager
     def _open_member(self, name: str) -> Iterator[IO[bytes]]:
-        damage = self._as_damage(f"{self.subject(name, 0)} is damaged")
+        damage = self._as_damage("is damaged", name)
         with damage, self._archive.open(self._members[name].info) as member:
             yield member
 
     @contextlib.contextmanager
-    def _as_damage(self, fault: str) -> Iterator[None]:
+    def _as_damage(self, fault: str, tensor: str | None = None) -> Iterator[None]:
         try:
             yield
         except (*_FAULTS, SyntaxError, TokenError, OverflowError) as error:
-            raise DataLossError(f"{self.prefix}: {fault}: {error!s:.200}") from None
+            raise DataLossError(
+                f"{fault}: {error!s:.200}", path=self.prefix, tensor=tensor, wording=AS_SENTENCE
+            ) from None
 
 
 class _Payload(NamedTuple):
@@ -169,4 +171,4 @@ class _Seekable(io.RawIOBase):
         if size <= 0:
             return b""
         self._position += size
-        return bytes(self._source.read(self._position - size, size, "the archive"))
+        return bytes(self._source.read(self._position - size, size, Subject("the archive")))

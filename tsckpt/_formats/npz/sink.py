@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tsckpt._core.dtypes import STRING, VARIANT
+from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_PADDED_STRING_BYTES
 from tsckpt._formats.foreign import ForeignSink
 from tsckpt._formats.raw import raw_stream
@@ -14,7 +15,6 @@ from tsckpt._formats.sink import Item
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Scratch
-from tsckpt.errors import UnimplementedError
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject, UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Box, checked_shape
@@ -28,7 +29,6 @@ from tsckpt._storage.staging import Staging
 from tsckpt._transfer.extent import Extent
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Work
-from tsckpt.errors import CheckpointError, DataLossError, UnimplementedError
 
 _METADATA = "__metadata__"
 _SPELLINGS = {
@@ -52,7 +52,7 @@ def read_json(source: Source, offset: int, size: int) -> dict[str, Any]:
         raise ValueError(f"its header would be over the limit of {MAX_JSON_BYTES} bytes")
     try:
         parsed: dict[str, Any] = json.loads(
-            source.read(offset, size, "the header"), object_pairs_hook=_without_repeats
+            source.read(offset, size, Subject("the header")), object_pairs_hook=_without_repeats
         )
     except RecursionError:
         raise ValueError("its header nests too deeply") from None
@@ -86,7 +86,7 @@ class SafetensorsCatalog(ForeignCatalog):
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         if len(head := source.head()) < 8 or is_lfs_pointer(head):
-            raise DataLossError(f"{source.path}: {what_is(head, source.path)}")
+            raise DataLossError(what_is(head, source.path), path=source.path)
         size = int.from_bytes(head[:8], "little")
         try:
             header = read_json(source, 8, size)
@@ -101,7 +101,7 @@ class SafetensorsCatalog(ForeignCatalog):
             raise
         except (CheckpointError, ValueError, TypeError, LookupError, OverflowError) as error:
             raise DataLossError(
-                f"{source.path}: this is not a sound safetensors file: {error!s:.200}"
+                f"this is not a sound safetensors file: {error!s:.200}", path=source.path
             ) from None
         return entries
 
@@ -145,7 +145,7 @@ class SafetensorsSink(ForeignSink):
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > MAX_JSON_BYTES:
-            raise UnimplementedError(f"{self._path}: safetensors cannot list that many tensors")
+            raise UnimplementedError("safetensors cannot list that many tensors", path=self._path)
         output.write(len(text).to_bytes(8, "little") + text)
         for item in items:
             output.stream(raw_stream(item.array, item.dtype))

@@ -8,6 +8,7 @@ live under other names first. files.py says which checkpoint is live when severa
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.sniff import may_be_damaged_table
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.table.reader import Table, is_table
@@ -16,7 +17,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging, Transaction
 from tsckpt._transfer.output import Output
-from tsckpt.errors import CheckpointError, InvalidArgumentError
 
 
 def publish_v2(
@@ -142,8 +142,9 @@ def _live_v1_shard_count(fs: FileSystem, prefix: str) -> int:
     sets = [paths for paths in sets if files.are_v1_shards(fs, paths)]
     if len(sets) > 1:
         raise InvalidArgumentError(
-            f"{prefix}: {sets[0][0]!r} and {sets[1][0]!r} belong to different checkpoints, so it "
-            "is unclear which to keep until the new one is whole; remove the stale shards"
+            f"{sets[0][0]!r} and {sets[1][0]!r} belong to different checkpoints, so it "
+            "is unclear which to keep until the new one is whole; remove the stale shards",
+            path=prefix,
         )
     return len(sets[0]) if sets else 0
 
@@ -152,8 +153,9 @@ def _require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
     index = Source(fs, files.index_path(prefix))
     if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
         raise InvalidArgumentError(
-            f"{index.path}: this is no checkpoint's index, but it would hide the V1 checkpoint; "
-            "move it, or choose another prefix"
+            "this is no checkpoint's index, but it would hide the V1 checkpoint; "
+            "move it, or choose another prefix",
+            path=index.path,
         )
 
 

@@ -8,9 +8,9 @@ The numbers are coded so that keys sort in numeric order.
 import itertools
 from collections.abc import Iterator
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.slices import Extents
-from tsckpt.errors import InvalidArgumentError
 
 
 def decode_name(key: bytes) -> str:

@@ -10,8 +10,8 @@ import re
 from typing import Any
 
 from tsckpt._core import messages
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.tensorflow.keys import decode_name, encode_name
-from tsckpt.errors import InvalidArgumentError
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ATTRIBUTES = "/.ATTRIBUTES/"

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tsckpt._core import messages
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.tensorflow.files import Location
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt.errors import DataLossError
 
 STATE_FILE = "checkpoint"
 
@@ -53,18 +53,18 @@ def parse_state(fs: FileSystem, path: str) -> Any:
 
     source = Source(fs, path)
     if source.size > MAX_STATE_FILE_BYTES:
-        raise DataLossError(f"{path}: a state file is limited to {MAX_STATE_FILE_BYTES} bytes")
-    data = bytes(source.read(0, source.size, "the list of checkpoints"))
+        raise DataLossError(f"a state file is limited to {MAX_STATE_FILE_BYTES} bytes", path=path)
+    data = bytes(source.read(0, source.size, Subject("the list of checkpoints")))
     if not data or is_lfs_pointer(data):
-        raise DataLossError(f"{path}: {what_is(data, path)}")
+        raise DataLossError(what_is(data, path), path=path)
     state = messages.message_class("StateFile")()
     try:
         text_format.Merge(data.decode("utf-8-sig"), state, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         hint = " (a backslash in a path must be doubled)" if b"\\" in data else ""
         raise DataLossError(
-            f"{path}: this is not a checkpoint state file{hint}: {error!s:.200}"
+            f"this is not a checkpoint state file{hint}: {error!s:.200}", path=path
         ) from None
     if not state.model_checkpoint_path:
-        raise DataLossError(f"{path}: this state file has no model_checkpoint_path")
+        raise DataLossError("this state file has no model_checkpoint_path", path=path)
     return state

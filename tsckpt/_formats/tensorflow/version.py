@@ -1,7 +1,7 @@
 """The Version message that both formats carry: 1 producer, 2 min_consumer, 3 bad_consumers*."""
 
 from tsckpt._core import messages
-from tsckpt.errors import InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError
 
 CURRENT = b"\x08\x01"
 
@@ -11,6 +11,7 @@ def check(version: bytes, path: str) -> None:
         message = messages.parse("VersionDef", version)
         if message.min_consumer > 1 or 1 in message.bad_consumers:
             raise InvalidArgumentError(
-                f"{path}: it was written in version {message.producer} of the format, "
-                "and says that readers of version 1 must not read it"
+                f"it was written in version {message.producer} of the format, "
+                "and says that readers of version 1 must not read it",
+                path=path,
             )

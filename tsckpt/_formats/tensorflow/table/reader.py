@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tsckpt import _table
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_KEY_EXPANSION, MAX_SNAPPY_EXPANSION
 from tsckpt._core.sniff import what_is
 from tsckpt._core.types import Buffer
@@ -21,17 +22,17 @@ from tsckpt._kernels import _crc32c, _wire
 from tsckpt._storage.source import Source
 from tsckpt._transfer import workers
 from tsckpt._transfer.extent import Extent
-from tsckpt.errors import DataLossError
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48
 TRAILER = struct.Struct("<BI")
 RAW, SNAPPY = 0, 1
 BLOCK_BYTES = 256 << 10
+INDEX = Subject("the index")
 
 _HEAD_BYTES = BLOCK_BYTES * 2  # holds all that can precede the value that overfills a block
 _LARGE_BLOCK_BYTES = BLOCK_BYTES * 4
-_INDEX = "the index"
+_FOOTER = Subject("the footer")
 
 
 class _Handle(NamedTuple):
@@ -48,26 +49,26 @@ class _Block(NamedTuple):
 def is_table(source: Source) -> bool:
     if not source.exists or source.size < FOOTER_BYTES:
         return False
-    return source.read(source.size - len(MAGIC), len(MAGIC), "the footer") == MAGIC
+    return source.read(source.size - len(MAGIC), len(MAGIC), _FOOTER) == MAGIC
 
 
 class Table:
     def __init__(self, source: Source) -> None:
         self.source = source
-        source.require(0, 0, _INDEX)
+        source.require(0, 0, INDEX)
         if not is_table(source):
-            raise DataLossError(f"{source.path}: {what_is(source.head(), source.path)}")
+            raise DataLossError(what_is(source.head(), source.path), path=source.path)
         self._separators, self._handles = self._read_index_block()
         self._latest: tuple[tuple[int, bool], _Block] | None = None
 
     def blocks(self) -> Iterator[tuple[list[bytes], Sequence[bytes]]]:
         """The keys and values of each block, in order."""
         for number in range(len(self._handles)):
-            block = self._whole_block(self._handles[number], _INDEX)
+            block = self._whole_block(self._handles[number], INDEX)
             self._check_order(number, block.keys)
             yield block.keys, block.values
 
-    def get(self, key: bytes, subject: str, verify: bool = True) -> bytes | Extent | None:
+    def get(self, key: bytes, subject: Subject, verify: bool = True) -> bytes | Extent | None:
         """The value for a key. A large one is not read, and is checked when it is."""
         number = bisect.bisect_left(self._separators, key)
         if number == len(self._handles):
@@ -92,7 +93,7 @@ class Table:
         offset, stored = self._handles[number]
         if size <= stored:
             return True
-        is_snappy = self.source.read(offset + stored, 1, _INDEX)[0] == SNAPPY
+        is_snappy = self.source.read(offset + stored, 1, INDEX)[0] == SNAPPY
         return is_snappy and size <= stored * MAX_SNAPPY_EXPANSION
 
     def forget(self) -> None:
@@ -103,40 +104,40 @@ class Table:
         """Differs between tables with different contents."""
         crc = 0
         for offset, size in self._handles:
-            crc = _crc32c.crc32c(self.source.read(offset + size, TRAILER.size, _INDEX), crc)
+            crc = _crc32c.crc32c(self.source.read(offset + size, TRAILER.size, INDEX), crc)
         return crc
 
     def _read_index_block(self) -> tuple[list[bytes], list[_Handle]]:
         at, size = self.source.size - FOOTER_BYTES, FOOTER_BYTES
         try:
-            footer = self.source.read(at, size, "the footer")
+            footer = self.source.read(at, size, _FOOTER)
             at, size = index = _decode_handle(footer, _decode_handle(footer, 0)[1])[0]
-            separators, values, _ = self._whole_block(index, _INDEX)
+            separators, values, _ = self._whole_block(index, INDEX)
             handles = [_decode_handle(value, 0)[0] for value in values]
         except DataLossError:
             raise
         except ValueError as error:
-            raise self.source.damage(_INDEX, f"is malformed: {error}", at, size) from None
+            raise self.source.damage(INDEX, f"is malformed: {error}", at, size) from None
         end = 0
         for handle in [*handles, index]:
             if handle.offset < end:
-                raise self.source.damage(_INDEX, "lists blocks that overlap", at, size)
+                raise self.source.damage(INDEX, "lists blocks that overlap", at, size)
             end = handle.offset + handle.size + TRAILER.size
         return separators, handles
 
     def _check_order(self, number: int, keys: list[bytes]) -> None:
         too_low = keys and number and keys[0] <= self._separators[number - 1]
         if too_low or (keys and keys[-1] > self._separators[number]):
-            raise self.source.damage(_INDEX, "has keys out of order", *self._handles[number])
+            raise self.source.damage(INDEX, "has keys out of order", *self._handles[number])
 
-    def _block(self, handle: _Handle, subject: str, verify: bool) -> _Block:
+    def _block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block:
         if handle.size >= _LARGE_BLOCK_BYTES and (
             block := self._large_block(handle, subject, verify)
         ):
             return block
         return self._whole_block(handle, subject, verify)
 
-    def _large_block(self, handle: _Handle, subject: str, verify: bool) -> _Block | None:
+    def _large_block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block | None:
         """Reads around the last value, if that is what makes the block large."""
         offset, size = handle
         end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
@@ -158,7 +159,7 @@ class Table:
             workers.run(block.verify())
         return None
 
-    def _whole_block(self, handle: _Handle, subject: str, verify: bool = True) -> _Block:
+    def _whole_block(self, handle: _Handle, subject: Subject, verify: bool = True) -> _Block:
         offset, size = handle
         self.source.require(offset, size + TRAILER.size, subject)
         try:

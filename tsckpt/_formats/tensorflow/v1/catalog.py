@@ -12,18 +12,24 @@ from collections.abc import Iterator, Sequence
 from tsckpt._core import messages
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import (
+    AS_SENTENCE,
+    REASON_ONLY,
+    CheckpointError,
+    DataLossError,
+    InvalidArgumentError,
+)
 from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
 from tsckpt._core.slices import Box, Extents
 from tsckpt._formats.catalog import Catalog, Payload
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.keys import decode_name, slice_key
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.table.reader import INDEX, Table
 from tsckpt._formats.tensorflow.v1.cache import DecodedCache
 from tsckpt._formats.tensorflow.v1.values import V1Payload, read_value
 from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
 
@@ -51,16 +57,21 @@ class V1Catalog(Catalog):
                 first = entries.setdefault(key, entry)
                 if (first.dtype, first.shape) != (entry.dtype, entry.shape):
                     raise DataLossError(
-                        f"{table.source.path}: tensor {decode_name(key)!r} has another dtype or "
-                        "shape here than in an earlier shard; are they from different checkpoints?"
+                        "has another dtype or "
+                        "shape here than in an earlier shard; are they from different checkpoints?",
+                        path=table.source.path,
+                        tensor=decode_name(key),
+                        wording=AS_SENTENCE,
                     )
                 for extents in entry.slices:
                     other = holder_of.setdefault((key, extents), table)
                     if other is not table:
                         raise InvalidArgumentError(
-                            f"{self.prefix}: {other.source.path!r} and {table.source.path!r} both "
-                            f"hold tensor {decode_name(key)!r}, so they are different checkpoints; "
-                            "choose one"
+                            f"{other.source.path!r} and {table.source.path!r} both hold tensor "
+                            f"{decode_name(key)!r}, so they are different checkpoints; choose one",
+                            path=self.prefix,
+                            tensor=decode_name(key),
+                            wording=REASON_ONLY,
                         )
                 slices[key] += entry.slices
                 self._holders[decode_name(key)] += [table] * len(entry.slices)
@@ -70,7 +81,7 @@ class V1Catalog(Catalog):
         self._file_bytes = sum(source.size for source in self.sources)
 
     def _read_metadata(self, table: Table, verify: bool) -> Iterator[tuple[bytes, Entry]]:
-        path, value = table.source.path, table.get(b"", "the index", verify)
+        path, value = table.source.path, table.get(b"", INDEX, verify)
         try:
             message = messages.parse("SavedTensorSlices", read_value(value or b"", verify))
             if not message.HasField("meta"):
@@ -84,7 +95,7 @@ class V1Catalog(Catalog):
         except CheckpointError:
             raise
         except ValueError as error:
-            raise DataLossError(f"{path}: this is not a sound V1 checkpoint: {error}") from None
+            raise DataLossError(f"this is not a sound V1 checkpoint: {error}", path=path) from None
 
     def _check_index(self, table: Table) -> None:
         for _ in self._read_metadata(table, verify=True):
@@ -109,7 +120,7 @@ class V1Catalog(Catalog):
         table, subject = self._holders[name][number], self.subject(name, number)
         key = self._key(name, number)
         if not table.can_hold(key, _least_bytes(volume(box), dtype)):
-            raise DataLossError(f"{table.source.path}: {subject} has too few bytes for its shape")
+            raise subject.error(DataLossError, table.source.path, "has too few bytes for its shape")
         return V1Payload(table, key, dtype, volume(box), subject, self._decoded)
 
     def _can_hold(self, count: int, dtype: DType) -> bool:

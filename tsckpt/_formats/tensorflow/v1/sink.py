@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.errors import InvalidArgumentError, Subject, UnimplementedError
 from tsckpt._core.slices import Extents, Shape, whole_extents
 from tsckpt._formats.sink import Item, check_shard_count, split
 from tsckpt._formats.tensorflow import commit, version
@@ -21,7 +22,6 @@ from tsckpt._kernels import _entry
 from tsckpt._kernels._wire import delimited, encode_varint
 from tsckpt._storage.staging import Staging
 from tsckpt._transfer.output import Output, Stream
-from tsckpt.errors import InvalidArgumentError, UnimplementedError
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
 _MAX_EXTENT_BYTES = 24
@@ -117,7 +117,9 @@ class V1Sink:
         self._spool = self._spool or self._staging.create_spool()
         offset, size = self._spool.size, stream.size
         self._spool.stream(stream)
-        return lambda: Stream.from_file(self._spool_source, offset, size, "the spooled values")
+        return lambda: Stream.from_file(
+            self._spool_source, offset, size, Subject("the spooled values")
+        )
 
     def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
         metadata = _metadata(list(slices.values()))

@@ -10,6 +10,7 @@ import numpy as np
 
 from tsckpt._core import messages
 from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Extents
@@ -28,7 +29,6 @@ from tsckpt._transfer import workers
 from tsckpt._transfer.extent import Extent
 from tsckpt._transfer.output import Stream
 from tsckpt._transfer.workers import Work
-from tsckpt.errors import DataLossError
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
@@ -73,7 +73,13 @@ class V1Payload:
     """Looks its value up when it is first used, so that planning a read costs no memory."""
 
     def __init__(
-        self, table: Table, key: bytes, dtype: DType, count: int, subject: str, cache: DecodedCache
+        self,
+        table: Table,
+        key: bytes,
+        dtype: DType,
+        count: int,
+        subject: Subject,
+        cache: DecodedCache,
     ) -> None:
         self._table, self._key, self._dtype, self._count = table, key, dtype, count
         self._subject, self._cache, self._cache_key = subject, cache, object()
@@ -122,7 +128,7 @@ class V1Payload:
         return RawPayload(extent)
 
     def _damage(self, fault: str) -> DataLossError:
-        return DataLossError(f"{self._table.source.path}: {self._subject} {fault}")
+        return self._subject.error(DataLossError, self._table.source.path, fault)
 
 
 def _decode(value: bytes, dtype: DType, count: int) -> Array:

@@ -4,6 +4,7 @@ import bisect
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import STRING, VARIANT, DType
+from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog, Parts, Payload
@@ -21,7 +22,6 @@ from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.extent import Extent
 from tsckpt._transfer.workers import Work
-from tsckpt.errors import DataLossError
 
 
 class V2Catalog(Catalog):
@@ -113,5 +113,5 @@ class V2Catalog(Catalog):
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return count * (1 if dtype.kind == "O" else dtype.itemsize) <= self._data_bytes
 
-    def _bad_entry(self, subject: str, fault: str) -> DataLossError:
-        return DataLossError(f"{self.sources[0].path}: {subject} {fault}")
+    def _bad_entry(self, subject: Subject, fault: str) -> DataLossError:
+        return subject.error(DataLossError, self.sources[0].path, fault)

@@ -13,17 +13,17 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.keys import decode_name
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.table.reader import INDEX, Table
 from tsckpt._formats.tensorflow.table.writer import write_table
 from tsckpt._kernels import _wire
 from tsckpt._kernels._entry import Entry, decode_entries
 from tsckpt._kernels._wire import delimited, encode_varint
 from tsckpt._transfer.extent import ChunkCrcs
 from tsckpt._transfer.output import Output
-from tsckpt.errors import CheckpointError, DataLossError, InvalidArgumentError
 
 _CHUNK_CRCS_FIELD = 7001
 
@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 
 def read_header(table: Table) -> Header:
-    path, value = table.source.path, table.get(b"", "the index")
+    path, value = table.source.path, table.get(b"", INDEX)
     try:
         if not isinstance(value, bytes):
             raise ValueError("it has no header")
@@ -56,14 +56,16 @@ def read_header(table: Table) -> Header:
     except CheckpointError:
         raise
     except ValueError as error:
-        raise DataLossError(f"{path}: this is not a sound V2 index: {error}") from None
+        raise DataLossError(f"this is not a sound V2 index: {error}", path=path) from None
     return Header(count, endianness == 1, stated)
 
 
 def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
     """Block by block, every key but the header's, and its entry."""
     if table.source.size > MAX_INDEX_BYTES:
-        raise DataLossError(f"{table.source.path}: an index is limited to {MAX_INDEX_BYTES} bytes")
+        raise DataLossError(
+            f"an index is limited to {MAX_INDEX_BYTES} bytes", path=table.source.path
+        )
     for keys, values in table.blocks():
         skip = keys[:1] == [b""]
         entries: list[Entry] = []
@@ -72,7 +74,10 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
         except ValueError as error:
             name = decode_name(keys[skip + len(entries)][:MAX_NAME_BYTES])
             raise DataLossError(
-                f"{table.source.path}: the entry of tensor {name!r} is malformed: {error}"
+                f"is malformed: {error}",
+                path=table.source.path,
+                tensor=name,
+                wording="the entry of {subject} {reason}",
             ) from None
         yield keys[skip:], entries
 

@@ -6,6 +6,12 @@ import os
 from collections import defaultdict
 
 from tsckpt._core import dtypes
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+    Subject,
+)
 from tsckpt._core.slices import Extents, box_of, format_extents
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import check_shard_count
@@ -17,7 +23,6 @@ from tsckpt._kernels._entry import Entry
 from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging import Staging
-from tsckpt.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 
 
 class Merger:
@@ -38,31 +43,30 @@ class Merger:
         self._header = self._header or header
         if header._replace(shard_count=self._header.shard_count) != self._header:
             raise InvalidArgumentError(
-                f"{prefix}: its endianness or version differs from the others'"
+                "its endianness or version differs from the others'", path=prefix
             )
         paths = files.shard_paths(files.data_base(prefix), header.shard_count)
         shards = Source.many(self._fs, paths, hold=False)
         blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
         entries = dict(itertools.chain.from_iterable(blocks))
-        subjects = {key: f"tensor {decode_name(key)!r}" for key in entries}
+        slice_subjects = {
+            slice_key(key, extents): Subject(f"slice {format_extents(extents)}", decode_name(key))
+            for key, entry in entries.items()
+            for extents in entry.slices
+        }
         for key, entry in entries.items():
-            for extents in entry.slices:
-                subjects[slice_key(key, extents)] = (
-                    f"{subjects[key]} (slice {format_extents(extents)})"
-                )
-        for key, entry in entries.items():
-            subject = subjects[key]
+            subject = slice_subjects.get(key) or Subject(tensor=decode_name(key))
             if not 0 <= entry.shard < len(shards):
-                raise DataLossError(
-                    f"{prefix}: {subject} is in shard {entry.shard} of {len(shards)}"
-                )
+                fault = f"is in shard {entry.shard} of {len(shards)}"
+                raise subject.error(DataLossError, prefix, fault)
             shard = shards[entry.shard]
             shard.require(entry.offset, entry.size, subject)
             try:
                 self._add_entry(key, entry, shard)
             except InvalidArgumentError as error:
                 path = self._destination if self._of_parts else prefix
-                raise InvalidArgumentError(f"{path}: cannot merge {subject}: {error}") from None
+                wording = "cannot merge {subject}: {reason}"
+                raise subject.error(InvalidArgumentError, path, error.reason, wording) from None
         table.source.close()
         self._inputs[prefix] = [table.source, *(shard for shard in shards if shard.exists)]
 
@@ -88,7 +92,7 @@ class Merger:
         shards = [staging.adopt(shard.path) for shard in self._shards]
         for source in (source for sources in self._inputs.values() for source in sources):
             if not source.is_in_place():
-                raise CheckpointNotFoundError(f"{source.path}: it was replaced during the merge")
+                raise CheckpointNotFoundError("it was replaced during the merge", path=source.path)
         shards = shards or [staging.create_empty()]
         entries = {key: entry.encode() for key, entry in self._entries.items()}
         header = self._header or v2_index.Header(1)

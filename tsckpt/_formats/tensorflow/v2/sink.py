@@ -9,6 +9,7 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import STRING, VARIANT
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Extents
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.sink import Item, check_shard_count, split
@@ -23,7 +24,6 @@ from tsckpt._kernels._entry import Entry
 from tsckpt._storage.staging import Staging
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Scratch
-from tsckpt.errors import InvalidArgumentError
 
 _ALIGNMENT = 64
 _MAX_RANK_TENSORFLOW_JOINS = 8

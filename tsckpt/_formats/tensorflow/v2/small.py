@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tsckpt._core import dtypes
+from tsckpt._core.errors import Subject
 from tsckpt._core.types import Array
 from tsckpt._kernels import _small
 from tsckpt._kernels._entry import Entry
@@ -39,7 +40,7 @@ def read_small(
     for low, high in itertools.pairwise([0, *breaks.tolist(), len(order)] if len(order) else []):
         offset = int(start[low])
         data = scratch.take(int(stop[low:high].max()) - offset)
-        shards[shard[low]].read_into(offset, data, "small tensors")
+        shards[shard[low]].read_into(offset, data, Subject("small tensors"))
         _small.unpack(
             data, offset, entries, order[low:high].tolist(), dtypes.numpy_dtype, verify, arrays
         )

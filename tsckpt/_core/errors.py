@@ -1,0 +1,136 @@
+"""The errors, which carry their facts as fields and make their text from them.
+
+Code that knows only the cause raises just that. A caller that knows the file and the tensor adds
+them with `about` or `add_context`.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+from tsckpt._core.text import printable
+
+# A wording says how the text joins the tensor and the reason.
+_USUAL_WORDING = "{subject}: {reason}"
+AS_SENTENCE = "{subject} {reason}"
+REASON_ONLY = "{reason}"  # for a reason that names the tensor itself
+WHILE_SAVING = "cannot save {subject}: {reason}"
+
+_MAX_QUOTED_LETTERS = 1000
+
+
+class CheckpointError(Exception):
+    """The base of all of tsckpt's errors.
+
+    `path` is the file or checkpoint at fault and `tensor` the tensor's name, each None where there
+    is none. `reason` is the cause, in words.
+    """
+
+    path: str | None
+    tensor: str | None
+    reason: str
+
+    def __init__(
+        self,
+        *reason: object,
+        path: str | None = None,
+        tensor: str | None = None,
+        wording: str = _USUAL_WORDING,
+        hint: str = "",
+    ) -> None:
+        self.path, self.tensor, self.reason = path, tensor, " ".join(map(str, reason))
+        self._wording, self._hint = wording, hint
+        # TensorFlow's errors take several arguments, and code written for them passes those.
+        super().__init__(*(reason if len(reason) != 1 else [text_of(self, hint)]))
+
+    def __str__(self) -> str:
+        # Messages quote paths that came from files, which must not be able to drive a terminal.
+        return printable(" ".join(map(str, self.args)))
+
+    @property
+    def message(self) -> str:
+        """The text, under the name that TensorFlow's errors have for it."""
+        return str(self)
+
+
+class NotFoundError(CheckpointError):
+    """A checkpoint, one of its files or a tensor is not there."""
+
+
+class CheckpointNotFoundError(NotFoundError, FileNotFoundError):
+    """A checkpoint or one of its files is not there."""
+
+
+class TensorNotFoundError(NotFoundError, KeyError):
+    """The checkpoint has no tensor of that name."""
+
+
+class InvalidArgumentError(CheckpointError, ValueError):
+    """The request is malformed or ambiguous, or does not match what is stored."""
+
+
+class DataLossError(CheckpointError, ValueError):
+    """A file is damaged, or is not a checkpoint."""
+
+
+class UnimplementedError(CheckpointError, NotImplementedError):
+    """The request is sound, but the format or tsckpt cannot serve it."""
+
+
+class MissingFileError(CheckpointNotFoundError):
+    """The checkpoint is there, but one of its files is not."""
+
+
+_Error = TypeVar("_Error", bound=CheckpointError)
+
+
+class Subject(NamedTuple):
+    """What some bytes of a file hold: a tensor, one of its slices, or such as "the index"."""
+
+    detail: str = ""  # which slice of the tensor, or without a tensor, all that there is to say
+    tensor: str | None = None
+
+    def error(
+        self, kind: type[_Error], path: str, reason: str, wording: str = AS_SENTENCE
+    ) -> _Error:
+        if self.tensor is None:
+            return kind(wording.format(subject=self.detail, reason=reason), path=path)
+        if self.detail:
+            wording = wording.replace("{subject}", f"{{subject}} ({self.detail})")
+        return kind(reason, path=path, tensor=self.tensor, wording=wording)
+
+
+def text_of(error: CheckpointError, hint: str) -> str:
+    """The error's text, ending in that hint of a way out."""
+    text = error.reason
+    if error.tensor is not None:
+        subject = f"tensor {error.tensor[:_MAX_QUOTED_LETTERS]!r}"
+        text = error._wording.format(subject=subject, reason=text)
+    if error.path is not None:
+        text = f"{error.path}: {text}"
+    return f"{text}; {hint}" if hint else text
+
+
+def hint_of(error: CheckpointError) -> str:
+    return error._hint
+
+
+def add_context(
+    error: CheckpointError, path: str, tensor: str | None = None, wording: str = _USUAL_WORDING
+) -> None:
+    """Leaves alone an error that has a path, since that is about some other file."""
+    if error.path is None:
+        error.path = path
+        if error.tensor is None:
+            error.tensor, error._wording = tensor, wording
+        error.args = (text_of(error, error._hint),)
+
+
+@contextlib.contextmanager
+def about(path: str, tensor: str | None = None, wording: str = _USUAL_WORDING) -> Iterator[None]:
+    """Adds that context to the errors that are raised within."""
+    try:
+        yield
+    except CheckpointError as error:
+        add_context(error, path, tensor, wording)
+        raise

@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard tsckpt/*.pyx $(addprefix tsckpt/_kernels/*.,pyx pxd h))
+KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*/*.pyx $(addprefix tsckpt/_kernels/*.,pxd h))
 SECONDS ?= 900
 KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 # Python's own allocator would hide overruns, and Python frees little at exit.
@@ -58,7 +58,7 @@ dist: $(VENV)/group-dist
 	mv build/dist/*.tar.gz dist
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so tsckpt/_kernels/*.so
+	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so tsckpt/*/*.so
 
 $(VENV)/made:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """Copies between two strided layouts of one N-d box, without the GIL.
 
 NumPy can copy a whole box, but a transfer needs "bytes 3 to 4 MiB of this array, in C order" and
-"whatever part of my selection lies in this chunk of the file". Both are a range of a `Plan`.
+"whatever part of my selection lies in this chunk of the file". Both are a range of a `Loops`.
 Items are plain bytes here: arrays that hold objects must not come this way.
 """
 
@@ -27,30 +27,30 @@ cdef struct Axis:
     Py_ssize_t unit  # the bytes copied for each index
 
 
-cdef struct Plan:
+cdef struct Loops:
     int rank
     Axis axes[MAX_RANK]  # innermost first
     Py_ssize_t run       # the bytes that are contiguous on both sides
     Py_ssize_t size
 
 
-cdef void start_plan(Plan* plan, Py_ssize_t itemsize) noexcept nogil:
-    plan.rank, plan.run, plan.size = 0, itemsize, itemsize
+cdef void start_loops(Loops* loops, Py_ssize_t itemsize) noexcept nogil:
+    loops.rank, loops.run, loops.size = 0, itemsize, itemsize
 
 
-cdef void add_axis(Plan* plan, Py_ssize_t count, Py_ssize_t src, Py_ssize_t dst) noexcept nogil:
+cdef void add_axis(Loops* loops, Py_ssize_t count, Py_ssize_t src, Py_ssize_t dst) noexcept nogil:
     """Adds the next axis outwards, merging it into the last one where both sides allow."""
-    cdef Axis* inner = &plan.axes[max(plan.rank - 1, 0)]
+    cdef Axis* inner = &loops.axes[max(loops.rank - 1, 0)]
     if count == 1:
         return
-    if plan.rank == 0 and src == plan.run and dst == plan.run:
-        plan.run *= count
-    elif plan.rank and src == inner.src * inner.count and dst == inner.dst * inner.count:
+    if loops.rank == 0 and src == loops.run and dst == loops.run:
+        loops.run *= count
+    elif loops.rank and src == inner.src * inner.count and dst == inner.dst * inner.count:
         inner.count *= count
     else:
-        plan.axes[plan.rank] = Axis(count, src, dst, plan.size)
-        plan.rank += 1
-    plan.size *= count
+        loops.axes[loops.rank] = Axis(count, src, dst, loops.size)
+        loops.rank += 1
+    loops.size *= count
 
 
 cdef inline void copy_runs(
@@ -121,22 +121,22 @@ cdef void copy_axes(
 
 
 cdef void copy_box(
-    uint8_t* dst, const uint8_t* src, const Plan* plan, int rank, Py_ssize_t count
+    uint8_t* dst, const uint8_t* src, const Loops* loops, int rank, Py_ssize_t count
 ) noexcept nogil:
     """Copies `count` indices of the axis `rank - 1`, with all of the axes inside it."""
     cdef Axis axes[MAX_RANK]
     cdef int i
-    memcpy(axes, plan.axes, rank * sizeof(Axis))
+    memcpy(axes, loops.axes, rank * sizeof(Axis))
     axes[rank - 1].count = count
     # The order of the loops is free, so the densest of the other axes goes next to the innermost.
     for i in range(rank - 1, 1, -1):
         if shorter_stride(axes[i]) < shorter_stride(axes[i - 1]):
             axes[i], axes[i - 1] = axes[i - 1], axes[i]
-    copy_axes(dst, src, axes, rank, plan.run)
+    copy_axes(dst, src, axes, rank, loops.run)
 
 
 cdef void copy_range(
-    uint8_t* dst, const uint8_t* src, const Plan* plan, int rank, Py_ssize_t start, Py_ssize_t stop
+    uint8_t* dst, const uint8_t* src, const Loops* loops, int rank, Py_ssize_t start, Py_ssize_t stop
 ) noexcept nogil:
     """Copies the bytes start:stop, counted in C order, of the innermost `rank` axes."""
     cdef Axis axis
@@ -146,51 +146,51 @@ cdef void copy_range(
     if rank == 0:
         memcpy(dst + start, src + start, stop - start)
         return
-    axis = plan.axes[rank - 1]
+    axis = loops.axes[rank - 1]
     while start < stop:  # at most a partial index, whole indices, and another partial index
         index, inside = start // axis.unit, start % axis.unit
         to, source = dst + index * axis.dst, src + index * axis.src
         if inside or stop - start < axis.unit:
             size = min(axis.unit - inside, stop - start)
-            copy_range(to, source, plan, rank - 1, inside, inside + size)
+            copy_range(to, source, loops, rank - 1, inside, inside + size)
         else:
             size = (stop - start) // axis.unit * axis.unit
-            copy_box(to, source, plan, rank, size // axis.unit)
+            copy_box(to, source, loops, rank, size // axis.unit)
         start += size
 
 
 def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
     """Copies the bytes start:stop, in C order, between two arrays of one shape and item size."""
     cdef View target = strided(dst, True), source = strided(src, False)
-    cdef Plan plan
+    cdef Loops loops
     cdef int i
     if target.buffer.ndim != source.buffer.ndim or target.buffer.itemsize != source.buffer.itemsize:
         raise ValueError("the arrays differ in rank or item size")
-    start_plan(&plan, source.buffer.itemsize)
+    start_loops(&loops, source.buffer.itemsize)
     for i in reversed(range(source.buffer.ndim)):
         if target.buffer.shape[i] != source.buffer.shape[i]:
             raise ValueError("the arrays differ in shape")
-        add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
-    if not 0 <= start <= stop <= plan.size:
+        add_axis(&loops, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
+    if not 0 <= start <= stop <= loops.size:
         raise ValueError("the range lies outside the arrays")
     with nogil:
-        copy_range(target.data, source.data, &plan, plan.rank, start, stop)
+        copy_range(target.data, source.data, &loops, loops.rank, start, stop)
 
 
 def gather(src, Py_ssize_t start, out):
     """Fills `out` with the bytes that would lie at `start` if `src` were C-contiguous."""
     cdef View source = strided(src, False), target = writable(out)
-    cdef Plan plan
+    cdef Loops loops
     cdef int i
     if not 0 <= start <= source.size - target.size:
         raise ValueError("the range lies outside the array")
     cdef Py_ssize_t stop = start + target.size
-    start_plan(&plan, source.buffer.itemsize)
+    start_loops(&loops, source.buffer.itemsize)
     for i in reversed(range(source.buffer.ndim)):
-        add_axis(&plan, source.buffer.shape[i], source.buffer.strides[i], plan.size)
+        add_axis(&loops, source.buffer.shape[i], source.buffer.strides[i], loops.size)
     if target.size:
         with nogil:
-            copy_range(target.data - start, source.data, &plan, plan.rank, start, stop)
+            copy_range(target.data - start, source.data, &loops, loops.rank, start, stop)
 
 
 @cython.final
@@ -201,7 +201,7 @@ cdef class Scatter:
     """
 
     cdef View target
-    cdef Plan plan
+    cdef Loops loops
     cdef readonly Py_ssize_t first  # the position in the payload of the first selected byte
 
     def __cinit__(self, out, tuple shape not None, tuple ranges not None):
@@ -210,7 +210,7 @@ cdef class Scatter:
         self.target = strided(out, True)
         if not len(shape) == len(ranges) == self.target.buffer.ndim:
             raise ValueError("the ranks differ")
-        start_plan(&self.plan, self.target.buffer.itemsize)
+        start_loops(&self.loops, self.target.buffer.itemsize)
         payload_size = <object>self.target.buffer.itemsize  # a Python int cannot overflow
         for i in reversed(range(len(shape))):
             indices, count = ranges[i], self.target.buffer.shape[i]
@@ -220,17 +220,17 @@ cdef class Scatter:
             self.first += stride * <Py_ssize_t>indices[0]
             if count > 1:
                 stride *= <Py_ssize_t>indices.step
-                add_axis(&self.plan, count, stride, self.target.buffer.strides[i])
+                add_axis(&self.loops, count, stride, self.target.buffer.strides[i])
 
     @property
     def last(self):
         """The position in the payload of the last selected byte."""
-        return self.position_of(self.plan.size - 1)
+        return self.position_of(self.loops.size - 1)
 
     @property
     def is_one_run(self):
         """Whether the selection is contiguous both in the payload and in `out`."""
-        return self.plan.rank == 0
+        return self.loops.rank == 0
 
     def fill(self, chunk, Py_ssize_t position):
         """Copies what is selected of the payload's bytes at `position`, and gives their number."""
@@ -239,7 +239,7 @@ cdef class Scatter:
         cdef Py_ssize_t stop = self.count_before(position + source.size)
         cdef const uint8_t* origin = source.data + (self.first - position)
         with nogil:
-            copy_range(self.target.data, origin, &self.plan, self.plan.rank, start, stop)
+            copy_range(self.target.data, origin, &self.loops, self.loops.rank, start, stop)
         return stop - start
 
     def next_span(self, Py_ssize_t position, Py_ssize_t granule, Py_ssize_t limit):
@@ -249,14 +249,14 @@ cdef class Scatter:
         cdef Py_ssize_t done = self.count_before(position), start, at, boundary
         if granule <= 0 or limit <= 0:
             raise ValueError("sizes must be positive")
-        if done == self.plan.size:
+        if done == self.loops.size:
             return None
         start = at = self.position_of(done)
         boundary = start - start % limit + limit
         while True:
             at = min(at - at % granule + granule, boundary)
             done = self.count_before(at)
-            if at == boundary or done == self.plan.size or self.position_of(done) >= at + granule:
+            if at == boundary or done == self.loops.size or self.position_of(done) >= at + granule:
                 return start, self.position_of(done - 1) + 1
 
     cdef Py_ssize_t count_before(self, Py_ssize_t position) noexcept nogil:
@@ -264,20 +264,20 @@ cdef class Scatter:
         cdef Py_ssize_t index, count = 0, rest = max(position - self.first, 0)
         cdef Axis axis
         cdef int i
-        for i in reversed(range(self.plan.rank)):
-            axis = self.plan.axes[i]
+        for i in reversed(range(self.loops.rank)):
+            axis = self.loops.axes[i]
             index = rest // axis.src
             if index >= axis.count:
                 return count + axis.count * axis.unit
             count += index * axis.unit
             rest -= index * axis.src
-        return count + min(rest, self.plan.run)
+        return count + min(rest, self.loops.run)
 
     cdef Py_ssize_t position_of(self, Py_ssize_t count) noexcept nogil:
         """Where in the payload the selected byte with `count` others before it lies."""
         cdef Py_ssize_t position = self.first
         cdef int i
-        for i in reversed(range(self.plan.rank)):
-            position += count // self.plan.axes[i].unit * self.plan.axes[i].src
-            count %= self.plan.axes[i].unit
+        for i in reversed(range(self.loops.rank)):
+            position += count // self.loops.axes[i].unit * self.loops.axes[i].src
+            count %= self.loops.axes[i].unit
         return position + count

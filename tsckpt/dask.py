@@ -3,20 +3,20 @@
 import functools
 import os
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tsckpt._api import reader
-from tsckpt._api.draft import checked_prefix
+from tsckpt._api.destination import checked_prefix
 from tsckpt._api.reader import Checkpoint
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._training import parts
-from tsckpt._transfer.workers import Meter
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
 
@@ -48,10 +48,9 @@ def save(
     fs, prefix = connect(absolute(path), storage_options)
     checked_prefix(fs, prefix)
     tag = f"{os.urandom(8).hex()}-"
-    options = {"durable": durable, "threads": 1, "storage_options": storage_options}
-    save_chunk = _dask.delayed(
-        functools.partial(_save_chunk, prefix, tag, options), name="tsckpt-save"
-    )
+    options = WriteOptions(durable, threads=1)
+    save_part = functools.partial(parts.save_tagged_part, fs, prefix, tag, options=options)
+    save_chunk = _dask.delayed(functools.partial(_save_chunk, save_part), name="tsckpt-save")
     tasks, others, names = [], [], set()
     for name, value in nests.flatten(tensors):
         if not isinstance(value, _dask.array.Array):
@@ -72,7 +71,7 @@ def save(
             )
     try:
         receipts = [
-            parts.save_tagged_part(prefix, tag, others, Meter(), options),
+            save_part(others),
             *_dask.compute(*tasks),
         ]
         parts.commit_parts(prefix, receipts, durable=durable, storage_options=storage_options)
@@ -131,9 +130,7 @@ def load(
 
 
 def _save_chunk(
-    prefix: str,
-    tag: str,
-    options: dict[str, Any],
+    save_part: Callable[[Any], parts.Part],
     chunk: Any,
     name: bytes,
     shape: Shape,
@@ -141,7 +138,7 @@ def _save_chunk(
 ) -> parts.Part:
     """The name is bytes because Dask would take a string for the key of another task."""
     piece = Piece(chunk, shape=shape, start=start)
-    return parts.save_tagged_part(prefix, tag, [(name, piece)], Meter(), options)
+    return save_part([(name, piece)])
 
 
 class _Tensor:

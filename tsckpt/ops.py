@@ -13,6 +13,7 @@ import numpy as np
 
 from tsckpt._api.draft import Draft
 from tsckpt._api.handle import Handle, Locator
+from tsckpt._api.slices import Sliced
 from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
 from tsckpt._core.selection import Selection
@@ -20,9 +21,11 @@ from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice, s
 from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate import locate_v1, locate_v2_or_v1
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.merge import Merger
-from tsckpt._storage.connect import absolute, connect, new_staging
+from tsckpt._storage.connect import absolute, connect
+from tsckpt._storage.staging import new_staging
 from tsckpt._values import nests
 
 __all__ = [
@@ -34,6 +37,16 @@ __all__ = [
     "SaveSlices",
     "SaveV2",
 ]
+
+_AS_TENSORFLOW_WRITES = WriteOptions(
+    borrow_arrays=True,
+    allow_gaps=True,
+    replace_other_formats=False,
+    chunk_checksums=False,
+    alignment=1,
+    split_large_slices=False,
+    isolate_tensor_list=False,
+)
 
 
 def Save(filename: Any, tensor_names: Any, data: Sequence[Any], name: str | None = None) -> None:
@@ -106,7 +119,7 @@ def MergeV2Checkpoints(
     """Joins V2 checkpoints into one, then removes them. On one file system, no data is copied."""
     fs, destination = connect(_scalar(destination_prefix))
     prefixes = [absolute(_scalar(prefix)) for prefix in _vector(checkpoint_prefixes)]
-    if any(connect(prefix)[0].is_remote != fs.is_remote for prefix in prefixes):
+    if not all(map(fs.reaches, prefixes)):
         raise InvalidArgumentError(
             "it and its inputs must be on the same storage", path=destination
         )
@@ -129,17 +142,14 @@ class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
 
 
 def _save(format: str, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
-    draft = Draft(_scalar(path), format, borrow=True, like_tensorflow=True)
-    try:
-        accepted = [
-            (name, draft.accept(name, value, _parse(draft.path, name, spec)))
-            for name, spec, value in _zip(names, specs, values)
-        ]
-        for name, items in accepted:
-            draft.write(name, items)
+    fs, prefix = connect(_scalar(path))
+    tensors = [
+        (name, Sliced(value, *_parse(prefix, name, spec)) if spec else value)
+        for name, spec, value in _zip(names, specs, values)
+    ]
+    with contextlib.closing(Draft(fs, prefix, format, _AS_TENSORFLOW_WRITES)) as draft:
+        draft.add(tensors)
         draft.commit()
-    finally:
-        draft.close()
 
 
 def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:
@@ -161,9 +171,9 @@ def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | Non
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
         fault = f"is {stored.name}, not {wanted.name}; nothing is cast"
         raise subject.error(InvalidArgumentError, catalog.prefix, fault)
-    parsed = _parse(catalog.prefix, name, spec)
-    if parsed is None:
+    if not spec:
         return None
+    parsed = _parse(catalog.prefix, name, spec)
     if parsed[0] != shape:
         fault = f"has the shape {shape}, not {parsed[0]}"
         raise subject.error(InvalidArgumentError, catalog.prefix, fault)
@@ -171,9 +181,7 @@ def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | Non
     return Selection(box, shape_of(box))
 
 
-def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents] | None:
-    if not spec:
-        return None
+def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents]:
     with about(path, name):
         return parse_shape_and_slice(spec)
 

@@ -16,7 +16,7 @@ from tests.support import (
     random_tensor,
 )
 from tsckpt import Piece, errors
-from tsckpt._storage.local import File
+from tsckpt._storage.local.file import LocalFile
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -128,7 +128,7 @@ def test_relative_path_outlasts_a_change_of_folder(tmp_path, monkeypatch):
 
 
 def test_many_strings_are_verified_and_sampled_in_bounded_memory(path, format, monkeypatch):
-    monkeypatch.setattr(File, "is_cached", lambda *_: True)  # or the buffers would be larger
+    monkeypatch.setattr(LocalFile, "is_cached", lambda *_: True)  # or the buffers would be larger
     tsckpt.save(path, {"s": [b"%1000d" % i for i in range(30_000)]}, format=format, durable=False)
     checkpoint = tsckpt.open(path, threads=2)
     tracemalloc.start()

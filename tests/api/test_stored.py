@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 import tsckpt
 from tests.support import assert_same, flip_byte, pieces, random_boxes, random_tensor
 from tsckpt import errors, ops
-from tsckpt._formats.tensorflow.v1 import cache as v1_cache
+from tsckpt._formats import cache
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -128,7 +128,7 @@ def test_mmap_says_what_it_cannot_map(path):
 
 @pytest.mark.parametrize(("dtype", "size"), [("f4", 60_000), ("i8", 60_000), ("i4", 1_200_000)])
 def test_parts_of_many_v1_tensors_do_not_pile_up(path, monkeypatch, dtype, size):
-    monkeypatch.setattr(v1_cache, "_MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 1 << 20)
     tsckpt.save(path, {i: np.full(size, i, dtype) for i in range(40)}, format="v1", durable=False)
     checkpoint = tsckpt.open(path)
     tracemalloc.start()

@@ -6,11 +6,12 @@ from collections import defaultdict
 
 import pytest
 
-from tsckpt._storage.local import File, FileSystem
+from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFileSystem
 
 OPERATIONS = {
-    File: ["read_some", "write_some", "sync", "lock"],
-    FileSystem: [
+    LocalFile: ["read_some", "write_some", "sync", "lock"],
+    LocalFileSystem: [
         *["create", "open_lock", "link", "rename", "remove"],
         *["make_folder", "remove_folder", "sync_folder", "names_in", "open"],
     ],
@@ -77,7 +78,7 @@ class Watcher:
 
     def _sync(self, target):
         names = self._scan()
-        if isinstance(target, File):
+        if isinstance(target, LocalFile):
             self._synced[target.stamp().inode] = self._content(target.stamp().inode)
         else:
             self._had = defaultdict(set, {name: {inode} for name, inode in names.items()})

@@ -12,7 +12,7 @@ import tsckpt
 from tests.safety.crashes import OPERATIONS, Watcher, write_state
 from tsckpt import errors, ops
 from tsckpt._formats.tensorflow import files
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.local.filesystem import LocalFileSystem
 
 OLD, NEW, NEWER = 1, 2, 3
 NAMES = ["a", "b", "c"]
@@ -69,7 +69,7 @@ UNWATCHED = {
 
 def generation_at(path):
     """None if there is no checkpoint. A mixed or damaged one fails."""
-    if not files.find(FileSystem("/"), str(path)):
+    if not files.find(LocalFileSystem("/"), str(path)):
         return None
     loaded = tsckpt.load(path)
     assert list(loaded) == NAMES

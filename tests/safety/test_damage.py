@@ -14,7 +14,7 @@ from tests import forge
 from tests.safety.lies import LIES
 from tests.support import assert_same, flip_byte, pieces, random_tensor, run_python
 from tsckpt import errors
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.local.filesystem import LocalFileSystem
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 TENSORS = {"i": np.int64([-1, 300]), "s": np.array([b"no", b"yes"], object), "w": W}
@@ -66,13 +66,13 @@ def test_lying_files_are_refused_with_little_memory(tmp_path):
 def looks(monkeypatch):
     """The paths that were looked up. On an object store, each is a request."""
     paths = []
-    for method in FileSystem.stamp, FileSystem.open:
+    for method in LocalFileSystem.stamp, LocalFileSystem.open:
 
         def counted(fs, path, method=method):
             paths.append(path)
             return method(fs, path)
 
-        monkeypatch.setattr(FileSystem, method.__name__, counted)
+        monkeypatch.setattr(LocalFileSystem, method.__name__, counted)
     return paths
 
 

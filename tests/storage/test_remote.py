@@ -10,7 +10,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, random_tensor
 from tsckpt import Piece, errors
-from tsckpt._storage.remote import RemoteFileSystem
+from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
 s3fs = pytest.importorskip("s3fs")
 W = random_tensor("float32", (600, 500))

@@ -10,7 +10,7 @@ import tsckpt
 from tests.safety.crashes import Watcher, write_state
 from tests.support import flip_byte, run_python
 from tsckpt import CheckpointManager, Piece, errors
-from tsckpt._storage.local import File
+from tsckpt._storage.local.file import LocalFile
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -92,8 +92,8 @@ def test_crash_at_any_moment_leaves_a_step_and_the_next_save_tidies_up(tmp_path)
 
 
 def test_background_save_holds_the_values_of_the_call(tmp_path, monkeypatch):
-    go_on, write = threading.Event(), File.write_some
-    monkeypatch.setattr(File, "write_some", lambda *call: go_on.wait(60) and write(*call))
+    go_on, write = threading.Event(), LocalFile.write_some
+    monkeypatch.setattr(LocalFile, "write_some", lambda *call: go_on.wait(60) and write(*call))
     w, inner = np.zeros(300_000), np.zeros(2)
     state = {"w": w, "p": Piece(w, shape=w.shape, start=[0]), "v": tsckpt.Variant(inner)}
     with CheckpointManager(tmp_path) as manager:
@@ -233,9 +233,9 @@ def test_parts_of_a_step_that_was_given_up_are_removed(tmp_path):
 def test_background_save_can_use_thread_pools_during_exit(tmp_path):
     script = """
 import concurrent.futures, sys, time, tsckpt
-from tsckpt._storage.local import File
-pool, sync = concurrent.futures.ThreadPoolExecutor(), File.sync
-File.sync = lambda file: (time.sleep(0.02), pool.submit(sync, file).result())
+from tsckpt._storage.local.file import LocalFile
+pool, sync = concurrent.futures.ThreadPoolExecutor(), LocalFile.sync
+LocalFile.sync = lambda file: (time.sleep(0.02), pool.submit(sync, file).result())
 tsckpt.CheckpointManager(sys.argv[1]).save(1, {"w": 1}, background=True)
 """
     run_python(script, tmp_path)

@@ -12,15 +12,21 @@ from tests.support import assert_same, flip_byte, random_tensor
 from tsckpt import errors, ops
 from tsckpt._formats.tensorflow.v2.index import encode_chunk_crcs
 from tsckpt._kernels._crc32c import chunk_crcs
-from tsckpt._storage.local import File
+from tsckpt._storage.local.file import LocalFile
 from tsckpt._transfer import workers
-from tsckpt._transfer.extent import ChunkCrcs
+from tsckpt._transfer.byte_range import ChunkCrcs
 
 
 def test_short_reads_and_writes_are_survived(path, format, monkeypatch):
-    read, write, sizes = File.read_some, File.write_some, itertools.cycle([1, 7, 4096, 100_001])
-    monkeypatch.setattr(File, "read_some", lambda f, at, to: read(f, at, to[: next(sizes)]))
-    monkeypatch.setattr(File, "write_some", lambda f, at, data: write(f, at, data[: next(sizes)]))
+    read, write, sizes = (
+        LocalFile.read_some,
+        LocalFile.write_some,
+        itertools.cycle([1, 7, 4096, 100_001]),
+    )
+    monkeypatch.setattr(LocalFile, "read_some", lambda f, at, to: read(f, at, to[: next(sizes)]))
+    monkeypatch.setattr(
+        LocalFile, "write_some", lambda f, at, data: write(f, at, data[: next(sizes)])
+    )
     shapes = {"float32": (700_000,), "int16": (700_000,), "string": (9000,), "int8": (3,)}
     tensors = {dtype: random_tensor(dtype, shape) for dtype, shape in shapes.items()}
     tsckpt.save(path, tensors, format=format)
@@ -66,7 +72,7 @@ def test_first_failure_stops_the_work():
 def test_file_that_is_not_cached_is_read_in_long_steps(path, monkeypatch, save, verify):
     array = random_tensor("float64", (3000, 1001))
     tsckpt.save(path, {"w": array}) if save == "save" else ops.SaveV2(path, ["w"], [""], [array])
-    monkeypatch.setattr(File, "is_cached", lambda *_: False)
+    monkeypatch.setattr(LocalFile, "is_cached", lambda *_: False)
     reads = record_reads(monkeypatch)
     for index in np.s_[..., 5:, ::2]:
         assert_same(tsckpt.open(path, verify=verify)["w"][index], array[index])
@@ -74,9 +80,9 @@ def test_file_that_is_not_cached_is_read_in_long_steps(path, monkeypatch, save, 
 
 
 def record_reads(monkeypatch):
-    read, sizes = File.read_some, []
+    read, sizes = LocalFile.read_some, []
     monkeypatch.setattr(
-        File, "read_some", lambda f, at, to: sizes.append(len(to)) or read(f, at, to)
+        LocalFile, "read_some", lambda f, at, to: sizes.append(len(to)) or read(f, at, to)
     )
     return sizes
 
@@ -127,9 +133,9 @@ def test_small_tensors_take_few_system_calls(path, monkeypatch):
 
 def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, monkeypatch):
     array = random_tensor("float32", (40_001, 1, 50)).T
-    write, sizes = File.write_some, []
+    write, sizes = LocalFile.write_some, []
     monkeypatch.setattr(
-        File, "write_some", lambda f, at, b: sizes.append(len(b)) or write(f, at, b)
+        LocalFile, "write_some", lambda f, at, b: sizes.append(len(b)) or write(f, at, b)
     )
     tsckpt.save(path, {"w": array})
     stored, reads = tsckpt.open(path)["w"], record_reads(monkeypatch)

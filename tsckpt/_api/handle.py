@@ -11,11 +11,10 @@ from tsckpt._formats.locate import locate
 from tsckpt._formats.tensorflow.files import Location
 from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
 from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Progress
 
-_REQUESTS_AT_ONCE = 8
 _MAX_REPLACEMENTS = 1000
 _LOOKS = 3  # a look takes several steps, so a writer that comes between them can spoil it
 
@@ -33,7 +32,7 @@ class Handle:
     ) -> None:
         self._opened_with = fs, verify, threads
         self.threads = workers.thread_count(
-            _REQUESTS_AT_ONCE if threads is None and fs.is_remote else threads
+            fs.abilities.reads_at_once if threads is None else threads
         )
         self.location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.catalog.read_index()

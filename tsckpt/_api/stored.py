@@ -117,9 +117,9 @@ class StoredTensor:
             )
         if catalog.verify:
             workers.run(payload.verify(), self._handle.threads)
-        extent = payload.extent
-        mapped = extent.source.map(extent.offset, extent.size, extent.subject)
-        return np.frombuffer(mapped, self.dtype, self.size, extent.offset).reshape(self.shape)
+        byte_range = payload.byte_range
+        mapped = byte_range.source.map(byte_range.offset, byte_range.size, byte_range.subject)
+        return np.frombuffer(mapped, self.dtype, self.size, byte_range.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         selection = self._select(index)

@@ -1,17 +1,19 @@
 """`save` and `Writer`, the same for both formats."""
 
-import contextlib
 import itertools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from tsckpt._api.destination import checked_prefix
 from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
+from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece, describe
@@ -37,15 +39,8 @@ class Writer:
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         self._meter = Meter(progress)
-        self._draft = Draft(
-            path,
-            format,
-            durable=durable,
-            max_shard_bytes=max_shard_bytes,
-            threads=threads,
-            meter=self._meter,
-            storage_options=storage_options,
-        )
+        options = WriteOptions(durable, threads, max_shard_bytes)
+        self._draft = _new_draft(path, format, options, self._meter, storage_options)
         self._object_graph = object_graph
         self._lock = threading.RLock()
         self._state = "open"
@@ -57,23 +52,27 @@ class Writer:
         """
         with self._lock:
             self._require_open()
-            with contextlib.ExitStack() as after_the_first:
-                for i, (leaf_name, leaf) in enumerate(_named([(name, value)], self._object_graph)):
-                    items = self._draft.accept(leaf_name, leaf)
-                    if i == 0:
-                        after_the_first.enter_context(self._failing_for_good())
-                    self._draft.write(leaf_name, items)
+            accepted_before = self._draft.accepted_count
+            try:
+                self._draft.add(_named([(name, value)], self._object_graph))
+            except BaseException:
+                if self._draft.accepted_count != accepted_before:
+                    self._fail()
+                raise
 
     def close(self) -> None:
         """Commits the checkpoint. Does nothing after an earlier `close` or `abort`."""
         with self._lock:
             if self._state not in ("committed", "aborted"):
                 self._require_open()
-                with self._failing_for_good():
+                try:
                     if self._object_graph:
                         self._draft.add_object_graph()
                     self._meter.finish()
                     self._draft.commit()
+                except BaseException:
+                    self._fail()
+                    raise
                 self._state = "committed"
 
     def abort(self) -> None:
@@ -98,14 +97,9 @@ class Writer:
                 f"the writer has {self._state} already", path=self._draft.path
             )
 
-    @contextlib.contextmanager
-    def _failing_for_good(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._state = "failed"
-            self._draft.close()
-            raise
+    def _fail(self) -> None:
+        self._state = "failed"
+        self._draft.close()
 
 
 def save(
@@ -135,24 +129,27 @@ def save(
     )
     total = _total_bytes(tensors) if progress and in_memory else None
     meter = Meter(progress, total and total + STRING.itemsize * object_graph)
-    draft = Draft(
-        path,
-        format,
-        durable=durable,
-        max_shard_bytes=max_shard_bytes,
-        threads=threads,
-        meter=meter,
-        storage_options=storage_options,
-        borrow=in_memory,
-    )
+    options = WriteOptions(durable, threads, max_shard_bytes, borrow_arrays=in_memory)
+    draft = _new_draft(path, format, options, meter, storage_options)
     try:
-        draft.add_all(_named(tensors, object_graph))
+        draft.add(_named(tensors, object_graph))
         if object_graph:
             draft.add_object_graph()
         draft.commit()
     finally:
         draft.close()
     meter.finish()
+
+
+def _new_draft(
+    path: Path,
+    format: str,
+    options: WriteOptions,
+    meter: Meter,
+    storage_options: dict[str, Any] | None,
+) -> Draft:
+    fs, prefix = connect(path, storage_options)
+    return Draft(fs, checked_prefix(fs, prefix), format, options, meter)
 
 
 def _named(tensors: Any, object_graph: bool) -> Iterator[tuple[str, Any]]:

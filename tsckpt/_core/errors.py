@@ -116,7 +116,10 @@ def hint_of(error: CheckpointError) -> str:
 
 
 def add_context(
-    error: CheckpointError, path: str, tensor: str | None = None, wording: str = _USUAL_WORDING
+    error: CheckpointError,
+    path: str | None,
+    tensor: str | None = None,
+    wording: str = _USUAL_WORDING,
 ) -> None:
     """Leaves alone an error that has a path, since that is about some other file."""
     if error.path is None:

@@ -1,20 +1,15 @@
 """What the formats that are not TensorFlow's share: whole tensors, and no table."""
 
 import abc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject, UnimplementedError
+from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject
 from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.sink import Item
-from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging import Staging
-from tsckpt._transfer.output import Output
 
 
 class ForeignCatalog(Catalog):
@@ -51,38 +46,3 @@ class ForeignCatalog(Catalog):
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return True  # opening a payload has compared it with its file
-
-
-class ForeignSink(abc.ABC):
-    """Borrows every tensor until the commit, which writes them to one file."""
-
-    def __init__(self, staging: Staging, path: str) -> None:
-        self._staging, self._path = staging, path
-        self._items: list[Item] = []
-
-    @abc.abstractmethod
-    def _check(self, item: Item) -> None: ...
-
-    @abc.abstractmethod
-    def _write_file(self, output: Output, items: list[Item]) -> None: ...
-
-    def prepare(self, item: Item) -> list[Item]:
-        try:
-            item.name.decode()
-        except UnicodeDecodeError:
-            raise UnimplementedError("this format needs a name that is valid UTF-8") from None
-        self._check(item)
-        return [item]
-
-    def write(self, item: Item) -> None:
-        self._items.append(item)
-
-    def write_small(
-        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
-    ) -> tuple[str, Any] | None:
-        return next(tensors, None)
-
-    def commit(self) -> None:
-        output = self._staging.create()
-        self._write_file(output, self._items)
-        commit.publish_output(self._staging, self._path, output)

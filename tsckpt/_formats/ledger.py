@@ -5,11 +5,13 @@ from typing import NamedTuple
 from tsckpt._core import dtypes
 from tsckpt._core.boxes import BoxTree, find_gap
 from tsckpt._core.errors import AS_SENTENCE, InvalidArgumentError, about
+from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Box, Shape, extents_for, format_extents, whole_box
-from tsckpt._formats.tensorflow.keys import decode_name
 
 
 class _Sliced(NamedTuple):
+    """A tensor whose slices are being counted."""
+
     dtype: int
     shape: Shape
     boxes: dict[Box, None]  # an ordered set
@@ -30,11 +32,19 @@ class _Sliced(NamedTuple):
 
 
 class Ledger:
-    """The `record` methods leave it to the caller to name the tensor in their errors."""
+    """What a checkpoint has been given so far.
+
+    The `record` methods leave it to the caller to name the tensor in their errors.
+    """
 
     def __init__(self) -> None:
         self.names: set[bytes] = set()
         self._sliced: dict[bytes, _Sliced] = {}
+        self._slice_count = 0
+
+    def __len__(self) -> int:
+        """The whole tensors and slices that have been recorded."""
+        return len(self.names) - len(self._sliced) + self._slice_count
 
     def record_whole(self, name: bytes) -> None:
         if name in self.names:
@@ -54,6 +64,7 @@ class Ledger:
         if all(box) and box in tensor.boxes and not may_repeat:
             raise InvalidArgumentError(f"the slice {tensor.quote(box)} is given twice")
         tensor.boxes[box] = None
+        self._slice_count += 1
 
     def check(self, path: str, allow_gaps: bool) -> None:
         for name, tensor in self._sliced.items():

@@ -9,7 +9,7 @@ from tsckpt._core.sniff import is_lfs_pointer
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, Location
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 
@@ -173,7 +173,9 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
         return None
     path = join(folder, "" if stated == "." else stated)
     # A state file never sends us to another server, or to another folder of one.
-    may_follow = fs.is_within(path, folder) if fs.is_remote else "://" not in stated
+    may_follow = (
+        "://" not in stated if fs.abilities.follow_paths_outside else fs.is_within(path, folder)
+    )
     as_stated = _from_stated(fs, path) if may_follow else None
     if as_stated and (not os.path.isabs(stated) or fs.is_within(path, folder)):
         return as_stated

@@ -10,8 +10,8 @@ from tsckpt import _copy
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
-from tsckpt._transfer.extent import Extent, swap_bytes
-from tsckpt._transfer.output import Stream
+from tsckpt._transfer.byte_range import ByteRange, swap_bytes
+from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
 from tsckpt._values.lazy import Elements, Lazy
 
@@ -20,14 +20,14 @@ _MAX_STEP_BYTES = 4 << 20
 
 
 class RawPayload(NamedTuple):
-    extent: Extent
+    byte_range: ByteRange
     swap_unit: int = 1
 
     def read(self, window: Window, verify: bool) -> Work:
-        return self.extent.read(window, verify, self.swap_unit)
+        return self.byte_range.read(window, verify, self.swap_unit)
 
     def verify(self) -> Work:
-        return self.extent.verify()
+        return self.byte_range.verify()
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:

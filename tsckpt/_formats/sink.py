@@ -1,70 +1,73 @@
-"""What the writers of both formats take in, and how they cut a tensor that is too large."""
+"""What writes a checkpoint of one format, and the options that it is given."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+import abc
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from tsckpt._core.boxes import cut
-from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.limits import MAX_SHARDS
-from tsckpt._core.slices import Extents, Shape, box_of, extents_for, whole_box, whole_extents
-from tsckpt._core.types import Array
-from tsckpt._values.lazy import Elements, Lazy
-
-
-class Item(NamedTuple):
-    """A tensor or one slice of it, on its way to a file."""
-
-    name: bytes
-    dtype: DType
-    shape: Shape  # of the whole tensor
-    extents: Extents | None  # None for all of it
-    array: Elements
-
-    @property
-    def objects(self) -> Array:
-        """The elements of a tensor of strings or variants, which is never lazy."""
-        assert not isinstance(self.array, Lazy)
-        return self.array
+from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
+from tsckpt._core.names import decode_name
+from tsckpt._formats.spool import Spool
+from tsckpt._kernels._item import Item
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer import workers
+from tsckpt._transfer.output import Output
+from tsckpt._transfer.workers import Meter
 
 
-class Sink(Protocol):
+class WriteOptions(NamedTuple):
+    """How a checkpoint is written. A format ignores the options that mean nothing to it."""
+
+    durable: bool = True
+    threads: int | None = None
+    max_shard_bytes: int | None = None
+    metadata: Mapping[str, str] | None = None
+    borrow_arrays: bool = False  # they stay unchanged until the commit, so need no copy
+    allow_gaps: bool = False  # between the slices of a tensor
+    replace_other_formats: bool = True  # remove a checkpoint of another format at that prefix
+    chunk_checksums: bool = True  # V2: let a part of a large tensor be checked by itself
+    alignment: int = 64  # V2: of large payloads, so that they can be mapped
+    split_large_slices: bool = True  # V1: do not refuse those that are over its limit
+    isolate_tensor_list: bool = True  # V1: in a block of its own, to outlive damage to a tensor
+
+
+class Sink(abc.ABC):
+    """Writes items to staged files, and then makes those the checkpoint at a prefix."""
+
+    # Any whole tensor with a name and at most this many bytes is sure to pass `prepare` unchanged.
+    max_unprepared_bytes = -1
+
+    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
+        self._staging, self._prefix, self._options, self._meter = staging, prefix, options, meter
+        self._threads = workers.thread_count(options.threads)
+
+    @abc.abstractmethod
     def prepare(self, item: Item) -> list[Item]:
         """The items to store for this one. Raises, with nothing written, if it cannot be stored."""
 
-    def write(self, item: Item) -> None: ...
+    def write(self, items: Iterator[Item]) -> None:
+        """Takes prepared items. Unless arrays are borrowed, it is done with each by the next."""
+        while item := self._write_batch(items):
+            try:
+                self._write_item(item)
+            except CheckpointError as error:
+                add_context(error, None, decode_name(item.name), WHILE_SAVING)
+                raise
+            del item  # so that a generator's next tensor need not fit beside this one
 
-    def write_small(
-        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
-    ) -> tuple[str, Any] | None:
-        """Writes tensors for as long as it has a short cut for them, and adds them to `names`.
+    @abc.abstractmethod
+    def commit(self) -> None:
+        """Replaces the checkpoint at the prefix. The items have no repeats and no overlaps."""
 
-        Gives the first that it has none for, or None at the end.
-        """
+    @abc.abstractmethod
+    def _write_item(self, item: Item) -> None:
+        """Its errors need not name the tensor."""
 
-    def commit(self) -> None: ...
+    def _write_batch(self, items: Iterator[Item]) -> Item | None:
+        """Writes the next items that can go together, and gives the one after those, if any."""
+        return next(items, None)
 
+    def _new_output(self) -> Output:
+        return Output(self._staging.create(), self._threads, self._meter)
 
-def split(item: Item, cost: Callable[[Item], int], limit: int) -> Iterator[Item]:
-    """Cuts an item into slices that each cost at most `limit` or have just one element."""
-    array, total = item.array, cost(item)
-    if total <= limit or array.size <= 1:
-        yield item
-        return
-    count = max(array.size * limit // total, 1)
-    if item.dtype.kind == "O":  # strings differ in cost, so halving bounds the recursion
-        count = min(count, (array.size + 1) // 2)
-    outer = box_of(item.extents or whole_extents(item.shape), item.shape)
-    for box in cut(whole_box(array.shape), count):
-        index = tuple(slice(axis.start, axis.stop) for axis in box)
-        extents = extents_for(
-            tuple(axis[i] for axis, i in zip(outer, index, strict=True)), item.shape
-        )
-        yield from split(item._replace(extents=extents, array=array[index]), cost, limit)
-
-
-def check_shard_count(count: int) -> None:
-    if count > MAX_SHARDS:
-        raise InvalidArgumentError(
-            f"it would take more than the limit of {MAX_SHARDS} shards; raise max_shard_bytes"
-        )
+    def _new_spool(self) -> Spool:
+        return Spool(self._staging, self._threads, self._meter)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -6,16 +6,6 @@ import numpy as np
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels.types import Array, Buffer
 
-def pack(
-    pairs: Iterator[tuple[str, Any]],
-    code_of: Callable[[np.dtype[Any]], int],
-    max_size: int,
-    out: Buffer,
-    shard: int,
-    offset: int,
-    names: set[bytes],
-    entries: dict[bytes, bytes],
-) -> tuple[int, tuple[str, Any] | None]: ...
 def survey(entries: list[Entry | None], itemsizes: bytes, max_size: int, places: Array) -> None: ...
 def unpack(
     data: Buffer,

@@ -18,51 +18,6 @@ from tsckpt._kernels._entry cimport Entry
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_NAME_BYTES
 
 
-def pack(
-    pairs,
-    code_of,
-    Py_ssize_t max_size,
-    out,
-    int shard,
-    int64_t offset,
-    set names not None,
-    dict entries not None,
-):
-    """Copies arrays from an iterator of (name, array) into `out`, bound for `offset` in a shard.
-
-    Each one's name is added to `names` and its encoded entry to `entries`. Gives the bytes used,
-    and the pair that it stopped at, or None at the end.
-    """
-    cdef View target = writable(out), source
-    cdef Py_ssize_t used = 0, max_letters = MAX_NAME_BYTES // 4
-    cdef Entry entry = Entry(0, (), shard)
-    cdef bytes key
-    array_type, last_dtype = np.ndarray, None
-    for pair in pairs:
-        name, array = pair
-        if type(array) is not array_type or not 0 < len(name) <= max_letters:
-            return used, pair
-        if array.dtype is not last_dtype:
-            last_dtype = array.dtype
-            entry.dtype = code_of(last_dtype)
-        key = (<str?>name).encode("utf-8", "ignore")
-        if not entry.dtype or key in names or not name.isprintable():
-            return used, pair
-        source = strided(array, False)
-        if source.size > min(max_size, target.size - used):
-            return used, pair
-        if not PyBuffer_IsContiguous(&source.buffer, b"C"):
-            return used, pair
-        memcpy(target.data + used, source.data, source.size)
-        entry.shape, entry.offset, entry.size = array.shape, offset + used, source.size
-        entry.masked_crc = mask(extend(0, target.data + used, source.size))
-        entries[key] = entry.encode()
-        names.add(key)
-        used += source.size
-        pair = array = source = None  # the iterator may want the memory back
-    return used, None
-
-
 def survey(list entries not None, bytes itemsizes not None, int64_t max_size, places):
     """Fills a row of three int64s for each entry: shard, offset and size, or else three zeros.
 

@@ -1,1 +1,1 @@
-"""Moves and checksums byte ranges, and changes folders safely. Knows nothing of the formats."""
+"""Files and folders, local or remote, and how to change them safely. Knows no format."""

@@ -4,11 +4,10 @@ import os
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._storage.local import FileSystem
-from tsckpt._storage.paths import URL
-from tsckpt._storage.remote import RemoteFileSystem, RemoteStaging
-from tsckpt._storage.staging import Staging
-from tsckpt._transfer.workers import Meter, thread_count
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.local.filesystem import LocalFileSystem
+from tsckpt._storage.paths import URL, is_relative
+from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
 
 def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
@@ -22,23 +21,15 @@ def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[F
         return RemoteFileSystem(url[1], storage_options or {}), text
     if storage_options:
         raise InvalidArgumentError("a local path takes no storage_options", path=text)
-    return FileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text
+    return LocalFileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text
 
 
 def absolute(path: Any) -> str:
     """For a path that is used later or elsewhere, when the working folder may be another."""
-    fs, text = connect(path)
-    return text if fs.is_remote or os.path.isabs(text) else os.path.join(os.getcwd(), text)
+    text = connect(path)[1]
+    return os.path.join(os.getcwd(), text) if is_relative(text) else text
 
 
-def new_staging(
-    fs: FileSystem,
-    folder: str,
-    durable: bool = True,
-    threads: int | None = None,
-    meter: Meter | None = None,
-) -> Staging:
-    count = thread_count(threads)
-    if isinstance(fs, RemoteFileSystem):
-        return RemoteStaging(fs, folder, meter or Meter())
-    return Staging(fs, folder, durable, count, meter or Meter())
+def options_for(path: Any, storage_options: dict[str, Any] | None) -> dict[str, Any] | None:
+    """For a call that takes one set of options, but both URLs and local paths."""
+    return storage_options if URL.match(connect(path)[1]) else None

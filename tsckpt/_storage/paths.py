@@ -7,6 +7,11 @@ import re
 URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+:]+)://")
 
 
+def is_relative(path: str) -> bool:
+    """Whether its meaning depends on the working folder."""
+    return not URL.match(path) and not os.path.isabs(path)
+
+
 def join(folder: str, *names: str) -> str:
     """In a URL, with slashes on every system."""
     return posixpath.join(folder, *names) if URL.match(folder) else os.path.join(folder, *names)

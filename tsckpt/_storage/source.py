@@ -13,11 +13,11 @@ from tsckpt._core.errors import (
     Subject,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
-from tsckpt._storage.local import File, FileSystem, Stamp
+from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
 
 _ALWAYS_HELD_FILES = 4
 _FEW_FILES = 100
-_holding: "weakref.WeakSet[File]" = weakref.WeakSet()  # by all open checkpoints
+_holding: "weakref.WeakSet[ReadableFile]" = weakref.WeakSet()  # by all open checkpoints
 
 
 class Source:
@@ -25,7 +25,7 @@ class Source:
 
     def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
         """Holding the file open keeps it readable after it is replaced, but takes a descriptor."""
-        self.is_remote = fs.is_remote
+        self.abilities = fs.abilities
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
         self._stamp = self._held.stamp() if self._held else None if hold else self._look()
@@ -58,6 +58,11 @@ class Source:
     @property
     def size(self) -> int:
         return self._stamp.size if self._stamp else 0
+
+    @property
+    def stamp(self) -> Stamp | None:
+        """From when it was opened."""
+        return self._stamp
 
     def is_in_place(self) -> bool:
         """Whether the path still names the file that it did."""
@@ -114,7 +119,7 @@ class Source:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"
         return self.damage(subject, fault, offset, size)
 
-    def _file(self) -> File:
+    def _file(self) -> ReadableFile:
         if file := self._held:
             return file
         if self._closed:

@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tsckpt._api.draft import Draft
 from tsckpt._api.reader import load
-from tsckpt._api.writer import save
+from tsckpt._api.writer import Writer, save
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._storage.connect import absolute, connect
@@ -59,7 +58,7 @@ class CheckpointManager:
         self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
         any_prefix = join(self._run.folder, ".any")
-        Draft(any_prefix, **self._layout, **self._access).close()  # refuses bad options now
+        Writer(any_prefix, **self._layout, **self._access).abort()  # refuses bad options now
         self._background = Background()
         self._damaged: set[int] = set()
         self._restored_step: int | None = None

@@ -12,15 +12,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._api.draft import Draft, checked_prefix
+from tsckpt._api.destination import checked_prefix
+from tsckpt._api.draft import Draft
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.merge import Merger
-from tsckpt._storage.connect import connect, new_staging
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join
-from tsckpt._storage.staging import STAGED_NAME
+from tsckpt._storage.staging import new_staging
+from tsckpt._storage.staging.base import STAGED_NAME
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
@@ -49,24 +52,30 @@ def save_part(
 
     The options are those of `save`. Send the receipt to the rank that calls `commit_parts`.
     """
-    options = {"durable": durable, "threads": threads, "storage_options": storage_options}
-    checked_prefix(*connect(path, storage_options))
-    return save_tagged_part(path, "", tensors, Meter(progress), options)
+    fs, prefix = connect(path, storage_options)
+    options = WriteOptions(durable, threads)
+    return save_tagged_part(fs, checked_prefix(fs, prefix), "", tensors, options, progress)
 
 
 def save_tagged_part(
-    path: Path, tag: str, tensors: Any, meter: Meter, options: dict[str, Any]
+    fs: FileSystem,
+    prefix: str,
+    tag: str,
+    tensors: Any,
+    options: WriteOptions,
+    progress: Progress | None = None,
 ) -> Part:
-    fs, prefix = connect(path, options.get("storage_options"))
+    """The part's token begins with `tag`, so that all parts of one save can be found."""
+    options = options._replace(allow_gaps=True)  # the other parts are to fill them
+    meter = Meter(progress)
     token, drafts = tag + os.urandom(12).hex(), {}
     folder = join(_parts_folder(prefix), token)
     try:
         for name, value in nests.flatten(tensors):
             if (kind := _kind_of(value)) not in drafts:
-                drafts[kind] = Draft(
-                    join(folder, kind), "v2", meter=meter, part_of=prefix, **options
-                )
-            drafts[kind].write(name, drafts[kind].accept(name, value))
+                own_prefix = join(folder, kind)
+                drafts[kind] = Draft(fs, own_prefix, "v2", options, meter, shown_as=prefix)
+            drafts[kind].add([(name, value)])
             del value
         for draft in drafts.values():
             draft.commit()

@@ -21,10 +21,10 @@ from typing import NamedTuple
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._formats.tensorflow import commit, files, state
 from tsckpt._formats.tensorflow.state import STATE_FILE
-from tsckpt._storage.connect import new_staging
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
+from tsckpt._storage.staging import new_staging, replace_file
 from tsckpt._training.parts import remove_abandoned_parts
 
 _STEP = r"(?P<name>.*?)-(?P<step>0|[1-9][0-9]{0,17})"
@@ -164,8 +164,7 @@ class RunFolder:
         return state.State("", {}, 0)
 
     def _write(self, path: str, content: bytes) -> None:
-        with contextlib.closing(new_staging(self._fs, self.folder, self._durable)) as staging:
-            commit.publish_file(staging, path, content)
+        replace_file(self._fs, path, content, self._durable)
 
     def _metrics_path(self, step: int) -> str:
         return f"{self.prefix(step)}.metrics"

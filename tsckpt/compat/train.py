@@ -14,9 +14,10 @@ from tsckpt._core.types import Path
 from tsckpt._formats.locate import resolve_stated
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.state import STATE_FILE, encode_state, parse_state, stated_path
-from tsckpt._storage.connect import connect, new_staging
-from tsckpt._storage.local import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import connect
+from tsckpt._storage.paths import is_relative, join
+from tsckpt._storage.staging import new_staging, replace_file
 from tsckpt.compat import _reader
 from tsckpt.compat._reader import CheckpointReader
 
@@ -102,13 +103,12 @@ def update_checkpoint_state(
         )
     if current == state_path:
         raise RuntimeError(f"{state_path}: the state file would replace the checkpoint")
-    if not os.path.isabs(folder) and not fs.is_remote:
+    if is_relative(folder):
         paths = [
             path if os.path.isabs(path) else os.path.relpath(path, folder or None) for path in paths
         ]
     content = encode_state(paths, times, last_preserved_timestamp or 0)
-    with contextlib.closing(new_staging(fs, folder)) as staging:
-        commit.publish_file(staging, state_path, content)
+    replace_file(fs, state_path, content)
 
 
 def checkpoint_exists(checkpoint_prefix: Path) -> bool:

@@ -2,26 +2,22 @@
 
 import contextlib
 import errno
-import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tsckpt._api.draft import Draft, checked_destination
+from tsckpt._api.destination import checked_destination
+from tsckpt._api.draft import Draft
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Path
-from tsckpt._formats.npz.sink import NpzSink
-from tsckpt._formats.safetensors.catalog import SafetensorsSink
-from tsckpt._formats.sink import Sink
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
-from tsckpt._storage.connect import connect
+from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import join
-from tsckpt._storage.staging import Staging
 from tsckpt._transfer.workers import Meter
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools import _hints
-from tsckpt.tools._input import options_for
 
 FORMATS = ("v1", "v2", "safetensors", "npz")
 _MAX_NAMED = 20
@@ -95,23 +91,15 @@ class Destination:
 
     def write(self, values: Mapping[str, Any], meter: Meter) -> None:
         with contextlib.closing(self._new_draft(meter)) as draft:
-            draft.add_all(iter(values.items()))
+            draft.add(values.items())
             draft.commit()
         meter.finish()
 
     def _new_draft(self, meter: Meter) -> Draft:
-        sinks: dict[str, Callable[[Staging, str], Sink]] = {
-            "npz": NpzSink,
-            "safetensors": functools.partial(SafetensorsSink, metadata=self.metadata),
-        }
-        return Draft(
-            self.path,
-            sinks.get(self.format, self.format),
-            max_shard_bytes=self._max_shard_bytes,
-            meter=meter,
-            storage_options=self._options,
-            borrow=True,
+        options = WriteOptions(
+            max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, borrow_arrays=True
         )
+        return Draft(self._fs, self.path, self.format, options, meter)
 
 
 def weight(values: Mapping[str, Any]) -> int:

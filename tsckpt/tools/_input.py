@@ -17,23 +17,18 @@ from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.sniff import may_be_damaged_table, what_is
 from tsckpt._core.types import Array, Path
 from tsckpt._formats.locate import locate, only
-from tsckpt._formats.safetensors.catalog import read_json
+from tsckpt._formats.safetensors.header import read_json
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import Location, format_named_by
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
-from tsckpt._storage.connect import connect
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 from tsckpt._values.lazy import Elements, Lazy
 
 _BLOCK_ELEMENTS = 512 << 10
 _SHARD_LIST_SUFFIX = ".safetensors.index.json"
-
-
-def options_for(path: Path, storage_options: dict[str, Any] | None) -> dict[str, Any] | None:
-    """One call can have both URLs and local paths."""
-    return storage_options if connect(path)[0].is_remote else None
 
 
 def blocks(box: Box) -> Iterator[Box]:

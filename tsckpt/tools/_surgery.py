@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt._formats.tensorflow.keys import decode_name, encode_name
+from tsckpt._core.names import decode_name, encode_name
 from tsckpt._formats.tensorflow.object_graph import Graph, edge_names, split_key
 
 _Path: TypeAlias = tuple[bytes, ...]

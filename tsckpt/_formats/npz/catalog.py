@@ -5,7 +5,6 @@ import io
 import math
 import os
 import struct
-import tempfile
 import threading
 import zipfile
 import zlib
@@ -27,10 +26,10 @@ from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Payload
 from tsckpt._formats.foreign import ForeignCatalog
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.connect import new_staging
-from tsckpt._storage.local import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._transfer.extent import Extent
+from tsckpt._storage.staging.renaming import temporary_staging
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import STEP_BYTES, Work
 from tsckpt._values.arrays import to_array
 
@@ -56,7 +55,7 @@ class NpzCatalog(ForeignCatalog):
         if not (head := source.head()) or is_lfs_pointer(head):
             raise DataLossError(what_is(head, source.path), path=source.path)
         self._members: dict[str, _Member] = {}
-        self._latest: tuple[str, Array | Extent] | None = None
+        self._latest: tuple[str, Array | ByteRange] | None = None
         self._lock = threading.Lock()
         with self._as_damage("this is not a sound .npz file"):
             self._archive = zipfile.ZipFile(_Seekable(source))
@@ -94,7 +93,7 @@ class NpzCatalog(ForeignCatalog):
                 self._latest = None
                 self._latest = name, self._unpack(name)
             content = self._latest[1]
-        if isinstance(content, Extent):
+        if isinstance(content, ByteRange):
             is_native = self._members[name].dtype.isnative
             yield from content.read(window, False, 1 if is_native else self.dtype(name).swap_unit)
         else:
@@ -106,7 +105,7 @@ class NpzCatalog(ForeignCatalog):
             while member.read(STEP_BYTES):  # zipfile compares the CRC at the end
                 yield 0
 
-    def _unpack(self, name: str) -> Array | Extent:
+    def _unpack(self, name: str) -> Array | ByteRange:
         (info, _, is_fortran), entry = self._members[name], self.entries[name]
         if entry.size <= _HELD_BYTES or is_fortran or entry.dtype == STRING.code:
             with self._open_member(name) as member:
@@ -117,13 +116,15 @@ class NpzCatalog(ForeignCatalog):
                 pass
             sizes = _LOCAL_HEADER.unpack(source.read(info.header_offset, 30, subject))
             start = info.header_offset + _LOCAL_HEADER.size + sum(sizes)
-            return Extent(source, start + entry.offset, entry.size, 0, subject)
-        staging = new_staging(FileSystem(os.sep), tempfile.gettempdir(), durable=False)
+            return ByteRange(source, start + entry.offset, entry.size, 0, subject)
+        staging = temporary_staging()
         with contextlib.closing(staging), self._open_member(name) as member:
-            spool = staging.create_spool()
+            spool = Output(staging.create_spool())
             while data := member.read(STEP_BYTES):
                 spool.write(data)
-            return Extent(staging.open_spool(spool), entry.offset, entry.size, 0, subject)
+            return ByteRange(
+                Source(staging.fs, spool.finish()), entry.offset, entry.size, 0, subject
+            )
 
     @contextlib.contextmanager
     def _open_member(self, name: str) -> Iterator[IO[bytes]]:

@@ -1,7 +1,10 @@
-"""Writes NumPy's .npz, uncompressed, for the tools. Nothing is pickled."""
+"""Writes NumPy's .npz, uncompressed. Nothing is pickled."""
 
+import functools
 import io
+import math
 import zipfile
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -9,46 +12,83 @@ from numpy.lib import format as npy
 from tsckpt._core.dtypes import STRING, VARIANT
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_PADDED_STRING_BYTES
-from tsckpt._formats.foreign import ForeignSink
+from tsckpt._core.types import Array
+from tsckpt._formats.export import ExportSink
+from tsckpt._formats.joining import Kept
 from tsckpt._formats.raw import raw_stream
-from tsckpt._formats.sink import Item
 from tsckpt._formats.tensorflow.strings import lengths_of
+from tsckpt._kernels._item import Item
 from tsckpt._transfer.output import Output
+from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Scratch
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 
 
-class NpzSink(ForeignSink):
+class NpzSink(ExportSink):
+    """Writes a whole tensor as it comes, and one that comes in slices at the commit."""
+
     def _check(self, item: Item) -> None:
         if b"\0" in item.name or len(item.name + b".npy") > _MAX_MEMBER_NAME_BYTES:
             raise UnimplementedError("a zip archive cannot hold that name")
         if item.dtype is VARIANT or item.dtype.is_from_ml_dtypes:
             raise UnimplementedError(f".npz cannot hold the dtype {item.dtype.name}")
         if item.dtype is STRING:
-            strings = item.objects
-            if any(string.endswith(b"\0") for string in strings.reshape(-1)):
+            if any(string.endswith(b"\0") for string in item.array.reshape(-1)):
                 raise UnimplementedError(".npz cannot hold a string that ends in a zero byte")
-            if strings.size * int(lengths_of(strings).max(initial=0)) > MAX_PADDED_STRING_BYTES:
+            longest = int(lengths_of(item.array).max(initial=0))
+            if math.prod(item.shape) * longest > MAX_PADDED_STRING_BYTES:
                 raise UnimplementedError(".npz would pad its strings to more than 2 GiB")
 
-    def _write_file(self, output: Output, items: list[Item]) -> None:
-        with zipfile.ZipFile(_Appending(output), "w") as archive:
-            for item in items:
-                info = zipfile.ZipInfo(f"{item.name.decode()}.npy")
-                with archive.open(info, "w", force_zip64=True) as member:
-                    if item.dtype is STRING:
-                        # Flattened, since this cast fails with more than 32 axes.
-                        padded = item.objects.reshape(-1).astype(np.bytes_)
-                        npy.write_array(member, padded.reshape(item.shape))
-                        self._staging.meter.advance(item.array.nbytes)
-                        continue
-                    descr, scratch = npy.dtype_to_descr(item.dtype.numpy), Scratch()
-                    header = {"descr": descr, "fortran_order": False, "shape": item.shape}
-                    npy.write_array_header_1_0(member, header)
-                    for size, produce in raw_stream(item.array, item.dtype).pieces:
-                        member.write(produce(scratch))
-                        self._staging.meter.advance(size)
+    def _write_item(self, item: Item) -> None:
+        if item.array.shape != item.shape:
+            self._keeper.add(item)
+        elif item.dtype is STRING:
+            self._write_strings(item.name, item.array)
+        else:
+            self._write_numbers(item, raw_stream(item.array, item.dtype))
+
+    def _finish_file(self) -> str:
+        for tensor in self._keeper:
+            if tensor.dtype is STRING:
+                self._write_strings(tensor.name, tensor.objects())
+            else:
+                self._write_numbers(tensor, tensor.stream())
+        self._archive.close()
+        return self._archive.output.finish()
+
+    @functools.cached_property
+    def _archive(self) -> "_Archive":
+        return _Archive(self._new_output())
+
+    def _write_strings(self, name: bytes, strings: Array) -> None:
+        padded = strings.reshape(-1).astype(np.bytes_)  # the cast fails with more than 32 axes
+        with self._archive.new_member(name) as member:
+            npy.write_array(member, padded.reshape(strings.shape))
+        self._meter.advance(strings.nbytes)
+
+    def _write_numbers(self, tensor: Item | Kept, stream: Stream) -> None:
+        descr, scratch = npy.dtype_to_descr(tensor.dtype.numpy), Scratch()
+        with self._archive.new_member(tensor.name) as member:
+            header = {"descr": descr, "fortran_order": False, "shape": tensor.shape}
+            npy.write_array_header_1_0(member, header)
+            for size, produce in stream.steps:
+                member.write(produce(scratch))
+                self._meter.advance(size if stream.array_bytes else 0)
+
+
+class _Archive(zipfile.ZipFile):
+    """A zip archive that is written to an Output."""
+
+    def __init__(self, output: Output) -> None:
+        super().__init__(_Appending(output), "w")
+        self.output = output
+
+    def new_member(self, name: bytes) -> IO[bytes]:
+        return self.open(zipfile.ZipInfo(f"{name.decode()}.npy"), "w", force_zip64=True)
+
+    def __del__(self) -> None:
+        """ZipFile would write its directory now, to a file that has been abandoned."""
 
 
 class _Appending(io.RawIOBase):

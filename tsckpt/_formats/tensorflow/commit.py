@@ -6,16 +6,16 @@ live under other names first. files.py says which checkpoint is live when severa
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.sniff import may_be_damaged_table
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.table.reader import Table, is_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging import Staging, Transaction
+from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._transfer.output import Output
 
 
@@ -24,16 +24,15 @@ def publish_v2(
     prefix: str,
     shards: Sequence[str],
     header: v2_index.Header,
-    entries: Mapping[bytes, bytes],
+    rows: v2_index.Rows,
     replace_v1: bool,
 ) -> None:
-    """Takes staged shards, and the encoded entries that point into them."""
+    """Takes staged shards, and the index's rows that point into them."""
 
     def stage_index(count: int) -> str:
-        output = staging.create()
-        v2_index.write_index(output, header._replace(shard_count=count), entries)
-        output.finish()
-        return output.path
+        output = Output(staging.create())
+        v2_index.write_index(output, header._replace(shard_count=count), rows)
+        return output.finish()
 
     def publish(shards: Sequence[str], index: str) -> None:
         _put_shards(transaction, shards, files.data_base(prefix))
@@ -43,7 +42,7 @@ def publish_v2(
     index = stage_index(len(shards))
     with staging.transaction() as transaction:
         if _live_shard_count(staging.fs, prefix) == len(shards):
-            links = [*map(staging.duplicate, shards), staging.create_empty()]
+            links = [*map(staging.duplicate, shards), staging.create_with(b"")]
             publish(links, stage_index(len(links)))
         publish(shards, index)
         if replace_v1:
@@ -75,6 +74,16 @@ def publish_v1(
                 _remove_all_v1_shards(transaction, prefix)
 
 
+def publish_file(staging: Staging, path: str, staged: str) -> None:
+    """For a file of another format, which TensorFlow's files with that prefix would hide."""
+    with staging.transaction() as transaction:
+        _require_no_foreign_index(staging.fs, path)
+        transaction.put(staged, path)
+        transaction.sync()
+        _remove_all_v1_shards(transaction, path)
+        _remove_v2(transaction, path)
+
+
 def _replace_v1_shards(
     staging: Staging,
     transaction: Transaction,
@@ -92,7 +101,7 @@ def _replace_v1_shards(
     live_count = _live_v1_shard_count(staging.fs, prefix)
     _remove_v1_shards(transaction, prefix, keep_count=live_count)
     if live_count:
-        transaction.put(staging.create_empty(), files.replacing_mark(prefix))
+        transaction.put(staging.create_with(b""), files.replacing_mark(prefix))
         transaction.sync()
     if live_count == len(tables):
         taken = files.shards_by_count(staging.fs, prefix)
@@ -101,19 +110,6 @@ def _replace_v1_shards(
         publish([*map(staging.duplicate, tables), *padding])
     publish(tables)
     transaction.remove(files.replacing_mark(prefix))
-
-
-def publish_file(staging: Staging, path: str, content: bytes) -> None:
-    output = staging.create()
-    output.write(content)
-    publish_output(staging, path, output)
-
-
-def publish_output(staging: Staging, path: str, output: Output) -> None:
-    output.finish()
-    with staging.transaction() as transaction:
-        transaction.put(output.path, path)
-        transaction.sync()
 
 
 def remove(
@@ -153,7 +149,7 @@ def _require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
     index = Source(fs, files.index_path(prefix))
     if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
         raise InvalidArgumentError(
-            "this is no checkpoint's index, but it would hide the V1 checkpoint; "
+            "this is no checkpoint's index, but it would hide the new checkpoint; "
             "move it, or choose another prefix",
             path=index.path,
         )

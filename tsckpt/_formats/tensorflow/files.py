@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tsckpt._formats.tensorflow.table.reader import is_table
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 

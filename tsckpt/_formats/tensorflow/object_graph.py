@@ -11,7 +11,7 @@ from typing import Any
 
 from tsckpt._core import messages
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._formats.tensorflow.keys import decode_name, encode_name
+from tsckpt._core.names import decode_name, encode_name
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ATTRIBUTES = "/.ATTRIBUTES/"

@@ -10,7 +10,7 @@ from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.tensorflow.files import Location
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 
 STATE_FILE = "checkpoint"

@@ -7,7 +7,7 @@ import numpy as np
 
 from tsckpt._core.types import Array
 from tsckpt._kernels import _strings, _wire
-from tsckpt._transfer.output import Producer, Stream
+from tsckpt._transfer.stream import Producer, Stream
 from tsckpt._transfer.workers import STEP_BYTES, Scratch
 
 
@@ -38,7 +38,7 @@ def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
     def join(batch: slice, _: Scratch) -> bytes:
         return _strings.join(flat[batch], field)
 
-    def pieces() -> Iterator[tuple[int, Producer]]:
+    def steps() -> Iterator[tuple[int, Producer]]:
         for batch in batches(starts, stops, STEP_BYTES):
             size = int(stops[batch.stop - 1] - starts[batch.start])
             if size <= STEP_BYTES:
@@ -46,7 +46,7 @@ def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
             else:  # one long string, which need not be copied
                 string = flat[batch.start]
                 if field:
-                    yield from Stream.of(_wire.field_head(field, len(string))).pieces
-                yield from Stream.of(string).pieces
+                    yield from Stream.of(_wire.field_head(field, len(string))).steps
+                yield from Stream.of(string).steps
 
-    return Stream(int(stops[-1]) if len(stops) else 0, pieces(), strings.nbytes)
+    return Stream(int(stops[-1]) if len(stops) else 0, steps(), strings.nbytes)

@@ -21,7 +21,7 @@ from tsckpt._core.types import Buffer
 from tsckpt._kernels import _crc32c, _wire
 from tsckpt._storage.source import Source
 from tsckpt._transfer import workers
-from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.byte_range import ByteRange
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48
@@ -43,7 +43,7 @@ class _Handle(NamedTuple):
 class _Block(NamedTuple):
     keys: list[bytes]
     values: Sequence[bytes]
-    large_value: Extent | None = None  # of the last key, left in the file
+    large_value: ByteRange | None = None  # of the last key, left in the file
 
 
 def is_table(source: Source) -> bool:
@@ -68,7 +68,7 @@ class Table:
             self._check_order(number, block.keys)
             yield block.keys, block.values
 
-    def get(self, key: bytes, subject: Subject, verify: bool = True) -> bytes | Extent | None:
+    def get(self, key: bytes, subject: Subject, verify: bool = True) -> bytes | ByteRange | None:
         """The value for a key. A large one is not read, and is checked when it is."""
         number = bisect.bisect_left(self._separators, key)
         if number == len(self._handles):
@@ -142,7 +142,7 @@ class Table:
         offset, size = handle
         end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
         kind, masked_crc = TRAILER.unpack(end[4:])
-        block = Extent(self.source, offset, size + 1, _crc32c.unmask(masked_crc), subject)
+        block = ByteRange(self.source, offset, size + 1, _crc32c.unmask(masked_crc), subject)
         restarts_size = 4 * int.from_bytes(end[:4], "little") + 4
         if kind == RAW and restarts_size < _HEAD_BYTES:
             head = block.peek(0, _HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""Writes a sorted table, making each choice as TensorFlow does. table.py has the layout."""
+"""Writes a sorted table, making each choice as TensorFlow does. reader.py has the layout."""
 
 import struct
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from tsckpt._formats.tensorflow.table.reader import BLOCK_BYTES, FOOTER_BYTES, M
 from tsckpt._kernels import _crc32c
 from tsckpt._kernels._wire import encode_varint
 from tsckpt._table import BlockBuilder
-from tsckpt._transfer.output import Output, Stream
+from tsckpt._transfer.output import Output
+from tsckpt._transfer.stream import Stream
 
 OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
 

@@ -20,15 +20,16 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
 )
 from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
+from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Box, Extents
+from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.catalog import Catalog, Payload
 from tsckpt._formats.tensorflow import version
-from tsckpt._formats.tensorflow.keys import decode_name, slice_key
+from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table
-from tsckpt._formats.tensorflow.v1.cache import DecodedCache
 from tsckpt._formats.tensorflow.v1.values import V1Payload, read_value
 from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)

@@ -1,4 +1,4 @@
-"""Writes a V1 checkpoint. v1_reader.py has the layout.
+"""Writes a V1 checkpoint. catalog.py has the layout.
 
 A table needs the list of its tensors first and its keys in order, so nothing can be written until
 all tensors are known. Until then arrays are borrowed where that is safe, and otherwise spooled.
@@ -7,27 +7,32 @@ all tensors are known. Until then arrays are borrowed where that is safe, and ot
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tsckpt._core.dtypes import STRING, DType
-from tsckpt._core.errors import InvalidArgumentError, Subject, UnimplementedError
+from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import Extents, Shape, whole_extents
-from tsckpt._formats.sink import Item, check_shard_count, split
+from tsckpt._formats.shards import check_shard_count, split
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit, version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
 from tsckpt._kernels import _entry
+from tsckpt._kernels._item import Item
 from tsckpt._kernels._wire import delimited, encode_varint
-from tsckpt._storage.staging import Staging
-from tsckpt._transfer.output import Output, Stream
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.workers import Meter
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
 _MAX_EXTENT_BYTES = 24
 
 
 class _Slice(NamedTuple):
+    """An item that waits for the commit."""
+
     name: bytes
     dtype: DType
     shape: Shape
@@ -35,20 +40,15 @@ class _Slice(NamedTuple):
     elements: Callable[[], Stream]
 
 
-class V1Sink:
-    def __init__(
-        self,
-        staging: Staging,
-        prefix: str,
-        max_shard_bytes: int | None,
-        like_tensorflow: bool,
-        borrow: bool,
-    ) -> None:
-        self._staging, self._prefix, self._borrow = staging, prefix, borrow
-        self._max_shard_bytes, self._like_tensorflow = max_shard_bytes, like_tensorflow
+class V1Sink(Sink):
+    """Assigns each slice to a shard as it comes, and writes the shards' tables at the commit."""
+
+    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
+        super().__init__(staging, prefix, options, meter)
+        self._max_shard_bytes = options.max_shard_bytes
         self._shards: list[dict[bytes, _Slice]] = [{}]
         self._last_shard_cost = 0
-        self._spool: Output | None = None
+        self._spool = self._new_spool()
 
     def prepare(self, item: Item) -> list[Item]:
         if not item.dtype.v1_cost:
@@ -58,7 +58,7 @@ class V1Sink:
         except UnicodeDecodeError:
             raise InvalidArgumentError("V1 needs a name that is valid UTF-8") from None
         items = [item]
-        if not self._like_tensorflow:
+        if self._options.split_large_slices:
             limit = MAX_SLICE_BYTES - len(item.name) - _MAX_EXTENT_BYTES * (len(item.shape) + 1)
             limit = min(limit, self._max_shard_bytes or limit)
             check_shard_count(
@@ -74,12 +74,12 @@ class V1Sink:
                 )
         return items
 
-    def write(self, item: Item) -> None:
-        name, dtype, shape, extents, _ = item
-        extents = extents or whole_extents(shape)
+    def _write_item(self, item: Item) -> None:
+        name, dtype, shape = item.name, item.dtype, item.shape
+        extents = item.extents or whole_extents(shape)
         elements: Callable[[], Stream]
-        elements = functools.partial(v1_values.element_stream, item, self._staging.threads)
-        if not self._borrow:
+        elements = functools.partial(v1_values.element_stream, item, self._threads)
+        if not self._options.borrow_arrays:
             elements = self._spooled(elements())
         if self._max_shard_bytes:
             cost = _worst_cost(item)
@@ -93,38 +93,25 @@ class V1Sink:
             raise InvalidArgumentError("that slice is given twice")
         self._shards[-1][key] = _Slice(name, dtype, shape, extents, elements)
 
-    def write_small(
-        self, tensors: Iterator[tuple[str, Any]], names: set[bytes]
-    ) -> tuple[str, Any] | None:
-        return next(tensors, None)
-
     def commit(self) -> None:
-        if self._spool:
-            self._spool_source = self._staging.open_spool(self._spool)
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
         commit.publish_v1(
-            self._staging, self._prefix, tables, stage_empty, not self._like_tensorflow
+            self._staging, self._prefix, tables, stage_empty, self._options.replace_other_formats
         )
 
     def _stage_table(self, slices: dict[bytes, _Slice]) -> str:
-        output = self._staging.create()
+        output = self._new_output()
         write_table(output, self._entries(slices))
-        output.finish()
-        return output.path
+        return output.finish()
 
     def _spooled(self, stream: Stream) -> Callable[[], Stream]:
-        self._spool = self._spool or self._staging.create_spool()
-        offset, size = self._spool.size, stream.size
-        self._spool.stream(stream)
-        return lambda: Stream.from_file(
-            self._spool_source, offset, size, Subject("the spooled values")
-        )
+        find = self._spool.put(stream)
+        return lambda: Stream.from_file(find())
 
     def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
         metadata = _metadata(list(slices.values()))
-        # In a block of its own, it outlives damage to the first tensors.
-        yield b"", metadata if self._like_tensorflow else Stream.of(metadata)
+        yield b"", Stream.of(metadata) if self._options.isolate_tensor_list else metadata
         for key in sorted(slices):
             name, dtype, _, extents, elements = slices[key]
             stream = elements()
@@ -133,12 +120,12 @@ class V1Sink:
                 yield key, stream.after(frame)
             else:
                 yield key, frame + stream.join()
-                self._staging.meter.advance(stream.weight)
+                self._meter.advance(stream.array_bytes)
 
 
 def _worst_cost(item: Item) -> int:
-    text_bytes = int(lengths_of(item.objects).sum()) if item.dtype is STRING else 0
-    return item.array.size * item.dtype.v1_cost + text_bytes
+    text_bytes = int(lengths_of(item.array).sum()) if item.dtype is STRING else 0
+    return int(item.array.size * item.dtype.v1_cost + text_bytes)
 
 
 def _metadata(slices: list[_Slice]) -> bytes:

@@ -15,9 +15,9 @@ from tsckpt import _copy
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
-from tsckpt._formats.tensorflow.v1.cache import DecodedCache
+from tsckpt._formats.cache import DecodedCache
 from tsckpt._kernels import _crc32c, _strings, _varints
-from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Scratch, Work
 
 _STEP_BYTES = 256 << 10
@@ -32,8 +32,10 @@ class _Step(NamedTuple):
 
 
 class SteppedPayload:
-    def __init__(self, extent: Extent, dtype: DType, count: int, cache: DecodedCache) -> None:
-        self._extent, self._dtype, self._count = extent, dtype, count
+    def __init__(
+        self, byte_range: ByteRange, dtype: DType, count: int, cache: DecodedCache
+    ) -> None:
+        self._range, self._dtype, self._count = byte_range, dtype, count
         self._steps: list[_Step] = []
         self._cache, self._cache_key = cache, object()
 
@@ -82,20 +84,20 @@ class SteppedPayload:
             return
         steps, scratch = [], Scratch()
         first = start = crc = 0
-        while start < self._extent.size:
+        while start < self._range.size:
             step = self._step_at(first, start, scratch)
             steps.append(step)
             first, start = first + step.length, start + step.size
             crc = _crc32c.combine(crc, step.crc, step.size)
             yield 0
-        if verify and crc != self._extent.crc:
-            raise self._extent.damage("fails its checksum")
+        if verify and crc != self._range.crc:
+            raise self._range.damage("fails its checksum")
         if first != self._count:
-            raise self._extent.damage(f"has {first} values, but its shape needs {self._count}")
+            raise self._range.damage(f"has {first} values, but its shape needs {self._count}")
         self._steps = steps
 
     def _step_at(self, first: int, start: int, scratch: Scratch) -> _Step:
-        rest = self._extent.size - start
+        rest = self._range.size - start
         data = self._read(start, min(_STEP_BYTES, rest), scratch)
         try:
             if self._dtype is STRING:
@@ -105,7 +107,7 @@ class SteppedPayload:
         except ValueError:
             length = size = 0
         if not length or size > rest:
-            raise self._extent.damage("has a malformed value", start, len(data))
+            raise self._range.damage("has a malformed value", start, len(data))
         data = data[:size] if size <= len(data) else self._read(start, size, scratch)
         return _Step(first, length, start, size, _crc32c.crc32c(data))
 
@@ -120,7 +122,7 @@ class SteppedPayload:
     def _decode(self, step: _Step, verify: bool, scratch: Scratch) -> Array:
         data = self._read(step.start, step.size, scratch)
         if verify and _crc32c.crc32c(data) != step.crc:
-            raise self._extent.damage("fails its checksum", step.start, step.size)
+            raise self._range.damage("fails its checksum", step.start, step.size)
         items = np.empty(step.length, self._dtype.numpy)
         try:
             if self._dtype is STRING:
@@ -128,10 +130,10 @@ class SteppedPayload:
             else:
                 _varints.decode(data, self._dtype.kind, self._dtype.itemsize, items)
         except ValueError as error:
-            raise self._extent.damage(f"is malformed: {error}", step.start, step.size) from None
+            raise self._range.damage(f"is malformed: {error}", step.start, step.size) from None
         return items
 
     def _read(self, start: int, size: int, scratch: Scratch) -> memoryview:
         buffer = scratch.take(size)
-        self._extent.source.read_into(self._extent.offset + start, buffer, self._extent.subject)
+        self._range.source.read_into(self._range.offset + start, buffer, self._range.subject)
         return buffer

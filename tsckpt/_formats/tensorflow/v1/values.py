@@ -15,19 +15,19 @@ from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Extents
 from tsckpt._core.types import Array, Buffer
+from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.catalog import Payload
 from tsckpt._formats.raw import RawPayload, raw_stream
-from tsckpt._formats.sink import Item
 from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
 from tsckpt._formats.tensorflow.table.reader import Table
-from tsckpt._formats.tensorflow.v1.cache import DecodedCache
 from tsckpt._formats.tensorflow.v1.steps import SteppedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels import _crc32c, _entry, _strings, _varints, _wire
+from tsckpt._kernels._item import Item
 from tsckpt._kernels._wire import delimited, field_head
 from tsckpt._transfer import workers
-from tsckpt._transfer.extent import Extent
-from tsckpt._transfer.output import Stream
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Work
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
@@ -46,7 +46,7 @@ def label(name: bytes, extents: Extents) -> bytes:
 def element_stream(item: Item, threads: int) -> Stream:
     array, dtype = item.array, item.dtype
     if dtype is STRING:
-        return string_stream(item.objects, lengths_of(item.objects), dtype.field)
+        return string_stream(item.array, lengths_of(item.array), dtype.field)
     if dtype.is_raw_in_proto:
         return raw_stream(array, dtype)
     return varint_stream(array, dtype, threads)
@@ -59,7 +59,7 @@ def frame(label: bytes, dtype: DType, size: int) -> bytes:
     return field_head(2, len(head) + size) + head
 
 
-def read_value(value: bytes | Extent, verify: bool) -> bytes:
+def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
     if isinstance(value, bytes):
         return value
     if value.size > MAX_BLOCK_BYTES:
@@ -103,7 +103,7 @@ class V1Payload:
         value = self._table.get(self._key, self._subject, verify)
         if value is None:
             raise self._damage("lists a slice that has no entry")
-        if isinstance(value, Extent) and (payload := self._in_file(value)):
+        if isinstance(value, ByteRange) and (payload := self._in_file(value)):
             self._large = payload if keep else None
             return payload
         data = read_value(value, verify)
@@ -115,17 +115,17 @@ class V1Payload:
             self._cache.put(self._cache_key, elements, len(data))
         return elements
 
-    def _in_file(self, value: Extent) -> Payload | None:
+    def _in_file(self, value: ByteRange) -> Payload | None:
         head = value.peek(0, _FRAME_BYTES)
         start = _wire.find_final_field(head, value.size, _path_to_elements(self._dtype))
         if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
             return None
-        extent = value.after(start, _crc32c.crc32c(head[:start]))
+        byte_range = value.after(start, _crc32c.crc32c(head[:start]))
         if not self._dtype.is_raw_in_proto:
-            return SteppedPayload(extent, self._dtype, self._count, self._cache)
-        if extent.size != self._count * self._dtype.itemsize:
-            raise extent.damage(f"has {extent.size} bytes for {self._count} values")
-        return RawPayload(extent)
+            return SteppedPayload(byte_range, self._dtype, self._count, self._cache)
+        if byte_range.size != self._count * self._dtype.itemsize:
+            raise byte_range.damage(f"has {byte_range.size} bytes for {self._count} values")
+        return RawPayload(byte_range)
 
     def _damage(self, fault: str) -> DataLossError:
         return self._subject.error(DataLossError, self._table.source.path, fault)

@@ -6,7 +6,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._formats.raw import byte_source
 from tsckpt._kernels import _varints
 from tsckpt._transfer import workers
-from tsckpt._transfer.output import Stream
+from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Scratch
 from tsckpt._values.lazy import Elements
 
@@ -33,5 +33,5 @@ def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
         return room[: _varints.encode(items, dtype.kind, dtype.itemsize, room)]
 
     workers.run((functools.partial(measure, start) for start in starts), threads)
-    pieces = ((sizes[start], functools.partial(encode, start)) for start in starts)
-    return Stream(sum(sizes.values()), pieces, array.nbytes)
+    steps = ((sizes[start], functools.partial(encode, start)) for start in starts)
+    return Stream(sum(sizes.values()), steps, array.nbytes)

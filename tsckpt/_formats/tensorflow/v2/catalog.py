@@ -5,12 +5,13 @@ import bisect
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog, Parts, Payload
 from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.keys import decode_name, decode_names, slice_key
+from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.small import read_small
@@ -18,9 +19,9 @@ from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels import _crc32c
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Work
 
 
@@ -87,16 +88,16 @@ class V2Catalog(Catalog):
         if dtype.kind == "O" and entry.size < volume(box):
             raise self._bad_entry(subject, f"has too few bytes for the shape {shape_of(box)}")
         crc = _crc32c.unmask(entry.masked_crc)
-        extent = Extent(self.shards[entry.shard], entry.offset, entry.size, crc, subject)
+        byte_range = ByteRange(self.shards[entry.shard], entry.offset, entry.size, crc, subject)
         if dtype is STRING:
-            return StringPayload(extent, volume(box), self.header.is_big_endian)
+            return StringPayload(byte_range, volume(box), self.header.is_big_endian)
         if dtype is VARIANT:
             if self.header.is_big_endian:
                 raise self._unreadable(name, "variants have no big-endian form")
-            return VariantPayload(extent, volume(box))
+            return VariantPayload(byte_range, volume(box))
         if entry.other_fields and (chunks := v2_index.decode_chunk_crcs(entry)):
-            extent.offer(chunks)
-        return RawPayload(extent, dtype.swap_unit if self.header.is_big_endian else 1)
+            byte_range.offer(chunks)
+        return RawPayload(byte_range, dtype.swap_unit if self.header.is_big_endian else 1)
 
     def _stored_entry(self, name: str, number: int) -> Entry:
         entry = self.entries[name]

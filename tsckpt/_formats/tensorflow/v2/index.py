@@ -10,25 +10,27 @@ tsckpt adds one field to a large payload's Entry, which TensorFlow skips:
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
+from tsckpt._core.names import decode_name
 from tsckpt._formats.tensorflow import version
-from tsckpt._formats.tensorflow.keys import decode_name
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table
 from tsckpt._formats.tensorflow.table.writer import write_table
 from tsckpt._kernels import _wire
 from tsckpt._kernels._entry import Entry, decode_entries
 from tsckpt._kernels._wire import delimited, encode_varint
-from tsckpt._transfer.extent import ChunkCrcs
+from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
 
 _CHUNK_CRCS_FIELD = 7001
 
 
 class Header(NamedTuple):
+    """What the index says of the checkpoint as a whole."""
+
     shard_count: int
     is_big_endian: bool = False
     version: bytes = version.CURRENT
@@ -82,10 +84,24 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
         yield keys[skip:], entries
 
 
-def write_index(output: Output, header: Header, entries: Mapping[bytes, bytes]) -> None:
-    keys = sorted(entries)
-    rest = zip(keys, map(entries.__getitem__, keys), strict=True)
-    write_table(output, itertools.chain([(b"", header.encode())], rest))
+class Rows(NamedTuple):
+    """An index's keys and their encoded entries, in any order. A dict would cost far more."""
+
+    keys: list[bytes]
+    entries: list[bytes]
+
+    def add(self, key: bytes, entry: Entry) -> None:
+        self.keys.append(key)
+        self.entries.append(entry.encode())
+
+    def in_key_order(self) -> Iterator[tuple[bytes, bytes]]:
+        order = sorted(range(len(self.keys)), key=self.keys.__getitem__)
+        keys, entries = map(self.keys.__getitem__, order), map(self.entries.__getitem__, order)
+        return zip(keys, entries, strict=True)
+
+
+def write_index(output: Output, header: Header, rows: Rows) -> None:
+    write_table(output, itertools.chain([(b"", header.encode())], rows.in_key_order()))
     if output.size > MAX_INDEX_BYTES:
         raise InvalidArgumentError(f"the index would be over its limit of {MAX_INDEX_BYTES} bytes")
 

@@ -12,17 +12,18 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     Subject,
 )
+from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Extents, box_of, format_extents
 from tsckpt._formats.ledger import Ledger
-from tsckpt._formats.sink import check_shard_count
+from tsckpt._formats.shards import check_shard_count
 from tsckpt._formats.tensorflow import commit, files
-from tsckpt._formats.tensorflow.keys import decode_name, slice_key
+from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.local import FileSystem
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging import Staging
+from tsckpt._storage.staging.base import Staging
 
 
 class Merger:
@@ -93,10 +94,10 @@ class Merger:
         for source in (source for sources in self._inputs.values() for source in sources):
             if not source.is_in_place():
                 raise CheckpointNotFoundError("it was replaced during the merge", path=source.path)
-        shards = shards or [staging.create_empty()]
-        entries = {key: entry.encode() for key, entry in self._entries.items()}
+        shards = shards or [staging.create_with(b"")]
+        rows = v2_index.Rows(list(self._entries), list(map(Entry.encode, self._entries.values())))
         header = self._header or v2_index.Header(1)
-        commit.publish_v2(staging, self._destination, shards, header, entries, self._of_parts)
+        commit.publish_v2(staging, self._destination, shards, header, rows, self._of_parts)
 
     def remove_inputs(self, remove_folders: bool) -> None:
         """The merge is done by now, so whatever cannot be removed is left."""

@@ -13,7 +13,7 @@ from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_stream
 from tsckpt._kernels import _crc32c, _strings, _varints
-from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Scratch, Work, in_this_thread
 
@@ -44,9 +44,9 @@ def _checksums(lengths: Array, is_big_endian: bool) -> tuple[bytes, int]:
 
 
 class StringPayload:
-    def __init__(self, extent: Extent, count: int, is_big_endian: bool) -> None:
-        self._extent, self._count, self._is_big_endian = extent, count, is_big_endian
-        self._parsed: tuple[Array, Extent] | None = None
+    def __init__(self, byte_range: ByteRange, count: int, is_big_endian: bool) -> None:
+        self._range, self._count, self._is_big_endian = byte_range, count, is_big_endian
+        self._parsed: tuple[Array, ByteRange] | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
         offsets, text = self._parse()
@@ -64,25 +64,25 @@ class StringPayload:
             window.out[...] = strings.reshape(window.out.shape)
 
     def verify(self) -> Work:
-        return self._parse()[1].verify() if self._extent.size else iter(())
+        return self._parse()[1].verify() if self._range.size else iter(())
 
-    def _parse(self) -> tuple[Array, Extent]:
-        """Where each string starts and the last stops, within the extent of their bytes."""
+    def _parse(self) -> tuple[Array, ByteRange]:
+        """Where each string starts and the last stops, within the byte_range of their bytes."""
         if self._parsed is None:
-            extent = self._extent
-            head = extent.peek(0, _MAX_VARINT_BYTES * self._count + 4)
+            byte_range = self._range
+            head = byte_range.peek(0, _MAX_VARINT_BYTES * self._count + 4)
             offsets = np.zeros(self._count + 1, np.uint64)
             lengths = np.empty(self._count, np.uint64)
             try:
                 used = _varints.decode(head, "u", 8, lengths)
             except ValueError as error:
-                raise extent.damage(f"has malformed string lengths: {error}") from None
+                raise byte_range.damage(f"has malformed string lengths: {error}") from None
             mark, crc = _checksums(lengths, self._is_big_endian)
             if not head.startswith(mark, used):
-                raise extent.damage("fails the checksum of its string lengths", 0, used + 4)
-            text = extent.after(used + 4, crc)
+                raise byte_range.damage("fails the checksum of its string lengths", 0, used + 4)
+            text = byte_range.after(used + 4, crc)
             np.cumsum(lengths, out=offsets[1:])
             if offsets[-1] != text.size or (offsets[1:] < lengths).any():  # or the sum wrapped
-                raise extent.damage("has string lengths that do not add up to its size")
+                raise byte_range.damage("has string lengths that do not add up to its size")
             self._parsed = offsets, text
         return self._parsed

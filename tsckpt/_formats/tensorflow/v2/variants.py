@@ -10,7 +10,7 @@ import numpy as np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._kernels import _crc32c, _wire
-from tsckpt._transfer.extent import Extent
+from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Work
 from tsckpt._values.variant import Variant
@@ -34,8 +34,8 @@ def _checksums(element: bytes, crc: int) -> tuple[bytes, int]:
 
 
 class VariantPayload:
-    def __init__(self, extent: Extent, count: int) -> None:
-        self._extent, self._count = extent, count
+    def __init__(self, byte_range: ByteRange, count: int) -> None:
+        self._range, self._count = byte_range, count
         self._encoded: Array | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
@@ -49,21 +49,21 @@ class VariantPayload:
         yield 0
 
     def _split(self, verify: bool) -> Array:
-        data = memoryview(self._extent.peek(0, self._extent.size))
+        data = memoryview(self._range.peek(0, self._range.size))
         encoded = np.empty(self._count, object)
         at = crc = 0
         for i in range(self._count):
             try:
                 size, start = _wire.decode_varint(data, at)
             except ValueError as error:
-                raise self._extent.damage(f"has a malformed variant: {error}") from None
+                raise self._range.damage(f"has a malformed variant: {error}") from None
             at = start + size + 4
             if at > len(data):
-                raise self._extent.damage("has a variant that reaches past its end")
+                raise self._range.damage("has a variant that reaches past its end")
             encoded[i] = bytes(data[start : at - 4])
             mark, crc = _checksums(encoded[i], crc)
             if verify and mark != data[at - 4 : at]:
-                raise self._extent.damage("fails its checksum", start, size)
-        if at != len(data) or (verify and crc != self._extent.crc):
-            raise self._extent.damage("fails its checksum")
+                raise self._range.damage("fails its checksum", start, size)
+        if at != len(data) or (verify and crc != self._range.crc):
+            raise self._range.damage("fails its checksum")
         return encoded

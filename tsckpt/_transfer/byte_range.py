@@ -17,7 +17,7 @@ from tsckpt._core.selection import Window
 from tsckpt._core.types import Buffer
 from tsckpt._kernels import _crc32c
 from tsckpt._storage.source import Source
-from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Scratch, Work
+from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
 
 CHUNK_BYTES = 64 << 10
 _TASK_BYTES = 2 << 20  # a huge page, so that threads seldom fault on the same one
@@ -29,6 +29,8 @@ _Check = Callable[[int, memoryview], None]
 
 
 class ChunkCrcs(NamedTuple):
+    """The CRC of each chunk of a range."""
+
     size: int  # of each chunk but the last
     packed: bytes
 
@@ -37,8 +39,12 @@ def swap_bytes(buffer: memoryview, unit: int) -> None:
     np.frombuffer(buffer, f"u{unit}").byteswap(inplace=True)
 
 
-class Extent:
-    def __init__(self, source: Source, offset: int, size: int, crc: int, subject: Subject) -> None:
+class ByteRange:
+    """Bytes that a file has been found to have room for, and their CRC if the format has one."""
+
+    def __init__(
+        self, source: Source, offset: int, size: int, crc: int | None, subject: Subject
+    ) -> None:
         source.require(offset, size, subject)
         self.source, self.offset, self.size, self.crc = source, offset, size, crc
         self.subject = subject
@@ -51,8 +57,8 @@ class Extent:
             crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
             self._chunks = chunks if crc == self.crc else None
 
-    def about(self, subject: Subject) -> "Extent":
-        return Extent(self.source, self.offset, self.size, self.crc, subject)
+    def about(self, subject: Subject) -> "ByteRange":
+        return ByteRange(self.source, self.offset, self.size, self.crc, subject)
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
         size = self.size if size is None else size
@@ -62,16 +68,18 @@ class Extent:
         """Up to `size` bytes, unchecked."""
         return self.source.read(self.offset + start, min(size, self.size - start), self.subject)
 
-    def after(self, size: int, crc: int) -> "Extent":
+    def after(self, size: int, crc: int) -> "ByteRange":
         """The rest of the range after `size` bytes with that CRC. Checking it checks them too."""
+        assert self.crc is not None
         rest = self.size - size
         crc = _crc32c.without_head(self.crc, crc, rest)
-        return Extent(self.source, self.offset + size, rest, crc, self.subject)
+        return ByteRange(self.source, self.offset + size, rest, crc, self.subject)
 
-    def between(self, head: Buffer, tail: Buffer) -> "Extent":
+    def between(self, head: Buffer, tail: Buffer) -> "ByteRange":
         """The range without its first and last bytes. Checking it checks them too."""
+        assert self.crc is not None
         crc = _crc32c.without_tail(self.crc, _crc32c.crc32c(tail), len(tail))
-        front = Extent(self.source, self.offset, self.size - len(tail), crc, self.subject)
+        front = ByteRange(self.source, self.offset, self.size - len(tail), crc, self.subject)
         return front.after(len(head), _crc32c.crc32c(head))
 
     @property
@@ -79,14 +87,16 @@ class Extent:
         return self._chunks is not None
 
     def verify(self) -> Work:
+        """Without a CRC, this still finds bytes that are gone or cannot be read."""
         steps = self._steps(self._step_bytes(None))
-        return self._transfer(
-            iter(steps), self._compare if self._chunks else self._collector(steps), None
-        )
+        if self.crc is None:
+            return self._transfer(iter(steps), None, None)
+        check = self._compare if self._chunks else self._collector(steps)
+        return self._transfer(iter(steps), check, None)
 
     def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
         target = _Target(window, swap_unit)
-        if not verify:
+        if not verify or self.crc is None:
             return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
         if self._chunks is None:
             steps = self._steps(self._step_bytes(target))
@@ -134,12 +144,12 @@ class Extent:
         def move_all(group: list[tuple[int, int]], scratch: Scratch) -> int:
             return sum(move(start, stop, scratch) for start, stop in group)
 
-        own_scratch = Scratch()
+        own_scratch, min_threaded_bytes = Scratch(), self.source.abilities.min_threaded_bytes
         for _, neighbours in itertools.groupby(spans, lambda span: span[0] // _TASK_BYTES):
             group = list(neighbours)
-            if self.source.is_remote:  # even a small read is worth a thread
+            if not min_threaded_bytes:  # each read is worth a thread of its own
                 yield from (functools.partial(move, *span) for span in group)
-            elif sum(stop - start for start, stop in group) < SMALL_BYTES:
+            elif sum(stop - start for start, stop in group) < min_threaded_bytes:
                 yield move_all(group, own_scratch)
             else:
                 yield functools.partial(move_all, group)

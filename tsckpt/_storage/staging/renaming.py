@@ -1,4 +1,4 @@
-"""New files wait under hidden names, and take their real names in steps that can be undone.
+"""Staging with renames and locks, in steps that can be undone.
 
 .tsckpt-<token>.lock    locked for as long as its writer lives
 .tsckpt-<token>.<n>     that writer's staged files, and what it has moved aside
@@ -6,20 +6,21 @@
 """
 
 import contextlib
+import errno
 import itertools
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from tsckpt._core.errors import Subject
-from tsckpt._storage.local import File, FileSystem
+from tsckpt._storage.base import FileSystem, LockFile
+from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
-from tsckpt._transfer.output import Output, Stream
-from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import STAGED_NAME, Staging, Transaction
+from tsckpt._storage.staging.file import StagedFile
 
-STAGED_NAME = re.compile(r"(\.tsckpt-[0-9a-f]{16})\.(?:lock|[0-9]+)")
+_COPY_STEP_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
 
 
@@ -28,7 +29,7 @@ class _Lock:
 
     def __init__(self, fs: FileSystem, path: str) -> None:
         self._fs, self._path = fs, path
-        self._file: File | None = None
+        self._file: LockFile | None = None
         self._is_wanted = self._is_held = False
 
     def acquire(self, wait: bool = True) -> bool:
@@ -44,8 +45,8 @@ class _Lock:
     def release(self) -> None:
         """Also clears up after an `acquire`, or a `release`, that was interrupted."""
         with contextlib.suppress(OSError):
-            if self._is_wanted and not self._file:
-                self._file = self._fs.open(self._path)
+            if self._is_wanted and not self._file and self._fs.is_file(self._path):
+                self._file = self._fs.open_lock(self._path)
             file = self._file
             if file and (self._is_held or file.lock(wait=False)) and self._is_in_place(file):
                 self._fs.remove(self._path)
@@ -53,76 +54,48 @@ class _Lock:
             self._file.unlock()
         self._file, self._is_wanted, self._is_held = None, False, False
 
-    def _is_in_place(self, file: File) -> bool:
+    def _is_in_place(self, file: LockFile) -> bool:
         return self._fs.stamp(self._path) == file.stamp()
 
 
-class Staging:
-    """One writer's hidden files in one folder. Nothing is touched until the first is needed."""
+class RenamingStaging(Staging):
+    """Files take their real names by being renamed, while a lock keeps other writers out."""
 
-    def __init__(
-        self, fs: FileSystem, folder: str, durable: bool, threads: int, meter: Meter
-    ) -> None:
-        self.fs, self.folder, self.threads, self.meter = fs, folder, threads, meter
-        self._durable = durable
-        self._stem = join(folder, f".tsckpt-{os.urandom(8).hex()}")
+    def __init__(self, fs: FileSystem, folder: str, durable: bool) -> None:
+        super().__init__(fs, folder, durable)
         self._alive = _Lock(fs, f"{self._stem}.lock")
         self._turn = _Lock(fs, join(folder, ".tsckpt.lock"))
-        self._process = os.getpid()
-        self._paths: list[str] = []
-        self._outputs: list[Output] = []
         self._made_folders: list[str] = []
 
-    def create(self, durable: bool = True) -> Output:
-        path, durable = self.new_path(), durable and self._durable
-        output = Output(self.fs.create(path), path, durable, self.threads, self.meter)
-        self._outputs.append(output)
-        return output
-
-    def create_empty(self) -> str:
-        output = self.create(durable=False)  # it has no data to sync
-        output.finish()
-        return output.path
-
-    def create_spool(self) -> Output:
-        """A file to be read back and thrown away."""
+    def create_spool(self) -> StagedFile:
         return self.create(durable=False)
-
-    def open_spool(self, spool: Output) -> Source:
-        spool.finish()
-        return Source(self.fs, spool.path)
 
     def duplicate(self, original: str) -> str:
         """A staged hard link to a file, or where there can be none, a copy."""
-        if self.fs.link(original, path := self.new_path()):
+        if self.fs.abilities.link and self.fs.link(original, path := self.new_path()):
             return path
-        source, output = Source(self.fs, original), self.create()
-        source.require(0, 0, Subject("data to be kept"))
-        output.stream(Stream.from_file(source, 0, source.size, Subject("its data")))
-        output.finish()
-        return output.path
+        source, copy, subject = Source(self.fs, original), self.create(), Subject("data to be kept")
+        source.require(0, 0, subject)
+        for start in range(0, source.size, _COPY_STEP_BYTES):
+            size = min(_COPY_STEP_BYTES, source.size - start)
+            copy.write_at(start, memoryview(source.read(start, size, subject)))
+        copy.finish()
+        return copy.path
 
     def adopt(self, original: str) -> str:
-        """Duplicates a file that whoever wrote it may not have synced."""
         path = self.duplicate(original)
-        if self._durable:
+        if self._durable:  # whoever wrote it may not have synced it
             self.fs.sync_file(path)
         return path
-
-    def new_path(self) -> str:
-        if not self._paths:
-            self._begin()
-        self._paths.append(f"{self._stem}.{len(self._paths)}")
-        return self._paths[-1]
 
     def sync_folder(self, folder: str | None = None) -> None:
         if self._durable:
             self.fs.sync_folder(self.folder if folder is None else folder)
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator["Transaction"]:
+    def transaction(self) -> Iterator[Transaction]:
         """Excludes the folder's other writers, and undoes every step if one fails."""
-        transaction = Transaction(self)
+        transaction = _UndoableTransaction(self)
         try:
             self._turn.acquire()
             yield transaction
@@ -134,29 +107,14 @@ class Staging:
         finally:
             self._turn.release()
 
-    def close(self) -> None:
-        """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
-        if os.getpid() != self._process:  # a forked child must leave its parent's files alone
-            return
-        try:
-            self._remove_own_files()
-        except KeyboardInterrupt:
-            self.close()
-            raise
-
-    def _remove_own_files(self) -> None:
+    def _clear_up(self) -> None:
         self._turn.release()
-        for output in self._outputs:
-            with contextlib.suppress(OSError):
-                output.abandon()
-        for path in self._paths:
-            with contextlib.suppress(OSError):
-                self.fs.remove(path)
+        super()._clear_up()
         self._alive.release()
         for folder in reversed(self._made_folders):
             with contextlib.suppress(OSError):  # as it does if another writer is using it
                 self.fs.remove_folder(folder)
-        self._outputs, self._paths, self._made_folders = [], [], []
+        self._made_folders = []
 
     def _begin(self) -> None:
         for attempt in itertools.count(1):
@@ -198,21 +156,29 @@ class Staging:
                             self.fs.remove(join(self.folder, name))
 
 
-class Transaction:
-    """Changes to a folder's real names. Undoing walks back through the same states and syncs."""
+def temporary_staging() -> Staging:
+    """In this machine's folder for temporary files."""
+    import tempfile  # slow to import, and seldom needed
 
-    def __init__(self, staging: Staging) -> None:
+    return RenamingStaging(LocalFileSystem(os.sep), tempfile.gettempdir(), durable=False)
+
+
+class _UndoableTransaction(Transaction):
+    """Logs its steps, so that undoing can walk back through the same states and syncs."""
+
+    def __init__(self, staging: RenamingStaging) -> None:
         self._staging, self.fs = staging, staging.fs
         # Renames that reverse each step, and None for a sync. Each is logged before its step, so
         # that no interrupt can come between the two, and has no source if the step never happened.
         self._log: list[tuple[str, str] | None] = []
 
     def put(self, staged: str, path: str) -> None:
-        """Gives a staged file its real name, atomically replacing any file of that name."""
         if self.fs.is_file(path):
             self._log.append((self._staging.duplicate(path), path))
         elif self.fs.is_folder(path):
-            raise IsADirectoryError(21, "A folder is in the way of a checkpoint file", path)
+            raise IsADirectoryError(
+                errno.EISDIR, "A folder is in the way of a checkpoint file", path
+            )
         else:
             self._log.append((path, staged))
         self.fs.rename(staged, path)
@@ -224,7 +190,6 @@ class Transaction:
             self.fs.rename(path, aside)
 
     def sync(self) -> None:
-        """No later step can reach the disk before an earlier one."""
         if self._log and self._log[-1] is not None:
             self._log.append(None)
             self._staging.sync_folder()

@@ -1,0 +1,13 @@
+cimport cython
+
+
+@cython.final
+cdef class Item:
+    cdef readonly bytes name
+    cdef readonly object dtype
+    cdef readonly tuple shape
+    cdef readonly tuple extents
+    cdef readonly object array
+
+
+cdef Item new_item(bytes name, object dtype, tuple shape, object array)

@@ -1,0 +1,26 @@
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from tsckpt._kernels.types import Buffer
+
+_Extents: TypeAlias = tuple[tuple[int, int], ...]
+
+class Item:
+    name: bytes
+    dtype: Any  # a DType
+    shape: tuple[int, ...]  # of the whole tensor
+    extents: _Extents | None  # None for all of it
+    array: Any  # a NumPy array, or for numbers, perhaps a Lazy
+    def __init__(
+        self, name: bytes, dtype: Any, shape: tuple[int, ...], extents: _Extents | None, array: Any
+    ) -> None: ...
+
+def pack(
+    items: Iterator[Item],
+    max_size: int,
+    room: Buffer,
+    shard: int,
+    offset: int,
+    keys: list[bytes],
+    entries: list[bytes],
+) -> tuple[int, Item | None]: ...

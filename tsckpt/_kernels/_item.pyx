@@ -1,0 +1,89 @@
+"""What a sink is given to write, and the loop that batches small payloads for a V2 sink.
+
+Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
+"""
+
+import numpy as np
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_STRIDES,
+    PyBuffer_IsContiguous,
+    PyBuffer_Release,
+    PyObject_GetBuffer,
+)
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+
+from tsckpt._kernels._buffer cimport View, writable
+from tsckpt._kernels._crc32c cimport extend, mask
+from tsckpt._kernels._entry cimport Entry
+
+cdef object ndarray = np.ndarray
+
+
+@cython.final
+@cython.no_gc
+cdef class Item:
+    """A tensor or one slice of it, on its way to a file."""
+
+    def __init__(self, bytes name not None, dtype, tuple shape not None, tuple extents, array):
+        self.name, self.dtype, self.shape = name, dtype, shape
+        self.extents, self.array = extents, array
+
+
+cdef Item new_item(bytes name, object dtype, tuple shape, object array):
+    """For a whole tensor. Quicker than calling the class."""
+    cdef Item item = Item.__new__(Item)
+    item.name, item.dtype, item.shape, item.array = name, dtype, shape, array
+    return item
+
+
+def pack(
+    items,
+    Py_ssize_t max_size,
+    room,
+    int shard,
+    int64_t offset,
+    list keys not None,
+    list entries not None,
+):
+    """Copies payloads into `room`, which is bound for `offset` in a shard, and lists their entries.
+
+    It stops at an item whose array's bytes are not its payload as they lie, or are too many, or
+    whose name could be a slice's key. Gives the bytes used, and that item, or None at the end.
+    """
+    cdef View target = writable(room)
+    cdef Py_ssize_t used = 0, size
+    cdef Entry entry = Entry(0, (), shard)
+    cdef Item item
+    plain_dtype = None
+    for item in items:
+        if item.extents is not None or type(item.array) is not ndarray or item.name[0] == 0:
+            return used, item
+        if item.array.dtype is not plain_dtype:
+            if item.array.dtype.hasobject or not item.array.dtype.isnative:
+                return used, item
+            plain_dtype, entry.dtype = item.array.dtype, item.dtype.code
+        size = copy_if_it_fits(item.array, target.data + used, min(max_size, target.size - used))
+        if size < 0:
+            return used, item
+        entry.shape, entry.offset, entry.size = item.shape, offset + used, size
+        entry.masked_crc = mask(extend(0, target.data + used, size))
+        keys.append(item.name)
+        entries.append(entry.encode())
+        used += size
+        item = None  # the iterator may want the memory back
+    return used, None
+
+
+cdef Py_ssize_t copy_if_it_fits(array, uint8_t* to, Py_ssize_t room) except -2:
+    """Gives the size, or -1 if the array is too large or is not in C order."""
+    cdef Py_buffer source
+    cdef Py_ssize_t size = -1
+    PyObject_GetBuffer(array, &source, PyBUF_STRIDES)
+    if source.len <= room and PyBuffer_IsContiguous(&source, b"C"):
+        size = source.len
+        memcpy(to, source.buf, size)
+    PyBuffer_Release(&source)
+    return size

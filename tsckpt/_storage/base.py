@@ -1,0 +1,157 @@
+"""What tsckpt needs of a file system. Every I/O call that it makes goes through these methods.
+
+Code above this folder never asks what kind of file system it has, only what that can do.
+"""
+
+import mmap
+from typing import NamedTuple, Protocol
+
+from tsckpt._core.errors import UnimplementedError
+
+
+class Abilities(NamedTuple):
+    """What a file system can do beyond reading, creating, listing and removing files."""
+
+    rename: bool  # in one step, over any file of that name; without it, files must be copied
+    link: bool  # as a rule; a disk that is formatted without hard links may still refuse
+    lock: bool  # with locks that end when their holder does
+    map: bool
+    write_in_any_order: bool  # and so on several threads
+    follow_paths_outside: bool  # whether a path in a file may lead out of that file's folder
+    reads_at_once: int | None  # that keep it busy; None for one on each CPU
+    min_threaded_bytes: int  # a smaller read costs less than handing it to another thread
+
+
+class Stamp(NamedTuple):
+    """Tells a file from any that later takes its name."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int  # in nanoseconds since 1970, or 0 if that is not known
+    is_file: bool
+    is_folder: bool
+
+
+class ReadableFile(Protocol):
+    """An open file. It gives the bytes that it had when it was opened, or raises."""
+
+    def stamp(self) -> Stamp:
+        """Of the file that was opened, whatever its name has come to mean."""
+
+    def read_some(self, offset: int, buffer: memoryview) -> int:
+        """Fills the start of the buffer and gives the count, which is 0 only at the file's end."""
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether that byte is known to be in memory."""
+
+    def map(self) -> mmap.mmap:
+        """All of the file, read-only. Needs the ability `map`."""
+
+
+class WritableFile(Protocol):
+    """A new file. Without `write_in_any_order`, each write must begin where the last one ended."""
+
+    def write_some(self, offset: int, data: memoryview) -> int:
+        """Writes the start of the data, and gives the count."""
+
+    def reserve(self, offset: int, size: int) -> None:
+        """A hint that saves allocating blocks write by write. Those writes report any failure."""
+
+    def start_writeback(self, offset: int, size: int) -> None:
+        """A hint that lets the disk work before `sync`, which reports any failure."""
+
+    def await_writeback(self, offset: int, size: int) -> None:
+        """Waits for what `start_writeback` began. A failure shows here, and not in `sync`."""
+
+    def sync(self) -> None:
+        """Sees to it that, once the file is closed, its bytes would outlast a power loss."""
+
+    def close(self) -> None:
+        """Completes the file, so that others can read it."""
+
+    def abandon(self) -> None:
+        """Lets go of a file that may be incomplete. The caller is to remove whatever is there."""
+
+
+class LockFile(Protocol):
+    """An open file that at most one holder has locked."""
+
+    def stamp(self) -> Stamp:
+        """Of the file that was opened, whatever its name has come to mean."""
+
+    def lock(self, wait: bool) -> bool:
+        """False if another holds the lock. Where there are no locks, only a waiter goes ahead."""
+
+    def unlock(self) -> None:
+        """Closing is not enough, since a forked child may share the descriptor."""
+
+
+class FileSystem(Protocol):
+    """Files and folders. It can be pickled, and threads and forked processes may share it.
+
+    A method that needs an ability raises `UnimplementedError` without it.
+    """
+
+    abilities: Abilities
+
+    def reaches(self, path: str) -> bool:
+        """Whether the path is of the kind that this file system serves."""
+
+    def stamp(self, path: str) -> Stamp | None:
+        """None if nothing is there. It is never an answer from a cache."""
+
+    def is_file(self, path: str) -> bool:
+        return (stamp := self.stamp(path)) is not None and stamp.is_file
+
+    def is_folder(self, path: str) -> bool:
+        return (stamp := self.stamp(path)) is not None and stamp.is_folder
+
+    def is_within(self, path: str, folder: str) -> bool:
+        """Whether the path lies in that folder or below it, once ".." and links are resolved."""
+
+    def names_in(self, folder: str) -> list[str]:
+        """In any order, with hidden names. A folder that is not there has none."""
+
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that match, sorted. Every other method takes its paths literally."""
+
+    def max_open_files(self) -> int:
+        """For the whole process."""
+
+    def open(self, path: str) -> ReadableFile | None:
+        """None if nothing is there."""
+
+    def create(self, path: str) -> WritableFile:
+        """The name must be new."""
+
+    def remove(self, path: str) -> None:
+        """Removes a file, if it is there."""
+
+    def make_folder(self, folder: str) -> None:
+        """Its parent must be there. Raises `FileExistsError` if another was first to make it."""
+
+    def remove_folder(self, folder: str) -> None:
+        """May raise `OSError` if it is not there, and leaves one that is not empty."""
+
+    def sync_file(self, path: str) -> None:
+        """Makes the bytes of a file that someone else wrote outlast a power loss."""
+
+    def sync_folder(self, folder: str) -> None:
+        """Makes the folder's names, as they are now, outlast a power loss."""
+
+    def rename(self, source: str, target: str) -> None:
+        """Needs the ability `rename`."""
+        raise UnimplementedError("this storage cannot rename a file", path=source)
+
+    def copy(self, source: str, target: str) -> None:
+        """Stands in for `rename`, where that is lacking. The target appears whole or not at all."""
+        raise UnimplementedError("this storage cannot copy a file in one step", path=source)
+
+    def link(self, source: str, target: str) -> bool:
+        """Gives a file a second name. False if that cannot be done."""
+        return False
+
+    def open_lock(self, path: str) -> LockFile:
+        """Creates the file if it is not there. Needs the ability `lock`."""
+        raise UnimplementedError("this storage has no locks", path=path)

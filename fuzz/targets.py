@@ -14,7 +14,7 @@ from tests import forge
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
 from tsckpt import tensor_util, tools
 from tsckpt._core import messages
-from tsckpt._formats.npz import catalog as npz_catalog
+from tsckpt._formats.npz import payload as npz_payload
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.table import reader as table_reader
@@ -49,7 +49,7 @@ def open_the_way(patch):
     checksums = v2_strings._checksums
     patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
     patch(zipfile, "crc32", lambda *_: AnyCrc())
-    patch(npz_catalog, "_HELD_BYTES", 32)
+    patch(npz_payload, "_HELD_BYTES", 32)
     patch(table_reader, "_HEAD_BYTES", 128)
     patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
     patch(v1_steps, "_STEP_BYTES", 32)

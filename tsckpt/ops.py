@@ -24,6 +24,7 @@ from tsckpt._formats.locate import locate_v1, locate_v2_or_v1
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.merge import Merger
+from tsckpt._kernels._plan import Request
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.staging import new_staging
 from tsckpt._values import nests
@@ -104,9 +105,9 @@ def RestoreV2(
     name: str | None = None,
 ) -> list[Array]:
     """Reads slices, or whole tensors for "", from a checkpoint of either format."""
-    requests = _zip(tensor_names, shape_and_slices, dtypes)
+    wanted = _zip(tensor_names, shape_and_slices, dtypes)
     with _open(prefix, locate_v2_or_v1) as handle:
-        return _restore(handle, requests)
+        return _restore(handle, wanted)
 
 
 def MergeV2Checkpoints(
@@ -158,13 +159,14 @@ def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:
     )
 
 
-def _restore(handle: Handle, requests: list[tuple[str, str, Any]]) -> list[Array]:
-    parts = [(name, _part(handle.catalog, name, spec, dtype)) for name, spec, dtype in requests]
-    wholes = iter(handle.read_many([name for name, part in parts if part is None], {}))
-    return [next(wholes) if part is None else handle.read(name, part) for name, part in parts]
+def _restore(handle: Handle, wanted: list[tuple[str, str, Any]]) -> list[Array]:
+    catalog = handle.catalog
+    return handle.read(
+        [Request(name, _selection(catalog, name, spec, dtype)) for name, spec, dtype in wanted]
+    )
 
 
-def _part(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
+def _selection(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
     """Checks a request. None stands for the whole tensor."""
     shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), dtypes.resolve(dtype)
     subject = Subject(tensor=name)

@@ -1,18 +1,19 @@
 """One generation of a checkpoint, held open, with the options that it is read with."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any
 
-from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
-from tsckpt._core.selection import Selection
+from tsckpt._core.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._formats.catalog import Catalog, Parts
+from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate import locate
 from tsckpt._formats.tensorflow.files import Location
 from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
 from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
+from tsckpt._kernels._plan import Request
 from tsckpt._storage.base import FileSystem
-from tsckpt._transfer import workers
+from tsckpt._transfer import reading, workers
 from tsckpt._transfer.workers import Meter, Progress
 
 _MAX_REPLACEMENTS = 1000
@@ -22,6 +23,8 @@ Locator = Callable[[FileSystem, str], Location]
 
 
 class Handle:
+    """What a `Checkpoint` and its tensors share. Every read goes through it."""
+
     def __init__(
         self,
         fs: FileSystem,
@@ -48,21 +51,24 @@ class Handle:
             raise InvalidArgumentError("the checkpoint is closed", path=self.catalog.prefix)
         return self.catalog
 
-    def read(self, name: str, selection: Selection, out: Array | None = None) -> Array:
-        out, work = self.require_open().read(name, selection, out)
-        workers.run(work, self.threads)
-        return out
-
-    def read_many(
-        self, names: list[str], parts: Parts, progress: Progress | None = None
-    ) -> list[Array]:
-        """In one transfer, so that small tensors are batched."""
+    def read(self, requests: list[Request], progress: Progress | None = None) -> list[Array]:
+        """An array for each request."""
         catalog = self.require_open()
-        meter = Meter(progress, catalog.weight(names, parts) if progress else None)
-        arrays: list[Any] = [None] * len(names)
-        workers.run(catalog.read_many(names, parts, arrays), self.threads, meter)
+        meter = Meter(progress, catalog.array_bytes(requests) if progress else None)
+        plan = catalog.plan(requests)
+        reading.fill(plan, catalog.verify, self.threads, meter)
         meter.finish()
-        return arrays
+        return plan.arrays
+
+    def find_problems(
+        self, names: Collection[str], meter: Meter
+    ) -> dict[str, list[CheckpointError]]:
+        """Checks those tensors. Gives the problems of each that has any, in the same order."""
+        plan, problems = self.require_open().plan_checks(names)
+        by_name = defaultdict(list)
+        for name, problem in (*problems, *reading.find_problems(plan, self.threads, meter)):
+            by_name[name].append(problem)
+        return {name: by_name[name] for name in names if name in by_name}
 
     def __reduce__(self) -> tuple[Any, ...]:
         fs, verify, threads = self._opened_with
@@ -71,7 +77,7 @@ class Handle:
 
     def fingerprint(self) -> list[int]:
         if self._fingerprint is None:
-            self._fingerprint = [table.fingerprint() for table in self.catalog.tables]
+            self._fingerprint = self.catalog.fingerprint()
         return self._fingerprint
 
 
@@ -99,8 +105,7 @@ def _open_one_generation(
             if misses >= _LOOKS:
                 raise
             continue
-        # V1 shards that went before they were opened are absent, and so count as in place.
-        is_there = location.format == "v2" or all(source.exists for source in catalog.sources)
+        is_there = catalog.has_found_its_files  # one that had gone already counts as in place
         if all(source.is_in_place() for source in catalog.sources):
             misses += not is_there
             if is_there or misses >= _LOOKS:

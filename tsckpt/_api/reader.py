@@ -12,9 +12,10 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import shape_of
-from tsckpt._core.types import Array, Path
-from tsckpt._formats.catalog import Catalog, Parts
+from tsckpt._core.types import Path
+from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
+from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
@@ -52,8 +53,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
         catalog = self._handle.require_open()
-        meter = Meter(progress, catalog.weight(self, {}) if progress else None)
-        problems = list(catalog.problems(self._handle.threads, meter))
+        meter = Meter(progress, catalog.array_bytes(whole_requests(self)) if progress else None)
+        problems = list(catalog.index_problems())
+        for found in self._handle.find_problems(self._entries, meter).values():
+            problems += found
         meter.finish()
         return problems
 
@@ -161,8 +164,8 @@ def load(
         raise InvalidArgumentError("give either names or like, since each says what to load")
     with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
         if like is None:
-            chosen = list(handle.catalog.entries) if names is None else nests.to_names(names)
-            return _read(handle, chosen, {}, progress)
+            chosen = handle.catalog.entries if names is None else nests.to_names(names)
+            return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))
         return _read_like(handle, like, progress)
 
 
@@ -179,22 +182,16 @@ def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
     def note(path: str, template: Any) -> None:
         if (name := stored_name(path)) in found:
             raise InvalidArgumentError(f"like has {name!r} twice", path=catalog.prefix)
-        found[name] = _part_like(catalog, name, template)
+        found[name] = _selection_like(catalog, name, template)
 
     escaping = escape if has_graph else str
     nests.map_leaves(note, like, escaping)
-    parts = {name: part for name, part in found.items() if part}
-    arrays = _read(handle, list(found), parts, progress)
+    requests = list(itertools.starmap(Request, found.items()))
+    arrays = dict(zip(found, handle.read(requests, progress), strict=True))
     return nests.map_leaves(lambda path, _: arrays[stored_name(path)], like, escaping)
 
 
-def _read(
-    handle: Handle, names: list[str], parts: Parts, progress: Progress | None
-) -> dict[str, Array]:
-    return dict(zip(names, handle.read_many(names, parts, progress), strict=True))
-
-
-def _part_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
+def _selection_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
     stored_shape, stored_dtype = catalog.entry(name).shape, catalog.dtype(name)
     with about(catalog.prefix, name):
         shape, dtype = describe(template.array if isinstance(template, Piece) else template)

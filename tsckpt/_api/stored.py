@@ -17,10 +17,10 @@ from tsckpt._core.errors import (
     add_context,
 )
 from tsckpt._core.selection import Selection, select
-from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_extents
+from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
 from tsckpt._core.types import Array
-from tsckpt._formats.raw import RawPayload
 from tsckpt._kernels._entry import Entry
+from tsckpt._kernels._plan import Request
 from tsckpt._transfer import workers
 
 
@@ -86,11 +86,11 @@ class StoredTensor:
         `out` is an array of exactly that shape and dtype to read into. After an error, what it
         holds is unspecified.
         """
-        selection = self._select(index)
+        selection = None if index is ... else self._select(index)
         if out is None:
-            return self._handle.read(self._name, selection)
-        self._check_out(out, selection.shape)
-        self._handle.read(self._name, selection, np.asarray(out))  # np.matrix reshapes oddly
+            return self._read(selection)
+        self._check_out(out, selection.shape if selection else self.shape)
+        self._read(selection, np.asarray(out))  # np.matrix reshapes oddly
         return out
 
     def covers(self, index: Any = ...) -> bool:
@@ -106,24 +106,24 @@ class StoredTensor:
         catalog = self._handle.require_open()
         if not self.size:
             return np.broadcast_to(self.read(), self.shape)
-        payload = catalog.whole_payload(self._name)
-        if not isinstance(payload, RawPayload) or payload.swap_unit > 1:
+        payloads = catalog.payloads(self._name, whole_box(self.shape))
+        stored = None if self._entry.slices else payloads[0][1].plain_bytes()
+        if stored is None:
             raise UnimplementedError(
-                "cannot be mapped, which needs unsliced, little-endian numbers in a V2 "
-                "checkpoint; use read()",
+                "cannot be mapped, which needs unsliced, uncompressed, little-endian numbers in C "
+                "order, in any format but V1; use read()",
                 path=self._path,
                 tensor=self._name,
                 wording=AS_SENTENCE,
             )
+        mapped = stored.source.map(stored.offset, stored.size, stored.subject)
         if catalog.verify:
-            workers.run(payload.verify(), self._handle.threads)
-        byte_range = payload.byte_range
-        mapped = byte_range.source.map(byte_range.offset, byte_range.size, byte_range.subject)
-        return np.frombuffer(mapped, self.dtype, self.size, byte_range.offset).reshape(self.shape)
+            workers.run(payloads[0][1].verify(), self._handle.threads)
+        return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         selection = self._select(index)
-        array = self._handle.read(self._name, selection)
+        array = self._read(selection)
         return array[()] if selection.is_element else array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -145,11 +145,11 @@ class StoredTensor:
         return True  # or `if ckpt.get(name)` would ask a scalar for its length
 
     def __iter__(self) -> Iterator[Any]:
-        """Reads rows in blocks, since each read checks at least a chunk."""
+        """Reads many rows at a time, since each read checks at least a chunk."""
         count = len(self)
         step = max(workers.STEP_BYTES * count // max(self.nbytes, 1), 1)
-        blocks = (self[start : start + step] for start in range(0, count, step))
-        return itertools.chain.from_iterable(blocks)
+        portions = (self[start : start + step] for start in range(0, count, step))
+        return itertools.chain.from_iterable(portions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stored_tensor, (self._handle, self._name)
@@ -160,6 +160,9 @@ class StoredTensor:
     @property
     def _path(self) -> str:
         return self._handle.catalog.prefix
+
+    def _read(self, selection: Selection | None, out: Array | None = None) -> Array:
+        return self._handle.read([Request(self._name, selection, out)])[0]
 
     def _select(self, index: Any) -> Selection:
         try:

@@ -5,6 +5,7 @@ them with `about` or `add_context`.
 """
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -113,6 +114,11 @@ def text_of(error: CheckpointError, hint: str) -> str:
 
 def hint_of(error: CheckpointError) -> str:
     return error._hint
+
+
+def without_frames(error: CheckpointError) -> CheckpointError:
+    """A copy to keep in a list, where the original's frames would keep their buffers alive."""
+    return copy.copy(error)
 
 
 def add_context(

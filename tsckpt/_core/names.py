@@ -1,10 +1,15 @@
-"""Tensor names as the bytes that files hold."""
+"""Tensor names: as the bytes that files hold, and when they are misspelt."""
 
+import bisect
+import difflib
 import itertools
 from collections.abc import Iterator
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NAME_BYTES
+
+_NEIGHBOURS_COMPARED = 500
+_LETTERS_COMPARED = 200
 
 
 def decode_name(key: bytes) -> str:
@@ -24,3 +29,14 @@ def encode_name(name: str) -> bytes:
     if len(key) > MAX_NAME_BYTES:
         raise InvalidArgumentError(f"its name is over the limit of {MAX_NAME_BYTES} bytes")
     return key
+
+
+def near_names(wanted: str, names: list[str]) -> list[str]:
+    """Compares only the name's neighbours letter by letter, so that a miss stays cheap."""
+    folded = wanted.removesuffix(":0").casefold()
+    containing = sorted((name for name in names if folded in name.casefold()), key=len)
+    at = bisect.bisect(names, wanted)
+    neighbours = names[max(at - _NEIGHBOURS_COMPARED, 0) : at + _NEIGHBOURS_COMPARED]
+    by_ending = {name[-_LETTERS_COMPARED:]: name for name in neighbours}
+    similar = difflib.get_close_matches(wanted[-_LETTERS_COMPARED:], by_ending)
+    return list(dict.fromkeys([*containing[:2], *map(by_ending.__getitem__, similar)]))[:3]

@@ -24,6 +24,8 @@ class BadIndexError(InvalidArgumentError, IndexError):
 
 
 class Selection(NamedTuple):
+    """The part of a tensor that an index picks, and how the result is arranged."""
+
     ranges: Box  # ascending, perhaps with steps
     shape: Shape  # of the result
     to_axes: tuple[Any, ...] = (...,)  # indexes the result so that it lines up with `ranges`
@@ -36,6 +38,10 @@ class Window(NamedTuple):
     shape: Shape  # of the stored slice
     ranges: Box  # within the stored slice
     out: Array
+
+    @property
+    def is_whole(self) -> bool:
+        return self.out.shape == self.shape
 
     def pick(self, elements: Array) -> Array:
         """The wanted part of all of the stored slice's elements."""

@@ -1,4 +1,4 @@
-"""V1 values must be decoded to be indexed, so those read in part are kept for the next part."""
+"""Some values must be decoded to be indexed, so those read in part are kept for the next part."""
 
 from collections.abc import Hashable
 

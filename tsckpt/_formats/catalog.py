@@ -1,17 +1,14 @@
-"""What an open checkpoint of either format holds, and the one path by which it is read."""
+"""What an open checkpoint of any format holds, and how requests for it become a plan."""
 
 import abc
-import bisect
-import copy
-import difflib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.boxes import BoxTree, find_gap, volume
+from tsckpt._core.boxes import find_gap, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import (
     AS_SENTENCE,
@@ -22,58 +19,55 @@ from tsckpt._core.errors import (
     Subject,
     TensorNotFoundError,
     UnimplementedError,
+    about,
+    without_frames,
 )
 from tsckpt._core.limits import MAX_ARRAY_RANK
-from tsckpt._core.selection import Selection, Window, positions_within, select, window
-from tsckpt._core.slices import Box, box_of, extents_for, format_extents, whole_box
+from tsckpt._core.names import near_names
+from tsckpt._core.selection import select, window
+from tsckpt._core.slices import Box, extents_for, format_extents, whole_box
 from tsckpt._core.types import Array
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.layout import Layout
 from tsckpt._kernels._entry import Entry
+from tsckpt._kernels._plan import Copy, EntryPlanner, Request, whole_requests
 from tsckpt._storage.source import Source
-from tsckpt._transfer import workers
-from tsckpt._transfer.workers import Meter, Work
+from tsckpt._transfer.plan import Extract, Payload, Plan
 
-_NEIGHBOURS_COMPARED = 500
-_LETTERS_COMPARED = 200
-
-
-Parts: TypeAlias = Mapping[str, Selection]  # of the tensors that are not wanted whole
-
-
-class Payload(Protocol):
-    """The elements of one stored slice."""
-
-    def read(self, window: Window, verify: bool) -> Work: ...
-
-    def verify(self) -> Work: ...
-
-
-class _Layout(NamedTuple):
-    boxes: list[Box]
-    tree: BoxTree
+_ITEMSIZES = bytes(
+    dtype.itemsize if (dtype := dtypes.BY_CODE.get(code)) and dtype.kind != "O" else 0
+    for code in range(max(dtypes.BY_CODE) + 1)
+)
 
 
 class Catalog(abc.ABC):
+    """The tensors of one open checkpoint. A subclass says where its format keeps their payloads.
+
+    Its constructor opens the files and `read_index` reads them, so that a writer has little time to
+    come between the opening of one file and the next.
+    """
+
     format: str
     entries: dict[str, Entry]  # in name order
-    tables: list[Table]
-    sources: list[Source]
+    sources: list[Source]  # all its files
+    metadata: Mapping[str, str] | None = None
 
     def __init__(self, prefix: str, verify: bool) -> None:
         self.prefix, self.verify = prefix, verify
-        self._layouts: dict[str, _Layout] = {}
+        self._layouts: dict[str, Layout] = {}
         self._payloads: dict[tuple[str, int], Payload] = {}
+        self._entry_planner: EntryPlanner | None = None
 
     @abc.abstractmethod
     def read_index(self) -> None:
-        """Apart from opening the files, so that a writer has little time to come between those."""
+        """Sets `entries`."""
 
     @abc.abstractmethod
-    def _check_index(self, table: Table) -> None:
-        """Reads again, with checksums, what `read_index` read of a table."""
+    def fingerprint(self) -> list[int]:
+        """Differs from that of any checkpoint with other values that takes this one's place."""
 
     @abc.abstractmethod
-    def stored_bytes(self, name: str) -> int: ...
+    def stored_bytes(self, name: str) -> int:
+        """The room that the tensor takes in the files."""
 
     @abc.abstractmethod
     def file_of(self, name: str, number: int) -> str:
@@ -81,11 +75,34 @@ class Catalog(abc.ABC):
 
     @abc.abstractmethod
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        """The tensor's stored slice of that number. It must not hold its elements in memory yet."""
+        """The tensor's stored slice of that number. Raises if its file is too small for it."""
 
-    @abc.abstractmethod
+    def index_problems(self) -> Iterator[CheckpointError]:
+        """Reads the index again, if it has checksums of its own."""
+        return iter(())
+
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        """Whether the files are large enough for that many elements."""
+        """Whether the files have room for that many elements, which slices could lie about."""
+        return True
+
+    def _entries_point_at_elements(self, shards: list[Source], has_crcs: bool) -> None:
+        """Says that an unsliced entry of numbers stands for a little-endian `RawPayload`.
+
+        Plans then come out the same, but are made far sooner.
+        """
+        self._entry_planner = EntryPlanner(
+            self.entries, shards, has_crcs, _ITEMSIZES, dtypes.numpy_dtype
+        )
+
+    @property
+    def has_found_its_files(self) -> bool:
+        """If not, a writer may have come between locating and opening them."""
+        return all(source.exists for source in self.sources)
+
+    @property
+    def index_sources(self) -> list[Source]:
+        """The files of which at least one is replaced when the checkpoint is."""
+        return self.sources
 
     def close(self) -> None:
         for source in self.sources:
@@ -96,7 +113,7 @@ class Catalog(abc.ABC):
         try:
             return self.entries[name]
         except KeyError:
-            near = _near_names(str(name), list(self.entries))
+            near = near_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise TensorNotFoundError(
             f"there is no tensor {name!r}{hint}",
@@ -119,138 +136,122 @@ class Catalog(abc.ABC):
         slices = self.entries[name].slices
         return Subject(f"slice {format_extents(slices[number])}" if len(slices) > 1 else "", name)
 
-    def weight(self, names: Iterable[str], parts: Parts) -> int:
-        """The bytes of the arrays that reading them gives."""
+    def array_bytes(self, requests: Iterable[Request]) -> int:
+        """The size of the arrays that they give, in which progress is counted."""
         total = 0
-        for name in names:
-            entry = self.entry(name)
-            count = math.prod(parts[name].shape if name in parts else entry.shape)
+        for request in requests:
+            entry = self.entry(request.name)
+            count = math.prod(request.selection.shape if request.selection else entry.shape)
             total += count * dtypes.BY_CODE.get(entry.dtype, dtypes.STRING).itemsize
         return total
 
-    def whole_payload(self, name: str) -> Payload | None:
-        """The payload of a tensor that is not sliced."""
-        entry = self.entry(name)
-        return None if entry.slices else self._payload(name, 0, whole_box(entry.shape))
-
     def find_gap(self, name: str, ranges: Box) -> Box | None:
         """A part of the selection that is not stored."""
-        return self._gap(ranges, [box for _, box in self._touching(name, ranges)])
+        layout = self._layout(name)
+        return layout.find_gap(ranges, layout.touching(ranges))
 
-    def plan(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
+    def payloads(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
         """The stored slices that hold a selection. Raises unless the files can back all of it."""
-        dtype, touching = self.dtype(name), self._touching(name, ranges)
+        dtype, layout = self.dtype(name), self._layout(name)
         if len(ranges) > MAX_ARRAY_RANK:
             raise self._unreadable(name, f"NumPy allows no more than {MAX_ARRAY_RANK} axes")
-        if (gap := self._gap(ranges, [box for _, box in touching])) is not None:
+        touching = layout.touching(ranges)
+        if (gap := layout.find_gap(ranges, touching)) is not None:
             raise self._gap_error(name, gap)
-        is_partial = volume(ranges) < sum(volume(box) for _, box in touching)
-        parts = [(box, self._payload(name, number, box, is_partial)) for number, box in touching]
-        if not self._can_hold(sum(volume(box) for box, _ in parts), dtype):
-            raise self._damage(name, "has more elements than its files could hold")
-        return parts
+        boxes = [layout.boxes[number] for number in touching]
+        stored_count = sum(map(volume, boxes))
+        is_partial = volume(ranges) < stored_count
+        found = [
+            (box, self._payload(name, dtype, number, box, keep=is_partial))
+            for number, box in zip(touching, boxes, strict=True)
+        ]
+        if not self._can_hold(stored_count, dtype):
+            fault = "has more elements than its files could hold"
+            raise Subject(tensor=name).error(DataLossError, self.prefix, fault)
+        return found
 
-    def read(self, name: str, selection: Selection, out: Array | None) -> tuple[Array, Work]:
-        """The array for a selection, and the work that fills it."""
-        parts = self.plan(name, selection.ranges)
-        if out is None:
+    def plan(self, requests: list[Request]) -> Plan:
+        """The steps that fill an array for each request. Raises if any cannot be met."""
+        arrays: list[Any] = [None] * len(requests)
+        plan = Plan(arrays, [], [])
+        for i in self._plan_from_entries(requests, arrays, plan.copies):
+            arrays[i] = self._plan_read(requests[i], plan)
+        return plan
+
+    def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
+        """The steps that check those tensors, and by name, the problems that show without any."""
+        requests, plan = whole_requests(names), Plan([], [], [])
+        problems = [
+            (requests[i].name, without_frames(problem))
+            for i in self._plan_from_entries(requests, None, plan.copies)
+            for problem in self._plan_check(requests[i].name, plan)
+        ]
+        return plan, problems
+
+    def _plan_from_entries(
+        self, requests: list[Request], arrays: list[Any] | None, copies: list[Copy]
+    ) -> list[int]:
+        """Gives the positions of the requests that are left, in name order, as V1's blocks are."""
+        left: Iterable[int] = range(len(requests))
+        if self._entry_planner:
+            left = self._entry_planner.plan(requests, arrays, copies)
+        return sorted(left, key=lambda i: requests[i].name)
+
+    def _plan_read(self, request: Request, plan: Plan) -> Array:
+        name, array = request.name, request.out
+        selection = request.selection or select(..., self.entry(name).shape)
+        payloads = self.payloads(name, selection.ranges)
+        if array is None:
             try:
-                out = np.empty(selection.shape, self.dtype(name).numpy)
+                array = np.empty(selection.shape, self.dtype(name).numpy)
             except ValueError as error:  # too many axes, or empty with others past 2**63
                 raise self._unreadable(name, str(error)) from None
-        return out, self._fill(parts, selection.ranges, out[selection.to_axes])
+        lined_up = array[selection.to_axes]
+        for box, payload in payloads:
+            share = window(selection.ranges, lined_up, box)
+            is_one_run = share.is_whole and share.out.flags.c_contiguous
+            if is_one_run and (copy := payload.as_copy(share.out)):
+                plan.copies.append(copy)
+            else:
+                plan.extracts.append(Extract(name, payload, share, share.out.nbytes))
+        return array
 
-    def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
-        """Sets and fills each item of `arrays` that is None."""
-        unread = [i for i, array in enumerate(arrays) if array is None]
-        for i in sorted(unread, key=names.__getitem__):  # V1's blocks hold them in this order
-            part = parts.get(names[i]) or select(..., self.entry(names[i]).shape)
-            arrays[i], work = self.read(names[i], part, None)
-            yield from work
-
-    def problems(self, threads: int, meter: Meter) -> Iterator[CheckpointError]:
-        yield from self.index_problems()
-        for name in self.entries:
-            yield from self.tensor_problems(name, threads, meter)
-
-    def index_problems(self) -> Iterator[CheckpointError]:
-        for table in self.tables:
-            try:
-                table.forget()
-                self._check_index(Table(table.source))
-            except CheckpointError as error:
-                yield error
-
-    def tensor_problems(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
-        for problem in self._problems_of(name, threads, meter):
-            yield copy.copy(problem)  # without the frames, which hold buffers
-
-    def _problems_of(self, name: str, threads: int, meter: Meter) -> Iterator[CheckpointError]:
-        entry = self.entry(name)
+    def _plan_check(self, name: str, plan: Plan) -> Iterator[CheckpointError]:
         try:
-            self.dtype(name)
-            boxes = self._layout(name).boxes if entry.slices else [whole_box(entry.shape)]
+            dtype, layout = self.dtype(name), self._layout(name)
         except CheckpointError as error:
             yield error
             return
-        if entry.slices and (gap := find_gap(boxes, whole_box(entry.shape))):
+        if gap := find_gap(layout.boxes, whole_box(self.entries[name].shape)):
             yield self._gap_error(name, gap)
-        for number, box in enumerate(boxes):
+        for number, box in enumerate(layout.boxes):
             try:
-                payload = self._open_payload(name, self.dtype(name), number, box)
-                workers.run(payload.verify(), threads)
+                payload = self._open_payload(name, dtype, number, box)
             except CheckpointError as error:
                 yield error
-            meter.advance(volume(box) * self.dtype(name).itemsize)
+                continue
+            if copy := payload.as_copy(None):
+                plan.copies.append(copy)
+            else:
+                plan.extracts.append(Extract(name, payload, None, volume(box) * dtype.itemsize))
 
-    def _fill(self, parts: list[tuple[Box, Payload]], ranges: Box, out: Array) -> Work:
-        for box, payload in parts:
-            yield from payload.read(window(ranges, out, box), self.verify)
-
-    def _payload(self, name: str, number: int, box: Box, keep: bool = False) -> Payload:
+    def _payload(self, name: str, dtype: DType, number: int, box: Box, keep: bool) -> Payload:
         """One that is read in part is kept, as the next part gains from what it has learnt."""
         payload = self._payloads.get((name, number))
         if payload is None:
-            payload = self._open_payload(name, self.dtype(name), number, box)
+            payload = self._open_payload(name, dtype, number, box)
             if keep:
                 self._payloads[name, number] = payload
         return payload
 
-    def _touching(self, name: str, ranges: Box) -> list[tuple[int, Box]]:
-        """The stored slices that hold any of the selection, each with its number."""
+    def _layout(self, name: str) -> Layout:
         entry = self.entry(name)
-        if not all(ranges):
-            return []
         if not entry.slices:
-            return [(0, whole_box(entry.shape))]
-        boxes, tree = self._layout(name)
-        return [
-            (i, boxes[i]) for i in tree.touching(ranges) if all(positions_within(ranges, boxes[i]))
-        ]
-
-    def _gap(self, ranges: Box, boxes: Sequence[Box]) -> Box | None:
-        shares = [positions_within(ranges, box) for box in boxes]
-        gap = find_gap(shares, tuple(range(len(axis)) for axis in ranges))
-        if gap is None:
-            return None
-        return tuple(
-            range(axis[g.start], axis[g.stop - 1] + 1) for axis, g in zip(ranges, gap, strict=True)
-        )
-
-    def _layout(self, name: str) -> _Layout:
-        layout = self._layouts.get(name)
-        if layout is None:
-            entry = self.entries[name]
-            try:
-                boxes = [box_of(extents, entry.shape) for extents in entry.slices]
-            except InvalidArgumentError as error:
-                raise self._damage(name, f"is malformed: {error}") from None
-            layout = _Layout(boxes, BoxTree(boxes))
-            if overlap := layout.tree.find_overlap():
-                first, second = (format_extents(entry.slices[i]) for i in overlap)
-                raise self._damage(name, f"has slices that overlap: {first} and {second}")
-            self._layouts[name] = layout
-        return layout
+            return Layout(entry)
+        if name not in self._layouts:
+            with about(self.prefix, name, AS_SENTENCE):
+                self._layouts[name] = Layout(entry)
+        return self._layouts[name]
 
     def _gap_error(self, name: str, gap: Box) -> InvalidArgumentError:
         missing = format_extents(extents_for(gap, self.entries[name].shape))
@@ -261,21 +262,7 @@ class Catalog(abc.ABC):
             wording=AS_SENTENCE,
         )
 
-    def _damage(self, name: str, fault: str) -> DataLossError:
-        return DataLossError(fault, path=self.prefix, tensor=name, wording=AS_SENTENCE)
-
     def _unreadable(self, name: str, cause: str) -> UnimplementedError:
         return UnimplementedError(
             f"cannot be read: {cause}", path=self.prefix, tensor=name, wording=AS_SENTENCE
         )
-
-
-def _near_names(wanted: str, names: list[str]) -> list[str]:
-    """Compares only the name's neighbours letter by letter, so that a miss stays cheap."""
-    folded = wanted.removesuffix(":0").casefold()
-    containing = sorted((name for name in names if folded in name.casefold()), key=len)
-    at = bisect.bisect(names, wanted)
-    neighbours = names[max(at - _NEIGHBOURS_COMPARED, 0) : at + _NEIGHBOURS_COMPARED]
-    by_ending = {name[-_LETTERS_COMPARED:]: name for name in neighbours}
-    similar = difflib.get_close_matches(wanted[-_LETTERS_COMPARED:], by_ending)
-    return list(dict.fromkeys([*containing[:2], *map(by_ending.__getitem__, similar)]))[:3]

@@ -1,8 +1,7 @@
-"""Elements as they lie in memory, in C order: V2's numbers, and V1's floats."""
+"""Elements as they lie in memory, in C order: how most formats hold numbers."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +9,9 @@ from tsckpt import _copy
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
+from tsckpt._kernels._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange, swap_bytes
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
 from tsckpt._values.lazy import Elements, Lazy
@@ -19,15 +20,23 @@ _CACHE_LINE_BYTES = 64
 _MAX_STEP_BYTES = 4 << 20
 
 
-class RawPayload(NamedTuple):
-    byte_range: ByteRange
-    swap_unit: int = 1
+class RawPayload(Payload):
+    """Numbers in C order. `swap_unit` is the size of each, if their bytes must be reversed."""
+
+    def __init__(self, byte_range: ByteRange, swap_unit: int = 1) -> None:
+        self._range, self._swap_unit = byte_range, swap_unit
 
     def read(self, window: Window, verify: bool) -> Work:
-        return self.byte_range.read(window, verify, self.swap_unit)
+        return self._range.read(window, verify, self._swap_unit)
 
     def verify(self) -> Work:
-        return self.byte_range.verify()
+        return self._range.verify()
+
+    def plain_bytes(self) -> ByteRange | None:
+        return self._range if self._swap_unit == 1 else None
+
+    def as_copy(self, out: Array | None) -> Copy | None:
+        return self._range.copy_to(out) if self._swap_unit == 1 and self._range.size else None
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:

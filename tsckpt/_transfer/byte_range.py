@@ -14,8 +14,9 @@ import numpy as np
 from tsckpt import _copy
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.selection import Window
-from tsckpt._core.types import Buffer
+from tsckpt._core.types import Array, Buffer
 from tsckpt._kernels import _crc32c
+from tsckpt._kernels._plan import Copy
 from tsckpt._storage.source import Source
 from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
 
@@ -43,12 +44,18 @@ class ByteRange:
     """Bytes that a file has been found to have room for, and their CRC if the format has one."""
 
     def __init__(
-        self, source: Source, offset: int, size: int, crc: int | None, subject: Subject
+        self,
+        source: Source,
+        offset: int,
+        size: int,
+        crc: int | None,
+        subject: Subject,
+        chunks: ChunkCrcs | None = None,
     ) -> None:
         source.require(offset, size, subject)
         self.source, self.offset, self.size, self.crc = source, offset, size, crc
         self.subject = subject
-        self._chunks: ChunkCrcs | None = None
+        self._chunks = chunks
 
     def offer(self, chunks: ChunkCrcs) -> None:
         """Takes chunk CRCs from the file, if they combine into the CRC of the whole."""
@@ -59,6 +66,13 @@ class ByteRange:
 
     def about(self, subject: Subject) -> "ByteRange":
         return ByteRange(self.source, self.offset, self.size, self.crc, subject)
+
+    def copy_to(self, out: Array | None) -> Copy:
+        detail, tensor = self.subject
+        assert tensor is not None
+        return Copy(
+            tensor, self.source, self.offset, self.size, self.crc, out, detail, self._chunks
+        )
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
         size = self.size if size is None else size

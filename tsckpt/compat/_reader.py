@@ -61,7 +61,7 @@ class CheckpointReader:
 
     def _is_current(self) -> bool:
         handle = self._handle
-        is_in_place = all(table.source.is_in_place() for table in handle.catalog.tables)
+        is_in_place = all(source.is_in_place() for source in handle.catalog.index_sources)
         return is_in_place and locate_v2_or_v1(self._fs, self._path) == handle.location
 
 

@@ -119,7 +119,7 @@ def fit(values: dict[str, Any], source: Input, destination: Destination, way_out
     if causes:
         raise destination.refusal(causes, way_out)
     if isinstance(source.catalog, SafetensorsCatalog) and source.catalog.metadata:
-        destination.metadata = source.catalog.metadata
+        destination.metadata = dict(source.catalog.metadata)
         if destination.format != "safetensors":
             notes.append(f"the safetensors metadata is left out: {destination.metadata!r:.200}")
     return notes
@@ -172,7 +172,7 @@ def _cast(
 ) -> None:
     dtypes = {name: source.catalog.dtype(name) for name in new_names}
     floats = [name for name, dtype in dtypes.items() if dtype.is_float and dtype != target]
-    meter = Meter(progress, source.catalog.weight(floats, {}))
+    meter = Meter(progress, source.array_bytes(floats))
     if causes := {
         n: cause for n in floats if (cause := _recast.overflow(source, n, target, meter))
     }:

@@ -22,10 +22,10 @@ class Damage:
     ) -> None:
         self.tensors: dict[str, None] = {}  # an ordered set
         errors: list[CheckpointError] = []
-        meter = Meter(progress, source.catalog.weight(names, {}) * (2 if then else 1))
+        meter = Meter(progress, source.array_bytes(names) * (2 if then else 1))
+        problems = source._handle.find_problems(names, meter)
         for name in names:
-            found = list(source.catalog.tensor_problems(name, source.threads, meter))
-            if found := found or (list(then(source, name, meter)) if then else []):
+            if found := problems.get(name) or (list(then(source, name, meter)) if then else []):
                 self.tensors[name] = None
                 errors += found
         if names:

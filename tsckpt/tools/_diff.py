@@ -60,7 +60,7 @@ def diff(
         is_export = not {old.catalog.format, new.catalog.format} <= {"v1", "v2"}
         lone = (old.entries.keys() ^ new.entries.keys()) - ({GRAPH_KEY} if is_export else set())
         shared = [name for name in old.entries if name in new.entries]
-        meter = Meter(progress, old.catalog.weight(shared, {}))
+        meter = Meter(progress, old.array_bytes(shared))
         changes = [_compare(old, new, name, rtol, atol, meter) for name in shared]
         meter.finish()
         return Difference(
@@ -77,7 +77,7 @@ def _compare(
     first, second = old.catalog.dtype(name), new.catalog.dtype(name)
     dtypes, shapes = (first.name, second.name), (old[name].shape, new[name].shape)
     if shapes[0] != shapes[1] or (first != second and "O" in (first.kind, second.kind)):
-        meter.advance(old.catalog.weight([name], {}))
+        meter.advance(old.array_bytes([name]))
         return Change(name, dtypes, shapes, None, None)
     count, largest = 0, None
     for box in blocks(whole_box(shapes[0])):

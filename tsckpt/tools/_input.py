@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from tsckpt._formats.safetensors.header import read_json
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import Location, format_named_by
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
+from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import join
@@ -51,8 +52,11 @@ class Input:
     def __getitem__(self, name: str) -> StoredTensor:
         return stored_tensor(self._handle, name)
 
+    def array_bytes(self, names: Iterable[str]) -> int:
+        return self.catalog.array_bytes(whole_requests(names))
+
     def read(self, name: str, box: Box) -> Array:
-        return self._handle.read(name, Selection(box, shape_of(box)))
+        return self._handle.read([Request(name, Selection(box, shape_of(box)))])[0]
 
     def read_run(self, name: str, start: int, stop: int) -> Array:
         boxes = boxes_of_run(self.entries[name].shape, start, stop)
@@ -65,7 +69,7 @@ class Input:
         if dtype.kind == "O":
             return self[name]
         # A file that lies about a shape must not get as far as reserving the disk for it.
-        self.catalog.plan(name, whole_box(shape))
+        self.catalog.payloads(name, whole_box(shape))
         return Lazy(shape, dtype, functools.partial(self.read_run, name))
 
     def graph(self) -> Graph:

@@ -53,7 +53,7 @@ def verify(
 def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointError]:
     dtype, nans, infs, first = source.catalog.dtype(name), 0, 0, None
     if not dtype.is_inexact:
-        meter.advance(source.catalog.weight([name], {}))
+        meter.advance(source.array_bytes([name]))
         return
     for box in blocks(whole_box(source.entries[name].shape)):
         block = computable(source.read(name, box), dtype)

@@ -1,46 +1,25 @@
-"""The safetensors format, for the tools. It has no checksums.
-
-    file = header size (8 bytes), header, payloads
-    header = JSON: {name: {"dtype", "shape", "data_offsets": [start, stop]}, "__metadata__": {...}}
-
-The safetensors library would have to hold a whole tensor, and all of them to write a file.
-"""
+"""Finds the payloads of safetensors files, which have no checksums."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError
-from tsckpt._core.selection import Window
-from tsckpt._core.slices import Box, checked_shape
+from tsckpt._core.slices import checked_shape
 from tsckpt._core.sniff import is_lfs_pointer, what_is
-from tsckpt._formats.catalog import Payload
-from tsckpt._formats.foreign import ForeignCatalog
+from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.safetensors.header import BY_SPELLING, METADATA_KEY, read_json
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.workers import Work
 
 
-class _Unchecked(NamedTuple):
-    byte_range: ByteRange
+class SafetensorsCatalog(FlatCatalog):
+    """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
 
-    def read(self, window: Window, verify: bool) -> Work:
-        return self.byte_range.read(window, verify=False)
-
-    def verify(self) -> Work:
-        return iter(())
-
-
-class SafetensorsCatalog(ForeignCatalog):
     format = "safetensors"
 
-    def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
-        super().__init__(fs, prefix, paths, verify)
-        self.metadata: dict[str, str] = {}
+    def read_index(self) -> None:
+        super().read_index()
+        self._entries_point_at_elements(self.sources, has_crcs=False)
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         if len(head := source.head()) < 8 or is_lfs_pointer(head):
@@ -48,7 +27,7 @@ class SafetensorsCatalog(ForeignCatalog):
         size = int.from_bytes(head[:8], "little")
         try:
             header = read_json(source, 8, size)
-            self.metadata.update(header.pop(METADATA_KEY, None) or {})
+            self.metadata = {**(self.metadata or {}), **(header.pop(METADATA_KEY, None) or {})}
             entries = {name: self._entry(name, shard, 8 + size, header[name]) for name in header}
             end = 8 + size
             for offset, length in sorted((entry.offset, entry.size) for entry in entries.values()):
@@ -73,9 +52,3 @@ class SafetensorsCatalog(ForeignCatalog):
         elif stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"tensor {name!r} has {stop - start} bytes for the shape {shape}")
         return Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
-
-    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        entry, subject = self.entries[name], self.subject(name, number)
-        return _Unchecked(
-            ByteRange(self.sources[entry.shard], entry.offset, entry.size, 0, subject)
-        )

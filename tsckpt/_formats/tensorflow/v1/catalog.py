@@ -23,19 +23,22 @@ from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Box, Extents
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._formats.catalog import Catalog, Payload
 from tsckpt._formats.tensorflow import version
+from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table
 from tsckpt._formats.tensorflow.v1.values import V1Payload, read_value
 from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
+from tsckpt._transfer.plan import Payload
 
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
 
 
-class V1Catalog(Catalog):
+class V1Catalog(TableCatalog):
+    """Holds the lists of tensors in memory, and looks each value up when it is read."""
+
     format = "v1"
 
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
@@ -48,12 +51,12 @@ class V1Catalog(Catalog):
         self._decoded.clear()
 
     def read_index(self) -> None:
-        self.tables = [Table(source) for source in self.sources]
+        self._tables = [Table(source) for source in self.sources]
         entries: dict[bytes, Entry] = {}
         slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._holders: dict[str, list[Table]] = defaultdict(list)  # of each slice
         holder_of: dict[tuple[bytes, Extents], Table] = {}
-        for table in self.tables:
+        for table in self._tables:
             for key, entry in self._read_metadata(table, self.verify):
                 first = entries.setdefault(key, entry)
                 if (first.dtype, first.shape) != (entry.dtype, entry.shape):
@@ -98,7 +101,7 @@ class V1Catalog(Catalog):
         except ValueError as error:
             raise DataLossError(f"this is not a sound V1 checkpoint: {error}", path=path) from None
 
-    def _check_index(self, table: Table) -> None:
+    def _check_table(self, table: Table) -> None:
         for _ in self._read_metadata(table, verify=True):
             pass
 

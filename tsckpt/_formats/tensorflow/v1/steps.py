@@ -18,12 +18,15 @@ from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._kernels import _crc32c, _strings, _varints
 from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.workers import Scratch, Work
 
 _STEP_BYTES = 256 << 10
 
 
 class _Step(NamedTuple):
+    """A run of whole elements, and the bytes that hold them."""
+
     first: int  # element
     length: int
     start: int  # byte
@@ -31,7 +34,9 @@ class _Step(NamedTuple):
     crc: int
 
 
-class SteppedPayload:
+class SteppedPayload(Payload):
+    """Remembers its steps, so that only the first read passes over all of it."""
+
     def __init__(
         self, byte_range: ByteRange, dtype: DType, count: int, cache: DecodedCache
     ) -> None:

@@ -16,7 +16,6 @@ from tsckpt._core.selection import Window
 from tsckpt._core.slices import Extents
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._formats.catalog import Payload
 from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
 from tsckpt._formats.tensorflow.table.reader import Table
@@ -27,6 +26,7 @@ from tsckpt._kernels._item import Item
 from tsckpt._kernels._wire import delimited, field_head
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Work
 
@@ -69,7 +69,7 @@ def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
     return bytes(data)
 
 
-class V1Payload:
+class V1Payload(Payload):
     """Looks its value up when it is first used, so that planning a read costs no memory."""
 
     def __init__(

@@ -7,14 +7,12 @@ from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, shape_of
-from tsckpt._core.types import Array
-from tsckpt._formats.catalog import Catalog, Parts, Payload
 from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
-from tsckpt._formats.tensorflow.v2.small import read_small
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels import _crc32c
@@ -22,10 +20,12 @@ from tsckpt._kernels._entry import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.workers import Work
+from tsckpt._transfer.plan import Payload
 
 
-class V2Catalog(Catalog):
+class V2Catalog(TableCatalog):
+    """Holds the whole index in memory."""
+
     format = "v2"
 
     def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
@@ -34,18 +34,20 @@ class V2Catalog(Catalog):
         self.header = v2_index.read_header(index)
         paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
         self.shards = Source.many(fs, paths)
-        self.tables, self.sources = [index], [index.source, *self.shards]
+        self._tables, self.sources = [index], [index.source, *self.shards]
         self._data_bytes = sum(shard.size for shard in self.shards)
 
     def read_index(self) -> None:
         self.entries = {}
         self._slice_entries: dict[bytes, Entry] = {}
-        for keys, entries in v2_index.read_entries(self.tables[0]):
+        for keys, entries in v2_index.read_entries(self._tables[0]):
             split = bisect.bisect_left(keys, b"\x01")
             self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
             self.entries.update(zip(decode_names(keys[split:]), entries[split:], strict=True))
         if odd_names := self._names_among_the_slices():
             self.entries = odd_names | self.entries
+        if not self.header.is_big_endian:
+            self._entries_point_at_elements(self.shards, has_crcs=True)
 
     def _names_among_the_slices(self) -> dict[str, Entry]:
         """Slice keys begin with 00, but so may a name. Only those that a tensor lists count."""
@@ -57,17 +59,11 @@ class V2Catalog(Catalog):
                 )
         return names
 
-    def read_many(self, names: list[str], parts: Parts, arrays: list[Array | None]) -> Work:
-        if not self.header.is_big_endian:
-            entries: list[Entry | None]
-            if not parts and len(names) == len(self.entries) and names == list(self.entries):
-                entries = list(self.entries.values())  # far quicker than looking each up
-            else:
-                entries = [None if name in parts else self.entries.get(name) for name in names]
-            yield from read_small(self.shards, entries, self.verify, arrays)
-        yield from super().read_many(names, parts, arrays)
+    @property
+    def has_found_its_files(self) -> bool:
+        return True  # the index names its shards, so a missing one is damage
 
-    def _check_index(self, table: Table) -> None:
+    def _check_table(self, table: Table) -> None:
         for _ in table.blocks():
             pass
 

@@ -15,6 +15,7 @@ from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_strea
 from tsckpt._kernels import _crc32c, _strings, _varints
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.workers import Scratch, Work, in_this_thread
 
 _MAX_VARINT_BYTES = 10
@@ -43,13 +44,16 @@ def _checksums(lengths: Array, is_big_endian: bool) -> tuple[bytes, int]:
     return mark, _crc32c.crc32c(mark, crc)
 
 
-class StringPayload:
+class StringPayload(Payload):
+    """Once it has been read in part, it remembers where each string starts."""
+
     def __init__(self, byte_range: ByteRange, count: int, is_big_endian: bool) -> None:
         self._range, self._count, self._is_big_endian = byte_range, count, is_big_endian
         self._parsed: tuple[Array, ByteRange] | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
-        offsets, text = self._parse()
+        offsets, text = parsed = self._parsed or self._parse()
+        self._parsed = None if window.is_whole else parsed
         starts, stops = window.pick(offsets[:-1]).ravel(), window.pick(offsets[1:]).ravel()
         in_place = window.out.flags.c_contiguous
         strings = window.out.reshape(-1) if in_place else np.empty(len(starts), object)
@@ -68,21 +72,19 @@ class StringPayload:
 
     def _parse(self) -> tuple[Array, ByteRange]:
         """Where each string starts and the last stops, within the byte_range of their bytes."""
-        if self._parsed is None:
-            byte_range = self._range
-            head = byte_range.peek(0, _MAX_VARINT_BYTES * self._count + 4)
-            offsets = np.zeros(self._count + 1, np.uint64)
-            lengths = np.empty(self._count, np.uint64)
-            try:
-                used = _varints.decode(head, "u", 8, lengths)
-            except ValueError as error:
-                raise byte_range.damage(f"has malformed string lengths: {error}") from None
-            mark, crc = _checksums(lengths, self._is_big_endian)
-            if not head.startswith(mark, used):
-                raise byte_range.damage("fails the checksum of its string lengths", 0, used + 4)
-            text = byte_range.after(used + 4, crc)
-            np.cumsum(lengths, out=offsets[1:])
-            if offsets[-1] != text.size or (offsets[1:] < lengths).any():  # or the sum wrapped
-                raise byte_range.damage("has string lengths that do not add up to its size")
-            self._parsed = offsets, text
-        return self._parsed
+        byte_range = self._range
+        head = byte_range.peek(0, _MAX_VARINT_BYTES * self._count + 4)
+        offsets = np.zeros(self._count + 1, np.uint64)
+        lengths = np.empty(self._count, np.uint64)
+        try:
+            used = _varints.decode(head, "u", 8, lengths)
+        except ValueError as error:
+            raise byte_range.damage(f"has malformed string lengths: {error}") from None
+        mark, crc = _checksums(lengths, self._is_big_endian)
+        if not head.startswith(mark, used):
+            raise byte_range.damage("fails the checksum of its string lengths", 0, used + 4)
+        text = byte_range.after(used + 4, crc)
+        np.cumsum(lengths, out=offsets[1:])
+        if offsets[-1] != text.size or (offsets[1:] < lengths).any():  # or the sum wrapped
+            raise byte_range.damage("has string lengths that do not add up to its size")
+        return offsets, text

@@ -12,6 +12,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels import _crc32c, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.workers import Work
 from tsckpt._values.variant import Variant
 
@@ -33,15 +34,17 @@ def _checksums(element: bytes, crc: int) -> tuple[bytes, int]:
     return mark, _crc32c.crc32c(mark, crc)
 
 
-class VariantPayload:
+class VariantPayload(Payload):
+    """Once it has been read in part, it holds all the encoded variants."""
+
     def __init__(self, byte_range: ByteRange, count: int) -> None:
         self._range, self._count = byte_range, count
         self._encoded: Array | None = None
 
     def read(self, window: Window, verify: bool) -> Work:
-        if self._encoded is None:
-            self._encoded = self._split(verify)
-        np.frompyfunc(Variant.from_bytes, 1, 1)(window.pick(self._encoded), out=window.out)
+        encoded = self._split(verify) if self._encoded is None else self._encoded
+        self._encoded = None if window.is_whole else encoded
+        np.frompyfunc(Variant.from_bytes, 1, 1)(window.pick(encoded), out=window.out)
         yield window.out.nbytes
 
     def verify(self) -> Work:

@@ -1,0 +1,62 @@
+"""The catalog of a format whose files each list whole tensors."""
+
+import abc
+from collections.abc import Sequence
+
+from tsckpt._core.boxes import volume
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject
+from tsckpt._core.slices import Box
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.raw import RawPayload
+from tsckpt._kernels._entry import Entry
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.source import Source
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.plan import Payload
+
+
+class FlatCatalog(Catalog):
+    """By default, an entry's offset and size are those of little-endian elements in C order."""
+
+    def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
+        super().__init__(prefix, verify)
+        self.sources = Source.many(fs, list(paths))
+        self._unknown_dtypes: dict[str, str] = {}  # the file's own words, by tensor
+
+    @abc.abstractmethod
+    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+        """An entry's dtype code is 0 if tsckpt has no such dtype."""
+
+    def read_index(self) -> None:
+        entries: dict[str, Entry] = {}
+        for shard, source in enumerate(self.sources):
+            source.require(0, 0, Subject("some of the tensors"))
+            for name, entry in self._read_entries(source, shard).items():
+                if entries.setdefault(name, entry) is not entry:
+                    raise DataLossError(
+                        "is in another file too", path=source.path, tensor=name, wording=AS_SENTENCE
+                    )
+        self.entries = dict(sorted(entries.items()))
+
+    def dtype_name(self, name: str) -> str:
+        return self._unknown_dtypes.get(name) or super().dtype_name(name)
+
+    def stored_bytes(self, name: str) -> int:
+        return self.entries[name].size
+
+    def file_of(self, name: str, number: int) -> str:
+        return self.sources[self.entries[name].shard].path
+
+    def fingerprint(self) -> list[int]:
+        """With no checksums to go by, this tells the files apart. Devices differ by machine."""
+        stamps = (source.stamp for source in self.sources if source.stamp)
+        return [number for stamp in stamps for number in (stamp.inode, stamp.size, stamp.modified)]
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        entry, subject = self.entries[name], self.subject(name, number)
+        source = self.sources[entry.shard]
+        if entry.size != volume(box) * dtype.itemsize:
+            fault = f"has {entry.size} bytes for the shape {entry.shape}"
+            raise subject.error(DataLossError, source.path, fault)
+        return RawPayload(ByteRange(source, entry.offset, entry.size, None, subject))

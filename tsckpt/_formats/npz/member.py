@@ -1,0 +1,121 @@
+"""One .npy array in a zip archive."""
+
+import contextlib
+import io
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from tokenize import TokenError
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, Subject
+from tsckpt._core.types import Array
+from tsckpt._storage.source import Source
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.workers import STEP_BYTES
+from tsckpt._values.arrays import to_array
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the two fields that follow it
+# What zipfile and NumPy raise for malformed input.
+_FAULTS = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, TokenError),
+    *(RuntimeError, ValueError, TypeError, LookupError, OverflowError),
+)
+
+
+class Member(NamedTuple):
+    """What the archive's directory and the array's header say."""
+
+    source: Source
+    info: zipfile.ZipInfo
+    dtype: np.dtype[Any]
+    is_fortran: bool
+    header_size: int
+    subject: Subject
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.info.compress_type != zipfile.ZIP_STORED
+
+    @property
+    def size(self) -> int:
+        """Of the elements, once they are unpacked."""
+        return self.info.file_size - self.header_size
+
+    def in_file(self) -> ByteRange:
+        """The elements of a member that is not compressed, unchecked."""
+        return ByteRange(
+            self.source, self._start() + self.header_size, self.size, None, self.subject
+        )
+
+    def steps(self) -> Iterator[bytes]:
+        """The bytes of the elements, in whole elements. The CRC is compared at their end."""
+        done = 0
+        with self._open() as file:
+            file.read(self.header_size)
+            while data := file.read(STEP_BYTES):
+                done += len(data)
+                if done < self.size and len(data) < STEP_BYTES:
+                    break
+                yield data
+            if done != self.size:
+                raise ValueError(f"it has {done} of its {self.size} bytes")
+
+    def array(self) -> Array:
+        """All of it, checked, with the dtype that reading gives."""
+        with self._open() as file:
+            array, dtype = to_array(npy.read_array(file))
+        return np.asarray(array, dtype.numpy, order="C")
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[zipfile.ZipExtFile]:
+        """Not through the ZipFile, whose lock a forked process could find held."""
+        start = self._start()
+        with as_damage(self.source.path, "is damaged", self.subject.tensor):
+            yield zipfile.ZipExtFile(
+                SeekableSource(self.source, self.subject, start), "r", self.info
+            )
+
+    def _start(self) -> int:
+        offset = self.info.header_offset
+        header = self.source.read(offset, _LOCAL_HEADER.size, self.subject)
+        return offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)))
+
+
+@contextlib.contextmanager
+def as_damage(path: str, fault: str, tensor: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        if isinstance(error, CheckpointError) and error.path is not None:
+            raise
+        raise DataLossError(
+            f"{fault}: {error!s:.200}", path=path, tensor=tensor, wording=AS_SENTENCE
+        ) from None
+
+
+class SeekableSource(io.RawIOBase):
+    """A Source as the file object that zipfile wants."""
+
+    def __init__(self, source: Source, subject: Subject, position: int = 0) -> None:
+        self._source, self._subject, self._position = source, subject, position
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._source.size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        rest = self._source.size - self._position
+        size = rest if size < 0 else min(size, rest)
+        if size <= 0:
+            return b""
+        self._position += size
+        return bytes(self._source.read(self._position - size, size, self._subject))

@@ -1,0 +1,34 @@
+"""What the catalogs of V1 and V2 share: an index that is one or more tables."""
+
+import abc
+from collections.abc import Iterator
+
+from tsckpt._core.errors import CheckpointError
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._storage.source import Source
+
+
+class TableCatalog(Catalog):
+    """A catalog whose index has checksums, which also serve as its fingerprint."""
+
+    _tables: list[Table]
+
+    @abc.abstractmethod
+    def _check_table(self, table: Table) -> None:
+        """Reads again, with checksums, what `read_index` read of it."""
+
+    @property
+    def index_sources(self) -> list[Source]:
+        return [table.source for table in self._tables]
+
+    def fingerprint(self) -> list[int]:
+        return [table.fingerprint() for table in self._tables]
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        for table in self._tables:
+            try:
+                table.forget()
+                self._check_table(Table(table.source))
+            except CheckpointError as error:
+                yield error

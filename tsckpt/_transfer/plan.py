@@ -1,0 +1,47 @@
+"""A plan: all that a read is to move, and where to, as data that is made before any of it moves."""
+
+import abc
+from typing import NamedTuple
+
+from tsckpt._core.selection import Window
+from tsckpt._core.types import Array
+from tsckpt._kernels._plan import Copy
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.workers import Work
+
+
+class Payload(abc.ABC):
+    """The elements of one stored slice. Making one reads nothing."""
+
+    @abc.abstractmethod
+    def read(self, window: Window, verify: bool) -> Work:
+        """Fills the window. Its progress adds up to the window's bytes."""
+
+    @abc.abstractmethod
+    def verify(self) -> Work:
+        """Reads it all, in bounded memory where it can, and raises if it is damaged."""
+
+    def plain_bytes(self) -> ByteRange | None:
+        """The elements, if the file holds them just as a little-endian array in C order would."""
+        return None
+
+    def as_copy(self, out: Array | None) -> Copy | None:
+        """Reading all of it into `out`, if that is no more than copying and checking bytes."""
+        return None
+
+
+class Extract(NamedTuple):
+    """A step that must pick, rearrange or decode. Without a window, it only checks the payload."""
+
+    tensor: str
+    payload: Payload
+    window: Window | None
+    array_bytes: int
+
+
+class Plan(NamedTuple):
+    """Running it fills the arrays, of which there is one for each request."""
+
+    arrays: list[Array]
+    copies: list[Copy]
+    extracts: list[Extract]

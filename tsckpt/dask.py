@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tsckpt._api import reader
-from tsckpt._api.destination import checked_prefix
 from tsckpt._api.reader import Checkpoint
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.slices import Shape
@@ -46,7 +45,7 @@ def save(
     own files, and only those whose receipts arrive are committed, so retries do no harm.
     """
     fs, prefix = connect(absolute(path), storage_options)
-    checked_prefix(fs, prefix)
+    parts.checked_prefix(fs, prefix)
     tag = f"{os.urandom(8).hex()}-"
     options = WriteOptions(durable, threads=1)
     save_part = functools.partial(parts.save_tagged_part, fs, prefix, tag, options=options)

@@ -19,10 +19,13 @@ from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, S
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
 from tsckpt._core.types import Array
+from tsckpt._formats.base import Format
 from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.locate import locate_v1, locate_v2_or_v1
+from tsckpt._formats.locate_for_ops import locate_v1, locate_v2_or_v1
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v1.format import V1
+from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import Merger
 from tsckpt._kernels._plan import Request
 from tsckpt._storage.connect import absolute, connect
@@ -52,7 +55,7 @@ _AS_TENSORFLOW_WRITES = WriteOptions(
 
 def Save(filename: Any, tensor_names: Any, data: Sequence[Any], name: str | None = None) -> None:
     """Saves whole tensors to one V1 file."""
-    _save("v1", filename, tensor_names, [""] * len(_vector(tensor_names)), data)
+    _save(V1, filename, tensor_names, [""] * len(_vector(tensor_names)), data)
 
 
 def SaveSlices(
@@ -63,7 +66,7 @@ def SaveSlices(
     name: str | None = None,
 ) -> None:
     """Saves slices such as "4 16 2,2:-", or whole tensors for "", to one V1 file."""
-    _save("v1", filename, tensor_names, shapes_and_slices, data)
+    _save(V1, filename, tensor_names, shapes_and_slices, data)
 
 
 def SaveV2(
@@ -74,7 +77,7 @@ def SaveV2(
     name: str | None = None,
 ) -> None:
     """Saves slices such as "4 16 2,2:-", or whole tensors for "", as a V2 checkpoint."""
-    _save("v2", prefix, tensor_names, shape_and_slices, tensors)
+    _save(V2, prefix, tensor_names, shape_and_slices, tensors)
 
 
 def Restore(
@@ -104,7 +107,7 @@ def RestoreV2(
     dtypes: Sequence[Any],
     name: str | None = None,
 ) -> list[Array]:
-    """Reads slices, or whole tensors for "", from a checkpoint of either format."""
+    """Reads slices, or whole tensors for "", from a V1 or V2 checkpoint."""
     wanted = _zip(tensor_names, shape_and_slices, dtypes)
     with _open(prefix, locate_v2_or_v1) as handle:
         return _restore(handle, wanted)
@@ -142,7 +145,7 @@ class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
     """TensorFlow 1 calls this NotFound, and TensorFlow 2 InvalidArgument."""
 
 
-def _save(format: str, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
+def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
     fs, prefix = connect(_scalar(path))
     tensors = [
         (name, Sliced(value, *_parse(prefix, name, spec)) if spec else value)

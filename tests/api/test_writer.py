@@ -91,8 +91,11 @@ def test_value_that_would_lose_something_is_refused_by_name(path, value, cause):
         ({"progress": True}, "progress"),
         ({"path": "model.index"}, "save to its prefix, 'model'"),
         ({"path": "folder/"}, "names a folder"),
-        ({"path": "model.safetensors"}, "for safetensors, save under another name"),
-        ({"path": "model.NPZ"}, "tools.convert"),
+        ({"path": "model.safetensors", "format": "v2"}, "does not suit v2"),
+        ({"path": "model.NPZ", "format": "safetensors"}, "end the name with .safetensors"),
+        ({"format": "npz"}, "end the name with .npz"),
+        ({"path": "model.npz", "max_shard_bytes": 9}, "npz cannot be written in shards"),
+        ({"path": "model.npz", "object_graph": True}, "npz cannot hold an object graph"),
     ],
 )
 def test_bad_arguments_are_refused(path, options, cause):

@@ -148,7 +148,7 @@ def npz():
         ("model.ckpt", npz(), "PyTorch"),
         ("model.ckpt", pickle.dumps({}, 2), "PyTorch"),
         ("model.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),
-        ("model.safetensors", b"\2" + bytes(7) + b"{}", "safetensors format"),
+        ("model.ckpt", b"\2" + bytes(7) + b"{}", "safetensors format"),
         ("model.ckpt", gzip.compress(b"data"), "gzip"),
         ("model.ckpt.index", b"<!DOCTYPE html><title>404</title>", "web page"),
         ("model.ckpt.meta", b"\n\x05graph", "graph"),

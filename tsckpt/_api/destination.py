@@ -1,9 +1,11 @@
-"""Checks where a checkpoint is to be written."""
+"""Where a checkpoint is to be written, and in which format."""
 
 import os
 import re
 
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._formats import registry
+from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
@@ -11,7 +13,27 @@ from tsckpt._storage.paths import join
 _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
 
-def checked_destination(fs: FileSystem, path: str) -> str:
+class _Unspecified(str):
+    """Reads as the default format's name, but leaves the choice to the path's ending."""
+
+
+UNSPECIFIED: str = _Unspecified(registry.DEFAULT.name)
+
+
+def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
+    """The format to write there, once the path has been found to suit it."""
+    _require_usable(fs, path)
+    by_ending = registry.chosen_by_ending(path)
+    if name is None or name is UNSPECIFIED:
+        return by_ending or registry.DEFAULT
+    format = registry.writable(name)
+    if by_ending is not (format if format.ending else None):
+        way_out = f"end the name with {format.ending}" if format.ending else "choose another prefix"
+        raise InvalidArgumentError(f"this ending does not suit {name}; {way_out}", path=path)
+    return format
+
+
+def _require_usable(fs: FileSystem, path: str) -> None:
     """A checkpoint with a folder's name would hide those in the folder from `open`."""
     looks_like_folder = os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path)
     if looks_like_folder or (fs.is_folder(path) and not files.find(fs, path)):
@@ -24,14 +46,3 @@ def checked_destination(fs: FileSystem, path: str) -> str:
             f"this names one file of a checkpoint; save to its prefix, {path[: suffix.start()]!r}",
             path=path,
         )
-    return path
-
-
-def checked_prefix(fs: FileSystem, path: str) -> str:
-    if format := files.format_named_by(path):
-        raise InvalidArgumentError(
-            f"this would be the prefix of a TensorFlow checkpoint; for {format}, save "
-            "under another name and use tsckpt.tools.convert",
-            path=path,
-        )
-    return checked_destination(fs, path)

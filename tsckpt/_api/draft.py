@@ -8,13 +8,10 @@ from typing import Any
 from tsckpt._api.intake import Intake
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.names import decode_name
+from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
-from tsckpt._formats.npz.sink import NpzSink
-from tsckpt._formats.safetensors.sink import SafetensorsSink
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import object_graph
-from tsckpt._formats.tensorflow.v1.sink import V1Sink
-from tsckpt._formats.tensorflow.v2.sink import V2Sink
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import STAGED_NAME
@@ -28,7 +25,7 @@ class Draft:
         self,
         fs: FileSystem,
         prefix: str,
-        format: str,
+        format: Format,
         options: WriteOptions,
         meter: Meter | None = None,
         shown_as: str | None = None,
@@ -36,11 +33,10 @@ class Draft:
         """Errors name `shown_as`, if the prefix would mean nothing to the user."""
         self.path = shown_as or prefix
         options = options._replace(max_shard_bytes=_checked_limit(options.max_shard_bytes))
+        if options.max_shard_bytes is not None and not format.can_shard:
+            raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
         self._staging = new_staging(fs, os.path.dirname(prefix), options.durable)
-        sinks: Any = {"v1": V1Sink, "v2": V2Sink, "npz": NpzSink, "safetensors": SafetensorsSink}
-        if format not in sinks:
-            raise InvalidArgumentError(f"format must be 'v1' or 'v2', not {format!r}")
-        self._sink: Sink = sinks[format](self._staging, prefix, options, meter or Meter())
+        self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
         weakref.finalize(self, self._staging.close)
 

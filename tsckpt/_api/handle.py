@@ -1,17 +1,16 @@
 """One generation of a checkpoint, held open, with the options that it is read with."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from tsckpt._core.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Array
+from tsckpt._formats import registry
+from tsckpt._formats.base import Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate import locate
-from tsckpt._formats.tensorflow.files import Location
-from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
-from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.base import FileSystem
 from tsckpt._transfer import reading, workers
 from tsckpt._transfer.workers import Meter, Progress
@@ -38,6 +37,7 @@ class Handle:
             fs.abilities.reads_at_once if threads is None else threads
         )
         self.location, self.catalog = _open_one_generation(fs, path, verify, locate)
+        self.format = registry.named(self.location.format)
         self.catalog.read_index()
         self._closed = False
         self._fingerprint: list[int] | None = None
@@ -59,6 +59,10 @@ class Handle:
         reading.fill(plan, catalog.verify, self.threads, meter)
         meter.finish()
         return plan.arrays
+
+    def array_bytes(self, names: Iterable[str]) -> int:
+        """Of those tensors, whole."""
+        return self.catalog.array_bytes(whole_requests(names))
 
     def find_problems(
         self, names: Collection[str], meter: Meter
@@ -99,7 +103,7 @@ def _open_one_generation(
     for _ in range(_MAX_REPLACEMENTS):
         try:
             location = locate(fs, path)
-            catalog = _new_catalog(fs, location, verify)
+            catalog = registry.named(location.format).open(fs, location, verify)
         except (CheckpointNotFoundError, InvalidArgumentError):
             misses += 1
             if misses >= _LOOKS:
@@ -113,17 +117,3 @@ def _open_one_generation(
     raise CheckpointNotFoundError(
         "the checkpoint is replaced faster than it can be opened", path=path
     )
-
-
-def _new_catalog(fs: FileSystem, location: Location, verify: bool) -> Catalog:
-    """Only the tools locate other formats than TensorFlow's, so those are imported on use."""
-    format, prefix, paths = location
-    if format == "safetensors":
-        from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
-
-        return SafetensorsCatalog(fs, prefix, paths, verify)
-    if format == "npz":
-        from tsckpt._formats.npz.catalog import NpzCatalog
-
-        return NpzCatalog(fs, prefix, paths, verify)
-    return V2Catalog(fs, prefix, verify) if format == "v2" else V1Catalog(fs, prefix, paths, verify)

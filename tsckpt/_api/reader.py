@@ -1,4 +1,4 @@
-"""`open` and `load`, the same for both formats."""
+"""`open` and `load`, the same for every format."""
 
 import contextlib
 import html
@@ -12,6 +12,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import shape_of
+from tsckpt._core.text import counted
 from tsckpt._core.types import Path
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
@@ -37,13 +38,13 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     @property
     def path(self) -> str:
-        """The prefix that was found, also if a folder or a file was opened."""
+        """The prefix or file that was found, whichever path to it was opened."""
         return self._handle.catalog.prefix
 
     @property
     def format(self) -> str:
-        """Either "v1" or "v2"."""
-        return self._handle.catalog.format
+        """One of "v1", "v2", "safetensors" and "npz"."""
+        return self._handle.format.name
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -53,7 +54,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
         catalog = self._handle.require_open()
-        meter = Meter(progress, catalog.array_bytes(whole_requests(self)) if progress else None)
+        meter = Meter(progress, self._handle.array_bytes(self) if progress else None)
         problems = list(catalog.index_problems())
         for found in self._handle.find_problems(self._entries, meter).values():
             problems += found
@@ -106,8 +107,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
             for name, entry in itertools.islice(self._entries.items(), _ROWS_SHOWN)
         ]
         name_width, dtype_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
-        count = f"{len(self):,} tensor{'s' * (len(self) != 1)}"
-        lines = [f"<Checkpoint {self.path!r}: {self.format}, {count}>"]
+        lines = [f"<Checkpoint {self.path!r}: {self.format}, {counted(len(self), 'tensor')}>"]
         for name, dtype, shape in rows:
             lines.append(f"  {name:{name_width}}  {dtype:{dtype_width}}  {shape}")
         if len(self) > len(rows):
@@ -116,6 +116,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def handle_of(checkpoint: Checkpoint) -> Handle:
+    """For the rest of the package, where it needs more than users are promised."""
+    return checkpoint._handle
 
 
 class _Items(ItemsView[str, StoredTensor]):
@@ -135,10 +140,10 @@ def open(
     threads: int | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """Opens a checkpoint of either format, reading only its index.
+    """Opens a checkpoint in V1, V2, safetensors or npz, reading only its index.
 
-    `path` is its prefix, any of its files, a V1 pattern, or a folder: one with a `checkpoint` state
-    file, a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
+    `path` is its prefix, any of its files, a pattern of shards, or a folder: one with a state file,
+    a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
     of tensor data. `threads` defaults to the usable CPUs, up to 8.
     """
     return Checkpoint(Handle(*connect(path, storage_options), verify, threads))

@@ -117,7 +117,7 @@ class StoredTensor:
                 wording=AS_SENTENCE,
             )
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)
-        if catalog.verify:
+        if catalog.verify and self._handle.format.has_checksums:
             workers.run(payloads[0][1].verify(), self._handle.threads)
         return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 

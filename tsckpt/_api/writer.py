@@ -1,4 +1,4 @@
-"""`save` and `Writer`, the same for both formats."""
+"""`save` and `Writer`, the same for every format."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from tsckpt._api.destination import checked_prefix
+from tsckpt._api.destination import UNSPECIFIED, choose_format
 from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
@@ -30,7 +30,7 @@ class Writer:
         self,
         path: Path,
         *,
-        format: str = "v2",
+        format: str = UNSPECIFIED,
         durable: bool = True,
         max_shard_bytes: int | None = None,
         object_graph: bool = False,
@@ -40,7 +40,7 @@ class Writer:
     ) -> None:
         self._meter = Meter(progress)
         options = WriteOptions(durable, threads, max_shard_bytes)
-        self._draft = _new_draft(path, format, options, self._meter, storage_options)
+        self._draft = _new_draft(path, format, object_graph, options, self._meter, storage_options)
         self._object_graph = object_graph
         self._lock = threading.RLock()
         self._state = "open"
@@ -106,7 +106,7 @@ def save(
     path: Path,
     tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
     *,
-    format: str = "v2",
+    format: str = UNSPECIFIED,
     durable: bool = True,
     max_shard_bytes: int | None = None,
     object_graph: bool = False,
@@ -114,23 +114,21 @@ def save(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
-    """Saves tensors under the prefix `path`, replacing any checkpoint there in one step.
+    """Saves tensors at `path`, a prefix or a file, replacing any checkpoint there in one step.
 
     `tensors` is a mapping, or an iterable of (name, value) pairs that is consumed one at a time.
-    Containers nest with "/". `durable=False` skips the syncs that guard against power loss.
-    `max_shard_bytes` spreads the data over files of about that size at most.
+    Containers nest with "/". `format` is "v2", "v1", "safetensors" or "npz". The last two write one
+    file, which must have that ending, and the ending alone is enough to choose them.
+    `durable=False` skips the syncs that guard against power loss.
+    `max_shard_bytes` spreads V1 or V2 data over files of about that size at most.
     `object_graph` names and describes the tensors so that `tf.train.Checkpoint` can restore them.
     `progress(done_bytes, total_bytes)` is called in this thread, with None for an unknown total.
     """
-    in_memory = (
-        isinstance(tensors, dict)
-        and (format == "v1" or progress is not None)
-        and nests.is_in_memory(tensors)
-    )
+    in_memory = isinstance(tensors, dict) and nests.is_in_memory(tensors)
     total = _total_bytes(tensors) if progress and in_memory else None
     meter = Meter(progress, total and total + STRING.itemsize * object_graph)
     options = WriteOptions(durable, threads, max_shard_bytes, borrow_arrays=in_memory)
-    draft = _new_draft(path, format, options, meter, storage_options)
+    draft = _new_draft(path, format, object_graph, options, meter, storage_options)
     try:
         draft.add(_named(tensors, object_graph))
         if object_graph:
@@ -143,13 +141,17 @@ def save(
 
 def _new_draft(
     path: Path,
-    format: str,
+    format_name: str,
+    object_graph: bool,
     options: WriteOptions,
     meter: Meter,
     storage_options: dict[str, Any] | None,
 ) -> Draft:
     fs, prefix = connect(path, storage_options)
-    return Draft(fs, checked_prefix(fs, prefix), format, options, meter)
+    format = choose_format(fs, prefix, format_name)
+    if object_graph and not format.holds_object_graph:
+        raise InvalidArgumentError(f"{format.name} cannot hold an object graph", path=prefix)
+    return Draft(fs, prefix, format, options, meter)
 
 
 def _named(tensors: Any, object_graph: bool) -> Iterator[tuple[str, Any]]:

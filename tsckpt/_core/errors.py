@@ -82,6 +82,10 @@ class MissingFileError(CheckpointNotFoundError):
     """The checkpoint is there, but one of its files is not."""
 
 
+class NotACheckpointError(DataLossError, InvalidArgumentError):
+    """A file is of some other kind. That is a mix-up, for all that TensorFlow calls it damage."""
+
+
 _Error = TypeVar("_Error", bound=CheckpointError)
 
 

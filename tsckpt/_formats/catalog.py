@@ -46,7 +46,6 @@ class Catalog(abc.ABC):
     come between the opening of one file and the next.
     """
 
-    format: str
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
     metadata: Mapping[str, str] | None = None

@@ -10,6 +10,7 @@ from tsckpt._api.reader import load
 from tsckpt._api.writer import Writer, save
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._formats import registry
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
 from tsckpt._training.background import Background, snapshot
@@ -55,6 +56,11 @@ class CheckpointManager:
         self._run = RunFolder(
             *connect(absolute(directory), storage_options), checkpoint_name, durable
         )
+        self._format = registry.writable(format)
+        if self._format.ending:
+            raise InvalidArgumentError(
+                f"a manager cannot keep its steps in {format}, since a state file lists prefixes"
+            )
         self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
         any_prefix = join(self._run.folder, ".any")
@@ -93,7 +99,7 @@ class CheckpointManager:
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
-        if self._layout["format"] != "v2":
+        if not self._format.can_merge:
             raise InvalidArgumentError("only V2 can be saved in parts", path=self.path(step))
         return save_part(self.path(step), tensors, durable=self._durable, **self._access)
 

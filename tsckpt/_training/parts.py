@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._api.destination import checked_prefix
+from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import Merger
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
@@ -74,7 +75,7 @@ def save_tagged_part(
         for name, value in nests.flatten(tensors):
             if (kind := _kind_of(value)) not in drafts:
                 own_prefix = join(folder, kind)
-                drafts[kind] = Draft(fs, own_prefix, "v2", options, meter, shown_as=prefix)
+                drafts[kind] = Draft(fs, own_prefix, V2, options, meter, shown_as=prefix)
             drafts[kind].add([(name, value)])
             del value
         for draft in drafts.values():
@@ -86,6 +87,16 @@ def save_tagged_part(
         raise
     meter.finish()
     return Part(token, tuple(drafts))
+
+
+def checked_prefix(fs: FileSystem, prefix: str) -> str:
+    if not (format := choose_format(fs, prefix, None)).can_merge:
+        raise InvalidArgumentError(
+            f"{format.name} cannot be saved in parts; save under a prefix without this ending, "
+            "and use tsckpt.tools.convert",
+            path=prefix,
+        )
+    return prefix
 
 
 def _kind_of(value: Any) -> str:

@@ -6,7 +6,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tsckpt._core.errors import CheckpointError, DataLossError, MissingFileError, hint_of, text_of
+from tsckpt._core.errors import (
+    CheckpointError,
+    DataLossError,
+    MissingFileError,
+    NotACheckpointError,
+    hint_of,
+    text_of,
+)
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
 from tsckpt.cli._hints import with_flags
@@ -34,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except NotACheckpointError as error:
+        return _fail(_COULD_NOT_RUN, str(error))
     except (DataLossError, MissingFileError) as error:
         can_salvage = options.command == "convert" and not options.salvage
         hint = ", and --salvage keeps the rest" if can_salvage else ""

@@ -9,8 +9,8 @@ from typing import Any
 
 from tsckpt import __version__
 from tsckpt._core import dtypes
+from tsckpt._formats import registry
 from tsckpt.cli import _commands
-from tsckpt.tools._destination import FORMATS
 
 _OVERVIEW = """\
 Look inside, check, compare and rewrite tensor checkpoints.
@@ -142,7 +142,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_output_options(add: Callable[..., object]) -> None:
-    add("--format", choices=FORMATS, help="the default is what DST's ending says, or else v2")
+    add(
+        "--format",
+        choices=sorted(registry.writable_names()),
+        help="the default is what DST's ending says, or else v2",
+    )
     add(
         "--max-shard-size",
         type=_size,

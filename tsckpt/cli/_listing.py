@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt.cli._terminal import counted, size_text, table, terminal_width
+from tsckpt._core.text import counted
+from tsckpt.cli._terminal import size_text, table, terminal_width
 from tsckpt.tools import Listing, TensorInfo
 
 _Row = tuple[str, str, str, str, str]

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tsckpt._core.text import counted
+from tsckpt._formats import registry
 from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
-from tsckpt.cli._terminal import as_printable, counted, size_text, table, terminal_width
+from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width
 from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
 from tsckpt.tools._show import EDGE_ITEMS
 
@@ -69,9 +71,9 @@ def verdict(found: Verdict, finite: bool) -> Iterator[str]:
         problems = counted(len(found.problems), "problem")
         yield f"{found.path}: {problems}, in {len(found.damaged):,} of {count}"
     else:
-        yield f"{found.path}: OK, {count}{', all finite' * finite}"
-    if found.format == "safetensors":
-        yield "(safetensors has no checksums, so altered values cannot be found)"
+        yield f"{found.path}: OK, {count}, all finite" if finite else f"{found.path}: OK, {count}"
+    if found.format and not registry.named(found.format).has_checksums:
+        yield f"({found.format} has no checksums, so altered values cannot be found)"
 
 
 def difference(found: Difference) -> Iterator[str]:

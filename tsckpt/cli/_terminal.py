@@ -57,10 +57,6 @@ def size_text(size: int) -> str:
     return f"{size / 1024**power:.{1 if power else 0}f} {_UNITS[power]}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 

@@ -11,8 +11,8 @@ from typing import Any
 from tsckpt._core import messages
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
-from tsckpt._formats.locate import resolve_stated
 from tsckpt._formats.tensorflow import commit, files
+from tsckpt._formats.tensorflow.signposts import resolve_stated
 from tsckpt._formats.tensorflow.state import STATE_FILE, encode_state, parse_state, stated_path
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
@@ -122,12 +122,12 @@ def remove_checkpoint(
 ) -> None:
     """Removes the checkpoint of that format, 1 or 2, and the graph beside it."""
     fs, prefix = connect(checkpoint_prefix)
-    base = _SHARD_ENDING.sub("", prefix)
+    version = 2 if checkpoint_format_version == 2 else 1
+    base = prefix if version == 2 else _SHARD_ENDING.sub("", prefix)
     _reader.forget()
     if fs.is_folder(folder := os.path.dirname(prefix)):
         with contextlib.closing(new_staging(fs, folder)) as staging:
-            format = "v2" if checkpoint_format_version == 2 else "v1"
-            commit.remove(staging, prefix if format == "v2" else base, [format], meta_graph_suffix)
+            commit.remove(staging, base, [version], meta_graph_suffix)
 
 
 def checkpoints_iterator(
@@ -190,10 +190,5 @@ def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
     """Unlike TensorFlow, this also finds a checkpoint whose folder has been moved."""
     with contextlib.suppress(CheckpointError):
         if location := resolve_stated(fs, folder, stated):
-            is_one_shard = files.SHARD_NAME.fullmatch(stated) and len(location.tables) == 1
-            return (
-                location.tables[0]
-                if is_one_shard and location.format == "v1"
-                else stated_path(location)
-            )
+            return stated_path(location, as_in=stated)
     return None

@@ -1,6 +1,6 @@
-"""What the `tsckpt` commands do, as functions. They also take .safetensors and .npz files.
+"""What the `tsckpt` commands do, as functions, for every format that `tsckpt.open` reads.
 
-Tensors of numbers pass through in blocks, so memory does not grow with their size.
+Tensors of numbers pass through in portions, so memory does not grow with their size.
 """
 
 from tsckpt.tools._average import average

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.reader import Checkpoint
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Array, Path
@@ -15,8 +16,8 @@ from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools import _hints
 from tsckpt.tools._convert import Conversion, fit, report
-from tsckpt.tools._destination import Destination, weight
-from tsckpt.tools._input import Input
+from tsckpt.tools._destination import Destination, total_array_bytes
+from tsckpt.tools._reading import dtype_of, open_checkpoint, read_run, unread
 
 
 def average(
@@ -38,46 +39,46 @@ def average(
         raise InvalidArgumentError("expected a list of the checkpoints to average")
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
     with contextlib.ExitStack() as stack:
-        inputs = [stack.enter_context(Input(path, storage_options)) for path in paths]
+        inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
         last = inputs[-1]
         for other in inputs[:-1]:
             _require_alike(other, last)
-        values: dict[str, Any] = {name: last.elements(name) for name in last.entries}
+        values: dict[str, Any] = {name: unread(last, name) for name in last}
         for name, value in values.items():
             if isinstance(value, Lazy) and value.dtype.is_inexact:
                 values[name] = Lazy(
                     value.shape, value.dtype, functools.partial(_mean, inputs, name)
                 )
         notes = fit(values, last, output, _hints.AVERAGE_INTO_V2)
-        output.write(values, Meter(progress, weight(values)))
+        output.write(values, Meter(progress, total_array_bytes(values)))
         return report(last, output, {name: name for name in values}, values, [], notes)
 
 
-def _require_alike(one: Input, other: Input) -> None:
+def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
     for has, lacks in (one, other), (other, one):
-        if missing := sorted(has.entries.keys() - lacks.entries.keys()):
+        if missing := sorted(has.keys() - lacks.keys()):
             raise InvalidArgumentError(
-                f"there is no tensor {missing[0]!r}, which {has.prefix} has",
-                path=lacks.prefix,
+                f"there is no tensor {missing[0]!r}, which {has.path} has",
+                path=lacks.path,
                 tensor=missing[0],
                 wording=REASON_ONLY,
             )
-    for name in one.entries:
+    for name in one:
         kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
-        is_averaged = any(source.catalog.dtype(name).is_inexact for source in (one, other))
+        is_averaged = any(dtype_of(source, name).is_inexact for source in (one, other))
         if is_averaged and kinds[0] != kinds[1]:
             raise InvalidArgumentError(
-                f"is {kinds[0]}, but {kinds[1]} in {other.prefix}",
-                path=one.prefix,
+                f"is {kinds[0]}, but {kinds[1]} in {other.path}",
+                path=one.path,
                 tensor=name,
                 wording=AS_SENTENCE,
             )
 
 
 @np.errstate(all="ignore")
-def _mean(inputs: list[Input], name: str, start: int, stop: int) -> Array:
-    dtype = inputs[0].catalog.dtype(name)
-    runs = (computable(source.read_run(name, start, stop), dtype) for source in inputs)
+def _mean(inputs: list[Checkpoint], name: str, start: int, stop: int) -> Array:
+    dtype = dtype_of(inputs[0], name)
+    runs = (computable(read_run(source[name], start, stop), dtype) for source in inputs)
     first = next(runs)
     total = first.astype(
         np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)

@@ -4,17 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path
-from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools import _hints, _names, _recast, _surgery
+from tsckpt.tools._aliases import Aliases, graph_in
 from tsckpt.tools._damage import Damage
-from tsckpt.tools._destination import Destination, enumerated, weight
-from tsckpt.tools._input import Input
+from tsckpt.tools._destination import Destination, enumerated, total_array_bytes
 from tsckpt.tools._optimizer import optimizer_state, weights_filed_under_optimizers
+from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, unread
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
@@ -60,41 +61,40 @@ def convert(
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
-    with Input(source, storage_options) as original:
-        names = _names.choose(original, _listed(include), _listed(exclude))
+    with open_checkpoint(source, storage_options) as original:
+        aliases = Aliases(original)
+        names = _names.choose(aliases, _listed(include), _listed(exclude))
         notes = _warn_of_lost_weights(original, names)
         damage = Damage(original, names if salvage else [], progress)
         names = [name for name in names if name not in damage.tensors]
         if strip_optimizer:
-            has_graph = GRAPH_KEY in original.entries and GRAPH_KEY not in damage.tensors
-            state = optimizer_state(original.entries, original.graph() if has_graph else None)
+            has_graph = GRAPH_KEY in original and GRAPH_KEY not in damage.tensors
+            state = optimizer_state(original, graph_in(original) if has_graph else None)
             names = [name for name in names if name not in state]
             notes += [] if state else ["found no optimizer state to strip"]
-        if set(names) <= _BOOKKEEPING and not original.entries.keys() <= _BOOKKEEPING:
+        if set(names) <= _BOOKKEEPING and not original.keys() <= _BOOKKEEPING:
             cause = damage.problems[0] if damage.problems else "all are left out"
-            raise InvalidArgumentError(
-                f"there is no tensor to write; {cause}", path=original.prefix
-            )
+            raise InvalidArgumentError(f"there is no tensor to write; {cause}", path=original.path)
         unchanged = {name: name for name in names}
-        new_names = _names.plain(original, names) if plain_names else unchanged
-        new_names = _names.renamed(original.prefix, new_names, _rules(rename))
-        is_rearranged = new_names != {name: name for name in original.entries}
+        new_names = _names.plain(aliases, names) if plain_names else unchanged
+        new_names = _names.renamed(original.path, new_names, _rules(rename))
+        is_rearranged = new_names != {name: name for name in original}
         if is_rearranged or target:
             output.require_no_saved_model()
 
-        values: dict[str, Any] = {new: original.elements(old) for old, new in new_names.items()}
+        values: dict[str, Any] = {new: unread(original, old) for old, new in new_names.items()}
         if GRAPH_KEY in new_names and is_rearranged:
             notes += _update_graph(values, original, new_names, output)
         if target:
             _cast(values, original, new_names, target, progress)
         notes += fit(values, original, output, _hints.EXCLUDE_OR_CAST)
         if not dry_run:
-            output.write(values, Meter(progress, weight(values)))
+            output.write(values, Meter(progress, total_array_bytes(values)))
         return report(original, output, new_names, values, damage.problems, notes)
 
 
 def report(
-    source: Input,
+    source: Checkpoint,
     destination: Destination,
     new_names: dict[str, str],
     values: dict[str, Any],
@@ -102,14 +102,18 @@ def report(
     notes: list[str],
 ) -> Conversion:
     written = {old: new for old, new in new_names.items() if new in values}
-    dropped = [name for name in source.entries if name not in written]
+    dropped = [name for name in source if name not in written]
     size = sum(
         len(value) if isinstance(value, bytes) else value.nbytes for value in values.values()
     )
-    return Conversion(destination.path, destination.format, size, written, dropped, problems, notes)
+    return Conversion(
+        destination.path, destination.format.name, size, written, dropped, problems, notes
+    )
 
 
-def fit(values: dict[str, Any], source: Input, destination: Destination, way_out: str) -> list[str]:
+def fit(
+    values: dict[str, Any], source: Checkpoint, destination: Destination, way_out: str
+) -> list[str]:
     """Refuses tensors that the destination cannot hold, and notes what else is left behind."""
     causes, notes = destination.cannot_hold(values), []
     if cause := causes.pop(GRAPH_KEY, None):
@@ -118,10 +122,10 @@ def fit(values: dict[str, Any], source: Input, destination: Destination, way_out
         notes.append(_hints.USE_PLAIN_NAMES)
     if causes:
         raise destination.refusal(causes, way_out)
-    if isinstance(source.catalog, SafetensorsCatalog) and source.catalog.metadata:
-        destination.metadata = dict(source.catalog.metadata)
-        if destination.format != "safetensors":
-            notes.append(f"the safetensors metadata is left out: {destination.metadata!r:.200}")
+    if metadata := handle_of(source).catalog.metadata:
+        destination.metadata = metadata
+        if not destination.format.holds_metadata:
+            notes.append(f"the {source.format} metadata is left out: {metadata!r:.200}")
     return notes
 
 
@@ -136,8 +140,8 @@ def _rules(rename: Mapping[str, str] | Iterable[tuple[str, str]]) -> list[tuple[
     return rules
 
 
-def _warn_of_lost_weights(source: Input, names: list[str]) -> list[str]:
-    weights = weights_filed_under_optimizers(source.entries)
+def _warn_of_lost_weights(source: Checkpoint, names: list[str]) -> list[str]:
+    weights = weights_filed_under_optimizers(source)
     if not weights or not weights.isdisjoint(names):
         return []
     return [
@@ -147,15 +151,15 @@ def _warn_of_lost_weights(source: Input, names: list[str]) -> list[str]:
 
 
 def _update_graph(
-    values: dict[str, Any], source: Input, new_names: dict[str, str], destination: Destination
+    values: dict[str, Any], source: Checkpoint, new_names: dict[str, str], destination: Destination
 ) -> list[str]:
-    graph = source.graph()
+    graph = graph_in(source)
     try:
-        _surgery.rewrite(graph, source.entries, new_names)
+        _surgery.rewrite(graph, source, new_names)
     except ValueError as error:
-        if destination.is_tensorflow:
+        if destination.format.holds_object_graph:
             raise InvalidArgumentError(
-                str(error), path=source.prefix, hint=_hints.DROP_THE_GRAPH
+                str(error), path=source.path, hint=_hints.DROP_THE_GRAPH
             ) from None
         del values[GRAPH_KEY]
         return [f"the object graph, {GRAPH_KEY}, is left out: it cannot have the new names"]
@@ -165,21 +169,21 @@ def _update_graph(
 
 def _cast(
     values: dict[str, Any],
-    source: Input,
+    source: Checkpoint,
     new_names: dict[str, str],
     target: DType,
     progress: Progress | None,
 ) -> None:
-    dtypes = {name: source.catalog.dtype(name) for name in new_names}
+    dtypes = {name: dtype_of(source, name) for name in new_names}
     floats = [name for name, dtype in dtypes.items() if dtype.is_float and dtype != target]
-    meter = Meter(progress, source.array_bytes(floats))
+    meter = Meter(progress, array_bytes(source, floats))
     if causes := {
         n: cause for n in floats if (cause := _recast.overflow(source, n, target, meter))
     }:
         raise InvalidArgumentError(
             f"the cast would overflow in {enumerated(causes)}. "
             "Choose a type with more range, such as bfloat16 or float32",
-            path=source.prefix,
+            path=source.path,
             tensor=next(iter(causes)),
             wording=REASON_ONLY,
         )

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
+from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.errors import CheckpointError, MissingFileError
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.tools._input import Input
+from tsckpt.tools._reading import array_bytes
 
-Check = Callable[[Input, str, Meter], Iterable[CheckpointError]]
+Check = Callable[[Checkpoint, str, Meter], Iterable[CheckpointError]]
 
 
 class Damage:
@@ -15,15 +16,15 @@ class Damage:
 
     def __init__(
         self,
-        source: Input,
+        source: Checkpoint,
         names: Collection[str],
         progress: Progress | None,
         then: Check | None = None,
     ) -> None:
         self.tensors: dict[str, None] = {}  # an ordered set
         errors: list[CheckpointError] = []
-        meter = Meter(progress, source.array_bytes(names) * (2 if then else 1))
-        problems = source._handle.find_problems(names, meter)
+        meter = Meter(progress, array_bytes(source, names) * (2 if then else 1))
+        problems = handle_of(source).find_problems(names, meter)
         for name in names:
             if found := problems.get(name) or (list(then(source, name, meter)) if then else []):
                 self.tensors[name] = None

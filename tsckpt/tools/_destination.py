@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tsckpt._api.destination import checked_destination
+from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
+from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
@@ -19,7 +20,6 @@ from tsckpt._transfer.workers import Meter
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools import _hints
 
-FORMATS = ("v1", "v2", "safetensors", "npz")
 _MAX_NAMED = 20
 _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
 
@@ -29,6 +29,8 @@ class DestinationExistsError(FileExistsError):
 
 
 class Destination:
+    """A path and a format, checked before the tool does any work."""
+
     def __init__(
         self,
         path: Path,
@@ -37,24 +39,17 @@ class Destination:
         force: bool,
         storage_options: dict[str, Any] | None,
     ) -> None:
-        self._options = options_for(path, storage_options)
-        self._fs, self.path = connect(path, self._options)
-        named = files.format_named_by(checked_destination(self._fs, self.path))
-        self.format, self._max_shard_bytes = format or named or "v2", max_shard_bytes
-        self.is_tensorflow = self.format in ("v1", "v2")
-        self.metadata: dict[str, str] = {}  # for safetensors
-        if self.format not in FORMATS:
-            raise InvalidArgumentError(f"format must be one of {FORMATS}, not {format!r}")
+        self._fs, self.path = connect(path, options_for(path, storage_options))
+        self.format = choose_format(self._fs, self.path, format or None)
+        self._max_shard_bytes = max_shard_bytes
+        self.metadata: Mapping[str, str] | None = None
         if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
                 f"tsckpt cannot write {ending[0]} files, only .safetensors and .npz",
                 path=self.path,
                 hint=_hints.USE_AS_PREFIX,
             )
-        if named != (None if self.is_tensorflow else self.format):
-            raise InvalidArgumentError(f"this ending does not suit {self.format}", path=self.path)
-        if max_shard_bytes is not None and not self.is_tensorflow:
-            raise InvalidArgumentError("only V1 and V2 are written in shards", path=self.path)
+        self._new_draft(Meter()).close()  # refuses bad options now
         if not force and (self._fs.is_file(self.path) or files.find(self._fs, self.path)):
             raise DestinationExistsError(
                 errno.EEXIST, f"It exists already; {_hints.REPLACE}", self.path
@@ -102,10 +97,11 @@ class Destination:
         return Draft(self._fs, self.path, self.format, options, meter)
 
 
-def weight(values: Mapping[str, Any]) -> int:
+def total_array_bytes(values: Mapping[str, Any]) -> int:
     """The progress that writing them makes."""
     return sum(
-        v.nbytes if isinstance(v, Lazy) else 8 * getattr(v, "size", 1) for v in values.values()
+        v.nbytes if isinstance(v, Lazy) else STRING.itemsize * getattr(v, "size", 1)
+        for v in values.values()
     )
 
 

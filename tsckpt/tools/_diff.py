@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, whole_box
 from tsckpt._core.types import Array, Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.tools._input import Input, blocks
+from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, portions, read_box
 
 
 @dataclass(frozen=True)
@@ -55,33 +56,33 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
-    with Input(a, storage_options) as old, Input(b, storage_options) as new:
+    with open_checkpoint(a, storage_options) as old, open_checkpoint(b, storage_options) as new:
         # An export is complete without the object graph, which only TensorFlow has a use for.
-        is_export = not {old.catalog.format, new.catalog.format} <= {"v1", "v2"}
-        lone = (old.entries.keys() ^ new.entries.keys()) - ({GRAPH_KEY} if is_export else set())
-        shared = [name for name in old.entries if name in new.entries]
-        meter = Meter(progress, old.array_bytes(shared))
+        could_have_graphs = all(handle_of(one).format.holds_object_graph for one in (old, new))
+        lone = (old.keys() ^ new.keys()) - (set() if could_have_graphs else {GRAPH_KEY})
+        shared = [name for name in old if name in new]
+        meter = Meter(progress, array_bytes(old, shared))
         changes = [_compare(old, new, name, rtol, atol, meter) for name in shared]
         meter.finish()
         return Difference(
-            added=[name for name in new.entries if name in lone],
-            removed=[name for name in old.entries if name in lone],
+            added=[name for name in new if name in lone],
+            removed=[name for name in old if name in lone],
             changed=[change for change in changes if change],
             unchanged_count=changes.count(None),
         )
 
 
 def _compare(
-    old: Input, new: Input, name: str, rtol: float, atol: float, meter: Meter
+    old: Checkpoint, new: Checkpoint, name: str, rtol: float, atol: float, meter: Meter
 ) -> Change | None:
-    first, second = old.catalog.dtype(name), new.catalog.dtype(name)
+    first, second = dtype_of(old, name), dtype_of(new, name)
     dtypes, shapes = (first.name, second.name), (old[name].shape, new[name].shape)
     if shapes[0] != shapes[1] or (first != second and "O" in (first.kind, second.kind)):
-        meter.advance(old.array_bytes([name]))
+        meter.advance(array_bytes(old, [name]))
         return Change(name, dtypes, shapes, None, None)
     count, largest = 0, None
-    for box in blocks(whole_box(shapes[0])):
-        a, b = old.read(name, box).reshape(-1), new.read(name, box).reshape(-1)
+    for box in portions(whole_box(shapes[0])):
+        a, b = read_box(old[name], box).reshape(-1), read_box(new[name], box).reshape(-1)
         if first.kind == "O":
             count += int((a != b).sum())
         elif first != second or not np.array_equal(a.view(np.uint8), b.view(np.uint8)):

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
-from tsckpt.tools._input import Input
+from tsckpt.tools._aliases import Aliases
+from tsckpt.tools._reading import open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,29 @@ def ls(
     path: Path, *, slices: bool = False, storage_options: dict[str, Any] | None = None
 ) -> Listing:
     """Lists a checkpoint's files and tensors, and with `slices`, where each tensor is stored."""
-    with Input(path, storage_options) as source:
-        catalog = source.catalog
-        sizes = {file.path: file.size if file.exists else None for file in catalog.sources}
-        tensors = [_describe(source, name, slices) for name in source.entries]
-        return Listing(source.prefix, catalog.format, sizes, tensors)
+    with open_checkpoint(path, storage_options) as source:
+        files = handle_of(source).catalog.sources
+        sizes = {file.path: file.size if file.exists else None for file in files}
+        aliases = Aliases(source)
+        tensors = [_describe(aliases, tensor, slices) for _, tensor in source.items()]
+        return Listing(source.path, source.format, sizes, tensors)
 
 
-def _describe(source: Input, name: str, with_slices: bool) -> TensorInfo:
-    entry, slices = source.entries[name], None
-    if with_slices:
-        stored = enumerate(entry.slices or [whole_extents(entry.shape)])
-        slices = {format_extents(spec): source.catalog.file_of(name, i) for i, spec in stored}
-    short_name = source.short_name(name) if GRAPH_KEY in source.entries else name
-    names = name, short_name, source.variables.get(name)
-    dtype = source.catalog.dtype_name(name)
-    return TensorInfo(*names, dtype, entry.shape, source[name].nbytes, slices)
+def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> TensorInfo:
+    name, checkpoint = tensor.name, aliases.checkpoint
+    return TensorInfo(
+        name,
+        aliases.short_name(name) if GRAPH_KEY in checkpoint else name,
+        aliases.variables.get(name),
+        tensor.dtype_name,
+        tensor.shape,
+        tensor.nbytes,
+        _file_of_each_slice(checkpoint, name) if with_slices else None,
+    )
+
+
+def _file_of_each_slice(checkpoint: Checkpoint, name: str) -> dict[str, str]:
+    catalog = handle_of(checkpoint).catalog
+    entry = catalog.entry(name)
+    stored = enumerate(entry.slices or [whole_extents(entry.shape)])
+    return {format_extents(extents): catalog.file_of(name, number) for number, extents in stored}

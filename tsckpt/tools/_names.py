@@ -7,39 +7,41 @@ from collections.abc import Iterable
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, split_key
-from tsckpt.tools._input import Input
+from tsckpt.tools._aliases import Aliases
 
 
-def choose(source: Input, include: list[str], exclude: list[str]) -> list[str]:
+def choose(aliases: Aliases, include: list[str], exclude: list[str]) -> list[str]:
     """The object graph comes along unless it is excluded."""
-    included = _matching(source, include) | {GRAPH_KEY} if include else source.entries
-    excluded = _matching(source, exclude)
-    return [name for name in source.entries if name in included and name not in excluded]
+    source = aliases.checkpoint
+    included = _matching(aliases, include) | {GRAPH_KEY} if include else source
+    excluded = _matching(aliases, exclude)
+    return [name for name in source if name in included and name not in excluded]
 
 
-def _matching(source: Input, globs: list[str]) -> set[str]:
+def _matching(aliases: Aliases, globs: list[str]) -> set[str]:
     found: set[str] = set()
     for glob in globs:
         matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
         names = [
             name
-            for name in source.entries
+            for name in aliases.checkpoint
             if matches(name)
-            or matches(source.short_name(name))
-            or matches(source.variables.get(name, name))
+            or matches(aliases.short_name(name))
+            or matches(aliases.variables.get(name, name))
         ]
         if not names:
             raise InvalidArgumentError(
-                f"no tensor matches {glob!r}; a pattern must match a whole name", path=source.prefix
+                f"no tensor matches {glob!r}; a pattern must match a whole name",
+                path=aliases.checkpoint.path,
             )
         found.update(names)
     return found
 
 
-def plain(source: Input, names: list[str]) -> dict[str, str]:
+def plain(aliases: Aliases, names: list[str]) -> dict[str, str]:
     """What each variable was called if that is unique, or else its key without the ending."""
-    short_names = {name: source.short_name(name) for name in names if name != GRAPH_KEY}
-    wanted = {name: source.variables.get(name, short) for name, short in short_names.items()}
+    short_names = {name: aliases.short_name(name) for name in names if name != GRAPH_KEY}
+    wanted = {name: aliases.variables.get(name, short) for name, short in short_names.items()}
     counts = Counter(wanted.values())
     return {name: new if counts[new] == 1 else short_names[name] for name, new in wanted.items()}
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.reader import Checkpoint
 from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
@@ -11,7 +12,7 @@ from tsckpt._core.slices import whole_box
 from tsckpt._core.types import Array
 from tsckpt._transfer.workers import Meter
 from tsckpt._values.lazy import Lazy
-from tsckpt.tools._input import Input, blocks
+from tsckpt.tools._reading import dtype_of, portions, read_box
 
 
 def float_type(spec: Any) -> DType:
@@ -28,21 +29,23 @@ def recast(tensor: Lazy, target: DType) -> Lazy:
     return Lazy(tensor.shape, target, make)
 
 
-def overflow(source: Input, name: str, target: DType, meter: Meter) -> str | None:
+def overflow(source: Checkpoint, name: str, target: DType, meter: Meter) -> str | None:
     """Describes a value of the tensor that would leave the target's range."""
-    dtype = source.catalog.dtype(name)
-    for box in blocks(whole_box(source.entries[name].shape)):
-        block = source.read(name, box)
-        numbers = casts.computable(block, dtype)
+    dtype = dtype_of(source, name)
+    for box in portions(whole_box(source[name].shape)):
+        portion = read_box(source[name], box)
+        numbers = casts.computable(portion, dtype)
         with np.errstate(all="ignore"):
             extremes = np.array([numbers.min(), numbers.max()])
         try:
             casts.cast(
-                extremes.astype(block.dtype) if np.isfinite(extremes).all() else block.reshape(-1),
+                extremes.astype(portion.dtype)
+                if np.isfinite(extremes).all()
+                else portion.reshape(-1),
                 dtype,
                 target,
             )
         except InvalidArgumentError as error:
             return error.reason
-        meter.advance(block.nbytes)
+        meter.advance(portion.nbytes)
     return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.stored import StoredTensor
 from tsckpt._core.boxes import volume
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import about
@@ -15,7 +16,8 @@ from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt.tools._input import Input, blocks
+from tsckpt.tools._aliases import Aliases
+from tsckpt.tools._reading import dtype_of, open_checkpoint, portions, read_box
 
 EDGE_ITEMS = 3
 _MAX_EDGE_VALUES = 20_000
@@ -49,23 +51,23 @@ def show(
     storage_options: dict[str, Any] | None = None,
 ) -> Summary:
     """Summarises a tensor, given by any name that `ls` shows, or the part `index` of it."""
-    with Input(path, storage_options) as source:
-        key = source.find(name)
-        dtype, tensor = source.catalog.dtype(key), source[key]
-        with about(source.prefix, key):
+    with open_checkpoint(path, storage_options) as source:
+        tensor = Aliases(source).find(name)
+        key, dtype = tensor.name, dtype_of(source, tensor.name)
+        with about(source.path, key):
             selection = select(index, tensor.shape)
         size = volume(selection.ranges)
         values = tensor.read(index) if size <= max_values else None
-        edges = _edges(source, key, selection) if values is None else None
+        edges = _edges(tensor, selection) if values is None else None
         summary = Summary(key, dtype.name, selection.shape, values, edges)
         if dtype.kind == "O":
             return summary
         meter = Meter(progress, 2 * size * dtype.itemsize)
 
         def numbers() -> Iterator[Array]:
-            for box in blocks(selection.ranges):
-                yield computable(block := source.read(key, box), dtype).reshape(-1)
-                meter.advance(block.nbytes)
+            for box in portions(selection.ranges):
+                yield computable(portion := read_box(tensor, box), dtype).reshape(-1)
+                meter.advance(portion.nbytes)
 
         with np.errstate(all="ignore"):
             summary = _with_statistics(summary, numbers)
@@ -73,19 +75,19 @@ def show(
         return summary
 
 
-def _edges(source: Input, name: str, selection: Selection) -> Array | None:
+def _edges(tensor: StoredTensor, selection: Selection) -> Array | None:
     """NumPy prints it as it would the whole, so the middle of the 7 positions is never seen."""
     kept = 2 * EDGE_ITEMS + 1
     shape = tuple(min(dim, kept) for dim in selection.shape)
     if math.prod(shape) > _MAX_EDGE_VALUES:
         return None
-    edges = np.empty(shape, source[name].dtype)
+    edges = np.empty(shape, tensor.dtype)
     ends = [np.s_[: EDGE_ITEMS + 1], np.s_[-EDGE_ITEMS:]]
     choices = [ends if len(axis) > kept else [np.s_[:]] for axis in selection.ranges]
     ascending = edges[selection.to_axes]
     for corner in itertools.product(*choices):
         box = tuple(axis[end] for axis, end in zip(selection.ranges, corner, strict=True))
-        ascending[(*corner, ...)] = source.read(name, box)
+        ascending[(*corner, ...)] = read_box(tensor, box)
     return edges
 
 
@@ -94,9 +96,9 @@ def _with_statistics(summary: Summary, numbers: Callable[[], Iterator[Array]]) -
     scale = 2.0 ** -size.bit_length()  # exact, and keeps a sum of large values finite
     extremes: list[Any] = []
     count, nans, total = 0, 0, 0.0
-    for block in numbers():
-        nans += int(np.isnan(block).sum())
-        if (finite := _finite(block)).size:
+    for portion in numbers():
+        nans += int(np.isnan(portion).sum())
+        if (finite := _finite(portion)).size:
             extremes = [min([finite.min(), *extremes]), max([finite.max(), *extremes])]
             count += finite.size
             total += float(np.multiply(finite, scale, dtype=np.float64).sum())
@@ -105,20 +107,20 @@ def _with_statistics(summary: Summary, numbers: Callable[[], Iterator[Array]]) -
         return summary
     low, high = (extreme.item() for extreme in extremes)
     bounds = _bin_bounds(low, high)
-    counts = sum(np.histogram(_finite(block), bounds)[0] for block in numbers())
+    counts = sum(np.histogram(_finite(portion), bounds)[0] for portion in numbers())
     bins = list(
         zip(bounds[:-1].tolist(), bounds[1:].tolist(), np.asarray(counts).tolist(), strict=True)
     )
     return replace(summary, min=low, max=high, mean=total / count / scale, histogram=bins)
 
 
-def _finite(block: Array) -> Array:
-    if block.dtype.kind in "biu":
-        return block.view(np.uint8) if block.dtype == bool else block
-    finite: Array = block[np.isfinite(block)]
-    if block.dtype.kind == "c":
+def _finite(portion: Array) -> Array:
+    if portion.dtype.kind in "biu":
+        return portion.view(np.uint8) if portion.dtype == bool else portion
+    finite: Array = portion[np.isfinite(portion)]
+    if portion.dtype.kind == "c":
         return np.abs(finite.astype(np.complex128)).clip(max=np.finfo(np.float64).max)
-    return finite.astype(np.float32) if block.dtype == np.float16 else finite
+    return finite.astype(np.float32) if portion.dtype == np.float16 else finite
 
 
 def _bin_bounds(low: float, high: float) -> Array:

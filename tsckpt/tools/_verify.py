@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.casts import computable
-from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError
+from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, NotACheckpointError
 from tsckpt._core.slices import whole_box
 from tsckpt._core.types import Path
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools._damage import Damage
-from tsckpt.tools._input import Input, blocks
+from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, portions, read_box
 
 
 @dataclass(frozen=True)
@@ -40,34 +41,36 @@ def verify(
 ) -> Verdict:
     """Checks every checksum, and that slices cover their tensors. `finite` finds NaN and Inf."""
     try:
-        source = Input(path, storage_options)
+        source = open_checkpoint(path, storage_options)
+    except NotACheckpointError:
+        raise
     except DataLossError as error:
         return Verdict(str(path), None, 0, [str(error)], [])
     with source:
-        damage = Damage(source, source.entries, progress, _not_finite if finite else None)
-        problems = [*map(str, source.catalog.index_problems()), *damage.problems]
-        count = len(source.entries)
-        return Verdict(source.prefix, source.catalog.format, count, problems, list(damage.tensors))
+        damage = Damage(source, list(source), progress, _not_finite if finite else None)
+        problems = [*map(str, handle_of(source).catalog.index_problems()), *damage.problems]
+        count = len(source)
+        return Verdict(source.path, source.format, count, problems, list(damage.tensors))
 
 
-def _not_finite(source: Input, name: str, meter: Meter) -> Iterator[CheckpointError]:
-    dtype, nans, infs, first = source.catalog.dtype(name), 0, 0, None
+def _not_finite(source: Checkpoint, name: str, meter: Meter) -> Iterator[CheckpointError]:
+    dtype, nans, infs, first = dtype_of(source, name), 0, 0, None
     if not dtype.is_inexact:
-        meter.advance(source.array_bytes([name]))
+        meter.advance(array_bytes(source, [name]))
         return
-    for box in blocks(whole_box(source.entries[name].shape)):
-        block = computable(source.read(name, box), dtype)
-        if not (is_finite := np.isfinite(block)).all():
-            nans += (count := int(np.isnan(block).sum()))
-            infs += block.size - int(is_finite.sum()) - count
-            place = np.unravel_index(is_finite.argmin(), block.shape)
+    for box in portions(whole_box(source[name].shape)):
+        portion = computable(read_box(source[name], box), dtype)
+        if not (is_finite := np.isfinite(portion)).all():
+            nans += (count := int(np.isnan(portion).sum()))
+            infs += portion.size - int(is_finite.sum()) - count
+            place = np.unravel_index(is_finite.argmin(), portion.shape)
             first = first or [axis[i] for axis, i in zip(box, place, strict=True)]
-        meter.advance(block.size * dtype.itemsize)
+        meter.advance(portion.size * dtype.itemsize)
     if nans or infs:
         where = f", the first at {first}" if first else ""
         yield DataLossError(
             f"has {nans} NaN and {infs} Inf{where}",
-            path=source.prefix,
+            path=source.path,
             tensor=name,
             wording=AS_SENTENCE,
         )

@@ -26,8 +26,6 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 class NpzCatalog(FlatCatalog):
     """An entry's size is that of its elements, once they are unpacked."""
 
-    format = "npz"
-
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(fs, prefix, paths, verify)
         self._members: dict[str, Member] = {}

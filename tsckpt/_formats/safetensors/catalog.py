@@ -1,6 +1,7 @@
 """Finds the payloads of safetensors files, which have no checksums."""
 
 import math
+import os
 from typing import Any
 
 from tsckpt._core.errors import CheckpointError, DataLossError
@@ -9,13 +10,12 @@ from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.safetensors.header import BY_SPELLING, METADATA_KEY, read_json
 from tsckpt._kernels._entry import Entry
+from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 
 
 class SafetensorsCatalog(FlatCatalog):
     """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
-
-    format = "safetensors"
 
     def read_index(self) -> None:
         super().read_index()
@@ -52,3 +52,13 @@ class SafetensorsCatalog(FlatCatalog):
         elif stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"tensor {name!r} has {stop - start} bytes for the shape {shape}")
         return Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
+
+
+def listed_shards(source: Source) -> tuple[str, ...]:
+    try:
+        names = set(map(os.path.basename, read_json(source, 0, source.size)["weight_map"].values()))
+        if not names or any("\0" in name for name in names):
+            raise ValueError("it names no usable file")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DataLossError(f"this is not a list of shards: {error}", path=source.path) from None
+    return tuple(join(os.path.dirname(source.path), name) for name in sorted(names))

@@ -6,7 +6,7 @@ live under other names first. files.py says which checkpoint is live when severa
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.sniff import may_be_damaged_table
@@ -113,14 +113,14 @@ def _replace_v1_shards(
 
 
 def remove(
-    staging: Staging, prefix: str, formats: Sequence[str] = ("v1", "v2"), graph_suffix: str = "meta"
+    staging: Staging, prefix: str, versions: Collection[int] = (1, 2), graph_suffix: str = "meta"
 ) -> None:
-    """Removes a checkpoint, with the graph that TensorFlow 1 saves beside it."""
+    """Removes a checkpoint in V1, V2 or both, with the graph that TensorFlow 1 saves beside it."""
     with staging.transaction() as transaction:
-        if "v1" in formats:
+        if 1 in versions:
             _remove_all_v1_shards(transaction, prefix)
             _remove_v1_file(transaction, prefix)
-        if "v2" in formats:
+        if 2 in versions:
             _remove_v2(transaction, prefix)
         transaction.remove(f"{prefix}.{graph_suffix}")
         transaction.sync()
@@ -134,7 +134,7 @@ def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
 
 
 def _live_v1_shard_count(fs: FileSystem, prefix: str) -> int:
-    sets = [at.tables for at in files.find_v1_shards(fs, prefix)]
+    sets = [at.files for at in files.find_v1_shards(fs, prefix)]
     sets = [paths for paths in sets if files.are_v1_shards(fs, paths)]
     if len(sets) > 1:
         raise InvalidArgumentError(

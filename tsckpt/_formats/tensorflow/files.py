@@ -14,8 +14,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from tsckpt._formats.base import Location
 from tsckpt._formats.tensorflow.table.reader import is_table
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
@@ -23,17 +23,14 @@ from tsckpt._storage.source import Source
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".npz": "npz"}
 
 
-class Location(NamedTuple):
-    format: str
-    prefix: str
-    tables: tuple[str, ...]
+def v1_at(prefix: str, paths: Iterable[str]) -> Location:
+    return Location("v1", prefix, tuple(paths))
 
-    @classmethod
-    def v2(cls, prefix: str) -> "Location":
-        return cls("v2", prefix, (index_path(prefix),))
+
+def v2_at(prefix: str) -> Location:
+    return Location("v2", prefix, (index_path(prefix),))
 
 
 def index_path(prefix: str) -> str:
@@ -68,6 +65,13 @@ def holds_table(fs: FileSystem, path: str) -> bool:
     return fs.is_file(path) and is_table(Source(fs, path))
 
 
+def is_readable_table(fs: FileSystem, path: str) -> bool:
+    try:
+        return holds_table(fs, path)
+    except PermissionError:  # someone else's file is no reason to refuse the folder
+        return False
+
+
 def is_v1_file(fs: FileSystem, path: str) -> bool:
     return not path.endswith(".index") and holds_table(fs, path)
 
@@ -77,18 +81,15 @@ def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:
     return any(holds_table(fs, path) for path in paths)
 
 
-def format_named_by(path: str) -> str | None:
-    """Only formats other than TensorFlow's have an ending."""
-    return _FORMAT_BY_SUFFIX.get(os.path.splitext(path)[1].lower())
-
-
 def find(fs: FileSystem, prefix: str) -> list[Location]:
     """The checkpoint at a prefix. There are several if V1 shards of several counts are there."""
     if fs.is_file(index_path(prefix)):
-        return [Location.v2(prefix)]
-    if is_v1_file(fs, prefix):
-        return [Location("v1", prefix, (prefix,))]
-    return find_v1_shards(fs, prefix)
+        return [v2_at(prefix)]
+    return find_v1(fs, prefix)
+
+
+def find_v1(fs: FileSystem, prefix: str) -> list[Location]:
+    return [v1_at(prefix, [prefix])] if is_v1_file(fs, prefix) else find_v1_shards(fs, prefix)
 
 
 def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
@@ -98,4 +99,4 @@ def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
         sets = [paths for paths in sets if are_v1_shards(fs, paths)] or sets
     if len(sets) > 1 and fs.is_file(replacing_mark(base)):
         del sets[1:]
-    return [Location("v1", base, paths) for paths in sets]
+    return [v1_at(base, paths) for paths in sets]

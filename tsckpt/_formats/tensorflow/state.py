@@ -9,7 +9,8 @@ from tsckpt._core import messages
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import is_lfs_pointer, what_is
-from tsckpt._formats.tensorflow.files import Location
+from tsckpt._formats.base import Location
+from tsckpt._formats.tensorflow.files import SHARD_NAME
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 
@@ -17,6 +18,8 @@ STATE_FILE = "checkpoint"
 
 
 class State(NamedTuple):
+    """What a state file says."""
+
     current: str
     saved_at: dict[str, float]  # all paths, oldest first; 0 where the time is not recorded
     last_preserved: float
@@ -35,10 +38,16 @@ def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: f
     return text_format.MessageToString(message).encode()
 
 
-def stated_path(location: Location) -> str:
-    """What a state file calls a checkpoint: for V1 shards, a pattern."""
-    is_sharded_v1 = location.format == "v1" and location.tables != (location.prefix,)
-    return location.prefix + f"-?????-of-{len(location.tables):05d}" * is_sharded_v1
+def stated_path(location: Location, as_in: str = "") -> str:
+    """What a state file calls a checkpoint: for V1 shards, a pattern.
+
+    A lone shard keeps its own name if the state file's text, `as_in`, gave it that way.
+    """
+    if location.format != "v1" or location.files == (location.prefix,):
+        return location.prefix
+    if len(location.files) == 1 and SHARD_NAME.fullmatch(as_in):
+        return location.files[0]
+    return f"{location.prefix}-?????-of-{len(location.files):05d}"
 
 
 def read_state(fs: FileSystem, path: str) -> State:

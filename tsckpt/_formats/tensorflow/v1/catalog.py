@@ -18,15 +18,17 @@ from tsckpt._core.errors import (
     CheckpointError,
     DataLossError,
     InvalidArgumentError,
+    NotACheckpointError,
 )
 from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Box, Extents
+from tsckpt._core.sniff import may_be_damaged_table, what_is
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.table.reader import INDEX, Table
+from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table
 from tsckpt._formats.tensorflow.v1.values import V1Payload, read_value
 from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
@@ -39,8 +41,6 @@ _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
 class V1Catalog(TableCatalog):
     """Holds the lists of tensors in memory, and looks each value up when it is read."""
 
-    format = "v1"
-
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(prefix, verify)
         self.sources = Source.many(fs, list(paths))
@@ -51,6 +51,7 @@ class V1Catalog(TableCatalog):
         self._decoded.clear()
 
     def read_index(self) -> None:
+        _require_no_mix_up(self.sources[0])
         self._tables = [Table(source) for source in self.sources]
         entries: dict[bytes, Entry] = {}
         slices: dict[bytes, list[Extents]] = defaultdict(list)
@@ -129,6 +130,11 @@ class V1Catalog(TableCatalog):
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION
+
+
+def _require_no_mix_up(source: Source) -> None:
+    if source.exists and not may_be_damaged_table(head := source.head()) and not is_table(source):
+        raise NotACheckpointError(what_is(head, source.path), path=source.path)
 
 
 def _least_bytes(count: int, dtype: DType) -> int:

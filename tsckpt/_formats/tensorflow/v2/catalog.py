@@ -26,8 +26,6 @@ from tsckpt._transfer.plan import Payload
 class V2Catalog(TableCatalog):
     """Holds the whole index in memory."""
 
-    format = "v2"
-
     def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
         super().__init__(prefix, verify)
         index = Table(Source(fs, files.index_path(prefix)))

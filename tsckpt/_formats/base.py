@@ -1,0 +1,67 @@
+"""What a format is to the rest of tsckpt. docs/architecture.md says how to add one."""
+
+import abc
+import os
+from typing import NamedTuple
+
+from tsckpt._core.errors import UnimplementedError
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
+
+ONE_FILE = 2  # the precedence of a checkpoint that is a single file with an ending
+
+
+class Location(NamedTuple):
+    """A checkpoint that has been found, but not opened."""
+
+    format: str
+    prefix: str  # the path by which it is known
+    files: tuple[str, ...]  # those that opening it begins with
+    precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
+
+
+class Format(abc.ABC):
+    """Finds, opens and writes the checkpoints of one format, and states what they can hold.
+
+    As it stands, it finds single files by their ending, and cannot write.
+    """
+
+    name: str
+    ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
+    has_checksums = False
+    holds_metadata = False
+    holds_object_graph = False  # whether TensorFlow could make use of one
+    can_write = False
+    can_shard = False  # on writing
+    can_merge = False  # parts that were written separately
+
+    @abc.abstractmethod
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        """Opens the files. The caller has the catalog read its index."""
+
+    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
+        """Needs `can_write`."""
+        raise UnimplementedError(f"tsckpt cannot write the format {self.name}", path=prefix)
+
+    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+        """The checkpoint that has this path as its prefix, or as one of its files."""
+        return self._one_file(path) if self.has_ending(path) and fs.is_file(path) else None
+
+    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+        """The checkpoints in a folder that has those names."""
+        paths = (join(folder, name) for name in names if not name.startswith("."))
+        return [location for path in paths if (location := self.recognise(fs, path))]
+
+    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+        """The checkpoints among the files that match a pattern."""
+        return [self._one_file(path) for path in matches if self.has_ending(path)]
+
+    def has_ending(self, path: str) -> bool:
+        return os.path.splitext(path)[1].lower() == self.ending
+
+    def _one_file(self, path: str) -> Location:
+        return Location(self.name, path, (path,), ONE_FILE)

@@ -1,0 +1,27 @@
+"""NumPy's .npz: a zip archive of .npy arrays."""
+
+from tsckpt._formats.base import Format, Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
+
+
+class NpzFormat(Format):
+    """Its catalog and sink are imported on use, since zipfile is slow to import."""
+
+    name = "npz"
+    ending = ".npz"
+    has_checksums = True
+    can_write = True
+
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        from tsckpt._formats.npz.catalog import NpzCatalog
+
+        return NpzCatalog(fs, location.prefix, location.files, verify)
+
+    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
+        from tsckpt._formats.npz.sink import NpzSink
+
+        return NpzSink(staging, prefix, options, meter)

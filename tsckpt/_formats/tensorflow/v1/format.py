@@ -1,0 +1,100 @@
+"""TensorFlow's V1: one table, or a set of shards that are each a table."""
+
+import re
+
+from tsckpt._core.errors import CheckpointNotFoundError
+from tsckpt._formats.base import Format, Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.choosing import listing, only
+from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
+from tsckpt._formats.tensorflow.v1.sink import V1Sink
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join
+from tsckpt._storage.source import Source
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
+
+SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
+
+
+class V1Format(Format):
+    """Its files have no ending, so they are known by the way that a table ends."""
+
+    name = "v1"
+    has_checksums = True
+    holds_object_graph = True
+    can_write = True
+    can_shard = True
+
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        return V1Catalog(fs, location.prefix, location.files, verify)
+
+    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
+        return V1Sink(staging, prefix, options, meter)
+
+    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+        if shard := SHARD_NAME.fullmatch(path):  # one shard stands for its whole set
+            is_shard = shard["shard"] < shard["count"] and not V2_SUFFIX.search(path)
+            if is_shard and fs.is_file(path):
+                return _shard_set(fs, shard["base"], int(shard["count"]), path)
+            return None
+        if location := only(path, files.find_v1(fs, path)):
+            return location
+        if shards := SHARD_PATTERN.fullmatch(path):  # the rest of it is literal, if that finds any
+            base, count = shards["base"], int(shards["count"])
+            if count in files.shards_by_count(fs, base) or fs.is_file(files.replacing_mark(base)):
+                return _shard_set(fs, base, count, path)
+        return None
+
+    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+        prefixes = set()
+        for name in names:
+            path = join(folder, name)
+            if not (name.startswith(".") or V2_SUFFIX.search(name)) and is_readable_table(fs, path):
+                shard = SHARD_NAME.fullmatch(path)
+                prefixes.add(shard["base"] if shard else path)
+        shown = [prefix for prefix in sorted(prefixes) if not fs.is_file(files.index_path(prefix))]
+        return [location for prefix in shown for location in files.find_v1(fs, prefix)]
+
+    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+        """As in TensorFlow, all V1 files that match are read as one checkpoint."""
+        tables = [path for path in matches if files.is_v1_file(fs, path)]
+        if base := _base_of_all_shards(fs, tables):  # so none may be missing
+            if found := files.find_v1_shards(fs, base):
+                return found
+            raise missing_shards(fs, base) or CheckpointNotFoundError("it has gone", path=base)
+        return [files.v1_at(pattern, tables)] if tables else []
+
+
+V1 = V1Format()
+
+
+def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
+    """The error for a set of shards of which only some are there."""
+    for count, present in files.shards_by_count(fs, base).items():
+        missing = sorted(set(files.shard_paths(base, count)) - set(present))
+        return CheckpointNotFoundError(
+            f"some of its shards are missing: {listing(missing)}", path=base
+        )
+    return None
+
+
+def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
+    paths = files.shard_paths(base, count)
+    missing = [shard.path for shard in Source.many(fs, paths, hold=False) if not shard.exists]
+    if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
+        return found[0]
+    if missing:
+        raise CheckpointNotFoundError(
+            f"{len(missing)} of its {count} shards are missing: {listing(missing)}", path=given
+        )
+    return files.v1_at(base, paths)
+
+
+def _base_of_all_shards(fs: FileSystem, paths: list[str]) -> str | None:
+    shard = SHARD_NAME.fullmatch(paths[0]) if paths else None
+    sets = files.shards_by_count(fs, shard["base"]).values() if shard else ()
+    return shard["base"] if shard and set(paths) == {path for one in sets for path in one} else None

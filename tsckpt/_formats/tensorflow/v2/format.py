@@ -1,0 +1,50 @@
+"""TensorFlow's V2: an index, and the data files that it points into."""
+
+from tsckpt._formats.base import Format, Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
+from tsckpt._formats.tensorflow.v2.sink import V2Sink
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
+
+
+class V2Format(Format):
+    """The default format. An index hides any V1 files that have its prefix."""
+
+    name = "v2"
+    has_checksums = True
+    holds_object_graph = True
+    can_write = True
+    can_shard = True
+    can_merge = True
+
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        return V2Catalog(fs, location.prefix, verify)
+
+    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
+        return V2Sink(staging, prefix, options, meter)
+
+    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+        if fs.is_file(files.index_path(path)):
+            return files.v2_at(path)
+        prefix = V2_SUFFIX.sub("", path)
+        is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
+        return files.v2_at(prefix) if is_own_file else None
+
+    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+        paths = [join(folder, name) for name in names if V2_SUFFIX.search(name)]
+        # Other programs have .index files too.
+        own = [path for path in paths if SHARD_NAME.fullmatch(path) or is_readable_table(fs, path)]
+        return self.find_among(fs, folder, own)
+
+    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+        prefixes = {path[: end.start()] for path in matches if (end := V2_SUFFIX.search(path))}
+        return [files.v2_at(one) for one in sorted(prefixes) if fs.is_file(files.index_path(one))]
+
+
+V2 = V2Format()

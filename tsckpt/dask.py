@@ -18,6 +18,7 @@ from tsckpt._storage.connect import absolute, connect
 from tsckpt._training import parts
 from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
+from tsckpt._values.tensors import Tensors
 
 try:
     import dask
@@ -51,7 +52,7 @@ def save(
     save_part = functools.partial(parts.save_tagged_part, fs, prefix, tag, options=options)
     save_chunk = _dask.delayed(functools.partial(_save_chunk, save_part), name="tsckpt-save")
     tasks, others, names = [], [], set()
-    for name, value in nests.flatten(tensors):
+    for name, value in Tensors(tensors):
         if not isinstance(value, _dask.array.Array):
             others.append((name, value))
             continue

@@ -7,20 +7,16 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt._api.handle import Handle
+from tsckpt._api.like import read_like
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._core import dtypes
-from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about
-from tsckpt._core.selection import Selection
-from tsckpt._core.slices import shape_of
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
-from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
-from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._kernels._plan import whole_requests
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values import nests
-from tsckpt._values.arrays import Piece, box_of_piece, describe
 
 _ROWS_SHOWN = 20
 _T = TypeVar("_T")
@@ -171,44 +167,4 @@ def load(
         if like is None:
             chosen = handle.catalog.entries if names is None else nests.to_names(names)
             return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))
-        return _read_like(handle, like, progress)
-
-
-def _read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
-    catalog = handle.catalog
-    found: dict[str, Selection | None] = {}
-    has_graph = GRAPH_KEY in catalog.entries
-
-    def stored_name(path: str) -> str:
-        if not has_graph:
-            return path
-        return path + VALUE_SUFFIX if path + VALUE_SUFFIX in catalog.entries else unescape(path)
-
-    def note(path: str, template: Any) -> None:
-        if (name := stored_name(path)) in found:
-            raise InvalidArgumentError(f"like has {name!r} twice", path=catalog.prefix)
-        found[name] = _selection_like(catalog, name, template)
-
-    escaping = escape if has_graph else str
-    nests.map_leaves(note, like, escaping)
-    requests = list(itertools.starmap(Request, found.items()))
-    arrays = dict(zip(found, handle.read(requests, progress), strict=True))
-    return nests.map_leaves(lambda path, _: arrays[stored_name(path)], like, escaping)
-
-
-def _selection_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
-    stored_shape, stored_dtype = catalog.entry(name).shape, catalog.dtype(name)
-    with about(catalog.prefix, name):
-        shape, dtype = describe(template.array if isinstance(template, Piece) else template)
-        box = None
-        if isinstance(template, Piece):
-            box, shape = box_of_piece(template, shape), template.shape
-        # An empty object array is of no type in particular.
-        if shape != stored_shape or (
-            dtype != stored_dtype and not dtype.kind == stored_dtype.kind == "O"
-        ):
-            raise InvalidArgumentError(
-                f"it is stored as {stored_dtype.name} {stored_shape}, but like has "
-                f"{dtype.name} {shape}; nothing is cast"
-            )
-    return None if box is None else Selection(box, shape_of(box))
+        return read_like(handle, like, progress)

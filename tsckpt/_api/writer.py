@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from tsckpt._api.destination import UNSPECIFIED, choose_format
@@ -15,8 +15,8 @@ from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values import nests
 from tsckpt._values.arrays import Piece, describe
+from tsckpt._values.tensors import Tensors
 
 
 class Writer:
@@ -54,7 +54,8 @@ class Writer:
             self._require_open()
             accepted_before = self._draft.accepted_count
             try:
-                self._draft.add(_named([(name, value)], self._object_graph))
+                tensors = _tensors([(name, value)], self._object_graph)
+                self._draft.add(_keyed(tensors, self._object_graph))
             except BaseException:
                 if self._draft.accepted_count != accepted_before:
                     self._fail()
@@ -124,13 +125,15 @@ def save(
     `object_graph` names and describes the tensors so that `tf.train.Checkpoint` can restore them.
     `progress(done_bytes, total_bytes)` is called in this thread, with None for an unknown total.
     """
-    in_memory = isinstance(tensors, dict) and nests.is_in_memory(tensors)
-    total = _total_bytes(tensors) if progress and in_memory else None
-    meter = Meter(progress, total and total + STRING.itemsize * object_graph)
-    options = WriteOptions(durable, threads, max_shard_bytes, borrow_arrays=in_memory)
+    given = _tensors(tensors, object_graph)
+    total = _total_bytes(given, object_graph) if progress else None
+    meter = Meter(progress, total)
+    options = WriteOptions(
+        durable, threads, max_shard_bytes, borrow_arrays=given.in_memory is not None
+    )
     draft = _new_draft(path, format, object_graph, options, meter, storage_options)
     try:
-        draft.add(_named(tensors, object_graph))
+        draft.add(_keyed(given, object_graph))
         if object_graph:
             draft.add_object_graph()
         draft.commit()
@@ -154,19 +157,23 @@ def _new_draft(
     return Draft(fs, prefix, format, options, meter)
 
 
-def _named(tensors: Any, object_graph: bool) -> Iterator[tuple[str, Any]]:
+def _tensors(given: Any, object_graph: bool) -> Tensors:
+    return Tensors(given, escape if object_graph else str)
+
+
+def _keyed(tensors: Tensors, object_graph: bool) -> Iterable[tuple[str, Any]]:
     if not object_graph:
-        return nests.flatten(tensors)
-    return itertools.starmap(
-        lambda path, leaf: (key_for(path), leaf), nests.flatten(tensors, escape)
-    )
+        return tensors
+    return itertools.starmap(lambda path, leaf: (key_for(path), leaf), tensors)
 
 
-def _total_bytes(tensors: Any) -> int | None:
+def _total_bytes(tensors: Tensors, object_graph: bool) -> int | None:
+    """None unless it can be known without making any tensor."""
+    if tensors.in_memory is None:
+        return None
+    values = (leaf.array if isinstance(leaf, Piece) else leaf for leaf in tensors.in_memory)
     try:
-        values = (
-            leaf.array if isinstance(leaf, Piece) else leaf for _, leaf in nests.flatten(tensors)
-        )
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(describe, values))
+        total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(describe, values))
     except CheckpointError:  # saving it will raise this again, with the tensor's name
         return None
+    return total + STRING.itemsize if object_graph else total

@@ -26,8 +26,8 @@ from tsckpt._storage.paths import join
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import STAGED_NAME
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
+from tsckpt._values.tensors import Tensors
 
 _LARGE_BYTES = 64 << 10
 
@@ -72,7 +72,7 @@ def save_tagged_part(
     token, drafts = tag + os.urandom(12).hex(), {}
     folder = join(_parts_folder(prefix), token)
     try:
-        for name, value in nests.flatten(tensors):
+        for name, value in Tensors(tensors):
             if (kind := _kind_of(value)) not in drafts:
                 own_prefix = join(folder, kind)
                 drafts[kind] = Draft(fs, own_prefix, V2, options, meter, shown_as=prefix)

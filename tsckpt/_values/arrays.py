@@ -12,21 +12,12 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
 from tsckpt._core.types import Array
-from tsckpt._kernels import _dlpack, _strings
+from tsckpt._kernels import _strings
+from tsckpt._values import adapters
 from tsckpt._values.variant import Variant
 
 TEXT_TYPES = (str, bytes, bytearray)
 SCALAR_TYPES = (bool, int, float, complex, np.generic, Variant, *TEXT_TYPES)
-
-_DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned memory
-_DLPACK_TYPES_BEYOND_NUMPY = {
-    4: "bfloat16",
-    9: "float8_e4m3b11fnuz",
-    10: "float8_e4m3fn",
-    11: "float8_e4m3fnuz",
-    12: "float8_e5m2",
-    13: "float8_e5m2fnuz",
-}
 
 
 class Piece:
@@ -87,56 +78,12 @@ def _convert(value: Any) -> Array:
     if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
         raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor")
     try:
-        return _from_framework(value)
+        return adapters.to_numpy(value)
     except CheckpointError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         kind = f"{type(value).__name__} of {getattr(value, 'dtype', 'values')}"
         raise InvalidArgumentError(f"this {kind} cannot become a NumPy array: {error}") from error
-
-
-def _from_framework(value: Any) -> Array:
-    if hasattr(value, "resolve_conj"):  # PyTorch exports no gradients and no lazy sign flips
-        value = value.detach().resolve_conj().resolve_neg()
-    if hasattr(value, "numpy") and hasattr(getattr(value, "dtype", None), "as_datatype_enum"):
-        # TensorFlow's __array__ drops quantized types, and fails for some scalars.
-        if value.dtype.name in ("variant", "resource"):
-            raise ValueError("TensorFlow does not export its values")
-        dtype = dtypes.resolve(value.dtype).numpy
-        return (
-            np.array(value.numpy(), object)
-            if dtype.hasobject
-            else np.asarray(value.numpy()).view(dtype)
-        )
-    if not hasattr(value, "__array__"):
-        return _from_dlpack(value)
-    try:
-        return np.asarray(value)
-    except TypeError:  # PyTorch's answer for the dtypes that NumPy lacks
-        if not hasattr(value, "__dlpack__"):
-            raise
-        return _from_dlpack(value)
-
-
-class _Exported:
-    """Offers NumPy a DLPack capsule that has been taken already."""
-
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_: object) -> Any:
-        return self._capsule
-
-
-def _from_dlpack(value: Any) -> Array:
-    if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
-        raise ValueError("it is not in CPU memory; move it there first")
-    capsule = value.__dlpack__()
-    name = _DLPACK_TYPES_BEYOND_NUMPY.get(_dlpack.type_code(capsule))
-    if name:
-        _dlpack.relabel_as_unsigned(capsule)
-    array = np.from_dlpack(_Exported(capsule))
-    return array.view(dtypes.BY_NAME[name].numpy) if name else array
 
 
 def _from_python(value: Any) -> Array:

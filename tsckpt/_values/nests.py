@@ -1,18 +1,108 @@
-"""Nested containers to and from flat tensor names."""
+"""The one walker of nests: containers of tensors, whose keys join into the tensors' names."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt._values.arrays import SCALAR_TYPES, Piece
+from tsckpt._values.arrays import SCALAR_TYPES
 
-_SEQUENCES = (tuple, list)
+Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
+IsNode: TypeAlias = Callable[[Any], bool]  # of a value: whether to walk into it
 
-Escape = Callable[[str], str]  # is applied to each key before they are joined
+SEQUENCES = (list, tuple)
+_T = TypeVar("_T")
+
+
+class Node(NamedTuple):
+    """A container's kind and keys, without its values."""
+
+    kind: type[Any]
+    keys: Sequence[Any]
+    children: Sequence["Node | None"]  # None for a leaf
+
+
+class Nest:
+    """A nest that has been walked once: its leaves, their names, and the structure around them."""
+
+    def __init__(
+        self,
+        root: Any,
+        is_node: IsNode,
+        escape: Escape = str,
+        name: str | None = None,
+        depth: int = 0,
+    ) -> None:
+        """A root that lies within another nest has its `name` and `depth` from there."""
+        self._is_node, self._escape = is_node, escape
+        self.names: list[str] = []
+        self.leaves: list[Any] = []
+        self._containers: list[Any] = []  # from the inside out, as `fold` comes to them
+        self.structure = self._visit(root, name, depth)
+
+    def rebuild(self, values: Iterable[Any]) -> Any:
+        """New containers of the same kinds, with those values for leaves."""
+        containers = iter(self._containers)
+        return fold(
+            self.structure, values, lambda node, new: _like(next(containers), node.keys, new)
+        )
+
+    def _visit(self, value: Any, name: str | None, depth: int) -> Node | None:
+        if type(value) is np.ndarray or not self._is_node(value):
+            self.names.append(name or "")
+            self.leaves.append(value)
+            return None
+        if depth > MAX_NESTING:
+            raise too_deep(name or "")
+        keys, values = _keys_and_values(value)
+        children: list[Node | None] = [None] * len(keys)
+        if name is None and self._escape is str and _are_named_arrays(keys, values):
+            self.names += keys  # the usual case, with no Python for each tensor
+            self.leaves += values
+        else:
+            for i, child in enumerate(values):
+                children[i] = self._visit(child, child_name(name, keys[i], self._escape), depth + 1)
+        self._containers.append(value)
+        return Node(type(value), keys, tuple(children))
+
+
+def fold(
+    structure: Node | None, values: Iterable[_T], combine: Callable[[Node, list[_T]], _T]
+) -> _T:
+    """Puts a value in each leaf's place, and combines each node's values from the inside out."""
+    remaining = iter(values)
+
+    def value_of(node: Node | None) -> _T:
+        if node is None:
+            return next(remaining)
+        return combine(node, [value_of(child) for child in node.children])
+
+    return value_of(structure)
+
+
+def is_container(value: Any) -> bool:
+    """The usual rule: any mapping, and a list or tuple that is not just one tensor's values."""
+    if isinstance(value, SEQUENCES):
+        return not is_one_tensor(value)
+    return isinstance(value, Mapping)
+
+
+def is_one_tensor(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
+    if depth > MAX_NESTING or hasattr(items, "_fields"):  # a named tuple is a record
+        return False
+    kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, SCALAR_TYPES)}
+    return not kinds or (
+        all(issubclass(kind, list | tuple) for kind in kinds)
+        and all(is_one_tensor(item, depth + 1) for item in items if type(item) in kinds)
+    )
+
+
+def child_name(parent: str | None, key: Any, escape: Escape) -> str:
+    own = escape(key if type(key) is str else key_to_name(key, parent or ""))
+    return own if parent is None else f"{parent}/{own}"
 
 
 def key_to_name(key: Any, parent: str = "") -> str:
@@ -32,102 +122,28 @@ def to_names(keys: Any) -> list[str]:
     return list(dict.fromkeys(map(key_to_name, several)))
 
 
-def flatten(tensors: Any, escape: Escape = str) -> Iterator[tuple[str, Any]]:
-    """The tensors in a mapping or in an iterable of pairs, holding only one at a time."""
-    is_list_of_pairs = isinstance(tensors, Iterable) and not hasattr(tensors, "__array__")
-    if isinstance(tensors, str | bytes) or not is_list_of_pairs:
-        raise InvalidArgumentError(
-            f"expected a mapping or (name, value) pairs, got {type(tensors).__name__}"
-        )
-    if escape is str and _is_flat(tensors):
-        pairs: Iterable[tuple[str, Any]] = tensors.items()
-        return iter(pairs)  # the usual case, with no Python for each tensor
-    return _flatten_pairs(tensors.items() if isinstance(tensors, Mapping) else tensors, escape)
-
-
-def _is_flat(node: Any) -> bool:
-    if type(node) is not dict:
-        return False
-    return set(map(type, node.values())) == {np.ndarray} and set(map(type, node)) == {str}
-
-
-def _flatten_pairs(pairs: Iterable[Any], escape: Escape) -> Iterator[tuple[str, Any]]:
-    for pair in pairs:
-        if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
-            raise InvalidArgumentError(f"expected a (name, value) pair, got {type(pair).__name__}")
-        yield from leaves(escape(key_to_name(pair[0])), pair[1], escape)
-        del pair
-
-
-def leaves(name: str, node: Any, escape: Escape, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The tensors in `node`, which is called `name`, with their full names."""
-    children = _children(name, node, depth)
-    if children is None:
-        yield name, node
-    else:
-        for key, child in children:
-            yield from leaves(f"{name}/{escape(key_to_name(key, name))}", child, escape, depth + 1)
-
-
-def map_leaves(function: Callable[[str, Any], Any], tree: Any, escape: Escape = str) -> Any:
-    """A tree of the same containers that holds `function(name, leaf)` in place of each leaf."""
-
-    def rebuild(name: str, node: Any, depth: int) -> Any:
-        children = _children(name, node, depth)
-        if children is None:
-            return function(name, node)
-        prefix = f"{name}/" if depth else ""
-        items = {
-            key: rebuild(prefix + escape(key_to_name(key)), old, depth + 1) for key, old in children
-        }
-        return _same_container(node, items)
-
-    if _children("", tree, 0) is None:
-        raise InvalidArgumentError(f"expected a mapping of tensors, got {type(tree).__name__}")
-    return rebuild("", tree, 0)
-
-
-def is_in_memory(node: Any, depth: int = 0) -> bool:
-    """Whether all tensors exist already, so that holding on to them costs nothing."""
-    if isinstance(node, Mapping) and not isinstance(node, dict):
-        return False
-    children = _children("", node, depth)
-    if children is not None:
-        return all(is_in_memory(child, depth + 1) for _, child in children)
-    value = node.array if isinstance(node, Piece) else node
-    return isinstance(value, (*SCALAR_TYPES, list, tuple)) or hasattr(value, "__dlpack__")
-
-
-def _children(name: str, node: Any, depth: int) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a container; None for a tensor."""
-    if type(node) is np.ndarray:
-        return None
-    if depth > MAX_NESTING:
-        raise InvalidArgumentError(
-            f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"
-        )
-    if isinstance(node, Mapping):
-        return node.items()
-    if isinstance(node, list | tuple) and not is_one_tensor(node, depth):
-        return enumerate(node)
-    return None
-
-
-def is_one_tensor(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
-    if depth > MAX_NESTING or hasattr(items, "_fields"):  # a named tuple is a record
-        return False
-    kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, SCALAR_TYPES)}
-    return not kinds or (
-        all(issubclass(kind, list | tuple) for kind in kinds)
-        and all(is_one_tensor(item, depth + 1) for item in items if type(item) in kinds)
+def too_deep(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"
     )
 
 
-def _same_container(old: Any, items: dict[Any, Any]) -> Any:
-    if isinstance(old, dict):
-        new = copy.copy(old)  # keeps a subclass's own state, such as a default factory
-        new.update(items)
-        return new
-    if isinstance(old, Mapping):
+def _keys_and_values(container: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    if isinstance(container, SEQUENCES):
+        return range(len(container)), container
+    return tuple(container), tuple(container.values())
+
+
+def _are_named_arrays(keys: Sequence[Any], values: Sequence[Any]) -> bool:
+    return set(map(type, values)) == {np.ndarray} and set(map(type, keys)) == {str}
+
+
+def _like(old: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+    if isinstance(old, SEQUENCES):
+        return type(old)(*values) if hasattr(old, "_fields") else type(old)(values)
+    items = dict(zip(keys, values, strict=True))
+    if not isinstance(old, dict):
         return items
-    return type(old)(*items.values()) if hasattr(old, "_fields") else type(old)(items.values())
+    new = copy.copy(old)  # keeps a subclass's own state, such as a default factory
+    new.update(items)
+    return new

@@ -13,10 +13,10 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import VARIANT
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.types import Array
 from tsckpt._values import nests
 from tsckpt._values.arrays import to_array
+from tsckpt._values.nests import Nest, Node, fold
 from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
 
 _GAP_WORTH_READING_BYTES = 64 << 10
@@ -27,6 +27,8 @@ _ROWS_SAMPLED = 64
 
 
 class Component:
+    """One tensor, whose first axis counts the rows."""
+
     def __init__(self, name: str, value: Any) -> None:
         self.label = f"component {name!r}" if name else "the component"
         self._tensor: Array | StoredTensor
@@ -84,8 +86,9 @@ class Components:
     """Components of one length, in the containers that they came in."""
 
     def __init__(self, structure: Any) -> None:
-        self.all: list[Component] = []
-        self._structure = self._wrap("", structure, depth=0)
+        nest = Nest(structure, _is_container)
+        self.all = list(map(Component, nest.names, nest.leaves))
+        self._structure = nest.structure
         if not self.all:
             raise InvalidArgumentError("a dataset needs at least one component")
         first = self.all[0]
@@ -96,29 +99,15 @@ class Components:
                 )
         self.length, self.row_bytes = first.length, sum(one.row_bytes for one in self.all)
 
-    def _wrap(self, name: str, node: Any, depth: int) -> Any:
-        def child(key: Any, value: Any) -> Any:
-            return self._wrap(
-                f"{name}{'/' * bool(depth)}{nests.key_to_name(key)}", value, depth + 1
-            )
-
-        if depth > MAX_NESTING:
-            raise InvalidArgumentError(f"the components nest more than {MAX_NESTING} deep")
-        if isinstance(node, Mapping):
-            return {key: child(key, value) for key, value in node.items()}
-        # Unlike in `save`, and as in tf.data, a tuple of plain lists is not one tensor.
-        if isinstance(node, tuple):
-            items = itertools.starmap(child, enumerate(node))
-            return type(node)(*items) if hasattr(node, "_fields") else tuple(items)
-        self.all.append(Component(name, node))
-        return self.all[-1]
-
     def map(self, function: Callable[[Component], Any]) -> Any:
-        return next(_zip(self._structure, lambda component: [function(component)]))
+        return next(self._zip(iter([function(component)]) for component in self.all))
 
     def elements(self, rows: Array) -> Iterator[Any]:
         """One for each index along the first axis of `rows`."""
-        return _zip(self._structure, lambda component: component.take(rows))
+        return self._zip(iter(component.take(rows)) for component in self.all)
+
+    def _zip(self, columns: Iterable[Iterator[Any]]) -> Iterator[Any]:
+        return fold(self._structure, columns, _zip_node)
 
     @functools.cached_property
     def description(self) -> bytes:
@@ -152,12 +141,14 @@ def _stacked(items: list[Any]) -> Array:
     return np.stack([array for array, _ in rows])
 
 
-def _zip(node: Any, column: Callable[[Component], Iterable[Any]]) -> Iterator[Any]:
+def _is_container(value: Any) -> bool:
+    """Unlike in `save`, and as in tf.data, a list is one tensor, and a tuple never is."""
+    return isinstance(value, Mapping | tuple)
+
+
+def _zip_node(node: Node, columns: list[Iterator[Any]]) -> Iterator[Any]:
     """Nested iterators of the standard library, so that no Python runs for each element."""
-    if isinstance(node, Component):
-        return iter(column(node))
-    columns = [_zip(child, column) for child in (node.values() if isinstance(node, dict) else node)]
     rows: Iterator[Any] = zip(*columns, strict=False) if columns else itertools.repeat(())
-    if isinstance(node, dict):
-        return map(dict, map(zip, itertools.repeat(list(node)), rows))
-    return rows if type(node) is tuple else itertools.starmap(type(node), rows)
+    if issubclass(node.kind, Mapping):
+        return map(dict, map(zip, itertools.repeat(node.keys), rows))
+    return itertools.starmap(node.kind, rows) if hasattr(node.kind, "_fields") else rows

@@ -20,7 +20,29 @@ CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
 CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []
 V2_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.name != "variant"]
 V1_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.v1_cost]
-FORMATS_AND_DTYPES = [("v1", name) for name in V1_DTYPES] + [("v2", name) for name in V2_DTYPES]
+_NUMPY_DTYPES = [
+    *["bool", "float16", "float32", "float64", "complex64"],
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+]
+HOLDS = {  # the dtypes, apart from variant
+    "v1": V1_DTYPES,
+    "v2": V2_DTYPES,
+    "safetensors": [
+        *_NUMPY_DTYPES,
+        *["bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"],
+    ],
+    "npz": [
+        *_NUMPY_DTYPES,
+        "complex128",
+        "string",
+        "qint8",
+        "quint8",
+        "qint16",
+        "quint16",
+        "qint32",
+    ],
+}
+FORMATS_AND_DTYPES = [(format, name) for format in ("v1", "v2") for name in HOLDS[format]]
 _USED_BITS = {"bool": 1, "int4": 15, "uint4": 15, "int2": 3, "uint2": 3, "float4_e2m1fn": 15}
 
 
@@ -34,6 +56,14 @@ def random_tensor(dtype_name, shape, seed=0):
     dtype = dtypes.BY_NAME[dtype_name].numpy
     bits = rng.integers(0, 256, count * dtype.itemsize, np.uint8) & _USED_BITS.get(dtype_name, 255)
     return bits.view(dtype).reshape(shape)
+
+
+def storable(dtype_name, shape, format):
+    """A random tensor. NumPy drops a string's last bytes if they are zeros, so npz gets none."""
+    tensor = random_tensor(dtype_name, shape)
+    if (dtype_name, format) == ("string", "npz"):
+        tensor.reshape(-1)[:] = [string.rstrip(b"\0") for string in tensor.reshape(-1)]
+    return tensor
 
 
 def random_boxes(shape, rng, cuts=3):

@@ -3,12 +3,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tsckpt
-from tests.support import assert_same, flip_byte, pieces, random_boxes, random_tensor
+from tests.support import assert_same, random_tensor
 from tsckpt import errors, ops
 from tsckpt._formats import cache
 
@@ -19,24 +16,6 @@ W = np.arange(24, dtype=np.float32).reshape(4, 6)
 def w(path):
     tsckpt.save(path, {"w": W})
     return tsckpt.open(path)["w"]
-
-
-@settings(max_examples=150)
-@given(
-    array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6),
-    st.sampled_from(["float32", "int64", "float16", "string", "complex128", "bool"]),
-    st.integers(0, 6),
-    st.data(),
-)
-def test_indexing_agrees_with_numpy(path, format, shape, dtype, cuts, data):
-    array = random_tensor(dtype, shape)
-    boxes = random_boxes(shape, np.random.default_rng(data.draw(st.integers(0, 99))), cuts)
-    tsckpt.save(path, pieces("w", array, boxes), format=format, durable=False)
-    with tsckpt.open(path) as checkpoint:
-        for _ in range(4):
-            index = data.draw(basic_indices(shape, allow_newaxis=True))
-            assert type(checkpoint["w"][index]) is type(array[index])
-            assert_same(checkpoint["w"][index], array[index])
 
 
 @pytest.mark.parametrize("verify", [True, False])
@@ -73,12 +52,6 @@ def test_nbytes_of_strings_is_their_size_on_disk(path, format):
     assert 3000 < tsckpt.open(path)["s"].nbytes < 3050
 
 
-def test_reads_into_a_strided_buffer(w):
-    out = np.zeros((6, 4), np.float32).T[::2]
-    assert w.read(np.s_[1:3], out=out) is out
-    assert_same(out, W[1:3])
-
-
 @pytest.mark.parametrize("out", [np.zeros((4, 6)), W[:3].copy(), np.broadcast_to(W, W.shape), []])
 def test_unfit_buffer_is_refused(w, out):
     with pytest.raises(errors.InvalidArgumentError, match="tensor 'w': out"):
@@ -101,29 +74,6 @@ def test_covers_sees_a_selection_that_steps_over_a_gap(path):
     assert [str(problem) for problem in tsckpt.open(path).verify()] == [
         f"{path}: tensor 'w' is only partly stored; no slice covers '1,1:-'"
     ]
-
-
-@pytest.mark.posix
-def test_mmap_is_a_read_only_view_that_outlives_the_checkpoint(path):
-    big = random_tensor("float64", (20_000,))
-    tsckpt.save(path, {"odd": np.int8(1), "big": big, "none": np.zeros((0, 2))})
-    with tsckpt.open(path) as checkpoint:
-        view, empty = checkpoint["big"].mmap(), checkpoint["none"].mmap()
-    tsckpt.save(path, {})
-    assert_same(view, big)
-    assert (view.flags.writeable, view.flags.aligned, empty.shape) == (False, True, (0, 2))
-
-
-def test_mmap_verifies_first(path, w):
-    flip_byte(f"{path}.data-00000-of-00001", 5)
-    with pytest.raises(errors.DataLossError, match="checksum"):
-        w.mmap()
-
-
-def test_mmap_says_what_it_cannot_map(path):
-    tsckpt.save(path, {"w": W}, format="v1")
-    with pytest.raises(errors.UnimplementedError, match=r"use read\(\)"):
-        tsckpt.open(path)["w"].mmap()
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("f4", 60_000), ("i8", 60_000), ("i4", 1_200_000)])

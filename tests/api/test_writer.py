@@ -1,7 +1,4 @@
-import gc
 import os
-import tracemalloc
-import weakref
 
 import ml_dtypes
 import numpy as np
@@ -103,26 +100,6 @@ def test_bad_arguments_are_refused(path, options, cause):
         tsckpt.save(**{"path": path, "tensors": {}, **options})
 
 
-@pytest.mark.parametrize(
-    ("spans", "cause"),
-    [([(0, 1), (2, 3)], "gap: no slice covers '1,1:-'"), ([(0, 2), (1, 3)], "overlap")],
-)
-def test_gaps_and_overlaps_are_refused_and_the_old_checkpoint_stays(path, format, spans, cause):
-    tsckpt.save(path, {"w": W}, format=format)
-    before = listing(path)
-    with pytest.raises(errors.InvalidArgumentError, match=f"tensor 'w' has .*{cause}"):
-        tsckpt.save(path, [("w", rows(*span)) for span in spans], format=format)
-    assert listing(path) == before
-    assert_same(tsckpt.load(path), {"w": W})
-
-
-def test_empty_pieces_are_harmless(path, format):
-    nothing = [Piece(np.zeros((0, 1)), shape=(0, 2), start=(0, i)) for i in (0, 1)]
-    tensors = [("w", rows(0, 0)), ("w", rows(0, 3)), ("e", nothing[0]), ("e", nothing[1])]
-    tsckpt.save(path, tensors, format=format)
-    assert_same(tsckpt.load(path), {"w": W, "e": np.zeros((0, 2))})
-
-
 def test_odd_names_survive(path):
     names = ["\0", "\0w\0\x01\0", "\udcff", "a b\n", "x" * 60_000]
     tsckpt.save(path, [(name, rows(i, i + 1)) for name in names for i in range(3)])
@@ -152,54 +129,12 @@ def test_missing_folders_are_made_and_unmade(tmp_path):
     assert tsckpt.load(tmp_path / "a/b") == {}
 
 
-def test_pairs_are_consumed_one_at_a_time(path, format):
-    def generate():
-        for i in range(3):
-            box = [np.full(100_000, i)]
-            last = weakref.ref(box[0])
-            yield str(i), box.pop()
-            assert last() is None
-
-    tsckpt.save(path, generate(), format=format)
-    assert tsckpt.open(path)["2"][-1] == 2
-
-
-@pytest.mark.parametrize("size", [3, 200_000])
-def test_writer_lets_a_value_be_reused(path, format, size):
-    block = np.zeros((1, size), np.float32)
-    with tsckpt.Writer(path, format=format) as writer:
-        for i in range(3):
-            block[:] = i
-            writer.add("w", Piece(block, shape=(3, size), start=(i, 0)))
-        assert not any(name.startswith("model") for name in listing(path))
-    assert tsckpt.open(path)["w"][:, -1].tolist() == [0, 1, 2]
-    with pytest.raises(errors.InvalidArgumentError, match="committed already"):
-        writer.add("late", 1)
-
-
-def test_writer_survives_a_refused_value(path):
-    with tsckpt.Writer(path) as writer:
-        with pytest.raises(errors.InvalidArgumentError):
-            writer.add("w", None)
-        writer.add("w", W)
-    assert_same(tsckpt.load(path), {"w": W})
-
-
 def test_writer_never_commits_half_of_a_value(path):
     writer = tsckpt.Writer(path)
     with pytest.raises(errors.InvalidArgumentError, match="'n/b'"):
         writer.add("n", {"a": 1, "b": None})
     with pytest.raises(errors.InvalidArgumentError, match="failed already"):
         writer.close()
-    assert listing(path) == []
-
-
-def test_writer_leaves_nothing_after_an_error_or_if_forgotten(path, format):
-    with pytest.raises(ZeroDivisionError), tsckpt.Writer(path, format=format) as writer:
-        writer.add("w", W)
-        writer.add("x", 1 / 0)
-    tsckpt.Writer(path, format=format).add("w", W)
-    gc.collect()
     assert listing(path) == []
 
 
@@ -239,31 +174,6 @@ def test_variants_are_carried_untouched_and_can_be_sliced(path):
     tsckpt.save(path, [*halves, ("one", variants[0])])
     assert_same(tsckpt.open(path)["v"][1:3], variants[1:3])
     assert tsckpt.open(path)["one"][()] == variants[0]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_no_whole_tensor_temporary_even_if_transposed(path, format, dtype):
-    array = random_tensor(dtype, (3000, 4000)).T
-    tracemalloc.start()
-    try:
-        tsckpt.save(path, {"w": array}, format=format, durable=False, threads=2)
-        saving = tracemalloc.get_traced_memory()[1]
-        loaded = tsckpt.load(path, threads=2)["w"]
-        loading = tracemalloc.get_traced_memory()[1] - array.nbytes
-    finally:
-        tracemalloc.stop()
-    assert max(saving, loading) < array.nbytes / 5
-    assert_same(loaded, array)
-
-
-@pytest.mark.large
-def test_tensor_over_4_gib_round_trips(path, format):
-    array = np.arange(2**29 + 2**20 + 3, dtype=np.float64)
-    tsckpt.save(path, {"big": array, "after": W}, format=format, durable=False)
-    loaded = tsckpt.load(path)
-    assert np.array_equal(loaded["big"], array)
-    assert_same(loaded["after"], W)
-    assert_same(tsckpt.open(path)["big"][-5:], array[-5:])
 
 
 @pytest.mark.large

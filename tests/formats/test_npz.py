@@ -6,6 +6,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, flip_byte, random_tensor
 from tsckpt import errors, tools
+from tsckpt._formats.npz.member import Member
 
 LARGE = random_tensor("int32", (1100, 1000)) >> 28
 
@@ -15,20 +16,41 @@ def file(path):
     return Path(f"{path}.npz")
 
 
-def test_numpy_reads_ours(path, file):
+def test_numpy_reads_ours(file):
     tensors = {"a/b é": random_tensor("complex64", (2, 3)), "n": np.array(3), "large": LARGE}
-    tsckpt.save(path, tensors | {"s": [b"a\0b", b""]})
-    tools.convert(path, file)
+    tsckpt.save(file, tensors | {"s": [b"a\0b", b""]})
     assert_same(dict(np.load(file)), tensors | {"s": np.array([b"a\0b", b""])})
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
-def test_we_read_numpys(path, file, savez):
-    expected = {"large": LARGE, "swapped": LARGE, "fortran": LARGE[:9].T, "scalar": np.array(1.5)}
-    odd = {"swapped": LARGE.astype(">i4"), "text": np.array(["é"])}
-    savez(file, **expected | odd)
-    tools.convert(file, path)
-    assert_same(tsckpt.load(path), expected | {"text": np.array(["é".encode()], object)})
+def test_we_read_numpys_whole_and_in_part(file, savez):
+    expected = {"large": LARGE, "swapped": LARGE, "fortran": LARGE.T, "small": LARGE[:9].T}
+    savez(file, **expected | {"swapped": LARGE.astype(">i4"), "text": np.array([["é"], ["a"]])})
+    expected["text"] = np.array([["é".encode()], [b"a"]], object)
+    for verify in True, False:
+        assert_same(tsckpt.load(file, verify=verify), expected)
+        for name, tensor in tsckpt.open(file, verify=verify).items():
+            assert_same(tensor[1::2, ::-3], expected[name][1::2, ::-3])
+
+
+@pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+def test_reading_members_in_turns_passes_over_each_once(file, savez, monkeypatch):
+    savez(file, a=LARGE, b=LARGE, c=LARGE[:99])
+    checkpoint, steps, array, passes = tsckpt.open(file), Member.steps, Member.array, []
+    monkeypatch.setattr(Member, "steps", lambda member: passes.append(1) or steps(member))
+    monkeypatch.setattr(Member, "array", lambda member: passes.append(1) or array(member))
+    for row in range(5):
+        assert_same([tensor[row] for tensor in checkpoint.values()], LARGE[[row] * 3])
+    assert len(passes) == 3
+
+
+@pytest.mark.parametrize("array", [LARGE.T, LARGE.astype(">i4"), np.array(["a"])])
+def test_mmap_refuses_what_lies_otherwise_in_the_file(file, array):
+    np.savez(file, w=array)
+    np.savez_compressed(compressed := file.with_stem("compressed"), w=LARGE[0])
+    for path in file, compressed:
+        with pytest.raises(errors.UnimplementedError, match="cannot be mapped"):
+            tsckpt.open(path)["w"].mmap()
 
 
 def test_nothing_is_unpickled(path, file):
@@ -38,22 +60,13 @@ def test_nothing_is_unpickled(path, file):
     assert tools.convert(file, path, salvage=True).dropped == ["objects"]
 
 
-@pytest.mark.parametrize("array", [LARGE[:3], LARGE], ids=["small", "large"])
-def test_checksums_are_verified(path, file, array):
-    np.savez(file, w=array)
-    flip_byte(file, 9000)
-    assert tools.verify(file).damaged == ["w"]
-    with pytest.raises(errors.DataLossError, match="tensor 'w' is damaged"):
-        tools.convert(file, path)
-
-
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
 def test_any_changed_byte_gives_the_right_values_or_an_error(file, savez):
-    savez(file, w=np.arange(3))
+    savez(file, v=np.arange(2), w=np.arange(3))
     for offset in range(file.stat().st_size):
         flip_byte(file, offset)
         try:
-            assert tools.show(file, "w").values.tolist() == [0, 1, 2]
+            assert_same(tsckpt.load(file), {"v": np.arange(2), "w": np.arange(3)})
         except errors.CheckpointError as error:
             assert file.name in str(error)
         flip_byte(file, offset)

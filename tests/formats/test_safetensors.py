@@ -22,16 +22,14 @@ def file(path):
     return Path(f"{path}.safetensors")
 
 
-def test_the_library_reads_ours(path, file):
-    tsckpt.save(path, TENSORS)
-    tools.convert(path, file)
+def test_the_library_reads_ours(file):
+    tsckpt.save(file, TENSORS)
     assert_same(safetensors.numpy.load_file(file), TENSORS)
 
 
-def test_we_read_the_librarys(path, file):
+def test_we_read_the_librarys(file):
     safetensors.numpy.save_file(TENSORS, file)
-    tools.convert(file.parent, path)
-    assert_same(tsckpt.load(path), TENSORS)
+    assert_same(tsckpt.load(file), TENSORS)
 
 
 @pytest.mark.posix
@@ -48,7 +46,8 @@ def test_shards_are_read_as_one(tmp_path, name):
     for tensor, file in files.items():
         safetensors.numpy.save_file({tensor: np.ones(2)}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    assert [tensor.name for tensor in tools.ls(tmp_path / name).tensors] == ["a", "b"]
+    np.savez(tmp_path / "filters.npz", other=1)
+    assert list(tsckpt.load(tmp_path / name)) == ["a", "b"]
 
 
 def write(file, header, data=bytes(8)):
@@ -76,10 +75,10 @@ def entry(**changes):
         {"w": None},
     ],
 )
-def test_lies_are_damage(path, file, header):
+def test_lies_are_damage(file, header):
     write(file, header)
     with pytest.raises(errors.DataLossError, match=r"model\.safetensors"):
-        tools.convert(file, path)
+        tsckpt.load(file)
 
 
 def test_unknown_dtype_is_listed_and_can_be_left_out(path, file):

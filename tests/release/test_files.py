@@ -14,6 +14,8 @@ RELEASED = FIXTURES / "released"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 V1 = {"grid": GRID, "step": np.array(-7), "words": np.array([b"", b"\xff"], object)}
 V2 = V1 | {"half": np.array([0.5, -2], ml_dtypes.bfloat16), "empty": np.zeros((0, 2))}
+NUMBERS = {"grid": GRID, "step": V1["step"], "empty": V2["empty"]}
+EXPORTS = ["export.safetensors", "export.npz"]
 CHUNKED = (np.arange((128 << 10) + 1) % 251).astype(np.uint8)
 
 
@@ -32,6 +34,8 @@ def write(folder):
     tsckpt.save(folder / "v2", sliced(V2), max_shard_bytes=100)
     tsckpt.save(folder / "chunked", {"w": CHUNKED})
     tsckpt.save(folder / "objects", {"a.b": tsckpt.Variant(GRID)}, object_graph=True)
+    for name in EXPORTS:
+        tsckpt.save(folder / name, sliced(NUMBERS))
     manager, batches = tsckpt.CheckpointManager(folder / "run"), new_iterator()
     for step, loss in enumerate([3, 1, 2, np.nan], 1):
         next(batches)
@@ -48,6 +52,11 @@ def test_tensors(folder):
     assert_same(tsckpt.load(folder / "v2"), V2)
     like = {"a.b": tsckpt.Variant(0)}
     assert_same(tsckpt.load(folder / "objects", like=like)["a.b"].item().tensor, GRID)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_exports(folder, name):
+    assert_same(tsckpt.load(folder / name), NUMBERS)
 
 
 def test_chunk_checksums_verify_a_part_by_itself(folder):

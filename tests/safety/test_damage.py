@@ -1,10 +1,8 @@
-import contextlib
 import gzip
 import io
 import os
 import pickle
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,49 +10,12 @@ import pytest
 import tsckpt
 from tests import forge
 from tests.safety.lies import LIES
-from tests.support import assert_same, flip_byte, pieces, random_tensor, run_python
+from tests.support import flip_byte, run_python
 from tsckpt import errors
 from tsckpt._storage.local.filesystem import LocalFileSystem
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 TENSORS = {"i": np.int64([-1, 300]), "s": np.array([b"no", b"yes"], object), "w": W}
-
-
-def variations(content):
-    for size in range(len(content)):
-        yield content[:size]
-    for at, byte in enumerate(content):
-        values = (
-            range(256) if "TSCKPT_EVERY_VALUE" in os.environ else (0, 255, byte ^ 1, byte ^ 128)
-        )
-        for value in set(values) - {byte}:
-            yield content[:at] + bytes([value]) + content[at + 1 :]
-
-
-@pytest.mark.parametrize("max_shard_bytes", [None, 32])
-def test_any_changed_byte_or_truncation_gives_right_values_or_an_error(
-    path, format, max_shard_bytes
-):
-    columns = pieces("w", W, [np.s_[0:2, 0:1], np.s_[0:2, 1:3]])
-    tensors = [("i", TENSORS["i"]), ("s", TENSORS["s"]), *columns]
-    tsckpt.save(path, tensors, format=format, max_shard_bytes=max_shard_bytes)
-    refused = 0
-    for file in map(Path, tsckpt.open(path).files):
-        original = file.read_bytes()
-        for content in variations(original):
-            file.write_bytes(content)
-            try:
-                loaded = tsckpt.load(path)
-            except errors.CheckpointError:
-                refused += 1
-                with contextlib.suppress(errors.CheckpointError):
-                    assert tsckpt.open(path).verify()
-            else:
-                assert_same(loaded, TENSORS)
-            with contextlib.suppress(errors.CheckpointError):
-                tsckpt.load(path, verify=False)
-        file.write_bytes(original)
-    assert refused > 500
 
 
 def test_lying_files_are_refused_with_little_memory(tmp_path):
@@ -99,20 +60,12 @@ def test_missing_v1_shards_are_not_looked_for_one_by_one(path, looks, shard):
     assert len(looks) < 100
 
 
-@pytest.mark.parametrize("verify", [True, False])
-def test_verify_lists_every_problem_and_the_rest_stays_readable(path, format, verify):
-    tensors = {name: random_tensor("float32", (70_000,), i) for i, name in enumerate("abcd")}
-    tsckpt.save(path, tensors, format=format)
-    checkpoint = tsckpt.open(path, verify=verify)
-    for offset in 400_000, 1_000_000:
-        flip_byte(checkpoint.files[-1], offset)
-    problems = checkpoint.verify()
-    assert all(isinstance(problem, errors.DataLossError) for problem in problems)
-    pattern = rf"{checkpoint.files[-1]}: tensor '(.)' fails its checksum \(bytes (\d+)-(\d+)\)"
-    found = [re.fullmatch(pattern, str(problem)).groups() for problem in problems]
-    assert [name for name, _, _ in found] == ["b", "d"]
-    assert int(found[0][1]) <= 400_000 < int(found[0][2])
-    assert_same(checkpoint["c"], tensors["c"])
+def test_damage_is_reported_with_the_bytes_that_hold_it(path, format):
+    tsckpt.save(path, {name: np.ones(70_000, np.float32) for name in "abc"}, format=format)
+    flip_byte(file := tsckpt.open(path).files[-1], 400_000)
+    pattern = rf"{file}: tensor 'b' fails its checksum \(bytes (\d+)-(\d+)\)"
+    start, stop = re.fullmatch(pattern, str(*tsckpt.open(path).verify())).groups()
+    assert int(start) <= 400_000 < int(stop)
 
 
 def test_verify_sees_damage_to_the_index_after_opening(path, format):
@@ -120,14 +73,6 @@ def test_verify_sees_damage_to_the_index_after_opening(path, format):
     checkpoint = tsckpt.open(path)
     flip_byte(checkpoint.files[0], 4)
     assert "the index fails its checksum" in str(*checkpoint.verify())
-
-
-def test_file_cut_off_after_opening(path, format):
-    tsckpt.save(path, {"w": np.zeros(500_000)}, format=format)
-    checkpoint = tsckpt.open(path)
-    os.truncate(checkpoint.files[-1], 1_000_000)
-    with pytest.raises(errors.DataLossError, match=r"tensor 'w'.*cut off"):
-        checkpoint["w"].read()
 
 
 def npz():

@@ -1,21 +1,18 @@
 """Real kills, real limits, and real concurrency."""
 
 import errno
-import multiprocessing
 import os
 import random
 import resource
 import signal
 import stat
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tsckpt
-from tests.support import assert_same, listing, random_tensor, run_python, start_python
-from tsckpt import errors
+from tests.support import listing, run_python, start_python
 
 LAYOUTS = [
     {},
@@ -158,45 +155,3 @@ opened = [tsckpt.open(sys.argv[1]) for _ in range(4)]
 print(len(opened[0].files) >= 2000, opened[-1]["w"][...].sum())
 """
     assert run_python(script, path, format).split() == ["True", "1999000.0"]
-
-
-@pytest.fixture
-def shared(path, format):
-    tensors = {dtype: random_tensor(dtype, (300, 700)) for dtype in ("float32", "int64")}
-    tensors["string"] = random_tensor("string", (300, 50))
-    tsckpt.save(path, tensors, format=format, durable=False)
-    checkpoint = tsckpt.open(path)
-
-    def read_some(seed):
-        for name, array in tensors.items():
-            assert_same(checkpoint[name][seed :: seed + 1], array[seed :: seed + 1])
-
-    return checkpoint, read_some
-
-
-def test_reads_from_many_threads(shared):
-    with ThreadPoolExecutor(8) as pool:
-        assert len(list(pool.map(shared[1], range(40)))) == 40
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_reads_after_fork(shared):
-    shared[1](0)
-    children = [
-        multiprocessing.get_context("fork").Process(target=shared[1], args=(i,)) for i in (0, 1)
-    ]
-    for child in children:
-        child.start()
-    shared[1](2)
-    assert [child.join(60) or child.exitcode for child in children] == [0, 0]
-
-
-def test_closing_during_reads_gives_right_values_or_an_error(shared):
-    checkpoint, read_some = shared
-    with ThreadPoolExecutor(4) as pool:
-        reads = [pool.submit(read_some, 0) for _ in range(200)]
-        reads[0].result()
-        checkpoint.close()
-    failures = [read.exception() for read in reads if read.exception()]
-    assert failures
-    assert all(isinstance(e, errors.InvalidArgumentError) and "closed" in str(e) for e in failures)

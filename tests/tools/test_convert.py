@@ -23,11 +23,6 @@ def out(tmp_path):
     return str(tmp_path / "out" / "model")
 
 
-def load_any(path):
-    tools.convert(path, copy := f"{path}-as-v2", force=True)
-    return tsckpt.load(copy)
-
-
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMATS, repeat=2)))
 def test_every_format_to_every_other(path, first, second):
     tensors = MODEL | {"large": random_tensor("int32", (3, 700, 601))}
@@ -35,7 +30,7 @@ def test_every_format_to_every_other(path, first, second):
     tools.convert(path, a := f"{path}-a{FORMATS[first]}", format=first)
     done = tools.convert(a, b := f"{path}-b{FORMATS[second]}", format=second)
     assert (done.format, tools.ls(b).format, done.dropped) == (second, second, [])
-    assert_same(load_any(b), tensors)
+    assert_same(tsckpt.load(b), tensors)
 
 
 def test_slices_are_joined_and_shards_are_cut(path, out):
@@ -107,7 +102,7 @@ def test_replacing_needs_force_and_may_be_in_place(path, out, format):
     with pytest.raises(FileExistsError):
         tools.convert(path, out)
     tools.convert(out, out, format=format, include="enc/w", force=True)
-    assert_same(load_any(out), {"enc/w": MODEL["enc/w"]})
+    assert_same(tsckpt.load(out), {"enc/w": MODEL["enc/w"]})
 
 
 def test_cast_changes_only_floats(path, out):

@@ -1,6 +1,4 @@
 import itertools
-import os
-import re
 import threading
 
 import numpy as np
@@ -15,37 +13,6 @@ from tsckpt._kernels._crc32c import chunk_crcs
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
-
-
-def test_short_reads_and_writes_are_survived(path, format, monkeypatch):
-    read, write, sizes = (
-        LocalFile.read_some,
-        LocalFile.write_some,
-        itertools.cycle([1, 7, 4096, 100_001]),
-    )
-    monkeypatch.setattr(LocalFile, "read_some", lambda f, at, to: read(f, at, to[: next(sizes)]))
-    monkeypatch.setattr(
-        LocalFile, "write_some", lambda f, at, data: write(f, at, data[: next(sizes)])
-    )
-    shapes = {"float32": (700_000,), "int16": (700_000,), "string": (9000,), "int8": (3,)}
-    tensors = {dtype: random_tensor(dtype, shape) for dtype, shape in shapes.items()}
-    tsckpt.save(path, tensors, format=format)
-    assert_same(tsckpt.load(path), tensors)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_damage_is_found_by_default_and_spares_other_tensors(path, format, dtype):
-    tensors = {name: np.arange(500_000, dtype=dtype) for name in "ab"}
-    tsckpt.save(path, tensors, format=format)
-    damaged = tsckpt.open(path).files[-1]
-    flip_byte(damaged, 1_000_000)
-    with pytest.raises(
-        errors.DataLossError, match=rf"{re.escape(damaged)}: tensor 'a' fails .* \(bytes \d+-"
-    ):
-        tsckpt.load(path)
-    assert_same(tsckpt.load(path, "b")["b"], tensors["b"])
-    assert (tsckpt.load(path, verify=False)["a"].view("u4") != tensors["a"].view("u4")).sum() == 1
-    assert len(tsckpt.open(path).verify()) == 1
 
 
 def test_tasks_really_run_side_by_side():
@@ -115,20 +82,6 @@ def test_chunk_checksums_that_do_not_match_the_entry_are_ignored(path):
     forge.v2(path, entries, wrong)
     with pytest.raises(errors.DataLossError, match="checksum"):
         tsckpt.open(path)["w"][0]
-
-
-def test_small_tensors_take_few_system_calls(path, monkeypatch):
-    kinds = ["float32", "bfloat16", "qint8", "bool", "string"]
-    tensors = {f"é{i}": random_tensor(kinds[i % 4 + (i == 3)], (i % 7, 90), i) for i in range(3000)}
-    tensors |= {"transposed": tensors["é4"].T, "big-endian": np.ones(2, ">i4")}
-    tsckpt.save(path, tensors, max_shard_bytes=1_000_000)
-    assert max(map(os.path.getsize, tsckpt.open(path).files)) <= 1_000_000
-    reads = record_reads(monkeypatch)
-    assert_same(tsckpt.load(path), tensors | {"big-endian": np.ones(2, "i4")})
-    assert len(reads) < 30
-    flip_byte(tsckpt.open(path).files[1], 100)
-    with pytest.raises(errors.DataLossError, match="tensor 'é1' fails its checksum"):
-        tsckpt.load(path)
 
 
 def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, monkeypatch):

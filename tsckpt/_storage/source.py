@@ -112,8 +112,11 @@ class Source:
         return subject.error(DataLossError, self.path, f"{fault} (bytes {offset}-{offset + size})")
 
     def head(self) -> bytes:
-        buffer = memoryview(bytearray(SNIFF_BYTES))
-        return bytes(buffer[: self._file().read_some(0, buffer)])
+        """Its first bytes, to tell what it is. Unlike `read`, it takes whatever is there."""
+        file, buffer, done = self._file(), memoryview(bytearray(SNIFF_BYTES)), 0
+        while done < SNIFF_BYTES and (count := file.read_some(done, buffer[done:])):
+            done += count
+        return bytes(buffer[:done])
 
     def _cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"

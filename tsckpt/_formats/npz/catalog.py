@@ -1,6 +1,7 @@
 """Lists the arrays of an .npz file. Nothing is unpickled."""
 
 import math
+import struct
 import zipfile
 from collections.abc import Sequence
 
@@ -21,6 +22,10 @@ from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_ARCHIVE = Subject("the archive")
+_END_MARK = b"PK\x05\x06"
+_END_RECORD = struct.Struct("<10xH10x")  # has the count of members; a comment may follow it
+_MAX_SHORT = 0xFFFF
 
 
 class NpzCatalog(FlatCatalog):
@@ -42,7 +47,8 @@ class NpzCatalog(FlatCatalog):
         if not (head := source.head()) or is_lfs_pointer(head):
             raise DataLossError(what_is(head, source.path), path=source.path)
         with as_damage(source.path, "this is not a sound .npz file"):
-            archive = zipfile.ZipFile(SeekableSource(source, Subject("the archive")))
+            archive = zipfile.ZipFile(SeekableSource(source, _ARCHIVE))
+            _check_member_count(source, len(archive.infolist()))
         entries = {}
         for info in archive.infolist():
             name = info.filename.removesuffix(".npy")
@@ -74,3 +80,13 @@ class NpzCatalog(FlatCatalog):
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         return MemberPayload(self._members[name], dtype, self._unpacked)
+
+
+def _check_member_count(source: Source, found: int) -> None:
+    """The directory has no checksum, and zipfile passes over members that damage to it hides."""
+    size = min(_END_RECORD.size + _MAX_SHORT, source.size)
+    tail = source.read(source.size - size, size, _ARCHIVE)
+    start = tail.rindex(_END_MARK, 0, size - _END_RECORD.size + len(_END_MARK))
+    (stated,) = _END_RECORD.unpack_from(tail, start)
+    if stated not in (found & _MAX_SHORT, _MAX_SHORT):  # the field is too short for a large count
+        raise ValueError(f"its directory lists {found} of its {stated} members")

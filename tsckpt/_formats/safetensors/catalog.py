@@ -22,7 +22,7 @@ class SafetensorsCatalog(FlatCatalog):
         self._entries_point_at_elements(self.sources, has_crcs=False)
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
-        if len(head := source.head()) < 8 or is_lfs_pointer(head):
+        if not (head := source.head()) or is_lfs_pointer(head):
             raise DataLossError(what_is(head, source.path), path=source.path)
         size = int.from_bytes(head[:8], "little")
         try:

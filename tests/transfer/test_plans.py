@@ -1,0 +1,61 @@
+"""A plan is data: it can be looked at, and making it reads nothing."""
+
+import numpy as np
+import pytest
+
+import tsckpt
+from tests.support import V2_DTYPES, assert_same, pieces, random_tensor
+from tsckpt._api.reader import handle_of
+from tsckpt._core.selection import select
+from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._storage.local.file import LocalFile
+from tsckpt._transfer import reading
+
+W = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+def catalog_at(path):
+    return handle_of(tsckpt.open(path)).catalog
+
+
+def test_requests_become_ranges_and_destinations(path, monkeypatch):
+    tsckpt.save(path, [("a", W), *pieces("b", W, [np.s_[0:1, 0:6], np.s_[1:4, 0:6]])])
+    catalog, out = catalog_at(path), np.zeros_like(W)
+    monkeypatch.delattr(LocalFile, "read_some")
+    plan = catalog.plan([Request("a", None, out), Request("b", select(np.s_[:2], W.shape))])
+    monkeypatch.undo()
+    assert [(copy.tensor, copy.offset, copy.size) for copy in plan.copies] == [
+        ("a", 0, 96),
+        ("b", 96, 24),
+    ]
+    assert [(step.tensor, step.window.ranges) for step in plan.extracts] == [
+        ("b", (range(1), range(6)))
+    ]
+    assert plan.arrays[0] is plan.copies[0].out is out
+    assert "[0:96]" in repr(plan)
+    reading.fill(plan, verify=True, threads=1)
+    assert_same(dict(zip("ab", plan.arrays, strict=True)), {"a": W, "b": W[:2]})
+
+
+@pytest.mark.parametrize("ending", ["", ".safetensors"])
+def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, ending):
+    kinds = V2_DTYPES if not ending else ["bool", "bfloat16", "float64"]
+    shapes = [(), (0, 3), (5,), (2, 3)]
+    tensors = {f"{kind} {shape}": random_tensor(kind, shape) for kind in kinds for shape in shapes}
+    tsckpt.save(path + ending, tensors | {"large": np.zeros(99_999)})
+    catalog = catalog_at(path + ending)
+    requests = whole_requests(catalog.entries)
+
+    def steps(plan):
+        copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.chunks) for c in plan.copies]
+        return sorted(copies), [step.tensor for step in plan.extracts]
+
+    def plans():
+        read = catalog.plan(requests)
+        arrays = [(array.dtype, array.shape) for array in read.arrays]
+        return steps(read), arrays, steps(catalog.plan_checks(catalog.entries)[0])
+
+    assert len(catalog._entry_planner.plan(requests, None, [])) < len(requests) / 2
+    compiled = plans()
+    catalog._entry_planner = None
+    assert plans() == compiled

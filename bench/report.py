@@ -20,9 +20,7 @@ def print_table(results, write):
     write("| --- | ---: | --- | ---: | ---: | --- | ---: |")
     for work, seconds, peers, growth, max_growth in results:
         ours = f"{work} | {_milliseconds(seconds)}"
-        memory = (
-            "" if growth is None else f"{growth / 2**20:.0f}" + " MISSED" * (growth > max_growth)
-        )
+        memory = "" if growth is None else _marked(f"{growth / 2**20:.0f}", growth > max_growth)
         for race in [_race(seconds, *peer) for peer in peers] or [" | | | "]:
             write(f"| {ours} | {race} | {memory} |")
             ours, memory = " | ", ""
@@ -30,8 +28,12 @@ def print_table(results, write):
 
 def _race(seconds, name, theirs, target):
     ratio = theirs / seconds
-    goal = f"{target:.3g}x{' MISSED' * (ratio < target)}" if target else ""
+    goal = _marked(f"{target:.3g}x", ratio < target) if target else ""
     return f"{name} | {_milliseconds(theirs)} | {ratio:.2f}x | {goal}"
+
+
+def _marked(text, is_missed):
+    return f"{text} MISSED" if is_missed else text
 
 
 def _milliseconds(seconds):

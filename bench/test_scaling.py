@@ -1,4 +1,4 @@
-"""Time grows in step with the job. The peer is tsckpt itself, on a tenth of the job ten times."""
+"""Time grows in step with the job. One large job races ten jobs that are each a tenth its size."""
 
 import itertools
 
@@ -20,7 +20,7 @@ def race_tenth(race, work, run, size, check, target=LINEAR, **options):
         for result in results:
             check(size // len(results), result)
 
-    peer = Peer("10 x a tenth", lambda: [run(size // 10) for _ in range(10)], target)
+    peer = Peer("ten small jobs", lambda: [run(size // 10) for _ in range(10)], target)
     race(work, lambda: [run(size)], [peer], check_all, rounds=3, **options)
 
 

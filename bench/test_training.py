@@ -46,7 +46,7 @@ def test_commit_parts(race, folder):
     race(
         "Commit 1,000 parts of 100 tensors",
         lambda: commit(0, 1000),
-        [Peer("10 x a tenth", lambda: [commit(i, 100) for i in range(1, 11)][-1], 1 / 2)],
+        [Peer("ten small jobs", lambda: [commit(i, 100) for i in range(1, 11)][-1], 1 / 2)],
         lambda path: np.testing.assert_array_equal(tsckpt.open(path)["layer_7"], 1),
         prepare=prepare,
         rounds=3,

@@ -18,7 +18,7 @@ from tsckpt._formats.npz import payload as npz_payload
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.table import reader as table_reader
-from tsckpt._formats.tensorflow.v1 import steps as v1_steps
+from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._kernels import _crc32c
 from tsckpt._storage.connect import connect
@@ -52,7 +52,7 @@ def open_the_way(patch):
     patch(npz_payload, "_HELD_BYTES", 32)
     patch(table_reader, "_HEAD_BYTES", 128)
     patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
-    patch(v1_steps, "_STEP_BYTES", 32)
+    patch(v1_segments, "_SEGMENT_BYTES", 32)
 
 
 def refusal():

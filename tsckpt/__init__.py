@@ -1,4 +1,4 @@
-"""Tensor checkpoints for NumPy, in TensorFlow's V1 and V2 formats, without TensorFlow."""
+"""Tensor checkpoints for NumPy, in TensorFlow's formats, safetensors and npz, with no framework."""
 
 import importlib
 from typing import TYPE_CHECKING

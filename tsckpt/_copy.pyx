@@ -136,7 +136,12 @@ cdef void copy_box(
 
 
 cdef void copy_range(
-    uint8_t* dst, const uint8_t* src, const Loops* loops, int rank, Py_ssize_t start, Py_ssize_t stop
+    uint8_t* dst,
+    const uint8_t* src,
+    const Loops* loops,
+    int rank,
+    Py_ssize_t start,
+    Py_ssize_t stop,
 ) noexcept nogil:
     """Copies the bytes start:stop, counted in C order, of the innermost `rank` axes."""
     cdef Axis axis

@@ -26,7 +26,7 @@ from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._formats.tensorflow.v2.merge import Merger
+from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._kernels._plan import Request
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.staging import new_staging
@@ -132,7 +132,7 @@ def MergeV2Checkpoints(
         raise _MissingInputError("this input is missing", path=files.index_path(missing[0]))
     if len(missing) == len(prefixes):
         raise _MissingInputError("there is no input to merge", path=destination)
-    merger = Merger(fs, destination)
+    merger = Merger(fs, destination, MergeOptions())
     for prefix in prefixes:
         if prefix not in missing:
             merger.add(prefix)

@@ -16,7 +16,7 @@ from tsckpt._core.slices import checked_shape, whole_numbers
 from tsckpt._core.types import Array
 from tsckpt._values import tensor_proto
 from tsckpt._values.arrays import to_array
-from tsckpt._values.variant import unshare
+from tsckpt._values.variant import decode_tensor, encode_tensor, unshare
 
 __all__ = [
     "TensorProto",
@@ -101,7 +101,7 @@ def create_tensor_proto(
             array = array.reshape(shape)
         except ValueError as error:
             raise InvalidArgumentError(f"NumPy cannot hold the shape {shape}: {error}") from None
-    encoded = tensor_proto.encode_tensor(cast(array, actual, wanted), wanted, as_content)
+    encoded = encode_tensor(cast(array, actual, wanted), wanted, as_content)
     try:
         return messages.parse("TensorProto", encoded)
     except ValueError:
@@ -114,7 +114,7 @@ def make_ndarray(proto: Any, *, max_bytes: int = MAX_PROTO_BYTES) -> Array:
     If the proto has too few values, its last one fills the rest. A result that is filled so, and
     larger than `max_bytes` (2 GiB), is refused.
     """
-    return tensor_proto.decode_tensor(_checked(proto), max_bytes)
+    return decode_tensor(_checked(proto), max_bytes)
 
 
 def num_values(proto: Any) -> int:

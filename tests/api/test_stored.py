@@ -21,7 +21,7 @@ def w(path):
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "int32", "string"])
 @pytest.mark.parametrize("writer", ["save", "ops"])
-def test_parts_of_a_tensor_that_spans_many_steps(path, format, writer, dtype, verify):
+def test_parts_of_a_tensor_that_spans_many_segments(path, format, writer, dtype, verify):
     array = random_tensor(dtype, (70, 31, 11 if dtype == "string" else 301))
     if writer == "save":
         tsckpt.save(path, {"a": np.int8(1), "w": array}, format=format, durable=False)

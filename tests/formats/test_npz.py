@@ -36,8 +36,8 @@ def test_we_read_numpys_whole_and_in_part(file, savez):
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
 def test_reading_members_in_turns_passes_over_each_once(file, savez, monkeypatch):
     savez(file, a=LARGE, b=LARGE, c=LARGE[:99])
-    checkpoint, steps, array, passes = tsckpt.open(file), Member.steps, Member.array, []
-    monkeypatch.setattr(Member, "steps", lambda member: passes.append(1) or steps(member))
+    checkpoint, segments, array, passes = tsckpt.open(file), Member.segments, Member.array, []
+    monkeypatch.setattr(Member, "segments", lambda member: passes.append(1) or segments(member))
     monkeypatch.setattr(Member, "array", lambda member: passes.append(1) or array(member))
     for row in range(5):
         assert_same([tensor[row] for tensor in checkpoint.values()], LARGE[[row] * 3])

@@ -28,7 +28,7 @@ def test_requests_become_ranges_and_destinations(path, monkeypatch):
         ("a", 0, 96),
         ("b", 96, 24),
     ]
-    assert [(step.tensor, step.window.ranges) for step in plan.extracts] == [
+    assert [(extract.tensor, extract.window.ranges) for extract in plan.extracts] == [
         ("b", (range(1), range(6)))
     ]
     assert plan.arrays[0] is plan.copies[0].out is out
@@ -46,14 +46,14 @@ def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, endi
     catalog = catalog_at(path + ending)
     requests = whole_requests(catalog.entries)
 
-    def steps(plan):
+    def contents(plan):
         copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.chunks) for c in plan.copies]
-        return sorted(copies), [step.tensor for step in plan.extracts]
+        return sorted(copies), [extract.tensor for extract in plan.extracts]
 
     def plans():
         read = catalog.plan(requests)
         arrays = [(array.dtype, array.shape) for array in read.arrays]
-        return steps(read), arrays, steps(catalog.plan_checks(catalog.entries)[0])
+        return contents(read), arrays, contents(catalog.plan_checks(catalog.entries)[0])
 
     assert len(catalog._entry_planner.plan(requests, None, [])) < len(requests) / 2
     compiled = plans()

@@ -36,7 +36,7 @@ def test_first_failure_stops_the_work():
 
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("save", ["save", "ops"])
-def test_file_that_is_not_cached_is_read_in_long_steps(path, monkeypatch, save, verify):
+def test_file_that_is_not_cached_is_read_in_long_segments(path, monkeypatch, save, verify):
     array = random_tensor("float64", (3000, 1001))
     tsckpt.save(path, {"w": array}) if save == "save" else ops.SaveV2(path, ["w"], [""], [array])
     monkeypatch.setattr(LocalFile, "is_cached", lambda *_: False)
@@ -84,7 +84,7 @@ def test_chunk_checksums_that_do_not_match_the_entry_are_ignored(path):
         tsckpt.open(path)["w"][0]
 
 
-def test_long_transposed_rows_go_in_longer_steps_and_keep_chunk_checksums(path, monkeypatch):
+def test_long_transposed_rows_go_in_longer_segments_and_keep_chunk_checksums(path, monkeypatch):
     array = random_tensor("float32", (40_001, 1, 50)).T
     write, sizes = LocalFile.write_some, []
     monkeypatch.setattr(

@@ -12,7 +12,7 @@ from tsckpt._core.slices import Box, TensorSlice, box_of, checked_shape, extents
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
 
-_STEP_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
+_SEGMENT_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
 
 
 def copy_slice(
@@ -43,17 +43,17 @@ def copy_slice(
     src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
     if src.dtype.hasobject or np.may_share_memory(src, dst):
         dst[...] = src  # NumPy counts references and buffers an overlap
-    elif dst.nbytes <= _STEP_BYTES:
+    elif dst.nbytes <= _SEGMENT_BYTES:
         _copy.copy(dst, src, 0, dst.nbytes)
     else:
-        starts = range(0, dst.nbytes, _STEP_BYTES)
-        tasks = (functools.partial(_copy_step, dst, src, start) for start in starts)
+        starts = range(0, dst.nbytes, _SEGMENT_BYTES)
+        tasks = (functools.partial(_copy_segment, dst, src, start) for start in starts)
         workers.run(tasks, workers.thread_count(None))
     return True
 
 
-def _copy_step(dst: Array, src: Array, start: int, _: workers.Scratch) -> int:
-    _copy.copy(dst, src, start, min(start + _STEP_BYTES, dst.nbytes))
+def _copy_segment(dst: Array, src: Array, start: int, _: workers.Scratch) -> int:
+    _copy.copy(dst, src, start, min(start + _SEGMENT_BYTES, dst.nbytes))
     return 0
 
 

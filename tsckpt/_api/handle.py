@@ -109,11 +109,13 @@ def _open_one_generation(
             if misses >= _LOOKS:
                 raise
             continue
-        is_there = catalog.has_found_its_files  # one that had gone already counts as in place
-        if all(source.is_in_place() for source in catalog.sources):
-            misses += not is_there
-            if is_there or misses >= _LOOKS:
-                return location, catalog
+        if not all(source.is_in_place() for source in catalog.sources):
+            continue
+        if catalog.has_found_its_files:
+            return location, catalog
+        misses += 1  # a file that had gone before it was opened is "in place" as absent
+        if misses >= _LOOKS:
+            return location, catalog
     raise CheckpointNotFoundError(
         "the checkpoint is replaced faster than it can be opened", path=path
     )

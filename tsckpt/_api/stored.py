@@ -147,7 +147,7 @@ class StoredTensor:
     def __iter__(self) -> Iterator[Any]:
         """Reads many rows at a time, since each read checks at least a chunk."""
         count = len(self)
-        step = max(workers.STEP_BYTES * count // max(self.nbytes, 1), 1)
+        step = max(workers.SEGMENT_BYTES * count // max(self.nbytes, 1), 1)
         portions = (self[start : start + step] for start in range(0, count, step))
         return itertools.chain.from_iterable(portions)
 

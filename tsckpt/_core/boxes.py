@@ -15,6 +15,8 @@ _LEAF_SIZE = 32
 
 
 class _Node(NamedTuple):
+    """Some of the boxes, their bounds, and unless there are few, their two halves."""
+
     low: list[int]  # the corners of a box around all members
     high: list[int]
     members: Array

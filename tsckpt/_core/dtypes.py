@@ -1,4 +1,4 @@
-"""TensorFlow's element types, and how each maps to NumPy and to the two formats."""
+"""TensorFlow's element types, and how each maps to NumPy and to V1 and V2."""
 
 import functools
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ qint32 = np.dtype([("qint32", "i4")])
 
 
 class DType(NamedTuple):
+    """One element type. There is one object for each, so `is` compares them."""
+
     code: int  # in TensorFlow's DataType enum
     name: str
     kind: str  # NumPy's kind for the bits as protobuf holds them, so narrow floats are "u"

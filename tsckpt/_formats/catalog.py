@@ -170,7 +170,7 @@ class Catalog(abc.ABC):
         return found
 
     def plan(self, requests: list[Request]) -> Plan:
-        """The steps that fill an array for each request. Raises if any cannot be met."""
+        """A plan that fills an array for each request. Raises if any cannot be met."""
         arrays: list[Any] = [None] * len(requests)
         plan = Plan(arrays, [], [])
         for i in self._plan_from_entries(requests, arrays, plan.copies):
@@ -178,7 +178,7 @@ class Catalog(abc.ABC):
         return plan
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
-        """The steps that check those tensors, and by name, the problems that show without any."""
+        """A plan that checks those tensors, and by name, the problems that planning has found."""
         requests, plan = whole_requests(names), Plan([], [], [])
         problems = [
             (requests[i].name, without_frames(problem))

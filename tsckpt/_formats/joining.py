@@ -17,11 +17,11 @@ from tsckpt._kernels._item import Item
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import STEP_BYTES, Scratch
+from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 from tsckpt._values.lazy import Elements
 
 _BYTES_PER_COLUMN = 16 << 10
-_MAX_STEP_BYTES = 64 << 20
+_MAX_SEGMENT_BYTES = 64 << 20
 
 
 class Kept:
@@ -79,13 +79,13 @@ class Kept:
 
         # A spooled slice counted as progress when it was spooled.
         progress = self.nbytes if self._spool is None else 0
-        return Stream.in_steps(self.nbytes, produce, progress, self._step_bytes())
+        return Stream.in_segments(self.nbytes, produce, progress, self._segment_bytes())
 
-    def _step_bytes(self) -> int:
-        """Each step visits all slices that lie side by side, so many of those need long steps."""
+    def _segment_bytes(self) -> int:
+        """A segment visits all slices that lie side by side, so with many, it must be long."""
         columns = sum(shape_of(box)[1:] != self.shape[1:] for box in self._boxes)
-        wanted = max(columns * _BYTES_PER_COLUMN, STEP_BYTES)
-        return min(wanted + -wanted % STEP_BYTES, _MAX_STEP_BYTES)
+        wanted = max(columns * _BYTES_PER_COLUMN, SEGMENT_BYTES)
+        return min(wanted + -wanted % SEGMENT_BYTES, _MAX_SEGMENT_BYTES)
 
 
 class Keeper:

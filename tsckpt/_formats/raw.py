@@ -13,11 +13,11 @@ from tsckpt._kernels._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange, swap_bytes
 from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
+from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch, Work
 from tsckpt._values.lazy import Elements, Lazy
 
 _CACHE_LINE_BYTES = 64
-_MAX_STEP_BYTES = 4 << 20
+_MAX_SEGMENT_BYTES = 4 << 20
 
 
 class RawPayload(Payload):
@@ -40,17 +40,19 @@ class RawPayload(Payload):
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:
-    return Stream.in_steps(array.nbytes, byte_source(array, dtype), array.nbytes, _step_for(array))
+    return Stream.in_segments(
+        array.nbytes, byte_source(array, dtype), array.nbytes, _segment_for(array)
+    )
 
 
-def _step_for(array: Elements) -> int:
+def _segment_for(array: Elements) -> int:
     """Of a transposed array, enough rows to use up each cache line that is fetched."""
-    if isinstance(array, Lazy) or array.nbytes <= STEP_BYTES:
-        return STEP_BYTES
+    if isinstance(array, Lazy) or array.nbytes <= SEGMENT_BYTES:
+        return SEGMENT_BYTES
     array = array.squeeze()
     densest = min(range(array.ndim), key=lambda axis: abs(array.strides[axis]) or math.inf)
     wanted = _CACHE_LINE_BYTES * math.prod(array.shape[densest + 1 :])
-    return min(wanted + -wanted % STEP_BYTES, _MAX_STEP_BYTES)
+    return min(wanted + -wanted % SEGMENT_BYTES, _MAX_SEGMENT_BYTES)
 
 
 def byte_source(array: Elements, dtype: DType) -> Callable[[int, int, Scratch], memoryview]:

@@ -38,7 +38,6 @@ cdef enum:
     MAX_AXIS_SIZE = 2 + 2 * MAX_FIELD_SIZE
 
 
-
 @cython.final
 @cython.no_gc
 cdef class Entry:

@@ -139,15 +139,15 @@ cdef inline bint is_one_run(out) except -1:
     return out is None or out.flags.c_contiguous
 
 
-def batches(list copies not None, int64_t max_size, int64_t step, int64_t max_gap):
+def batches(list copies not None, int64_t max_size, int64_t segment, int64_t max_gap):
     """Groups copies in the order of their files, as (start, stop, bytes copied, copies).
 
-    A batch's copies begin within one `step` of a file, and lie at most `max_gap` apart. A copy of
+    A batch's copies begin within one `segment` of a file, and lie at most `max_gap` apart. One of
     more than `max_size` bytes is a batch by itself.
     """
     cdef list found = []
     for neighbours in by_source(copies):
-        add_batches(found, by_offset(neighbours), max_size, step, max_gap)
+        add_batches(found, by_offset(neighbours), max_size, segment, max_gap)
     return found
 
 
@@ -178,13 +178,13 @@ cdef list by_offset(list copies):
 
 
 cdef int add_batches(
-    list found, list copies, int64_t max_size, int64_t step, int64_t max_gap
+    list found, list copies, int64_t max_size, int64_t segment, int64_t max_gap
 ) except -1:
     cdef Py_ssize_t first = 0, last
     cdef Copy head, copy
     cdef int64_t stop, copied
-    if step <= 0:
-        raise ValueError("the step must be positive")
+    if segment <= 0:
+        raise ValueError("the segment must be positive")
     while first < len(copies):
         head, last = <Copy>copies[first], first + 1
         stop, copied = head.offset + head.size, head.size
@@ -192,7 +192,7 @@ cdef int add_batches(
             copy = <Copy>copies[last]
             if copy.size > max_size or copy.offset - stop > max_gap:
                 break
-            if copy.offset // step != head.offset // step:
+            if copy.offset // segment != head.offset // segment:
                 break
             stop, copied, last = max(stop, copy.offset + copy.size), copied + copy.size, last + 1
         found.append((head.offset, stop, copied, copies[first:last]))
@@ -205,13 +205,15 @@ def unpack(data, int64_t offset, list copies not None, bint verify):
     cdef View source = readable(data)
     cdef Copy copy
     cdef const uint8_t* payload
+    cdef bint is_checked
     cdef list failed = []
     for item in copies:
         copy = <Copy?>item
         if copy.offset < offset or not 0 <= copy.size <= source.size - (copy.offset - offset):
             raise ValueError("a copy lies outside the data")
         payload = source.data + (copy.offset - offset)
-        if verify and copy.stated_crc != NO_CRC and copy.stated_crc != extend(0, payload, copy.size):
+        is_checked = verify and copy.stated_crc != NO_CRC
+        if is_checked and copy.stated_crc != extend(0, payload, copy.size):
             failed.append(copy)
         elif copy.out is not None:
             fill(copy.out, payload, copy.size)

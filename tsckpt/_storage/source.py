@@ -28,7 +28,10 @@ class Source:
         self.abilities = fs.abilities
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
-        self._stamp = self._held.stamp() if self._held else None if hold else self._look()
+        if hold:
+            self._stamp = self._held.stamp() if self._held else None
+        else:
+            self._stamp = self._look()
 
     @classmethod
     def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["Source"]:
@@ -47,7 +50,7 @@ class Source:
                 sources.append(_Absent(fs, path, hold=False))
             else:
                 sources.append(cls(fs, path, hold=hold and found < allowance))
-                found += sources[-1].exists
+                found += 1 if sources[-1].exists else 0
         _holding.update(source._held for source in sources if source._held)
         return sources
 

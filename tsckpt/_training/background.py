@@ -42,6 +42,8 @@ def _join_saves_at_exit() -> None:
 
 
 class Background:
+    """One thread at a time, whose failure is raised by whoever waits for it."""
+
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None

@@ -19,7 +19,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._formats.tensorflow.v2.merge import Merger
+from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join
@@ -30,6 +30,9 @@ from tsckpt._values.arrays import Piece
 from tsckpt._values.tensors import Tensors
 
 _LARGE_BYTES = 64 << 10
+_MERGE_OPTIONS = MergeOptions(
+    allow_gaps=False, allow_repeats=True, replace_other_formats=True, name_inputs=False
+)
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ def commit_parts(
     root, receipts = _parts_folder(checked_prefix(fs, prefix)), list(parts)
     if not receipts or not all(isinstance(part, Part) for part in receipts):
         raise InvalidArgumentError("expected the receipts that save_part gave", path=prefix)
-    merger = Merger(fs, prefix, of_parts=True)
+    merger = Merger(fs, prefix, _MERGE_OPTIONS)
     for part in dict.fromkeys(receipts):
         for kind in part._kinds:
             if not fs.is_file(files.index_path(own := join(root, part._token, kind))):

@@ -9,6 +9,8 @@ from tsckpt._core.errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Retention:
+    """The manager's options on what to keep, checked."""
+
     max_to_keep: int | None
     keep_every: int | None
     keep_best: str | None

@@ -35,6 +35,8 @@ _DEFAULT_NAME = "ckpt"
 
 
 class History(NamedTuple):
+    """The steps of a run, as its state file lists them and as its folder has them."""
+
     saved_at: dict[int, float]  # the steps that retention may remove, in the order of saving
     # With what the state file calls each. It also has those that TensorFlow set aside for good.
     present: dict[int, str]
@@ -46,6 +48,8 @@ class History(NamedTuple):
 
 
 class RunFolder:
+    """Reads and changes a run's files. What to keep is decided elsewhere."""
+
     def __init__(self, fs: FileSystem, folder: str, name: str | None, durable: bool) -> None:
         self._fs, self.folder, self._durable = fs, folder, durable
         self._state_path = join(folder, STATE_FILE)
@@ -137,7 +141,8 @@ class RunFolder:
         if self._name is None:
             stated = _STATED.fullmatch(self._read_state().current)
             names = [stated["name"]] if stated else list(self._steps_by_name())
-            self._name = names[0] if len(names) == 1 else _DEFAULT_NAME if names else None
+            if names:
+                self._name = names[0] if len(names) == 1 else _DEFAULT_NAME
         return self._name
 
     def _steps_by_name(self) -> dict[str, dict[int, str]]:

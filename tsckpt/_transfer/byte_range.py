@@ -18,12 +18,12 @@ from tsckpt._core.types import Array, Buffer
 from tsckpt._kernels import _crc32c
 from tsckpt._kernels._plan import Copy
 from tsckpt._storage.source import Source
-from tsckpt._transfer.workers import STEP_BYTES, Scratch, Work
+from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch, Work
 
 CHUNK_BYTES = 64 << 10
 _TASK_BYTES = 2 << 20  # a huge page, so that threads seldom fault on the same one
-_COLD_STEP_BYTES = 4 << 20  # a disk or a network is fastest with long reads
-_COLD_DIRECT_STEP_BYTES = 16 << 20  # and these need no buffer
+_COLD_SEGMENT_BYTES = 4 << 20  # a disk or a network is fastest with long reads
+_COLD_DIRECT_SEGMENT_BYTES = 16 << 20  # and these need no buffer
 _PAGE_BYTES = 4096  # skipping less than this saves nothing
 
 _Check = Callable[[int, memoryview], None]
@@ -59,8 +59,8 @@ class ByteRange:
 
     def offer(self, chunks: ChunkCrcs) -> None:
         """Takes chunk CRCs from the file, if they combine into the CRC of the whole."""
-        fits_steps = chunks.size >= _PAGE_BYTES and STEP_BYTES % chunks.size == 0
-        if fits_steps and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
+        fits_segments = chunks.size >= _PAGE_BYTES and SEGMENT_BYTES % chunks.size == 0
+        if fits_segments and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
             crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
             self._chunks = chunks if crc == self.crc else None
 
@@ -102,19 +102,19 @@ class ByteRange:
 
     def verify(self) -> Work:
         """Without a CRC, this still finds bytes that are gone or cannot be read."""
-        steps = self._steps(self._step_bytes(None))
+        segments = self._segments(self._segment_bytes(None))
         if self.crc is None:
-            return self._transfer(iter(steps), None, None)
-        check = self._compare if self._chunks else self._collector(steps)
-        return self._transfer(iter(steps), check, None)
+            return self._transfer(iter(segments), None, None)
+        check = self._compare if self._chunks else self._collector(segments)
+        return self._transfer(iter(segments), check, None)
 
     def read(self, window: Window, verify: bool, swap_unit: int = 1) -> Work:
         target = _Target(window, swap_unit)
         if not verify or self.crc is None:
             return self._transfer(self._spans(target, _PAGE_BYTES, 1), None, target)
         if self._chunks is None:
-            steps = self._steps(self._step_bytes(target))
-            return self._transfer(iter(steps), self._collector(steps), target)
+            segments = self._segments(self._segment_bytes(target))
+            return self._transfer(iter(segments), self._collector(segments), target)
         spans = self._spans(target, self._chunks.size, self._chunks.size)
         return self._transfer(spans, self._compare, target)
 
@@ -124,23 +124,21 @@ class ByteRange:
         wanted = range(start, start + len(out))
         return self.read(Window((self.size,), (wanted,), np.frombuffer(out, np.uint8)), verify)
 
-    def _step_bytes(self, target: "_Target | None") -> int:
-        is_small = self.size <= STEP_BYTES or (
-            self._chunks and target and target.size <= STEP_BYTES
-        )
+    def _segment_bytes(self, target: "_Target | None") -> int:
+        is_short_part = self._chunks and target and target.size <= SEGMENT_BYTES
         last = target.scatter.last if target else self.size - 1
         is_direct = target and target.direct(0, self.size)
-        if is_small or self.source.is_cached(self.offset + last):
-            return _TASK_BYTES if is_direct else STEP_BYTES
-        return _COLD_DIRECT_STEP_BYTES if is_direct else _COLD_STEP_BYTES
+        if self.size <= SEGMENT_BYTES or is_short_part or self.source.is_cached(self.offset + last):
+            return _TASK_BYTES if is_direct else SEGMENT_BYTES
+        return _COLD_DIRECT_SEGMENT_BYTES if is_direct else _COLD_SEGMENT_BYTES
 
-    def _steps(self, step: int) -> list[tuple[int, int]]:
-        return list(itertools.pairwise([*range(0, max(self.size, 1), step), self.size]))
+    def _segments(self, segment: int) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([*range(0, max(self.size, 1), segment), self.size]))
 
     def _spans(self, target: "_Target", granule: int, unit: int) -> Iterator[tuple[int, int]]:
         """The ranges that hold the selection, widened to multiples of `unit`."""
-        stop, step = 0, self._step_bytes(target)
-        while span := target.scatter.next_span(stop, granule, step):
+        stop, segment = 0, self._segment_bytes(target)
+        while span := target.scatter.next_span(stop, granule, segment):
             stop = min(span[1] + -span[1] % unit, self.size)
             yield span[0] - span[0] % unit, stop
 
@@ -153,7 +151,9 @@ class ByteRange:
             self.source.read_into(self.offset + start, buffer, self.subject)
             if check:
                 check(start, buffer)
-            return len(direct) if direct else target.fill(buffer, start) if target else 0
+            if target is None:
+                return 0
+            return len(direct) if direct else target.fill(buffer, start)
 
         def move_all(group: list[tuple[int, int]], scratch: Scratch) -> int:
             return sum(move(start, stop, scratch) for start, stop in group)
@@ -168,9 +168,9 @@ class ByteRange:
             else:
                 yield functools.partial(move_all, group)
 
-    def _collector(self, steps: list[tuple[int, int]]) -> _Check:
-        """A check for a pass over all steps. The last to finish judges the whole."""
-        found = {start: b"" for start, _ in steps}
+    def _collector(self, segments: list[tuple[int, int]]) -> _Check:
+        """A check for a pass over all segments. The last to finish judges the whole."""
+        found = {start: b"" for start, _ in segments}
         finished = itertools.count(1)
 
         def collect(start: int, buffer: memoryview) -> None:

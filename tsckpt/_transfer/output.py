@@ -10,7 +10,7 @@ from tsckpt._storage.staging.file import StagedFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import CHUNK_BYTES, ChunkCrcs
 from tsckpt._transfer.stream import Producer, Stream
-from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Meter, Scratch, Work
+from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Scratch, Work
 
 
 class Checksums(NamedTuple):
@@ -27,7 +27,7 @@ class Output:
         self.file, self._meter = file, meter or Meter()
         self._threads = threads if file.fs.abilities.write_in_any_order else 1
         self._flushed = self._buffered = 0
-        self._buffer = np.empty(STEP_BYTES + SMALL_BYTES, np.uint8).data
+        self._buffer = np.empty(SEGMENT_BYTES + SMALL_BYTES, np.uint8).data
 
     @property
     def size(self) -> int:
@@ -39,7 +39,7 @@ class Output:
 
     def advance(self, size: int) -> None:
         self._buffered += size
-        if self._buffered >= STEP_BYTES:
+        if self._buffered >= SEGMENT_BYTES:
             self._flush()
 
     def write(self, data: bytes | memoryview) -> None:
@@ -62,14 +62,14 @@ class Output:
         chunk_crcs: dict[tuple[int, int], bytes] = {}
         workers.run(self._tasks(stream, chunk_crcs), self._threads, self._meter)
         self._flushed += stream.size
-        steps = sorted(chunk_crcs.items())
+        segments = sorted(chunk_crcs.items())
         if all(start % CHUNK_BYTES == 0 for start, _ in chunk_crcs):
-            chunks = ChunkCrcs(CHUNK_BYTES, b"".join(crcs for _, crcs in steps))
+            chunks = ChunkCrcs(CHUNK_BYTES, b"".join(crcs for _, crcs in segments))
             return Checksums(
                 _crc32c.combine_chunks(chunks.packed, CHUNK_BYTES, stream.size), chunks
             )
         crc = 0
-        for (_, size), crcs in steps:
+        for (_, size), crcs in segments:
             crc = _crc32c.combine(crc, _crc32c.combine_chunks(crcs, CHUNK_BYTES, size), size)
         return Checksums(crc)
 
@@ -84,7 +84,7 @@ class Output:
             return after - before
 
         position = 0
-        for size, produce in stream.steps:
+        for size, produce in stream.segments:
             yield functools.partial(write, position, size, produce)
             position += size
 

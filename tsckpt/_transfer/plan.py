@@ -31,7 +31,7 @@ class Payload(abc.ABC):
 
 
 class Extract(NamedTuple):
-    """A step that must pick, rearrange or decode. Without a window, it only checks the payload."""
+    """Elements to be picked, rearranged or decoded, or without a window, only to be checked."""
 
     tensor: str
     payload: Payload

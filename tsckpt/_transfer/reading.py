@@ -12,7 +12,7 @@ from tsckpt._kernels._plan import Copy
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Plan
-from tsckpt._transfer.workers import SMALL_BYTES, STEP_BYTES, Meter, Scratch, Work
+from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Scratch, Work
 
 _GAP_WORTH_READING_BYTES = 16 << 10
 _BATCH = Subject("a batch of small tensors")
@@ -56,7 +56,7 @@ def find_problems(plan: Plan, threads: int, meter: Meter) -> Iterator[tuple[str,
 
 
 def _batches(plan: Plan) -> Iterator[_Batch]:
-    found = _plan.batches(plan.copies, SMALL_BYTES, STEP_BYTES, _GAP_WORTH_READING_BYTES)
+    found = _plan.batches(plan.copies, SMALL_BYTES, SEGMENT_BYTES, _GAP_WORTH_READING_BYTES)
     return map(_Batch._make, found)
 
 

@@ -1,4 +1,4 @@
-"""Runs the steps of a transfer on a few threads.
+"""Runs the work of a transfer on a few threads.
 
 A transfer is an iterator of `Work`. It does small things itself and yields how many bytes they
 were; for large things it yields tasks, which run in parallel because they spend their time in
@@ -16,7 +16,7 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 
-STEP_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
+SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread
 _MAX_DEFAULT_THREADS = 8  # by then, memory or the disk is the limit
 
@@ -35,7 +35,7 @@ class Scratch:
 
     @property
     def second(self) -> "Scratch":
-        """Another, for a step that needs both an input and an output."""
+        """Another, for a task that needs both an input and an output."""
         self._second = self._second or Scratch()
         return self._second
 
@@ -77,9 +77,9 @@ class Meter:
 def in_this_thread(work: Iterable[Task | int]) -> Iterator[int]:
     """Does work whose result the rest of a transfer depends on, counting none of it as progress."""
     scratch = Scratch()
-    for step in work:
-        if callable(step):
-            step(scratch)
+    for task in work:
+        if callable(task):
+            task(scratch)
         yield 0
 
 
@@ -89,6 +89,8 @@ def run(work: Iterable[Task | int], threads: int = 1, meter: Meter | None = None
 
 
 class _Crew:
+    """The calling thread, and the helpers that share one transfer with it."""
+
     def __init__(self, work: Work, meter: Meter, max_helpers: int) -> None:
         self._work, self._meter, self._max_helpers = work, meter, max_helpers
         self._turn = threading.Lock()  # to advance the iterator
@@ -124,10 +126,10 @@ class _Crew:
         with self._turn:
             if self._put_back and not self._stopped:
                 return self._put_back.pop()
-            while not self._stopped and (step := next(self._work, None)) is not None:
-                if callable(step):
-                    return step
-                report(step)
+            while not self._stopped and (work := next(self._work, None)) is not None:
+                if callable(work):
+                    return work
+                report(work)
         return None
 
     def _recruit(self) -> None:

@@ -14,10 +14,16 @@ from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
 from tsckpt._core.types import Array
 from tsckpt._kernels import _strings
 from tsckpt._values import adapters
-from tsckpt._values.variant import Variant
+
+
+class VariantBase:
+    """Marks `Variant`, which holds a tensor, and so must be defined above this module."""
+
+    __slots__ = ()
+
 
 TEXT_TYPES = (str, bytes, bytearray)
-SCALAR_TYPES = (bool, int, float, complex, np.generic, Variant, *TEXT_TYPES)
+SCALAR_TYPES = (bool, int, float, complex, np.generic, VariantBase, *TEXT_TYPES)
 
 
 class Piece:
@@ -88,13 +94,13 @@ def _convert(value: Any) -> Array:
 
 def _from_python(value: Any) -> Array:
     """Converts a scalar or nested lists of them, refusing what NumPy would silently distort."""
-    if isinstance(value, (*TEXT_TYPES, Variant)):
+    if isinstance(value, (*TEXT_TYPES, VariantBase)):
         array = np.empty((), object)
         array[()] = value
         return array
     items = list(_scalars(value))
     kinds = set(map(type, items))
-    has_objects = any(issubclass(kind, (*TEXT_TYPES, Variant)) for kind in kinds)
+    has_objects = any(issubclass(kind, (*TEXT_TYPES, VariantBase)) for kind in kinds)
     try:
         array = np.array(value, object if has_objects else None)
     except ValueError:
@@ -128,7 +134,7 @@ def _to_objects(array: Array) -> tuple[Array, DType]:
         array = np.asarray(array, order="C")
         if _strings.all_bytes(array):
             return array, STRING
-        if all(isinstance(item, Variant) for item in array.reshape(-1)):
+        if all(isinstance(item, VariantBase) for item in array.reshape(-1)):
             return array, VARIANT
     array = array.astype(object, order="C")
     try:

@@ -31,7 +31,7 @@ class Lazy:
         return self.make(self.first + start, self.first + stop)
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Lazy":
-        """Only for a box that is contiguous in C order, as those from `_boxes.cut` are."""
+        """Only for a box that is contiguous in C order, as those from `boxes.cut` are."""
         offset = 0
         for dim, axis in zip(self.shape, index, strict=True):
             offset = offset * dim + axis.start

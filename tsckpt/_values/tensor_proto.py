@@ -1,7 +1,7 @@
 """Arrays to and from TensorProto, whose values lie in `tensor_content` or in the dtype's own field.
 
 Numbers travel as encoded bytes. Going through the fields' Python values would be slow, and would
-change signalling NaNs.
+change signalling NaNs. Variants are encoded bytes here too: variant.py wraps and unwraps them.
 """
 
 import math
@@ -17,7 +17,6 @@ from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._kernels import _entry, _strings, _varints, _wire
 from tsckpt._kernels._wire import delimited
-from tsckpt._values.variant import Variant, encode_variant
 
 _CONTENT_FIELD, _FLOAT8_FIELD = 4, 18
 _MAX_VARINT_BYTES = 10
@@ -25,17 +24,10 @@ _VARIANT_OBJECT_BYTES = 64
 _SUB_BYTE_INTEGERS = ("int4", "uint4", "int2", "uint2")
 
 
-def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) -> bytes:
-    _check_size(
-        0
-        if dtype.kind == "O"
-        else array.nbytes
-        if as_content or dtype.is_raw_in_proto
-        else array.size
-    )
+def encode(array: Array, dtype: DType, as_content: bool) -> bytes:
+    if dtype.kind != "O":  # refuses early; a varint takes at least a byte
+        _check_size(array.nbytes if as_content or dtype.is_raw_in_proto else array.size)
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
-    if dtype is VARIANT:
-        flat = np.array([encode_variant(variant, depth) for variant in flat], object)
     values = encode_content(flat) if as_content else encode_field(flat, dtype)
     _check_size(len(values))
     return b"\x08" + _wire.encode_varint(dtype.code) + _entry.shape_field(2, array.shape) + values
@@ -83,7 +75,7 @@ def field_of(proto: Any, dtype: DType) -> Any:
     return getattr(proto, proto.DESCRIPTOR.fields_by_number[dtype.field].name)
 
 
-def decode_tensor(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
+def decode(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
     dtype, shape = dtype_of(proto), shape_of(proto)
     count = math.prod(shape)
     try:
@@ -91,9 +83,6 @@ def decode_tensor(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
             flat = _decode_content(content, dtype, count)
         else:
             flat = _filled(decode_field(proto, dtype)[:count], dtype, count, max_bytes)
-        if dtype is VARIANT:
-            wrap = np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes=max_bytes), 1, 1)
-            wrap(flat, out=flat)
         return flat.reshape(shape)
     except ValueError as error:
         kind = type(error) if isinstance(error, CheckpointError) else InvalidArgumentError

@@ -1,30 +1,28 @@
-"""One element of a variant tensor.
-
-Variants hold tensors and tensors hold variants, so this module imports those above it on use.
-"""
+"""Variants, and the TensorProtos that they hold and are held in."""
 
 from typing import Any
 
 import numpy as np
 
 from tsckpt._core import messages
+from tsckpt._core.dtypes import VARIANT, DType
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.limits import MAX_PROTO_BYTES, MAX_VARIANT_NESTING
 from tsckpt._core.types import Array
 from tsckpt._kernels._wire import delimited
+from tsckpt._values import tensor_proto
+from tsckpt._values.arrays import VariantBase, to_array
 
 TENSOR_TYPE = "tensorflow::Tensor"
 
 
-class Variant:
+class Variant(VariantBase):
     """Holds a tensor, without copying it, or an opaque value of TensorFlow's, untouched."""
 
     __slots__ = ("_content", "_max_bytes")
     _content: tuple[Array, Any] | bytes  # a tensor and its DType, or what a file held
 
     def __init__(self, tensor: Any) -> None:
-        from tsckpt._values.arrays import to_array
-
         self._content, self._max_bytes = to_array(tensor), MAX_PROTO_BYTES
 
     @classmethod
@@ -48,8 +46,6 @@ class Variant:
     @property
     def tensor(self) -> Array:
         """The tensor that it holds. An opaque value has none, and raises UnimplementedError."""
-        from tsckpt._values.tensor_proto import decode_tensor, dtype_of
-
         if isinstance(self._content, bytes):
             message = _parse(self._content)
             if message.type_name != TENSOR_TYPE or len(message.tensors) != 1:
@@ -57,7 +53,7 @@ class Variant:
                     f"this variant holds a {message.type_name!r}, not a tensor"
                 )
             (proto,) = message.tensors
-            self._content = decode_tensor(proto, self._max_bytes), dtype_of(proto)
+            self._content = decode_tensor(proto, self._max_bytes), tensor_proto.dtype_of(proto)
         return self._content[0]
 
     def __eq__(self, other: object) -> bool:
@@ -80,9 +76,23 @@ class Variant:
         return f"<Variant of {self._content[1].name} {self._content[0].shape}>"
 
 
-def encode_variant(variant: Variant, depth: int) -> bytes:
-    from tsckpt._values.tensor_proto import encode_tensor
+def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) -> bytes:
+    """A serialised TensorProto."""
+    if dtype is VARIANT:
+        encoded = [encode_variant(variant, depth) for variant in array.reshape(-1)]
+        array = np.array(encoded, object).reshape(array.shape)
+    return tensor_proto.encode(array, dtype, as_content)
 
+
+def decode_tensor(proto: Any, max_bytes: int) -> Array:
+    array = tensor_proto.decode(proto, max_bytes)
+    if tensor_proto.dtype_of(proto) is VARIANT:
+        wrap = np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes=max_bytes), 1, 1)
+        wrap(array.reshape(-1), out=array.reshape(-1))
+    return array
+
+
+def encode_variant(variant: Variant, depth: int) -> bytes:
     if isinstance(variant._content, bytes):
         return variant._content
     _check_depth(depth)

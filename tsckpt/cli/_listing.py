@@ -48,7 +48,8 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
 
 def _table(rows: list[_Row]) -> Iterable[str]:
     """Where the terminal has no room for their own column, variables follow their keys."""
-    heading = "name", "dtype", "shape", "size", "variable" * any(row[-1] for row in rows)
+    has_variables = any(row[-1] for row in rows)
+    heading = "name", "dtype", "shape", "size", "variable" if has_variables else ""
     needed = sum(max(map(len, column)) + 2 for column in zip(heading, *rows, strict=True)) - 2
     if needed <= (columns := terminal_width() or needed):
         return table([heading, *rows], _SIZE_COLUMN)
@@ -72,7 +73,8 @@ def _rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Ite
     )
     for spec, file in (tensor.slices or {}).items():
         words = [f"slice {spec}"] if options.slices and spec.strip("-:") else []
-        words += [f"in {os.path.basename(file)}"] if options.shards else []
+        if options.shards:
+            words.append(f"in {os.path.basename(file)}")
         if words:
             yield f"{indent}  {' '.join(words)}", "", "", "", ""
 

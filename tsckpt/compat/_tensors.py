@@ -35,7 +35,9 @@ class DType:
     def as_numpy_dtype(self) -> Any:
         """NumPy's type for it."""
         dtype = dtypes.resolve(self).numpy
-        return object if dtype.hasobject else dtype if dtype.names else dtype.type
+        if dtype.hasobject:
+            return object
+        return dtype if dtype.names else dtype.type
 
     @property
     def size(self) -> int:
@@ -70,6 +72,8 @@ def as_dtype(type_value: Any) -> DType:
 
 
 class _Shape(tuple[int, ...]):
+    """As much of `tf.TensorShape` as scripts that read checkpoints use."""
+
     rank = ndims = property(len)
 
     def as_list(self) -> list[int]:
@@ -139,9 +143,10 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Cons
     array, found = to_array(unwrap(value))
     wanted = found if dtype is None else dtypes.resolve(as_dtype(dtype))
     if dtype is None and not _has_own_dtype(value):
-        fits_int32 = found.name == "int64" and (array == array.astype(np.int32)).all()
-        narrow = "int32" if fits_int32 else "float32" if found.name == "float64" else found.name
-        wanted = dtypes.BY_NAME[narrow]
+        if found.name == "int64" and (array == array.astype(np.int32)).all():
+            wanted = dtypes.BY_NAME["int32"]
+        elif found.name == "float64":
+            wanted = dtypes.BY_NAME["float32"]
     array = casts.cast(array, found, wanted)
     if shape is not None:
         array = (

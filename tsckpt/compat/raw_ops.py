@@ -72,6 +72,6 @@ def RestoreV2(
     dtypes: Sequence[Any],
     name: str | None = None,
 ) -> list[Tensor]:
-    """Reads tensors or slices from a checkpoint of either format."""
+    """Reads tensors or slices from a V1 or V2 checkpoint."""
     types = list(map(as_dtype, dtypes))
     return list(map(Tensor, ops.RestoreV2(prefix, tensor_names, shape_and_slices, types), types))

@@ -94,7 +94,8 @@ def update_checkpoint_state(
     """Writes the folder's state file. The paths are as you would open them from here."""
     fs, folder = _connect_folder(save_dir)
     current, *paths = map(os.fsdecode, [model_checkpoint_path, *(all_model_checkpoint_paths or ())])
-    paths += [] if paths[-1:] == [current] else [current]
+    if not paths or paths[-1] != current:
+        paths.append(current)
     times = list(all_model_checkpoint_timestamps or ())
     state_path = join(folder, latest_filename or STATE_FILE)
     if times and len(times) != len(paths):

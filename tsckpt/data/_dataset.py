@@ -19,7 +19,9 @@ _ROWS_PLANNED = 1 << 14
 _BYTES_FETCHED = 256 << 10
 
 
-class _Step(NamedTuple):
+class _Stage(NamedTuple):
+    """One call in a pipeline, such as `batch(32, False)`."""
+
     method: str
     arguments: tuple[Any, ...]
 
@@ -30,10 +32,10 @@ class _Step(NamedTuple):
 class Dataset:
     """A fixed sequence of elements. Its methods give new datasets."""
 
-    def __init__(self, components: Components, name: str, steps: tuple[_Step, ...] = ()) -> None:
-        self._components, self._name, self._steps = components, name, steps
+    def __init__(self, components: Components, name: str, stages: tuple[_Stage, ...] = ()) -> None:
+        self._components, self._name, self._stages = components, name, stages
         self._order = Order(components.length)
-        for method, arguments in steps:
+        for method, arguments in stages:
             self._order = getattr(self._order, method)(*arguments)
 
     @property
@@ -43,8 +45,8 @@ class Dataset:
 
     @property
     def type_string(self) -> str:
-        """The kind of the last step, such as "TensorSliceDataset" or "BatchDataset"."""
-        return f"{self._steps[-1].method.title() if self._steps else 'TensorSlice'}Dataset"
+        """The kind of the last stage, such as "TensorSliceDataset" or "BatchDataset"."""
+        return f"{self._stages[-1].method.title() if self._stages else 'TensorSlice'}Dataset"
 
     @property
     def output_dtypes(self) -> Any:
@@ -54,7 +56,7 @@ class Dataset:
     @property
     def output_shapes(self) -> Any:
         """Each component's shape in an element. A batch axis that may be short is None."""
-        batches = [step.arguments for step in reversed(self._steps) if step.method == "batch"]
+        batches = [stage.arguments for stage in reversed(self._stages) if stage.method == "batch"]
         axes = tuple(size if drop_remainder else None for size, drop_remainder in batches)
         return self._components.map(lambda component: axes + component.row_shape)
 
@@ -96,17 +98,17 @@ class Dataset:
         return DatasetIterator(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self._components, self._name, self._steps)
+        return _rebuild, (type(self), self._components, self._name, self._stages)
 
     def __repr__(self) -> str:
         return f"<{self.type_string} {self._name!r}: {self._pipeline}, shapes {self.output_shapes}>"
 
     @property
     def _pipeline(self) -> str:
-        return ".".join(["rows", *map(str, self._steps)])
+        return ".".join(["rows", *map(str, self._stages)])
 
     def _then(self, method: str, *arguments: Any) -> "Dataset":
-        return Dataset(self._components, self._name, (*self._steps, _Step(method, arguments)))
+        return Dataset(self._components, self._name, (*self._stages, _Stage(method, arguments)))
 
     def _blocks(self, start: int) -> Iterator[Iterator[Any]]:
         """The elements from `start` on, fetched a few at a time."""

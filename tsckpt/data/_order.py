@@ -15,6 +15,8 @@ _ENDLESS = 2**62  # outlasts any run, and keeps all positions within int64
 
 @dataclass(frozen=True)
 class Order:
+    """Which rows make up the element at each position. Any position can be looked up at once."""
+
     length: int
     # Takes flat arrays of positions and of the epoch that each is in, and may overwrite the first.
     rows_at: Callable[[Array, Array], Array] = lambda positions, epochs: positions

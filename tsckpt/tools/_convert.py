@@ -71,7 +71,8 @@ def convert(
             has_graph = GRAPH_KEY in original and GRAPH_KEY not in damage.tensors
             state = optimizer_state(original, graph_in(original) if has_graph else None)
             names = [name for name in names if name not in state]
-            notes += [] if state else ["found no optimizer state to strip"]
+            if not state:
+                notes.append("found no optimizer state to strip")
         if set(names) <= _BOOKKEEPING and not original.keys() <= _BOOKKEEPING:
             cause = damage.problems[0] if damage.problems else "all are left out"
             raise InvalidArgumentError(f"there is no tensor to write; {cause}", path=original.path)
@@ -177,9 +178,8 @@ def _cast(
     dtypes = {name: dtype_of(source, name) for name in new_names}
     floats = [name for name, dtype in dtypes.items() if dtype.is_float and dtype != target]
     meter = Meter(progress, array_bytes(source, floats))
-    if causes := {
-        n: cause for n in floats if (cause := _recast.overflow(source, n, target, meter))
-    }:
+    overflows = {name: _recast.overflow(source, name, target, meter) for name in floats}
+    if causes := {name: cause for name, cause in overflows.items() if cause}:
         raise InvalidArgumentError(
             f"the cast would overflow in {enumerated(causes)}. "
             "Choose a type with more range, such as bfloat16 or float32",

@@ -12,7 +12,7 @@ Check = Callable[[Checkpoint, str, Meter], Iterable[CheckpointError]]
 
 
 class Damage:
-    """`then` is a second pass over each tensor that is intact."""
+    """The problems of some tensors. `then` is a second check, for each tensor that is intact."""
 
     def __init__(
         self,
@@ -26,7 +26,10 @@ class Damage:
         meter = Meter(progress, array_bytes(source, names) * (2 if then else 1))
         problems = handle_of(source).find_problems(names, meter)
         for name in names:
-            if found := problems.get(name) or (list(then(source, name, meter)) if then else []):
+            found = problems.get(name, [])
+            if then and not found:
+                found = list(then(source, name, meter))
+            if found:
                 self.tensors[name] = None
                 errors += found
         if names:

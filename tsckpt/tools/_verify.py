@@ -61,8 +61,9 @@ def _not_finite(source: Checkpoint, name: str, meter: Meter) -> Iterator[Checkpo
     for box in portions(whole_box(source[name].shape)):
         portion = computable(read_box(source[name], box), dtype)
         if not (is_finite := np.isfinite(portion)).all():
-            nans += (count := int(np.isnan(portion).sum()))
-            infs += portion.size - int(is_finite.sum()) - count
+            new_nans = int(np.isnan(portion).sum())
+            nans += new_nans
+            infs += int((~is_finite).sum()) - new_nans
             place = np.unravel_index(is_finite.argmin(), portion.shape)
             first = first or [axis[i] for axis, i in zip(box, place, strict=True)]
         meter.advance(portion.size * dtype.itemsize)

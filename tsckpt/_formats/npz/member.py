@@ -17,7 +17,7 @@ from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, Sub
 from tsckpt._core.types import Array
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.workers import STEP_BYTES
+from tsckpt._transfer.workers import SEGMENT_BYTES
 from tsckpt._values.arrays import to_array
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the two fields that follow it
@@ -53,14 +53,14 @@ class Member(NamedTuple):
             self.source, self._start() + self.header_size, self.size, None, self.subject
         )
 
-    def steps(self) -> Iterator[bytes]:
+    def segments(self) -> Iterator[bytes]:
         """The bytes of the elements, in whole elements. The CRC is compared at their end."""
         done = 0
         with self._open() as file:
             file.read(self.header_size)
-            while data := file.read(STEP_BYTES):
+            while data := file.read(SEGMENT_BYTES):
                 done += len(data)
-                if done < self.size and len(data) < STEP_BYTES:
+                if done < self.size and len(data) < SEGMENT_BYTES:
                     break
                 yield data
             if done != self.size:

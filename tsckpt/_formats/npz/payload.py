@@ -49,7 +49,7 @@ def _spool(member: Member) -> ByteRange:
     """The file is removed at once, and lasts for as long as it is held open."""
     with contextlib.closing(temporary_staging()) as staging:
         output = Output(staging.create_spool())
-        for data in member.steps():
+        for data in member.segments():
             output.write(data)
         return ByteRange(Source(staging.fs, output.finish()), 0, member.size, None, member.subject)
 
@@ -74,7 +74,7 @@ class MemberPayload(Payload):
         return self._read_in_place(window, verify)
 
     def verify(self) -> Work:
-        return (0 for _ in self._member.steps())
+        return (0 for _ in self._member.segments())
 
     def plain_bytes(self) -> ByteRange | None:
         member = self._member
@@ -92,7 +92,7 @@ class MemberPayload(Payload):
 
     def _read_in_one_pass(self, window: Window) -> Work:
         scatter, position = _copy.Scatter(window.out, window.shape, window.ranges), 0
-        for data in self._member.steps():
+        for data in self._member.segments():
             if self._swap_unit > 1:
                 data = np.frombuffer(data, f"u{self._swap_unit}").byteswap().tobytes()
             yield scatter.fill(data, position)

@@ -72,7 +72,7 @@ class NpzSink(ExportSink):
         with self._archive.new_member(tensor.name) as member:
             header = {"descr": descr, "fortran_order": False, "shape": tensor.shape}
             npy.write_array_header_1_0(member, header)
-            for size, produce in stream.steps:
+            for size, produce in stream.segments:
                 member.write(produce(scratch))
                 self._meter.advance(size if stream.array_bytes else 0)
 

@@ -1,4 +1,4 @@
-"""What the two formats' string codecs share."""
+"""What the string codecs of V1 and V2 share."""
 
 import functools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from tsckpt._core.types import Array
 from tsckpt._kernels import _strings, _wire
 from tsckpt._transfer.stream import Producer, Stream
-from tsckpt._transfer.workers import STEP_BYTES, Scratch
+from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
 
 def lengths_of(strings: Array) -> Array:
@@ -38,15 +38,15 @@ def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
     def join(batch: slice, _: Scratch) -> bytes:
         return _strings.join(flat[batch], field)
 
-    def steps() -> Iterator[tuple[int, Producer]]:
-        for batch in batches(starts, stops, STEP_BYTES):
+    def segments() -> Iterator[tuple[int, Producer]]:
+        for batch in batches(starts, stops, SEGMENT_BYTES):
             size = int(stops[batch.stop - 1] - starts[batch.start])
-            if size <= STEP_BYTES:
+            if size <= SEGMENT_BYTES:
                 yield size, functools.partial(join, batch)
             else:  # one long string, which need not be copied
                 string = flat[batch.start]
                 if field:
-                    yield from Stream.of(_wire.field_head(field, len(string))).steps
-                yield from Stream.of(string).steps
+                    yield from Stream.of(_wire.field_head(field, len(string))).segments
+                yield from Stream.of(string).segments
 
-    return Stream(int(stops[-1]) if len(stops) else 0, steps(), strings.nbytes)
+    return Stream(int(stops[-1]) if len(stops) else 0, segments(), strings.nbytes)

@@ -1,4 +1,4 @@
-"""The Version message that both formats carry: 1 producer, 2 min_consumer, 3 bad_consumers*."""
+"""The Version message that V1 and V2 carry: 1 producer, 2 min_consumer, 3 bad_consumers*."""
 
 from tsckpt._core import messages
 from tsckpt._core.errors import InvalidArgumentError

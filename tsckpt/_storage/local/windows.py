@@ -28,6 +28,8 @@ _kernel32.ReadFile.argtypes = _kernel32.WriteFile.argtypes = (HANDLE, LPVOID, DW
 
 
 class _Overlapped(ctypes.Structure):
+    """Windows's OVERLAPPED, which gives a read or a write its offset."""
+
     _fields_ = (("internal", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
 
 

@@ -20,7 +20,7 @@ from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import STAGED_NAME, Staging, Transaction
 from tsckpt._storage.staging.file import StagedFile
 
-_COPY_STEP_BYTES = 1 << 20
+_COPIED_AT_ONCE_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
 
 
@@ -76,8 +76,8 @@ class RenamingStaging(Staging):
             return path
         source, copy, subject = Source(self.fs, original), self.create(), Subject("data to be kept")
         source.require(0, 0, subject)
-        for start in range(0, source.size, _COPY_STEP_BYTES):
-            size = min(_COPY_STEP_BYTES, source.size - start)
+        for start in range(0, source.size, _COPIED_AT_ONCE_BYTES):
+            size = min(_COPIED_AT_ONCE_BYTES, source.size - start)
             copy.write_at(start, memoryview(source.read(start, size, subject)))
         copy.finish()
         return copy.path

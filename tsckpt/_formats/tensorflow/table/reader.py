@@ -2,10 +2,10 @@
 
     table   = data blocks, metaindex block, index block, footer
     trailer = after each block: 1 byte of type (raw or Snappy), masked CRC of the block and type
-    handle  = varint offset, varint size without the trailer
-    footer  = metaindex handle, index handle, zeros up to 40 bytes, magic number
+    place   = varint offset, varint size without the trailer
+    footer  = metaindex place, index place, zeros up to 40 bytes, magic number
 
-The index block maps a key at or after each data block's last to that block's handle.
+The index block maps a key at or after each data block's last to that block's place.
 """
 
 import bisect
@@ -35,12 +35,16 @@ _LARGE_BLOCK_BYTES = BLOCK_BYTES * 4
 _FOOTER = Subject("the footer")
 
 
-class _Handle(NamedTuple):
+class _Place(NamedTuple):
+    """Where a block lies, without its trailer."""
+
     offset: int
     size: int
 
 
 class _Block(NamedTuple):
+    """The entries of one block."""
+
     keys: list[bytes]
     values: Sequence[bytes]
     large_value: ByteRange | None = None  # of the last key, left in the file
@@ -53,29 +57,31 @@ def is_table(source: Source) -> bool:
 
 
 class Table:
+    """An open table. It holds its index block, and the data block that was last used."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         source.require(0, 0, INDEX)
         if not is_table(source):
             raise DataLossError(what_is(source.head(), source.path), path=source.path)
-        self._separators, self._handles = self._read_index_block()
+        self._separators, self._places = self._read_index_block()
         self._latest: tuple[tuple[int, bool], _Block] | None = None
 
     def blocks(self) -> Iterator[tuple[list[bytes], Sequence[bytes]]]:
         """The keys and values of each block, in order."""
-        for number in range(len(self._handles)):
-            block = self._whole_block(self._handles[number], INDEX)
+        for number in range(len(self._places)):
+            block = self._whole_block(self._places[number], INDEX)
             self._check_order(number, block.keys)
             yield block.keys, block.values
 
     def get(self, key: bytes, subject: Subject, verify: bool = True) -> bytes | ByteRange | None:
         """The value for a key. A large one is not read, and is checked when it is."""
         number = bisect.bisect_left(self._separators, key)
-        if number == len(self._handles):
+        if number == len(self._places):
             return None
         latest = self._latest
         if latest is None or latest[0] != (number, verify):
-            block = self._block(self._handles[number], subject, verify)
+            block = self._block(self._places[number], subject, verify)
             latest = self._latest = (number, verify), block
         keys, values, large_value = latest[1]
         if large_value and key == keys[-1]:
@@ -88,9 +94,9 @@ class Table:
     def can_hold(self, key: bytes, size: int) -> bool:
         """Whether the block for that key is large enough for a value of that size."""
         number = bisect.bisect_left(self._separators, key)
-        if number == len(self._handles):
+        if number == len(self._places):
             return not size
-        offset, stored = self._handles[number]
+        offset, stored = self._places[number]
         if size <= stored:
             return True
         is_snappy = self.source.read(offset + stored, 1, INDEX)[0] == SNAPPY
@@ -103,43 +109,43 @@ class Table:
     def fingerprint(self) -> int:
         """Differs between tables with different contents."""
         crc = 0
-        for offset, size in self._handles:
+        for offset, size in self._places:
             crc = _crc32c.crc32c(self.source.read(offset + size, TRAILER.size, INDEX), crc)
         return crc
 
-    def _read_index_block(self) -> tuple[list[bytes], list[_Handle]]:
+    def _read_index_block(self) -> tuple[list[bytes], list[_Place]]:
         at, size = self.source.size - FOOTER_BYTES, FOOTER_BYTES
         try:
             footer = self.source.read(at, size, _FOOTER)
-            at, size = index = _decode_handle(footer, _decode_handle(footer, 0)[1])[0]
+            at, size = index = _decode_place(footer, _decode_place(footer, 0)[1])[0]
             separators, values, _ = self._whole_block(index, INDEX)
-            handles = [_decode_handle(value, 0)[0] for value in values]
+            places = [_decode_place(value, 0)[0] for value in values]
         except DataLossError:
             raise
         except ValueError as error:
             raise self.source.damage(INDEX, f"is malformed: {error}", at, size) from None
         end = 0
-        for handle in [*handles, index]:
-            if handle.offset < end:
+        for place in [*places, index]:
+            if place.offset < end:
                 raise self.source.damage(INDEX, "lists blocks that overlap", at, size)
-            end = handle.offset + handle.size + TRAILER.size
-        return separators, handles
+            end = place.offset + place.size + TRAILER.size
+        return separators, places
 
     def _check_order(self, number: int, keys: list[bytes]) -> None:
         too_low = keys and number and keys[0] <= self._separators[number - 1]
         if too_low or (keys and keys[-1] > self._separators[number]):
-            raise self.source.damage(INDEX, "has keys out of order", *self._handles[number])
+            raise self.source.damage(INDEX, "has keys out of order", *self._places[number])
 
-    def _block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block:
-        if handle.size >= _LARGE_BLOCK_BYTES and (
-            block := self._large_block(handle, subject, verify)
+    def _block(self, place: _Place, subject: Subject, verify: bool) -> _Block:
+        if place.size >= _LARGE_BLOCK_BYTES and (
+            block := self._large_block(place, subject, verify)
         ):
             return block
-        return self._whole_block(handle, subject, verify)
+        return self._whole_block(place, subject, verify)
 
-    def _large_block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block | None:
+    def _large_block(self, place: _Place, subject: Subject, verify: bool) -> _Block | None:
         """Reads around the last value, if that is what makes the block large."""
-        offset, size = handle
+        offset, size = place
         end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
         kind, masked_crc = TRAILER.unpack(end[4:])
         block = ByteRange(self.source, offset, size + 1, _crc32c.unmask(masked_crc), subject)
@@ -159,8 +165,8 @@ class Table:
             workers.run(block.verify())
         return None
 
-    def _whole_block(self, handle: _Handle, subject: Subject, verify: bool = True) -> _Block:
-        offset, size = handle
+    def _whole_block(self, place: _Place, subject: Subject, verify: bool = True) -> _Block:
+        offset, size = place
         self.source.require(offset, size + TRAILER.size, subject)
         try:
             _check_size(size)
@@ -177,10 +183,10 @@ class Table:
             raise self.source.damage(subject, f"is malformed: {error}", offset, size) from None
 
 
-def _decode_handle(data: Buffer, position: int) -> tuple[_Handle, int]:
+def _decode_place(data: Buffer, position: int) -> tuple[_Place, int]:
     offset, position = _wire.decode_varint(data, position)
     size, position = _wire.decode_varint(data, position)
-    return _Handle(offset, size), position
+    return _Place(offset, size), position
 
 
 def _check_size(size: int) -> None:

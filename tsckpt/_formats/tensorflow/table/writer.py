@@ -27,20 +27,20 @@ def write_table(output: Output, entries: Iterator[tuple[bytes, bytes | Stream]])
         last_key, value = entry
         if isinstance(value, Stream):
             sizes = b"".join(map(encode_varint, (0, len(last_key), value.size)))
-            handle = _write_block(output, sizes + last_key, value, _ONE_RESTART)
+            place = _write_block(output, sizes + last_key, value, _ONE_RESTART)
             entry = next(entries, None)
         else:
             block = BlockBuilder(_RESTART_INTERVAL)
             entry = block.fill(entry, entries, BLOCK_BYTES)
-            last_key, handle = block.last_key, _write_block(output, block.finish())
-        index.add(_separator(last_key, entry[0]) if entry else _successor(last_key), handle)
+            last_key, place = block.last_key, _write_block(output, block.finish())
+        index.add(_separator(last_key, entry[0]) if entry else _successor(last_key), place)
 
-    handles = _write_block(output, BlockBuilder(1).finish()) + _write_block(output, index.finish())
-    output.write(handles.ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
+    places = _write_block(output, BlockBuilder(1).finish()) + _write_block(output, index.finish())
+    output.write(places.ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
 
 
 def _write_block(output: Output, *parts: bytes | Stream) -> bytes:
-    """Gives the block's handle."""
+    """Gives the block's place."""
     offset, crc = output.size, 0
     for part in parts:
         if isinstance(part, Stream):
@@ -48,9 +48,9 @@ def _write_block(output: Output, *parts: bytes | Stream) -> bytes:
         else:
             output.write(part)
             crc = _crc32c.crc32c(part, crc)
-    handle = encode_varint(offset) + encode_varint(output.size - offset)
+    place = encode_varint(offset) + encode_varint(output.size - offset)
     output.write(TRAILER.pack(RAW, _crc32c.mask(_crc32c.crc32c(bytes([RAW]), crc))))
-    return handle
+    return place
 
 
 def _separator(last: bytes, following: bytes) -> bytes:

@@ -19,7 +19,7 @@ from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
 from tsckpt._formats.tensorflow.table.reader import Table
-from tsckpt._formats.tensorflow.v1.steps import SteppedPayload
+from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels import _crc32c, _entry, _strings, _varints, _wire
 from tsckpt._kernels._item import Item
@@ -122,7 +122,7 @@ class V1Payload(Payload):
             return None
         byte_range = value.after(start, _crc32c.crc32c(head[:start]))
         if not self._dtype.is_raw_in_proto:
-            return SteppedPayload(byte_range, self._dtype, self._count, self._cache)
+            return SegmentedPayload(byte_range, self._dtype, self._count, self._cache)
         if byte_range.size != self._count * self._dtype.itemsize:
             raise byte_range.damage(f"has {byte_range.size} bytes for {self._count} values")
         return RawPayload(byte_range)

@@ -11,17 +11,17 @@ from tsckpt._transfer.workers import Scratch
 from tsckpt._values.lazy import Elements
 
 _MAX_VARINT_BYTES = 10
-_ELEMENTS_PER_STEP = 128 << 10
+_ELEMENTS_PER_SEGMENT = 128 << 10
 
 
 def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
     """Passes over the array twice, since a field's size comes before its bytes."""
-    source, step = byte_source(array, dtype), _ELEMENTS_PER_STEP * dtype.itemsize
-    starts = range(0, array.nbytes, step)
+    source, segment = byte_source(array, dtype), _ELEMENTS_PER_SEGMENT * dtype.itemsize
+    starts = range(0, array.nbytes, segment)
     sizes = dict.fromkeys(starts, 0)
 
     def take(start: int, scratch: Scratch) -> memoryview:
-        return source(start, min(step, array.nbytes - start), scratch)
+        return source(start, min(segment, array.nbytes - start), scratch)
 
     def measure(start: int, scratch: Scratch) -> int:
         sizes[start] = _varints.encoded_size(take(start, scratch), dtype.kind, dtype.itemsize)
@@ -33,5 +33,5 @@ def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
         return room[: _varints.encode(items, dtype.kind, dtype.itemsize, room)]
 
     workers.run((functools.partial(measure, start) for start in starts), threads)
-    steps = ((sizes[start], functools.partial(encode, start)) for start in starts)
-    return Stream(sum(sizes.values()), steps, array.nbytes)
+    segments = ((sizes[start], functools.partial(encode, start)) for start in starts)
+    return Stream(sum(sizes.values()), segments, array.nbytes)

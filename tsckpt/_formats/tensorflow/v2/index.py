@@ -69,7 +69,7 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
             f"an index is limited to {MAX_INDEX_BYTES} bytes", path=table.source.path
         )
     for keys, values in table.blocks():
-        skip = keys[:1] == [b""]
+        skip = 1 if keys and not keys[0] else 0  # the header
         entries: list[Entry] = []
         try:
             decode_entries(tuple(values[skip:]), entries)

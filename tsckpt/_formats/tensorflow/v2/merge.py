@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
+from typing import NamedTuple
 
 from tsckpt._core import dtypes
 from tsckpt._core.errors import (
@@ -26,11 +27,20 @@ from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
 
 
-class Merger:
-    """Parts must leave no gaps, but may repeat each other. TensorFlow's merge is the reverse."""
+class MergeOptions(NamedTuple):
+    """The defaults are what TensorFlow's op does."""
 
-    def __init__(self, fs: FileSystem, destination: str, of_parts: bool = False) -> None:
-        self._fs, self._destination, self._of_parts = fs, destination, of_parts
+    allow_gaps: bool = True
+    allow_repeats: bool = False  # of a tensor or slice with the same values, which is kept once
+    replace_other_formats: bool = False
+    name_inputs: bool = True  # in an error about a conflict; or else it names the destination
+
+
+class Merger:
+    """Gathers the entries of its inputs, and commits them as one checkpoint."""
+
+    def __init__(self, fs: FileSystem, destination: str, options: MergeOptions) -> None:
+        self._fs, self._destination, self._options = fs, destination, options
         self._header: v2_index.Header | None = None
         self._inputs: dict[str, list[Source]] = {}  # each prefix's index, then its shards
         self._shards: dict[Source, int] = {}  # numbered as entries first refer to them
@@ -65,28 +75,28 @@ class Merger:
             try:
                 self._add_entry(key, entry, shard)
             except InvalidArgumentError as error:
-                path = self._destination if self._of_parts else prefix
+                path = prefix if self._options.name_inputs else self._destination
                 wording = "cannot merge {subject}: {reason}"
                 raise subject.error(InvalidArgumentError, path, error.reason, wording) from None
         table.source.close()
         self._inputs[prefix] = [table.source, *(shard for shard in shards if shard.exists)]
 
     def _add_entry(self, key: bytes, entry: Entry, shard: Source) -> None:
-        first = self._entries.get(key)
-        if self._of_parts and first and not first.slices and not entry.slices:
+        first, allow_repeats = self._entries.get(key), self._options.allow_repeats
+        if allow_repeats and first and not first.slices and not entry.slices:
             return _require_same(first, entry)
         if not entry.slices:
             self._ledger.record_whole(key)
         for extents in entry.slices:
             box = box_of(extents, entry.shape)
-            self._ledger.record_slice(key, entry.dtype, entry.shape, box, may_repeat=self._of_parts)
+            self._ledger.record_slice(key, entry.dtype, entry.shape, box, allow_repeats)
             self._slices[key][extents] = None
         if key not in self._entries:
             entry.shard = self._shards.setdefault(shard, len(self._shards))
             self._entries[key] = entry
 
     def commit(self, staging: Staging) -> None:
-        self._ledger.check(self._destination, allow_gaps=not self._of_parts)
+        self._ledger.check(self._destination, self._options.allow_gaps)
         check_shard_count(len(self._shards))
         for key, slices in self._slices.items():
             self._entries[key].slices = tuple(slices)
@@ -97,7 +107,8 @@ class Merger:
         shards = shards or [staging.create_with(b"")]
         rows = v2_index.Rows(list(self._entries), list(map(Entry.encode, self._entries.values())))
         header = self._header or v2_index.Header(1)
-        commit.publish_v2(staging, self._destination, shards, header, rows, self._of_parts)
+        replace_v1 = self._options.replace_other_formats
+        commit.publish_v2(staging, self._destination, shards, header, rows, replace_v1)
 
     def remove_inputs(self, remove_folders: bool) -> None:
         """The merge is done by now, so whatever cannot be removed is left."""

@@ -1,7 +1,7 @@
 """Reads a large V1 value whose elements vary in size: varints or strings.
 
-A first pass checks it and cuts it into steps of whole elements. Then any step can be decoded and
-checked by itself, on any thread.
+A first pass checks it and cuts it into segments of whole elements. Then any segment can be
+decoded and checked by itself, on any thread.
 """
 
 import bisect
@@ -21,10 +21,10 @@ from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.workers import Scratch, Work
 
-_STEP_BYTES = 256 << 10
+_SEGMENT_BYTES = 256 << 10
 
 
-class _Step(NamedTuple):
+class _Segment(NamedTuple):
     """A run of whole elements, and the bytes that hold them."""
 
     first: int  # element
@@ -34,14 +34,14 @@ class _Step(NamedTuple):
     crc: int
 
 
-class SteppedPayload(Payload):
-    """Remembers its steps, so that only the first read passes over all of it."""
+class SegmentedPayload(Payload):
+    """Remembers its segments, so that only the first read passes over all of it."""
 
     def __init__(
         self, byte_range: ByteRange, dtype: DType, count: int, cache: DecodedCache
     ) -> None:
         self._range, self._dtype, self._count = byte_range, dtype, count
-        self._steps: list[_Step] = []
+        self._segments: list[_Segment] = []
         self._cache, self._cache_key = cache, object()
 
     def read(self, window: Window, verify: bool) -> Work:
@@ -50,60 +50,64 @@ class SteppedPayload(Payload):
         yield from read(window, verify)
 
     def verify(self) -> Work:
-        def check(step: _Step, scratch: Scratch) -> int:
-            return self._decode(step, True, scratch).nbytes
+        def check(segment: _Segment, scratch: Scratch) -> int:
+            return self._decode(segment, True, scratch).nbytes
 
         yield from self._survey(verify=True)
-        yield from (functools.partial(check, step) for step in self._steps)
+        yield from (functools.partial(check, segment) for segment in self._segments)
 
     def _read_numbers(self, window: Window, verify: bool) -> Work:
         scatter = _copy.Scatter(window.out, window.shape, window.ranges)
         itemsize = self._dtype.itemsize
 
-        def fill(step: _Step, scratch: Scratch) -> int:
-            return scatter.fill(self._items(step, window, verify, scratch), step.first * itemsize)
+        def fill(segment: _Segment, scratch: Scratch) -> int:
+            return scatter.fill(
+                self._items(segment, window, verify, scratch), segment.first * itemsize
+            )
 
         position = 0
         while span := scatter.next_span(position, itemsize, itemsize):
-            step = self._step_of(span[0] // itemsize)
-            yield functools.partial(fill, step)
-            position = (step.first + step.length) * itemsize
+            segment = self._segment_of(span[0] // itemsize)
+            yield functools.partial(fill, segment)
+            position = (segment.first + segment.length) * itemsize
 
     def _read_strings(self, window: Window, verify: bool) -> Work:
         wanted, done, scratch = window.flat_indices(), 0, Scratch()
         strings = np.empty(len(wanted), object)
         while done < len(wanted):
-            step = self._step_of(int(wanted[done]))
-            stop = int(wanted.searchsorted(step.first + step.length))
-            items = self._items(step, window, verify, scratch)
-            strings[done:stop] = items[wanted[done:stop] - step.first]
+            segment = self._segment_of(int(wanted[done]))
+            stop = int(wanted.searchsorted(segment.first + segment.length))
+            items = self._items(segment, window, verify, scratch)
+            strings[done:stop] = items[wanted[done:stop] - segment.first]
             yield strings[done:stop].nbytes
             done = stop
         window.out[...] = strings.reshape(window.out.shape)
 
-    def _step_of(self, element: int) -> _Step:
-        return self._steps[bisect.bisect(self._steps, element, key=lambda step: step.first) - 1]
+    def _segment_of(self, element: int) -> _Segment:
+        return self._segments[
+            bisect.bisect(self._segments, element, key=lambda segment: segment.first) - 1
+        ]
 
     def _survey(self, verify: bool) -> Iterator[int]:
-        if self._steps:
+        if self._segments:
             return
-        steps, scratch = [], Scratch()
+        segments, scratch = [], Scratch()
         first = start = crc = 0
         while start < self._range.size:
-            step = self._step_at(first, start, scratch)
-            steps.append(step)
-            first, start = first + step.length, start + step.size
-            crc = _crc32c.combine(crc, step.crc, step.size)
+            segment = self._segment_at(first, start, scratch)
+            segments.append(segment)
+            first, start = first + segment.length, start + segment.size
+            crc = _crc32c.combine(crc, segment.crc, segment.size)
             yield 0
         if verify and crc != self._range.crc:
             raise self._range.damage("fails its checksum")
         if first != self._count:
             raise self._range.damage(f"has {first} values, but its shape needs {self._count}")
-        self._steps = steps
+        self._segments = segments
 
-    def _step_at(self, first: int, start: int, scratch: Scratch) -> _Step:
+    def _segment_at(self, first: int, start: int, scratch: Scratch) -> _Segment:
         rest = self._range.size - start
-        data = self._read(start, min(_STEP_BYTES, rest), scratch)
+        data = self._read(start, min(_SEGMENT_BYTES, rest), scratch)
         try:
             if self._dtype is STRING:
                 length, size = _strings.count_fields(data, STRING.field)
@@ -114,28 +118,32 @@ class SteppedPayload(Payload):
         if not length or size > rest:
             raise self._range.damage("has a malformed value", start, len(data))
         data = data[:size] if size <= len(data) else self._read(start, size, scratch)
-        return _Step(first, length, start, size, _crc32c.crc32c(data))
+        return _Segment(first, length, start, size, _crc32c.crc32c(data))
 
-    def _items(self, step: _Step, window: Window, verify: bool, scratch: Scratch) -> Array:
-        key = self._cache_key, step.first
+    def _items(self, segment: _Segment, window: Window, verify: bool, scratch: Scratch) -> Array:
+        key = self._cache_key, segment.first
         if (items := self._cache.get(key)) is None:
-            items = self._decode(step, verify, scratch)
-            if window.out.size < step.length:  # reads this short ask for a step again and again
-                self._cache.put(key, items, step.size)
+            items = self._decode(segment, verify, scratch)
+            if (
+                window.out.size < segment.length
+            ):  # reads this short ask for a segment again and again
+                self._cache.put(key, items, segment.size)
         return items
 
-    def _decode(self, step: _Step, verify: bool, scratch: Scratch) -> Array:
-        data = self._read(step.start, step.size, scratch)
-        if verify and _crc32c.crc32c(data) != step.crc:
-            raise self._range.damage("fails its checksum", step.start, step.size)
-        items = np.empty(step.length, self._dtype.numpy)
+    def _decode(self, segment: _Segment, verify: bool, scratch: Scratch) -> Array:
+        data = self._read(segment.start, segment.size, scratch)
+        if verify and _crc32c.crc32c(data) != segment.crc:
+            raise self._range.damage("fails its checksum", segment.start, segment.size)
+        items = np.empty(segment.length, self._dtype.numpy)
         try:
             if self._dtype is STRING:
                 _strings.split_fields(data, STRING.field, items)
             else:
                 _varints.decode(data, self._dtype.kind, self._dtype.itemsize, items)
         except ValueError as error:
-            raise self._range.damage(f"is malformed: {error}", step.start, step.size) from None
+            raise self._range.damage(
+                f"is malformed: {error}", segment.start, segment.size
+            ) from None
         return items
 
     def _read(self, start: int, size: int, scratch: Scratch) -> memoryview:

@@ -159,3 +159,45 @@ def test_pattern_over_several_v1_checkpoints_says_so(tmp_path):
 def test_path_through_a_missing_folder_still_leads_there(tmp_path):
     save(tmp_path / "a/../b/m")
     assert step_at(tmp_path / "a/../b/m") == 1
+
+
+@pytest.mark.parametrize(
+    ("format", "spoil", "cause"),
+    [
+        ("v2", lambda path: os.remove(f"{path}.index"), "index: this file is missing"),
+        ("v2", lambda path: os.truncate(f"{path}.index", 9), "cut off"),
+        ("v1", lambda path: os.truncate(path, 9), "cut off"),
+    ],
+)
+def test_an_export_never_stands_in_for_a_damaged_checkpoint(tmp_path, format, spoil, cause):
+    tsckpt.save(tmp_path / "model.ckpt", {"w": 1}, format=format)
+    tsckpt.save(tmp_path / "stats.npz", {"mean": 0})
+    assert tsckpt.load(tmp_path) == tsckpt.load(tmp_path / "*") == {"w": 1}
+    spoil(tmp_path / "model.ckpt")
+    with pytest.raises(errors.CheckpointError, match=cause):
+        tsckpt.load(tmp_path)
+    with pytest.raises(errors.CheckpointError):
+        tsckpt.load(tmp_path / "*")
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "gone"')
+    with pytest.raises(errors.NotFoundError, match="state file names 'gone'"):
+        tsckpt.load(tmp_path)
+
+
+def test_variables_folder_goes_before_an_export(tmp_path):
+    tsckpt.save(tmp_path / "variables/model", {"w": 1})
+    for name in "stats.npz", "other.safetensors":
+        tsckpt.save(tmp_path / name, {"mean": 0})
+    assert tsckpt.load(tmp_path) == {"w": 1}
+
+
+def test_export_is_found_among_other_frameworks_files_and_despite_a_stale_state_file(tmp_path):
+    tsckpt.save(tmp_path / "model.safetensors", {"w": 1})
+    for name in "tf_model.h5", "faiss.index", "lightning.ckpt":
+        (tmp_path / name).write_bytes(b"PK\3\4 and so on")
+    assert tsckpt.load(tmp_path) == {"w": 1}
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.safetensors"')
+    assert tsckpt.load(tmp_path) == {"w": 1}
+    for stale in 'model_checkpoint_path: "gone"', "no state file":
+        (tmp_path / "checkpoint").write_text(stale)
+        with pytest.warns(RuntimeWarning, match=r"model\.safetensors'; opening that instead"):
+            assert tsckpt.load(tmp_path) == {"w": 1}

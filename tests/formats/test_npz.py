@@ -1,3 +1,4 @@
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,7 @@ def test_nothing_is_unpickled(path, file):
     with pytest.raises(errors.UnimplementedError, match=r"'objects'.*pickle"):
         tools.convert(file, path)
     assert tools.convert(file, path, salvage=True).dropped == ["objects"]
+    assert "pickle" in repr(tsckpt.open(file))
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
@@ -70,3 +72,23 @@ def test_any_changed_byte_gives_the_right_values_or_an_error(file, savez):
         except errors.CheckpointError as error:
             assert file.name in str(error)
         flip_byte(file, offset)
+
+
+@pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+def test_damage_to_a_small_member_spares_the_others(file, savez):
+    savez(file, a=np.arange(10.0), b=LARGE[0], empty=np.zeros((0, 3)))
+    with zipfile.ZipFile(file) as archive:
+        end = archive.getinfo("b.npy").header_offset
+    for offset in range(end - 40, end - 2):
+        flip_byte(file, offset)
+        checkpoint = tsckpt.open(file)
+        assert_same(checkpoint["b"], LARGE[0])
+        assert [(type(p), p.tensor) for p in checkpoint.verify()] == [(errors.DataLossError, "a")]
+        flip_byte(file, offset)
+
+
+def test_changed_shape_of_an_empty_member_is_found(file):
+    np.savez(file, empty=np.zeros((0, 3)))
+    file.write_bytes(file.read_bytes().replace(b"(0, 3)", b"(0, 2)"))
+    with pytest.raises(errors.DataLossError, match="tensor 'empty' is damaged"):
+        tsckpt.load(file)

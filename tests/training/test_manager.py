@@ -247,3 +247,9 @@ def test_missing_step_has_no_metrics_to_give(tmp_path):
     assert (manager.metrics(1), manager.restore(1, "step")) == ({}, {"step": 1})
     with pytest.raises(errors.NotFoundError, match="no step 2"):
         manager.metrics(2)
+
+
+@pytest.mark.parametrize("format", ["npz", "v3", None])
+def test_steps_are_kept_only_in_tensorflows_formats(tmp_path, format):
+    with pytest.raises(errors.InvalidArgumentError, match=r"one of \['v2', 'v1'\]"):
+        tsckpt.CheckpointManager(tmp_path, format=format)

@@ -14,7 +14,10 @@ _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
 
 class _Unspecified(str):
-    """Reads as the default format's name, but leaves the choice to the path's ending."""
+    """The default of `format`, which leaves the choice to the path's ending.
+
+    It is not None because the released signatures say "v2", and programs may read that from them.
+    """
 
 
 UNSPECIFIED: str = _Unspecified(registry.DEFAULT.name)

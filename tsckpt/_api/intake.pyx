@@ -14,6 +14,7 @@ from tsckpt._kernels._item cimport Item, new_item
 from tsckpt._api.slices import SLICE_TYPES, accept_slice
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.limits import MAX_NAME_BYTES
+from tsckpt._formats.ledger import name_is_taken
 from tsckpt._values.arrays import to_array
 from tsckpt._values.lazy import Lazy
 
@@ -72,10 +73,11 @@ cdef class Intake:
         return None
 
     cdef int record(self, bytes key) except -1:
+        """The ledger's `record_whole`, without the cost of calling into Python."""
         cdef Py_ssize_t count = len(self.names)
         PySet_Add(self.names, key)
         if len(self.names) == count:
-            raise InvalidArgumentError("that name is taken already")
+            raise name_is_taken()
 
     cdef Item whole_item(self, bytes key, value):
         if type(value) is ndarray and value.dtype is self.last_numpy_dtype:

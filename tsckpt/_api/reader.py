@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar, overload
 from tsckpt._api.handle import Handle
 from tsckpt._api.like import read_like
 from tsckpt._api.stored import StoredTensor, stored_tensor
-from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
@@ -99,7 +98,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def __repr__(self) -> str:
         rows = [
-            (repr(name)[1:-1], dtypes.name_of(entry.dtype), entry.shape)
+            (repr(name)[1:-1], self._handle.catalog.dtype_name(name), entry.shape)
             for name, entry in itertools.islice(self._entries.items(), _ROWS_SHOWN)
         ]
         name_width, dtype_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))

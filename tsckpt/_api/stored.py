@@ -182,5 +182,10 @@ class StoredTensor:
                 )
 
 
+def read_selection(tensor: StoredTensor, selection: Selection | None) -> Array:
+    """For the rest of the package, which has no need to spell a box as an index."""
+    return tensor._read(selection)
+
+
 def stored_tensor(handle: Handle, name: str) -> StoredTensor:
     return StoredTensor(handle, name, handle.catalog.entry(name))

@@ -120,7 +120,7 @@ def hint_of(error: CheckpointError) -> str:
     return error._hint
 
 
-def without_frames(error: CheckpointError) -> CheckpointError:
+def without_frames(error: _Error) -> _Error:
     """A copy to keep in a list, where the original's frames would keep their buffers alive."""
     return copy.copy(error)
 

@@ -27,7 +27,9 @@ def what_is(head: bytes, path: str) -> str:
     if head.startswith(b"\x93NUMPY"):
         return "the file is a NumPy .npy array"
     if head[4:9] == b"\0\0\0\0{":
-        return "the file is in the safetensors format; tsckpt.open needs the ending .safetensors"
+        if path.lower().endswith(".safetensors"):
+            return "the file is in the safetensors format; read it with tsckpt.open or tsckpt.load"
+        return "the file is in the safetensors format; it needs the ending .safetensors"
     if head.startswith(b"\x1f\x8b"):
         return "the file is gzip-compressed; unpack it first"
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):

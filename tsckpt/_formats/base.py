@@ -23,6 +23,11 @@ class Location(NamedTuple):
     files: tuple[str, ...]  # those that opening it begins with
     precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
 
+    @property
+    def is_export(self) -> bool:
+        """Such a file may lie beside a V1 or V2 checkpoint, and is then not what is meant."""
+        return self.precedence > 0
+
 
 class Format(abc.ABC):
     """Finds, opens and writes the checkpoints of one format, and states what they can hold.

@@ -31,6 +31,10 @@ class _Sliced(NamedTuple):
             raise InvalidArgumentError(f"has a gap: no slice covers {self.quote(gap)}")
 
 
+def name_is_taken() -> InvalidArgumentError:
+    return InvalidArgumentError("that name is taken already")
+
+
 class Ledger:
     """What a checkpoint has been given so far.
 
@@ -48,7 +52,7 @@ class Ledger:
 
     def record_whole(self, name: bytes) -> None:
         if name in self.names:
-            raise InvalidArgumentError("that name is taken already")
+            raise name_is_taken()
         self.names.add(name)
 
     def record_slice(

@@ -2,10 +2,11 @@
 
 import glob
 import os
+import warnings
 from collections.abc import Sequence
 
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError
-from tsckpt._core.sniff import is_lfs_pointer
+from tsckpt._core.sniff import is_lfs_pointer, may_be_damaged_table
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.choosing import listing, names_of, only
@@ -17,7 +18,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 
-_MODEL_SUFFIXES = (".ckpt", ".h5", ".hdf5", ".keras", ".meta", ".pt", ".pth", ".safetensors")
+_MODEL_SUFFIXES = (".ckpt", ".h5", ".hdf5", ".index", ".keras", ".meta", ".pt", ".pth")
 
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
@@ -36,15 +37,17 @@ class _Search:
         self._fs, self._formats = fs, formats
 
     def locate(self, path: str) -> Location:
-        for format in self._formats:
-            if location := format.recognise(self._fs, path):
-                return location
+        if location := self._recognise(path):
+            return location
         if self._fs.is_folder(path):
             return self._from_folder(path)
         location = self._from_file(path) if self._fs.is_file(path) else self._from_pattern(path)
         if location is None:
             raise self._not_found(path)
         return location
+
+    def _recognise(self, path: str) -> Location | None:
+        return next(filter(None, (one.recognise(self._fs, path) for one in self._formats)), None)
 
     def _from_file(self, path: str) -> Location | None:
         if V2_SUFFIX.search(path):  # its index is missing
@@ -59,20 +62,48 @@ class _Search:
         fs = self._fs
         matches = list(filter(fs.is_file, fs.glob(pattern)))
         found = [at for format in self._formats for at in format.find_among(fs, pattern, matches)]
+        if any(map(self._is_tensorflows_data, matches)):  # an export must not stand in for that
+            found = [location for location in found if not location.is_export]
         if found or not matches or any(map(V2_SUFFIX.search, matches)):
             return only(pattern, found)
         return files.v1_at(pattern, matches)
 
     def _from_folder(self, folder: str) -> Location:
-        fs, state = self._fs, join(folder, STATE_FILE)
-        if fs.is_file(state) and not files.holds_table(fs, state):
+        state = join(folder, STATE_FILE)
+        if not self._fs.is_file(state) or files.holds_table(self._fs, state):
+            return self._from_files_in(folder)
+        try:
             return self._from_state(folder)
-        if location := signposts.in_saved_model(fs, folder) or only(folder, self._all_in(folder)):
+        except (CheckpointNotFoundError, DataLossError) as error:
+            # Converting a run and deleting its checkpoints leaves the state file behind.
+            export = self._export_in(folder)
+            if export is None:
+                raise
+            warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
+            return export
+
+    def _export_in(self, folder: str) -> Location | None:
+        """Only if nothing of TensorFlow's is there, not even damaged, that could be meant."""
+        found = self._all_in(folder)
+        if not found or not all(location.is_export for location in found):
+            return None
+        paths = (join(folder, name) for name in self._names_in(folder))
+        if any(map(self._is_tensorflows_data, paths)) or self._all_in(join(folder, "variables")):
+            return None
+        return only(folder, found)
+
+    def _from_files_in(self, folder: str) -> Location:
+        fs = self._fs
+        if location := signposts.in_saved_model(fs, folder):
+            return location
+        own = [location for location in self._all_in(folder) if not location.is_export]
+        if location := only(folder, own) or self._export_in(folder):
             return location
         # What is there instead explains more than "none", and a graph explains the least.
         names = self._names_in(folder)
-        for name in sorted(names, key=lambda name: name.endswith(".meta")):
-            if self._is_remnant(path := join(folder, name)):
+        paths = [join(folder, name) for name in sorted(names, key=lambda n: n.endswith(".meta"))]
+        for is_telling in self._is_tensorflows_data, self._is_mix_up:
+            if path := next(filter(is_telling, paths), None):
                 return self.locate(path)
         if fs.is_folder(variables := join(folder, "variables")):
             return self._from_folder(variables)
@@ -88,6 +119,8 @@ class _Search:
             reason = f"{error.reason}; {self._what_is_in(folder)}"
             raise DataLossError(reason, path=error.path) from None
         if location := signposts.resolve_stated(self._fs, folder, stated):
+            if location.files == (location.prefix,):  # one file, which may not be V1 after all
+                return self._recognise(location.prefix) or location
             return location
         raise CheckpointNotFoundError(
             f"this state file names {stated!r}, which is not there; {self._what_is_in(folder)}",
@@ -103,14 +136,19 @@ class _Search:
         found = [at for format in self._formats for at in format.find_in(self._fs, folder, names)]
         return sorted(found, key=lambda location: location.prefix)
 
-    def _is_remnant(self, path: str) -> bool:
+    def _is_tensorflows_data(self, path: str) -> bool:
+        """Whether the file seems to hold tensors in V1 or V2, if perhaps damaged ones."""
+        if SHARD_NAME.fullmatch(path):
+            return bool(V2_SUFFIX.search(path)) or files.holds_table(self._fs, path)
+        if path.endswith(".ckpt") and self._fs.is_file(path):
+            return may_be_damaged_table(Source(self._fs, path).head())
+        return False
+
+    def _is_mix_up(self, path: str) -> bool:
+        """Whether the user may have taken the file for a checkpoint."""
         if not self._fs.is_file(path):
             return False
-        if V2_SUFFIX.search(path) or path.endswith(_MODEL_SUFFIXES):
-            return True
-        if SHARD_NAME.fullmatch(path) and files.holds_table(self._fs, path):
-            return True
-        return is_lfs_pointer(Source(self._fs, path).head())
+        return path.endswith(_MODEL_SUFFIXES) or is_lfs_pointer(Source(self._fs, path).head())
 
     def _what_is_in(self, folder: str) -> str:
         found = self._all_in(folder)

@@ -47,6 +47,7 @@ class ReadableFile(Protocol):
 
     def map(self) -> mmap.mmap:
         """All of the file, read-only. Needs the ability `map`."""
+        raise UnimplementedError("this storage cannot map a file")
 
 
 class WritableFile(Protocol):

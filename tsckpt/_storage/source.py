@@ -11,6 +11,7 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     MissingFileError,
     Subject,
+    UnimplementedError,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
@@ -103,6 +104,10 @@ class Source:
         return self._file().is_cached(offset)
 
     def map(self, offset: int, size: int, subject: Subject) -> mmap.mmap:
+        if not self.abilities.map:
+            raise subject.error(
+                UnimplementedError, self.path, "cannot be mapped from this storage; use read()"
+            )
         file = self._file()
         if offset + size > (end := file.stamp().size):
             raise self._cut_off(offset, size, end, subject)

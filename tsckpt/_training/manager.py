@@ -56,11 +56,11 @@ class CheckpointManager:
         self._run = RunFolder(
             *connect(absolute(directory), storage_options), checkpoint_name, durable
         )
-        self._format = registry.writable(format)
-        if self._format.ending:
-            raise InvalidArgumentError(
-                f"a manager cannot keep its steps in {format}, since a state file lists prefixes"
-            )
+        # A state file lists prefixes, so steps cannot be files with endings.
+        choices = [name for name in registry.writable_names() if not registry.named(name).ending]
+        if format not in choices:
+            raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
+        self._format = registry.named(format)
         self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
         any_prefix = join(self._run.folder, ".any")

@@ -1,7 +1,7 @@
 """The one walker of nests: containers of tensors, whose keys join into the tensors' names."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -47,7 +47,7 @@ class Nest:
         """New containers of the same kinds, with those values for leaves."""
         containers = iter(self._containers)
         return fold(
-            self.structure, values, lambda node, new: _like(next(containers), node.keys, new)
+            self.structure, iter(values), lambda node, new: _like(next(containers), node.keys, new)
         )
 
     def _visit(self, value: Any, name: str | None, depth: int) -> Node | None:
@@ -55,8 +55,7 @@ class Nest:
             self.names.append(name or "")
             self.leaves.append(value)
             return None
-        if depth > MAX_NESTING:
-            raise too_deep(name or "")
+        check_depth(name or "", depth)
         keys, values = _keys_and_values(value)
         children: list[Node | None] = [None] * len(keys)
         if name is None and self._escape is str and _are_named_arrays(keys, values):
@@ -70,17 +69,12 @@ class Nest:
 
 
 def fold(
-    structure: Node | None, values: Iterable[_T], combine: Callable[[Node, list[_T]], _T]
+    structure: Node | None, values: Iterator[_T], combine: Callable[[Node, list[_T]], _T]
 ) -> _T:
     """Puts a value in each leaf's place, and combines each node's values from the inside out."""
-    remaining = iter(values)
-
-    def value_of(node: Node | None) -> _T:
-        if node is None:
-            return next(remaining)
-        return combine(node, [value_of(child) for child in node.children])
-
-    return value_of(structure)
+    if structure is None:
+        return next(values)
+    return combine(structure, [fold(child, values, combine) for child in structure.children])
 
 
 def is_container(value: Any) -> bool:
@@ -122,16 +116,21 @@ def to_names(keys: Any) -> list[str]:
     return list(dict.fromkeys(map(key_to_name, several)))
 
 
-def too_deep(name: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"
-    )
+def check_depth(name: str, depth: int) -> None:
+    """For a container within `depth` others, of which the outermost does not count."""
+    if depth - 1 > MAX_NESTING:
+        raise InvalidArgumentError(
+            f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"
+        )
 
 
 def _keys_and_values(container: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     if isinstance(container, SEQUENCES):
         return range(len(container)), container
-    return tuple(container), tuple(container.values())
+    if type(container) is dict:
+        return tuple(container), tuple(container.values())
+    pairs = list(container.items())  # a subclass may order or make its keys and values in any way
+    return [key for key, _ in pairs], [value for _, value in pairs]
 
 
 def _are_named_arrays(keys: Sequence[Any], values: Sequence[Any]) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.limits import MAX_NESTING
 from tsckpt._values.arrays import SCALAR_TYPES, Piece
-from tsckpt._values.nests import SEQUENCES, Escape, Nest, child_name, is_container, too_deep
+from tsckpt._values.nests import SEQUENCES, Escape, Nest, check_depth, child_name, is_container
 
 
 class Tensors:
@@ -67,9 +66,8 @@ class Tensors:
         for name, leaf in zip(nest.names, nest.leaves, strict=True):
             if not isinstance(leaf, Mapping):
                 yield name, leaf
-            elif depth > MAX_NESTING:
-                raise too_deep(name)
             else:
+                check_depth(name, depth)
                 yield from self._one_at_a_time(leaf.items(), name, depth + 1)
 
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,7 @@ class Components:
         """One for each index along the first axis of `rows`."""
         return self._zip(iter(component.take(rows)) for component in self.all)
 
-    def _zip(self, columns: Iterable[Iterator[Any]]) -> Iterator[Any]:
+    def _zip(self, columns: Iterator[Iterator[Any]]) -> Iterator[Any]:
         return fold(self._structure, columns, _zip_node)
 
     @functools.cached_property

@@ -8,9 +8,10 @@ import numpy as np
 
 from tsckpt._api import reader
 from tsckpt._api.reader import Checkpoint, handle_of
-from tsckpt._api.stored import StoredTensor
+from tsckpt._api.stored import StoredTensor, read_selection
 from tsckpt._core.boxes import boxes_of_run, cut, volume
 from tsckpt._core.dtypes import DType
+from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array, Path
 from tsckpt._storage.connect import options_for
@@ -37,9 +38,8 @@ def portions(box: Box) -> Iterator[Box]:
 
 
 def read_box(tensor: StoredTensor, box: Box) -> Array:
-    if shape_of(box) == tensor.shape:
-        return tensor.read()
-    return tensor.read(tuple(slice(axis.start, axis.stop, axis.step) for axis in box))
+    shape = shape_of(box)
+    return read_selection(tensor, None if shape == tensor.shape else Selection(box, shape))
 
 
 def read_run(tensor: StoredTensor, start: int, stop: int) -> Array:

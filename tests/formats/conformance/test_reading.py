@@ -90,11 +90,12 @@ def test_progress_climbs_to_the_total(path, format):
         assert {call[1] for call in calls} == {total}
 
 
-def test_pickle_reopens_the_same_generation_or_says_it_is_gone(path, format):
-    tsckpt.save(path, {"w": W}, format=format)
+@pytest.mark.parametrize("new", [{"a": W, "b": W + 2}, {"b": W, "a": W + 1}])
+def test_pickle_reopens_the_same_generation_or_says_it_is_gone(path, format, new):
+    tsckpt.save(path, {"a": W, "b": W + 1}, format=format)
     pickled = pickle.dumps(tsckpt.open(path))
-    assert_same(pickle.loads(pickled)["w"], W)
-    tsckpt.save(path, {"w": W + 1}, format=format)
+    assert_same(pickle.loads(pickled)["a"], W)
+    tsckpt.save(path, new, format=format)
     with pytest.raises(errors.NotFoundError, match="replaced"):
         pickle.loads(pickled)
 

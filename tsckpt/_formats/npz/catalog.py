@@ -1,17 +1,20 @@
 """Lists the arrays of an .npz file. Nothing is unpickled."""
 
+import copy
 import math
 import struct
 import zipfile
+import zlib
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.lib import format as npy
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.errors import DataLossError, Subject, without_frames
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
-from tsckpt._core.slices import Box, checked_shape
+from tsckpt._core.slices import Box, Shape, checked_shape
 from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.npz.member import Member, SeekableSource, as_damage
@@ -34,14 +37,21 @@ class NpzCatalog(FlatCatalog):
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(fs, prefix, paths, verify)
         self._members: dict[str, Member] = {}
+        self._directory: list[tuple[str, int]] = []  # each member's name and CRC
+        self._damage: dict[str, DataLossError] = {}  # of the members whose headers are lost
         self._unpacked = Unpacked()
 
     def close(self) -> None:
         super().close()
         self._unpacked.clear()
 
+    def dtype(self, name: str) -> DType:
+        if name in self._damage:
+            raise without_frames(self._damage[name])
+        return super().dtype(name)
+
     def fingerprint(self) -> list[int]:
-        return [member.info.CRC for member in self._members.values()]
+        return [zlib.crc32(repr(self._directory).encode())]
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         if not (head := source.head()) or is_lfs_pointer(head):
@@ -49,37 +59,54 @@ class NpzCatalog(FlatCatalog):
         with as_damage(source.path, "this is not a sound .npz file"):
             archive = zipfile.ZipFile(SeekableSource(source, _ARCHIVE))
             _check_member_count(source, len(archive.infolist()))
+        self._directory = [(info.filename, info.CRC) for info in archive.infolist()]
         entries = {}
         for info in archive.infolist():
             name = info.filename.removesuffix(".npy")
-            with as_damage(source.path, f"{info.filename!r} is not a sound .npy array"):
-                if name in entries:
-                    raise ValueError("the archive has it twice")
-                entries[name] = self._read_entry(name, source, archive, info)
+            if name in entries:
+                raise DataLossError(f"the archive has {info.filename!r} twice", path=source.path)
+            try:
+                with as_damage(source.path, "is damaged", name):
+                    entries[name] = self._read_entry(name, source, archive, info)
+            except DataLossError as error:
+                if not info.filename.endswith(".npy"):  # then this is some other kind of archive
+                    reason = f"{info.filename!r} is not a sound .npy array"
+                    raise DataLossError(reason, path=source.path) from None
+                self._damage[name], self._unknown_dtypes[name] = without_frames(error), "damaged"
+                entries[name] = Entry(0, ())
         return entries
 
     def _read_entry(
         self, name: str, source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo
     ) -> Entry:
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError("NumPy does not compress in that way")
-        with archive.open(info) as file:
-            shape, is_fortran, numpy_dtype = _HEADER_READERS[npy.read_magic(file)](file)
-            member = Member(
-                source, info, numpy_dtype, is_fortran, file.tell(), Subject(tensor=name)
-            )
-        self._members[name], shape = member, checked_shape(shape)
-        if numpy_dtype.hasobject or not (dtype := dtypes.from_numpy(numpy_dtype)):
-            self._unknown_dtypes[name] = "pickle" if numpy_dtype.hasobject else numpy_dtype.name
+        member, shape = _read_header(name, source, archive, info)
+        self._members[name] = member
+        if member.dtype.hasobject or not (dtype := dtypes.from_numpy(member.dtype)):
+            self._unknown_dtypes[name] = "pickle" if member.dtype.hasobject else member.dtype.name
             return Entry(0, shape, size=member.size)
         count = math.prod(shape)
         most = source.size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
-        if member.size != count * numpy_dtype.itemsize or max(member.size, count) > most:
+        if member.size != count * member.dtype.itemsize or max(member.size, count) > most:
             raise ValueError(f"the archive does not have the bytes for the shape {shape}")
         return Entry(dtype.code, shape, size=member.size)
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         return MemberPayload(self._members[name], dtype, self._unpacked)
+
+
+def _read_header(
+    name: str, source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo
+) -> tuple[Member, Shape]:
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("NumPy does not compress in that way")
+    unchecked: Any = copy.copy(info)
+    unchecked.CRC = None  # or reading ahead would check a small member now, whatever `verify` says
+    with archive.open(unchecked) as file:
+        shape, is_fortran, numpy_dtype = _HEADER_READERS[npy.read_magic(file)](file)
+        member = Member(source, info, numpy_dtype, is_fortran, file.tell(), Subject(tensor=name))
+    if not member.size:  # no read will come to check it
+        list(member.segments())
+    return member, checked_shape(shape)
 
 
 def _check_member_count(source: Source, found: int) -> None:

@@ -1,7 +1,6 @@
 """Reading and writing one object of a store."""
 
 import contextlib
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -50,9 +49,6 @@ class Download(ReadableFile):
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
         return data
-
-    def map(self) -> mmap.mmap:
-        raise UnimplementedError("only local files can be mapped; use read()", path=self._path)
 
 
 class Upload(WritableFile):

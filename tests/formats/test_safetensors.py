@@ -48,6 +48,10 @@ def test_shards_are_read_as_one(tmp_path, name):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     np.savez(tmp_path / "filters.npz", other=1)
     assert list(tsckpt.load(tmp_path / name)) == ["a", "b"]
+    (tmp_path / files["b"]).unlink()
+    for path in tmp_path, tmp_path / "*":
+        with pytest.raises(errors.NotFoundError, match=files["b"]):
+            tsckpt.load(path)
 
 
 def write(file, header, data=bytes(8)):

@@ -132,9 +132,17 @@ def _count_below(indices: range, bound: int) -> int:
 
 
 def window(ranges: Box, out: Array, box: Box) -> Window:
-    """The share that the stored slice `box` has in filling `out` with `ranges`."""
-    shares, within = positions_within(ranges, box), []
-    for wanted, share, stored in zip(ranges, shares, box, strict=True):
-        part = wanted[share.start : share.stop]
-        within.append(range(part.start - stored.start, part.stop - stored.start, part.step))
-    return Window(shape_of(box), tuple(within), view(out, shares))
+    """The share that the stored slice `box` has in filling `out` with `ranges`, none empty."""
+    pairs = list(zip(ranges, box, strict=True))
+    if not all(stored.start <= wanted[0] and wanted[-1] < stored.stop for wanted, stored in pairs):
+        shares = positions_within(ranges, box)
+        pairs = [
+            (wanted[share.start : share.stop], stored)
+            for (wanted, stored), share in zip(pairs, shares, strict=True)
+        ]
+        out = view(out, shares)
+    within = [
+        range(wanted.start - stored.start, wanted.stop - stored.start, wanted.step)
+        for wanted, stored in pairs
+    ]
+    return Window(shape_of(box), tuple(within), out)

@@ -54,7 +54,9 @@ class Format(abc.ABC):
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         """The checkpoint that has this path as its prefix, or as one of its files."""
-        return self._one_file(path) if self.has_ending(path) and fs.is_file(path) else None
+        if self.has_ending(path) and fs.is_file(path):
+            return Location(self.name, path, (path,), ONE_FILE)
+        return None
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         """The checkpoints in a folder that has those names."""
@@ -63,10 +65,8 @@ class Format(abc.ABC):
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
         """The checkpoints among the files that match a pattern."""
-        return [self._one_file(path) for path in matches if self.has_ending(path)]
+        paths = filter(self.has_ending, matches)
+        return [Location(self.name, pattern, (path,), ONE_FILE) for path in paths]
 
     def has_ending(self, path: str) -> bool:
         return os.path.splitext(path)[1].lower() == self.ending
-
-    def _one_file(self, path: str) -> Location:
-        return Location(self.name, path, (path,), ONE_FILE)

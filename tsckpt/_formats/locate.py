@@ -18,7 +18,17 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
 
-_MODEL_SUFFIXES = (".ckpt", ".h5", ".hdf5", ".index", ".keras", ".meta", ".pt", ".pth")
+_MODEL_SUFFIXES = (
+    ".ckpt",
+    ".h5",
+    ".hdf5",
+    ".index",
+    ".keras",
+    ".meta",
+    ".pt",
+    ".pth",
+    ".safetensors",
+)
 
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
@@ -102,10 +112,12 @@ class _Search:
         # What is there instead explains more than "none", and a graph explains the least.
         names = self._names_in(folder)
         paths = [join(folder, name) for name in sorted(names, key=lambda n: n.endswith(".meta"))]
-        for is_telling in self._is_tensorflows_data, self._is_mix_up:
-            if path := next(filter(is_telling, paths), None):
-                return self.locate(path)
-        if fs.is_folder(variables := join(folder, "variables")):
+        if path := next(filter(self._is_tensorflows_data, paths), None):
+            return self.locate(path)
+        variables = join(folder, "variables")
+        if not self._all_in(variables) and (path := next(filter(self._is_mix_up, paths), None)):
+            return self.locate(path)
+        if fs.is_folder(variables):
             return self._from_folder(variables)
         below = [name for name in names if fs.is_folder(join(folder, name))]
         hint = f"; its subfolders are {listing(below)}" if below else ""

@@ -39,5 +39,7 @@ class SafetensorsFormat(Format):
         return super().recognise(fs, path)
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+        if lists := [path for path in matches if path.endswith(_SHARD_LIST_ENDING)]:
+            return [Location(self.name, path, (path,), _LISTED) for path in lists]
         shards = tuple(filter(self.has_ending, matches))
         return [Location(self.name, pattern, shards, ONE_FILE)] if shards else []

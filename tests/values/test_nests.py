@@ -47,6 +47,19 @@ def test_a_mapping_is_what_its_items_say(path, nest, expected):
     assert next(iter(TensorSliceDataset(nest))) == {k: array[0] for k, array in expected.items()}
 
 
+def test_items_that_are_made_on_demand_are_written_one_at_a_time(path, format):
+    class Refilling(dict):
+        def items(self):
+            buffer = np.empty(3)
+            for key, value in super().items():
+                buffer[:] = value
+                yield key, buffer
+
+    for nest, prefix in (Refilling(a=A, b=B), ""), ({"in": Refilling(a=A, b=B)}, "in/"):
+        tsckpt.save(path, nest, format=format)
+        assert_same(tsckpt.load(path), {f"{prefix}a": A.astype(float), f"{prefix}b": B})
+
+
 def nested(depth, kind):
     return functools.reduce(lambda inner, _: kind({"k": inner}), range(depth), A)
 

@@ -7,6 +7,8 @@ import numpy as np
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
@@ -99,14 +101,22 @@ cdef class EntryPlanner:
         cdef Request request
         cdef Entry entry
         cdef Copy copy
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, place = 0
+        cdef PyObject* name
+        cdef PyObject* value
+        cdef bint is_whole
         cdef int last_code = 0
         empty, dtype = np.empty, None
         for i in range(len(requests)):
             request = <Request?>requests[i]
-            entry = self.entries.get(request.name) if request.selection is None else None
+            # Requests often come in the entries' own order, and following it beats looking up.
+            if PyDict_Next(self.entries, &place, &name, &value) and <object>name is request.name:
+                entry = <Entry?>value
+            else:
+                entry = self.entries.get(request.name)
             out = request.out
-            if entry is None or not self.is_plain(entry) or not is_one_run(out):
+            is_whole = entry is not None and request.selection is None
+            if not is_whole or not self.is_plain(entry) or not is_one_run(out):
                 others.append(i)
                 continue
             if arrays is not None:
@@ -146,9 +156,23 @@ def batches(list copies not None, int64_t max_size, int64_t segment, int64_t max
     more than `max_size` bytes is a batch by itself.
     """
     cdef list found = []
-    for neighbours in by_source(copies):
-        add_batches(found, by_offset(neighbours), max_size, segment, max_gap)
+    if are_in_order(copies):
+        add_batches(found, copies, max_size, segment, max_gap)
+    else:
+        for neighbours in by_source(copies):
+            add_batches(found, by_offset(neighbours), max_size, segment, max_gap)
     return found
+
+
+cdef bint are_in_order(list copies) except -1:
+    """Whether they all come from one file, front to back."""
+    cdef Copy copy, last = None
+    for item in copies:
+        copy = <Copy?>item
+        if last is not None and (copy.source is not last.source or copy.offset < last.offset):
+            return False
+        last = copy
+    return True
 
 
 cdef by_source(list copies):
@@ -166,8 +190,6 @@ cdef by_source(list copies):
 
 
 cdef list by_offset(list copies):
-    if len(copies) == 1:
-        return copies
     offsets = np.empty(len(copies), np.int64)
     cdef View view = writable(offsets)
     cdef Py_ssize_t i

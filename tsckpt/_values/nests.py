@@ -40,6 +40,7 @@ class Nest:
         self._is_node, self._escape = is_node, escape
         self.names: list[str] = []
         self.leaves: list[Any] = []
+        self.leaf_types: set[type] = set()
         self._containers: list[Any] = []  # from the inside out, as `fold` comes to them
         self.structure = self._visit(root, name, depth)
 
@@ -54,18 +55,19 @@ class Nest:
         if type(value) is np.ndarray or not self._is_node(value):
             self.names.append(name or "")
             self.leaves.append(value)
+            self.leaf_types.add(type(value))
             return None
         check_depth(name or "", depth)
         keys, values = _keys_and_values(value)
         children: list[Node | None] = [None] * len(keys)
         if name is None and self._escape is str and _are_named_arrays(keys, values):
-            self.names += keys  # the usual case, with no Python for each tensor
-            self.leaves += values
+            # The usual case, with no Python for each tensor.
+            self.names, self.leaves, self.leaf_types = keys, values, {np.ndarray}
         else:
             for i, child in enumerate(values):
                 children[i] = self._visit(child, child_name(name, keys[i], self._escape), depth + 1)
         self._containers.append(value)
-        return Node(type(value), keys, tuple(children))
+        return Node(type(value), keys, children)
 
 
 def fold(
@@ -124,11 +126,11 @@ def check_depth(name: str, depth: int) -> None:
         )
 
 
-def _keys_and_values(container: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def _keys_and_values(container: Any) -> tuple[list[Any], list[Any]]:
     if isinstance(container, SEQUENCES):
-        return range(len(container)), container
+        return list(range(len(container))), list(container)
     if type(container) is dict:
-        return tuple(container), tuple(container.values())
+        return list(container), list(container.values())
     pairs = list(container.items())  # a subclass may order or make its keys and values in any way
     return [key for key, _ in pairs], [value for _, value in pairs]
 

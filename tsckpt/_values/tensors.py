@@ -1,6 +1,7 @@
 """What a caller gives to be saved, as named tensors. Those that are made on demand stay so."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,15 +26,14 @@ class Tensors:
                 f"expected a mapping or (name, value) pairs, got {type(given).__name__}"
             )
         self._given, self._escape = given, escape
-        self._nest = Nest(given, _is_held_container, escape) if isinstance(given, dict) else None
+        self._nest = Nest(given, _is_held_container, escape) if _is_held_dict(given) else None
 
     @functools.cached_property
     def in_memory(self) -> list[Any] | None:
         """All the tensors, if they exist already, so that holding on to them costs nothing."""
         if self._nest is None:
             return None
-        leaves = self._nest.leaves
-        kinds = set(map(type, leaves))
+        leaves, kinds = self._nest.leaves, self._nest.leaf_types
         if any(issubclass(kind, Piece) for kind in kinds):
             kinds = {type(leaf.array if isinstance(leaf, Piece) else leaf) for leaf in leaves}
         return leaves if all(map(_holds_its_elements, kinds)) else None
@@ -71,8 +71,13 @@ class Tensors:
                 yield from self._one_at_a_time(leaf.items(), name, depth + 1)
 
 
+def _is_held_dict(value: Any) -> bool:
+    """A subclass with an `items` of its own may make its values on demand."""
+    return isinstance(value, dict) and type(value).items in (dict.items, OrderedDict.items)
+
+
 def _is_held_container(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, SEQUENCES) and is_container(value))
+    return _is_held_dict(value) or (isinstance(value, SEQUENCES) and is_container(value))
 
 
 def _holds_its_elements(kind: type) -> bool:

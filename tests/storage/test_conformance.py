@@ -70,6 +70,15 @@ def get(fs, path):
     return source.read(0, source.size, Subject("all"))
 
 
+def files_below(fs, folder):
+    """Their relative paths. Some stores go on listing a folder that has been emptied."""
+    for name in fs.names_in(folder):
+        if fs.is_file(path := join(folder, name)):
+            yield name
+        else:
+            yield from (f"{name}/{inner}" for inner in files_below(fs, path))
+
+
 def test_files_are_created_read_listed_and_removed(fs, folder):
     path = put(fs, join(folder, ".a[1] é"), b"abcdef")
     assert fs.reaches(path) and fs.is_within(path, folder) and not fs.is_within(folder, path)
@@ -198,7 +207,7 @@ def test_manager_and_parts(fs, url, options):
         manager.commit_parts(3, [manager.save_part(3, tensors) for tensors in pieces])
     manager = tsckpt.CheckpointManager(url, **options)
     assert (manager.steps(), manager.restore()["w"].tolist()) == ([1, 3], [0, 1])
-    names = fs.names_in(os.path.dirname(manager.path(1)))
+    names = files_below(fs, os.path.dirname(manager.path(1)))
     assert {name[:6] for name in names} == {"checkp", "ckpt-1", "ckpt-3"}
 
 

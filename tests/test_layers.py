@@ -13,7 +13,7 @@ IMPORT = re.compile(r"^ *from (tsckpt[\w.]*) c?import (\([^)]*\)|.*)", re.MULTIL
 def imports_by_module():
     files = {
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-        for pattern in ("*.py", "*.pyx")
+        for pattern in ("*.py", "*.pyi", "*.pyx")  # an installed wheel has only a kernel's stub
         for path in (ROOT / "tsckpt").rglob(pattern)
     }
     found = {module: set() for module in files}

@@ -11,6 +11,7 @@ from tests.support import assert_same, random_tensor
 from tsckpt import errors
 from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
+pytest.importorskip("s3fs")
 W = random_tensor("float32", (600, 500))
 
 

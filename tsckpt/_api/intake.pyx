@@ -12,8 +12,9 @@ from cpython.unicode cimport PyUnicode_AsEncodedString
 from tsckpt._kernels._item cimport Item, new_item
 
 from tsckpt._api.slices import SLICE_TYPES, accept_slice
-from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
+from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.limits import MAX_NAME_BYTES
+from tsckpt._core.names import encode_name
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._values.arrays import to_array
 from tsckpt._values.lazy import Lazy
@@ -92,11 +93,10 @@ cdef class Intake:
 
 
 cdef bytes key_of(name):
+    """What `encode_name` gives. That is called only to refuse a name, as calling it is slow."""
     cdef bytes key
     try:
         key = PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape")
     except UnicodeEncodeError:
-        raise InvalidArgumentError("its name is not valid Unicode") from None
-    if len(key) > max_name_bytes:
-        raise InvalidArgumentError(f"its name is over the limit of {MAX_NAME_BYTES} bytes")
-    return key
+        return encode_name(name)
+    return key if len(key) <= max_name_bytes else encode_name(name)

@@ -86,15 +86,14 @@ class _Search:
             return self._from_state(folder)
         except (CheckpointNotFoundError, DataLossError) as error:
             # Converting a run and deleting its checkpoints leaves the state file behind.
-            export = self._export_in(folder)
+            export = self._export_in(folder, self._all_in(folder))
             if export is None:
                 raise
             warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
             return export
 
-    def _export_in(self, folder: str) -> Location | None:
+    def _export_in(self, folder: str, found: list[Location]) -> Location | None:
         """Only if nothing of TensorFlow's is there, not even damaged, that could be meant."""
-        found = self._all_in(folder)
         if not found or not all(location.is_export for location in found):
             return None
         paths = (join(folder, name) for name in self._names_in(folder))
@@ -106,8 +105,9 @@ class _Search:
         fs = self._fs
         if location := signposts.in_saved_model(fs, folder):
             return location
-        own = [location for location in self._all_in(folder) if not location.is_export]
-        if location := only(folder, own) or self._export_in(folder):
+        found = self._all_in(folder)
+        own = [location for location in found if not location.is_export]
+        if location := only(folder, own) or self._export_in(folder, found):
             return location
         # What is there instead explains more than "none", and a graph explains the least.
         names = self._names_in(folder)

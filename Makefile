@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*/*.pyx $(addprefix tsckpt/_kernels/*.,pxd h))
+KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*.pxd tsckpt/*/*.pyx $(addprefix tsckpt/_kernels/*.,pxd h))
 SECONDS ?= 900
 KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 # Python's own allocator would hide overruns, and Python frees little at exit.

@@ -13,6 +13,7 @@ import numpy as np
 
 from tsckpt import Piece
 from tsckpt._core import dtypes
+from tsckpt._storage.local.file import LocalFile
 
 FIXTURES = Path(__file__).parent / "fixtures"
 HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
@@ -141,3 +142,8 @@ def start_python(script, *arguments):
             yield process
         finally:
             process.kill()
+
+
+def through_python(monkeypatch):
+    """Has the engine make each read and write by the file's own method, which a test can patch."""
+    monkeypatch.setattr(LocalFile, "descriptor", lambda _: None)

@@ -6,6 +6,7 @@ Items are plain bytes here: arrays that hold objects must not come this way.
 """
 
 cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint8_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
@@ -20,22 +21,12 @@ cdef enum:
     UNROLL = 4
 
 
-cdef struct Axis:
-    Py_ssize_t count
-    Py_ssize_t src   # strides, in bytes
-    Py_ssize_t dst
-    Py_ssize_t unit  # the bytes copied for each index
-
-
-cdef struct Loops:
-    int rank
-    Axis axes[MAX_RANK]  # innermost first
-    Py_ssize_t run       # the bytes that are contiguous on both sides
-    Py_ssize_t size
-
-
-cdef void start_loops(Loops* loops, Py_ssize_t itemsize) noexcept nogil:
-    loops.rank, loops.run, loops.size = 0, itemsize, itemsize
+cdef int start_loops(Loops* loops, View array) except -1:
+    """The caller is to free `loops.axes`."""
+    loops.rank, loops.run, loops.size = 0, array.buffer.itemsize, array.buffer.itemsize
+    loops.axes = <Axis*>PyMem_Malloc((array.buffer.ndim + 1) * sizeof(Axis))
+    if loops.axes == NULL:
+        raise MemoryError
 
 
 cdef void add_axis(Loops* loops, Py_ssize_t count, Py_ssize_t src, Py_ssize_t dst) noexcept nogil:
@@ -171,31 +162,62 @@ def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
     cdef int i
     if target.buffer.ndim != source.buffer.ndim or target.buffer.itemsize != source.buffer.itemsize:
         raise ValueError("the arrays differ in rank or item size")
-    start_loops(&loops, source.buffer.itemsize)
-    for i in reversed(range(source.buffer.ndim)):
+    if not 0 <= start <= stop <= source.size:
+        raise ValueError("the range lies outside the arrays")
+    for i in range(source.buffer.ndim):
         if target.buffer.shape[i] != source.buffer.shape[i]:
             raise ValueError("the arrays differ in shape")
+    start_loops(&loops, source)
+    for i in reversed(range(source.buffer.ndim)):
         add_axis(&loops, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
-    if not 0 <= start <= stop <= loops.size:
-        raise ValueError("the range lies outside the arrays")
     with nogil:
         copy_range(target.data, source.data, &loops, loops.rank, start, stop)
+    PyMem_Free(loops.axes)
 
 
 def gather(src, Py_ssize_t start, out):
     """Fills `out` with the bytes that would lie at `start` if `src` were C-contiguous."""
-    cdef View source = strided(src, False), target = writable(out)
-    cdef Loops loops
-    cdef int i
-    if not 0 <= start <= source.size - target.size:
+    cdef Gather source = Gather(src)
+    cdef View target = writable(out)
+    if not 0 <= start <= source.loops.size - target.size:
         raise ValueError("the range lies outside the array")
-    cdef Py_ssize_t stop = start + target.size
-    start_loops(&loops, source.buffer.itemsize)
-    for i in reversed(range(source.buffer.ndim)):
-        add_axis(&loops, source.buffer.shape[i], source.buffer.strides[i], loops.size)
-    if target.size:
-        with nogil:
-            copy_range(target.data - start, source.data, &loops, loops.rank, start, stop)
+    with nogil:
+        source.take(target.data, start, target.size)
+
+
+def bounds(array):
+    """The address of the lowest byte of an array that is not empty, and that past its highest."""
+    cdef View view = strided(array, False)
+    cdef size_t low = <size_t>view.data, high = low + view.buffer.itemsize
+    cdef Py_ssize_t reach
+    cdef int i
+    for i in range(view.buffer.ndim):
+        reach = (view.buffer.shape[i] - 1) * view.buffer.strides[i]
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return low, high
+
+
+@cython.final
+cdef class Gather:
+    """Gives any range of the bytes that an array would have if it were C-contiguous."""
+
+    def __cinit__(self, array):
+        cdef Py_buffer* source
+        cdef int i
+        self.source = strided(array, False)
+        source = &self.source.buffer
+        start_loops(&self.loops, self.source)
+        for i in reversed(range(source.ndim)):
+            add_axis(&self.loops, source.shape[i], source.strides[i], self.loops.size)
+
+    def __dealloc__(self):
+        PyMem_Free(self.loops.axes)
+
+    cdef void take(self, uint8_t* to, Py_ssize_t start, Py_ssize_t size) noexcept nogil:
+        if size:
+            copy_range(
+                to - start, self.source.data, &self.loops, self.loops.rank, start, start + size
+            )
 
 
 @cython.final
@@ -205,17 +227,13 @@ cdef class Scatter:
     The payload has the given `shape`, and `ranges` has one ascending `range` for each axis.
     """
 
-    cdef View target
-    cdef Loops loops
-    cdef readonly Py_ssize_t first  # the position in the payload of the first selected byte
-
     def __cinit__(self, out, tuple shape not None, tuple ranges not None):
         cdef Py_ssize_t count, stride
         cdef int i
         self.target = strided(out, True)
         if not len(shape) == len(ranges) == self.target.buffer.ndim:
             raise ValueError("the ranks differ")
-        start_loops(&self.loops, self.target.buffer.itemsize)
+        start_loops(&self.loops, self.target)
         payload_size = <object>self.target.buffer.itemsize  # a Python int cannot overflow
         for i in reversed(range(len(shape))):
             indices, count = ranges[i], self.target.buffer.shape[i]
@@ -227,27 +245,27 @@ cdef class Scatter:
                 stride *= <Py_ssize_t>indices.step
                 add_axis(&self.loops, count, stride, self.target.buffer.strides[i])
 
-    @property
-    def last(self):
-        """The position in the payload of the last selected byte."""
-        return self.position_of(self.loops.size - 1)
-
-    @property
-    def is_one_run(self):
-        """Whether the selection is contiguous both in the payload and in `out`."""
-        return self.loops.rank == 0
+    def __dealloc__(self):
+        PyMem_Free(self.loops.axes)
 
     def fill(self, chunk, Py_ssize_t position):
         """Copies what is selected of the payload's bytes at `position`, and gives their number."""
         cdef View source = readable(chunk)
-        cdef Py_ssize_t start = self.count_before(position)
-        cdef Py_ssize_t stop = self.count_before(position + source.size)
-        cdef const uint8_t* origin = source.data + (self.first - position)
+        cdef Py_ssize_t count
         with nogil:
-            copy_range(self.target.data, origin, &self.loops, self.loops.rank, start, stop)
+            count = self.put(source.data, position, source.size)
+        return count
+
+    cdef Py_ssize_t put(
+        self, const uint8_t* data, Py_ssize_t position, Py_ssize_t size
+    ) noexcept nogil:
+        cdef Py_ssize_t start = self.count_before(position)
+        cdef Py_ssize_t stop = self.count_before(position + size)
+        cdef const uint8_t* origin = data + (self.first - position)
+        copy_range(self.target.data, origin, &self.loops, self.loops.rank, start, stop)
         return stop - start
 
-    def next_span(self, Py_ssize_t position, Py_ssize_t granule, Py_ssize_t limit):
+    cpdef tuple next_span(self, Py_ssize_t position, Py_ssize_t granule, Py_ssize_t limit):
         """The next (start, stop) worth one read: from the first selected byte at or after
         `position`, across every `granule` that holds another, up to a multiple of `limit`.
         """

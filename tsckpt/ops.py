@@ -199,7 +199,11 @@ def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, 
         raise InvalidArgumentError(
             f"got {len(names)} names and {len(specs)} slices for {len(others)} tensors"
         )
-    return list(zip(map(_text, names), map(_text, specs), others, strict=True))
+    return list(zip(_texts(names), _texts(specs), others, strict=True))
+
+
+def _texts(strings: list[Any]) -> list[str]:
+    return strings if set(map(type, strings)) == {str} else list(map(_text, strings))
 
 
 def _vector(strings: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import pytest
 
+from tests.support import through_python
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._storage.local.filesystem import LocalFileSystem
 
@@ -44,6 +45,7 @@ class Watcher:
         for owner, names in OPERATIONS.items():
             for name in names:
                 self._patch.setattr(owner, name, self._watched(name, getattr(owner, name)))
+        through_python(self._patch)
         self._note_states()
         return self
 

@@ -8,7 +8,7 @@ import pytest
 
 import tsckpt
 from tests.safety.crashes import Watcher, write_state
-from tests.support import flip_byte, run_python
+from tests.support import flip_byte, run_python, through_python
 from tsckpt import CheckpointManager, Piece, errors
 from tsckpt._storage.local.file import LocalFile
 
@@ -92,6 +92,7 @@ def test_crash_at_any_moment_leaves_a_step_and_the_next_save_tidies_up(tmp_path)
 
 
 def test_background_save_holds_the_values_of_the_call(tmp_path, monkeypatch):
+    through_python(monkeypatch)
     go_on, write = threading.Event(), LocalFile.write_some
     monkeypatch.setattr(LocalFile, "write_some", lambda *call: go_on.wait(60) and write(*call))
     w, inner = np.zeros(300_000), np.zeros(2)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tsckpt
-from tests.support import assert_same, flip_byte, random_tensor
+from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops, tools
 from tsckpt._formats.tensorflow.v2.sink import V2Sink
 from tsckpt._storage.local.file import LocalFile
@@ -19,6 +19,7 @@ NAMES, WHOLE = list(TENSORS), [""] * len(TENSORS)
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the calls that move bytes."""
+    through_python(monkeypatch)
     made = []
     for method in LocalFile.read_some, LocalFile.write_some:
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import tsckpt
-from tests.support import V2_DTYPES, assert_same, pieces, random_tensor
+from tests.support import V2_DTYPES, assert_same, pieces, random_tensor, through_python
 from tsckpt._api.reader import handle_of
 from tsckpt._core.selection import select
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._transfer import reading
+from tsckpt._transfer.workers import ONE_THREAD
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -21,19 +22,19 @@ def catalog_at(path):
 def test_requests_become_ranges_and_destinations(path, monkeypatch):
     tsckpt.save(path, [("a", W), *pieces("b", W, [np.s_[0:1, 0:6], np.s_[1:4, 0:6]])])
     catalog, out = catalog_at(path), np.zeros_like(W)
+    through_python(monkeypatch)
     monkeypatch.delattr(LocalFile, "read_some")
     plan = catalog.plan([Request("a", None, out), Request("b", select(np.s_[:2], W.shape))])
     monkeypatch.undo()
     assert [(copy.tensor, copy.offset, copy.size) for copy in plan.copies] == [
         ("a", 0, 96),
         ("b", 96, 24),
+        ("b", 120, 72),
     ]
-    assert [(extract.tensor, extract.window.ranges) for extract in plan.extracts] == [
-        ("b", (range(1), range(6)))
-    ]
+    assert (plan.copies[2].window.ranges, plan.extracts) == ((range(1), range(6)), [])
     assert plan.arrays[0] is plan.copies[0].out is out
     assert "[0:96]" in repr(plan)
-    reading.fill(plan, verify=True, threads=1)
+    reading.fill(plan, verify=True, threads=ONE_THREAD)
     assert_same(dict(zip("ab", plan.arrays, strict=True)), {"a": W, "b": W[:2]})
 
 
@@ -47,7 +48,7 @@ def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, endi
     requests = whole_requests(catalog.entries)
 
     def contents(plan):
-        copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.chunks) for c in plan.copies]
+        copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.window) for c in plan.copies]
         return sorted(copies), [extract.tensor for extract in plan.extracts]
 
     def plans():

@@ -6,7 +6,7 @@ import pytest
 
 import tsckpt
 from tests import forge
-from tests.support import assert_same, flip_byte, random_tensor
+from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops
 from tsckpt._formats.tensorflow.v2.index import encode_chunk_crcs
 from tsckpt._kernels._crc32c import chunk_crcs
@@ -37,9 +37,10 @@ def test_first_failure_stops_the_work():
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("save", ["save", "ops"])
 def test_file_that_is_not_cached_is_read_in_long_segments(path, monkeypatch, save, verify):
-    array = random_tensor("float64", (3000, 1001))
+    array = random_tensor("float64", (4300, 1001))
     tsckpt.save(path, {"w": array}) if save == "save" else ops.SaveV2(path, ["w"], [""], [array])
     monkeypatch.setattr(LocalFile, "is_cached", lambda *_: False)
+    monkeypatch.setattr(LocalFile, "direct", lambda _: None)
     reads = record_reads(monkeypatch)
     for index in np.s_[..., 5:, ::2]:
         assert_same(tsckpt.open(path, verify=verify)["w"][index], array[index])
@@ -47,6 +48,7 @@ def test_file_that_is_not_cached_is_read_in_long_segments(path, monkeypatch, sav
 
 
 def record_reads(monkeypatch):
+    through_python(monkeypatch)
     read, sizes = LocalFile.read_some, []
     monkeypatch.setattr(
         LocalFile, "read_some", lambda f, at, to: sizes.append(len(to)) or read(f, at, to)
@@ -86,6 +88,7 @@ def test_chunk_checksums_that_do_not_match_the_entry_are_ignored(path):
 
 def test_long_transposed_rows_go_in_longer_segments_and_keep_chunk_checksums(path, monkeypatch):
     array = random_tensor("float32", (40_001, 1, 50)).T
+    through_python(monkeypatch)
     write, sizes = LocalFile.write_some, []
     monkeypatch.setattr(
         LocalFile, "write_some", lambda f, at, b: sizes.append(len(b)) or write(f, at, b)

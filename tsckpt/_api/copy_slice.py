@@ -48,7 +48,7 @@ def copy_slice(
     else:
         starts = range(0, dst.nbytes, _SEGMENT_BYTES)
         tasks = (functools.partial(_copy_segment, dst, src, start) for start in starts)
-        workers.run(tasks, workers.thread_count(None))
+        workers.run(tasks, workers.Threads.chosen(None).for_cpu)
     return True
 
 

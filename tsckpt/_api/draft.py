@@ -2,20 +2,24 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tsckpt._api.intake import Intake
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.names import decode_name
+from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import object_graph
+from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import STAGED_NAME
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import SEGMENT_BYTES, Meter
+
+_MAX_HELD_COUNT = 1000
 
 
 class Draft:
@@ -38,24 +42,40 @@ class Draft:
         self._staging = new_staging(fs, os.path.dirname(prefix), options.durable)
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
+        self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
+        self._held: list[Item] = []
+        self._held_bytes = self._unfinished_flushes = 0
         weakref.finalize(self, self._staging.close)
 
     @property
-    def accepted_count(self) -> int:
-        """Of whole tensors and slices."""
-        return len(self._ledger)
+    def revision(self) -> int:
+        """If a call that raised has changed this, the draft cannot be committed."""
+        return len(self._ledger) + self._unfinished_flushes
 
     def add(self, tensors: Iterable[tuple[str, Any]]) -> None:
         """Accepts and writes tensors, taking each only when it is done with the last."""
-        try:
-            self._sink.write(Intake(tensors, self.path, self._sink, self._ledger))
-        except (CheckpointError, OSError) as error:
-            self._name_the_checkpoint(error)
-            raise
+        self.flush()
+        self._write(self._intake.items(tensors))
+
+    def add_small(self, name: str, array: Array) -> None:
+        """For numbers that come one call at a time. Copies of them wait to go in one batch."""
+        taken = self._intake.take(name, array.copy())
+        self._held += taken if isinstance(taken, list) else (taken,)
+        self._held_bytes += array.nbytes
+        if self._held_bytes >= SEGMENT_BYTES or len(self._held) >= _MAX_HELD_COUNT:
+            self.flush()
+
+    def flush(self) -> None:
+        """Gives the sink what `add_small` has held back."""
+        if self._held:
+            held, self._held, self._held_bytes = self._held, [], 0
+            self._unfinished_flushes += 1
+            self._write(iter(held))
+            self._unfinished_flushes -= 1
 
     def accept(self, name: str, value: Any) -> None:
         """Raises as `add` would, but writes nothing. The draft cannot be committed afterwards."""
-        list(Intake([(name, value)], self.path, self._sink, self._ledger))
+        self._intake.take(name, value)
 
     def add_object_graph(self) -> None:
         """For tensors that were all named by `object_graph.key_for`."""
@@ -63,6 +83,7 @@ class Draft:
         self.add([(object_graph.GRAPH_KEY, graph)])
 
     def commit(self) -> None:
+        self.flush()
         self._ledger.check(self.path, self._allow_gaps)
         try:
             self._sink.commit()
@@ -73,6 +94,13 @@ class Draft:
 
     def close(self) -> None:
         self._staging.close()
+
+    def _write(self, items: Iterator[Item]) -> None:
+        try:
+            self._sink.write(items)
+        except (CheckpointError, OSError) as error:
+            self._name_the_checkpoint(error)
+            raise
 
     def _name_the_checkpoint(self, error: CheckpointError | OSError) -> None:
         """A sink names only the tensor, and a hidden file's name would tell the user nothing."""

@@ -12,8 +12,8 @@ from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate import locate
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.base import FileSystem
-from tsckpt._transfer import reading, workers
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer import reading
+from tsckpt._transfer.workers import ONE_THREAD, Meter, Progress, Threads
 
 _MAX_REPLACEMENTS = 1000
 _LOOKS = 3  # a look takes several steps, so a writer that comes between them can spoil it
@@ -33,9 +33,7 @@ class Handle:
         locate: Locator = locate,
     ) -> None:
         self._opened_with = fs, verify, threads
-        self.threads = workers.thread_count(
-            fs.abilities.reads_at_once if threads is None else threads
-        )
+        self.threads = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
         self.location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.format = registry.named(self.location.format)
         self.catalog.read_index()
@@ -58,6 +56,12 @@ class Handle:
         plan = catalog.plan(requests)
         reading.fill(plan, catalog.verify, self.threads, meter)
         meter.finish()
+        return plan.arrays
+
+    def read_in_this_thread(self, requests: list[Request]) -> list[Array]:
+        """For a caller that is itself one of several threads."""
+        plan = self.require_open().plan(requests)
+        reading.fill(plan, self.catalog.verify, ONE_THREAD)
         return plan.arrays
 
     def array_bytes(self, names: Iterable[str]) -> int:

@@ -6,12 +6,13 @@ Compiled because for a small tensor, Python's work would cost more than moving t
 import numpy as np
 
 cimport cython
+from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.set cimport PySet_Add
 from cpython.unicode cimport PyUnicode_AsEncodedString
 
 from tsckpt._kernels._item cimport Item, new_item
 
-from tsckpt._api.slices import SLICE_TYPES, accept_slice
+from tsckpt._api.slices import SLICE_TYPES, accept_slice, is_worth_borrowing
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
@@ -23,55 +24,57 @@ cdef object ndarray = np.ndarray
 cdef Py_ssize_t max_name_bytes = MAX_NAME_BYTES
 
 
+cdef enum:
+    MAX_ORDINARY_NAME_BYTES = 1000
+
+
 @cython.final
 cdef class Intake:
-    """An iterator of the items for (name, value) pairs, whose errors name the checkpoint `path`.
+    """Its errors name the checkpoint `path`. A refused tensor leaves the ledger as it was."""
 
-    It takes each pair only when the last one's items have been used, and holds on to nothing, so
-    that a generator's tensors need not fit in memory together. A pair that is refused leaves the
-    ledger as it was.
-    """
-
-    cdef object pairs, path, sink, ledger
-    cdef object max_unprepared_bytes
+    cdef object path, sink, ledger
+    cdef bint borrow
     cdef set names
-    cdef list waiting  # prepared items, with the next one last
     cdef object last_numpy_dtype, last_dtype  # of the last array of numbers
+    cdef object last_limit  # the sink's `max_unprepared_bytes` for that
 
-    def __init__(self, pairs, path, sink, ledger):
-        self.pairs, self.path, self.sink, self.ledger = iter(pairs), path, sink, ledger
-        self.names, self.waiting = ledger.names, []
-        self.max_unprepared_bytes = sink.max_unprepared_bytes
+    def __init__(self, path, sink, ledger, bint borrow):
+        self.path, self.sink, self.ledger, self.borrow = path, sink, ledger, borrow
+        self.names = ledger.names
 
-    def __iter__(self):
-        return self
+    def items(self, pairs):
+        """An iterator of the items for (name, value) pairs.
 
-    def __next__(self):
-        while not self.waiting:
-            name, value = next(self.pairs)
-            try:
-                item = self.accept(key_of(name), value)
-            except CheckpointError as error:
-                add_context(error, self.path, name, WHILE_SAVING)
-                raise
-            if item is not None:
+        It takes each pair only when the last one's items have been used, and holds on to nothing,
+        so that a generator's tensors need not fit in memory together.
+        """
+        cdef Items items = Items.__new__(Items)
+        items.intake, items.pairs, items.waiting = self, iter(pairs), []
+        return items
+
+    cpdef take(self, name, value):
+        """Gives the tensor's one item, or a list of those that the sink has prepared."""
+        try:
+            return self.accept(name, key_of(name), value)
+        except CheckpointError as error:
+            add_context(error, self.path, name, WHILE_SAVING)
+            raise
+
+    cdef accept(self, name, bytes key, value):
+        cdef Item item
+        if type(value) is ndarray and value.dtype is self.last_numpy_dtype:
+            item = new_item(key, self.last_dtype, value.shape, value, self.borrow)
+        elif isinstance(value, SLICE_TYPES):
+            return accept_slice(key, value, self.sink, self.ledger, self.borrow)
+        else:
+            item = self.whole_item(key, value)
+        if item.dtype is self.last_dtype and item.array.nbytes <= self.last_limit:
+            if is_ordinary(name, key):
+                self.record(key)
                 return item
-            value = None
-        return self.waiting.pop()
-
-    cdef Item accept(self, bytes key, value):
-        """Gives the tensor's item, unless the sink has prepared others, which then wait."""
-        if type(value) is not ndarray and isinstance(value, SLICE_TYPES):
-            self.waiting = accept_slice(key, value, self.sink, self.ledger)[::-1]
-            return None
-        item = self.whole_item(key, value)
-        if len(key) and item.array.nbytes <= self.max_unprepared_bytes:
-            self.record(key)
-            return item
         items = self.sink.prepare(item)
         self.record(key)
-        self.waiting = items[::-1]
-        return None
+        return items
 
     cdef int record(self, bytes key) except -1:
         """The ledger's `record_whole`, without the cost of calling into Python."""
@@ -81,15 +84,46 @@ cdef class Intake:
             raise name_is_taken()
 
     cdef Item whole_item(self, bytes key, value):
-        if type(value) is ndarray and value.dtype is self.last_numpy_dtype:
-            array, dtype = value, self.last_dtype
-        elif isinstance(value, Lazy):
-            array, dtype = value, value.dtype
+        if isinstance(value, Lazy):
+            array, dtype, is_borrowed = value, value.dtype, True
         else:
             array, dtype = to_array(value)
-            if dtype.kind != "O":
-                self.last_numpy_dtype, self.last_dtype = array.dtype, dtype
-        return new_item(key, dtype, array.shape, array)
+            is_borrowed = self.borrow and is_worth_borrowing(array, value)
+        if dtype is not self.last_dtype and dtype.kind != "O":
+            self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype
+            self.last_limit = self.sink.max_unprepared_bytes(dtype)
+        return new_item(key, dtype, array.shape, array, is_borrowed)
+
+
+@cython.final
+cdef class Items:
+    cdef Intake intake
+    cdef object pairs
+    cdef list waiting  # with the next one last
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        while not self.waiting:
+            name, value = next(self.pairs)
+            taken = self.intake.take(name, value)
+            if type(taken) is Item:
+                return taken
+            self.waiting, taken, value = taken[::-1], None, None
+        return self.waiting.pop()
+
+
+cdef bint is_ordinary(name, bytes key) except -1:
+    """As `Sink.max_unprepared_bytes` defines it. A printable name has no zero and no stray byte."""
+    cdef const char* text = PyBytes_AsString(key)
+    cdef Py_ssize_t i, size = PyBytes_Size(key)
+    if not 0 < size <= MAX_ORDINARY_NAME_BYTES or (text[0] == text[1] == ord("_")):
+        return False
+    for i in range(size):
+        if <signed char>text[i] <= 0:
+            return name.isprintable()
+    return True
 
 
 cdef bytes key_of(name):

@@ -1,5 +1,6 @@
 """Loads a checkpoint into the nesting of a template."""
 
+from collections import Counter
 from typing import Any
 
 from tsckpt._api.handle import Handle
@@ -16,24 +17,33 @@ from tsckpt._values.nests import Nest, is_container
 
 def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
     catalog = handle.catalog
+    nest, names = walk(catalog, like, "like")
+    requests = [
+        Request(name, selection_for(catalog, name, template, "like"))
+        for name, template in zip(names, nest.leaves, strict=True)
+    ]
+    return nest.rebuild(handle.read(requests, progress))
+
+
+def walk(catalog: Catalog, template: Any, argument: str) -> tuple[Nest, list[str]]:
+    """Gives the stored name of each leaf too. Errors call the template by that argument's name."""
     has_graph = GRAPH_KEY in catalog.entries
-    nest = Nest(like, is_container, escape if has_graph else str)
+    nest = Nest(template, is_container, escape if has_graph else str)
     if nest.structure is None:
-        raise InvalidArgumentError(f"expected a mapping of tensors, got {type(like).__name__}")
-    requests: dict[str, Request] = {}
-    for path, template in zip(nest.names, nest.leaves, strict=True):
-        name = _key_beside_a_graph(catalog, path) if has_graph else path
-        if name in requests:
-            raise InvalidArgumentError(f"like has {name!r} twice", path=catalog.prefix)
-        requests[name] = Request(name, _selection_like(catalog, name, template))
-    return nest.rebuild(handle.read(list(requests.values()), progress))
+        raise InvalidArgumentError(f"expected a mapping of tensors, got {type(template).__name__}")
+    names = [_key_beside_a_graph(catalog, path) for path in nest.names] if has_graph else nest.names
+    if len(set(names)) < len(names):
+        ((name, _),) = Counter(names).most_common(1)
+        raise InvalidArgumentError(f"{argument} has {name!r} twice", path=catalog.prefix)
+    return nest, names
 
 
 def _key_beside_a_graph(catalog: Catalog, path: str) -> str:
     return path + VALUE_SUFFIX if path + VALUE_SUFFIX in catalog.entries else unescape(path)
 
 
-def _selection_like(catalog: Catalog, name: str, template: Any) -> Selection | None:
+def selection_for(catalog: Catalog, name: str, template: Any, argument: str) -> Selection | None:
+    """What a leaf stands for, or None for the whole tensor. Raises unless it matches that."""
     stored_shape, stored_dtype = catalog.entry(name).shape, catalog.dtype(name)
     with about(catalog.prefix, name):
         shape, dtype = describe(template.array if isinstance(template, Piece) else template)
@@ -45,7 +55,7 @@ def _selection_like(catalog: Catalog, name: str, template: Any) -> Selection | N
             dtype != stored_dtype and not dtype.kind == stored_dtype.kind == "O"
         ):
             raise InvalidArgumentError(
-                f"it is stored as {stored_dtype.name} {stored_shape}, but like has "
+                f"it is stored as {stored_dtype.name} {stored_shape}, but {argument} has "
                 f"{dtype.name} {shape}; nothing is cast"
             )
     return None if box is None else Selection(box, shape_of(box))

@@ -7,6 +7,7 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt._api.handle import Handle
+from tsckpt._api.into import read_into
 from tsckpt._api.like import read_like
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
@@ -149,6 +150,7 @@ def load(
     names: Iterable[str] | str | None = None,
     *,
     like: Any = None,
+    into: Any = None,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -157,13 +159,17 @@ def load(
     """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
 
     With `like`, gives the same nesting as `like` instead, after checking each shape and dtype
-    against it; a `Piece` in it stands for just that box. `progress(done_bytes, total_bytes)` is
-    called in this thread. The other arguments are those of `open`.
+    against it; a `Piece` in it stands for just that box. `into` is checked in the same way, and
+    then its NumPy arrays and CPU PyTorch tensors are filled in place. Its numbers and strings are
+    replaced in the nest that is returned. `progress(done_bytes, total_bytes)` is called in this
+    thread. The other arguments are those of `open`.
     """
-    if names is not None and like is not None:
-        raise InvalidArgumentError("give either names or like, since each says what to load")
+    if sum(choice is not None for choice in (names, like, into)) > 1:
+        raise InvalidArgumentError("give only one of names, like and into; each says what to load")
     with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
-        if like is None:
-            chosen = handle.catalog.entries if names is None else nests.to_names(names)
-            return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))
-        return read_like(handle, like, progress)
+        if like is not None:
+            return read_like(handle, like, progress)
+        if into is not None:
+            return read_into(handle, into, progress)
+        chosen = handle.catalog.entries if names is None else nests.to_names(names)
+        return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))

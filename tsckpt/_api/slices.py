@@ -7,10 +7,12 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Extents, Shape, box_of, extents_for, shape_of
+from tsckpt._core.types import Array
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Sink
 from tsckpt._kernels._item import Item
-from tsckpt._values.arrays import Piece, box_of_piece, to_array
+from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_array
 
 
 @dataclass(frozen=True)
@@ -25,31 +27,39 @@ class Sliced:
 SLICE_TYPES = (Piece, Sliced)
 
 
-def accept_slice(key: bytes, value: Piece | Sliced, sink: Sink, ledger: Ledger) -> list[Item]:
+def accept_slice(
+    key: bytes, value: Piece | Sliced, sink: Sink, ledger: Ledger, borrow: bool
+) -> list[Item]:
+    array, dtype = to_array(value.array)
+    is_borrowed = borrow and is_worth_borrowing(array, value.array)
+    item = Item(key, dtype, value.shape, None, array, is_borrowed)
     if isinstance(value, Piece):
-        return _accept_piece(key, value, sink, ledger)
-    return _accept_sliced(key, value, sink, ledger)
+        return _accept_piece(item, value, sink, ledger)
+    return _accept_sliced(item, value.extents, sink, ledger)
 
 
-def _accept_piece(key: bytes, piece: Piece, sink: Sink, ledger: Ledger) -> list[Item]:
-    array, dtype = to_array(piece.array)
-    shape, box = piece.shape, box_of_piece(piece, array.shape)
+def is_worth_borrowing(array: Array, value: Any) -> bool:
+    """A framework that gives only copies would have all of its tensors in memory twice."""
+    return array.nbytes < SMALL_BYTES or not is_copy(array, value)
+
+
+def _accept_piece(item: Item, piece: Piece, sink: Sink, ledger: Ledger) -> list[Item]:
+    shape, box = item.shape, box_of_piece(piece, item.array.shape)
     if 0 in shape:  # an empty tensor is stored whole, for the first of its pieces
-        item = Item(key, dtype, shape, None, np.empty(shape, dtype.numpy))
-        is_needed = key not in ledger.names
+        item = item.part(None, np.empty(shape, item.dtype.numpy))
+        is_needed = item.name not in ledger.names
     else:
-        item = Item(key, dtype, shape, extents_for(box, shape), array)
-        is_needed = array.size > 0
+        item = item.part(extents_for(box, shape), item.array)
+        is_needed = item.array.size > 0
     items = sink.prepare(item)
-    ledger.record_slice(key, dtype.code, shape, box)
+    ledger.record_slice(item.name, item.dtype.code, shape, box)
     return items if is_needed else []
 
 
-def _accept_sliced(key: bytes, sliced: Sliced, sink: Sink, ledger: Ledger) -> list[Item]:
-    array, dtype = to_array(sliced.array)
-    box = box_of(sliced.extents, sliced.shape)
-    if array.shape != shape_of(box):
-        raise InvalidArgumentError(f"it has shape {array.shape}, but its slice has {shape_of(box)}")
-    items = sink.prepare(Item(key, dtype, sliced.shape, sliced.extents, array))
-    ledger.record_slice(key, dtype.code, sliced.shape, box)
+def _accept_sliced(item: Item, extents: Extents, sink: Sink, ledger: Ledger) -> list[Item]:
+    box, shape = box_of(extents, item.shape), item.array.shape
+    if shape != shape_of(box):
+        raise InvalidArgumentError(f"it has shape {shape}, but its slice has {shape_of(box)}")
+    items = sink.prepare(item.part(extents, item.array))
+    ledger.record_slice(item.name, item.dtype.code, item.shape, box)
     return items

@@ -21,7 +21,7 @@ from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_exte
 from tsckpt._core.types import Array
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._plan import Request
-from tsckpt._transfer import workers
+from tsckpt._transfer import reading, workers
 
 
 class StoredTensor:
@@ -118,7 +118,7 @@ class StoredTensor:
             )
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)
         if catalog.verify and self._handle.format.has_checksums:
-            workers.run(payloads[0][1].verify(), self._handle.threads)
+            reading.run(payloads[0][1].verify(), True, self._handle.threads)
         return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from tsckpt._api.destination import UNSPECIFIED, choose_format
 from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
@@ -14,7 +16,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
 from tsckpt._storage.connect import connect
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import SMALL_BYTES, Meter, Progress
 from tsckpt._values.arrays import Piece, describe
 from tsckpt._values.tensors import Tensors
 
@@ -52,12 +54,15 @@ class Writer:
         """
         with self._lock:
             self._require_open()
-            accepted_before = self._draft.accepted_count
+            revision = self._draft.revision
             try:
-                tensors = _tensors([(name, value)], self._object_graph)
-                self._draft.add(_keyed(tensors, self._object_graph))
+                if _is_small_array(value) and type(name) is str and not self._object_graph:
+                    self._draft.add_small(name, value)
+                else:
+                    tensors = _tensors([(name, value)], self._object_graph)
+                    self._draft.add(_keyed(tensors, self._object_graph))
             except BaseException:
-                if self._draft.accepted_count != accepted_before:
+                if self._draft.revision != revision:
                     self._fail()
                 raise
 
@@ -69,6 +74,7 @@ class Writer:
                 try:
                     if self._object_graph:
                         self._draft.add_object_graph()
+                    self._draft.flush()
                     self._meter.finish()
                     self._draft.commit()
                 except BaseException:
@@ -157,7 +163,13 @@ def _new_draft(
     return Draft(fs, prefix, format, options, meter)
 
 
+def _is_small_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.nbytes < SMALL_BYTES and not value.dtype.hasobject
+
+
 def _tensors(given: Any, object_graph: bool) -> Tensors:
+    if isinstance(given, Tensors):
+        return given
     return Tensors(given, escape if object_graph else str)
 
 

@@ -91,6 +91,7 @@ ALL = (
 )
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
+NUMBERS = {dtype.code: dtype for dtype in ALL if dtype.kind != "O"}
 
 _QUANTIZED = {
     "qint8": qint8,

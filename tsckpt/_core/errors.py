@@ -18,6 +18,7 @@ REASON_ONLY = "{reason}"  # for a reason that names the tensor itself
 WHILE_SAVING = "cannot save {subject}: {reason}"
 
 _MAX_QUOTED_LETTERS = 1000
+_OVERWRITTEN = "the target was partly overwritten"
 
 
 class CheckpointError(Exception):
@@ -137,6 +138,24 @@ def add_context(
         if error.tensor is None:
             error.tensor, error._wording = tensor, wording
         error.args = (text_of(error, error._hint),)
+
+
+def note_overwritten(error: BaseException) -> None:
+    """Makes any error say that it came after `into` had begun to change."""
+    if has_overwritten(error):
+        return
+    vars(error)["_has_overwritten"] = True
+    if isinstance(error, CheckpointError):
+        error._hint = f"{error._hint}; {_OVERWRITTEN}" if error._hint else _OVERWRITTEN
+        error.args = (text_of(error, error._hint),)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror}, and {_OVERWRITTEN}"
+    else:
+        error.add_note(f"tsckpt: {_OVERWRITTEN}")
+
+
+def has_overwritten(error: BaseException) -> bool:
+    return hasattr(error, "_has_overwritten")
 
 
 @contextlib.contextmanager

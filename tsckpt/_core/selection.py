@@ -39,6 +39,10 @@ class Window(NamedTuple):
     ranges: Box  # within the stored slice
     out: Array
 
+    @classmethod
+    def whole(cls, out: Array) -> "Window":
+        return cls(out.shape, whole_box(out.shape), out)
+
     @property
     def is_whole(self) -> bool:
         return self.out.shape == self.shape

@@ -28,8 +28,9 @@ from tsckpt._core.selection import select, window
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.layout import Layout
+from tsckpt._formats.small import Decoder, SmallTensors, small_size
 from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._plan import Copy, EntryPlanner, Request, whole_requests
+from tsckpt._kernels._plan import EntryPlanner, Request, whole_requests
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Extract, Payload, Plan
 
@@ -37,6 +38,7 @@ _ITEMSIZES = bytes(
     dtype.itemsize if (dtype := dtypes.BY_CODE.get(code)) and dtype.kind != "O" else 0
     for code in range(max(dtypes.BY_CODE) + 1)
 )
+_MAX_ITEMSIZE = max(_ITEMSIZES)
 
 
 class Catalog(abc.ABC):
@@ -83,6 +85,10 @@ class Catalog(abc.ABC):
     def _can_hold(self, count: int, dtype: DType) -> bool:
         """Whether the files have room for that many elements, which slices could lie about."""
         return True
+
+    def _small_decoder(self) -> Decoder | None:
+        """A quick way to read small tensors in name order, for one thread."""
+        return None
 
     def _entries_point_at_elements(self, shards: list[Source], has_crcs: bool) -> None:
         """Says that an unsliced entry of numbers stands for a little-endian `RawPayload`.
@@ -172,29 +178,65 @@ class Catalog(abc.ABC):
     def plan(self, requests: list[Request]) -> Plan:
         """A plan that fills an array for each request. Raises if any cannot be met."""
         arrays: list[Any] = [None] * len(requests)
-        plan = Plan(arrays, [], [])
-        for i in self._plan_from_entries(requests, arrays, plan.copies):
+        plan = Plan(arrays, [], [], [])
+        for i in self._plan_from_entries(requests, arrays, plan):
             arrays[i] = self._plan_read(requests[i], plan)
         return plan
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         """A plan that checks those tensors, and by name, the problems that planning has found."""
-        requests, plan = whole_requests(names), Plan([], [], [])
+        requests, plan = whole_requests(names), Plan([], [], [], [])
         problems = [
             (requests[i].name, without_frames(problem))
-            for i in self._plan_from_entries(requests, None, plan.copies)
+            for i in self._plan_from_entries(requests, None, plan)
             for problem in self._plan_check(requests[i].name, plan)
         ]
         return plan, problems
 
     def _plan_from_entries(
-        self, requests: list[Request], arrays: list[Any] | None, copies: list[Copy]
+        self, requests: list[Request], arrays: list[Any] | None, plan: Plan
     ) -> list[int]:
         """Gives the positions of the requests that are left, in name order, as V1's blocks are."""
         left: Iterable[int] = range(len(requests))
         if self._entry_planner:
-            left = self._entry_planner.plan(requests, arrays, copies)
-        return sorted(left, key=lambda i: requests[i].name)
+            left = self._entry_planner.plan(requests, arrays, plan.copies)
+        in_order = sorted(left, key=lambda i: requests[i].name)
+        if len(in_order) > 1 and (decode := self._small_decoder()):
+            return self._plan_small(requests, in_order, arrays, plan, decode)
+        return in_order
+
+    def _plan_small(
+        self,
+        requests: list[Request],
+        positions: list[int],
+        arrays: list[Any] | None,
+        plan: Plan,
+        decode: Decoder,
+    ) -> list[int]:
+        """Plans one batch of those that are for the whole of a small tensor, and gives the rest."""
+        small, left = [], []
+        for i in positions:
+            entry = None if requests[i].selection else self.entries.get(requests[i].name)
+            if entry and (size := small_size(entry.dtype, entry.shape, entry.slices)):
+                small.append((i, entry, size))
+            else:
+                left.append(i)
+        fewest_elements = sum(size for _, _, size in small) // _MAX_ITEMSIZE
+        if not self._can_hold(fewest_elements, dtypes.BY_NAME["uint8"]):
+            return positions  # the index lies, and nothing is to be allocated on its word
+        tensors = []
+        for i, entry, size in small:
+            out = requests[i].out
+            if arrays is not None:
+                if out is None:
+                    out = np.empty(entry.shape, dtypes.numpy_dtype(entry.dtype))
+                arrays[i] = out
+            tensors.append((requests[i].name, size, out))
+        plan.batches.append(SmallTensors(tensors, decode, self._only_payload))
+        return left
+
+    def _only_payload(self, name: str) -> Payload:
+        return self.payloads(name, whole_box(self.entries[name].shape))[0][1]
 
     def _plan_read(self, request: Request, plan: Plan) -> Array:
         name, array = request.name, request.out
@@ -208,8 +250,7 @@ class Catalog(abc.ABC):
         lined_up = array[selection.to_axes]
         for box, payload in payloads:
             share = window(selection.ranges, lined_up, box)
-            is_one_run = share.is_whole and share.out.flags.c_contiguous
-            if is_one_run and (copy := payload.as_copy(share.out)):
+            if copy := payload.as_copy(share):
                 plan.copies.append(copy)
             else:
                 plan.extracts.append(Extract(name, payload, share, share.out.nbytes))

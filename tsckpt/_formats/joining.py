@@ -1,111 +1,111 @@
 """Keeps tensors until the commit, and joins their slices, for formats that store only wholes."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from tsckpt._core.boxes import BoxTree, boxes_of_run, volume
 from tsckpt._core.dtypes import DType
-from tsckpt._core.selection import Window, window
-from tsckpt._core.slices import Box, box_of, shape_of, view, whole_extents
+from tsckpt._core.selection import window
+from tsckpt._core.slices import Box, Shape, box_of, shape_of, view, whole_extents
 from tsckpt._core.types import Array
+from tsckpt._formats.bands import Bands, count_columns
 from tsckpt._formats.raw import raw_stream
-from tsckpt._formats.spool import Spool
+from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels._item import Item
-from tsckpt._transfer import workers
-from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer import copying
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
-from tsckpt._values.lazy import Elements
+from tsckpt._transfer.workers import ONE_THREAD
+from tsckpt._values.lazy import Lazy
 
-_BYTES_PER_COLUMN = 16 << 10
-_MAX_SEGMENT_BYTES = 64 << 20
+FEW_COLUMNS = 64  # which every segment can afford to visit
 
 
 class Kept:
-    """One tensor, which has come whole or in slices. It is borrowed, or else spooled."""
+    """One tensor, which has come whole or in slices. Each is borrowed, or else spooled."""
 
-    def __init__(self, first: Item, spool: Spool | None) -> None:
+    def __init__(self, first: Item, spool: Spool, bands: Bands) -> None:
         self.name = first.name
         self.dtype: DType = first.dtype
         self.shape = first.shape
-        self._spool = spool
-        self._boxes: list[Box] = []
-        self._slices: list[Elements | Callable[[], ByteRange]] = []
+        self._spool, self._bands = spool, bands
+        self._items: list[Item] = []
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def add(self, item: Item) -> None:
-        self._boxes.append(box_of(item.extents or whole_extents(self.shape), self.shape))
-        if self._spool is None:
-            self._slices.append(item.array)
-        elif self.dtype.kind == "O":  # the strings themselves cannot change
-            self._slices.append(item.array.copy())
-        else:
-            self._slices.append(self._spool.put(raw_stream(item.array, self.dtype)))
+        if not item.is_borrowed:
+            if self.dtype.kind == "O":  # the strings themselves cannot change
+                held = item.array.copy()
+            else:
+                held = self._spool.put(raw_stream(item.array, self.dtype))
+            item = item.part(item.extents, held)
+        self._items.append(item)
 
     def objects(self) -> Array:
         """All the elements of a tensor of strings."""
-        joined = np.empty(self.shape, object)
-        for box, array in zip(self._boxes, self._slices, strict=True):
-            view(joined, box)[...] = array
-        return joined
+        whole = np.empty(self.shape, object)
+        for box, item in zip(self._boxes(), self._items, strict=True):
+            view(whole, box)[...] = item.array
+        return whole
 
-    def stream(self) -> Stream:
+    def content(self) -> Stream | Spooled:
         """The bytes of a tensor of numbers, in C order."""
-        slices = [one() if callable(one) else one for one in self._slices]
-        if len(slices) > 1:
-            return self._joined(slices)
-        only = slices[0]
-        return (
-            Stream.from_file(only) if isinstance(only, ByteRange) else raw_stream(only, self.dtype)
-        )
+        if len(self._items) == 1:
+            only = self._items[0].array
+            return only if isinstance(only, Spooled) else raw_stream(only, self.dtype)
+        boxes, slices = self._boxes(), [item.array for item in self._items]
+        whole = joined(self.shape, self.dtype, boxes, slices)
+        if (columns := count_columns(boxes)) > FEW_COLUMNS:
+            whole = self._bands.of(whole, columns)
+        uncounted = sum(one.nbytes for one in slices if not isinstance(one, Spooled))
+        return raw_stream(whole, self.dtype)._replace(array_bytes=uncounted)
 
-    def _joined(self, slices: list[Any]) -> Stream:
-        tree, itemsize = BoxTree(self._boxes), self.dtype.itemsize
-
-        def produce(start: int, size: int, scratch: Scratch) -> memoryview:
-            buffer = scratch.take(size)
-            rest = np.frombuffer(buffer, self.dtype.numpy)
-            for wanted in boxes_of_run(self.shape, start // itemsize, (start + size) // itemsize):
-                out, rest = rest[: volume(wanted)].reshape(shape_of(wanted)), rest[volume(wanted) :]
-                for number in tree.touching(wanted):
-                    _fill(window(wanted, out, self._boxes[number]), slices[number])
-            return buffer
-
-        # A spooled slice counted as progress when it was spooled.
-        progress = self.nbytes if self._spool is None else 0
-        return Stream.in_segments(self.nbytes, produce, progress, self._segment_bytes())
-
-    def _segment_bytes(self) -> int:
-        """A segment visits all slices that lie side by side, so with many, it must be long."""
-        columns = sum(shape_of(box)[1:] != self.shape[1:] for box in self._boxes)
-        wanted = max(columns * _BYTES_PER_COLUMN, SEGMENT_BYTES)
-        return min(wanted + -wanted % SEGMENT_BYTES, _MAX_SEGMENT_BYTES)
+    def _boxes(self) -> list[Box]:
+        whole = whole_extents(self.shape)
+        return [box_of(item.extents or whole, self.shape) for item in self._items]
 
 
 class Keeper:
     """The tensors that have been kept, in the order in which they first came."""
 
-    def __init__(self, spool: Spool | None) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._bands = spool, Bands()
         self._tensors: dict[bytes, Kept] = {}
 
     def add(self, item: Item) -> None:
         if item.name not in self._tensors:
-            self._tensors[item.name] = Kept(item, self._spool)
+            self._tensors[item.name] = Kept(item, self._spool, self._bands)
         self._tensors[item.name].add(item)
 
     def __iter__(self) -> Iterator[Kept]:
         return iter(self._tensors.values())
 
 
-def _fill(wanted: Window, stored: Array | ByteRange) -> None:
-    if isinstance(stored, ByteRange):
-        workers.run(stored.read(wanted, verify=False))
-    else:
-        wanted.out[...] = view(stored, wanted.ranges)
+def joined(shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Spooled]) -> Lazy:
+    """The tensor that those slices cover. Of one that is spooled, it reads just what it needs."""
+    tree = BoxTree(boxes)
+    stored = [one.byte_range() if isinstance(one, Spooled) else one for one in slices]
+
+    def make(start: int, out: Array) -> None:
+        copies = []
+        for wanted, part in parts_of_run(shape, start, out):
+            for number in tree.touching(wanted):
+                share, one = window(wanted, part, boxes[number]), stored[number]
+                if isinstance(one, np.ndarray):
+                    share.out[...] = view(one, share.ranges)
+                else:
+                    copies.append(one.copy_to(share))
+        copying.run(copies, False, ONE_THREAD)
+
+    return Lazy(shape, dtype, make)
+
+
+def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
+    """The boxes that a flat array of the elements from `start` on holds, each with its view."""
+    for box in boxes_of_run(shape, start, start + len(out)):
+        yield box, out[: volume(box)].reshape(shape_of(box))
+        out = out[volume(box) :]

@@ -24,8 +24,7 @@ def split(item: Item, cost: Callable[[Item], int], limit: int) -> Iterator[Item]
         extents = extents_for(
             tuple(axis[i] for axis, i in zip(outer, index, strict=True)), item.shape
         )
-        part = Item(item.name, item.dtype, item.shape, extents, array[index])
-        yield from split(part, cost, limit)
+        yield from split(item.part(extents, array[index]), cost, limit)
 
 
 def check_shard_count(count: int) -> None:

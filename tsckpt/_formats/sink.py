@@ -4,14 +4,14 @@ import abc
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.names import decode_name
 from tsckpt._formats.spool import Spool
 from tsckpt._kernels._item import Item
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer import workers
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import Meter, Threads
 
 
 class WriteOptions(NamedTuple):
@@ -33,19 +33,23 @@ class WriteOptions(NamedTuple):
 class Sink(abc.ABC):
     """Writes items to staged files, and then makes those the checkpoint at a prefix."""
 
-    # Any whole tensor with a name and at most this many bytes is sure to pass `prepare` unchanged.
-    max_unprepared_bytes = -1
-
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         self._staging, self._prefix, self._options, self._meter = staging, prefix, options, meter
-        self._threads = workers.thread_count(options.threads)
+        self._threads = Threads.chosen(options.threads)
+
+    def max_unprepared_bytes(self, dtype: DType) -> int:
+        """Up to which a whole tensor with an ordinary name is sure to pass `prepare` unchanged.
+
+        Such a name has 1 to 1,000 bytes of valid UTF-8, none zero, and does not begin with "__".
+        """
+        return -1
 
     @abc.abstractmethod
     def prepare(self, item: Item) -> list[Item]:
         """The items to store for this one. Raises, with nothing written, if it cannot be stored."""
 
     def write(self, items: Iterator[Item]) -> None:
-        """Takes prepared items. Unless arrays are borrowed, it is done with each by the next."""
+        """Takes prepared items. It is done with each by the next, unless that is borrowed."""
         while item := self._write_batch(items):
             try:
                 self._write_item(item)

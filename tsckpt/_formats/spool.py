@@ -1,35 +1,74 @@
 """Holds bytes on disk until a format that cannot write as it goes is ready for them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from tsckpt._core.errors import Subject
+from tsckpt._core.selection import Window
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer import copying
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Threads
 
 _SPOOLED = Subject("the spooled values")
+_BATCH_BYTES = 4 << 20
 
 
 class Spool:
     """A temporary file, made when it is first needed. Nothing can be put once any is read."""
 
-    def __init__(self, staging: Staging, threads: int = 1, meter: Meter | None = None) -> None:
+    def __init__(
+        self, staging: Staging, threads: Threads = ONE_THREAD, meter: Meter | None = None
+    ) -> None:
         self._staging, self._threads, self._meter = staging, threads, meter
 
-    def put(self, stream: Stream) -> Callable[[], ByteRange]:
-        """Gives a function that finds the bytes again."""
-        offset, size = self._output.size, stream.size
+    def put(self, stream: Stream) -> "Spooled":
+        offset = self._output.size
         self._output.stream(stream)
-        return lambda: ByteRange(self._source, offset, size, None, _SPOOLED)
+        return Spooled(self, offset, stream.size)
 
     @functools.cached_property
     def _output(self) -> Output:
         return Output(self._staging.create_spool(), self._threads, self._meter)
 
     @functools.cached_property
-    def _source(self) -> Source:
+    def source(self) -> Source:
         return Source(self._output.file.fs, self._output.finish())
+
+
+class Spooled(NamedTuple):
+    """Where some bytes lie in a spool. They have been counted as progress."""
+
+    spool: Spool
+    offset: int
+    size: int
+
+    def byte_range(self) -> ByteRange:
+        return ByteRange(self.spool.source, self.offset, self.size, None, _SPOOLED)
+
+
+def as_streams(contents: Iterable[Stream | Spooled]) -> Iterator[Stream]:
+    """Reads back many small ones at a time, and leaves a large one to be read as it is written."""
+    streams, copies, size = [], [], 0
+    for content in contents:
+        if isinstance(content, Stream):
+            streams.append(content)
+        elif not 0 < content.size < SMALL_BYTES:
+            streams.append(Stream.from_file(content.byte_range()))
+        else:
+            out = np.empty(content.size, np.uint8)
+            copies.append(content.byte_range().copy_to(Window.whole(out)))
+            streams.append(Stream(content.size, out))
+        size += content.size
+        if size >= _BATCH_BYTES:
+            copying.run(copies, False, ONE_THREAD)
+            yield from streams
+            streams, copies, size = [], [], 0
+    copying.run(copies, False, ONE_THREAD)
+    yield from streams

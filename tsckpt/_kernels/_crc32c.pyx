@@ -28,11 +28,11 @@ cdef enum:
 
 cdef crc_choice choices[CRC_MAX_CHOICES]
 cdef int choice_count = crc_init(choices)
-cdef crc_routine fastest = choices[choice_count - 1].routine
+cdef crc_routine chosen = choices[choice_count - 1].routine
 
 
 cdef uint32_t extend(uint32_t crc, const uint8_t* data, size_t size) noexcept nogil:
-    return ~fastest(~crc, data, size)
+    return ~chosen(~crc, data, size)
 
 
 cpdef uint32_t mask(uint32_t crc) noexcept nogil:
@@ -63,6 +63,13 @@ def crc32c_by_routine(data, uint32_t crc=0):
     for i in range(choice_count):
         results[choices[i].name.decode()] = ~choices[i].routine(~crc, view.data, view.size)
     return results
+
+
+def use_routine(str name):
+    """Switches to one that `crc32c_by_routine` names, to measure tsckpt as on an older CPU."""
+    global chosen
+    names = [choices[i].name.decode() for i in range(choice_count)]
+    chosen = choices[<int>names.index(name)].routine
 
 
 def chunk_crcs(data, Py_ssize_t chunk_size):
@@ -98,7 +105,7 @@ def combine_chunks(packed, Py_ssize_t chunk_size, Py_ssize_t size):
     return total
 
 
-cpdef uint32_t combine(uint32_t head, uint32_t tail, uint64_t tail_size) noexcept:
+cpdef uint32_t combine(uint32_t head, uint32_t tail, uint64_t tail_size) noexcept nogil:
     """The CRC of two neighbouring ranges, from the CRC of each."""
     return crc_multiply(head, crc_forward(tail_size)) ^ tail
 

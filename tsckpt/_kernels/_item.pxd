@@ -8,6 +8,7 @@ cdef class Item:
     cdef readonly tuple shape
     cdef readonly tuple extents
     cdef readonly object array
+    cdef readonly bint is_borrowed
 
 
-cdef Item new_item(bytes name, object dtype, tuple shape, object array)
+cdef Item new_item(bytes name, object dtype, tuple shape, object array, bint is_borrowed)

@@ -11,9 +11,17 @@ class Item:
     shape: tuple[int, ...]  # of the whole tensor
     extents: _Extents | None  # None for all of it
     array: Any  # a NumPy array, or for numbers, perhaps a Lazy
+    is_borrowed: bool
     def __init__(
-        self, name: bytes, dtype: Any, shape: tuple[int, ...], extents: _Extents | None, array: Any
+        self,
+        name: bytes,
+        dtype: Any,
+        shape: tuple[int, ...],
+        extents: _Extents | None,
+        array: Any,
+        is_borrowed: bool,
     ) -> None: ...
+    def part(self, extents: _Extents | None, array: Any) -> Item: ...
 
 def pack(
     items: Iterator[Item],

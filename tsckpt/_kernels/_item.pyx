@@ -25,17 +25,33 @@ cdef object ndarray = np.ndarray
 @cython.final
 @cython.no_gc
 cdef class Item:
-    """A tensor or one slice of it, on its way to a file."""
+    """A tensor or one slice of it, on its way to a file.
 
-    def __init__(self, bytes name not None, dtype, tuple shape not None, tuple extents, array):
+    If it `is_borrowed`, a sink may hold on to its array until the commit, and need not copy it.
+    """
+
+    def __init__(
+        self,
+        bytes name not None,
+        dtype,
+        tuple shape not None,
+        tuple extents,
+        array,
+        bint is_borrowed,
+    ):
         self.name, self.dtype, self.shape = name, dtype, shape
-        self.extents, self.array = extents, array
+        self.extents, self.array, self.is_borrowed = extents, array, is_borrowed
+
+    def part(self, tuple extents, array):
+        """Of the same tensor."""
+        return Item(self.name, self.dtype, self.shape, extents, array, self.is_borrowed)
 
 
-cdef Item new_item(bytes name, object dtype, tuple shape, object array):
+cdef Item new_item(bytes name, object dtype, tuple shape, object array, bint is_borrowed):
     """For a whole tensor. Quicker than calling the class."""
     cdef Item item = Item.__new__(Item)
     item.name, item.dtype, item.shape, item.array = name, dtype, shape, array
+    item.is_borrowed = is_borrowed
     return item
 
 

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 
 from tsckpt._kernels._entry import Entry
-from tsckpt._kernels.types import Array, Buffer
+from tsckpt._kernels.types import Array
 
 class Request:
     name: str
@@ -13,25 +13,16 @@ class Request:
     def __init__(self, name: str, selection: Any = None, out: Array | None = None) -> None: ...
 
 class Copy:
-    tensor: str
+    tensor: str | None
     source: Any  # a Source
     offset: int
     size: int
     crc: int | None
-    out: Array | None  # in C order
-    detail: str  # which of the tensor's slices this is
-    chunks: Any  # ChunkCrcs that combine into the CRC, or None
-    def __init__(
-        self,
-        tensor: str,
-        source: Any,
-        offset: int,
-        size: int,
-        crc: int | None,
-        out: Array | None,
-        detail: str,
-        chunks: Any,
-    ) -> None: ...
+    out: Array | None
+    stored: Any  # a ByteRange, or None
+    window: Any  # a Window, or None
+    swap_unit: int
+    def __init__(self, stored: Any, window: Any, swap_unit: int) -> None: ...
 
 class EntryPlanner:
     def __init__(
@@ -47,7 +38,5 @@ class EntryPlanner:
     ) -> list[int]: ...
 
 def whole_requests(names: Iterable[str]) -> list[Request]: ...
-def batches(
-    copies: list[Copy], max_size: int, segment: int, max_gap: int
-) -> list[tuple[int, int, int, list[Copy]]]: ...
-def unpack(data: Buffer, offset: int, copies: list[Copy], verify: bool) -> list[Copy]: ...
+def needing_a_swap(copies: list[Copy]) -> list[Copy]: ...
+def by_file(copies: list[Copy]) -> list[list[Copy]]: ...

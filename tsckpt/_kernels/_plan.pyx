@@ -6,20 +6,17 @@ Compiled because for a small tensor, Python's work would cost far more than movi
 import numpy as np
 
 cimport cython
-from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
 
 from tsckpt._kernels._buffer cimport View, readable, writable
-from tsckpt._kernels._crc32c cimport extend, unmask
+from tsckpt._kernels._crc32c cimport unmask
 from tsckpt._kernels._entry cimport Entry
 
 
 cdef enum:
     MAX_RANK = 64  # NumPy's limit
-    NO_CRC = -1
 
 
 @cython.final
@@ -36,16 +33,15 @@ cdef class Request:
 @cython.final
 @cython.no_gc
 cdef class Copy:
-    """Bytes that go unchanged from a file into all of `out`, or without one, are only checked."""
+    """Bytes that go from a file into `out` with no decoding, or without one, are only checked."""
 
-    cdef readonly object tensor, source, out, detail, chunks
-    cdef readonly int64_t offset, size
-    cdef int64_t stated_crc
-
-    def __init__(self, tensor, source, int64_t offset, int64_t size, crc, out, detail, chunks):
-        self.tensor, self.source, self.offset, self.size = tensor, source, offset, size
-        self.stated_crc = NO_CRC if crc is None else crc
-        self.out, self.detail, self.chunks = out, detail, chunks
+    def __init__(self, stored, window, int swap_unit):
+        self.tensor, self.source, self.stored = stored.subject.tensor, stored.source, stored
+        self.offset, self.size, self.swap_unit = stored.offset, stored.size, swap_unit
+        self.stated_crc = NO_CRC if stored.crc is None else stored.crc
+        if window is not None:
+            self.out = window.out
+            self.window = None if window.is_whole and is_one_run(self.out) else window
 
     @property
     def crc(self):
@@ -127,7 +123,7 @@ cdef class EntryPlanner:
                 arrays[i] = out
             copy = Copy.__new__(Copy)
             copy.tensor, copy.source, copy.out = request.name, self.sources[entry.shard], out
-            copy.offset, copy.size, copy.detail = entry.offset, entry.size, ""
+            copy.offset, copy.size = entry.offset, entry.size
             copy.stated_crc = <int64_t>unmask(entry.masked_crc) if self.has_crcs else NO_CRC
             copies.append(copy)
         return others
@@ -149,19 +145,15 @@ cdef inline bint is_one_run(out) except -1:
     return out is None or out.flags.c_contiguous
 
 
-def batches(list copies not None, int64_t max_size, int64_t segment, int64_t max_gap):
-    """Groups copies in the order of their files, as (start, stop, bytes copied, copies).
+def needing_a_swap(list copies not None):
+    return [copy for copy in copies if (<Copy?>copy).swap_unit > 1]
 
-    A batch's copies begin within one `segment` of a file, and lie at most `max_gap` apart. One of
-    more than `max_size` bytes is a batch by itself.
-    """
-    cdef list found = []
+
+def by_file(list copies not None):
+    """A list for each file that the copies read, in which they go from front to back."""
     if are_in_order(copies):
-        add_batches(found, copies, max_size, segment, max_gap)
-    else:
-        for neighbours in by_source(copies):
-            add_batches(found, by_offset(neighbours), max_size, segment, max_gap)
-    return found
+        return [copies] if copies else []
+    return [by_offset(neighbours) for neighbours in by_source(copies)]
 
 
 cdef bint are_in_order(list copies) except -1:
@@ -197,58 +189,3 @@ cdef list by_offset(list copies):
         (<int64_t*>view.data)[i] = (<Copy>copies[i]).offset
     view = readable(offsets.argsort(kind="stable"))
     return [copies[(<Py_ssize_t*>view.data)[i]] for i in range(len(copies))]
-
-
-cdef int add_batches(
-    list found, list copies, int64_t max_size, int64_t segment, int64_t max_gap
-) except -1:
-    cdef Py_ssize_t first = 0, last
-    cdef Copy head, copy
-    cdef int64_t stop, copied
-    if segment <= 0:
-        raise ValueError("the segment must be positive")
-    while first < len(copies):
-        head, last = <Copy>copies[first], first + 1
-        stop, copied = head.offset + head.size, head.size
-        while last < len(copies) and head.size <= max_size:
-            copy = <Copy>copies[last]
-            if copy.size > max_size or copy.offset - stop > max_gap:
-                break
-            if copy.offset // segment != head.offset // segment:
-                break
-            stop, copied, last = max(stop, copy.offset + copy.size), copied + copy.size, last + 1
-        found.append((head.offset, stop, copied, copies[first:last]))
-        first = last
-    return 0
-
-
-def unpack(data, int64_t offset, list copies not None, bint verify):
-    """Does the copies from `data`, which lay at `offset`. Gives those that fail their CRCs."""
-    cdef View source = readable(data)
-    cdef Copy copy
-    cdef const uint8_t* payload
-    cdef bint is_checked
-    cdef list failed = []
-    for item in copies:
-        copy = <Copy?>item
-        if copy.offset < offset or not 0 <= copy.size <= source.size - (copy.offset - offset):
-            raise ValueError("a copy lies outside the data")
-        payload = source.data + (copy.offset - offset)
-        is_checked = verify and copy.stated_crc != NO_CRC
-        if is_checked and copy.stated_crc != extend(0, payload, copy.size):
-            failed.append(copy)
-        elif copy.out is not None:
-            fill(copy.out, payload, copy.size)
-    return failed
-
-
-cdef int fill(out, const uint8_t* payload, int64_t size) except -1:
-    cdef Py_buffer target
-    PyObject_GetBuffer(out, &target, PyBUF_WRITABLE)
-    cdef bint fits = target.len == size
-    if fits:
-        memcpy(target.buf, payload, size)
-    PyBuffer_Release(&target)
-    if not fits:
-        raise ValueError("a copy's array is of another size")
-    return 0

@@ -1,10 +1,11 @@
-"""What tsckpt needs of a file system. Every I/O call that it makes goes through these methods.
+"""What tsckpt needs of a file system. Every I/O call that it makes goes through these methods,
+or is a read or a write on a descriptor that one of them gave.
 
 Code above this folder never asks what kind of file system it has, only what that can do.
 """
 
 import mmap
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from tsckpt._core.errors import UnimplementedError
 
@@ -16,6 +17,7 @@ class Abilities(NamedTuple):
     link: bool  # as a rule; a disk that is formatted without hard links may still refuse
     lock: bool  # with locks that end when their holder does
     map: bool
+    direct_io: bool  # past the page cache, as a rule; `direct` says for each file
     write_in_any_order: bool  # and so on several threads
     follow_paths_outside: bool  # whether a path in a file may lead out of that file's folder
     reads_at_once: int | None  # that keep it busy; None for one on each CPU
@@ -33,7 +35,22 @@ class Stamp(NamedTuple):
     is_folder: bool
 
 
-class ReadableFile(Protocol):
+class OpenFile(Protocol):
+    """What lets the engine move a file's bytes faster than by calling its methods."""
+
+    def descriptor(self) -> int | None:
+        """On which `pread` and `pwrite` do what `read_some` and `write_some` do, if any."""
+        return None
+
+    def direct(self) -> Self | None:
+        """The same file, opened again for direct I/O, if it can be. Needs the ability `direct_io`.
+
+        Offsets, sizes and addresses should be multiples of the page size.
+        """
+        return None
+
+
+class ReadableFile(OpenFile, Protocol):
     """An open file. It gives the bytes that it had when it was opened, or raises."""
 
     def stamp(self) -> Stamp:
@@ -43,14 +60,14 @@ class ReadableFile(Protocol):
         """Fills the start of the buffer and gives the count, which is 0 only at the file's end."""
 
     def is_cached(self, offset: int) -> bool:
-        """Whether that byte is known to be in memory."""
+        """Whether that byte seems to be in memory, so that reading it needs no disk or network."""
 
     def map(self) -> mmap.mmap:
         """All of the file, read-only. Needs the ability `map`."""
         raise UnimplementedError("this storage cannot map a file")
 
 
-class WritableFile(Protocol):
+class WritableFile(OpenFile, Protocol):
     """A new file. Without `write_in_any_order`, each write must begin where the last one ended."""
 
     def write_some(self, offset: int, data: memoryview) -> int:

@@ -84,7 +84,7 @@ class Source:
             wording = "{reason}; it holds {subject}"
             raise subject.error(MissingFileError, self.path, "this file is missing", wording)
         if offset < 0 or size < 0 or offset + size > self.size:
-            raise self._cut_off(offset, size, self.size, subject)
+            raise self.cut_off(offset, size, self.size, subject)
 
     def read(self, offset: int, size: int, subject: Subject) -> bytearray:
         self.require(offset, size, subject)
@@ -93,24 +93,21 @@ class Source:
         return data
 
     def read_into(self, offset: int, buffer: memoryview, subject: Subject) -> None:
-        file, done = self._file(), 0
+        file, done = self.file(), 0
         while done < len(buffer):
             count = file.read_some(offset + done, buffer[done:])
             if not count:
-                raise self._cut_off(offset, len(buffer), file.stamp().size, subject)
+                raise self.cut_off(offset, len(buffer), file.stamp().size, subject)
             done += count
-
-    def is_cached(self, offset: int) -> bool:
-        return self._file().is_cached(offset)
 
     def map(self, offset: int, size: int, subject: Subject) -> mmap.mmap:
         if not self.abilities.map:
             raise subject.error(
                 UnimplementedError, self.path, "cannot be mapped from this storage; use read()"
             )
-        file = self._file()
+        file = self.file()
         if offset + size > (end := file.stamp().size):
-            raise self._cut_off(offset, size, end, subject)
+            raise self.cut_off(offset, size, end, subject)
         return file.map()
 
     def damage(self, subject: Subject, fault: str, offset: int, size: int) -> DataLossError:
@@ -121,16 +118,17 @@ class Source:
 
     def head(self) -> bytes:
         """Its first bytes, to tell what it is. Unlike `read`, it takes whatever is there."""
-        file, buffer, done = self._file(), memoryview(bytearray(SNIFF_BYTES)), 0
+        file, buffer, done = self.file(), memoryview(bytearray(SNIFF_BYTES)), 0
         while done < SNIFF_BYTES and (count := file.read_some(done, buffer[done:])):
             done += count
         return bytes(buffer[:done])
 
-    def _cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
+    def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"
         return self.damage(subject, fault, offset, size)
 
-    def _file(self) -> ReadableFile:
+    def file(self) -> ReadableFile:
+        """If it is not held, it is opened for as long as the caller refers to it."""
         if file := self._held:
             return file
         if self._closed:

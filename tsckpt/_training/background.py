@@ -6,26 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._core.errors import WHILE_SAVING, about
-from tsckpt._values.arrays import Piece, to_array
-from tsckpt._values.tensors import Tensors
-from tsckpt._values.variant import unshare
-
 _THREAD_NAME = "tsckpt save"
-
-
-def snapshot(path: str, tensors: Any) -> list[tuple[str, Any]]:
-    """Copies of the tensors as they are now, by name."""
-    copies: list[tuple[str, Any]] = []
-    for name, value in Tensors(tensors):
-        with about(path, name, WHILE_SAVING):
-            array, _ = to_array(value.array if isinstance(value, Piece) else value)
-            copy = unshare(array.copy(order="K"))
-        is_piece = isinstance(value, Piece)
-        copies.append(
-            (name, Piece(copy, shape=value.shape, start=value.start) if is_piece else copy)
-        )
-    return copies
 
 
 @functools.cache

@@ -8,15 +8,22 @@ from typing import Any, Self
 
 from tsckpt._api.reader import load
 from tsckpt._api.writer import Writer, save
-from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, InvalidArgumentError
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+    has_overwritten,
+    note_overwritten,
+)
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
-from tsckpt._training.background import Background, snapshot
+from tsckpt._training.background import Background
 from tsckpt._training.parts import Part, commit_parts, save_part
 from tsckpt._training.retention import Retention
 from tsckpt._training.run_folder import History, RunFolder
+from tsckpt._training.snapshot import Snapshots
 from tsckpt._values import nests
 
 _MAX_STEP = 10**18 - 1
@@ -65,7 +72,7 @@ class CheckpointManager:
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
         any_prefix = join(self._run.folder, ".any")
         Writer(any_prefix, **self._layout, **self._access).abort()  # refuses bad options now
-        self._background = Background()
+        self._background, self._snapshots = Background(), Snapshots(threads)
         self._damaged: set[int] = set()
         self._restored_step: int | None = None
 
@@ -79,13 +86,14 @@ class CheckpointManager:
     ) -> None:
         """Saves a step, and only then removes the steps that retention lets go.
 
-        With `background`, it returns as soon as it has copied the tensors. It first waits for an
-        earlier background save, and raises if that failed.
+        With `background`, it returns as soon as it has copied the tensors, into memory that it
+        keeps for the next step until `close`. It first waits for an earlier background save, and
+        raises if that failed.
         """
         self.wait()
         step, scores = _checked_step(step), self._checked_metrics(metrics)
         path = self.path(step)
-        values = snapshot(path, tensors) if background else tensors
+        values = self._snapshots.take(path, tensors) if background else tensors
 
         def job() -> None:
             with self._run.writing(step):
@@ -116,9 +124,14 @@ class CheckpointManager:
         self._record(step, scores)
 
     def restore(
-        self, step: int | None = None, names: Iterable[str] | str | None = None, *, like: Any = None
+        self,
+        step: int | None = None,
+        names: Iterable[str] | str | None = None,
+        *,
+        like: Any = None,
+        into: Any = None,
     ) -> Any:
-        """Loads a step, by default the newest that is intact. `names` and `like` are as for `load`.
+        """Loads a step, by default the newest that is intact. The other arguments are `load`'s.
 
         It warns of each damaged step that it passes over, and raises if it finds none to load.
         """
@@ -130,17 +143,21 @@ class CheckpointManager:
             candidates = [_checked_step(step)]
         if not candidates:
             raise CheckpointNotFoundError("there is no step to restore", path=self._run.folder)
+        overwritten = False
         for candidate in reversed(candidates):
             try:
-                result = load(self.path(candidate), names, like=like, **self._access)
-            except (DataLossError, CheckpointNotFoundError) as error:
-                if step is not None:
+                result = load(self.path(candidate), names, like=like, into=into, **self._access)
+            except BaseException as error:
+                if overwritten := overwritten or has_overwritten(error):
+                    note_overwritten(error)
+                is_damage = isinstance(error, DataLossError | CheckpointNotFoundError)
+                if step is not None or not is_damage:
                     raise
                 warnings.warn(
                     f"step {candidate} is not intact: {error}", RuntimeWarning, stacklevel=2
                 )
                 self._damaged.add(candidate)
-                damage = error
+                damage = str(error)
             else:
                 self._restored_step = candidate
                 return result
@@ -154,6 +171,13 @@ class CheckpointManager:
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""
         self._background.wait()
+
+    def close(self) -> None:
+        """Waits, and frees the memory of background saves. The manager can still be used."""
+        try:
+            self.wait()
+        finally:
+            self._snapshots.free()
 
     def steps(self) -> list[int]:
         """The steps that are in the folder, ascending."""
@@ -182,7 +206,7 @@ class CheckpointManager:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait()
+        self.close()
 
     @property
     def _access(self) -> dict[str, Any]:

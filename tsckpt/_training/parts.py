@@ -70,12 +70,14 @@ def save_tagged_part(
     progress: Progress | None = None,
 ) -> Part:
     """The part's token begins with `tag`, so that all parts of one save can be found."""
-    options = options._replace(allow_gaps=True)  # the other parts are to fill them
+    given = Tensors(tensors)
+    # The other parts are to fill the gaps.
+    options = options._replace(allow_gaps=True, borrow_arrays=given.in_memory is not None)
     meter = Meter(progress)
     token, drafts = tag + os.urandom(12).hex(), {}
     folder = join(_parts_folder(prefix), token)
     try:
-        for name, value in Tensors(tensors):
+        for name, value in given:
             if (kind := _kind_of(value)) not in drafts:
                 own_prefix = join(folder, kind)
                 drafts[kind] = Draft(fs, own_prefix, V2, options, meter, shown_as=prefix)

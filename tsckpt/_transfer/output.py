@@ -1,100 +1,161 @@
-"""Appends to a new file, checksumming on the way. Small writes are batched, large ones threaded."""
+"""Appends to new files. What it is given waits in a queue, and the engine writes it all at once."""
 
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tsckpt._core.types import Array
 from tsckpt._kernels import _crc32c
-from tsckpt._storage.staging.file import StagedFile
+from tsckpt._kernels._port import Port
+from tsckpt._kernels._writes import Writes
+from tsckpt._storage.staging.file import WRITE_BACK_BYTES, StagedFile
 from tsckpt._transfer import workers
-from tsckpt._transfer.byte_range import CHUNK_BYTES, ChunkCrcs
-from tsckpt._transfer.stream import Producer, Stream
-from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Scratch, Work
+from tsckpt._transfer.byte_range import ChunkCrcs
+from tsckpt._transfer.copying import (
+    CHUNK_BYTES,
+    DIRECT_SEGMENT_BYTES,
+    FILES_AT_ONCE,
+    MIN_DIRECT_BYTES,
+)
+from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Scratch, Threads
+
+_BUFFER_BYTES = 2 << 20
 
 
-class Checksums(NamedTuple):
-    """Of a stream that has been written."""
+class Checksums:
+    """Of a stream, as it was written. They are known only once it has been."""
 
-    crc: int
-    chunks: ChunkCrcs | None = None  # if the stream was large and came in whole chunks
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.of_chunks = np.zeros(len(range(0, size, CHUNK_BYTES)), np.uint32)
+
+    @property
+    def crc(self) -> int:
+        return _crc32c.combine_chunks(self.of_chunks, CHUNK_BYTES, self._size)
+
+    @property
+    def chunks(self) -> ChunkCrcs:
+        return ChunkCrcs(CHUNK_BYTES, self.of_chunks.tobytes())
+
+
+@dataclass
+class _Queue:
+    """What one file has yet to be given."""
+
+    file: StagedFile
+    offset: int = 0
+    size: int = 0
+    parts: list[tuple[Stream, Array | None]] = field(default_factory=list)
+
+    def append(self, stream: Stream, crcs: Array | None) -> None:
+        self.parts.append((stream, crcs))
+        self.size += stream.size
 
 
 class Output:
-    """Appends to a staged file. Small writes gather in a buffer, and large ones go on threads."""
+    """Appends to a staged file, and then perhaps to others. Small writes gather in a buffer."""
 
-    def __init__(self, file: StagedFile, threads: int = 1, meter: Meter | None = None) -> None:
-        self.file, self._meter = file, meter or Meter()
-        self._threads = threads if file.fs.abilities.write_in_any_order else 1
-        self._flushed = self._buffered = 0
-        self._buffer = np.empty(SEGMENT_BYTES + SMALL_BYTES, np.uint8).data
+    def __init__(
+        self, file: StagedFile, threads: Threads = ONE_THREAD, meter: Meter | None = None
+    ) -> None:
+        self._threads = threads if file.fs.abilities.write_in_any_order else ONE_THREAD
+        self._meter = meter or Meter()
+        self._scratches = [Scratch() for _ in range(max(self._threads))]
+        self._queues = [_Queue(file)]  # the last is the one that is appended to
+        self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data
+        self._queued = self._filled = 0  # of the buffer
+        self._has_streams = False
+
+    @property
+    def file(self) -> StagedFile:
+        return self._queues[-1].file
 
     @property
     def size(self) -> int:
-        return self._flushed + self._buffered
+        """Of the present file, with all that waits."""
+        queue = self._queues[-1]
+        return queue.offset + queue.size + self._filled - self._queued
 
     def room(self) -> memoryview:
         """The free part of the buffer, at least SMALL_BYTES. Fill its start, then `advance`."""
-        return self._buffer[self._buffered :]
+        return self._buffer[self._filled :]
 
     def advance(self, size: int) -> None:
-        self._buffered += size
-        if self._buffered >= SEGMENT_BYTES:
-            self._flush()
+        self._filled += size
+        if self._filled > _BUFFER_BYTES - SMALL_BYTES:
+            self.flush()
 
     def write(self, data: bytes | memoryview) -> None:
-        if len(data) >= SMALL_BYTES:
-            self._flush()
-            self.file.write_at(self._flushed, memoryview(data))
-            self._flushed += len(data)
-        else:
-            self._buffer[self._buffered : self._buffered + len(data)] = data
-            self.advance(len(data))
+        rest = memoryview(data)
+        while size := min(len(rest), _BUFFER_BYTES - self._filled):
+            self._buffer[self._filled : self._filled + size] = rest[:size]
+            self.advance(size)
+            rest = rest[size:]
 
-    def stream(self, stream: Stream) -> Checksums:
-        if stream.size < SMALL_BYTES:
-            self.write(data := stream.join())
-            self._meter.advance(stream.array_bytes)
-            return Checksums(_crc32c.crc32c(data))
+    def queue(self, stream: Stream, checksums: Checksums | None = None) -> None:
+        """The stream is read, and the checksums are set, only by the next `flush`."""
+        self._queue_the_buffer()
+        self._queues[-1].append(stream, checksums.of_chunks if checksums else None)
+        self._has_streams = True
 
-        self._flush()
-        self.file.reserve(self._flushed, stream.size)
-        chunk_crcs: dict[tuple[int, int], bytes] = {}
-        workers.run(self._tasks(stream, chunk_crcs), self._threads, self._meter)
-        self._flushed += stream.size
-        segments = sorted(chunk_crcs.items())
-        if all(start % CHUNK_BYTES == 0 for start, _ in chunk_crcs):
-            chunks = ChunkCrcs(CHUNK_BYTES, b"".join(crcs for _, crcs in segments))
-            return Checksums(
-                _crc32c.combine_chunks(chunks.packed, CHUNK_BYTES, stream.size), chunks
-            )
-        crc = 0
-        for (_, size), crcs in segments:
-            crc = _crc32c.combine(crc, _crc32c.combine_chunks(crcs, CHUNK_BYTES, size), size)
-        return Checksums(crc)
+    def stream(self, stream: Stream) -> int:
+        """Is done with the stream when it returns, and gives its CRC."""
+        if stream.size >= SMALL_BYTES:
+            self.queue(stream, checksums := Checksums(stream.size))
+            self.flush()
+            return checksums.crc
+        room = self.room()[: stream.size]
+        stream.fill(0, room, self._scratches[0])
+        crc = _crc32c.crc32c(room)
+        self.advance(stream.size)
+        self._meter.advance(stream.array_bytes)
+        return crc
 
-    def _tasks(self, stream: Stream, chunk_crcs: dict[tuple[int, int], bytes]) -> Work:
-        def write(start: int, size: int, produce: Producer, scratch: Scratch) -> int:
-            data = memoryview(produce(scratch))
-            if len(data) != size:
-                raise RuntimeError("an array was changed while it was being saved")
-            chunk_crcs[start, size] = _crc32c.chunk_crcs(data, CHUNK_BYTES)
-            self.file.write_at(self._flushed + start, data)
-            before, after = (stream.array_bytes * at // stream.size for at in (start, start + size))
-            return after - before
+    def move_on(self, file: StagedFile) -> None:
+        """Appends to that file from now on. The last one is finished by the next `flush`."""
+        self._queue_the_buffer()
+        if len(self._queues) == FILES_AT_ONCE:
+            self.flush()
+        self._queues.append(_Queue(file))
 
-        position = 0
-        for size, produce in stream.segments:
-            yield functools.partial(write, position, size, produce)
-            position += size
+    def flush(self) -> None:
+        self._queue_the_buffer()
+        if waiting := [queue for queue in self._queues if queue.size]:
+            self._write(waiting)
+        *ended, last = self._queues
+        for queue in ended:
+            queue.file.finish()
+        self._queues = [_Queue(last.file, last.offset + last.size)]
+        self._queued, self._filled, self._has_streams = 0, 0, False
 
     def finish(self) -> str:
-        """Gives the path of the complete file."""
-        self._flush()
+        """Completes all files, and gives the path of the last."""
+        self.flush()
         self.file.finish()
-        self._buffer = memoryview(b"")  # a checkpoint can have thousands of finished shards
+        self._buffer, self._scratches = memoryview(b""), []
         return self.file.path
 
-    def _flush(self) -> None:
-        self.file.write_at(self._flushed, self._buffer[: self._buffered])
-        self._flushed, self._buffered = self.size, 0
+    def _queue_the_buffer(self) -> None:
+        if self._filled > self._queued:
+            self._queues[-1].append(Stream.of(self._buffer[self._queued : self._filled]), None)
+            self._queued = self._filled
+
+    def _write(self, queues: list[_Queue]) -> None:
+        """Less than is worth direct I/O goes to the page cache, so the caller need not wait."""
+        is_long = sum(queue.size for queue in queues) >= MIN_DIRECT_BYTES
+        directs = [queue.file.direct() if is_long else None for queue in queues]
+        if any(directs):
+            segment_bytes, count = DIRECT_SEGMENT_BYTES, self._threads.for_io
+        else:
+            segment_bytes = max(part.segment_bytes for queue in queues for part, _ in queue.parts)
+            count = self._threads.for_cpu if self._has_streams else 1
+        job = Writes(segment_bytes, CHUNK_BYTES)
+        for queue, direct in zip(queues, directs, strict=True):
+            file = queue.file
+            if queue.size >= SMALL_BYTES:
+                file.writable.reserve(queue.offset, queue.size)
+            ports = Port(file.writable), Port(direct) if direct else None
+            write_back = file.write_back if file.is_durable and not direct else None
+            job.add(queue.parts, queue.offset, *ports, write_back, WRITE_BACK_BYTES)
+        workers.run_job(job, self._scratches[:count], self._meter)

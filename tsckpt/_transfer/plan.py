@@ -1,13 +1,17 @@
 """A plan: all that a read is to move, and where to, as data that is made before any of it moves."""
 
 import abc
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._kernels._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.workers import Work
+from tsckpt._transfer.workers import Task
+
+# What a payload does: tasks, the progress of what it has done itself, and copies for the engine.
+Work: TypeAlias = Iterator[Task | int | Copy]
 
 
 class Payload(abc.ABC):
@@ -25,13 +29,13 @@ class Payload(abc.ABC):
         """The elements, if the file holds them just as a little-endian array in C order would."""
         return None
 
-    def as_copy(self, out: Array | None) -> Copy | None:
-        """Reading all of it into `out`, if that is no more than copying and checking bytes."""
+    def as_copy(self, window: Window | None) -> Copy | None:
+        """Reading the window, or with none, verifying, if that is known to need no decoding."""
         return None
 
 
 class Extract(NamedTuple):
-    """Elements to be picked, rearranged or decoded, or without a window, only to be checked."""
+    """Elements to be looked up or decoded, or without a window, only to be checked."""
 
     tensor: str
     payload: Payload
@@ -39,9 +43,18 @@ class Extract(NamedTuple):
     array_bytes: int
 
 
+class Batch(abc.ABC):
+    """Small tensors to be decoded whole, or checked, at far less cost than an extract for each."""
+
+    @abc.abstractmethod
+    def run(self, verify: bool) -> Iterator[int | Extract]:
+        """Yields its progress, and an extract for each tensor that is damaged or unusual."""
+
+
 class Plan(NamedTuple):
     """Running it fills the arrays, of which there is one for each request."""
 
     arrays: list[Array]
     copies: list[Copy]
+    batches: list[Batch]
     extracts: list[Extract]

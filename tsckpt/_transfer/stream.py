@@ -1,56 +1,121 @@
-"""Bytes that are to be written, as segments that any thread can make."""
+"""Bytes that are to be written, any stretch of which any thread can make."""
 
-import functools
+import bisect
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from tsckpt import _copy
+from tsckpt._core.types import Array
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
-Producer: TypeAlias = Callable[[Scratch], bytes | memoryview]
+LONG_SEGMENT_BYTES = 2 << 20  # for a function, each call of which costs some Python
+
+Fill: TypeAlias = Callable[[int, memoryview, Scratch], None]  # from a start, as much as fits
+Maker: TypeAlias = Callable[[int, Scratch], bytes | memoryview]  # of the part with that number
 
 
 class Stream(NamedTuple):
-    """Bytes that are made a segment at a time, in any order and on any thread."""
+    """The engine takes an array's bytes, in C order, without the GIL. A function it must call."""
 
     size: int
-    segments: Iterable[tuple[int, Producer]]  # each with its size, in the order of the file
+    content: Array | bytes | memoryview | Fill
     array_bytes: int = 0  # of the arrays that it stands for, in which progress is counted
+    segment_bytes: int = SEGMENT_BYTES  # that are best made at once
 
     @classmethod
-    def of(cls, data: bytes, array_bytes: int = 0) -> "Stream":
-        return cls.in_segments(
-            len(data), lambda at, size, _: memoryview(data)[at:][:size], array_bytes
-        )
-
-    @classmethod
-    def in_segments(
-        cls,
-        size: int,
-        produce: Callable[[int, int, Scratch], memoryview],
-        array_bytes: int = 0,
-        segment: int = SEGMENT_BYTES,
-    ) -> "Stream":
-        """From a function of a segment's start and size."""
-        spans = ((start, min(segment, size - start)) for start in range(0, size, segment))
-        return cls(size, ((n, functools.partial(produce, at, n)) for at, n in spans), array_bytes)
+    def of(cls, data: bytes | memoryview) -> "Stream":
+        return cls(len(data), data)
 
     @classmethod
     def from_file(cls, stored: ByteRange) -> "Stream":
         """Its bytes, unchecked."""
 
-        def read(start: int, size: int, scratch: Scratch) -> memoryview:
-            buffer = scratch.take(size)
-            stored.source.read_into(stored.offset + start, buffer, stored.subject)
-            return buffer
+        def read(start: int, out: memoryview, _: Scratch) -> None:
+            stored.source.read_into(stored.offset + start, out, stored.subject)
 
-        return cls.in_segments(stored.size, read)
+        return cls(stored.size, read)
 
-    def after(self, head: bytes) -> "Stream":
-        segments = itertools.chain(Stream.of(head).segments, self.segments)
-        return Stream(len(head) + self.size, segments, self.array_bytes)
+    @classmethod
+    def in_parts(cls, sizes: Iterable[int], make: Maker, array_bytes: int) -> "Stream":
+        """From parts that can only be made whole, such as runs of varints."""
+        parts = _Parts(sizes, make)
+        return cls(parts.starts[-1], parts.fill, array_bytes, LONG_SEGMENT_BYTES)
+
+    def fill(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        if callable(self.content):
+            self.content(start, out, scratch)
+        else:
+            _copy.gather(self.content, start, out)
 
     def join(self) -> bytes:
-        scratch = Scratch()
-        return b"".join(bytes(produce(scratch)) for _, produce in self.segments)
+        if isinstance(self.content, np.ndarray):
+            return self.content.tobytes()
+        data = bytearray(self.size)
+        self.fill(0, memoryview(data), Scratch())
+        return bytes(data)
+
+
+def in_whole_units(unit: int, fill: Fill) -> Fill:
+    """Widens what is asked of `fill`, since a segment can end within an element."""
+
+    def widened(start: int, out: memoryview, scratch: Scratch) -> None:
+        before, after = start % unit, -(start + len(out)) % unit
+        if before or after:
+            room = scratch.take(before + len(out) + after)
+            fill(start - before, room, scratch.second)
+            out[:] = room[before : before + len(out)]
+        else:
+            fill(start, out, scratch)
+
+    return widened
+
+
+class _Shared:
+    """A part that lies in several segments."""
+
+    def __init__(self, size: int) -> None:
+        self.lock, self.untaken = threading.Lock(), size
+        self.data: bytes | None = None
+
+
+class _Parts:
+    """Makes each part only once, or the halves of one could come from before and after a change."""
+
+    def __init__(self, sizes: Iterable[int], make: Maker) -> None:
+        self.starts, self._make = [0, *itertools.accumulate(sizes)], make
+        self._shared: dict[int, _Shared] = {}
+
+    def fill(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        number, done = bisect.bisect(self.starts, start) - 1, 0
+        while done < len(out):
+            skipped = start + done - self.starts[number]
+            count = min(self._size(number) - skipped, len(out) - done)
+            data = self._take(number, count, scratch)
+            out[done : done + count] = memoryview(data)[skipped : skipped + count]
+            number, done = number + 1, done + count
+
+    def _size(self, number: int) -> int:
+        return self.starts[number + 1] - self.starts[number]
+
+    def _take(self, number: int, count: int, scratch: Scratch) -> bytes | memoryview:
+        if count == self._size(number):
+            return self._made(number, scratch)
+        shared = self._shared.setdefault(number, _Shared(self._size(number)))
+        with shared.lock:
+            if shared.data is None:
+                shared.data = bytes(self._made(number, scratch))
+            shared.untaken -= count
+            if not shared.untaken:
+                del self._shared[number]
+            return shared.data
+
+    def _made(self, number: int, scratch: Scratch) -> bytes | memoryview:
+        data = self._make(number, scratch)
+        if len(data) != self._size(number):
+            raise RuntimeError("an array was changed while it was being saved")
+        return data

@@ -1,36 +1,44 @@
-"""Runs the work of a transfer on a few threads.
+"""Runs work on a few threads: a native job of the engine, or an iterator of Python tasks.
 
-A transfer is an iterator of `Work`. It does small things itself and yields how many bytes they
-were; for large things it yields tasks, which run in parallel because they spend their time in
-system calls and kernels. Threads live only as long as one transfer, so `fork` finds none.
+Threads live only as long as one run, so `fork` finds none. The calling thread takes part, and it
+alone reports progress, so that the user's callback need not be thread-safe.
 """
 
 import _thread
+import contextlib
+import functools
+import math
 import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from tsckpt import _copy
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._kernels._job import Job
 
 SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread
 _MAX_DEFAULT_THREADS = 8  # by then, memory or the disk is the limit
+_REQUESTS_IN_FLIGHT = 8  # that keep a disk busy, however few CPUs there are
+_PAGE_BYTES = 4096
+_SIGNAL_SECONDS = 0.05  # between the calling thread's returns to Python, where Ctrl-C is noticed
 
 
 class Scratch:
-    """One thread's reusable buffer."""
+    """One thread's reusable buffer, which starts at a page as direct I/O needs."""
 
     def __init__(self) -> None:
-        self._memory = memoryview(b"")
+        self._memory = memoryview(bytearray())
         self._second: Scratch | None = None
 
     def take(self, size: int) -> memoryview:
-        if len(self._memory) < size or self._memory.readonly:
-            self._memory = np.empty(size, np.uint8).data
+        if len(self._memory) < size:
+            array = np.empty(size + _PAGE_BYTES, np.uint8)
+            self._memory = array[-_copy.bounds(array)[0] % _PAGE_BYTES :].data
         return self._memory[:size]
 
     @property
@@ -41,19 +49,32 @@ class Scratch:
 
 
 Task: TypeAlias = Callable[[Scratch], int]  # gives the bytes of progress that it made
-Work: TypeAlias = Iterator[Task | int]
 Progress: TypeAlias = Callable[[int, int | None], object]
 
 
-def thread_count(threads: int | None) -> int:
-    if threads is None:
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        return min(usable or 1, _MAX_DEFAULT_THREADS)
-    if not hasattr(threads, "__index__") or threads < 1:
-        raise InvalidArgumentError(f"threads must be a whole number from 1 up, not {threads!r}")
-    return operator.index(threads)
+class Threads(NamedTuple):
+    """How many threads a transfer may use."""
+
+    for_cpu: int = 1
+    for_io: int = 1  # where they mostly wait for a disk or a network
+
+    @classmethod
+    def chosen(cls, threads: int | None) -> "Threads":
+        """For a user's `threads` argument."""
+        if threads is None:
+            return cls(min(_usable_cpus(), _MAX_DEFAULT_THREADS), _REQUESTS_IN_FLIGHT)
+        if not hasattr(threads, "__index__") or threads < 1:
+            raise InvalidArgumentError(f"threads must be a whole number from 1 up, not {threads!r}")
+        return cls(operator.index(threads), operator.index(threads))
+
+
+ONE_THREAD = Threads()
+
+
+def _usable_cpus() -> int:
+    return (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ) or 1
 
 
 class Meter:
@@ -63,6 +84,10 @@ class Meter:
         if callback is not None and not callable(callback):
             raise InvalidArgumentError("progress must be a function of (done_bytes, total_bytes)")
         self._callback, self._total, self._done = callback, total, 0
+
+    @property
+    def is_watched(self) -> bool:
+        return self._callback is not None
 
     def advance(self, size: int) -> None:
         if size and self._callback is not None:
@@ -74,50 +99,51 @@ class Meter:
             self._callback(self._done, self._done)
 
 
-def in_this_thread(work: Iterable[Task | int]) -> Iterator[int]:
-    """Does work whose result the rest of a transfer depends on, counting none of it as progress."""
-    scratch = Scratch()
-    for task in work:
-        if callable(task):
-            task(scratch)
-        yield 0
+def run_job(job: Job, scratches: list[Scratch], meter: Meter | None = None) -> None:
+    """Does a native job on a thread for each scratch, or raises its first error.
+
+    The helpers take the GIL only to start and to end. No thread is at it afterwards.
+    """
+    meter = meter or Meter()
+    with _Helpers(job.stop) as helpers:
+        for scratch in scratches[1 : job.segment_count]:
+            helpers.start(functools.partial(job.work, scratch, math.inf))
+        while job.work(scratches[0], 0 if meter.is_watched else _SIGNAL_SECONDS):
+            meter.advance(job.take_progress())
+    meter.advance(job.take_progress())
 
 
 def run(work: Iterable[Task | int], threads: int = 1, meter: Meter | None = None) -> None:
-    """Does all the work, or raises its first error. Either way, no thread is at it afterwards."""
+    """Does Python tasks, or raises the first error. Either way, no thread is at them afterwards.
+
+    The iterator does small things itself and yields their progress. Its tasks run in parallel,
+    which pays because they spend their time in system calls and kernels.
+    """
     _Crew(iter(work), meter or Meter(), threads - 1).lead()
 
 
 class _Crew:
-    """The calling thread, and the helpers that share one transfer with it."""
+    """The calling thread, and the helpers that share one iterator of tasks with it."""
 
-    def __init__(self, work: Work, meter: Meter, max_helpers: int) -> None:
-        self._work, self._meter, self._max_helpers = work, meter, max_helpers
+    def __init__(self, work: Iterator[Task | int], meter: Meter, helper_count: int) -> None:
+        self._work, self._meter, self._unstarted = work, meter, helper_count
         self._turn = threading.Lock()  # to advance the iterator
         self._put_back: list[Task] = []
         self._unreported: list[int] = []
-        self._failures: list[BaseException] = []
         self._stopped = False
-        self._helpers_busy: list[threading.Lock] = []
 
     def lead(self) -> None:
         scratch = Scratch()
-        try:
+        with _Helpers(self._stop) as helpers:
             while task := self._next_task(self._report):
-                self._recruit()
+                self._recruit(helpers)
                 self._report(task(scratch))
-        finally:
-            self._stopped = True
-            self._wait_for_helpers()
-        if self._failures:
-            try:
-                raise self._failures[0]
-            finally:
-                self._failures.clear()  # or a cycle would keep the caller's arrays alive
         self._report(0)
 
+    def _stop(self) -> None:
+        self._stopped = True
+
     def _report(self, size: int) -> None:
-        """Only the calling thread reports, so the user's callback need not be thread-safe."""
         while self._unreported:
             size += self._unreported.pop()
         self._meter.advance(size)
@@ -132,37 +158,66 @@ class _Crew:
                 report(work)
         return None
 
-    def _recruit(self) -> None:
+    def _recruit(self, helpers: "_Helpers") -> None:
         """Starts helpers only if there is a task waiting, so that a single task costs no thread."""
-        if len(self._helpers_busy) < self._max_helpers and (spare := self._next_task(self._report)):
+        if self._unstarted and (spare := self._next_task(self._report)):
             self._put_back.append(spare)
-            while len(self._helpers_busy) < self._max_helpers:
-                self._start_helper()
+            for _ in range(self._unstarted):
+                helpers.start(self._help)
+            self._unstarted = 0
 
-    def _start_helper(self) -> None:
-        busy = threading.Lock()
-        self._helpers_busy.append(busy)
+    def _help(self) -> None:
+        scratch = Scratch()
+        while task := self._next_task(self._unreported.append):
+            self._unreported.append(task(scratch))
+
+
+class _Helpers:
+    """Threads beside the calling one. On leaving, it stops them, waits, and raises their error.
+
+    After `stop`, a helper must take no more work. So one that has yet to run is not waited for.
+    """
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop: Callable[[], object] = stop
+        self._untaken: list[Callable[[], object]] = []
+        self._busy: list[threading.Lock] = []
+        self._failures: list[BaseException] = []
+
+    def start(self, work: Callable[[], object]) -> None:
+        self._untaken.append(work)
+        self._busy.append(busy := threading.Lock())
+        with contextlib.suppress(RuntimeError):  # no threads are left, or Python is exiting
+            _thread.start_new_thread(self._help, (busy,))  # Thread.start would wait for it
+
+    def __enter__(self) -> "_Helpers":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            _thread.start_new_thread(self._help, (busy,))  # Thread.start would wait for it to run
-        except RuntimeError:  # no threads are left, or the interpreter is exiting
-            self._max_helpers = 0
+            self._finish()
+            if self._failures and error_type is None:
+                raise self._failures[0]
+        finally:
+            # A helper that is slow to end, or a cycle, would keep the caller's arrays alive.
+            self._stop, self._untaken, self._failures = lambda: None, [], []
 
     def _help(self, busy: threading.Lock) -> None:
-        scratch = Scratch()
         with busy:
             try:
-                while task := self._next_task(self._unreported.append):
-                    self._unreported.append(task(scratch))
+                if self._untaken:
+                    self._untaken.pop()()
             except BaseException as error:
                 self._failures.append(error)
-                self._stopped = True
+                self._stop()
 
-    def _wait_for_helpers(self) -> None:
-        """Outlasts Ctrl-C, because the caller is about to close files that helpers are using."""
+    def _finish(self) -> None:
+        """Outlasts a signal's exception, as the caller is about to close the helpers' files."""
         try:
-            for busy in self._helpers_busy:
+            self._stop()
+            for busy in self._busy:
                 with busy:
                     pass
-        except KeyboardInterrupt:
-            self._wait_for_helpers()
+        except BaseException:
+            self._finish()
             raise

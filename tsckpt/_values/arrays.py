@@ -62,6 +62,15 @@ def to_array(value: Any) -> tuple[Array, DType]:
     return _to_objects(array) if dtype is STRING else (array, dtype)
 
 
+def is_copy(array: Array, value: Any) -> bool:
+    """Whether `to_array` took memory for it, which holding on to the array would keep."""
+    if isinstance(value, np.ndarray) and value.dtype == array.dtype:
+        return False
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.base is None
+
+
 def describe(value: Any) -> tuple[Shape, DType]:
     """The shape and type that `to_array` would give, if possible without touching the elements."""
     if hasattr(value, "dtype_name"):

@@ -12,11 +12,14 @@ from tsckpt._core.types import Array
 
 @dataclass(frozen=True)
 class Lazy:
-    """`make(start, stop)` gives those elements in C order. Threads call it, in any order."""
+    """`make(start, out)` fills a flat array with the elements from `start` on, in C order.
+
+    Threads call it, in any order.
+    """
 
     shape: Shape
     dtype: DType
-    make: Callable[[int, int], Array]
+    make: Callable[[int, Array], None]
     first: int = 0
 
     @property
@@ -27,8 +30,8 @@ class Lazy:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def run(self, start: int, stop: int) -> Array:
-        return self.make(self.first + start, self.first + stop)
+    def fill(self, start: int, out: Array) -> None:
+        self.make(self.first + start, out)
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Lazy":
         """Only for a box that is contiguous in C order, as those from `boxes.cut` are."""

@@ -71,6 +71,16 @@ class Tensors:
                 yield from self._one_at_a_time(leaf.items(), name, depth + 1)
 
 
+class HeldTensors(Tensors):
+    """Named tensors that are all in memory. Unlike in a dict, a name may have several pieces."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        self._pairs, self.in_memory = pairs, [tensor for _, tensor in pairs]
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._pairs)
+
+
 def _is_held_dict(value: Any) -> bool:
     """A subclass with an `items` of its own may make its values on demand."""
     return isinstance(value, dict) and type(value).items in (dict.items, OrderedDict.items)

@@ -3,21 +3,24 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Array, Path
-from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values.lazy import Lazy
+from tsckpt._transfer.workers import Progress, Scratch
 from tsckpt.tools import _hints
 from tsckpt.tools._convert import Conversion, fit, report
-from tsckpt.tools._destination import Destination, total_array_bytes
-from tsckpt.tools._reading import dtype_of, open_checkpoint, read_run, unread
+from tsckpt.tools._destination import Destination
+from tsckpt.tools._reading import dtype_of, open_checkpoint
+from tsckpt.tools._rewrite import Recipe, Rewrite
+from tsckpt.tools._runs import array_in
 
 
 def average(
@@ -43,27 +46,32 @@ def average(
         last = inputs[-1]
         for other in inputs[:-1]:
             _require_alike(other, last)
-        values: dict[str, Any] = {name: unread(last, name) for name in last}
-        for name, value in values.items():
-            if isinstance(value, Lazy) and value.dtype.is_inexact:
-                values[name] = Lazy(
-                    value.shape, value.dtype, functools.partial(_mean, inputs, name)
-                )
-        notes = fit(values, last, output, _hints.AVERAGE_INTO_V2)
-        output.write(values, Meter(progress, total_array_bytes(values)))
-        return report(last, output, {name: name for name in values}, values, [], notes)
+        inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
+        recipes = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}
+        rewrite = Rewrite(inputs, {name: name for name in last}, recipes)
+        notes = fit(rewrite, output, _hints.AVERAGE_INTO_V2)
+        output.write(rewrite, progress)
+        return report(rewrite, output, [], notes)
 
 
 def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
     for has, lacks in (one, other), (other, one):
-        if missing := sorted(has.keys() - lacks.keys()):
+        if missing := sorted(set(has) - set(lacks)):
             raise InvalidArgumentError(
                 f"there is no tensor {missing[0]!r}, which {has.path} has",
                 path=lacks.path,
                 tensor=missing[0],
                 wording=REASON_ONLY,
             )
-    for name in one:
+    mine, theirs = (handle_of(source).catalog.entries for source in (one, other))
+    for name, entry in mine.items():
+        twin = theirs[name]
+        if (
+            entry.dtype == twin.dtype
+            and entry.shape == twin.shape
+            and entry.dtype in dtypes.BY_CODE
+        ):
+            continue
         kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
         is_averaged = any(dtype_of(source, name).is_inexact for source in (one, other))
         if is_averaged and kinds[0] != kinds[1]:
@@ -76,15 +84,14 @@ def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
 
 
 @np.errstate(all="ignore")
-def _mean(inputs: list[Checkpoint], name: str, start: int, stop: int) -> Array:
-    dtype = dtype_of(inputs[0], name)
-    runs = (computable(read_run(source[name], start, stop), dtype) for source in inputs)
-    first = next(runs)
-    total = first.astype(
-        np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)
-    )
+def _mean(dtype: DType, runs: Iterator[Array], out: Array, scratch: Scratch) -> None:
+    first, count = computable(next(runs), dtype), 1
+    wide = np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)
+    total = array_in(scratch, len(out), wide)
+    total[...] = first
     for run in runs:
-        total += run
+        total += computable(run, dtype)
+        count += 1
     parts = total.view(total.real.dtype)  # complex division would spread an infinity
-    parts /= len(inputs)
-    return total.astype(dtype.numpy)
+    parts /= count
+    np.copyto(out, total, "unsafe")

@@ -9,13 +9,14 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress
 from tsckpt.tools import _hints, _names, _recast, _surgery
 from tsckpt.tools._aliases import Aliases, graph_in
-from tsckpt.tools._damage import Damage
-from tsckpt.tools._destination import Destination, enumerated, total_array_bytes
+from tsckpt.tools._damage import find_damage
+from tsckpt.tools._destination import Destination, enumerated
 from tsckpt.tools._optimizer import optimizer_state, weights_filed_under_optimizers
-from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, unread
+from tsckpt.tools._reading import open_checkpoint
+from tsckpt.tools._rewrite import Rewrite
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
@@ -65,7 +66,7 @@ def convert(
         aliases = Aliases(original)
         names = _names.choose(aliases, _listed(include), _listed(exclude))
         notes = _warn_of_lost_weights(original, names)
-        damage = Damage(original, names if salvage else [], progress)
+        damage = find_damage(original, names if salvage else [], progress)
         names = [name for name in names if name not in damage.tensors]
         if strip_optimizer:
             has_graph = GRAPH_KEY in original and GRAPH_KEY not in damage.tensors
@@ -83,50 +84,40 @@ def convert(
         if is_rearranged or target:
             output.require_no_saved_model()
 
-        values: dict[str, Any] = {new: unread(original, old) for old, new in new_names.items()}
+        rewrite = Rewrite([original], new_names, _recast.recipes(target) if target else {})
         if GRAPH_KEY in new_names and is_rearranged:
-            notes += _update_graph(values, original, new_names, output)
+            notes += _update_graph(rewrite, output)
         if target:
-            _cast(values, original, new_names, target, progress)
-        notes += fit(values, original, output, _hints.EXCLUDE_OR_CAST)
+            _require_no_overflow(original, names, target, progress)
+        notes += fit(rewrite, output, _hints.EXCLUDE_OR_CAST)
         if not dry_run:
-            output.write(values, Meter(progress, total_array_bytes(values)))
-        return report(original, output, new_names, values, damage.problems, notes)
+            output.write(rewrite, progress)
+        return report(rewrite, output, damage.problems, notes)
 
 
 def report(
-    source: Checkpoint,
-    destination: Destination,
-    new_names: dict[str, str],
-    values: dict[str, Any],
-    problems: list[str],
-    notes: list[str],
+    rewrite: Rewrite, destination: Destination, problems: list[str], notes: list[str]
 ) -> Conversion:
-    written = {old: new for old, new in new_names.items() if new in values}
-    dropped = [name for name in source if name not in written]
-    size = sum(
-        len(value) if isinstance(value, bytes) else value.nbytes for value in values.values()
-    )
+    written = rewrite.new_names
+    dropped = [name for name in rewrite.source if name not in written]
     return Conversion(
-        destination.path, destination.format.name, size, written, dropped, problems, notes
+        destination.path, destination.format.name, rewrite.nbytes, written, dropped, problems, notes
     )
 
 
-def fit(
-    values: dict[str, Any], source: Checkpoint, destination: Destination, way_out: str
-) -> list[str]:
+def fit(rewrite: Rewrite, destination: Destination, way_out: str) -> list[str]:
     """Refuses tensors that the destination cannot hold, and notes what else is left behind."""
-    causes, notes = destination.cannot_hold(values), []
-    if cause := causes.pop(GRAPH_KEY, None):
-        del values[GRAPH_KEY]
+    causes, notes = destination.cannot_hold(rewrite), []
+    if GRAPH_KEY in rewrite.others and (cause := causes.pop(GRAPH_KEY, None)):
+        rewrite.drop(GRAPH_KEY)
         notes.append(f"the object graph, {GRAPH_KEY}, is left out: {cause}")
         notes.append(_hints.USE_PLAIN_NAMES)
     if causes:
         raise destination.refusal(causes, way_out)
-    if metadata := handle_of(source).catalog.metadata:
+    if metadata := handle_of(rewrite.source).catalog.metadata:
         destination.metadata = metadata
         if not destination.format.holds_metadata:
-            notes.append(f"the {source.format} metadata is left out: {metadata!r:.200}")
+            notes.append(f"the {rewrite.source.format} metadata is left out: {metadata!r:.200}")
     return notes
 
 
@@ -151,35 +142,26 @@ def _warn_of_lost_weights(source: Checkpoint, names: list[str]) -> list[str]:
     ]
 
 
-def _update_graph(
-    values: dict[str, Any], source: Checkpoint, new_names: dict[str, str], destination: Destination
-) -> list[str]:
+def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:
+    source = rewrite.source
     graph = graph_in(source)
     try:
-        _surgery.rewrite(graph, source, new_names)
+        _surgery.rewrite(graph, source, rewrite.new_names)
     except ValueError as error:
         if destination.format.holds_object_graph:
             raise InvalidArgumentError(
                 str(error), path=source.path, hint=_hints.DROP_THE_GRAPH
             ) from None
-        del values[GRAPH_KEY]
+        rewrite.drop(GRAPH_KEY)
         return [f"the object graph, {GRAPH_KEY}, is left out: it cannot have the new names"]
-    values[GRAPH_KEY] = graph.encode()
+    rewrite.others[GRAPH_KEY] = graph.encode()
     return []
 
 
-def _cast(
-    values: dict[str, Any],
-    source: Checkpoint,
-    new_names: dict[str, str],
-    target: DType,
-    progress: Progress | None,
+def _require_no_overflow(
+    source: Checkpoint, names: list[str], target: DType, progress: Progress | None
 ) -> None:
-    dtypes = {name: dtype_of(source, name) for name in new_names}
-    floats = [name for name, dtype in dtypes.items() if dtype.is_float and dtype != target]
-    meter = Meter(progress, array_bytes(source, floats))
-    overflows = {name: _recast.overflow(source, name, target, meter) for name in floats}
-    if causes := {name: cause for name, cause in overflows.items() if cause}:
+    if causes := _recast.overflows(source, names, target, progress):
         raise InvalidArgumentError(
             f"the cast would overflow in {enumerated(causes)}. "
             "Choose a type with more range, such as bfloat16 or float32",
@@ -187,6 +169,3 @@ def _cast(
             tensor=next(iter(causes)),
             wording=REASON_ONLY,
         )
-    meter.finish()
-    for name in floats:
-        values[new_names[name]] = _recast.recast(values[new_names[name]], target)

@@ -1,40 +1,29 @@
 """Which tensors cannot be read, and why."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.errors import CheckpointError, MissingFileError
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools._reading import array_bytes
 
-Check = Callable[[Checkpoint, str, Meter], Iterable[CheckpointError]]
-
 
 class Damage:
-    """The problems of some tensors. `then` is a second check, for each tensor that is intact."""
+    """The problems of some tensors, from their errors by name."""
 
-    def __init__(
-        self,
-        source: Checkpoint,
-        names: Collection[str],
-        progress: Progress | None,
-        then: Check | None = None,
-    ) -> None:
-        self.tensors: dict[str, None] = {}  # an ordered set
-        errors: list[CheckpointError] = []
-        meter = Meter(progress, array_bytes(source, names) * (2 if then else 1))
-        problems = handle_of(source).find_problems(names, meter)
-        for name in names:
-            found = problems.get(name, [])
-            if then and not found:
-                found = list(then(source, name, meter))
-            if found:
-                self.tensors[name] = None
-                errors += found
-        if names:
-            meter.finish()
-        self.problems = _one_for_each_missing_file(errors)
+    def __init__(self, errors: dict[str, list[CheckpointError]]) -> None:
+        self.tensors = errors.keys()
+        self.problems = _one_for_each_missing_file([*itertools.chain(*errors.values())])
+
+
+def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:
+    meter = Meter(progress, array_bytes(source, names) if progress else None)
+    damage = Damage(handle_of(source).find_problems(names, meter))
+    if names:
+        meter.finish()
+    return damage
 
 
 def _one_for_each_missing_file(errors: list[CheckpointError]) -> list[str]:

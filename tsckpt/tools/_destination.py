@@ -9,16 +9,15 @@ from typing import Any
 
 from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
-from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import join
-from tsckpt._transfer.workers import Meter
-from tsckpt._values.lazy import Lazy
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools import _hints
+from tsckpt.tools._rewrite import Rewrite
 
 _MAX_NAMED = 20
 _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
@@ -64,11 +63,11 @@ class Destination:
                 path=graph,
             )
 
-    def cannot_hold(self, values: Mapping[str, Any]) -> dict[str, str]:
+    def cannot_hold(self, rewrite: Rewrite) -> dict[str, str]:
         """The cause for each tensor that the format has no way to store. Writes nothing."""
         causes = {}
         with contextlib.closing(self._new_draft(Meter())) as draft:
-            for name, value in values.items():
+            for name, value in rewrite.outline():
                 try:
                     draft.accept(name, value)
                 except UnimplementedError as error:
@@ -84,25 +83,16 @@ class Destination:
             hint=way_out,
         )
 
-    def write(self, values: Mapping[str, Any], meter: Meter) -> None:
+    def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
+        meter = Meter(progress, rewrite.array_bytes)
         with contextlib.closing(self._new_draft(meter)) as draft:
-            draft.add(values.items())
+            draft.add(rewrite.tensors())
             draft.commit()
         meter.finish()
 
     def _new_draft(self, meter: Meter) -> Draft:
-        options = WriteOptions(
-            max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, borrow_arrays=True
-        )
+        options = WriteOptions(max_shard_bytes=self._max_shard_bytes, metadata=self.metadata)
         return Draft(self._fs, self.path, self.format, options, meter)
-
-
-def total_array_bytes(values: Mapping[str, Any]) -> int:
-    """The progress that writing them makes."""
-    return sum(
-        v.nbytes if isinstance(v, Lazy) else STRING.itemsize * getattr(v, "size", 1)
-        for v in values.values()
-    )
 
 
 def enumerated(causes: Mapping[str, str]) -> str:

@@ -19,6 +19,7 @@ from tests.support import (
     random_boxes,
     random_tensor,
     storable,
+    through_python,
 )
 from tsckpt import Piece, errors
 from tsckpt._storage.local.file import LocalFile
@@ -163,6 +164,7 @@ def test_odd_layouts_are_written_in_c_order_and_little_endian(path, format):
 
 
 def test_short_reads_and_writes_are_survived(path, format, monkeypatch):
+    through_python(monkeypatch)
     read, write = LocalFile.read_some, LocalFile.write_some
     sizes = itertools.cycle([1, 7, 4096, 100_001])
     monkeypatch.setattr(LocalFile, "read_some", lambda f, at, to: read(f, at, to[: next(sizes)]))
@@ -203,6 +205,7 @@ def test_a_full_disk_leaves_the_old_checkpoint_and_no_debris(path, format, monke
 
     save_generation(path, format, 1)
     before = listing(path)
+    through_python(monkeypatch)
     monkeypatch.setattr(LocalFile, "write_some", full)
     for size in 4, 400_000:
         with pytest.raises(OSError, match="No space"):

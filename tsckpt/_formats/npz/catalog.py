@@ -1,6 +1,8 @@
 """Lists the arrays of an .npz file. Nothing is unpickled."""
 
 import copy
+import functools
+import io
 import math
 import struct
 import zipfile
@@ -8,6 +10,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib import format as npy
 
 from tsckpt._core import dtypes
@@ -16,15 +19,18 @@ from tsckpt._core.errors import DataLossError, Subject, without_frames
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
 from tsckpt._core.slices import Box, Shape, checked_shape
 from tsckpt._core.sniff import is_lfs_pointer, what_is
+from tsckpt._core.types import Array
 from tsckpt._formats.flat import FlatCatalog
-from tsckpt._formats.npz.member import Member, SeekableSource, as_damage
+from tsckpt._formats.npz.member import Member, ReadAhead, SeekableSource, as_damage
 from tsckpt._formats.npz.payload import MemberPayload, Unpacked
+from tsckpt._formats.small import Decoder
 from tsckpt._kernels._entry import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_MAX_HEADER_BYTES = 10_000  # as in NumPy
 _ARCHIVE = Subject("the archive")
 _END_MARK = b"PK\x05\x06"
 _END_RECORD = struct.Struct("<10xH10x")  # has the count of members; a comment may follow it
@@ -90,6 +96,15 @@ class NpzCatalog(FlatCatalog):
             raise ValueError(f"the archive does not have the bytes for the shape {shape}")
         return Entry(dtype.code, shape, size=member.size)
 
+    def _small_decoder(self) -> Decoder:
+        file_of = functools.cache(ReadAhead)
+
+        def decode(name: str, verify: bool) -> Array | None:
+            member = self._members[name]
+            return member.plain_elements(file_of(member.source), verify)
+
+        return decode
+
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         return MemberPayload(self._members[name], dtype, self._unpacked)
 
@@ -102,11 +117,20 @@ def _read_header(
     unchecked: Any = copy.copy(info)
     unchecked.CRC = None  # or reading ahead would check a small member now, whatever `verify` says
     with archive.open(unchecked) as file:
-        shape, is_fortran, numpy_dtype = _HEADER_READERS[npy.read_magic(file)](file)
+        version = npy.read_magic(file)
+        length = file.read(2 if version == (1, 0) else 4)
+        text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+        shape, is_fortran, numpy_dtype = _parse_header(version, length + text)
         member = Member(source, info, numpy_dtype, is_fortran, file.tell(), Subject(tensor=name))
     if not member.size:  # no read will come to check it
         list(member.segments())
     return member, checked_shape(shape)
+
+
+@functools.lru_cache(256)
+def _parse_header(version: tuple[int, int], header: bytes) -> tuple[Any, bool, np.dtype[Any]]:
+    """Slow, but many members have the same."""
+    return _HEADER_READERS[version](io.BytesIO(header))
 
 
 def _check_member_count(source: Source, found: int) -> None:

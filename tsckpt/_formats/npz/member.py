@@ -21,11 +21,29 @@ from tsckpt._transfer.workers import SEGMENT_BYTES
 from tsckpt._values.arrays import to_array
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the two fields that follow it
+_MAX_GAP_BYTES = 16 << 10
 # What zipfile and NumPy raise for malformed input.
 _FAULTS = (
     *(zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, TokenError),
     *(RuntimeError, ValueError, TypeError, LookupError, OverflowError),
 )
+
+
+class ReadAhead:
+    """Serves short reads that mostly go forward from a few long ones. For one thread."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._start, self._data = source, 0, memoryview(b"")
+
+    def read(self, offset: int, size: int, subject: Subject) -> memoryview:
+        start = offset - self._start
+        if not 0 <= start <= len(self._data) - size:
+            is_next = 0 <= start <= len(self._data) + _MAX_GAP_BYTES
+            ahead = min(2 * len(self._data), SEGMENT_BYTES) if is_next else 0
+            count = max(size, min(ahead, self._source.size - offset))
+            self._data = memoryview(self._source.read(offset, count, subject))
+            self._start, start = offset, 0
+        return self._data[start : start + size]
 
 
 class Member(NamedTuple):
@@ -66,6 +84,16 @@ class Member(NamedTuple):
             if done != self.size:
                 raise ValueError(f"it has {done} of its {self.size} bytes")
 
+    def plain_elements(self, file: ReadAhead, verify: bool) -> Array | None:
+        """All of a small member, if it needs no unpacking or rearranging, and is sound."""
+        if self.is_compressed or self.is_fortran:
+            return None
+        data = file.read(self._start(file), self.info.file_size, self.subject)
+        is_whole = self.info.compress_size == self.info.file_size
+        if not is_whole or (verify and zlib.crc32(data) != self.info.CRC):
+            return None
+        return np.frombuffer(data, self.dtype, offset=self.header_size)
+
     def array(self) -> Array:
         """All of it, checked, with the dtype that reading gives."""
         with self._open() as file:
@@ -81,9 +109,9 @@ class Member(NamedTuple):
                 SeekableSource(self.source, self.subject, start), "r", self.info
             )
 
-    def _start(self) -> int:
+    def _start(self, file: ReadAhead | None = None) -> int:
         offset = self.info.header_offset
-        header = self.source.read(offset, _LOCAL_HEADER.size, self.subject)
+        header = (file or self.source).read(offset, _LOCAL_HEADER.size, self.subject)
         return offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)))
 
 
@@ -104,6 +132,7 @@ class SeekableSource(io.RawIOBase):
 
     def __init__(self, source: Source, subject: Subject, position: int = 0) -> None:
         self._source, self._subject, self._position = source, subject, position
+        self._file = ReadAhead(source)
 
     def seekable(self) -> bool:
         return True
@@ -118,4 +147,4 @@ class SeekableSource(io.RawIOBase):
         if size <= 0:
             return b""
         self._position += size
-        return bytes(self._source.read(self._position - size, size, self._subject))
+        return bytes(self._file.read(self._position - size, size, self._subject))

@@ -16,8 +16,7 @@ from tsckpt._storage.source import Source
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.plan import Payload
-from tsckpt._transfer.workers import Work
+from tsckpt._transfer.plan import Payload, Work
 
 _HELD_BYTES = 4 << 20
 _MAX_SPOOLED_MEMBERS = 4
@@ -106,4 +105,4 @@ class MemberPayload(Payload):
                 yield from self.verify()
                 self._is_checked = True
             elements = self._member.in_file()
-        yield from elements.read(window, False, self._swap_unit)
+        yield elements.copy_to(window, self._swap_unit)

@@ -9,24 +9,29 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from tsckpt._core.dtypes import STRING, VARIANT
+from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_PADDED_STRING_BYTES
+from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.export import ExportSink
 from tsckpt._formats.joining import Kept
 from tsckpt._formats.raw import raw_stream
+from tsckpt._formats.spool import as_streams
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._kernels._item import Item
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import Scratch
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 
 
 class NpzSink(ExportSink):
     """Writes a whole tensor as it comes, and one that comes in slices at the commit."""
+
+    def max_unprepared_bytes(self, dtype: DType) -> int:
+        return -1 if dtype.is_from_ml_dtypes else SMALL_BYTES
 
     def _check(self, item: Item) -> None:
         if b"\0" in item.name or len(item.name + b".npy") > _MAX_MEMBER_NAME_BYTES:
@@ -53,7 +58,7 @@ class NpzSink(ExportSink):
             if tensor.dtype is STRING:
                 self._write_strings(tensor.name, tensor.objects())
             else:
-                self._write_numbers(tensor, tensor.stream())
+                self._write_numbers(tensor, next(as_streams([tensor.content()])))
         self._archive.close()
         return self._archive.output.finish()
 
@@ -68,13 +73,28 @@ class NpzSink(ExportSink):
         self._meter.advance(strings.nbytes)
 
     def _write_numbers(self, tensor: Item | Kept, stream: Stream) -> None:
-        descr, scratch = npy.dtype_to_descr(tensor.dtype.numpy), Scratch()
+        """zipfile checksums and then writes, so it is given copies, which cannot change."""
+        reported = 0
         with self._archive.new_member(tensor.name) as member:
-            header = {"descr": descr, "fortran_order": False, "shape": tensor.shape}
-            npy.write_array_header_1_0(member, header)
-            for size, produce in stream.segments:
-                member.write(produce(scratch))
-                self._meter.advance(size if stream.array_bytes else 0)
+            member.write(_header(tensor.dtype, tensor.shape))
+            for start in range(0, stream.size, stream.segment_bytes):
+                data = self._scratch.take(min(stream.segment_bytes, stream.size - start))
+                stream.fill(start, data, self._scratch.second)
+                member.write(data)
+                done = stream.array_bytes * (start + len(data)) // stream.size
+                self._meter.advance(done - reported)
+                reported = done
+
+    @functools.cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch()
+
+
+@functools.lru_cache(256)
+def _header(dtype: DType, shape: Shape) -> bytes:
+    fields = {"descr": npy.dtype_to_descr(dtype.numpy), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
 
 
 class _Archive(zipfile.ZipFile):

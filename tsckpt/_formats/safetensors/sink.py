@@ -3,16 +3,22 @@
 import json
 from typing import Any
 
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.export import ExportSink
 from tsckpt._formats.joining import Kept
 from tsckpt._formats.safetensors.header import METADATA_KEY, SPELLINGS
+from tsckpt._formats.spool import as_streams
 from tsckpt._kernels._item import Item
+from tsckpt._transfer.workers import SMALL_BYTES
 
 
 class SafetensorsSink(ExportSink):
     """The safetensors library would have to hold all tensors in memory."""
+
+    def max_unprepared_bytes(self, dtype: DType) -> int:
+        return SMALL_BYTES if dtype.name in SPELLINGS else -1
 
     def _check(self, item: Item) -> None:
         if item.dtype.name not in SPELLINGS:
@@ -29,8 +35,11 @@ class SafetensorsSink(ExportSink):
         header = self._header(tensors)
         output = self._new_output()
         output.write(len(header).to_bytes(8, "little") + header)
-        for tensor in tensors:
-            output.stream(tensor.stream())
+        for stream in as_streams(tensor.content() for tensor in tensors):
+            if stream.size < SMALL_BYTES:
+                output.stream(stream)
+            else:
+                output.queue(stream)
         return output.finish()
 
     def _header(self, tensors: list[Kept]) -> bytes:

@@ -5,14 +5,22 @@
 The numbers are coded so that keys sort in numeric order.
 """
 
+import functools
+
 from tsckpt._core.slices import Extents
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    escaped = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
+    if 0 in name or 0xFF in name:
+        name = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
+    return b"\x00" + name + _ending(extents)
+
+
+@functools.lru_cache(256)
+def _ending(extents: Extents) -> bytes:
     rank = bytes([1, len(extents)]) if extents else b"\x00"
     numbers = [_ordered(number) for extent in extents for number in extent]
-    return b"".join([b"\x00", escaped, b"\x00\x01", rank, *numbers])
+    return b"".join([b"\x00\x01", rank, *numbers])
 
 
 def _ordered(number: int) -> bytes:

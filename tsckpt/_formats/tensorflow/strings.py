@@ -1,13 +1,12 @@
 """What the string codecs of V1 and V2 share."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from tsckpt._core.types import Array
 from tsckpt._kernels import _strings, _wire
-from tsckpt._transfer.stream import Producer, Stream
+from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
 
@@ -35,18 +34,21 @@ def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
     stops = np.cumsum(sizes)
     starts = stops - sizes
 
-    def join(batch: slice, _: Scratch) -> bytes:
-        return _strings.join(flat[batch], field)
+    parts: list[slice | bytes] = []
+    part_sizes: list[int] = []
+    for batch in batches(starts, stops, SEGMENT_BYTES):
+        size = int(stops[batch.stop - 1] - starts[batch.start])
+        if size <= SEGMENT_BYTES:
+            parts.append(batch)
+            part_sizes.append(size)
+        else:  # one long string, which need not be copied
+            string = flat[batch.start]
+            head = _wire.field_head(field, len(string)) if field else b""
+            parts += head, string
+            part_sizes += len(head), size - len(head)
 
-    def segments() -> Iterator[tuple[int, Producer]]:
-        for batch in batches(starts, stops, SEGMENT_BYTES):
-            size = int(stops[batch.stop - 1] - starts[batch.start])
-            if size <= SEGMENT_BYTES:
-                yield size, functools.partial(join, batch)
-            else:  # one long string, which need not be copied
-                string = flat[batch.start]
-                if field:
-                    yield from Stream.of(_wire.field_head(field, len(string))).segments
-                yield from Stream.of(string).segments
+    def make(number: int, _: Scratch) -> bytes:
+        part = parts[number]
+        return _strings.join(flat[part], field) if isinstance(part, slice) else part
 
-    return Stream(int(stops[-1]) if len(stops) else 0, segments(), strings.nbytes)
+    return Stream.in_parts(part_sizes, make, strings.nbytes)

@@ -20,6 +20,7 @@ class LocalFileSystem(FileSystem):
         link=True,
         lock=True,
         map=True,
+        direct_io=calls.HAS_DIRECT_IO,
         write_in_any_order=True,
         follow_paths_outside=True,
         reads_at_once=None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import sys
 
@@ -9,17 +10,31 @@ assert sys.platform != "win32"
 import fcntl
 import resource
 
+HAS_POSITIONED_IO = True
+HAS_DIRECT_IO = sys.platform == "linux"
 SYNC_FLAGS = os.O_RDONLY  # to open a file or folder only to sync it
 _SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
+_RWF_NOWAIT = 8  # which `os` lacks in a Python that was built for an old kernel
 
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
     _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
     _libc.sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 
 
 def open_file(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK, 0o666)  # or a named pipe would wait for a writer
+
+
+def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
+    """A path and flags that open the same file for direct I/O, even if it has lost its name."""
+    if sys.platform == "linux":
+        return f"/proc/self/fd/{descriptor}", flags & os.O_ACCMODE | os.O_DIRECT
+    raise OSError("this system has no direct I/O")
 
 
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
@@ -30,12 +45,24 @@ write_at = os.pwrite
 
 
 def is_cached(descriptor: int, offset: int) -> bool:
+    """True unless the system says otherwise, since passing over the cache by mistake costs most.
+
+    `mincore` says yes for any file that this user may not write. `RWF_NOWAIT` does not, but many
+    file systems lack it, and its "no" starts to fetch the page. So it is asked second.
+    """
     if sys.platform == "linux":
-        with contextlib.suppress(
-            OSError, AttributeError
-        ):  # an old kernel, or a Python built for one
-            return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    return False
+        state, page = ctypes.create_string_buffer(b"\1", 1), offset - offset % mmap.PAGESIZE
+        address = _libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, page)
+        if address != ctypes.c_void_p(-1).value:
+            _libc.mincore(address, 1, state)
+            _libc.munmap(address, 1)
+        if not state.raw[0] & 1:
+            return False
+        try:
+            os.preadv(descriptor, [bytearray(1)], offset, _RWF_NOWAIT)
+        except (OSError, NotImplementedError) as error:
+            return not isinstance(error, BlockingIOError)
+    return True
 
 
 def reserve(descriptor: int, offset: int, size: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 assert sys.platform == "win32"
 import msvcrt
 
+HAS_POSITIONED_IO = HAS_DIRECT_IO = False
 SYNC_FLAGS = os.O_RDWR
 _GENERIC_READ, _GENERIC_WRITE, _SHARE_ALL = 0x8000_0000, 0x4000_0000, 7
 _FOLDERS_TOO = 0x0200_0000  # FILE_FLAG_BACKUP_SEMANTICS
@@ -45,6 +46,10 @@ def open_file(path: str, flags: int) -> int:
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
+def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
+    raise OSError("this system has no direct I/O")
+
+
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     return _transfer(_kernel32.ReadFile, descriptor, buffer, offset)
 
@@ -63,7 +68,7 @@ def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -
 
 
 def is_cached(descriptor: int, offset: int) -> bool:
-    return False
+    return True
 
 
 def reserve(descriptor: int, offset: int, size: int) -> None:

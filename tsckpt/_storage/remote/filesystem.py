@@ -27,6 +27,7 @@ class RemoteFileSystem(FileSystem):
         link=False,
         lock=False,
         map=False,
+        direct_io=False,
         write_in_any_order=False,
         follow_paths_outside=False,  # the credentials may open what the file's author could not
         reads_at_once=8,

@@ -5,6 +5,7 @@ An adapter has `owns(value)`, which goes by the value's attributes, and `to_nump
 
 from typing import Any
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.adapters import generic, pytorch, tensorflow
 
@@ -16,3 +17,19 @@ def to_numpy(value: Any) -> Array:
     adapter = next((adapter for adapter in _ADAPTERS if adapter.owns(value)), generic)
     array: Array = adapter.to_numpy(value)
     return array
+
+
+def writable_view(value: Any) -> Array:
+    """The tensor's own memory."""
+    if not pytorch.owns(value):
+        raise InvalidArgumentError(
+            f"a value of type {type(value).__name__} cannot be filled in place; "
+            "give a NumPy array or a PyTorch tensor, or use like="
+        )
+    return pytorch.writable_view(value)
+
+
+def note_change(value: Any) -> None:
+    """Tells the value's framework that it is being filled through `writable_view`."""
+    if pytorch.owns(value):
+        pytorch.note_change(value)

@@ -20,7 +20,6 @@ from tsckpt._core.sniff import what_is
 from tsckpt._core.types import Buffer
 from tsckpt._kernels import _crc32c, _wire
 from tsckpt._storage.source import Source
-from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -86,8 +85,8 @@ class Table:
         keys, values, large_value = latest[1]
         if large_value and key == keys[-1]:
             return large_value.about(subject)
-        if large_value and verify and not large_value.is_checked:
-            workers.run(large_value.verify())  # one checksum covers it and its neighbours
+        if large_value and verify:
+            large_value.check()  # one checksum covers it and its neighbours
         position = bisect.bisect_left(keys, key)
         return values[position] if keys[position : position + 1] == [key] else None
 
@@ -162,7 +161,7 @@ class Table:
                 value = block.between(head[:start], block.peek(stop, restarts_size + 1))
                 return _Block(keys, values, value)
         if verify:  # so that mere damage does not get the whole block read into memory
-            workers.run(block.verify())
+            block.check()
         return None
 
     def _whole_block(self, place: _Place, subject: Subject, verify: bool = True) -> _Block:

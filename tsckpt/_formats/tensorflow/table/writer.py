@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from tsckpt._formats.tensorflow.table.reader import BLOCK_BYTES, FOOTER_BYTES, MAGIC, RAW, TRAILER
 from tsckpt._kernels import _crc32c
@@ -12,12 +13,14 @@ from tsckpt._transfer.stream import Stream
 
 OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
 
+Value: TypeAlias = bytes | tuple[bytes, Stream]  # a stream comes after a head
+
 _RESTART_INTERVAL = 16
 _ONE_RESTART = struct.pack("<II", 0, 1)
 
 
-def write_table(output: Output, entries: Iterator[tuple[bytes, bytes | Stream]]) -> None:
-    """Takes entries in key order. A value that is a Stream gets a block to itself.
+def write_table(output: Output, entries: Iterator[tuple[bytes, Value]]) -> None:
+    """Takes entries in key order. A value with a stream gets a block to itself.
 
     TensorFlow would do that only from OWN_BLOCK_BYTES up.
     """
@@ -25,9 +28,10 @@ def write_table(output: Output, entries: Iterator[tuple[bytes, bytes | Stream]])
     entry = next(entries, None)
     while entry is not None:
         last_key, value = entry
-        if isinstance(value, Stream):
-            sizes = b"".join(map(encode_varint, (0, len(last_key), value.size)))
-            place = _write_block(output, sizes + last_key, value, _ONE_RESTART)
+        if isinstance(value, tuple):
+            head, stream = value
+            sizes = b"".join(map(encode_varint, (0, len(last_key), len(head) + stream.size)))
+            place = _write_block(output, sizes + last_key + head, stream, _ONE_RESTART)
             entry = next(entries, None)
         else:
             block = BlockBuilder(_RESTART_INTERVAL)
@@ -44,7 +48,7 @@ def _write_block(output: Output, *parts: bytes | Stream) -> bytes:
     offset, crc = output.size, 0
     for part in parts:
         if isinstance(part, Stream):
-            crc = _crc32c.combine(crc, output.stream(part).crc, part.size)
+            crc = _crc32c.combine(crc, output.stream(part), part.size)
         else:
             output.write(part)
             crc = _crc32c.crc32c(part, crc)

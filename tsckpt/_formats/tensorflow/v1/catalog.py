@@ -6,10 +6,11 @@
 Each table describes only the slices that it holds.
 """
 
-from collections import defaultdict
+import functools
+import math
 from collections.abc import Iterator, Sequence
 
-from tsckpt._core import messages
+from tsckpt._core import dtypes, messages
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import (
@@ -21,15 +22,17 @@ from tsckpt._core.errors import (
     NotACheckpointError,
 )
 from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
-from tsckpt._core.names import decode_name
+from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, Extents
 from tsckpt._core.sniff import may_be_damaged_table, what_is
+from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
+from tsckpt._formats.small import Decoder
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table
-from tsckpt._formats.tensorflow.v1.values import V1Payload, read_value
+from tsckpt._formats.tensorflow.v1.values import V1Payload, decode, read_value
 from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
@@ -53,37 +56,49 @@ class V1Catalog(TableCatalog):
     def read_index(self) -> None:
         _require_no_mix_up(self.sources[0])
         self._tables = [Table(source) for source in self.sources]
-        entries: dict[bytes, Entry] = {}
-        slices: dict[bytes, list[Extents]] = defaultdict(list)
-        self._holders: dict[str, list[Table]] = defaultdict(list)  # of each slice
-        holder_of: dict[tuple[bytes, Extents], Table] = {}
+        first: dict[bytes, Entry] = {}
+        self._table_of: dict[Entry, Table] = {}
+        shared: dict[bytes, list[Entry]] = {}  # the entries of the tensors that several tables list
         for table in self._tables:
             for key, entry in self._read_metadata(table, self.verify):
-                first = entries.setdefault(key, entry)
-                if (first.dtype, first.shape) != (entry.dtype, entry.shape):
-                    raise DataLossError(
-                        "has another dtype or "
-                        "shape here than in an earlier shard; are they from different checkpoints?",
-                        path=table.source.path,
-                        tensor=decode_name(key),
-                        wording=AS_SENTENCE,
-                    )
-                for extents in entry.slices:
-                    other = holder_of.setdefault((key, extents), table)
-                    if other is not table:
-                        raise InvalidArgumentError(
-                            f"{other.source.path!r} and {table.source.path!r} both hold tensor "
-                            f"{decode_name(key)!r}, so they are different checkpoints; choose one",
-                            path=self.prefix,
-                            tensor=decode_name(key),
-                            wording=REASON_ONLY,
-                        )
-                slices[key] += entry.slices
-                self._holders[decode_name(key)] += [table] * len(entry.slices)
-        for key, entry in entries.items():
-            entry.slices = tuple(slices[key])
-        self.entries = {decode_name(key): entries[key] for key in sorted(entries)}
+                self._table_of[entry] = table
+                if first.setdefault(key, entry) is not entry:
+                    shared.setdefault(key, [first[key]]).append(entry)
+        self._tables_of_slices = {decode_name(key): self._join(key, shared[key]) for key in shared}
+        keys = sorted(first)
+        self.entries = dict(zip(decode_names(keys), map(first.__getitem__, keys), strict=True))
         self._file_bytes = sum(source.size for source in self.sources)
+
+    def _join(self, key: bytes, entries: list[Entry]) -> list[Table]:
+        """Gives the first entry the slices of all, and gives the table of each slice."""
+        first, name = entries[0], decode_name(key)
+        holder_of: dict[Extents, Table] = {}
+        for entry in entries:
+            table = self._table_of[entry]
+            if (first.dtype, first.shape) != (entry.dtype, entry.shape):
+                raise DataLossError(
+                    "has another dtype or "
+                    "shape here than in an earlier shard; are they from different checkpoints?",
+                    path=table.source.path,
+                    tensor=name,
+                    wording=AS_SENTENCE,
+                )
+            for extents in entry.slices:
+                if (other := holder_of.setdefault(extents, table)) is not table:
+                    raise InvalidArgumentError(
+                        f"{other.source.path!r} and {table.source.path!r} both hold tensor "
+                        f"{name!r}, so they are different checkpoints; choose one",
+                        path=self.prefix,
+                        tensor=name,
+                        wording=REASON_ONLY,
+                    )
+        tables = [self._table_of[entry] for entry in entries for _ in entry.slices]
+        first.slices = tuple(extents for entry in entries for extents in entry.slices)
+        return tables
+
+    def _holder(self, name: str, number: int) -> Table:
+        tables = self._tables_of_slices.get(name)
+        return tables[number] if tables else self._table_of[self.entries[name]]
 
     def _read_metadata(self, table: Table, verify: bool) -> Iterator[tuple[bytes, Entry]]:
         path, value = table.source.path, table.get(b"", INDEX, verify)
@@ -92,11 +107,11 @@ class V1Catalog(TableCatalog):
             if not message.HasField("meta"):
                 raise ValueError("it has no list of tensors, so it may be a renamed V2 index")
             version.check(message.meta.versions, path)
+            shape_in, slice_in = functools.cache(decode_shape), functools.cache(decode_slice)
             for tensor in message.meta.tensor:
-                if not tensor.slice:
+                if not (slices := tuple(map(slice_in, tensor.slice[:]))):
                     raise ValueError(f"tensor {decode_name(tensor.name)!r} has no slices")
-                shape, slices = decode_shape(tensor.shape), tuple(map(decode_slice, tensor.slice))
-                yield tensor.name, Entry(tensor.type, shape, slices=slices)
+                yield tensor.name, Entry(tensor.type, shape_in(tensor.shape), 0, 0, 0, 0, slices)
         except CheckpointError:
             raise
         except ValueError as error:
@@ -108,13 +123,16 @@ class V1Catalog(TableCatalog):
 
     def stored_bytes(self, name: str) -> int:
         values = [
-            table.get(self._key(name, number), self.subject(name, number), self.verify) or b""
-            for number, table in enumerate(self._holders[name])
+            self._holder(name, number).get(
+                self._key(name, number), self.subject(name, number), self.verify
+            )
+            or b""
+            for number in range(len(self.entries[name].slices))
         ]
         return sum(len(value) if isinstance(value, bytes) else value.size for value in values)
 
     def file_of(self, name: str, number: int) -> str:
-        return self._holders[name][number].source.path
+        return self._holder(name, number).source.path
 
     def _key(self, name: str, number: int) -> bytes:
         return slice_key(name.encode("utf-8", "surrogateescape"), self.entries[name].slices[number])
@@ -122,11 +140,24 @@ class V1Catalog(TableCatalog):
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         if dtype.field not in _FIELDS_OF_PACKED_OR_STRING_VALUES:
             raise self._unreadable(name, f"V1 has no encoding for {dtype.name}")
-        table, subject = self._holders[name][number], self.subject(name, number)
+        table, subject = self._holder(name, number), self.subject(name, number)
         key = self._key(name, number)
         if not table.can_hold(key, _least_bytes(volume(box), dtype)):
             raise subject.error(DataLossError, table.source.path, "has too few bytes for its shape")
         return V1Payload(table, key, dtype, volume(box), subject, self._decoded)
+
+    def _small_decoder(self) -> Decoder:
+        return self._decode_small
+
+    def _decode_small(self, name: str, verify: bool) -> Array | None:
+        entry = self.entries[name]
+        dtype, value = (
+            dtypes.BY_CODE[entry.dtype],
+            self._table_of[entry].get(self._key(name, 0), INDEX, verify),
+        )
+        if type(value) is not bytes or dtype.field not in _FIELDS_OF_PACKED_OR_STRING_VALUES:
+            return None
+        return decode(value, dtype, math.prod(entry.shape))
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION

@@ -1,12 +1,11 @@
 """Writes a V1 checkpoint. catalog.py has the layout.
 
 A table needs the list of its tensors first and its keys in order, so nothing can be written until
-all tensors are known. Until then arrays are borrowed where that is safe, and otherwise spooled.
+all tensors are known. Until then an array is borrowed, or else spooled.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tsckpt._core.dtypes import STRING, DType
@@ -14,10 +13,11 @@ from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import Extents, Shape, whole_extents
 from tsckpt._formats.shards import check_shard_count, split
 from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.spool import Spooled, as_streams
 from tsckpt._formats.tensorflow import commit, version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
-from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, write_table
+from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
 from tsckpt._kernels import _entry
 from tsckpt._kernels._item import Item
@@ -28,6 +28,7 @@ from tsckpt._transfer.workers import Meter
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
 _MAX_EXTENT_BYTES = 24
+_MAX_LABEL_BYTES = 4096  # of a whole tensor with an ordinary name
 
 
 class _Slice(NamedTuple):
@@ -37,7 +38,7 @@ class _Slice(NamedTuple):
     dtype: DType
     shape: Shape
     extents: Extents
-    elements: Callable[[], Stream]
+    elements: Item | Spooled
 
 
 class V1Sink(Sink):
@@ -49,6 +50,12 @@ class V1Sink(Sink):
         self._shards: list[dict[bytes, _Slice]] = [{}]
         self._last_shard_cost = 0
         self._spool = self._new_spool()
+
+    def max_unprepared_bytes(self, dtype: DType) -> int:
+        if not dtype.v1_cost:
+            return -1
+        limit = min(MAX_SLICE_BYTES - _MAX_LABEL_BYTES, self._max_shard_bytes or MAX_SLICE_BYTES)
+        return limit // dtype.v1_cost * dtype.itemsize
 
     def prepare(self, item: Item) -> list[Item]:
         if not item.dtype.v1_cost:
@@ -77,10 +84,7 @@ class V1Sink(Sink):
     def _write_item(self, item: Item) -> None:
         name, dtype, shape = item.name, item.dtype, item.shape
         extents = item.extents or whole_extents(shape)
-        elements: Callable[[], Stream]
-        elements = functools.partial(v1_values.element_stream, item, self._threads)
-        if not self._options.borrow_arrays:
-            elements = self._spooled(elements())
+        elements = item if item.is_borrowed else self._spool.put(self._encoded(item))
         if self._max_shard_bytes:
             cost = _worst_cost(item)
             self._last_shard_cost += cost
@@ -105,19 +109,22 @@ class V1Sink(Sink):
         write_table(output, self._entries(slices))
         return output.finish()
 
-    def _spooled(self, stream: Stream) -> Callable[[], Stream]:
-        find = self._spool.put(stream)
-        return lambda: Stream.from_file(find())
+    def _encoded(self, item: Item) -> Stream:
+        return v1_values.element_stream(item, self._threads.for_cpu)
 
-    def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, bytes | Stream]]:
-        metadata = _metadata(list(slices.values()))
-        yield b"", Stream.of(metadata) if self._options.isolate_tensor_list else metadata
-        for key in sorted(slices):
-            name, dtype, _, extents, elements = slices[key]
-            stream = elements()
-            frame = v1_values.frame(v1_values.label(name, extents), dtype, stream.size)
+    def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, Value]]:
+        metadata = _metadata(slices.values())
+        yield b"", (b"", Stream.of(metadata)) if self._options.isolate_tensor_list else metadata
+        keys = sorted(slices)
+        waiting = (slices[key].elements for key in keys)
+        streams = as_streams(
+            self._encoded(one) if isinstance(one, Item) else one for one in waiting
+        )
+        for key, stream in zip(keys, streams, strict=True):
+            name, dtype, _, extents, _ = slices[key]
+            frame = v1_values.frame(name, extents, dtype, stream.size)
             if len(key) + len(frame) + stream.size >= OWN_BLOCK_BYTES:
-                yield key, stream.after(frame)
+                yield key, (frame, stream)
             else:
                 yield key, frame + stream.join()
                 self._meter.advance(stream.array_bytes)
@@ -128,17 +135,20 @@ def _worst_cost(item: Item) -> int:
     return int(item.array.size * item.dtype.v1_cost + text_bytes)
 
 
-def _metadata(slices: list[_Slice]) -> bytes:
-    by_name = defaultdict(list)
-    for one in slices:
-        by_name[one.name].append(one)
-    tensors = []
-    for name, group in sorted(by_name.items()):
-        fields = [
-            v1_values.name_field(name),
-            _entry.shape_field(2, group[0].shape),
-            b"\x18" + encode_varint(group[0].dtype.code),
-            *(_entry.slice_field(4, one.extents) for one in group),
-        ]
-        tensors.append(delimited(1, b"".join(fields)))
+def _metadata(slices: Iterable[_Slice]) -> bytes:
+    fields: dict[bytes, list[bytes]] = {}
+    for name, dtype, shape, extents, _ in slices:
+        tensor_fields, slice_field = _fields_of(dtype.code, shape, extents)
+        if name in fields:
+            fields[name].append(slice_field)
+        else:
+            fields[name] = [v1_values.name_field(name), tensor_fields, slice_field]
+    tensors = [delimited(1, b"".join(fields[name])) for name in sorted(fields)]
     return delimited(1, b"".join([*tensors, delimited(2, version.CURRENT)]))
+
+
+@functools.lru_cache(256)
+def _fields_of(dtype: int, shape: Shape, extents: Extents) -> tuple[bytes, bytes]:
+    """Those that describe a tensor after its name, and the one that lists this slice of it."""
+    tensor_fields = _entry.shape_field(2, shape) + b"\x18" + encode_varint(dtype)
+    return tensor_fields, _entry.slice_field(4, extents)

@@ -6,6 +6,8 @@ The TensorProto has only the repeated field for the dtype. That field comes last
 are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
 """
 
+import functools
+
 import numpy as np
 
 from tsckpt._core import messages
@@ -24,11 +26,9 @@ from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels import _crc32c, _entry, _strings, _varints, _wire
 from tsckpt._kernels._item import Item
 from tsckpt._kernels._wire import delimited, field_head
-from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.plan import Payload
+from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import Work
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
@@ -52,11 +52,16 @@ def element_stream(item: Item, threads: int) -> Stream:
     return varint_stream(array, dtype, threads)
 
 
-def frame(label: bytes, dtype: DType, size: int) -> bytes:
+def frame(name: bytes, extents: Extents, dtype: DType, size: int) -> bytes:
     """All of a value that comes before its `size` bytes of elements."""
-    head = field_head(dtype.field, size) if size and dtype is not STRING else b""
-    head = label + field_head(3, len(head) + size) + head
+    head = name_field(name) + _after_the_name(extents, 0 if dtype is STRING else dtype.field, size)
     return field_head(2, len(head) + size) + head
+
+
+@functools.lru_cache(256)
+def _after_the_name(extents: Extents, packed_field: int, size: int) -> bytes:
+    head = field_head(packed_field, size) if size and packed_field else b""
+    return label(b"", extents) + field_head(3, len(head) + size) + head
 
 
 def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
@@ -65,7 +70,7 @@ def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
     if value.size > MAX_BLOCK_BYTES:
         raise value.damage(f"is over the limit of {MAX_BLOCK_BYTES} bytes")
     data = bytearray(value.size)
-    workers.run(value.read_bytes(0, data, verify))
+    value.read_into(0, data, verify)
     return bytes(data)
 
 
@@ -108,7 +113,7 @@ class V1Payload(Payload):
             return payload
         data = read_value(value, verify)
         try:
-            elements = _decode(data, self._dtype, self._count)
+            elements = decode(data, self._dtype, self._count)
         except ValueError as error:
             raise self._damage(f"is malformed: {error}") from None
         if keep:
@@ -131,7 +136,7 @@ class V1Payload(Payload):
         return self._subject.error(DataLossError, self._table.source.path, fault)
 
 
-def _decode(value: bytes, dtype: DType, count: int) -> Array:
+def decode(value: bytes, dtype: DType, count: int) -> Array:
     data = _element_bytes(value, dtype)
     if len(data) < count:
         raise ValueError(f"it has too few bytes for {count} values")

@@ -2,8 +2,10 @@
 
 import functools
 
+import numpy as np
+
 from tsckpt._core.dtypes import DType
-from tsckpt._formats.raw import byte_source
+from tsckpt._formats.raw import raw_stream
 from tsckpt._kernels import _varints
 from tsckpt._transfer import workers
 from tsckpt._transfer.stream import Stream
@@ -11,27 +13,39 @@ from tsckpt._transfer.workers import Scratch
 from tsckpt._values.lazy import Elements
 
 _MAX_VARINT_BYTES = 10
-_ELEMENTS_PER_SEGMENT = 128 << 10
+_ELEMENTS_PER_PART = 48 << 10
+_PARTS_PER_TASK = 8
 
 
 def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
-    """Passes over the array twice, since a field's size comes before its bytes."""
-    source, segment = byte_source(array, dtype), _ELEMENTS_PER_SEGMENT * dtype.itemsize
-    starts = range(0, array.nbytes, segment)
-    sizes = dict.fromkeys(starts, 0)
+    """Passes over a large array twice, since a field's size comes before its bytes."""
+    raw, step = raw_stream(array, dtype), _ELEMENTS_PER_PART * dtype.itemsize
+    sizes = [0] * len(range(0, raw.size, step))
+    in_place = None
+    if isinstance(raw.content, np.ndarray) and raw.content.flags.c_contiguous:
+        in_place = raw.content.reshape(-1).view(np.uint8).data
 
-    def take(start: int, scratch: Scratch) -> memoryview:
-        return source(start, min(segment, array.nbytes - start), scratch)
+    def take(number: int, scratch: Scratch) -> memoryview:
+        if in_place is not None:
+            return in_place[number * step :][:step]
+        items = scratch.take(min(step, raw.size - number * step))
+        raw.fill(number * step, items, scratch.second)
+        return items
 
-    def measure(start: int, scratch: Scratch) -> int:
-        sizes[start] = _varints.encoded_size(take(start, scratch), dtype.kind, dtype.itemsize)
+    def measure(numbers: range, scratch: Scratch) -> int:
+        for number in numbers:
+            sizes[number] = _varints.encoded_size(take(number, scratch), dtype.kind, dtype.itemsize)
         return 0
 
-    def encode(start: int, scratch: Scratch) -> memoryview:
-        items = take(start, scratch)
-        room = scratch.second.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
+    def encode(number: int, scratch: Scratch) -> memoryview:
+        items = take(number, scratch.second)
+        room = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
         return room[: _varints.encode(items, dtype.kind, dtype.itemsize, room)]
 
-    workers.run((functools.partial(measure, start) for start in starts), threads)
-    segments = ((sizes[start], functools.partial(encode, start)) for start in starts)
-    return Stream(sum(sizes.values()), segments, array.nbytes)
+    if len(sizes) == 1:
+        data = bytes(encode(0, Scratch()))
+        return Stream(len(data), data, raw.size)
+    numbers = range(len(sizes))
+    groups = (numbers[i : i + _PARTS_PER_TASK] for i in numbers[::_PARTS_PER_TASK])
+    workers.run((functools.partial(measure, group) for group in groups), threads)
+    return Stream.in_parts(sizes, encode, raw.size)

@@ -1,9 +1,9 @@
-"""Writes a V2 checkpoint: each payload as it comes, and the index at the end."""
+"""Writes a V2 checkpoint: the payloads in the order in which they come, and then the index."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tsckpt._core.dtypes import STRING, VARIANT
+from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Extents
 from tsckpt._formats.raw import raw_stream
@@ -19,7 +19,7 @@ from tsckpt._kernels import _crc32c
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._item import Item, pack
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.output import Output
+from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
 
 _MAX_RANK_TENSORFLOW_JOINS = 8
@@ -31,28 +31,31 @@ class V2Sink(Sink):
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         super().__init__(staging, prefix, options, meter)
         self._max_shard_bytes = options.max_shard_bytes
-        self.max_unprepared_bytes = options.max_shard_bytes or SMALL_BYTES
-        self._shards: list[Output] = []
+        self._output: Output | None = None
+        self._shards: list[str] = []  # the staged files
         self._rows = v2_index.Rows([], [])
+        self._unwritten: list[tuple[bytes, Entry, Checksums]] = []  # rows that lack their CRCs
         self._keys_from_zero: set[bytes] = set()
         self._sliced: dict[bytes, Entry] = {}
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
+
+    def max_unprepared_bytes(self, dtype: DType) -> int:
+        return self._max_shard_bytes or SMALL_BYTES
 
     def prepare(self, item: Item) -> list[Item]:
         if not item.name:
             raise InvalidArgumentError("V2 needs a name that is not empty")
         if item.extents is not None and item.array.shape == item.shape:
-            item = Item(item.name, item.dtype, item.shape, None, item.array)
+            item = item.part(None, item.array)
         if self._max_shard_bytes is None or not _tensorflow_can_join(item):
             return [item]
         check_shard_count(item.array.nbytes // max(self._max_shard_bytes, item.dtype.itemsize))
         return list(split(item, lambda part: part.array.nbytes, self._max_shard_bytes))
 
     def _write_batch(self, items: Iterator[Item]) -> Item | None:
-        if not self._shards:
+        if (output := self._output) is None:
             return next(items, None)
-        output, shard = self._shards[-1], len(self._shards) - 1
-        room = output.room()
+        room, shard = output.room(), len(self._shards) - 1
         if self._max_shard_bytes is not None:
             room = room[: max(self._max_shard_bytes - output.size, 0)]
         used, item = pack(items, SMALL_BYTES - 1, room, shard, output.size, *self._rows)
@@ -65,38 +68,44 @@ class V2Sink(Sink):
         key = name if extents is None else slice_key(name, extents)
         self._claim(key)
         output = self._shard_with_room(item)
-        offset, other_fields = output.size, b""
-        if dtype is STRING:
-            crc = write_strings(output, item.array)
-        elif dtype is VARIANT:
-            crc = write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
-            self._meter.advance(array.nbytes)
+        entry = Entry(dtype.code, array.shape, len(self._shards) - 1, output.size)
+        if dtype.kind != "O" and array.nbytes >= SMALL_BYTES:
+            output.queue(raw_stream(array, dtype), checksums := Checksums(array.nbytes))
+            entry.size = array.nbytes
+            self._unwritten.append((key, entry, checksums))
+            if not item.is_borrowed:
+                output.flush()
         else:
-            crc, chunks = output.stream(raw_stream(array, dtype))
-            if chunks and self._options.chunk_checksums:
-                other_fields = v2_index.encode_chunk_crcs(chunks)
-        place = len(self._shards) - 1, offset, output.size - offset
-        entry = Entry(dtype.code, array.shape, *place, _crc32c.mask(crc), (), other_fields)
-        self._rows.add(key, entry)
+            entry.masked_crc = _crc32c.mask(self._write_now(output, item))
+            entry.size = output.size - entry.offset
+            self._rows.add(key, entry)
         if extents is not None:
             if name not in self._sliced:
                 self._claim(name)
                 self._sliced[name] = Entry(dtype.code, item.shape)
             self._slices[name].append(extents)
 
+    def _write_now(self, output: Output, item: Item) -> int:
+        """Gives the payload's CRC."""
+        if item.dtype is STRING:
+            return write_strings(output, item.array)
+        if item.dtype is VARIANT:
+            self._meter.advance(item.array.nbytes)
+            return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
+        return output.stream(raw_stream(item.array, item.dtype))
+
     def commit(self) -> None:
-        if not self._shards:
-            self._shards.append(self._new_output())
-        self._shards[-1].finish()
+        (self._output or self._new_shard()).finish()
+        for key, entry, checksums in self._unwritten:
+            entry.masked_crc = _crc32c.mask(checksums.crc)
+            if self._options.chunk_checksums:
+                entry.other_fields = v2_index.encode_chunk_crcs(checksums.chunks)
+            self._rows.add(key, entry)
         for name, entry in self._sliced.items():
             entry.slices = tuple(self._slices[name])
             self._rows.add(name, entry)
-        shards, header = (
-            [shard.file.path for shard in self._shards],
-            v2_index.Header(len(self._shards)),
-        )
-        replace_v1 = self._options.replace_other_formats
-        commit.publish_v2(self._staging, self._prefix, shards, header, self._rows, replace_v1)
+        header, replace_v1 = v2_index.Header(len(self._shards)), self._options.replace_other_formats
+        commit.publish_v2(self._staging, self._prefix, self._shards, header, self._rows, replace_v1)
 
     def _claim(self, key: bytes) -> None:
         """Names never repeat, but one that begins with 00 can equal the key of a slice."""
@@ -107,18 +116,23 @@ class V2Sink(Sink):
 
     def _shard_with_room(self, item: Item) -> Output:
         """The output to append to, padded so that a large payload can be mapped aligned."""
-        if self._shards:
-            output = self._shards[-1]
+        if output := self._output:
             is_large = item.array.nbytes >= SMALL_BYTES
             padding = -output.size % self._options.alignment if is_large else 0
             limit = self._max_shard_bytes
             if limit is None or not output.size or output.size + padding + _size(item) <= limit:
                 output.write(bytes(padding))
                 return output
-            output.finish()
+        return self._new_shard()
+
+    def _new_shard(self) -> Output:
         check_shard_count(len(self._shards) + 1)
-        self._shards.append(self._new_output())
-        return self._shards[-1]
+        if self._output:
+            self._output.move_on(self._staging.create())
+        else:
+            self._output = self._new_output()
+        self._shards.append(self._output.file.path)
+        return self._output
 
 
 def _tensorflow_can_join(item: Item) -> bool:

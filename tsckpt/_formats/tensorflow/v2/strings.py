@@ -15,8 +15,8 @@ from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_strea
 from tsckpt._kernels import _crc32c, _strings, _varints
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.plan import Payload
-from tsckpt._transfer.workers import Scratch, Work, in_this_thread
+from tsckpt._transfer.plan import Payload, Work
+from tsckpt._transfer.workers import Scratch
 
 _MAX_VARINT_BYTES = 10
 _BATCH_BYTES = 16 << 20
@@ -30,7 +30,7 @@ def write_strings(output: Output, strings: Array) -> int:
     mark, crc = _checksums(lengths, is_big_endian=False)
     output.write(mark)
     stream = string_stream(strings, lengths)
-    return _crc32c.combine(crc, output.stream(stream).crc, stream.size)
+    return _crc32c.combine(crc, output.stream(stream), stream.size)
 
 
 def _checksums(lengths: Array, is_big_endian: bool) -> tuple[bytes, int]:
@@ -61,14 +61,15 @@ class StringPayload(Payload):
         for batch in batches(starts, stops, _BATCH_BYTES):
             base = int(starts[batch.start])
             data = scratch.take(int(stops[batch.stop - 1]) - base)
-            yield from in_this_thread(text.read_bytes(base, data, verify))
+            text.read_into(base, data, verify)
             _strings.split(data, base, starts[batch], stops[batch], strings[batch])
             yield strings[batch].nbytes
         if not in_place:
             window.out[...] = strings.reshape(window.out.shape)
 
     def verify(self) -> Work:
-        return self._parse()[1].verify() if self._range.size else iter(())
+        if self._range.size:
+            yield self._parse()[1].copy_to(None)
 
     def _parse(self) -> tuple[Array, ByteRange]:
         """Where each string starts and the last stops, within the byte_range of their bytes."""

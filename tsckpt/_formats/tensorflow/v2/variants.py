@@ -12,8 +12,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels import _crc32c, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.plan import Payload
-from tsckpt._transfer.workers import Work
+from tsckpt._transfer.plan import Payload, Work
 from tsckpt._values.variant import Variant
 
 

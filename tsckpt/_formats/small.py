@@ -1,0 +1,72 @@
+"""Reads many small tensors of a format whose index does not simply point at their elements."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from tsckpt._core import dtypes
+from tsckpt._core.errors import CheckpointError
+from tsckpt._core.limits import MAX_ARRAY_RANK
+from tsckpt._core.selection import Window
+from tsckpt._core.slices import Extents, Shape, whole_extents
+from tsckpt._core.types import Array
+from tsckpt._transfer.plan import Batch, Extract, Payload, Work
+from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES
+
+# From a name and `verify`, all of a tensor's elements in C order, or None if it is unusual.
+Decoder: TypeAlias = Callable[[str, bool], Array | None]
+
+
+@functools.lru_cache(1024)
+def small_size(code: int, shape: Shape, slices: tuple[Extents, ...]) -> int:
+    """The bytes of a small tensor of numbers that is stored whole, and 0 for any other."""
+    dtype = dtypes.BY_CODE.get(code)
+    if not dtype or dtype.kind == "O" or len(shape) > MAX_ARRAY_RANK:
+        return 0
+    size = math.prod(shape) * dtype.itemsize
+    return size if size < SMALL_BYTES and slices in ((), (whole_extents(shape),)) else 0
+
+
+class SmallTensors(Batch):
+    """Each has a name, a size and perhaps an array to fill. Any that fails goes the usual way."""
+
+    def __init__(
+        self,
+        tensors: list[tuple[str, int, Array | None]],
+        decode: Decoder,
+        open_payload: Callable[[str], Payload],
+    ) -> None:
+        self._tensors, self._decode, self._open_payload = tensors, decode, open_payload
+
+    def run(self, verify: bool) -> Iterator[int | Extract]:
+        unreported = 0
+        for name, size, out in self._tensors:
+            try:
+                elements = self._decode(name, verify)
+            except (CheckpointError, ValueError):
+                elements = None
+            if elements is None:
+                payload = _Unopened(functools.partial(self._open_payload, name))
+                yield Extract(name, payload, None if out is None else Window.whole(out), size)
+                continue
+            if out is not None:
+                out[...] = elements.reshape(out.shape)
+            unreported += size
+            if unreported >= SEGMENT_BYTES:
+                yield unreported
+                unreported = 0
+        yield unreported
+
+
+class _Unopened(Payload):
+    """Raises only when it is used, where an error is put down to its tensor."""
+
+    def __init__(self, open_payload: Callable[[], Payload]) -> None:
+        self._open = open_payload
+
+    def read(self, window: Window, verify: bool) -> Work:
+        return self._open().read(window, verify)
+
+    def verify(self) -> Work:
+        return self._open().verify()

@@ -1,0 +1,84 @@
+"""The one place where the engine reads and writes files.
+
+It makes the system call itself if a file offers a descriptor, and otherwise takes the GIL and calls
+the file's own method. That is how it reaches a remote store, and how tests make any call fail.
+"""
+
+import os
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.errno cimport EINTR, EINVAL, errno
+from libc.stdint cimport int64_t, uint8_t
+
+
+cdef extern from "system.h" nogil:
+    int64_t system_read(int descriptor, void* to, size_t size, int64_t offset)
+    int64_t system_write(int descriptor, const void* data, size_t size, int64_t offset)
+
+
+@cython.final
+cdef class Port:
+    """A `ReadableFile` or `WritableFile`. `owner` is whatever keeps the memory of a call alive."""
+
+    def __cinit__(self, file):
+        descriptor = file.descriptor()
+        self.file, self.descriptor = file, -1 if descriptor is None else descriptor
+
+    cdef int64_t read_some(self, int64_t offset, uint8_t* to, int64_t size, owner) except -1 nogil:
+        cdef int64_t count = -1
+        if self.descriptor >= 0:
+            count = checked(system_read(self.descriptor, to, size, offset), self)
+        return count if count >= 0 else call(self, "read_some", offset, to, size, owner)
+
+    cdef int write(self, int64_t offset, const uint8_t* data, int64_t size, owner) except -1 nogil:
+        cdef int64_t count
+        while size:
+            count = -1
+            if self.descriptor >= 0:
+                count = checked(system_write(self.descriptor, data, size, offset), self)
+            if count < 0:
+                count = call(self, "write_some", offset, data, size, owner)
+            offset, data, size = offset + count, data + count, size - count
+        return 0
+
+
+cdef inline int64_t checked(int64_t count, Port port) except -2 nogil:
+    """Gives -1 for an interrupted call or refused direct I/O, which the file's method deals with.
+
+    No other failure may be tried again: NFS reports the loss of an earlier write only once.
+    """
+    if count < 0 and errno != EINTR and errno != EINVAL:
+        fail(port, errno)
+    return count
+
+
+cdef int fail(Port port, int code) except -1 with gil:
+    raise OSError(code, os.strerror(code), port.file.path)
+
+
+cdef int64_t call(
+    Port port, const char* method, int64_t offset, const uint8_t* data, int64_t size, owner
+) except -1 with gil:
+    cdef int64_t count = getattr(port.file, method.decode())(offset, memory_at(data, size, owner))
+    if not 0 <= count <= size:
+        raise ValueError(f"a file claims to have moved {count} of {size} bytes")
+    return count
+
+
+@cython.final
+cdef class Memory:
+    """Bytes that stay valid however long Python holds on to them, as a traceback may."""
+
+    cdef const uint8_t* data
+    cdef Py_ssize_t size
+    cdef object owner
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, <void*>self.data, self.size, False, flags)
+
+
+cdef object memory_at(const uint8_t* data, Py_ssize_t size, object owner):
+    cdef Memory memory = Memory.__new__(Memory)
+    memory.data, memory.size, memory.owner = data, size, owner
+    return memoryview(memory)

@@ -1,0 +1,22 @@
+/* The system calls that the engine makes without the GIL. */
+#include <errno.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#ifdef _WIN32
+/* No file offers a descriptor there, so these are never called. */
+#define system_read(descriptor, to, size, offset) (errno = EINVAL, -1)
+#define system_write(descriptor, data, size, offset) (errno = EINVAL, -1)
+static inline double system_seconds(void) { return (double)clock() / CLOCKS_PER_SEC; }
+
+#else
+#include <unistd.h>
+#define system_read pread
+#define system_write pwrite
+static inline double system_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+#endif

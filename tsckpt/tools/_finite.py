@@ -1,0 +1,134 @@
+"""Finds NaN and Inf, in the same pass that checks the checksums."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._core import dtypes
+from tsckpt._core.casts import computable
+from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, without_frames
+from tsckpt._core.types import Array
+from tsckpt._kernels import _floats
+from tsckpt._transfer import workers
+from tsckpt._transfer.workers import Meter, Progress, Scratch, Task
+from tsckpt.tools._damage import Damage
+from tsckpt.tools._reading import array_bytes
+from tsckpt.tools._runs import Runs, batches, visits
+
+_INEXACT = {dtype.code for dtype in dtypes.ALL if dtype.is_inexact}
+
+
+class _Finding(NamedTuple):
+    """Of one run of a tensor."""
+
+    first: int  # element
+    nans: int
+    infs: int
+
+
+def find_damage_and_non_finite(
+    source: Checkpoint, names: Collection[str], progress: Progress | None
+) -> Damage:
+    handle = handle_of(source)
+    entries = handle.catalog.entries
+    meter = Meter(progress, array_bytes(source, names) if progress else None)
+    floats = [name for name in names if entries[name].dtype in _INEXACT]
+    search = _Search(Runs(source))
+    search.look_through(floats, meter)
+    errors = handle.find_problems(list(search.unread), Meter())
+    errors |= handle.find_problems([n for n in names if entries[n].dtype not in _INEXACT], meter)
+    for name, error in search.unread.items():
+        errors.setdefault(name, [error])
+    for name, findings in search.findings.items():
+        errors.setdefault(name, [_error(source, name, findings)])
+    meter.finish()
+    return Damage({name: errors[name] for name in names if name in errors} if errors else {})
+
+
+class _Search:
+    """Reading a tensor checks it, so only one that cannot be read needs a closer look."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self.findings: dict[str, list[_Finding]] = defaultdict(list)
+        self.unread: dict[str, CheckpointError] = {}
+
+    def look_through(self, names: list[str], meter: Meter) -> None:
+        small = self._runs.small_among(names)
+        for batch, size in batches(small):
+            self._look_at_small(batch)
+            meter.advance(size)
+        tasks = (task for name in names if name not in small for task in self._tasks(name))
+        workers.run(tasks, self._runs.threads.for_cpu, meter)
+
+    def _look_at_small(self, names: list[str]) -> None:
+        try:
+            arrays = self._runs.read(names)
+        except CheckpointError as error:
+            if len(names) == 1:
+                self.unread[names[0]] = without_frames(error)
+            else:
+                self._look_at_small(names[: len(names) // 2])
+                self._look_at_small(names[len(names) // 2 :])
+            return
+        entries = self._runs.catalog.entries
+        for name, array in zip(names, arrays, strict=True):
+            if _floats.has_pattern(array, *_non_finite_bits(entries[name].dtype)):
+                self._note(name, 0, array)
+
+    def _tasks(self, name: str) -> Iterator[Task]:
+        def visit(start: int, run: Array) -> None:
+            if _floats.has_pattern(run, *_non_finite_bits(tensor.dtype.code)):
+                self._note(name, start, run)
+
+        def guarded(task: Task, scratch: Scratch) -> int:
+            try:
+                return task(scratch)
+            except CheckpointError as error:
+                self.unread[name] = without_frames(error)
+                return 0
+
+        try:
+            tensor = self._runs.lazy(name)
+        except CheckpointError as error:
+            self.unread[name] = without_frames(error)
+            return
+        for task in visits([tensor], visit):
+            if name in self.unread:
+                return
+            yield functools.partial(guarded, task)
+
+    def _note(self, name: str, start: int, run: Array) -> None:
+        numbers = computable(run.reshape(-1), self._runs.catalog.dtype(name))
+        is_finite, nans = np.isfinite(numbers), int(np.isnan(numbers).sum())
+        infs = int((~is_finite).sum()) - nans
+        self.findings[name].append(_Finding(start + int(is_finite.argmin()), nans, infs))
+
+
+@functools.cache
+def _non_finite_bits(code: int) -> tuple[int, int, int]:
+    """The size of each float, a mask, and the pattern that just NaN and Inf have under it."""
+    dtype = dtypes.BY_CODE[code]
+    unit = dtype.swap_unit
+    if dtype.name == "float4_e2m1fn":  # has neither
+        return unit, 0, 1
+    if dtype.name.endswith("fnuz"):  # has one NaN, in the place of negative zero
+        return unit, 0xFF, 0x80
+    if dtype.name.endswith("fn"):  # has two NaNs, with all other bits set
+        return unit, 0x7F, 0x7F
+    infinity = np.array([np.inf], f"f{unit}" if dtype.kind == "c" else dtype.numpy)
+    exponent = int(infinity.view(f"u{unit}")[0])
+    return unit, exponent, exponent
+
+
+def _error(source: Checkpoint, name: str, findings: list[_Finding]) -> DataLossError:
+    nans, infs = sum(one.nans for one in findings), sum(one.infs for one in findings)
+    first = [int(i) for i in np.unravel_index(min(findings).first, source[name].shape)]
+    where = f", the first at {first}" if first else ""
+    return DataLossError(
+        f"has {nans} NaN and {infs} Inf{where}", path=source.path, tensor=name, wording=AS_SENTENCE
+    )

@@ -1,0 +1,139 @@
+"""The tensors of a new checkpoint, each made from those of one name in some old ones."""
+
+import functools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tsckpt._api.reader import Checkpoint
+from tsckpt._core.dtypes import NUMBERS, STRING, DType
+from tsckpt._core.slices import Shape
+from tsckpt._core.types import Array
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.lazy import Lazy
+from tsckpt.tools._runs import Runs, array_in, batches
+
+_BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time
+
+
+class Recipe(NamedTuple):
+    """`make(runs, out, scratch)` fills a flat array from the same elements of each source."""
+
+    dtype: DType
+    make: Callable[[Iterator[Array], Array, Scratch], None]
+
+
+class Rewrite:
+    """A tensor is copied from the last source, unless there is a recipe for its dtype.
+
+    Making one reads no tensor, but raises for any that the indexes show to be unreadable.
+    """
+
+    def __init__(
+        self, sources: list[Checkpoint], new_names: dict[str, str], recipes: dict[int, Recipe]
+    ) -> None:
+        self.new_names = dict(new_names)  # by old name
+        self.source, self._recipes = sources[-1], recipes
+        self._runs = [Runs(source) for source in sources]
+        self._entries = self._runs[-1].catalog.entries
+        self._scratches = threading.local()
+        self._small = self._runs[-1].small_among(new_names)
+        for _, problem in self._runs[-1].catalog.plan_checks(self._small)[1]:
+            raise problem
+        self.others: dict[str, Any] = {  # by old name; a tool may put bytes in a value's place
+            name: self._unread(name) for name in new_names if name not in self._small
+        }
+
+    def drop(self, name: str) -> None:
+        del self.new_names[name], self.others[name]
+
+    def outline(self) -> Iterator[tuple[str, Any]]:
+        """What `tensors` gives, with stand-ins for those that it would have to read."""
+        stand_in = functools.cache(self._stand_in)
+        for old, new in self.new_names.items():
+            entry = self._entries[old]
+            yield (
+                new,
+                stand_in(entry.dtype, entry.shape) if old in self._small else self.others[old],
+            )
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        small = (array for names, _ in batches(self._small) for array in self._made(names))
+        for old, new in self.new_names.items():
+            yield new, next(small) if old in self._small else self.others[old]
+
+    @property
+    def nbytes(self) -> int:
+        """With strings at their size on disk."""
+        others = self.others.values()
+        return self._small_bytes + sum(len(v) if type(v) is bytes else v.nbytes for v in others)
+
+    @property
+    def array_bytes(self) -> int:
+        """The progress that writing them makes."""
+        return self._small_bytes + sum(
+            value.nbytes if isinstance(value, Lazy) else STRING.itemsize * getattr(value, "size", 1)
+            for value in self.others.values()
+        )
+
+    @functools.cached_property
+    def _small_bytes(self) -> int:
+        if not self._recipes:
+            return sum(self._small.values())
+        entries = map(self._entries.__getitem__, self._small)
+        return sum(math.prod(one.shape) * self._new_dtype(one.dtype).itemsize for one in entries)
+
+    def _new_dtype(self, code: int) -> DType:
+        return self._recipes[code].dtype if code in self._recipes else NUMBERS[code]
+
+    def _stand_in(self, code: int, shape: Shape) -> Array:
+        return np.broadcast_to(np.zeros((), self._new_dtype(code).numpy), shape)
+
+    def _unread(self, name: str) -> Any:
+        dtype = self._runs[-1].catalog.dtype(name)
+        if dtype.kind == "O":
+            return self.source[name]
+        if (recipe := self._recipes.get(dtype.code)) is None:
+            return self._runs[-1].lazy(name)
+        tensors = [runs.lazy(name) for runs in self._runs]
+        return Lazy(tensors[0].shape, recipe.dtype, functools.partial(self._make, recipe, tensors))
+
+    def _make(self, recipe: Recipe, tensors: list[Lazy], start: int, out: Array) -> None:
+        scratch: Scratch = vars(self._scratches).setdefault("scratch", Scratch())
+        dtype = tensors[0].dtype
+
+        def runs(start: int, count: int) -> Iterator[Array]:
+            for tensor in tensors:
+                tensor.fill(start, run := array_in(scratch, count, dtype.numpy))
+                yield run
+
+        step = _BLOCK_BYTES // max(dtype.itemsize, 4)
+        for done in range(0, len(out), step):
+            block = out[done : done + step]
+            recipe.make(runs(start + done, len(block)), block, scratch.second)
+
+    def _made(self, names: list[str]) -> list[Array]:
+        """A batch of small tensors. All of one dtype go through their recipe as one run."""
+        if not self._recipes:
+            return self._runs[-1].read(names)
+        by_dtype = defaultdict(list)
+        made: dict[str, Array] = {}
+        for name in names:
+            by_dtype[self._entries[name].dtype].append(name)
+        for code, alike in by_dtype.items():
+            recipe = self._recipes.get(code)
+            arrays = self._made_by(recipe, alike) if recipe else self._runs[-1].read(alike)
+            made.update(zip(alike, arrays, strict=True))
+        return [made[name] for name in names]
+
+    def _made_by(self, recipe: Recipe, names: list[str]) -> Iterator[Array]:
+        shapes = [self._entries[name].shape for name in names]
+        out = np.empty(sum(map(math.prod, shapes)), recipe.dtype.numpy)
+        recipe.make((runs.read_as_one(names) for runs in self._runs), out, Scratch())
+        start = 0
+        for shape in shapes:
+            yield out[start : (start := start + math.prod(shape))].reshape(shape)

@@ -1,0 +1,147 @@
+"""Reads tensors of numbers in bounded memory: small ones in batches, large ones a run at a time."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._core.boxes import cut, volume
+from tsckpt._core.dtypes import NUMBERS
+from tsckpt._core.selection import Selection
+from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.types import Array
+from tsckpt._formats.bands import MIN_BAND_BYTES, Bands, count_columns
+from tsckpt._formats.joining import FEW_COLUMNS, joined, parts_of_run
+from tsckpt._formats.raw import raw_stream
+from tsckpt._formats.spool import Spool, Spooled
+from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._storage.staging.renaming import temporary_staging
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task
+from tsckpt._values.lazy import Lazy
+
+_RUN_BYTES = 4 << 20
+_BATCH_BYTES = 2 << 20
+_BYTES_PER_ARRAY = 256  # that a small one takes beside its elements
+
+
+class Runs:
+    """The numbers in one checkpoint. Whatever their layout, each byte is read at most twice."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._handle = handle_of(checkpoint)
+        self.catalog, self.threads = self._handle.catalog, self._handle.threads
+        self._bands = Bands()
+        self._spooled = functools.lru_cache(2)(self._spool)
+        self._surveyed: set[str] = set()
+        self._survey_lock = threading.Lock()
+
+    def small_among(self, names: Iterable[str]) -> dict[str, int]:
+        """The size of each that is a small tensor of numbers."""
+        entries, sizes = self.catalog.entries, {}
+        for name in names:
+            entry = entries[name]
+            if entry.dtype in NUMBERS:
+                size = math.prod(entry.shape) * NUMBERS[entry.dtype].itemsize
+                if size < SMALL_BYTES:
+                    sizes[name] = size
+        return sizes
+
+    def read(self, names: list[str]) -> list[Array]:
+        """A batch of small tensors."""
+        return self._handle.read_in_this_thread(whole_requests(names))
+
+    def read_as_one(self, names: list[str]) -> Array:
+        """The elements of a batch of small tensors of one dtype, end to end."""
+        arrays: list[Any] = self.read(names)
+        return np.frombuffer(b"".join(arrays), arrays[0].dtype)
+
+    def lazy(self, name: str) -> Lazy:
+        """Raises now if the files cannot back it, before a writer reserves the disk for it."""
+        shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
+        boxes = [box for box, _ in self.catalog.payloads(name, whole_box(shape))]
+        tensor = Lazy(shape, dtype, functools.partial(self._read_run, name, boxes))
+        if (columns := count_columns(boxes)) <= 1:
+            return tensor
+        if columns > FEW_COLUMNS and tensor.nbytes > MIN_BAND_BYTES:
+            tensor = Lazy(shape, dtype, lambda start, out: self._spooled(name).fill(start, out))
+        return self._bands.of(tensor, columns)
+
+    def _read_run(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
+        shape = self.catalog.entries[name].shape
+        if len(out) == math.prod(shape):
+            requests = [Request(name, None, out.reshape(shape))]
+        else:
+            self._survey(name, boxes, out.itemsize)
+            parts = parts_of_run(shape, start, out)
+            requests = [Request(name, Selection(box, part.shape), part) for box, part in parts]
+        self._handle.read_in_this_thread(requests)
+
+    def _survey(self, name: str, boxes: list[Box], itemsize: int) -> None:
+        """The first part of a slice can cost a pass over all of it, which only one thread makes."""
+        with self._survey_lock:
+            if name not in self._surveyed:
+                large = (box for box in boxes if volume(box) * itemsize > _RUN_BYTES)
+                corners = (tuple(axis[:1] for axis in box) for box in large)
+                self._handle.read([_request(name, corner) for corner in corners])
+                self._surveyed.add(name)
+
+    def _spool(self, name: str) -> Lazy:
+        """A copy with no checksums, which would have each band read whole chunks of every slice.
+
+        Its file is removed at once, and lasts for as long as it is held open.
+        """
+        shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
+        stored = self.catalog.payloads(name, whole_box(shape))
+        boxes = [part for box, _ in stored for part in cut(box, MIN_BAND_BYTES // dtype.itemsize)]
+        with contextlib.closing(temporary_staging()) as staging:
+            spool = Spool(staging)
+            slices: list[Array | Spooled] = []
+            for box in boxes:
+                (array,) = self._handle.read([_request(name, box)])
+                slices.append(spool.put(raw_stream(array, dtype)))
+            return joined(shape, dtype, boxes, slices)
+
+
+def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
+    """Names of small tensors that are to be read together, and the sum of their sizes."""
+    names, total = [], 0
+    for name, size in sizes.items():
+        names.append(name)
+        total += size
+        if total + len(names) * _BYTES_PER_ARRAY >= _BATCH_BYTES:
+            yield names, total
+            names, total = [], 0
+    if names:
+        yield names, total
+
+
+def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task]:
+    """Tasks that call `visit(start, *runs)` all through tensors of one shape.
+
+    The runs last only for the call. Progress is counted in the first tensor's bytes.
+    """
+
+    def task(start: int, count: int, scratch: Scratch) -> int:
+        runs = []
+        for tensor in tensors:
+            runs.append(array_in(scratch, count, tensor.dtype.numpy))
+            tensor.fill(start, runs[-1])
+            scratch = scratch.second
+        visit(start, *runs)
+        return runs[0].nbytes
+
+    size, step = tensors[0].size, _RUN_BYTES // sum(tensor.dtype.itemsize for tensor in tensors)
+    return (functools.partial(task, at, min(step, size - at)) for at in range(0, size, step))
+
+
+def array_in(scratch: Scratch, count: int, dtype: np.dtype[Any]) -> Array:
+    return np.frombuffer(scratch.take(count * dtype.itemsize), dtype)
+
+
+def _request(name: str, box: Box) -> Request:
+    return Request(name, Selection(box, shape_of(box)))

@@ -26,8 +26,8 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
 
-bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-bench $(VENV)/oracle
-	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/group-bench $(VENV)/oracle
+	$(BIN)/pytest bench $(ARGS)
 
 sanitize: $(VENV)/built $(VENV)/group-test $(VENV)/group-build
 	$(call instrumented_copy,gcc,address$(comma)undefined)

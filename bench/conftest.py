@@ -1,84 +1,36 @@
-"""The `race` fixture, which times tsckpt and its peers in turns, and the table of results."""
+"""The options, the fixtures and the table of results."""
 
-import gc
 import os
-import re
 import shutil
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import pytest
 
-from bench.report import Result, chart, print_table
+from bench.race import RESULTS
+from bench.report import chart, print_table
+from tsckpt._kernels import _crc32c
 
-ROUNDS = 5
-RESULTS = []
 CHART = Path("build/speed.svg")
+ROUTINES = list(_crc32c.crc32c_by_routine(b""))  # with the fastest last
 
 
-class Peer(NamedTuple):
-    name: str
-    run: Callable
-    target: float | None = None  # how many times as fast tsckpt should be
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="use sizes that need 20 GiB of memory")
+    parser.addoption(
+        "--crc",
+        choices=ROUTINES,
+        default=ROUTINES[-1],
+        help="the CRC routine; 'instruction' is that of a CPU without VPCLMULQDQ",
+    )
 
 
-def _memory(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+def pytest_configure(config):
+    _crc32c.use_routine(config.getoption("--crc"))
 
 
-def _growth_of(run):
-    """By how much the process grew during a run, beyond what it still holds as the result."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, result = _memory("VmRSS"), run()
-    if isinstance(result, dict):
-        result = list(result.values())
-    arrays = result if isinstance(result, list) else [result]
-    return max(_memory("VmHWM") - before - sum(getattr(a, "nbytes", 0) for a in arrays), 0)
-
-
-@pytest.fixture
-def race(benchmark):
-    def race(
-        work, ours, peers, check, prepare=lambda: None, rounds=ROUNDS, memory=False, touched=3 << 30
-    ):
-        """Untimed, `prepare` precedes each run and `check` sees each one's first result.
-
-        A virtual machine may hand idle memory back to its host, and then take ten times as long to
-        touch it. So before every run, whoever's it is, `touched` bytes are touched and freed.
-        """
-        times = {peer.name: [] for peer in peers}
-        kept = []  # so that nobody is timed freeing a result
-
-        def get_ready():
-            kept.clear()
-            prepare()
-            gc.collect()
-            np.ones(touched, np.uint8)
-
-        def run_peers():
-            for peer in peers:
-                get_ready()
-                start = time.perf_counter()
-                kept.append(peer.run())
-                times[peer.name].append(time.perf_counter() - start)
-            get_ready()
-
-        os.sync()  # or the set-up's writes would compete
-        for run in ours, *(peer.run for peer in peers):
-            get_ready()
-            check(run())
-        benchmark.pedantic(lambda: kept.append(ours()), setup=run_peers, rounds=rounds)
-        get_ready()
-        growth = _growth_of(ours) if memory else None
-        medians = [(p.name, statistics.median(times[p.name]), p.target) for p in peers]
-        benchmark.extra_info["peers"] = medians
-        RESULTS.append(Result(work, benchmark.stats["median"], medians, growth))
-
-    return race
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--large"):
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
 
 
 @pytest.fixture
@@ -98,8 +50,8 @@ def empty_folder(folder):
     """Deletes the last run's files and waits for the disk, so that nobody is timed doing it."""
 
     def empty():
-        for file in folder.iterdir():
-            file.unlink()
+        shutil.rmtree(folder)
+        folder.mkdir()
         os.sync()
 
     return empty
@@ -108,7 +60,9 @@ def empty_folder(folder):
 @pytest.fixture(scope="session")
 def tf():
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    return pytest.importorskip("tensorflow")
+    import tensorflow
+
+    return tensorflow
 
 
 def pytest_terminal_summary(terminalreporter):

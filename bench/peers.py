@@ -1,5 +1,7 @@
 """How each library saves and loads a dict of arrays, given its best case."""
 
+import os
+
 import numpy as np
 import safetensors.numpy
 
@@ -35,6 +37,22 @@ def tsckpt_saver(path, arrays, durable=False, **options):
     return lambda: tsckpt.save(path, arrays, durable=durable, **options) or path
 
 
+def synced(save):
+    """For a saver that gives the path of its one file."""
+
+    def save_and_sync():
+        descriptor = os.open(path := save(), os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+        return path
+
+    return save_and_sync
+
+
+def data_file(prefix):
+    return f"{prefix}.data-00000-of-00001"
+
+
 def holds(arrays):
     """A check of a loader's result, or of the path that a saver gives."""
 
@@ -46,6 +64,14 @@ def holds(arrays):
             result = [result]
         values = [result[name] for name in arrays] if isinstance(result, dict) else result
         for actual, expected in zip(values, arrays.values(), strict=True):
-            assert np.array_equal(actual, expected)
+            assert are_equal(np.asarray(actual), expected)
 
     return check
+
+
+def are_equal(actual, expected):
+    """A stretch of rows at a time, to spare memory."""
+    starts = range(0, len(expected), 4096)
+    return actual.shape == expected.shape and all(
+        np.array_equal(actual[at : at + 4096], expected[at : at + 4096]) for at in starts
+    )

@@ -4,7 +4,15 @@ import html
 import math
 from typing import NamedTuple
 
-COLOURS = {"TensorFlow": "#e8830c", "safetensors": "#3274b5"}
+COLOURS = {
+    "TensorFlow": "#e8830c",
+    "safetensors": "#3274b5",
+    "torch.save": "#c23b22",
+    "torch.load, mapped": "#c23b22",
+    "DCP": "#8a5fb0",
+    "Orbax": "#3a9a5b",
+}
+CHARTED = ("GPT-2", "50,000")
 
 
 class Result(NamedTuple):
@@ -13,6 +21,16 @@ class Result(NamedTuple):
     peers: list  # of (name, seconds, target)
     growth: int | None  # in bytes, beyond the arrays
     max_growth: int = 64 << 20
+
+    def misses(self):
+        slow = [
+            f"{theirs / self.seconds:.2f}x {name} is under {target:.3g}x"
+            for name, theirs, target in self.peers
+            if target and theirs / self.seconds < target
+        ]
+        if self.growth is not None and self.growth > self.max_growth:
+            return [*slow, f"{self.growth >> 20} MiB is over {self.max_growth >> 20} MiB"]
+        return slow
 
 
 def print_table(results, write):
@@ -33,7 +51,7 @@ def _race(seconds, name, theirs, target):
 
 
 def _marked(text, is_missed):
-    return f"{text} MISSED" if is_missed else text
+    return f"{text}, **missed**" if is_missed else text
 
 
 def _milliseconds(seconds):
@@ -41,12 +59,12 @@ def _milliseconds(seconds):
 
 
 def chart(results):
-    """An SVG with a bar for each race against TensorFlow or safetensors, on a log scale."""
+    """An SVG with a bar for each race of many tensors against another library, on a log scale."""
     bars = [
         (result.work, name, theirs / result.seconds)
         for result in results
         for name, theirs, _ in result.peers
-        if name in COLOURS
+        if name in COLOURS and result.work.startswith(CHARTED)
     ]
 
     def x(ratio):

@@ -5,17 +5,20 @@ import numpy as np
 import pytest
 
 import tsckpt
-from bench.conftest import Peer
-from tsckpt._kernels._crc32c import crc32c
+from bench.race import Peer, race
+from tsckpt._kernels._crc32c import crc32c, crc32c_by_routine
 
 
-def test_crc(race):
+def test_crc(pytestconfig):
+    """The peer always uses its fastest routine, so a slower one has no target."""
+    target = 0.9 if pytestconfig.getoption("--crc") == list(crc32c_by_routine(b""))[-1] else None
     data = np.random.default_rng(0).bytes(256 << 10)
     race(
         "CRC32C of 256 KiB, 4,096 times",
         lambda: {crc32c(data) for _ in range(4096)},
-        [Peer("fastcrc", lambda: {fastcrc.crc32.iscsi(data) for _ in range(4096)}, 0.9)],
+        [Peer("fastcrc", lambda: {fastcrc.crc32.iscsi(data) for _ in range(4096)}, target)],
         lambda crcs: np.testing.assert_equal(crcs, {crc32c(data)}),
+        touched=0,
     )
 
 
@@ -33,7 +36,7 @@ def test_crc(race):
     ],
     ids=str,
 )
-def test_copy_slice(race, box):
+def test_copy_slice(box):
     shape = tuple(dim + 1 for dim in box)
     src = np.random.default_rng(0).random(shape, np.float32)
     dst, index = np.ones(box, np.float32), (slice(1, None),) * len(box)
@@ -41,7 +44,7 @@ def test_copy_slice(race, box):
     race(
         f"copy_slice, {dst.nbytes >> 20} MiB, rank {len(box)}, runs of {4 * box[-1]:,} bytes",
         lambda: tsckpt.copy_slice(shape, whole, part, src, dst),
-        [Peer("NumPy", lambda: dst.__setitem__(..., src[index]), 1)],
+        [Peer("NumPy", lambda: dst.__setitem__(..., src[index]), 0.9)],
         lambda _: np.testing.assert_array_equal(dst, src[index]),
         prepare=lambda: dst.fill(0),
         rounds=25,

@@ -1,5 +1,6 @@
-"""One tensor of 1 GiB."""
+"""One large tensor, against other libraries: 256 MiB, or with --large, 1 GiB."""
 
+import functools
 import os
 
 import numpy as np
@@ -7,144 +8,140 @@ import pytest
 import safetensors.numpy
 
 import tsckpt
-from bench.conftest import Peer
-from bench.peers import holds, safetensors_saver, tensorflow_loader, tensorflow_saver, tsckpt_saver
+from bench.peers import (
+    data_file,
+    holds,
+    safetensors_saver,
+    tensorflow_loader,
+    tensorflow_saver,
+    tsckpt_saver,
+)
+from bench.race import Peer, evict, race, warm
 
-SIDE = 16384
+COLUMNS = 16384
 
 
 @pytest.fixture(scope="module")
-def arrays():
-    return {"w": np.random.default_rng(0).random((SIDE, SIDE), np.float32)}
+def arrays(pytestconfig):
+    rows = COLUMNS if pytestconfig.getoption("--large") else COLUMNS // 4
+    return {"w": np.random.default_rng(0).random((rows, COLUMNS), np.float32)}
 
 
-def test_save(race, tf, path, empty_folder, arrays):
+@pytest.fixture
+def large_race(arrays):
+    size = arrays["w"].nbytes
+
+    def large_race(work, *arguments, **options):
+        race(f"{size >> 20:,} MiB, {work}", *arguments, touched=3 * size, memory=True, **options)
+
+    return large_race
+
+
+def test_save(large_race, tf, path, empty_folder, arrays):
     peers = [
         Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 3),
         Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays), 1.2),
     ]
-    race("Save 1 GiB", tsckpt_saver(path, arrays), peers, holds(arrays), empty_folder, memory=True)
+    large_race("unsynced save", tsckpt_saver(path, arrays), peers, holds(arrays), empty_folder)
 
 
-def test_durable_save(race, path, empty_folder, arrays):
+def test_durable_save(large_race, path, empty_folder, arrays):
     def write_and_sync():
         with open(path, "wb", buffering=0) as file:
-            assert file.write(arrays["w"]) == 2**30
+            assert file.write(arrays["w"]) == arrays["w"].nbytes
             os.fsync(file.fileno())
-        return np.memmap(path, np.float32, "r", shape=(SIDE, SIDE))
+        return np.memmap(path, np.float32, "r", shape=arrays["w"].shape)
 
-    ours = tsckpt_saver(path, arrays, durable=True)
-    peers = [Peer("write, fsync", write_and_sync, 1.4)]
-    race("Save 1 GiB, durable", ours, peers, holds(arrays), empty_folder, memory=True)
+    ours, peers = tsckpt_saver(path, arrays, True), [Peer("write, fsync", write_and_sync, 1.4)]
+    large_race("durable save", ours, peers, holds(arrays), empty_folder)
 
 
-@pytest.mark.parametrize("rows", [SIDE, 8 * SIDE])
-def test_transposed_save(race, path, empty_folder, arrays, rows):
-    transposed = {"w": arrays["w"].reshape(rows, -1).T}
+@pytest.mark.parametrize("columns", [COLUMNS, COLUMNS // 8])
+def test_transposed_save(large_race, path, empty_folder, arrays, columns):
+    transposed = {"w": arrays["w"].reshape(-1, columns).T}
     peers = [Peer("NumPy copy first", lambda: tsckpt_saver(path, {"w": transposed["w"].copy()})())]
-    ours = tsckpt_saver(path, transposed)
-    race(
-        f"Save 1 GiB of {rows:,} rows, transposed",
-        ours,
-        peers,
-        holds(transposed),
-        empty_folder,
-        memory=True,
-        rounds=3,
-    )
+    work, ours = f"save {columns:,} columns transposed", tsckpt_saver(path, transposed)
+    large_race(work, ours, peers, holds(transposed), empty_folder, rounds=3)
 
 
-def test_load(race, tf, path, arrays):
-    tsckpt.save(path, arrays)
-    safetensors.numpy.save_file(arrays, f"{path}.safetensors")
+def test_load(large_race, tf, path, arrays):
+    tsckpt_saver(path, arrays)()
+    other = safetensors_saver(f"{path}.safetensors", arrays)()
     np.save(f"{path}.npy", arrays["w"])
     peers = [
         Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 3),
-        Peer("safetensors", lambda: safetensors.numpy.load_file(f"{path}.safetensors"), 5),
+        Peer("safetensors", lambda: safetensors.numpy.load_file(other), 5),
         Peer("np.load", lambda: np.load(f"{path}.npy"), 1.2),
     ]
-    race("Load 1 GiB", lambda: tsckpt.load(path), peers, holds(arrays), memory=True)
+    prepare = functools.partial(warm, data_file(path))
+    large_race("warm load", lambda: tsckpt.load(path), peers, holds(arrays), prepare)
 
 
-def test_cold_load(race, path, arrays):
+def test_cold_load(large_race, path, arrays):
     tsckpt.save(path, arrays)
-    data = f"{path}.data-00000-of-00001"
-
-    def drop_cache():
-        with open(data, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    peers = [Peer("plain read", lambda: np.fromfile(data, np.float32).reshape(SIDE, SIDE), 1)]
-    race(
-        "Load 1 GiB, cold cache",
-        lambda: tsckpt.load(path),
-        peers,
-        holds(arrays),
-        drop_cache,
-        memory=True,
-    )
+    data = data_file(path)
+    peers = [Peer("plain read", lambda: np.fromfile(data, np.float32).reshape(-1, COLUMNS), 1)]
+    large_race("cold load", lambda: tsckpt.load(path), peers, holds(arrays), lambda: evict(data))
 
 
 @pytest.fixture(params=["float32", "int32", "int64", "float16"])
 def v1_case(request, arrays):
     if request.param == "float32":
-        return "1 GiB float32", arrays, 20
+        return "float32", arrays, 20
     scale = 1 if request.param == "float16" else 2**20
-    fewer = arrays["w"][:4096]  # V1 refuses a slice of over 214M integers
-    return f"64M {request.param}", {"w": ((fewer - 0.5) * scale).astype(request.param)}, 5
+    fewer = arrays["w"][: len(arrays["w"]) // 4]  # V1 refuses a slice of over 214M integers
+    work = f"a quarter of it as {request.param}"
+    return work, {"w": ((fewer - 0.5) * scale).astype(request.param)}, 5
 
 
-def test_v1_save(race, tf, path, empty_folder, v1_case):
+def test_v1_save(large_race, tf, path, empty_folder, v1_case):
     work, arrays, target = v1_case
     ours = tsckpt_saver(path, arrays, format="v1")
     peers = [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, "v1"), target)]
-    race(f"V1 save, {work}", ours, peers, holds(arrays), empty_folder, memory=True, rounds=3)
+    large_race(f"V1 save, {work}", ours, peers, holds(arrays), empty_folder, rounds=3)
 
 
-def test_v1_load(race, tf, path, v1_case):
+def test_v1_load(large_race, tf, path, v1_case):
     work, arrays, target = v1_case
-    tsckpt.save(path, arrays, format="v1")
+    tsckpt_saver(path, arrays, format="v1")()
     peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays), target)]
-    race(f"V1 load, {work}", lambda: tsckpt.load(path), peers, holds(arrays), memory=True, rounds=3)
+    large_race(f"V1 load, {work}", lambda: tsckpt.load(path), peers, holds(arrays), rounds=3)
 
 
-@pytest.mark.parametrize(
-    ("work", "index", "spec", "targets"),
-    [
-        ("256 of 16,384 rows", np.s_[5000:5256], "5000,256:-", (50, 1 / 1.5)),
-        ("one eighth of the columns", np.s_[:, 2048:4096], "-:2048,2048", (4, None)),
-    ],
-)
-def test_part(race, tf, path, arrays, work, index, spec, targets):
-    tsckpt.save(path, arrays)
-    safetensors.numpy.save_file(arrays, f"{path}.safetensors")
+@pytest.mark.parametrize("part", ["rows", "columns"])
+def test_part(large_race, tf, path, arrays, part):
+    tsckpt_saver(path, arrays)()
+    other, rows = safetensors_saver(f"{path}.safetensors", arrays)(), len(arrays["w"])
+    work, index, spec, targets = {
+        "rows": (
+            "1/64 of the rows",
+            np.s_[1000 : 1000 + rows // 64],
+            f"1000,{rows // 64}:-",
+            (50, 1 / 1.5),
+        ),
+        "columns": ("1/8 of the columns", np.s_[:, 2048:4096], "-:2048,2048", (4, None)),
+    }[part]
 
     def ours():
         with tsckpt.open(path) as checkpoint:
             return checkpoint["w"][index]
 
     def with_safetensors():
-        with safetensors.safe_open(f"{path}.safetensors", "np") as file:
+        with safetensors.safe_open(other, "np") as file:
             return file.get_slice("w")[index]
 
+    with_tensorflow = tensorflow_loader(tf, path, arrays, f"{rows} {COLUMNS} {spec}")
     peers = [
-        Peer(
-            "TensorFlow", tensorflow_loader(tf, path, arrays, f"{SIDE} {SIDE} {spec}"), targets[0]
-        ),
+        Peer("TensorFlow", with_tensorflow, targets[0]),
         Peer("safetensors", with_safetensors, targets[1]),
     ]
-    race(f"Open, read {work}", ours, peers, holds({"w": arrays["w"][index]}), memory=True)
+    large_race(f"open and read {work}", ours, peers, holds({"w": arrays["w"][index]}))
 
 
-def test_join(race, tf, path, arrays):
-    w, starts = arrays["w"], range(0, SIDE, SIDE // 8)
-    pieces = (tsckpt.Piece(w[:, i : i + SIDE // 8], shape=w.shape, start=(0, i)) for i in starts)
-    tsckpt.save(path, (("w", piece) for piece in pieces))
+def test_join(large_race, tf, path, arrays):
+    w, width = arrays["w"], COLUMNS // 8
+    starts = range(0, COLUMNS, width)
+    pieces = (tsckpt.Piece(w[:, i : i + width], shape=w.shape, start=(0, i)) for i in starts)
+    tsckpt.save(path, (("w", piece) for piece in pieces), durable=False)
     peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 4)]
-    race(
-        "Join 8 column slices into 1 GiB",
-        lambda: tsckpt.load(path),
-        peers,
-        holds(arrays),
-        memory=True,
-    )
+    large_race("join 8 column slices", lambda: tsckpt.load(path), peers, holds(arrays))

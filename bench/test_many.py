@@ -10,83 +10,91 @@ import pytest
 import safetensors.numpy
 
 import tsckpt
-from bench.conftest import Peer
+from bench.inputs import GPT2, SMALL, random_arrays
 from bench.peers import holds, safetensors_saver, tensorflow_loader, tensorflow_saver, tsckpt_saver
+from bench.race import Peer, race
+
+OPTIONS = {"touched": 256 << 20, "memory": True}
+WHOLE = [""] * len(SMALL)
 
 
-def gpt2_shapes(width=768):
-    def layer(name, *shape):
-        return {f"{name}/w": shape, f"{name}/b": shape[-1:]}
-
-    shapes = {"wte": (50257, width), "wpe": (1024, width), **layer("ln_f", width)}
-    for i in range(12):
-        shapes |= layer(f"h{i}/ln_1", width) | layer(f"h{i}/ln_2", width)
-        shapes |= layer(f"h{i}/qkv", width, 3 * width) | layer(f"h{i}/out", width, width)
-        shapes |= layer(f"h{i}/up", width, 4 * width) | layer(f"h{i}/down", 4 * width, width)
-    return shapes
+@pytest.fixture(scope="module")
+def arrays():
+    return random_arrays(SMALL)
 
 
-def random_arrays(shapes):
-    rng = np.random.default_rng(0)
-    return {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
-
-
-SMALL_SHAPES = {f"layer_{i}/kernel": (16, 16) for i in range(50_000)}
-CASES = {  # with the targets for TensorFlow's save, its load, and safetensors
-    "GPT-2, 148 tensors": (gpt2_shapes(), 2.5, 2.5, 1),
-    "50,000 of 1 KiB": (SMALL_SHAPES, 5, 8, None),
-}
-
-
-@pytest.mark.parametrize("work", CASES)
-def test_save(race, tf, path, empty_folder, work):
-    shapes, target, _, safetensors_target = CASES[work]
-    arrays = random_arrays(shapes)
+def test_save(tf, path, empty_folder, arrays):
     peers = [
-        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), target),
-        Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays), safetensors_target),
+        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 5),
+        Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays)),
     ]
-    race(f"Save {work}", tsckpt_saver(path, arrays), peers, holds(arrays), empty_folder)
+    ours = tsckpt_saver(path, arrays)
+    race("50,000 of 1 KiB, save", ours, peers, holds(arrays), empty_folder, **OPTIONS)
 
 
-@pytest.mark.parametrize("work", CASES)
-def test_load(race, tf, path, work):
-    shapes, _, target, safetensors_target = CASES[work]
-    arrays, other = random_arrays(shapes), f"{path}.safetensors"
-    tsckpt.save(path, arrays)
-    safetensors.numpy.save_file(arrays, other)
+def test_load(tf, path, arrays):
+    tsckpt_saver(path, arrays)()
+    other = safetensors_saver(f"{path}.safetensors", arrays)()
     peers = [
-        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), target),
-        Peer("safetensors", lambda: safetensors.numpy.load_file(other), safetensors_target),
+        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 8),
+        Peer("safetensors", lambda: safetensors.numpy.load_file(other)),
     ]
-    race(f"Load {work}", lambda: tsckpt.load(path), peers, holds(arrays))
+    race("50,000 of 1 KiB, load", lambda: tsckpt.load(path), peers, holds(arrays), **OPTIONS)
 
 
-def test_v1_save_of_small_tensors(race, tf, path, empty_folder):
-    arrays = random_arrays(SMALL_SHAPES)
-    peers = [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, "v1"))]
-    ours = tsckpt_saver(path, arrays, format="v1")
-    race("V1 save, 50,000 of 1 KiB", ours, peers, holds(arrays), empty_folder, rounds=3)
-
-
-def test_list(race, tf, path):
-    tsckpt.save(path, arrays := random_arrays(SMALL_SHAPES))
+@pytest.mark.parametrize(("format", "work", "target"), [("v2", "list", 8), ("v1", "V1 list", 2)])
+def test_list(tf, path, arrays, format, work, target):
+    tsckpt_saver(path, arrays, format=format)()
 
     def ours():
         with tsckpt.open(path) as checkpoint:
             return [(name, tensor.shape) for name, tensor in checkpoint.items()]
 
     def check(listed):
-        assert [(name, tuple(shape)) for name, shape in listed] == [
-            (n, (16, 16)) for n in sorted(arrays)
-        ]
+        assert [(name, tuple(shape)) for name, shape in listed] == sorted(SMALL.items())
 
+    peers = [Peer("TensorFlow", lambda: tf.train.list_variables(path), target)]
+    race(f"50,000 of 1 KiB, {work}", ours, peers, check, **OPTIONS)
+
+
+def add_each(path, arrays):
+    with tsckpt.Writer(path, durable=False) as writer:
+        for name, array in arrays.items():
+            writer.add(name, array)
+
+
+OTHER_WAYS = {  # with the format that each writes
+    "`Writer.add`": (add_each, "v2"),
+    "`ops.SaveV2`": (lambda path, a: tsckpt.ops.SaveV2(path, list(a), WHOLE, a.values()), "v2"),
+    "V1 save": (lambda path, arrays: tsckpt.save(path, arrays, format="v1", durable=False), "v1"),
+}
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS)
+def test_other_saves(tf, path, empty_folder, arrays, way):
+    """`ops.SaveV2` syncs, though TensorFlow's op does not."""
+    save, format = OTHER_WAYS[way]
     race(
-        "List 50,000 shapes",
-        ours,
-        [Peer("TensorFlow", lambda: tf.train.list_variables(path), 8)],
-        check,
+        f"50,000 of 1 KiB, {way}",
+        lambda: save(path, arrays) or path,
+        [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, format), 2)],
+        holds(arrays),
+        empty_folder,
+        **OPTIONS,
     )
+
+
+def test_v1_load(tf, path, arrays):
+    """TensorFlow's op reads the list of tensors again for each one, so its reader is the peer."""
+    tsckpt_saver(path, arrays, format="v1")()
+
+    def theirs():
+        reader = tf.train.load_checkpoint(path)
+        return {name: reader.get_tensor(name) for name in sorted(arrays)}
+
+    peers = [Peer("TensorFlow", theirs, 2)]
+    work = "50,000 of 1 KiB, V1 load"
+    race(work, lambda: tsckpt.load(path), peers, holds(arrays), rounds=3, **OPTIONS)
 
 
 @pytest.fixture
@@ -94,7 +102,7 @@ def strings():
     return {"s": np.array([b"token%d" % i for i in range(1_000_000)], object)}
 
 
-def test_save_strings(race, tf, path, empty_folder, strings):
+def test_save_strings(tf, path, empty_folder, strings):
     peers = [Peer("TensorFlow", lambda: tensorflow_saver(tf, path, strings)(), 2)]
     race(
         "Save 1M strings from NumPy",
@@ -105,15 +113,15 @@ def test_save_strings(race, tf, path, empty_folder, strings):
     )
 
 
-def test_load_strings(race, tf, path, strings):
+def test_load_strings(tf, path, strings):
     tsckpt.save(path, strings)
     load = tensorflow_loader(tf, path, strings)
     peers = [Peer("TensorFlow", lambda: load()[0].numpy(), 2)]
     race("Load 1M strings to NumPy", lambda: tsckpt.load(path), peers, holds(strings))
 
 
-def test_new_process(race, tf, path):
-    tsckpt.save(path, dict.fromkeys(gpt2_shapes(), 0))
+def test_new_process(tf, path):
+    tsckpt.save(path, dict.fromkeys(GPT2, 0))
     compileall.compile_dir(Path(tsckpt.__file__).parent, quiet=1)  # as pip does on installing
 
     def python(script):
@@ -125,4 +133,5 @@ def test_new_process(race, tf, path):
         python(f"import tsckpt; print(len(list(tsckpt.open({path!r}))))"),
         [Peer("TensorFlow", theirs, 20)],
         lambda printed: np.testing.assert_equal(int(printed), 148),
+        rounds=3,
     )

@@ -5,7 +5,7 @@ import timeit
 import pytest
 
 import tsckpt
-from bench.conftest import RESULTS
+from bench.race import record
 from bench.report import Result
 from tests.safety.lies import LIES
 
@@ -22,10 +22,9 @@ def best_seconds(path):
     return min(timeit.repeat(lambda: refuse(path), number=1, repeat=3))
 
 
-def test_slowest_refusal(benchmark, path):
+def test_slowest_refusal(path):
     paths = [f"{path}{number}" for number in range(len(LIES))]
     for each, write in zip(paths, LIES.values(), strict=True):
         write(each)
-    benchmark.pedantic(refuse, [max(paths, key=best_seconds)], rounds=5)
     work = f"Refuse the slowest of {len(LIES)} lying files"
-    RESULTS.append(Result(work, benchmark.stats["median"], [("the limit", MAX_SECONDS, 1)], None))
+    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS, 1)], None))

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 import tsckpt
-from bench.conftest import Peer
+from bench.peers import data_file
+from bench.race import Peer, race, warm
 
 INTS_IN_8_GIB = 2**30
 LINEAR = 1 / 2  # a quadratic cost would give 0.1
 LINEAR_IN_BYTES = 1 / 1.3
 
 
-def race_tenth(race, work, run, size, check, target=LINEAR, **options):
+def race_tenth(work, run, size, check, target=LINEAR, **options):
     """`run` takes a size, and `check` takes that and the result."""
 
     def check_all(results):
@@ -21,7 +22,7 @@ def race_tenth(race, work, run, size, check, target=LINEAR, **options):
             check(size // len(results), result)
 
     peer = Peer("ten small jobs", lambda: [run(size // 10) for _ in range(10)], target)
-    race(work, lambda: [run(size)], [peer], check_all, rounds=3, **options)
+    race(work, lambda: [run(size)], [peer], check_all, rounds=3, **{"touched": 128 << 20} | options)
 
 
 def counts_up(n, values):
@@ -47,13 +48,13 @@ ON_TENSORS = {
 }
 
 
-@pytest.mark.parametrize("count", [100_000, 1_000_000])
+@pytest.mark.parametrize("count", [100_000, pytest.param(1_000_000, marks=pytest.mark.large)])
 @pytest.mark.parametrize("work", ON_TENSORS)
-def test_tensors(race, path, work, count):
+def test_tensors(path, work, count):
     for n in count // 10, count:
         tsckpt.save(f"{path}{n}", ((f"layer_{i:07}/kernel", np.array([i])) for i in range(n)))
     run, check = ON_TENSORS[work]
-    race_tenth(race, f"{work} {count:,} tensors", lambda n: run(f"{path}{n}"), count, check)
+    race_tenth(f"{work} {count:,} tensors", lambda n: run(f"{path}{n}"), count, check)
 
 
 def save_slices(path, n):
@@ -70,29 +71,31 @@ def read_each_row(path):
 ON_SLICES = {"Load": lambda path: tsckpt.load(path)["w"], "Read each row of": read_each_row}
 
 
-def test_saving_slices(race, path, empty_folder):
+def test_saving_slices(path, empty_folder):
     numbers = itertools.count()
 
     def run(n):
         return save_slices(f"{path}{next(numbers)}", n)
 
-    race_tenth(race, "Save 10,000 slices", run, 10_000, file_counts_up, prepare=empty_folder)
+    race_tenth("Save 10,000 slices", run, 10_000, file_counts_up, prepare=empty_folder)
 
 
 @pytest.mark.parametrize("work", ON_SLICES)
-def test_reading_slices(race, path, work):
+def test_reading_slices(path, work):
     paths, read = {n: save_slices(f"{path}{n}", n) for n in (1000, 10_000)}, ON_SLICES[work]
-    race_tenth(race, f"{work} 10,000 slices", lambda n: read(paths[n]), 10_000, counts_up)
+    race_tenth(f"{work} 10,000 slices", lambda n: read(paths[n]), 10_000, counts_up)
 
 
-def test_row_by_row_without_chunk_checksums(race, path):
+def test_row_by_row_without_chunk_checksums(path):
     for n in 1000, 10_000:
         tsckpt.ops.SaveV2(f"{path}{n}", ["w"], [""], [np.indices((n, 1024))[0]])
+        warm(data_file(f"{path}{n}"))
     work = "Read each of 10,000 rows, TensorFlow's file"
-    race_tenth(race, work, lambda n: read_each_row(f"{path}{n}"), 10_000, counts_up)
+    race_tenth(work, lambda n: read_each_row(f"{path}{n}"), 10_000, counts_up)
 
 
-def test_saving_8_gib(race, path, empty_folder):
+@pytest.mark.large
+def test_saving_8_gib(path, empty_folder):
     array, numbers = np.arange(INTS_IN_8_GIB), itertools.count()
 
     def save(n):
@@ -100,15 +103,16 @@ def test_saving_8_gib(race, path, empty_folder):
         return name
 
     options = {"prepare": empty_folder, "memory": True, "touched": 10 << 30}
-    race_tenth(race, "Save 8 GiB", save, len(array), file_counts_up, LINEAR_IN_BYTES, **options)
+    race_tenth("Save 8 GiB", save, len(array), file_counts_up, LINEAR_IN_BYTES, **options)
 
 
-def test_loading_8_gib(race, path):
+@pytest.mark.large
+def test_loading_8_gib(path):
     for n in INTS_IN_8_GIB // 10, INTS_IN_8_GIB:
-        tsckpt.save(f"{path}{n}", {"w": np.arange(n)})
+        tsckpt.save(f"{path}{n}", {"w": np.arange(n)}, durable=False)
 
     def load(n):
         return tsckpt.load(f"{path}{n}")["w"]
 
     options = {"memory": True, "touched": 8 << 30}
-    race_tenth(race, "Load 8 GiB", load, INTS_IN_8_GIB, counts_up, LINEAR_IN_BYTES, **options)
+    race_tenth("Load 8 GiB", load, INTS_IN_8_GIB, counts_up, LINEAR_IN_BYTES, **options)

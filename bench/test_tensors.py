@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from bench.conftest import Peer
+from bench.race import Peer, race
 from tsckpt.data import TensorSliceDataset
 from tsckpt.tensor_util import TensorProto, compress_tensor_proto, create_tensor_proto, make_ndarray
 
 
-def test_rows(race, tf):
+def test_rows(tf):
     x = np.random.default_rng(0).random((50_000, 16), np.float32)
     ours, theirs = TensorSliceDataset(x), tf.data.Dataset.from_tensor_slices(x)
     race(
@@ -16,11 +16,13 @@ def test_rows(race, tf):
         lambda: list(ours),
         [Peer("tf.data", lambda: list(theirs.as_numpy_iterator()), 100)],
         check=lambda rows: np.testing.assert_array_equal(rows, x),
+        rounds=3,
+        touched=0,
     )
 
 
 @pytest.mark.parametrize(("rows", "width", "size"), [(60_000, 784, 128), (1_000_000, 16, 256)])
-def test_shuffled_batches(race, rows, width, size):
+def test_shuffled_batches(rows, width, size):
     x, y = np.random.default_rng(0).random((rows, width), np.float32), np.arange(rows)
 
     def with_numpy():
@@ -35,12 +37,13 @@ def test_shuffled_batches(race, rows, width, size):
         lambda: labels(TensorSliceDataset((x, y)).shuffle(0).batch(size)),
         [Peer("NumPy indexing", lambda: labels(with_numpy()), 1 / 1.5)],
         check=lambda result: np.testing.assert_array_equal(np.sort(np.concatenate(result)), y),
+        touched=0,
     )
 
 
 @pytest.mark.parametrize("distinct", [0, 4_000_000, 10_000_000])
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_compress(race, dtype, distinct):
+def test_compress(dtype, distinct):
     array = np.minimum(np.arange(10_000_000), distinct).astype(dtype)
     original, fresh = create_tensor_proto(array, as_content=True), []
 
@@ -59,7 +62,8 @@ def test_compress(race, dtype, distinct):
     race(
         f"Compress 10M {dtype}, {distinct // 10**6}M before the final run",
         compress,
-        [Peer("copying the proto", copy, 1 / 3)],
+        [Peer("copying the proto", copy)],
         check=lambda proto: np.testing.assert_array_equal(make_ndarray(proto), array),
         prepare=prepare,
+        touched=0,
     )

@@ -1,58 +1,94 @@
-"""The commands on 4 GiB, of which one tensor is half. Memory is the whole process's peak."""
+"""The commands, against a plain load, and for those that write, a plain save, of the same bytes."""
 
-import re
+import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import tsckpt
-from bench.conftest import RESULTS
-from bench.report import Result
+from bench.inputs import GPT2, SMALL, random_arrays
+from bench.peers import data_file
+from bench.race import Peer, race, warm
+from tsckpt import tools
 
-MAX_MEMORY = 256 << 20
-# The child reports its own peak, since `wait4` would count the memory of this process too.
-COMMAND = """
-import sys, tsckpt.cli
-status = tsckpt.cli.main(sys.argv[1:])
-print(open("/proc/self/status").read(), "exit", status)
-"""
+TARGET = 0.5
+INPUTS = {"GPT-2": GPT2, "50,000 of 1 KiB": SMALL}
 
 
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tools")
-    for name, seed in ("a", 0), ("b", 1):
-        row = np.random.default_rng(seed).random(1 << 15, np.float32)
-        rows = {"large": 1 << 14} | {f"layer_{i}": 1 << 8 for i in range(64)}
-        tsckpt.save(
-            folder / name, {k: np.broadcast_to(row, (n, len(row))) for k, n in rows.items()}
-        )
-    yield folder
+class Pair:
+    """Two checkpoints in which nearly every element differs, and a place for a third."""
+
+    def __init__(self, folder, name):
+        self.name, self.shapes, self.folder = name, INPUTS[name], folder / "out"
+        self.a, self.b, self.out = (str(folder / name) for name in ("a", "b", "out/c"))
+        for seed, path in enumerate([self.a, self.b]):
+            tsckpt.save(path, random_arrays(self.shapes, seed), durable=False)
+
+    def prepare(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.sync()
+        warm(data_file(self.a), data_file(self.b))
+
+    def race(self, command, ours, plain, check, name="load"):
+        """`check` sees only the command's result, since the plain calls are checked elsewhere."""
+        peers = [Peer(name, lambda: (None, plain()), TARGET)]
+
+        def check_ours(result):
+            assert isinstance(result, tuple) or check(result)
+
+        touched = 1100 << 20 if self.shapes is GPT2 else 256 << 20
+        work = f"`{command}`, {self.name}"
+        race(work, ours, peers, check_ours, self.prepare, touched=touched, memory=True)
+
+    def last_rows(self):
+        return [tsckpt.open(path)[max(self.shapes)][-1] for path in (self.a, self.b, self.out)]
+
+
+@pytest.fixture(scope="module", params=INPUTS)
+def pair(request, tmp_path_factory):
+    yield Pair(folder := tmp_path_factory.mktemp("tools"), request.param)
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(
-    ("words", "status"),
-    [
-        ("verify a --finite", 0),
-        ("diff a b", 1),
-        ("average a b --out out/mean", 0),
-        ("convert a out/v2 --cast bfloat16", 0),
-        ("convert a out/v1 --format v1", 0),
-        ("convert a out/a.safetensors", 0),
-        ("convert a out/a.npz", 0),
-    ],
-)
-def test_memory(benchmark, inputs, words, status):
-    command = [sys.executable, "-c", COMMAND, *words.split()]
-    output = benchmark.pedantic(subprocess.check_output, [command], {"cwd": inputs, "text": True})
-    assert output.endswith(f"exit {status}\n")
-    if written := re.search(r"out/\S+", words):
-        last_row = tsckpt.tools.show(inputs / written[0], "large", -1)
-        assert last_row.mean == pytest.approx(0.5, abs=0.01)
-        shutil.rmtree(inputs / "out")
-    peak = int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) << 10
-    RESULTS.append(Result(f"`tsckpt {words}`", benchmark.stats["median"], [], peak, MAX_MEMORY))
+def test_verify(pair):
+    pair.race(
+        "verify --finite",
+        lambda: tools.verify(pair.a, finite=True),
+        lambda: tsckpt.load(pair.a),
+        lambda verdict: verdict.ok and verdict.tensor_count == len(pair.shapes),
+    )
+
+
+def test_diff(pair):
+    pair.race(
+        "diff",
+        lambda: tools.diff(pair.a, pair.b),
+        lambda: [tsckpt.load(pair.a), tsckpt.load(pair.b)],
+        lambda difference: len(difference.changed) == len(pair.shapes),
+    )
+
+
+def test_convert(pair):
+    pair.race(
+        "convert",
+        lambda: tools.convert(pair.a, pair.out),
+        lambda: tsckpt.save(pair.out, arrays := tsckpt.load(pair.a)) or arrays,
+        lambda _: tools.diff(pair.a, pair.out).same,
+        "load and save",
+    )
+
+
+def test_average(pair):
+    def plain():
+        loaded = [tsckpt.load(pair.a), tsckpt.load(pair.b)]
+        tsckpt.save(pair.out, loaded[0])
+        return loaded
+
+    def check(_):
+        a, b, mean = pair.last_rows()
+        return np.allclose((a + b) / 2, mean)
+
+    pair.race(
+        "average", lambda: tools.average([pair.a, pair.b], pair.out), plain, check, "load and save"
+    )

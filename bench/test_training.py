@@ -1,28 +1,17 @@
-"""What saving costs a training run."""
+"""Committing the parts of many ranks."""
 
 import os
 import shutil
 
 import numpy as np
+import pytest
 
 import tsckpt
-from bench.conftest import Peer
-from bench.peers import holds
-from bench.test_many import gpt2_shapes, random_arrays
+from bench.race import Peer, race
 
 
-def test_background_save(race, folder):
-    arrays, manager = random_arrays(gpt2_shapes()), tsckpt.CheckpointManager(folder, 1)
-    race(
-        "Time blocked by a background save of GPT-2",
-        lambda: manager.save(1, arrays, background=True),
-        [Peer("one copy", lambda: {name: a.copy() for name, a in arrays.items()}, 1 / 1.2)],
-        lambda copies: holds(arrays)(copies or manager.restore()),
-        prepare=manager.wait,
-    )
-
-
-def test_commit_parts(race, folder):
+@pytest.mark.large
+def test_commit_parts(folder):
     ready = {}
 
     def prepare():

@@ -1,0 +1,190 @@
+"""A PyTorch model that is shaped like GPT-2."""
+
+import functools
+import itertools
+import os
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+import tsckpt
+from bench.inputs import GPT2, random_arrays
+from bench.peers import data_file, holds, synced, tensorflow_loader, tensorflow_saver, tsckpt_saver
+from bench.race import Peer, race, warm
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def new_model():
+    parameters = {name: torch.nn.Parameter(torch.zeros(shape)) for name, shape in GPT2.items()}
+    return torch.nn.ParameterDict(parameters)
+
+
+@pytest.fixture(scope="module")
+def state():
+    model = new_model()
+    model.load_state_dict({k: torch.from_numpy(v) for k, v in random_arrays(GPT2).items()})
+    return model.state_dict()
+
+
+@pytest.fixture
+def arrays(state):
+    return {name: tensor.numpy() for name, tensor in state.items()}
+
+
+def torch_saver(path, state):
+    return lambda: torch.save(state, f"{path}.pt") or f"{path}.pt"
+
+
+def safetensors_saver(path, state):
+    path = f"{path}.safetensors"
+    return lambda: safetensors.torch.save_file(state, path) or path
+
+
+def dcp_saver(path, state):
+    """DCP and Orbax sync by themselves."""
+    return lambda: dcp.save(state, checkpoint_id=f"{path}.dcp", no_dist=True) and f"{path}.dcp"
+
+
+def read_back(path):
+    if path.endswith(".pt"):
+        return torch.load(path, mmap=True)
+    if path.endswith(".dcp"):
+        dcp.load(state := new_model().state_dict(), checkpoint_id=path, no_dist=True)
+        return state
+    return ocp.StandardCheckpointer().restore(path) if path.endswith(".orbax") else path
+
+
+def test_durable_save(path, empty_folder, state, arrays):
+    checkpointer = ocp.StandardCheckpointer()
+
+    def with_orbax():
+        checkpointer.save(f"{path}.orbax", arrays)
+        checkpointer.wait_until_finished()
+        return f"{path}.orbax"
+
+    peers = [
+        Peer("safetensors", synced(safetensors_saver(path, state)), 1.25),
+        Peer("torch.save", synced(torch_saver(path, state)), 1.8),
+        Peer("DCP", dcp_saver(path, state), 2.2),
+        Peer("Orbax", with_orbax, 2),
+    ]
+    ours, check = tsckpt_saver(path, state, durable=True), holds(arrays)
+    race(
+        "GPT-2, durable save",
+        ours,
+        peers,
+        lambda saved: check(read_back(saved)),
+        empty_folder,
+        rounds=7,
+        memory=True,
+    )
+
+
+def test_unsynced_save(tf, path, empty_folder, state, arrays):
+    peers = [
+        Peer("safetensors", safetensors_saver(path, state), 1.1),
+        Peer("torch.save", torch_saver(path, state)),
+        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 2.5),
+    ]
+    ours, check = tsckpt_saver(path, state), holds(arrays)
+    race(
+        "GPT-2, unsynced save",
+        ours,
+        peers,
+        lambda saved: check(read_back(saved)),
+        empty_folder,
+        rounds=7,
+        memory=True,
+    )
+
+
+def test_restore(path, state, arrays):
+    model = new_model()
+    savers = tsckpt_saver, torch_saver, safetensors_saver, dcp_saver
+    _, for_torch, for_safetensors, for_dcp = (saver(path, state)() for saver in savers)
+
+    def prepare():
+        warm(data_file(path))
+        for tensor in model.state_dict().values():
+            tensor.zero_()
+
+    def ours():
+        tsckpt.load(path, into=model.state_dict())
+
+    def taking(load):
+        return lambda: model.load_state_dict(load())
+
+    peers = [
+        Peer("torch.load, mapped", taking(lambda: torch.load(for_torch, mmap=True)), 1.1),
+        Peer("safetensors", taking(lambda: safetensors.torch.load_file(for_safetensors)), 2),
+        Peer("DCP", lambda: dcp.load(model.state_dict(), checkpoint_id=for_dcp, no_dist=True), 5),
+        Peer("a copy", taking(lambda: state)),
+    ]
+    race(
+        "GPT-2, restore into a live model",
+        ours,
+        peers,
+        lambda _: holds(arrays)(model.state_dict()),
+        prepare,
+        rounds=7,
+        memory=True,
+    )
+
+
+def test_background_save(folder, state, arrays):
+    manager, warm_memory = tsckpt.CheckpointManager(folder / "run", 1), new_model().state_dict()
+    steps, futures = itertools.count(), []
+
+    def ours():
+        manager.save(next(steps), state, background=True)
+        return manager.restore
+
+    def copy():
+        for name, tensor in state.items():
+            warm_memory[name].copy_(tensor)
+        return lambda: warm_memory
+
+    def with_dcp():
+        futures.append(dcp.async_save(state, checkpoint_id=folder / "a.dcp", no_dist=True))
+        return lambda: futures[-1].result() and read_back(f"{folder}/a.dcp")
+
+    def prepare():
+        manager.wait()
+        while futures:
+            futures.pop().result()
+        shutil.rmtree(folder / "a.dcp", ignore_errors=True)
+        os.sync()
+
+    with manager:
+        race(
+            "GPT-2, blocked by a background save",
+            ours,
+            [Peer("a copy", copy, 0.9), Peer("DCP", with_dcp, 5)],
+            lambda read: holds(arrays)(read()),
+            prepare,
+            memory=True,
+        )
+
+
+def test_load(tf, path, state, arrays):
+    tsckpt_saver(path, state)()
+    other = safetensors_saver(path, state)()
+    peers = [
+        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 2.5),
+        Peer("safetensors", lambda: safetensors.numpy.load_file(other), 1),
+    ]
+    prepare = functools.partial(warm, data_file(path))
+    race(
+        "GPT-2, load new arrays",
+        lambda: tsckpt.load(path),
+        peers,
+        holds(arrays),
+        prepare,
+        memory=True,
+    )

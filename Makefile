@@ -27,7 +27,7 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/group-bench $(VENV)/oracle
-	$(BIN)/pytest bench $(ARGS)
+	$(BIN)/pytest bench -p no:logging $(ARGS)
 
 sanitize: $(VENV)/built $(VENV)/group-test $(VENV)/group-build
 	$(call instrumented_copy,gcc,address$(comma)undefined)

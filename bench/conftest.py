@@ -20,7 +20,7 @@ def pytest_addoption(parser):
         "--crc",
         choices=ROUTINES,
         default=ROUTINES[-1],
-        help="the CRC routine; 'instruction' is that of a CPU without VPCLMULQDQ",
+        help="the CRC routine; 'pclmul' is that of a CPU without VPCLMULQDQ",
     )
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import random
 import re
 import statistics
 import time
@@ -52,12 +53,15 @@ def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 <
         for run in runs:
             get_ready()
             check(run())
-        times = [[seconds_of(run) for run in runs] for _ in range(rounds)]
+        times, shuffle = [[] for _ in runs], random.Random(0).sample
+        for _ in range(rounds):  # a run's time depends on what came before it
+            for number in shuffle(range(len(runs)), len(runs)):
+                times[number].append(seconds_of(runs[number]))
         prepare()
         growth = _growth_of(ours) if memory else None
     finally:
         gc.unfreeze()
-    seconds, *theirs = map(statistics.median, zip(*times, strict=True))
+    seconds, *theirs = map(statistics.median, times)
     best = {}
     for peer, median in zip(peers, theirs, strict=True):
         if peer.name not in best or median < best[peer.name][1]:

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uintptr_t
 
 from tsckpt._kernels._buffer cimport View
 
@@ -16,6 +16,10 @@ cdef struct Loops:
     Axis* axes       # innermost first
     Py_ssize_t run   # the bytes that are contiguous on both sides
     Py_ssize_t size
+
+
+cdef bint is_slow_for_memcpy(const uint8_t* dst, uintptr_t src) noexcept nogil
+cdef void copy_bytes(uint8_t* dst, const uint8_t* src, Py_ssize_t size) noexcept nogil
 
 
 @cython.final

@@ -7,18 +7,39 @@ Items are plain bytes here: arrays that hold objects must not come this way.
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uintptr_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
 from tsckpt._kernels._buffer cimport View, readable, strided, writable
 
 
+cdef extern from "bytes.h" nogil:
+    bint bytes_cpu_has_the_flaw()
+    bint bytes_are_awkward(const uint8_t* to, uintptr_t source)
+    void bytes_copy_by_lines(uint8_t* to, const uint8_t* source, size_t size)
+
+
 cdef enum:
     MAX_RANK = 64
     CACHE_LINE = 64
+    LONG_RUN = 2048
     TILE = 32
     UNROLL = 4
+
+
+cdef bint has_the_flaw = bytes_cpu_has_the_flaw()
+
+
+cdef bint is_slow_for_memcpy(const uint8_t* dst, uintptr_t src) noexcept nogil:
+    return has_the_flaw and bytes_are_awkward(dst, src)
+
+
+cdef void copy_bytes(uint8_t* dst, const uint8_t* src, Py_ssize_t size) noexcept nogil:
+    if is_slow_for_memcpy(dst, <uintptr_t>src):
+        bytes_copy_by_lines(dst, src, size)
+    else:
+        memcpy(dst, src, size)
 
 
 cdef int start_loops(Loops* loops, View array) except -1:
@@ -57,6 +78,7 @@ cdef inline void copy_runs(
 
 
 cdef void copy_row(uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run) noexcept nogil:
+    cdef Py_ssize_t i
     # With a constant size, memcpy compiles to one load and one store.
     if run == 1:
         copy_runs(dst, src, axis, 1)
@@ -68,6 +90,9 @@ cdef void copy_row(uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run) 
         copy_runs(dst, src, axis, 8)
     elif run == 16:
         copy_runs(dst, src, axis, 16)
+    elif run >= LONG_RUN:
+        for i in range(axis.count):
+            copy_bytes(dst + i * axis.dst, src + i * axis.src, run)
     else:
         copy_runs(dst, src, axis, run)
 
@@ -140,7 +165,7 @@ cdef void copy_range(
     cdef uint8_t* to
     cdef const uint8_t* source
     if rank == 0:
-        memcpy(dst + start, src + start, stop - start)
+        copy_bytes(dst + start, src + start, stop - start)
         return
     axis = loops.axes[rank - 1]
     while start < stop:  # at most a partial index, whole indices, and another partial index

@@ -11,6 +11,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, TensorSlice, box_of, checked_shape, extents_of, shape_of, view
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
+from tsckpt._transfer.scratch import Scratch
 
 _SEGMENT_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
 
@@ -52,7 +53,7 @@ def copy_slice(
     return True
 
 
-def _copy_segment(dst: Array, src: Array, start: int, _: workers.Scratch) -> int:
+def _copy_segment(dst: Array, src: Array, start: int, _: Scratch) -> int:
     _copy.copy(dst, src, start, min(start + _SEGMENT_BYTES, dst.nbytes))
     return 0
 

@@ -13,7 +13,7 @@ from tsckpt._core.errors import (
     CheckpointError,
     InvalidArgumentError,
     TensorNotFoundError,
-    about,
+    add_context,
     note_overwritten,
 )
 from tsckpt._core.types import Array
@@ -73,15 +73,17 @@ def _requests(catalog: Catalog, names: list[str], leaves: list[Any]) -> list[Req
 
 def _request(catalog: Catalog, name: str, leaf: Any) -> Request:
     entry = catalog.entry(name)
-    if type(leaf) is np.ndarray and leaf.shape == entry.shape and entry.dtype in dtypes.NUMBERS:
-        flags = leaf.flags
-        if flags.c_contiguous and flags.writeable and leaf.dtype == dtypes.numpy_dtype(entry.dtype):
-            return Request(name, None, leaf)
     if isinstance(leaf, _REPLACED_TYPES):
         selection_for(catalog, name, leaf, "into")
         return Request(name, None, np.empty(entry.shape, catalog.dtype(name).numpy))
-    with about(catalog.prefix, name):
+    try:
         out = _writable_view(leaf.array if isinstance(leaf, Piece) else leaf)
+    except CheckpointError as error:
+        add_context(error, catalog.prefix, name)
+        raise
+    is_whole = out.shape == entry.shape and not isinstance(leaf, Piece)
+    if is_whole and entry.dtype in dtypes.NUMBERS and out.dtype == dtypes.numpy_dtype(entry.dtype):
+        return Request(name, None, out)
     # Whatever an array of objects holds now says nothing about what it can take.
     template: Any = (
         np.broadcast_to(np.array(b"", object), out.shape) if out.dtype == object else out
@@ -102,8 +104,10 @@ def _writable_view(value: Any) -> Array:
         array = adapters.writable_view(value)
     if not array.flags.writeable:
         raise InvalidArgumentError("its array is read-only; use like= for a new one")
-    if array.size and any(
-        n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+    if (
+        0 in array.strides
+        and array.size
+        and any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
     ):
         raise InvalidArgumentError("its elements share memory, as those of an expanded tensor do")
     return array

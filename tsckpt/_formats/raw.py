@@ -12,12 +12,11 @@ from tsckpt._kernels._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.stream import LONG_SEGMENT_BYTES, Stream, in_whole_units
-from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
+from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.stream import WRITE_SEGMENT_BYTES, Stream, in_whole_units
 from tsckpt._values.lazy import Elements, Lazy
 
 _CACHE_LINE_BYTES = 64
-_MAX_SEGMENT_BYTES = 4 << 20
 
 
 class RawPayload(Payload):
@@ -47,7 +46,7 @@ def raw_stream(array: Elements, dtype: DType) -> Stream:
         def make(start: int, out: memoryview, _: Scratch) -> None:
             array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))
 
-        return Stream(size, in_whole_units(dtype.itemsize, make), size, LONG_SEGMENT_BYTES)
+        return Stream(size, in_whole_units(dtype.itemsize, make), size)
     if array.dtype.isnative:
         return Stream(size, array, size, _segment_for(array))
 
@@ -60,9 +59,9 @@ def raw_stream(array: Elements, dtype: DType) -> Stream:
 
 def _segment_for(array: Array) -> int:
     """Of a transposed array, enough rows to use up each cache line that is fetched."""
-    if array.nbytes <= SEGMENT_BYTES:
-        return SEGMENT_BYTES
+    if array.nbytes <= WRITE_SEGMENT_BYTES:
+        return WRITE_SEGMENT_BYTES
     array = array.squeeze()
     densest = min(range(array.ndim), key=lambda axis: abs(array.strides[axis]) or math.inf)
     wanted = _CACHE_LINE_BYTES * math.prod(array.shape[densest + 1 :])
-    return min(wanted + -wanted % SEGMENT_BYTES, _MAX_SEGMENT_BYTES)
+    return WRITE_SEGMENT_BYTES if wanted <= WRITE_SEGMENT_BYTES else 2 * WRITE_SEGMENT_BYTES

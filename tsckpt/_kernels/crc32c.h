@@ -137,45 +137,98 @@ CRC_TARGET static uint32_t crc_instruction(uint32_t state, const uint8_t *data, 
 }
 #endif
 
-/* ---- x86-64 processors with carry-less multiplication of vectors ---- */
+/* ---- x86-64 processors with carry-less multiplication ---- */
 
 #if defined(__x86_64__)
 /* A 128-bit lane is "folded" forward by n bytes by multiplying its halves by two powers of x: the
- * sum has the same effect on the CRC there as the lane had here. These are the pairs for 32 << i. */
-static uint64_t crc_fold_factors[4][2];
+ * sum has the same effect on the CRC there as the lane had here. These are the pairs for 16 << i. */
+static uint64_t crc_fold_factors[5][2];
 
-#define CRC_FOLDING_ROUTINE(name, features, bits, factors_index, broadcast)                        \
-    __attribute__((target(features))) static inline __m##bits##i name##_fold(                      \
+/* Defines, for vectors of that many bits, a fold and the factors for a number of vectors. */
+#define CRC_VECTORS(bits, features, multiply, broadcast)                                           \
+    __attribute__((target(features))) static inline __m##bits##i crc_fold_##bits(                  \
         __m##bits##i lanes, __m##bits##i factors, __m##bits##i next) {                             \
-        return _mm##bits##_clmulepi64_epi128(lanes, factors, 0x00) ^                               \
-               _mm##bits##_clmulepi64_epi128(lanes, factors, 0x11) ^ next;                         \
+        return multiply(lanes, factors, 0x00) ^ multiply(lanes, factors, 0x11) ^ next;             \
     }                                                                                              \
                                                                                                    \
+    __attribute__((target(features))) static inline __m##bits##i crc_past_##bits(int vectors) {    \
+        const uint64_t *pair = crc_fold_factors[__builtin_ctz(vectors * bits / 128)];              \
+        return broadcast(_mm_loadu_si128((const __m128i *)pair));                                  \
+    }
+
+#define CRC_PCLMUL "sse4.2,pclmul"
+#define CRC_AVX2 "sse4.2,avx2,vpclmulqdq"
+#define CRC_AVX512 "sse4.2,avx512f,vpclmulqdq"
+CRC_VECTORS(128, CRC_PCLMUL, _mm_clmulepi64_si128, )
+CRC_VECTORS(256, CRC_AVX2, _mm256_clmulepi64_epi128, _mm256_broadcastsi128_si256)
+CRC_VECTORS(512, CRC_AVX512, _mm512_clmulepi64_epi128, _mm512_broadcast_i32x4)
+
+#define CRC_FOLDING_ROUTINE(name, features, bits)                                                  \
     __attribute__((target(features))) static uint32_t name(uint32_t state, const uint8_t *data,    \
                                                            size_t size) {                          \
         typedef __m##bits##i vector;                                                               \
         const size_t width = sizeof(vector), head = -(uintptr_t)data % width;                      \
         if (size < head + 4 * width) return crc_instruction(state, data, size);                    \
-        const __m128i *pairs = (const __m128i *)crc_fold_factors + factors_index;                  \
-        const vector by_one = broadcast(_mm_loadu_si128(pairs));                                   \
-        const vector by_four = broadcast(_mm_loadu_si128(pairs + 2));                              \
+        const vector by_one = crc_past_##bits(1), by_four = crc_past_##bits(4);                    \
         const vector *in = (const vector *)(data + head), *end = in + (size - head) / width;       \
         vector a = in[0] ^ (vector){crc_instruction(state, data, head)};                           \
         vector b = in[1], c = in[2], d = in[3];                                                    \
         for (in += 4; end - in >= 4; in += 4) {                                                    \
-            a = name##_fold(a, by_four, in[0]);                                                    \
-            b = name##_fold(b, by_four, in[1]);                                                    \
-            c = name##_fold(c, by_four, in[2]);                                                    \
-            d = name##_fold(d, by_four, in[3]);                                                    \
+            a = crc_fold_##bits(a, by_four, in[0]);                                                \
+            b = crc_fold_##bits(b, by_four, in[1]);                                                \
+            c = crc_fold_##bits(c, by_four, in[2]);                                                \
+            d = crc_fold_##bits(d, by_four, in[3]);                                                \
         }                                                                                          \
-        a = name##_fold(name##_fold(name##_fold(a, by_one, b), by_one, c), by_one, d);             \
-        for (; in < end; in++) a = name##_fold(a, by_one, *in);                                    \
+        a = crc_fold_##bits(crc_fold_##bits(crc_fold_##bits(a, by_one, b), by_one, c), by_one, d); \
+        for (; in < end; in++) a = crc_fold_##bits(a, by_one, *in);                                \
         state = crc_instruction(0, (const uint8_t *)&a, width);                                    \
         return crc_instruction(state, (const uint8_t *)end, (size - head) % width);                \
     }
 
-CRC_FOLDING_ROUTINE(crc_avx2, "sse4.2,avx2,vpclmulqdq", 256, 0, _mm256_broadcastsi128_si256)
-CRC_FOLDING_ROUTINE(crc_avx512, "sse4.2,avx512f,vpclmulqdq", 512, 1, _mm512_broadcast_i32x4)
+CRC_FOLDING_ROUTINE(crc_folding_256, CRC_AVX2, 256)
+CRC_FOLDING_ROUTINE(crc_avx512, CRC_AVX512, 512)
+
+/* Folding and the CRC instruction use different units of a core, so with narrower vectors it pays
+ * to do both at once. A block is a stretch to fold, and then three lanes for the instruction. */
+#define CRC_MIXED_TURNS 64
+#define CRC_MIXED_WORDS 5 /* of each lane in a turn, which take as long as folding four vectors */
+#define CRC_MIXED_LANE (CRC_MIXED_TURNS * CRC_MIXED_WORDS * 8)
+static crc_shift crc_past_mixed_lane;
+
+#define CRC_MIXED_ROUTINE(name, features, bits, for_the_rest)                                      \
+    __attribute__((target(features))) static uint32_t name(uint32_t state, const uint8_t *data,    \
+                                                           size_t size) {                          \
+        typedef __m##bits##i vector;                                                               \
+        const size_t folded = CRC_MIXED_TURNS * 4 * sizeof(vector);                                \
+        const size_t block = folded + 3 * CRC_MIXED_LANE;                                          \
+        const vector by_one = crc_past_##bits(1), by_four = crc_past_##bits(4);                    \
+        for (; size >= block; data += block, size -= block) {                                      \
+            const uint8_t *in = data, *words = data + folded;                                      \
+            vector sums[4], next;                                                                  \
+            uint64_t lanes[3] = {0, 0, 0};                                                         \
+            for (int i = 0; i < 4; i++, in += sizeof next) memcpy(sums + i, in, sizeof next);      \
+            sums[0] ^= (vector){state};                                                            \
+            for (int turn = 1;; turn++) {                                                          \
+                for (int word = 0; word < CRC_MIXED_WORDS; word++, words += 8)                     \
+                    for (int i = 0; i < 3; i++)                                                    \
+                        lanes[i] = crc_word(lanes[i], crc_load(words + i * CRC_MIXED_LANE));       \
+                if (turn == CRC_MIXED_TURNS) break;                                                \
+                for (int i = 0; i < 4; i++, in += sizeof next) {                                   \
+                    memcpy(&next, in, sizeof next);                                                \
+                    sums[i] = crc_fold_##bits(sums[i], by_four, next);                             \
+                }                                                                                  \
+            }                                                                                      \
+            vector sum = sums[0];                                                                  \
+            for (int i = 1; i < 4; i++) sum = crc_fold_##bits(sum, by_one, sums[i]);               \
+            state = crc_instruction(0, (const uint8_t *)&sum, sizeof sum);                         \
+            for (int i = 0; i < 3; i++)                                                            \
+                state = crc_shifted(&crc_past_mixed_lane, state) ^ (uint32_t)lanes[i];             \
+        }                                                                                          \
+        return for_the_rest(state, data, size);                                                    \
+    }
+
+CRC_MIXED_ROUTINE(crc_pclmul, CRC_PCLMUL, 128, crc_instruction)
+CRC_MIXED_ROUTINE(crc_avx2, CRC_AVX2, 256, crc_folding_256)
 #endif
 
 /* ---- The choice ---- */
@@ -185,7 +238,7 @@ typedef struct {
     crc_routine routine;
 } crc_choice;
 
-#define CRC_MAX_CHOICES 4
+#define CRC_MAX_CHOICES 5
 
 /* Fills the tables, lists the routines that this processor can run, fastest last, and counts them. */
 static int crc_init(crc_choice *choices) {
@@ -202,10 +255,13 @@ static int crc_init(crc_choice *choices) {
     if (crc_has_instruction()) choices[count++] = (crc_choice){"instruction", crc_instruction};
 #endif
 #if defined(__x86_64__)
-    for (int i = 0; i < 4; i++) {
-        crc_fold_factors[i][0] = crc_x_to_the((256 << i) + 31);
-        crc_fold_factors[i][1] = crc_x_to_the((256 << i) - 33);
+    for (int i = 0; i < 5; i++) {
+        crc_fold_factors[i][0] = crc_x_to_the((128 << i) + 31);
+        crc_fold_factors[i][1] = crc_x_to_the((128 << i) - 33);
     }
+    crc_shift_init(&crc_past_mixed_lane, crc_forward(CRC_MIXED_LANE));
+    if (crc_has_instruction() && __builtin_cpu_supports("pclmul"))
+        choices[count++] = (crc_choice){"pclmul", crc_pclmul};
     if (__builtin_cpu_supports("vpclmulqdq")) {
         if (__builtin_cpu_supports("avx2")) choices[count++] = (crc_choice){"avx2", crc_avx2};
         if (__builtin_cpu_supports("avx512f")) choices[count++] = (crc_choice){"avx512", crc_avx512};

@@ -9,7 +9,8 @@ from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.types import Array
 from tsckpt._kernels._clones import Clones
 from tsckpt._transfer import workers
-from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Threads
+from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import SMALL_BYTES, Threads
 from tsckpt._values.arrays import Piece, is_copy, to_array
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare

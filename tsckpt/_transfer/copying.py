@@ -14,7 +14,8 @@ from tsckpt._kernels._reads import Reads
 from tsckpt._kernels._spans import Spans
 from tsckpt._storage.source import Source
 from tsckpt._transfer import workers
-from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Scratch, Threads
+from tsckpt._transfer.scratch import DirectScratch, Scratch
+from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Threads
 
 CHUNK_BYTES = 64 << 10
 FILES_AT_ONCE = 8  # in one job, each of which may take two descriptors
@@ -70,16 +71,16 @@ def swap_bytes(array: Array, unit: int) -> None:
 
 
 def _read(wanted: list[tuple[Source, Spans]], threads: Threads, meter: Meter | None) -> None:
-    job, count = Reads(), threads.for_cpu
+    job, count, new_scratch = Reads(), threads.for_cpu, Scratch
     total = sum(spans.size for _, spans in wanted)
     for source, spans in wanted:
         port, pace = _way_to_read(source, spans, total)
         job.add(spans, port, pace)
         if pace is _DIRECT:
-            count = threads.for_io
+            count, new_scratch = threads.for_io, DirectScratch
     if total < 2 * source.abilities.min_threaded_bytes:
         count = 1
-    workers.run_job(job, [Scratch() for _ in range(count)], meter)
+    workers.run_job(job, [new_scratch() for _ in range(count)], meter)
 
 
 def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[Port, _Pace]:

@@ -17,8 +17,9 @@ from tsckpt._transfer.copying import (
     FILES_AT_ONCE,
     MIN_DIRECT_BYTES,
 )
+from tsckpt._transfer.scratch import DirectScratch, Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Scratch, Threads
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Threads
 
 _BUFFER_BYTES = 2 << 20
 
@@ -61,7 +62,10 @@ class Output:
     ) -> None:
         self._threads = threads if file.fs.abilities.write_in_any_order else ONE_THREAD
         self._meter = meter or Meter()
-        self._scratches = [Scratch() for _ in range(max(self._threads))]
+        self._scratches = [Scratch() for _ in range(self._threads.for_cpu)]
+        self._direct_scratches: list[Scratch] = [
+            DirectScratch() for _ in range(self._threads.for_io)
+        ]
         self._queues = [_Queue(file)]  # the last is the one that is appended to
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8).data
         self._queued = self._filled = 0  # of the buffer
@@ -133,7 +137,7 @@ class Output:
         """Completes all files, and gives the path of the last."""
         self.flush()
         self.file.finish()
-        self._buffer, self._scratches = memoryview(b""), []
+        self._buffer, self._scratches, self._direct_scratches = memoryview(b""), [], []
         return self.file.path
 
     def _queue_the_buffer(self) -> None:
@@ -146,10 +150,10 @@ class Output:
         is_long = sum(queue.size for queue in queues) >= MIN_DIRECT_BYTES
         directs = [queue.file.direct() if is_long else None for queue in queues]
         if any(directs):
-            segment_bytes, count = DIRECT_SEGMENT_BYTES, self._threads.for_io
+            segment_bytes, scratches = DIRECT_SEGMENT_BYTES, self._direct_scratches
         else:
             segment_bytes = max(part.segment_bytes for queue in queues for part, _ in queue.parts)
-            count = self._threads.for_cpu if self._has_streams else 1
+            scratches = self._scratches if self._has_streams else self._scratches[:1]
         job = Writes(segment_bytes, CHUNK_BYTES)
         for queue, direct in zip(queues, directs, strict=True):
             file = queue.file
@@ -158,4 +162,4 @@ class Output:
             ports = Port(file.writable), Port(direct) if direct else None
             write_back = file.write_back if file.is_durable and not direct else None
             job.add(queue.parts, queue.offset, *ports, write_back, WRITE_BACK_BYTES)
-        workers.run_job(job, self._scratches[:count], self._meter)
+        workers.run_job(job, scratches, self._meter)

@@ -11,9 +11,9 @@ import numpy as np
 from tsckpt import _copy
 from tsckpt._core.types import Array
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
+from tsckpt._transfer.scratch import Scratch
 
-LONG_SEGMENT_BYTES = 2 << 20  # for a function, each call of which costs some Python
+WRITE_SEGMENT_BYTES = 2 << 20  # a huge page, which the page cache can then take as one
 
 Fill: TypeAlias = Callable[[int, memoryview, Scratch], None]  # from a start, as much as fits
 Maker: TypeAlias = Callable[[int, Scratch], bytes | memoryview]  # of the part with that number
@@ -25,7 +25,7 @@ class Stream(NamedTuple):
     size: int
     content: Array | bytes | memoryview | Fill
     array_bytes: int = 0  # of the arrays that it stands for, in which progress is counted
-    segment_bytes: int = SEGMENT_BYTES  # that are best made at once
+    segment_bytes: int = WRITE_SEGMENT_BYTES  # that are best made at once
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Stream":
@@ -44,7 +44,7 @@ class Stream(NamedTuple):
     def in_parts(cls, sizes: Iterable[int], make: Maker, array_bytes: int) -> "Stream":
         """From parts that can only be made whole, such as runs of varints."""
         parts = _Parts(sizes, make)
-        return cls(parts.starts[-1], parts.fill, array_bytes, LONG_SEGMENT_BYTES)
+        return cls(parts.starts[-1], parts.fill, array_bytes)
 
     def fill(self, start: int, out: memoryview, scratch: Scratch) -> None:
         if callable(self.content):

@@ -14,38 +14,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from tsckpt import _copy
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._kernels._job import Job
+from tsckpt._transfer.scratch import Scratch
 
 SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread
 _MAX_DEFAULT_THREADS = 8  # by then, memory or the disk is the limit
 _REQUESTS_IN_FLIGHT = 8  # that keep a disk busy, however few CPUs there are
-_PAGE_BYTES = 4096
 _SIGNAL_SECONDS = 0.05  # between the calling thread's returns to Python, where Ctrl-C is noticed
-
-
-class Scratch:
-    """One thread's reusable buffer, which starts at a page as direct I/O needs."""
-
-    def __init__(self) -> None:
-        self._memory = memoryview(bytearray())
-        self._second: Scratch | None = None
-
-    def take(self, size: int) -> memoryview:
-        if len(self._memory) < size:
-            array = np.empty(size + _PAGE_BYTES, np.uint8)
-            self._memory = array[-_copy.bounds(array)[0] % _PAGE_BYTES :].data
-        return self._memory[:size]
-
-    @property
-    def second(self) -> "Scratch":
-        """Another, for a task that needs both an input and an output."""
-        self._second = self._second or Scratch()
-        return self._second
 
 
 Task: TypeAlias = Callable[[Scratch], int]  # gives the bytes of progress that it made

@@ -14,7 +14,8 @@ from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Array, Path
-from tsckpt._transfer.workers import Progress, Scratch
+from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Progress
 from tsckpt.tools import _hints
 from tsckpt.tools._convert import Conversion, fit, report
 from tsckpt.tools._destination import Destination

@@ -14,7 +14,8 @@ from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, wit
 from tsckpt._core.types import Array
 from tsckpt._kernels import _floats
 from tsckpt._transfer import workers
-from tsckpt._transfer.workers import Meter, Progress, Scratch, Task
+from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Meter, Progress, Task
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._reading import array_bytes
 from tsckpt.tools._runs import Runs, batches, visits

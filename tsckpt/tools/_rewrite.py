@@ -13,7 +13,7 @@ from tsckpt._api.reader import Checkpoint
 from tsckpt._core.dtypes import NUMBERS, STRING, DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._transfer.workers import Scratch
+from tsckpt._transfer.scratch import Scratch
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools._runs import Runs, array_in, batches
 

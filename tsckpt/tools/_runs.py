@@ -21,7 +21,8 @@ from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
-from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task
+from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import SMALL_BYTES, Task
 from tsckpt._values.lazy import Lazy
 
 _RUN_BYTES = 4 << 20

@@ -21,8 +21,9 @@ from tsckpt._formats.spool import as_streams
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._kernels._item import Item
 from tsckpt._transfer.output import Output
+from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import SMALL_BYTES, Scratch
+from tsckpt._transfer.workers import SMALL_BYTES
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 

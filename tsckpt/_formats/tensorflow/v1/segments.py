@@ -19,7 +19,7 @@ from tsckpt._formats.cache import DecodedCache
 from tsckpt._kernels import _crc32c, _strings, _varints
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.workers import Scratch
+from tsckpt._transfer.scratch import Scratch
 
 _SEGMENT_BYTES = 256 << 10
 

@@ -8,8 +8,8 @@ from tsckpt._core.dtypes import DType
 from tsckpt._formats.raw import raw_stream
 from tsckpt._kernels import _varints
 from tsckpt._transfer import workers
+from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import Scratch
 from tsckpt._values.lazy import Elements
 
 _MAX_VARINT_BYTES = 10

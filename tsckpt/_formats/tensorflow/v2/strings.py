@@ -16,7 +16,7 @@ from tsckpt._kernels import _crc32c, _strings, _varints
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.workers import Scratch
+from tsckpt._transfer.scratch import Scratch
 
 _MAX_VARINT_BYTES = 10
 _BATCH_BYTES = 16 << 20

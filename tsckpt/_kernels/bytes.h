@@ -1,0 +1,32 @@
+/* Copying long runs of bytes.
+ *
+ * AMD's Zen 3 and Zen 4 run `rep movsb`, which memcpy and the kernel's `read` both use, at half
+ * speed or less if the target lies 1 to 31 bytes further into its page than the source. A large
+ * NumPy array starts 16 bytes into a page, so that is just what reading a file into one would do.
+ */
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static inline int bytes_cpu_has_the_flaw(void) {
+    unsigned a, b, c, d;
+    const unsigned fast_short_rep_movsb = 1u << 4; /* came with Zen 3 */
+    return __builtin_cpu_is("amd") && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+           (d & fast_short_rep_movsb);
+}
+#else
+static inline int bytes_cpu_has_the_flaw(void) { return 0; }
+#endif
+
+/* The source is an address, or an offset in a file. */
+static inline int bytes_are_awkward(const uint8_t *to, uintptr_t source) {
+    return ((uintptr_t)to - source - 1) % 4096 < 31;
+}
+
+static inline void bytes_copy_by_lines(uint8_t *to, const uint8_t *source, size_t size) {
+    for (; size >= 64; to += 64, source += 64, size -= 64) memcpy(to, source, 64);
+    memcpy(to, source, size);
+}

@@ -5,6 +5,7 @@ step, and refuse what could not be read back. `name` is accepted and ignored.
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -108,7 +109,7 @@ def RestoreV2(
     name: str | None = None,
 ) -> list[Array]:
     """Reads slices, or whole tensors for "", from a V1 or V2 checkpoint."""
-    wanted = _zip(tensor_names, shape_and_slices, dtypes)
+    wanted = list(zip(*_columns(tensor_names, shape_and_slices, dtypes), strict=True))
     with _open(prefix, locate_v2_or_v1) as handle:
         return _restore(handle, wanted)
 
@@ -147,12 +148,11 @@ class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
 
 def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
     fs, prefix = connect(_scalar(path))
-    tensors = [
-        (name, Sliced(value, *_parse(prefix, name, spec)) if spec else value)
-        for name, spec, value in _zip(names, specs, values)
-    ]
+    names, specs, values = _columns(names, specs, values)
+    for i in itertools.compress(range(len(specs)), specs):
+        values[i] = Sliced(values[i], *_parse(prefix, names[i], specs[i]))
     with contextlib.closing(Draft(fs, prefix, format, _AS_TENSORFLOW_WRITES)) as draft:
-        draft.add(tensors)
+        draft.add(zip(names, values, strict=True))
         draft.commit()
 
 
@@ -191,7 +191,9 @@ def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents]:
         return parse_shape_and_slice(spec)
 
 
-def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, Any]]:
+def _columns(
+    names: Any, specs: Any, others: Sequence[Any]
+) -> tuple[list[str], list[str], list[Any]]:
     if not isinstance(others, Iterable) or isinstance(others, str):
         raise InvalidArgumentError(f"expected a list with one item for each name, got {others!r}")
     names, specs, others = _vector(names), _vector(specs), list(others)
@@ -199,7 +201,7 @@ def _zip(names: Any, specs: Any, others: Sequence[Any]) -> list[tuple[str, str, 
         raise InvalidArgumentError(
             f"got {len(names)} names and {len(specs)} slices for {len(others)} tensors"
         )
-    return list(zip(_texts(names), _texts(specs), others, strict=True))
+    return _texts(names), _texts(specs), others
 
 
 def _texts(strings: list[Any]) -> list[str]:

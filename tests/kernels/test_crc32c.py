@@ -25,7 +25,7 @@ def test_known_values():
 
 
 def test_every_routine_agrees_with_the_portable_one():
-    for size in [*range(1100), *range(6100, 6200), 65_535, 65_536, 99_001]:
+    for size in [*range(1100), *range(6100, 6200), 11_775, 11_776, 15_872, 65_535, 65_536, 99_001]:
         for offset in 0, 1, 7, 33:
             crcs = _crc32c.crc32c_by_routine(DATA[offset : offset + size], size)
             assert set(crcs.values()) == {crcs["portable"]}, (size, offset, crcs)

@@ -20,3 +20,60 @@ def test_jax_tree_and_bfloat16(path):
     jnp = pytest.importorskip("jax.numpy")
     tsckpt.save(path, {"layers": [jnp.ones(2, jnp.bfloat16)]})
     assert_same(tsckpt.load(path), {"layers/0": np.ones(2, ml_dtypes.bfloat16)})
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", "float8_e5m2", "int64", "bool", "complex128"]
+)
+def test_pytorch_tensors_are_filled_in_place(path, dtype):
+    torch = pytest.importorskip("torch")
+    source = torch.arange(600_000).reshape(600, 1000).remainder(3).to(getattr(torch, dtype))
+    tsckpt.save(path, {"plain": source, "view": source, "scalar": source[0, 1], "none": source[:0]})
+    state = {
+        "plain": torch.zeros_like(source),
+        "view": torch.zeros(1001, 1200, dtype=source.dtype)[1:, ::2].T,
+        "scalar": torch.zeros_like(source[0, 1]),
+        "none": torch.zeros_like(source[:0]),
+    }
+    assert tsckpt.load(path, into=state) is state
+    assert state["plain"].tolist() == state["view"].tolist() == source.tolist()
+    assert state["scalar"].item() == 1
+    state["plain"].untyped_storage().resize_(0)  # as sharded training does
+
+
+def test_a_live_model_with_tied_weights_is_restored(path):
+    torch = pytest.importorskip("torch")
+
+    def new_model():
+        model = torch.nn.Sequential(
+            torch.nn.Linear(9, 9), torch.nn.Linear(9, 9), torch.nn.BatchNorm1d(9)
+        )
+        model[1].weight = model[0].weight
+        return model
+
+    trained, fresh, x = new_model(), new_model(), torch.rand(4, 9)
+    tsckpt.save(path, {"model": trained.state_dict()})
+    stale_loss = fresh(x).sum()
+    tsckpt.load(path, into={"model": fresh.state_dict(keep_vars=True)})
+    assert torch.equal(fresh.eval()(x), trained.eval()(x))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale_loss.backward()
+
+
+def test_pytorch_tensors_that_cannot_be_filled_are_refused(path):
+    torch = pytest.importorskip("torch")
+    tsckpt.save(path, {"w": torch.ones(4, 4)})
+    freed = torch.zeros(4, 4)
+    freed.untyped_storage().resize_(0)
+    refused = {
+        "lost its storage": freed,
+        "device meta": torch.zeros(4, 4, device="meta"),
+        "sparse": torch.zeros(4, 4).to_sparse(),
+        "share memory": torch.zeros(4).expand(4, 4),
+        "conjugated": torch.zeros(4, 4, dtype=torch.complex64).conj(),
+        "initialised": torch.nn.UninitializedParameter(),
+        "into has float16": torch.zeros(4, 4).half(),
+    }
+    for cause, tensor in refused.items():
+        with pytest.raises(tsckpt.errors.InvalidArgumentError, match=f"tensor 'w': .*{cause}"):
+            tsckpt.load(path, into={"w": tensor})

@@ -90,6 +90,32 @@ def test_reads_are_batched(path, calls, reader):
     assert 0 < calls.count("read_some") < 30
 
 
+@pytest.mark.parametrize(
+    "options", [{"format": "v1"}, {"format": "npz"}, {"format": "safetensors"}]
+)
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_the_other_formats_are_batched_too(path, calls, options, is_streamed):
+    path += "" if options["format"] == "v1" else f".{options['format']}"
+    tensors = {
+        f"é{i}": random_tensor(["float32", "int16"][i % 2], (1 + i % 7, 90), i) for i in range(3000)
+    }
+    tsckpt.save(path, iter(tensors.items()) if is_streamed else tensors, **options)
+    assert len(calls) < 30
+    assert tsckpt.open(path).verify() == []
+    assert_same(tsckpt.load(path), tensors)
+    assert len(calls) < 200
+
+
+def test_a_writer_ends_if_a_batch_cannot_be_written(path, monkeypatch):
+    writer = tsckpt.Writer(path)
+    writer.add("small", TENSORS["é1"])
+    monkeypatch.setattr(V2Sink, "_write_item", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        writer.add("other", 1)
+    with pytest.raises(errors.InvalidArgumentError, match="failed already"):
+        writer.close()
+
+
 def test_damage_in_a_batch_is_pinned_on_its_tensor(path):
     tsckpt.save(path, TENSORS)
     flip_byte(tsckpt.open(path).files[1], 100)

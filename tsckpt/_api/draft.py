@@ -2,13 +2,18 @@
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tsckpt._api.intake import Intake
-from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
+from tsckpt._core.errors import (
+    CheckpointError,
+    InvalidArgumentError,
+    UnimplementedError,
+    add_context,
+)
 from tsckpt._core.names import decode_name
-from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import WriteOptions
@@ -17,9 +22,7 @@ from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import STAGED_NAME
-from tsckpt._transfer.workers import SEGMENT_BYTES, Meter
-
-_MAX_HELD_COUNT = 1000
+from tsckpt._transfer.workers import Meter
 
 
 class Draft:
@@ -43,8 +46,7 @@ class Draft:
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
         self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
-        self._held: list[Item] = []
-        self._held_bytes = self._unfinished_flushes = 0
+        self._unfinished_flushes = 0
         weakref.finalize(self, self._staging.close)
 
     @property
@@ -57,25 +59,29 @@ class Draft:
         self.flush()
         self._write(self._intake.items(tensors))
 
-    def add_small(self, name: str, array: Array) -> None:
-        """For numbers that come one call at a time. Copies of them wait to go in one batch."""
-        taken = self._intake.take(name, array.copy())
-        self._held += taken if isinstance(taken, list) else (taken,)
-        self._held_bytes += array.nbytes
-        if self._held_bytes >= SEGMENT_BYTES or len(self._held) >= _MAX_HELD_COUNT:
-            self.flush()
+    def hold(self, name: Any, value: Any) -> bool:
+        """For tensors that come one call at a time. If False, it must be given to `add`.
+
+        Copies of small arrays wait to be written as one batch. If this raises, nothing is lost.
+        """
+        return self._intake.hold(name, value)
 
     def flush(self) -> None:
-        """Gives the sink what `add_small` has held back."""
-        if self._held:
-            held, self._held, self._held_bytes = self._held, [], 0
-            self._unfinished_flushes += 1
+        """Gives the sink what `hold` has taken."""
+        self._unfinished_flushes += 1
+        if held := self._intake.release():
             self._write(iter(held))
-            self._unfinished_flushes -= 1
+        self._unfinished_flushes -= 1
 
-    def accept(self, name: str, value: Any) -> None:
-        """Raises as `add` would, but writes nothing. The draft cannot be committed afterwards."""
-        self._intake.take(name, value)
+    def refusals(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[UnimplementedError]:
+        """For those that the format cannot hold. Writes nothing, and ends the draft's use."""
+        items = self._intake.items(tensors)
+        while True:
+            try:
+                deque(items, 0)
+                return
+            except UnimplementedError as error:
+                yield error
 
     def add_object_graph(self) -> None:
         """For tensors that were all named by `object_graph.key_for`."""

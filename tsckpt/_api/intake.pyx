@@ -17,15 +17,18 @@ from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
 from tsckpt._formats.ledger import name_is_taken
+from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import to_array
 from tsckpt._values.lazy import Lazy
 
 cdef object ndarray = np.ndarray
-cdef Py_ssize_t max_name_bytes = MAX_NAME_BYTES
+cdef Py_ssize_t max_name_bytes = MAX_NAME_BYTES, small_bytes = SMALL_BYTES
 
 
 cdef enum:
     MAX_ORDINARY_NAME_BYTES = 1000
+    MAX_HELD_BYTES = 512 << 10
+    BYTES_PER_ITEM = 256  # that one takes beside its elements
 
 
 @cython.final
@@ -35,12 +38,14 @@ cdef class Intake:
     cdef object path, sink, ledger
     cdef bint borrow
     cdef set names
+    cdef list held
+    cdef Py_ssize_t held_bytes
     cdef object last_numpy_dtype, last_dtype  # of the last array of numbers
     cdef object last_limit  # the sink's `max_unprepared_bytes` for that
 
     def __init__(self, path, sink, ledger, bint borrow):
         self.path, self.sink, self.ledger, self.borrow = path, sink, ledger, borrow
-        self.names = ledger.names
+        self.names, self.held = ledger.names, []
 
     def items(self, pairs):
         """An iterator of the items for (name, value) pairs.
@@ -51,6 +56,27 @@ cdef class Intake:
         cdef Items items = Items.__new__(Items)
         items.intake, items.pairs, items.waiting = self, iter(pairs), []
         return items
+
+    def hold(self, name, value):
+        """Takes a copy of a small array of numbers, unless enough wait. Says whether it did."""
+        if type(value) is not ndarray or type(name) is not str or self.held_bytes > MAX_HELD_BYTES:
+            return False
+        cdef Py_ssize_t size = value.nbytes
+        dtype = value.dtype
+        if size >= small_bytes or (dtype is not self.last_numpy_dtype and dtype.hasobject):
+            return False
+        taken = self.take(name, value.copy())
+        if type(taken) is Item:
+            self.held.append(taken)
+        else:
+            self.held += taken
+        self.held_bytes += size + BYTES_PER_ITEM
+        return True
+
+    def release(self):
+        """Gives the items that `hold` has taken."""
+        held, self.held, self.held_bytes = self.held, [], 0
+        return held
 
     cpdef take(self, name, value):
         """Gives the tensor's one item, or a list of those that the sink has prepared."""

@@ -124,7 +124,7 @@ def _summary(catalog: Catalog, problems: list[CheckpointError], unlisted: int) -
     if more := len(problems) - len(texts) + unlisted:
         texts.append(f"and {more:,} more")
     kind = TensorNotFoundError if isinstance(first, TensorNotFoundError) else InvalidArgumentError
-    reason = f"into does not match, and is unchanged: {' | '.join(texts)}"
+    reason = f"into does not match: {' | '.join(texts)}"
     return kind(reason, path=catalog.prefix, tensor=first.tensor, wording=REASON_ONLY)
 
 

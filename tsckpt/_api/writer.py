@@ -6,8 +6,6 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from tsckpt._api.destination import UNSPECIFIED, choose_format
 from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
@@ -16,7 +14,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
 from tsckpt._storage.connect import connect
-from tsckpt._transfer.workers import SMALL_BYTES, Meter, Progress
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.arrays import Piece, describe
 from tsckpt._values.tensors import Tensors
 
@@ -54,13 +52,12 @@ class Writer:
         """
         with self._lock:
             self._require_open()
+            if not self._object_graph and self._draft.hold(name, value):
+                return
             revision = self._draft.revision
             try:
-                if _is_small_array(value) and type(name) is str and not self._object_graph:
-                    self._draft.add_small(name, value)
-                else:
-                    tensors = _tensors([(name, value)], self._object_graph)
-                    self._draft.add(_keyed(tensors, self._object_graph))
+                tensors = _tensors([(name, value)], self._object_graph)
+                self._draft.add(_keyed(tensors, self._object_graph))
             except BaseException:
                 if self._draft.revision != revision:
                     self._fail()
@@ -161,10 +158,6 @@ def _new_draft(
     if object_graph and not format.holds_object_graph:
         raise InvalidArgumentError(f"{format.name} cannot hold an object graph", path=prefix)
     return Draft(fs, prefix, format, options, meter)
-
-
-def _is_small_array(value: Any) -> bool:
-    return type(value) is np.ndarray and value.nbytes < SMALL_BYTES and not value.dtype.hasobject
 
 
 def _tensors(given: Any, object_graph: bool) -> Tensors:

@@ -1,7 +1,8 @@
 """Makes a tensor whose slices lie side by side in long bands, since each band visits them all."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tsckpt._values.lazy import Lazy
 MIN_BAND_BYTES = 16 << 20
 _MAX_BAND_BYTES = 64 << 20
 _BYTES_PER_COLUMN = 16 << 10  # of a band, for which a visit is worth its cost
-_BANDS_KEPT = 2  # as threads are at work on both sides of a boundary
+_MAX_BANDS = 4  # that some thread has yet to finish with
 
 
 def count_columns(boxes: Sequence[Box]) -> int:
@@ -20,34 +21,46 @@ def count_columns(boxes: Sequence[Box]) -> int:
     return sum(len(box) > 1 and not box[0].start for box in boxes)
 
 
+@dataclass
+class _Band:
+    """Some elements in C order, and how many of them are still to be asked for."""
+
+    elements: Array
+    untaken: int
+
+
 class Bands:
-    """The bands that were made last, of any of a job's tensors."""
+    """The bands that are in use, of any of a job's tensors."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: dict[Hashable, Array] = {}
+        self._kept: dict[tuple[Lazy, int], _Band] = {}
 
     def of(self, tensor: Lazy, columns: int) -> Lazy:
-        """The same elements, of which a short run costs little if it is near the last one."""
+        """The same elements, cheap to take in short runs that go roughly from first to last."""
         band_bytes = min(max(columns * _BYTES_PER_COLUMN, MIN_BAND_BYTES), _MAX_BAND_BYTES)
         length = band_bytes // tensor.dtype.itemsize
 
         def make(start: int, out: Array) -> None:
             with self._lock:
                 while len(out):
-                    band = self._band(tensor, start - start % length, length)
-                    run = band[start % length :][: len(out)]
-                    out[: len(run)] = run
-                    start, out = start + len(run), out[len(run) :]
+                    count = self._take(tensor, start, length, out)
+                    start, out = start + count, out[count:]
 
         return Lazy(tensor.shape, tensor.dtype, make)
 
-    def _band(self, tensor: Lazy, start: int, length: int) -> Array:
-        key = tensor, start
-        if key not in self._kept:
-            if len(self._kept) == _BANDS_KEPT:
+    def _take(self, tensor: Lazy, start: int, length: int, out: Array) -> int:
+        """Fills as much of `out` as one band can."""
+        first = start - start % length
+        if (band := self._kept.get((tensor, first))) is None:
+            if len(self._kept) == _MAX_BANDS:
                 del self._kept[next(iter(self._kept))]
-            band = np.empty(min(length, tensor.size - start), tensor.dtype.numpy)
-            tensor.fill(start, band)
-            self._kept[key] = band
-        return self._kept[key]
+            elements = np.empty(min(length, tensor.size - first), tensor.dtype.numpy)
+            tensor.fill(first, elements)
+            band = self._kept[tensor, first] = _Band(elements, len(elements))
+        run = band.elements[start - first :][: len(out)]
+        out[: len(run)] = run
+        band.untaken -= len(run)
+        if band.untaken <= 0:
+            del self._kept[tensor, first]
+        return len(run)

@@ -25,14 +25,15 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.names import near_names
 from tsckpt._core.selection import select, window
-from tsckpt._core.slices import Box, extents_for, format_extents, whole_box
+from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._formats.layout import Layout
-from tsckpt._formats.small import Decoder, SmallTensors, small_size
+from tsckpt._formats.small import Decoder, SmallTensors
 from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._plan import EntryPlanner, Request, whole_requests
+from tsckpt._kernels._plan import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Extract, Payload, Plan
+from tsckpt._transfer.workers import SMALL_BYTES
 
 _ITEMSIZES = bytes(
     dtype.itemsize if (dtype := dtypes.BY_CODE.get(code)) and dtype.kind != "O" else 0
@@ -87,7 +88,7 @@ class Catalog(abc.ABC):
         return True
 
     def _small_decoder(self) -> Decoder | None:
-        """A quick way to read small tensors in name order, for one thread."""
+        """A quick way to read small tensors, by offset and then by name, for one thread."""
         return None
 
     def _entries_point_at_elements(self, shards: list[Source], has_crcs: bool) -> None:
@@ -149,6 +150,10 @@ class Catalog(abc.ABC):
             count = math.prod(request.selection.shape if request.selection else entry.shape)
             total += count * dtypes.BY_CODE.get(entry.dtype, dtypes.STRING).itemsize
         return total
+
+    def small_among(self, names: Iterable[str]) -> dict[str, int]:
+        """The array bytes of each that is a small tensor of numbers."""
+        return small_sizes(self.entries, names, _ITEMSIZES, SMALL_BYTES)
 
     def find_gap(self, name: str, ranges: Box) -> Box | None:
         """A part of the selection that is not stored."""
@@ -214,24 +219,23 @@ class Catalog(abc.ABC):
         decode: Decoder,
     ) -> list[int]:
         """Plans one batch of those that are for the whole of a small tensor, and gives the rest."""
-        small, left = [], []
-        for i in positions:
-            entry = None if requests[i].selection else self.entries.get(requests[i].name)
-            if entry and (size := small_size(entry.dtype, entry.shape, entry.slices)):
-                small.append((i, entry, size))
-            else:
-                left.append(i)
-        fewest_elements = sum(size for _, _, size in small) // _MAX_ITEMSIZE
-        if not self._can_hold(fewest_elements, dtypes.BY_NAME["uint8"]):
+        names = (requests[i].name for i in positions if not requests[i].selection)
+        sizes = self.small_among(filter(self.entries.__contains__, names))
+        if not self._can_hold(sum(sizes.values()) // _MAX_ITEMSIZE, dtypes.BY_NAME["uint8"]):
             return positions  # the index lies, and nothing is to be allocated on its word
-        tensors = []
-        for i, entry, size in small:
-            out = requests[i].out
+        tensors, left = [], []
+        for i in positions:
+            name, out = requests[i].name, requests[i].out
+            size = 0 if requests[i].selection else sizes.get(name)
+            if not size or not _is_stored_whole(entry := self.entries[name]):
+                left.append(i)
+                continue
             if arrays is not None:
                 if out is None:
                     out = np.empty(entry.shape, dtypes.numpy_dtype(entry.dtype))
                 arrays[i] = out
-            tensors.append((requests[i].name, size, out))
+            tensors.append((name, size, out))
+        tensors.sort(key=lambda tensor: self.entries[tensor[0]].offset)
         plan.batches.append(SmallTensors(tensors, decode, self._only_payload))
         return left
 
@@ -306,3 +310,10 @@ class Catalog(abc.ABC):
         return UnimplementedError(
             f"cannot be read: {cause}", path=self.prefix, tensor=name, wording=AS_SENTENCE
         )
+
+
+def _is_stored_whole(entry: Entry) -> bool:
+    return len(entry.shape) <= MAX_ARRAY_RANK and entry.slices in (
+        (),
+        (whole_extents(entry.shape),),
+    )

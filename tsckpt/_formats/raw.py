@@ -41,14 +41,18 @@ class RawPayload(Payload):
 def raw_stream(array: Elements, dtype: DType) -> Stream:
     """The little-endian bytes of the elements."""
     size = array.nbytes
+    if not isinstance(array, Lazy) and array.dtype.isnative:
+        return Stream(size, array, size, _segment_for(array))
+    return _made_stream(array, dtype, size)
+
+
+def _made_stream(array: Elements, dtype: DType, size: int) -> Stream:
     if isinstance(array, Lazy):
 
         def make(start: int, out: memoryview, _: Scratch) -> None:
             array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))
 
         return Stream(size, in_whole_units(dtype.itemsize, make), size)
-    if array.dtype.isnative:
-        return Stream(size, array, size, _segment_for(array))
 
     def swap(start: int, out: memoryview, _: Scratch) -> None:
         _copy.gather(array, start, out)

@@ -1,31 +1,17 @@
 """Reads many small tensors of a format whose index does not simply point at their elements."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointError
-from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.selection import Window
-from tsckpt._core.slices import Extents, Shape, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._transfer.plan import Batch, Extract, Payload, Work
-from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES
+from tsckpt._transfer.workers import SEGMENT_BYTES
 
 # From a name and `verify`, all of a tensor's elements in C order, or None if it is unusual.
 Decoder: TypeAlias = Callable[[str, bool], Array | None]
-
-
-@functools.lru_cache(1024)
-def small_size(code: int, shape: Shape, slices: tuple[Extents, ...]) -> int:
-    """The bytes of a small tensor of numbers that is stored whole, and 0 for any other."""
-    dtype = dtypes.BY_CODE.get(code)
-    if not dtype or dtype.kind == "O" or len(shape) > MAX_ARRAY_RANK:
-        return 0
-    size = math.prod(shape) * dtype.itemsize
-    return size if size < SMALL_BYTES and slices in ((), (whole_extents(shape),)) else 0
 
 
 class SmallTensors(Batch):

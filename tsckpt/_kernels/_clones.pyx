@@ -6,7 +6,8 @@ from libc.stdint cimport int64_t, uint8_t
 
 from tsckpt._copy cimport Gather
 from tsckpt._kernels._buffer cimport View, writable
-from tsckpt._kernels._job cimport Job, Records
+from tsckpt._kernels._job cimport Job
+from tsckpt._kernels._records cimport Records
 
 
 cdef enum:

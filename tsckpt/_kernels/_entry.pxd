@@ -1,4 +1,4 @@
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 
 cdef class Entry:
@@ -11,4 +11,5 @@ cdef class Entry:
     cdef public tuple slices
     cdef public bytes other_fields
 
-    cpdef bytes encode(self)
+    cdef Py_ssize_t max_size(self) except -1
+    cdef uint8_t* put(self, uint8_t* out) except NULL

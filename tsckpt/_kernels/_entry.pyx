@@ -9,7 +9,6 @@ whole axis. In Python a slice is a tuple of (start, length) pairs, with (0, -1) 
 """
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp
 
@@ -58,26 +57,26 @@ cdef class Entry:
         self.shard, self.offset, self.size, self.masked_crc = shard, offset, size, masked_crc
         self.other_fields = other_fields
 
-    cpdef bytes encode(self):
-        cdef Py_ssize_t room = 6 * MAX_FIELD_SIZE + len(self.shape) * MAX_AXIS_SIZE
+    def encode(self):
+        cdef bytearray room = bytearray(self.max_size())
+        cdef uint8_t* start = room
+        return bytes_between(start, self.put(start))
+
+    cdef Py_ssize_t max_size(self) except -1:
+        cdef Py_ssize_t size = 6 * MAX_FIELD_SIZE + len(self.shape) * MAX_AXIS_SIZE
         for extents in self.slices:
-            room += MAX_FIELD_SIZE + len(<tuple?>extents) * MAX_AXIS_SIZE
-        cdef uint8_t* start = <uint8_t*>PyMem_Malloc(room + len(self.other_fields))
-        cdef uint8_t* out
-        if start == NULL:
-            raise MemoryError
-        try:
-            out = put_shape(put_number(start, 1, self.dtype), 2, self.shape)
-            out = put_number(out, 3, self.shard)
-            out = put_number(put_number(out, 4, self.offset), 5, self.size)
-            if self.masked_crc:
-                out = put_bytes(put_varint(out, tag(6, FIXED32)), &self.masked_crc, 4)
-            for extents in self.slices:
-                out = put_slice(out, 7, extents)
-            out = put_bytes(out, bytes_data(self.other_fields), len(self.other_fields))
-            return bytes_between(start, out)
-        finally:
-            PyMem_Free(start)
+            size += MAX_FIELD_SIZE + len(<tuple?>extents) * MAX_AXIS_SIZE
+        return size + len(self.other_fields)
+
+    cdef uint8_t* put(self, uint8_t* out) except NULL:
+        out = put_shape(put_number(out, 1, self.dtype), 2, self.shape)
+        out = put_number(out, 3, self.shard)
+        out = put_number(put_number(out, 4, self.offset), 5, self.size)
+        if self.masked_crc:
+            out = put_bytes(put_varint(out, tag(6, FIXED32)), &self.masked_crc, 4)
+        for extents in self.slices:
+            out = put_slice(out, 7, extents)
+        return put_bytes(out, bytes_data(self.other_fields), len(self.other_fields))
 
 
 def decode_entries(tuple messages not None, list entries not None):

@@ -11,7 +11,8 @@ from tsckpt._kernels._buffer cimport View, readable
 
 
 cdef enum:
-    BLOCK = 512  # elements
+    BLOCK = 1024  # elements
+    LANES = 32
     WORTH_RELEASING_GIL = 65536
 
 
@@ -130,21 +131,59 @@ cdef void widen(Floats floats, Py_ssize_t start, Py_ssize_t count, double* out) 
 cdef void measure(Floats a, Floats b, Py_ssize_t size, Distances* found) noexcept nogil:
     cdef double x[BLOCK]
     cdef double y[BLOCK]
-    cdef double distance, largest = 0
-    cdef Py_ssize_t i, length, start = 0, count = 0
-    cdef bint is_apart
+    cdef Py_ssize_t length, done, start = 0
     while start < size:
         length = min(<Py_ssize_t>BLOCK, size - start)
         widen(a, start, length, x)
         widen(b, start, length, y)
-        for i in range(length):
-            distance = fabs(x[i] - y[i])
-            if distance < INFINITY:
-                is_apart = (distance > 0) & (not distance <= found.atol + found.rtol * fabs(y[i]))
-            else:
-                is_apart, distance = x[i] != y[i] and (x[i] == x[i] or y[i] == y[i]), INFINITY
-            count += is_apart
-            if (distance > largest) & is_apart:  # seldom true, whichever pairs are apart
-                largest = distance
+        done = measure_finite(x, y, length, found)
+        measure_any(x + done, y + done, length - done, found)
         start += length
-    found.count, found.largest = count, largest
+
+
+cdef Py_ssize_t measure_finite(
+    const double* x, const double* y, Py_ssize_t size, Distances* found
+) noexcept nogil:
+    """In lanes, so that it is vectorised. Gives how many it took: none if any is not finite."""
+    cdef double counts[LANES]
+    cdef double largest[LANES]
+    cdef double sums[LANES]
+    cdef double apart[LANES]
+    cdef double distance, count = 0, total = 0, rtol = found.rtol, atol = found.atol
+    cdef Py_ssize_t i
+    for i in range(LANES):
+        counts[i] = largest[i] = sums[i] = 0
+    for _ in range(size // LANES):
+        for i in range(LANES):
+            distance = fabs(x[i] - y[i])
+            sums[i] += distance
+            distance = 0 if distance <= atol + rtol * fabs(y[i]) else distance
+            apart[i] = distance
+        for i in range(LANES):  # a loop of its own, or the compiler would join the branches
+            largest[i] = largest[i] if largest[i] > apart[i] else apart[i]
+            counts[i] += 1.0 if apart[i] != 0 else 0.0
+        x, y = x + LANES, y + LANES
+    for i in range(LANES):
+        count, total = count + counts[i], total + sums[i]
+    if not total < INFINITY:
+        return 0
+    for i in range(LANES):
+        found.largest = max(found.largest, largest[i])
+    found.count += <Py_ssize_t>count
+    return size - size % LANES
+
+
+cdef void measure_any(
+    const double* x, const double* y, Py_ssize_t size, Distances* found
+) noexcept nogil:
+    cdef double distance
+    cdef Py_ssize_t i
+    for i in range(size):
+        if x[i] == y[i] or (x[i] != x[i] and y[i] != y[i]):
+            continue
+        distance = fabs(x[i] - y[i])
+        if not distance < INFINITY:
+            distance = INFINITY
+        elif distance <= found.atol + found.rtol * fabs(y[i]):
+            continue
+        found.count, found.largest = found.count + 1, max(found.largest, distance)

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from tsckpt._kernels._rows import Rows
 from tsckpt._kernels.types import Buffer
 
 _Extents: TypeAlias = tuple[tuple[int, int], ...]
@@ -29,6 +30,5 @@ def pack(
     room: Buffer,
     shard: int,
     offset: int,
-    keys: list[bytes],
-    entries: list[bytes],
+    rows: Rows,
 ) -> tuple[int, Item | None]: ...

@@ -18,6 +18,8 @@ from libc.string cimport memcpy
 from tsckpt._kernels._buffer cimport View, writable
 from tsckpt._kernels._crc32c cimport extend, mask
 from tsckpt._kernels._entry cimport Entry
+from tsckpt._kernels._rows cimport Rows
+from tsckpt._kernels._wire cimport bytes_data
 
 cdef object ndarray = np.ndarray
 
@@ -55,15 +57,7 @@ cdef Item new_item(bytes name, object dtype, tuple shape, object array, bint is_
     return item
 
 
-def pack(
-    items,
-    Py_ssize_t max_size,
-    room,
-    int shard,
-    int64_t offset,
-    list keys not None,
-    list entries not None,
-):
+def pack(items, Py_ssize_t max_size, room, int shard, int64_t offset, Rows rows not None):
     """Copies payloads into `room`, which is bound for `offset` in a shard, and lists their entries.
 
     It stops at an item whose array's bytes are not its payload as they lie, or are too many, or
@@ -75,7 +69,9 @@ def pack(
     cdef Item item
     plain_dtype = None
     for item in items:
-        if item.extents is not None or type(item.array) is not ndarray or item.name[0] == 0:
+        if item.extents is not None or type(item.array) is not ndarray:
+            return used, item
+        if bytes_data(item.name)[0] == 0:
             return used, item
         if item.array.dtype is not plain_dtype:
             if item.array.dtype.hasobject or not item.array.dtype.isnative:
@@ -86,8 +82,7 @@ def pack(
             return used, item
         entry.shape, entry.offset, entry.size = item.shape, offset + used, size
         entry.masked_crc = mask(extend(0, target.data + used, size))
-        keys.append(item.name)
-        entries.append(entry.encode())
+        rows.add(item.name, entry)
         used += size
         item = None  # the iterator may want the memory back
     return used, None

@@ -1,4 +1,3 @@
-cimport cython
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
@@ -7,14 +6,6 @@ cdef struct Tally:  # where the CRCs of a run of bytes add up
     uint32_t* crcs  # one for each chunk, all 0 at first; NULL if none are wanted
     int64_t chunk_size
     int64_t size
-
-
-@cython.final
-cdef class Records:
-    cdef uint8_t* data
-    cdef Py_ssize_t record_size, count, capacity
-
-    cdef void* add(self, Py_ssize_t count) except NULL
 
 
 cdef class Job:

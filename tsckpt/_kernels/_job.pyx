@@ -3,8 +3,6 @@
 A subclass lays out all of its work in C records beforehand, and says how to move one segment.
 """
 
-cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.pythread cimport (
     WAIT_LOCK,
     PyThread_acquire_lock,
@@ -13,7 +11,6 @@ from cpython.pythread cimport (
     PyThread_release_lock,
 )
 from libc.stdint cimport int64_t, uint8_t, uint32_t
-from libc.string cimport memset
 
 from tsckpt._kernels._buffer cimport View, writable
 from tsckpt._kernels._crc32c cimport combine, extend
@@ -106,28 +103,3 @@ cdef class Job:
                 PyThread_acquire_lock(self.lock, WAIT_LOCK)
                 tally.crcs[chunk] ^= crc
                 PyThread_release_lock(self.lock)
-
-
-@cython.final
-cdef class Records:
-    """A growing array of C records."""
-
-    def __cinit__(self, Py_ssize_t record_size):
-        self.record_size = record_size
-
-    def __dealloc__(self):
-        PyMem_Free(self.data)
-
-    cdef void* add(self, Py_ssize_t count) except NULL:
-        """Gives the first of that many new records, all zero. The earlier ones may have moved."""
-        cdef Py_ssize_t capacity = 2 * self.count + count + 1
-        cdef void* grown
-        if self.count + count >= self.capacity:
-            grown = PyMem_Realloc(self.data, capacity * self.record_size)
-            if grown == NULL:
-                raise MemoryError
-            self.data, self.capacity = <uint8_t*>grown, capacity
-        self.count += count
-        return memset(
-            self.data + (self.count - count) * self.record_size, 0, count * self.record_size
-        )

@@ -63,6 +63,22 @@ def whole_requests(names):
     return requests
 
 
+def small_sizes(dict entries not None, names, bytes itemsizes not None, int64_t limit):
+    """By name, the array bytes of those tensors of numbers that have fewer than the limit."""
+    cdef dict sizes = {}
+    cdef Entry entry
+    cdef int64_t size, dim
+    for name in names:
+        entry = <Entry?>entries[name]
+        size = <uint8_t>itemsizes[entry.dtype] if 0 <= entry.dtype < len(itemsizes) else 0
+        if size:
+            for dim in entry.shape:
+                size = min(size * min(dim, limit), limit)
+            if size < limit:
+                sizes[name] = size
+    return sizes
+
+
 @cython.final
 cdef class EntryPlanner:
     """Plans the requests for which an entry says all: those for the whole of a plain payload.

@@ -9,8 +9,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from tsckpt._copy cimport Scatter, copy_bytes, is_slow_for_memcpy
-from tsckpt._kernels._job cimport Job, Records, Tally
+from tsckpt._kernels._job cimport Job, Tally
 from tsckpt._kernels._port cimport Port
+from tsckpt._kernels._records cimport Records
 from tsckpt._kernels._spans cimport Span, Spans
 
 

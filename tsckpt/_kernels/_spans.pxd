@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t
 
-from tsckpt._kernels._job cimport Records
+from tsckpt._kernels._records cimport Records
 from tsckpt._kernels._plan cimport Copy
 
 

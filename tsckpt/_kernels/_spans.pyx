@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcmp, memset
 
 from tsckpt._copy cimport Scatter
-from tsckpt._kernels._job cimport Records
+from tsckpt._kernels._records cimport Records
 from tsckpt._kernels._plan cimport NO_CRC, Copy
 from tsckpt._kernels._wire cimport bytes_between, bytes_data
 

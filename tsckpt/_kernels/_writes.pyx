@@ -12,8 +12,9 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from tsckpt._copy cimport Gather
 from tsckpt._kernels._buffer cimport View, writable
-from tsckpt._kernels._job cimport Job, Records, Tally
+from tsckpt._kernels._job cimport Job, Tally
 from tsckpt._kernels._port cimport Port, memory_at
+from tsckpt._kernels._records cimport Records
 
 
 cdef enum:

@@ -80,7 +80,7 @@ def convert(
         unchanged = {name: name for name in names}
         new_names = _names.plain(aliases, names) if plain_names else unchanged
         new_names = _names.renamed(original.path, new_names, _rules(rename))
-        is_rearranged = new_names != {name: name for name in original}
+        is_rearranged = len(names) < len(original) or new_names != unchanged
         if is_rearranged or target:
             output.require_no_saved_model()
 

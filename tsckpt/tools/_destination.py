@@ -65,14 +65,8 @@ class Destination:
 
     def cannot_hold(self, rewrite: Rewrite) -> dict[str, str]:
         """The cause for each tensor that the format has no way to store. Writes nothing."""
-        causes = {}
         with contextlib.closing(self._new_draft(Meter())) as draft:
-            for name, value in rewrite.outline():
-                try:
-                    draft.accept(name, value)
-                except UnimplementedError as error:
-                    causes[name] = error.reason
-        return causes
+            return {str(error.tensor): error.reason for error in draft.refusals(rewrite.outline())}
 
     def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
         return UnimplementedError(

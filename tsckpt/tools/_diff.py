@@ -1,30 +1,25 @@
 """How two checkpoints differ."""
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from tsckpt._api.reader import Checkpoint, handle_of
-from tsckpt._core.casts import computable
-from tsckpt._core.dtypes import NUMBERS, DType
+from tsckpt._core.dtypes import NUMBERS
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, whole_box
-from tsckpt._core.types import Array, Path
+from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
-from tsckpt._kernels import _floats
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Progress, Task
+from tsckpt.tools._distances import Distances, Measure
 from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, portions, read_box
 from tsckpt.tools._runs import Runs, batches, visits
-
-_NUMPY_BLOCK_ELEMENTS = 128 << 10  # bounds its temporary arrays
-
-# How many elements of two arrays are not alike, and the largest distance between those.
-_Measure: TypeAlias = Callable[[Array, Array], tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -94,38 +89,37 @@ class _Comparison:
         self._old, self._new, self._meter = old, new, meter
         self._runs = Runs(old), Runs(new)
         self._before, self._after = (runs.catalog.entries for runs in self._runs)
-        self._measure_for = functools.cache(functools.partial(_measure_for, rtol=rtol, atol=atol))
+        self._rtol, self._atol = rtol, atol
         self._changes: dict[str, Change] = {}
 
     def changes(self, names: list[str]) -> dict[str, Change]:
-        numbers = []
+        numbers = defaultdict(list)  # by their two dtypes
         for name in names:
             a, b = self._before[name], self._after[name]
             if a.shape == b.shape and a.dtype in NUMBERS and b.dtype in NUMBERS:
-                numbers.append(name)
+                numbers[a.dtype, b.dtype].append(name)
             else:
                 self._compare_others(name)
-        small = self._runs[0].small_among(numbers)
-        for batch, size in batches(small):
-            for name, a, b in zip(batch, *(runs.read(batch) for runs in self._runs), strict=True):
-                self._note(name, *self._measure(name)(a, b))
-            self._meter.advance(size)
-        self._compare_large([name for name in numbers if name not in small])
+        for (first, second), alike in numbers.items():
+            measure = Measure(NUMBERS[first], NUMBERS[second], self._rtol, self._atol)
+            small = self._runs[0].catalog.small_among(alike)
+            for batch, size in batches(small):
+                self._note(batch, map(measure, *(runs.read(batch) for runs in self._runs)), measure)
+                self._meter.advance(size)
+            self._compare_large([name for name in alike if name not in small], measure)
         return self._changes
 
-    def _compare_large(self, names: list[str]) -> None:
-        found: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    def _compare_large(self, names: list[str], measure: Measure) -> None:
+        found: list[list[Distances]] = [[] for _ in names]
 
-        def tasks(name: str) -> Iterator[Task]:
-            measure, results = self._measure(name), found[name]
+        def tasks(name: str, results: list[Distances]) -> Iterator[Task]:
             tensors = [runs.lazy(name) for runs in self._runs]
             return visits(tensors, lambda _, a, b: results.append(measure(a, b)))
 
         threads = max(runs.threads.for_cpu for runs in self._runs)
-        workers.run((task for name in names for task in tasks(name)), threads, self._meter)
-        for name, results in found.items():
-            counts, distances = zip(*results, strict=True)
-            self._note(name, sum(counts), max(distances))
+        workers.run(itertools.chain.from_iterable(map(tasks, names, found)), threads, self._meter)
+        totals = ((sum(n for n, _ in runs), max(most for _, most in runs)) for runs in found)
+        self._note(names, totals, measure)
 
     def _compare_others(self, name: str) -> None:
         old, new = self._old[name], self._new[name]
@@ -139,56 +133,9 @@ class _Comparison:
             self._changes[name] = Change(name, kinds, shapes, count, None)
         self._meter.advance(array_bytes(self._old, [name]))
 
-    def _measure(self, name: str) -> _Measure:
-        return self._measure_for(self._before[name].dtype, self._after[name].dtype)
-
-    def _note(self, name: str, count: int, largest: float) -> None:
-        a, b = self._before[name], self._after[name]
-        if count or a.dtype != b.dtype:
-            kinds, shapes = (NUMBERS[a.dtype].name, NUMBERS[b.dtype].name), (a.shape, b.shape)
-            self._changes[name] = Change(name, kinds, shapes, count, largest if count else None)
-
-
-def _measure_for(first_code: int, second_code: int, rtol: float, atol: float) -> _Measure:
-    first, second = NUMBERS[first_code], NUMBERS[second_code]
-    are_floats = first.is_float and second.is_float
-    first_table, second_table = map(_table_of, (first, second)) if are_floats else (None, None)
-
-    def measure(a: Array, b: Array) -> tuple[int, float]:
-        if first is second and _floats.are_identical(a, b):
-            return 0, 0
-        if are_floats:
-            return _floats.compare(a, first_table, b, second_table, rtol, atol)
-        count, largest = 0, 0
-        for start in range(0, a.size, _NUMPY_BLOCK_ELEMENTS):
-            x, y = (one.reshape(-1)[start : start + _NUMPY_BLOCK_ELEMENTS] for one in (a, b))
-            distances = _distances(computable(x, first), computable(y, second), rtol, atol)
-            count, largest = count + distances.size, max(largest, distances.max(initial=0).item())
-        return count, largest
-
-    return measure
-
-
-@np.errstate(all="ignore")
-def _table_of(dtype: DType) -> Array | None:
-    """The value of each bit pattern of a narrow float."""
-    if dtype.itemsize > 2:
-        return None
-    patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
-    return patterns.view(dtype.numpy).astype(np.float32)
-
-
-@np.errstate(all="ignore")
-def _distances(a: Array, b: Array, rtol: float, atol: float) -> Array:
-    """Between those elements that are not alike."""
-    unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    a, b = a[unequal], b[unequal]
-    wide = np.result_type(a, b, np.float64)
-    if np.result_type(a, b).kind in "biu":  # floats would round what lies beyond 2**53
-        distances = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
-    else:
-        distances = np.abs(a.astype(wide) - b.astype(wide))
-        distances[np.isnan(distances)] = np.inf
-    is_close = np.isfinite(distances) & (distances <= atol + rtol * np.abs(b.astype(wide)))
-    result: Array = distances[~is_close] if rtol or atol else distances
-    return result
+    def _note(self, names: list[str], found: Iterable[Distances], measure: Measure) -> None:
+        kinds, pair_of = measure.dtype_names, functools.cache(lambda shape: (shape, shape))
+        for name, (count, largest) in zip(names, found, strict=True):
+            if count or kinds[0] != kinds[1]:
+                shapes = pair_of(self._before[name].shape)
+                self._changes[name] = Change(name, kinds, shapes, count, largest if count else None)

@@ -59,7 +59,7 @@ class _Search:
         self.unread: dict[str, CheckpointError] = {}
 
     def look_through(self, names: list[str], meter: Meter) -> None:
-        small = self._runs.small_among(names)
+        small = self._runs.catalog.small_among(names)
         for batch, size in batches(small):
             self._look_at_small(batch)
             meter.advance(size)

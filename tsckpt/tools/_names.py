@@ -60,6 +60,8 @@ def renamed(path: str, names: dict[str, str], rules: Iterable[tuple[str, str]]) 
             raise InvalidArgumentError(f"no name to rename matches {pattern!r}", path=path)
         new_names = changed
     new_names = {name: new_names.get(name, name) for name in names}
+    if "" not in (distinct := set(new_names.values())) and len(distinct) == len(names):
+        return new_names
     old_names: dict[str, str] = {}
     for old, new in new_names.items():
         if (other := old_names.setdefault(new, old)) != old:

@@ -51,7 +51,7 @@ def overflows(
         if cause := _overflow(run, runs.catalog.dtype(name), target):
             found[name].append((start, cause))
 
-    small = runs.small_among(floats)
+    small = runs.catalog.small_among(floats)
     for code in {entries[name].dtype for name in small}:
         alike = {name: size for name, size in small.items() if entries[name].dtype == code}
         for batch, size in batches(alike):

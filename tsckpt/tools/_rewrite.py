@@ -1,10 +1,11 @@
 """The tensors of a new checkpoint, each made from those of one name in some old ones."""
 
 import functools
+import itertools
 import math
+import operator
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Rewrite:
         self._runs = [Runs(source) for source in sources]
         self._entries = self._runs[-1].catalog.entries
         self._scratches = threading.local()
-        self._small = self._runs[-1].small_among(new_names)
+        self._small = self._runs[-1].catalog.small_among(new_names)
         for _, problem in self._runs[-1].catalog.plan_checks(self._small)[1]:
             raise problem
         self.others: dict[str, Any] = {  # by old name; a tool may put bytes in a value's place
@@ -53,18 +54,18 @@ class Rewrite:
 
     def outline(self) -> Iterator[tuple[str, Any]]:
         """What `tensors` gives, with stand-ins for those that it would have to read."""
-        stand_in = functools.cache(self._stand_in)
-        for old, new in self.new_names.items():
-            entry = self._entries[old]
-            yield (
-                new,
-                stand_in(entry.dtype, entry.shape) if old in self._small else self.others[old],
-            )
+        entries = list(map(self._entries.__getitem__, self._small))
+        codes, shapes = (map(operator.attrgetter(field), entries) for field in ("dtype", "shape"))
+        return self._with_small(map(functools.cache(self._stand_in), codes, shapes))
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        small = (array for names, _ in batches(self._small) for array in self._made(names))
-        for old, new in self.new_names.items():
-            yield new, next(small) if old in self._small else self.others[old]
+        made = (self._made(names) for names, _ in batches(self._small))
+        return self._with_small(itertools.chain.from_iterable(made))
+
+    def _with_small(self, small: Iterator[Array]) -> Iterator[tuple[str, Any]]:
+        others = self.others
+        values = (others[old] if old in others else next(small) for old in self.new_names)
+        return zip(self.new_names.values(), values, strict=True)
 
     @property
     def nbytes(self) -> int:
@@ -82,7 +83,7 @@ class Rewrite:
 
     @functools.cached_property
     def _small_bytes(self) -> int:
-        if not self._recipes:
+        if all(recipe.dtype.code == code for code, recipe in self._recipes.items()):
             return sum(self._small.values())
         entries = map(self._entries.__getitem__, self._small)
         return sum(math.prod(one.shape) * self._new_dtype(one.dtype).itemsize for one in entries)
@@ -103,8 +104,7 @@ class Rewrite:
         return Lazy(tensors[0].shape, recipe.dtype, functools.partial(self._make, recipe, tensors))
 
     def _make(self, recipe: Recipe, tensors: list[Lazy], start: int, out: Array) -> None:
-        scratch: Scratch = vars(self._scratches).setdefault("scratch", Scratch())
-        dtype = tensors[0].dtype
+        scratch, dtype = self._scratch, tensors[0].dtype
 
         def runs(start: int, count: int) -> Iterator[Array]:
             for tensor in tensors:
@@ -116,24 +116,29 @@ class Rewrite:
             block = out[done : done + step]
             recipe.make(runs(start + done, len(block)), block, scratch.second)
 
-    def _made(self, names: list[str]) -> list[Array]:
+    def _made(self, names: list[str]) -> Iterable[Array]:
         """A batch of small tensors. All of one dtype go through their recipe as one run."""
         if not self._recipes:
             return self._runs[-1].read(names)
-        by_dtype = defaultdict(list)
-        made: dict[str, Array] = {}
-        for name in names:
-            by_dtype[self._entries[name].dtype].append(name)
-        for code, alike in by_dtype.items():
+        codes = [self._entries[name].dtype for name in names]
+        made = {}
+        for code in set(codes):
+            alike = list(itertools.compress(names, map(code.__eq__, codes)))
             recipe = self._recipes.get(code)
-            arrays = self._made_by(recipe, alike) if recipe else self._runs[-1].read(alike)
-            made.update(zip(alike, arrays, strict=True))
-        return [made[name] for name in names]
+            made[code] = iter(
+                self._made_by(recipe, alike) if recipe else self._runs[-1].read(alike)
+            )
+        return map(next, map(made.__getitem__, codes))
 
-    def _made_by(self, recipe: Recipe, names: list[str]) -> Iterator[Array]:
+    def _made_by(self, recipe: Recipe, names: list[str]) -> list[Array]:
         shapes = [self._entries[name].shape for name in names]
-        out = np.empty(sum(map(math.prod, shapes)), recipe.dtype.numpy)
-        recipe.make((runs.read_as_one(names) for runs in self._runs), out, Scratch())
-        start = 0
-        for shape in shapes:
-            yield out[start : (start := start + math.prod(shape))].reshape(shape)
+        ends = [0, *itertools.accumulate(map(math.prod, shapes))]
+        out = np.empty(ends[-1], recipe.dtype.numpy)
+        recipe.make((runs.read_as_one(names) for runs in self._runs), out, self._scratch)
+        return [out[ends[i] : ends[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
+
+    @property
+    def _scratch(self) -> Scratch:
+        """This thread's."""
+        scratch: Scratch = vars(self._scratches).setdefault("scratch", Scratch())
+        return scratch

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.boxes import cut, volume
-from tsckpt._core.dtypes import NUMBERS
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array
@@ -22,7 +22,7 @@ from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import SMALL_BYTES, Task
+from tsckpt._transfer.workers import Task
 from tsckpt._values.lazy import Lazy
 
 _RUN_BYTES = 4 << 20
@@ -40,17 +40,6 @@ class Runs:
         self._spooled = functools.lru_cache(2)(self._spool)
         self._surveyed: set[str] = set()
         self._survey_lock = threading.Lock()
-
-    def small_among(self, names: Iterable[str]) -> dict[str, int]:
-        """The size of each that is a small tensor of numbers."""
-        entries, sizes = self.catalog.entries, {}
-        for name in names:
-            entry = entries[name]
-            if entry.dtype in NUMBERS:
-                size = math.prod(entry.shape) * NUMBERS[entry.dtype].itemsize
-                if size < SMALL_BYTES:
-                    sizes[name] = size
-        return sizes
 
     def read(self, names: list[str]) -> list[Array]:
         """A batch of small tensors."""
@@ -110,15 +99,11 @@ class Runs:
 
 def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
     """Names of small tensors that are to be read together, and the sum of their sizes."""
-    names, total = [], 0
-    for name, size in sizes.items():
-        names.append(name)
-        total += size
-        if total + len(names) * _BYTES_PER_ARRAY >= _BATCH_BYTES:
-            yield names, total
-            names, total = [], 0
-    if names:
-        yield names, total
+    names, counts = list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes))
+    numbers = np.cumsum(counts + _BYTES_PER_ARRAY) // _BATCH_BYTES
+    ends = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(names)] if names else []
+    for start, stop in itertools.pairwise(ends):
+        yield names[start:stop], int(counts[start:stop].sum())
 
 
 def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task]:

@@ -38,7 +38,7 @@ _MAX_SHORT = 0xFFFF
 
 
 class NpzCatalog(FlatCatalog):
-    """An entry's size is that of its elements, once they are unpacked."""
+    """An entry's offset is its member's. Its size is that of the elements, once unpacked."""
 
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(fs, prefix, paths, verify)
@@ -94,7 +94,7 @@ class NpzCatalog(FlatCatalog):
         most = source.size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
         if member.size != count * member.dtype.itemsize or max(member.size, count) > most:
             raise ValueError(f"the archive does not have the bytes for the shape {shape}")
-        return Entry(dtype.code, shape, size=member.size)
+        return Entry(dtype.code, shape, offset=info.header_offset, size=member.size)
 
     def _small_decoder(self) -> Decoder:
         file_of = functools.cache(ReadAhead)

@@ -13,6 +13,7 @@ from tsckpt._core.sniff import may_be_damaged_table
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.table.reader import Table, is_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging, Transaction
@@ -24,7 +25,7 @@ def publish_v2(
     prefix: str,
     shards: Sequence[str],
     header: v2_index.Header,
-    rows: v2_index.Rows,
+    rows: Rows,
     replace_v1: bool,
 ) -> None:
     """Takes staged shards, and the index's rows that point into them."""

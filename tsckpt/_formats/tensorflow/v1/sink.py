@@ -5,12 +5,11 @@ all tensors are known. Until then an array is borrowed, or else spooled.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
-from tsckpt._core.slices import Extents, Shape, whole_extents
+from tsckpt._core.slices import whole_extents
 from tsckpt._formats.shards import check_shard_count, split
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.spool import Spooled, as_streams
@@ -19,9 +18,8 @@ from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
-from tsckpt._kernels import _entry
+from tsckpt._kernels import _v1
 from tsckpt._kernels._item import Item
-from tsckpt._kernels._wire import delimited, encode_varint
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Meter
@@ -31,23 +29,13 @@ _MAX_EXTENT_BYTES = 24
 _MAX_LABEL_BYTES = 4096  # of a whole tensor with an ordinary name
 
 
-class _Slice(NamedTuple):
-    """An item that waits for the commit."""
-
-    name: bytes
-    dtype: DType
-    shape: Shape
-    extents: Extents
-    elements: Item | Spooled
-
-
 class V1Sink(Sink):
     """Assigns each slice to a shard as it comes, and writes the shards' tables at the commit."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         super().__init__(staging, prefix, options, meter)
         self._max_shard_bytes = options.max_shard_bytes
-        self._shards: list[dict[bytes, _Slice]] = [{}]
+        self._shards: list[dict[bytes, Item]] = [{}]
         self._last_shard_cost = 0
         self._spool = self._new_spool()
 
@@ -73,8 +61,7 @@ class V1Sink(Sink):
             )
             items = list(split(item, _worst_cost, limit))
         for part in items:
-            label = v1_values.label(part.name, part.extents or whole_extents(part.shape))
-            if len(label) + _worst_cost(part) > MAX_SLICE_BYTES:
+            if len(_v1.label(part)) + _worst_cost(part) > MAX_SLICE_BYTES:
                 raise InvalidArgumentError(
                     f"it could take {_worst_cost(part)} bytes, over V1's limit of 2 GiB for a "
                     "slice; save it in smaller slices, or use V2"
@@ -82,9 +69,7 @@ class V1Sink(Sink):
         return items
 
     def _write_item(self, item: Item) -> None:
-        name, dtype, shape = item.name, item.dtype, item.shape
-        extents = item.extents or whole_extents(shape)
-        elements = item if item.is_borrowed else self._spool.put(self._encoded(item))
+        key = slice_key(item.name, item.extents or whole_extents(item.shape))
         if self._max_shard_bytes:
             cost = _worst_cost(item)
             self._last_shard_cost += cost
@@ -92,10 +77,13 @@ class V1Sink(Sink):
                 check_shard_count(len(self._shards) + 1)
                 self._shards.append({})
                 self._last_shard_cost = cost
-        key = slice_key(name, extents)
         if key in self._shards[-1]:
             raise InvalidArgumentError("that slice is given twice")
-        self._shards[-1][key] = _Slice(name, dtype, shape, extents, elements)
+        if not item.is_borrowed:
+            item = item.part(
+                item.extents, self._spool.put(v1_values.element_stream(item, self._threads.for_cpu))
+            )
+        self._shards[-1][key] = item
 
     def commit(self) -> None:
         tables = list(map(self._stage_table, self._shards))
@@ -104,25 +92,25 @@ class V1Sink(Sink):
             self._staging, self._prefix, tables, stage_empty, self._options.replace_other_formats
         )
 
-    def _stage_table(self, slices: dict[bytes, _Slice]) -> str:
+    def _stage_table(self, slices: dict[bytes, Item]) -> str:
         output = self._new_output()
         write_table(output, self._entries(slices))
         return output.finish()
 
-    def _encoded(self, item: Item) -> Stream:
+    def _content(self, item: Item) -> Stream | Spooled:
+        if type(item.array) is Spooled:
+            return item.array
         return v1_values.element_stream(item, self._threads.for_cpu)
 
-    def _entries(self, slices: dict[bytes, _Slice]) -> Iterator[tuple[bytes, Value]]:
-        metadata = _metadata(slices.values())
+    def _entries(self, slices: dict[bytes, Item]) -> Iterator[tuple[bytes, Value]]:
+        metadata = _v1.tensor_list(list(slices.values()), version.CURRENT)
         yield b"", (b"", Stream.of(metadata)) if self._options.isolate_tensor_list else metadata
         keys = sorted(slices)
-        waiting = (slices[key].elements for key in keys)
-        streams = as_streams(
-            self._encoded(one) if isinstance(one, Item) else one for one in waiting
-        )
-        for key, stream in zip(keys, streams, strict=True):
-            name, dtype, _, extents, _ = slices[key]
-            frame = v1_values.frame(name, extents, dtype, stream.size)
+        items = list(map(slices.__getitem__, keys))
+        for key, item, stream in zip(
+            keys, items, as_streams(map(self._content, items)), strict=True
+        ):
+            frame = _v1.frame(item, stream.size)
             if len(key) + len(frame) + stream.size >= OWN_BLOCK_BYTES:
                 yield key, (frame, stream)
             else:
@@ -133,22 +121,3 @@ class V1Sink(Sink):
 def _worst_cost(item: Item) -> int:
     text_bytes = int(lengths_of(item.array).sum()) if item.dtype is STRING else 0
     return int(item.array.size * item.dtype.v1_cost + text_bytes)
-
-
-def _metadata(slices: Iterable[_Slice]) -> bytes:
-    fields: dict[bytes, list[bytes]] = {}
-    for name, dtype, shape, extents, _ in slices:
-        tensor_fields, slice_field = _fields_of(dtype.code, shape, extents)
-        if name in fields:
-            fields[name].append(slice_field)
-        else:
-            fields[name] = [v1_values.name_field(name), tensor_fields, slice_field]
-    tensors = [delimited(1, b"".join(fields[name])) for name in sorted(fields)]
-    return delimited(1, b"".join([*tensors, delimited(2, version.CURRENT)]))
-
-
-@functools.lru_cache(256)
-def _fields_of(dtype: int, shape: Shape, extents: Extents) -> tuple[bytes, bytes]:
-    """Those that describe a tensor after its name, and the one that lists this slice of it."""
-    tensor_fields = _entry.shape_field(2, shape) + b"\x18" + encode_varint(dtype)
-    return tensor_fields, _entry.slice_field(4, extents)

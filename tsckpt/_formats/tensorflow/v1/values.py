@@ -6,8 +6,6 @@ The TensorProto has only the repeated field for the dtype. That field comes last
 are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
 """
 
-import functools
-
 import numpy as np
 
 from tsckpt._core import messages
@@ -15,7 +13,6 @@ from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
 from tsckpt._core.selection import Window
-from tsckpt._core.slices import Extents
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.raw import RawPayload, raw_stream
@@ -23,24 +20,15 @@ from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
-from tsckpt._kernels import _crc32c, _entry, _strings, _varints, _wire
+from tsckpt._kernels import _crc32c, _strings, _varints, _wire
 from tsckpt._kernels._item import Item
-from tsckpt._kernels._wire import delimited, field_head
+from tsckpt._kernels._wire import field_head
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.stream import Stream
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
-
-
-def name_field(name: bytes) -> bytes:
-    return delimited(1, name) if name else b""
-
-
-def label(name: bytes, extents: Extents) -> bytes:
-    """The fields that say which slice a value holds."""
-    return name_field(name) + _entry.slice_field(2, extents)
 
 
 def element_stream(item: Item, threads: int) -> Stream:
@@ -50,18 +38,6 @@ def element_stream(item: Item, threads: int) -> Stream:
     if dtype.is_raw_in_proto:
         return raw_stream(array, dtype)
     return varint_stream(array, dtype, threads)
-
-
-def frame(name: bytes, extents: Extents, dtype: DType, size: int) -> bytes:
-    """All of a value that comes before its `size` bytes of elements."""
-    head = name_field(name) + _after_the_name(extents, 0 if dtype is STRING else dtype.field, size)
-    return field_head(2, len(head) + size) + head
-
-
-@functools.lru_cache(256)
-def _after_the_name(extents: Extents, packed_field: int, size: int) -> bytes:
-    head = field_head(packed_field, size) if size and packed_field else b""
-    return label(b"", extents) + field_head(3, len(head) + size) + head
 
 
 def read_value(value: bytes | ByteRange, verify: bool) -> bytes:

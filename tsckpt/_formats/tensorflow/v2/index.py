@@ -21,6 +21,7 @@ from tsckpt._formats.tensorflow.table.reader import INDEX, Table
 from tsckpt._formats.tensorflow.table.writer import write_table
 from tsckpt._kernels import _wire
 from tsckpt._kernels._entry import Entry, decode_entries
+from tsckpt._kernels._rows import Rows
 from tsckpt._kernels._wire import delimited, encode_varint
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
@@ -82,22 +83,6 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
                 wording="the entry of {subject} {reason}",
             ) from None
         yield keys[skip:], entries
-
-
-class Rows(NamedTuple):
-    """An index's keys and their encoded entries, in any order. A dict would cost far more."""
-
-    keys: list[bytes]
-    entries: list[bytes]
-
-    def add(self, key: bytes, entry: Entry) -> None:
-        self.keys.append(key)
-        self.entries.append(entry.encode())
-
-    def in_key_order(self) -> Iterator[tuple[bytes, bytes]]:
-        order = sorted(range(len(self.keys)), key=self.keys.__getitem__)
-        keys, entries = map(self.keys.__getitem__, order), map(self.entries.__getitem__, order)
-        return zip(keys, entries, strict=True)
 
 
 def write_index(output: Output, header: Header, rows: Rows) -> None:

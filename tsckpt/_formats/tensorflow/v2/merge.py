@@ -22,6 +22,7 @@ from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels._entry import Entry
+from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
@@ -105,7 +106,9 @@ class Merger:
             if not source.is_in_place():
                 raise CheckpointNotFoundError("it was replaced during the merge", path=source.path)
         shards = shards or [staging.create_with(b"")]
-        rows = v2_index.Rows(list(self._entries), list(map(Entry.encode, self._entries.values())))
+        rows = Rows()
+        for key, entry in self._entries.items():
+            rows.add(key, entry)
         header = self._header or v2_index.Header(1)
         replace_v1 = self._options.replace_other_formats
         commit.publish_v2(staging, self._destination, shards, header, rows, replace_v1)

@@ -18,6 +18,7 @@ from tsckpt._formats.tensorflow.v2.variants import write_variants
 from tsckpt._kernels import _crc32c
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._item import Item, pack
+from tsckpt._kernels._rows import Rows
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
@@ -33,7 +34,7 @@ class V2Sink(Sink):
         self._max_shard_bytes = options.max_shard_bytes
         self._output: Output | None = None
         self._shards: list[str] = []  # the staged files
-        self._rows = v2_index.Rows([], [])
+        self._rows = Rows()
         self._unwritten: list[tuple[bytes, Entry, Checksums]] = []  # rows that lack their CRCs
         self._keys_from_zero: set[bytes] = set()
         self._sliced: dict[bytes, Entry] = {}
@@ -58,7 +59,7 @@ class V2Sink(Sink):
         room, shard = output.room(), len(self._shards) - 1
         if self._max_shard_bytes is not None:
             room = room[: max(self._max_shard_bytes - output.size, 0)]
-        used, item = pack(items, SMALL_BYTES - 1, room, shard, output.size, *self._rows)
+        used, item = pack(items, SMALL_BYTES - 1, room, shard, output.size, self._rows)
         output.advance(used)
         self._meter.advance(used)
         return item

@@ -1,0 +1,1 @@
+"""Only the other kernels use it."""

@@ -5,9 +5,13 @@ Compiled because for a small tensor, Python's work would cost far more than movi
 
 import functools
 
+import numpy as np
+
+from cpython.buffer cimport PyBuffer_IsContiguous
 from cpython.bytes cimport PyBytes_Size
 from libc.stdint cimport uint8_t, uint64_t
 
+from tsckpt._kernels._buffer cimport View, readable, strided
 from tsckpt._kernels._item cimport Item
 from tsckpt._kernels._records cimport Records
 from tsckpt._kernels._wire cimport (
@@ -24,8 +28,11 @@ from tsckpt._kernels._wire cimport (
 from tsckpt._kernels._entry import shape_field, slice_field
 from tsckpt._kernels._wire import delimited, encode_varint
 
+cdef object ndarray = np.ndarray, float32 = np.dtype(np.float32), float64 = np.dtype(np.float64)
+
 
 cdef enum:
+    SMALL_BYTES = 128 << 10
     STRING_FIELD = 8  # the only one that is not packed
 
 
@@ -36,12 +43,36 @@ def label(Item item not None):
 
 def frame(Item item not None, uint64_t size):
     """All of a value that comes before its `size` bytes of elements."""
+    return framed(item, size, 0)
+
+
+def is_small_and_plain(Item item not None):
+    """Whether its array holds just the bytes that its value does, and only a few."""
+    if type(item.array) is not ndarray:
+        return False
+    dtype = item.array.dtype
+    if dtype is not float32 and dtype is not float64:
+        return False
+    cdef View elements = strided(item.array, False)
+    return elements.size < SMALL_BYTES and PyBuffer_IsContiguous(&elements.buffer, b"C")
+
+
+def small_value(Item item not None):
+    """The whole value of an item that `is_small_and_plain`."""
+    cdef View elements = readable(item.array)
+    cdef bytes value = framed(item, elements.size, elements.size)
+    put_bytes(bytes_data(value) + PyBytes_Size(value) - elements.size, elements.data, elements.size)
+    return value
+
+
+cdef bytes framed(Item item, uint64_t size, uint64_t room):
+    """The frame, and then that many bytes to be filled."""
     cdef bytes slice = slice_of(item, 2)
     cdef uint64_t field = item.dtype.field
     cdef bint is_packed = size and field != STRING_FIELD
     cdef uint64_t proto_size = field_size(field, size) if is_packed else size
     cdef uint64_t data_size = name_size(item) + PyBytes_Size(slice) + field_size(3, proto_size)
-    cdef bytes head = new_bytes(field_size(2, data_size) - size)
+    cdef bytes head = new_bytes(field_size(2, data_size) - size + room)
     cdef uint8_t* out = put_name(put_head(bytes_data(head), 2, data_size), item)
     out = put_head(put_all(out, slice), 3, proto_size)
     if is_packed:

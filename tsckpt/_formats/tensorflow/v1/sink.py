@@ -107,9 +107,15 @@ class V1Sink(Sink):
         yield b"", (b"", Stream.of(metadata)) if self._options.isolate_tensor_list else metadata
         keys = sorted(slices)
         items = list(map(slices.__getitem__, keys))
-        for key, item, stream in zip(
-            keys, items, as_streams(map(self._content, items)), strict=True
-        ):
+        are_plain = list(map(_v1.is_small_and_plain, items))
+        others = (item for item, is_plain in zip(items, are_plain, strict=True) if not is_plain)
+        streams = as_streams(map(self._content, others))
+        for key, item, is_plain in zip(keys, items, are_plain, strict=True):
+            if is_plain:
+                yield key, _v1.small_value(item)
+                self._meter.advance(item.array.nbytes)
+                continue
+            stream = next(streams)
             frame = _v1.frame(item, stream.size)
             if len(key) + len(frame) + stream.size >= OWN_BLOCK_BYTES:
                 yield key, (frame, stream)

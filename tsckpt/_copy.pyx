@@ -18,12 +18,14 @@ cdef extern from "bytes.h" nogil:
     bint bytes_cpu_has_the_flaw()
     bint bytes_are_awkward(const uint8_t* to, uintptr_t source)
     void bytes_copy_by_lines(uint8_t* to, const uint8_t* source, size_t size)
+    void bytes_stream(uint8_t* to, const uint8_t* source, size_t size)
 
 
 cdef enum:
     MAX_RANK = 64
     CACHE_LINE = 64
     LONG_RUN = 2048
+    TOO_LONG_TO_CACHE = 32 << 20
     TILE = 32
     UNROLL = 4
 
@@ -36,7 +38,9 @@ cdef bint is_slow_for_memcpy(const uint8_t* dst, uintptr_t src) noexcept nogil:
 
 
 cdef void copy_bytes(uint8_t* dst, const uint8_t* src, Py_ssize_t size) noexcept nogil:
-    if is_slow_for_memcpy(dst, <uintptr_t>src):
+    if size >= TOO_LONG_TO_CACHE:
+        bytes_stream(dst, src, size)
+    elif is_slow_for_memcpy(dst, <uintptr_t>src):
         bytes_copy_by_lines(dst, src, size)
     else:
         memcpy(dst, src, size)

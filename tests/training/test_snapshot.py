@@ -9,6 +9,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, pieces, random_tensor
 from tsckpt import CheckpointManager
+from tsckpt._training.snapshot import Snapshots
 
 LARGE = random_tensor("float32", (1100, 1000))
 
@@ -47,6 +48,14 @@ def test_a_generator_may_reuse_its_array(tmp_path):
     assert_same(manager.restore()["x"], LARGE)
 
 
+def test_a_snapshot_that_is_still_in_use_is_never_overwritten():
+    snapshots = Snapshots(threads=1)
+    snapshots.recycle(snapshots.take("", {"w": LARGE}))
+    in_use = snapshots.take("", {"w": LARGE})
+    snapshots.take("", {"w": np.zeros_like(LARGE)})
+    assert_same(dict(in_use), {"w": LARGE})
+
+
 @pytest.fixture
 def traced():
     tracemalloc.start()
@@ -61,9 +70,10 @@ def test_buffers_are_kept_from_step_to_step_and_freed_on_close(tmp_path, traced)
     manager.wait()
     assert size < traced() < 1.1 * size
     assert len(pickle.dumps(manager)) < 10_000
-    first = {id(buffer) for buffer in manager._snapshots._buffers[LARGE.nbytes]}
+    first = {id(buffer) for buffer in manager._snapshots._spare[LARGE.nbytes]}
     manager.save(2, tensors, background=True)
-    assert {id(buffer) for buffer in manager._snapshots._buffers[LARGE.nbytes]} == first
+    manager.wait()
+    assert {id(buffer) for buffer in manager._snapshots._spare[LARGE.nbytes]} == first
     manager.save(3, {"w": LARGE}, background=True)
     manager.wait()
     assert traced() < 0.2 * size

@@ -10,8 +10,12 @@ from tsckpt._kernels._job cimport Job
 from tsckpt._kernels._records cimport Records
 
 
+cdef extern from "bytes.h" nogil:
+    void bytes_stream(uint8_t* to, const uint8_t* source, size_t size)
+
+
 cdef enum:
-    SEGMENT_BYTES = 4 << 20  # enough for memcpy to bypass the cache where that pays
+    SEGMENT_BYTES = 4 << 20
 
 
 cdef struct Segment:
@@ -46,5 +50,9 @@ cdef class Clones(Job):
 
     cdef int64_t move(self, Py_ssize_t number, uint8_t* buffer, scratch) except -1 nogil:
         cdef Segment* segment = <Segment*>self.segments.data + number
-        (<Gather>segment.source).take(segment.target + segment.start, segment.start, segment.size)
+        cdef uint8_t* to = segment.target + segment.start
+        if (<Gather>segment.source).loops.rank:
+            (<Gather>segment.source).take(to, segment.start, segment.size)
+        else:
+            bytes_stream(to, (<Gather>segment.source).source.data + segment.start, segment.size)
         return segment.size

@@ -10,6 +10,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <emmintrin.h>
 
 static inline int bytes_cpu_has_the_flaw(void) {
     unsigned a, b, c, d;
@@ -17,8 +18,20 @@ static inline int bytes_cpu_has_the_flaw(void) {
     return __builtin_cpu_is("amd") && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
            (d & fast_short_rep_movsb);
 }
+
+/* Past the cache, which spares fetching the target's old bytes. Only for more than it would hold. */
+static inline void bytes_stream(uint8_t *to, const uint8_t *source, size_t size) {
+    size_t head = -(uintptr_t)to % 64 < size ? -(uintptr_t)to % 64 : size;
+    memcpy(to, source, head);
+    for (to += head, source += head, size -= head; size >= 64; size -= 64)
+        for (int i = 0; i < 4; i++, to += 16, source += 16)
+            _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)source));
+    _mm_sfence();
+    memcpy(to, source, size);
+}
 #else
 static inline int bytes_cpu_has_the_flaw(void) { return 0; }
+#define bytes_stream memcpy
 #endif
 
 /* The source is an address, or an offset in a file. */

@@ -93,17 +93,23 @@ class CheckpointManager:
         self.wait()
         step, scores = _checked_step(step), self._checked_metrics(metrics)
         path = self.path(step)
-        values = self._snapshots.take(path, tensors) if background else tensors
 
-        def job() -> None:
+        def write(values: Any) -> None:
             with self._run.writing(step):
                 save(path, values, durable=self._durable, **self._layout, **self._access)
             self._record(step, scores)
 
+        def write_and_recycle() -> None:
+            try:
+                write(snapshot)
+            finally:
+                self._snapshots.recycle(snapshot)
+
         if background:
-            self._background.start(job)
+            snapshot = self._snapshots.take(path, tensors)
+            self._background.start(write_and_recycle)
         else:
-            job()
+            write(tensors)
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""

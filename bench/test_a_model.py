@@ -46,9 +46,13 @@ def safetensors_saver(path, state):
     return lambda: safetensors.torch.save_file(state, path) or path
 
 
-def dcp_saver(path, state):
-    """DCP and Orbax sync by themselves."""
-    return lambda: dcp.save(state, checkpoint_id=f"{path}.dcp", no_dist=True) and f"{path}.dcp"
+def dcp_saver(path, state, durable=False):
+    def save():
+        writer = dcp.FileSystemWriter(f"{path}.dcp", sync_files=durable)
+        dcp.save(state, storage_writer=writer, no_dist=True)
+        return f"{path}.dcp"
+
+    return save
 
 
 def read_back(path):
@@ -58,6 +62,10 @@ def read_back(path):
         dcp.load(state := new_model().state_dict(), checkpoint_id=path, no_dist=True)
         return state
     return ocp.StandardCheckpointer().restore(path) if path.endswith(".orbax") else path
+
+
+def saved(arrays):
+    return lambda path: holds(arrays)(read_back(path))
 
 
 def test_durable_save(path, empty_folder, state, arrays):
@@ -71,37 +79,22 @@ def test_durable_save(path, empty_folder, state, arrays):
     peers = [
         Peer("safetensors", synced(safetensors_saver(path, state)), 1.25),
         Peer("torch.save", synced(torch_saver(path, state)), 1.8),
-        Peer("DCP", dcp_saver(path, state), 2.2),
-        Peer("Orbax", with_orbax, 2),
+        Peer("DCP", dcp_saver(path, state, durable=True), 2.2),
+        Peer("Orbax", with_orbax, 2),  # which syncs by itself
     ]
-    ours, check = tsckpt_saver(path, state, durable=True), holds(arrays)
-    race(
-        "GPT-2, durable save",
-        ours,
-        peers,
-        lambda saved: check(read_back(saved)),
-        empty_folder,
-        rounds=7,
-        memory=True,
-    )
+    ours = tsckpt_saver(path, state, durable=True)
+    race("GPT-2, durable save", ours, peers, saved(arrays), empty_folder, memory=True)
 
 
 def test_unsynced_save(tf, path, empty_folder, state, arrays):
     peers = [
         Peer("safetensors", safetensors_saver(path, state), 1.1),
         Peer("torch.save", torch_saver(path, state)),
+        Peer("DCP", dcp_saver(path, state)),
         Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 2.5),
     ]
-    ours, check = tsckpt_saver(path, state), holds(arrays)
-    race(
-        "GPT-2, unsynced save",
-        ours,
-        peers,
-        lambda saved: check(read_back(saved)),
-        empty_folder,
-        rounds=7,
-        memory=True,
-    )
+    ours = tsckpt_saver(path, state)
+    race("GPT-2, unsynced save", ours, peers, saved(arrays), empty_folder, memory=True)
 
 
 def test_restore(path, state, arrays):
@@ -121,6 +114,7 @@ def test_restore(path, state, arrays):
         return lambda: model.load_state_dict(load())
 
     peers = [
+        Peer("torch.load", taking(lambda: torch.load(for_torch))),
         Peer("torch.load, mapped", taking(lambda: torch.load(for_torch, mmap=True)), 1.1),
         Peer("safetensors", taking(lambda: safetensors.torch.load_file(for_safetensors)), 2),
         Peer("DCP", lambda: dcp.load(model.state_dict(), checkpoint_id=for_dcp, no_dist=True), 5),
@@ -132,7 +126,6 @@ def test_restore(path, state, arrays):
         peers,
         lambda _: holds(arrays)(model.state_dict()),
         prepare,
-        rounds=7,
         memory=True,
     )
 

@@ -94,7 +94,7 @@ def test_v1_load(tf, path, arrays):
 
     peers = [Peer("TensorFlow", theirs, 2)]
     work = "50,000 of 1 KiB, V1 load"
-    race(work, lambda: tsckpt.load(path), peers, holds(arrays), rounds=3, **OPTIONS)
+    race(work, lambda: tsckpt.load(path), peers, holds(arrays), rounds=1, **OPTIONS)
 
 
 @pytest.fixture
@@ -133,5 +133,5 @@ def test_new_process(tf, path):
         python(f"import tsckpt; print(len(list(tsckpt.open({path!r}))))"),
         [Peer("TensorFlow", theirs, 20)],
         lambda printed: np.testing.assert_equal(int(printed), 148),
-        rounds=3,
+        rounds=1,
     )

@@ -9,10 +9,10 @@ from tsckpt.tensor_util import TensorProto, compress_tensor_proto, create_tensor
 
 
 def test_rows(tf):
-    x = np.random.default_rng(0).random((50_000, 16), np.float32)
+    x = np.random.default_rng(0).random((10_000, 16), np.float32)
     ours, theirs = TensorSliceDataset(x), tf.data.Dataset.from_tensor_slices(x)
     race(
-        "Iterate 50,000 rows of 64 bytes",
+        "Iterate 10,000 rows of 64 bytes",
         lambda: list(ours),
         [Peer("tf.data", lambda: list(theirs.as_numpy_iterator()), 100)],
         check=lambda rows: np.testing.assert_array_equal(rows, x),

@@ -39,7 +39,7 @@ class Pair:
 
         touched = 1100 << 20 if self.shapes is GPT2 else 256 << 20
         work = f"`{command}`, {self.name}"
-        race(work, ours, peers, check_ours, self.prepare, touched=touched, memory=True)
+        race(work, ours, peers, check_ours, self.prepare, rounds=3, touched=touched, memory=True)
 
     def last_rows(self):
         return [tsckpt.open(path)[max(self.shapes)][-1] for path in (self.a, self.b, self.out)]

@@ -7,6 +7,7 @@ straight into that. Otherwise it is read into the thread's buffer, and its share
 cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.string cimport memmove
 
 from tsckpt._copy cimport Scatter, copy_bytes, is_slow_for_memcpy
 from tsckpt._kernels._job cimport Job, Tally
@@ -16,7 +17,7 @@ from tsckpt._kernels._spans cimport Span, Spans
 
 
 cdef enum:
-    PAGE_BYTES = 4096
+    LINE_BYTES = 64
     MAX_DETOUR_BYTES = 512 << 10  # that are sure to stay in the CPU's cache
 
 
@@ -43,7 +44,7 @@ cdef struct Segment:
     int64_t stop
     int64_t alignment
     int64_t step_bytes  # 0 unless it is read in place
-    bint takes_a_detour  # through the buffer even so, where that is quicker
+    int64_t detour_bytes  # by which each step is read too far on, and is then moved back
     Py_ssize_t first_share
     Py_ssize_t share_count
 
@@ -80,7 +81,8 @@ cdef class Reads(Job):
     cdef int cut(self, Share* share, int64_t stop, uint8_t* out) except -1:
         """Adds shares from `share.offset` up to `stop`, where it leaves that."""
         cdef bint is_in_place = out and 0 < self.pace.min_in_place_bytes <= stop - share.offset
-        cdef bint is_awkward = is_slow_for_memcpy(out, share.offset)
+        cdef bint is_local = (<Port>self.port).descriptor >= 0
+        cdef bint is_awkward = is_local and is_slow_for_memcpy(out, share.offset)
         cdef int64_t room
         cdef Segment* segment
         share.out = out
@@ -96,8 +98,7 @@ cdef class Reads(Job):
             if not is_in_place:
                 self.buffer_bytes = max(self.buffer_bytes, room_for(segment))
             elif is_awkward and segment.step_bytes <= MAX_DETOUR_BYTES:
-                segment.takes_a_detour = True
-                self.buffer_bytes = max(self.buffer_bytes, segment.step_bytes + PAGE_BYTES)
+                segment.detour_bytes = LINE_BYTES - (<size_t>share.out - share.offset) % LINE_BYTES
             (<Share*>self.shares.add(1))[0] = share[0]
             share.offset += share.size
             share.out += share.size if out else 0
@@ -129,7 +130,7 @@ cdef class Reads(Job):
         cdef int64_t done = 0, count = 1, room = room_for(segment), progress = 0
         cdef Py_ssize_t i
         if segment.step_bytes:
-            return self.read_in_place(segment, shares, buffer, scratch)
+            return self.read_in_place(segment, shares)
         while count and segment.start + done < segment.stop:
             count = (<Port>segment.port).read_some(
                 segment.start + done, buffer + done, room - done, scratch
@@ -142,25 +143,22 @@ cdef class Reads(Job):
                 progress += self.deliver(shares + i, buffer + (shares[i].offset - segment.start))
         return progress
 
-    cdef int64_t read_in_place(
-        self, Segment* segment, Share* share, uint8_t* buffer, scratch
-    ) except -1 nogil:
+    cdef int64_t read_in_place(self, Segment* segment, Share* share) except -1 nogil:
         """In steps, each of which is checksummed while it is still in the CPU's cache."""
-        cdef int64_t done = 0, offset, count
+        cdef int64_t done = 0, detour, count
         cdef uint8_t* to
         while done < share.size:
-            offset, count = share.offset + done, min(segment.step_bytes, share.size - done)
-            if segment.takes_a_detour:
-                to = buffer + offset % PAGE_BYTES
-                count = (<Port>segment.port).read_some(offset, to, count, scratch)
-                copy_bytes(share.out + done, to, count)
-            else:
-                to = share.out + done
-                count = (<Port>segment.port).read_some(offset, to, count, <object>share.span.copy)
+            detour = segment.detour_bytes if share.size - done > segment.detour_bytes else 0
+            to, count = share.out + done, min(segment.step_bytes, share.size - done - detour)
+            count = (<Port>segment.port).read_some(
+                share.offset + done, to + detour, count, <object>share.span.copy
+            )
             if not count:
                 share.span.is_cut_off = True
                 break
-            self.check(share, done, to, count)
+            self.check(share, done, to + detour, count)
+            if detour:
+                memmove(to, to + detour, count)
             done += count
         return done
 

@@ -15,7 +15,9 @@ ROUTINES = list(_crc32c.crc32c_by_routine(b""))  # with the fastest last
 
 
 def pytest_addoption(parser):
-    parser.addoption("--large", action="store_true", help="use sizes that need 20 GiB of memory")
+    parser.addoption(
+        "--large", action="store_true", help="add the races that need more time, or 20 GiB"
+    )
     parser.addoption(
         "--crc",
         choices=ROUTINES,

@@ -1,4 +1,7 @@
-"""One large tensor, against other libraries: 256 MiB, or with --large, 1 GiB."""
+"""One large tensor, against other libraries: 256 MiB, or with --large, 1 GiB.
+
+Plain saves and loads run only with --large, since test_against_c.py has them too.
+"""
 
 import functools
 import os
@@ -37,6 +40,7 @@ def large_race(arrays):
     return large_race
 
 
+@pytest.mark.large
 def test_save(large_race, tf, path, empty_folder, arrays):
     peers = [
         Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 3),
@@ -45,6 +49,7 @@ def test_save(large_race, tf, path, empty_folder, arrays):
     large_race("unsynced save", tsckpt_saver(path, arrays), peers, holds(arrays), empty_folder)
 
 
+@pytest.mark.large
 def test_durable_save(large_race, path, empty_folder, arrays):
     def write_and_sync():
         with open(path, "wb", buffering=0) as file:
@@ -64,6 +69,7 @@ def test_transposed_save(large_race, path, empty_folder, arrays, columns):
     large_race(work, ours, peers, holds(transposed), empty_folder, rounds=3)
 
 
+@pytest.mark.large
 def test_load(large_race, tf, path, arrays):
     tsckpt_saver(path, arrays)()
     other = safetensors_saver(f"{path}.safetensors", arrays)()
@@ -77,6 +83,7 @@ def test_load(large_race, tf, path, arrays):
     large_race("warm load", lambda: tsckpt.load(path), peers, holds(arrays), prepare)
 
 
+@pytest.mark.large
 def test_cold_load(large_race, path, arrays):
     tsckpt.save(path, arrays)
     data = data_file(path)

@@ -80,7 +80,9 @@ def test_saving_slices(path, empty_folder):
     race_tenth("Save 10,000 slices", run, 10_000, file_counts_up, prepare=empty_folder)
 
 
-@pytest.mark.parametrize("work", ON_SLICES)
+@pytest.mark.parametrize(
+    "work", ["Load", pytest.param("Read each row of", marks=pytest.mark.large)]
+)
 def test_reading_slices(path, work):
     paths, read = {n: save_slices(f"{path}{n}", n) for n in (1000, 10_000)}, ON_SLICES[work]
     race_tenth(f"{work} 10,000 slices", lambda n: read(paths[n]), 10_000, counts_up)

@@ -46,6 +46,7 @@ class Draft:
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
         self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
+        self.hold = self._intake.hold  # with no method between, as it is called for every tensor
         self._unfinished_flushes = 0
         weakref.finalize(self, self._staging.close)
 
@@ -58,13 +59,6 @@ class Draft:
         """Accepts and writes tensors, taking each only when it is done with the last."""
         self.flush()
         self._write(self._intake.items(tensors))
-
-    def hold(self, name: Any, value: Any) -> bool:
-        """For tensors that come one call at a time. If False, it must be given to `add`.
-
-        Copies of small arrays wait to be written as one batch. If this raises, nothing is lost.
-        """
-        return self._intake.hold(name, value)
 
     def flush(self) -> None:
         """Gives the sink what `hold` has taken."""

@@ -58,7 +58,10 @@ cdef class Intake:
         return items
 
     def hold(self, name, value):
-        """Takes a copy of a small array of numbers, unless enough wait. Says whether it did."""
+        """Takes a copy of a small array of numbers, unless enough wait. Says whether it did.
+
+        The copies are later written as one batch. If this raises, nothing is lost.
+        """
         if type(value) is not ndarray or type(name) is not str or self.held_bytes > MAX_HELD_BYTES:
             return False
         cdef Py_ssize_t size = value.nbytes

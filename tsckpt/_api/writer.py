@@ -51,9 +51,9 @@ class Writer:
         If it raises before any of the value is written, the writer stays usable. Otherwise it ends.
         """
         with self._lock:
-            self._require_open()
-            if not self._object_graph and self._draft.hold(name, value):
+            if self._state == "open" and not self._object_graph and self._draft.hold(name, value):
                 return
+            self._require_open()
             revision = self._draft.revision
             try:
                 tensors = _tensors([(name, value)], self._object_graph)

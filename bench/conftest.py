@@ -15,9 +15,7 @@ ROUTINES = list(_crc32c.crc32c_by_routine(b""))  # with the fastest last
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--large", action="store_true", help="add the races that need more time, or 20 GiB"
-    )
+    parser.addoption("--large", action="store_true", help="add the slow and the large races")
     parser.addoption(
         "--crc",
         choices=ROUTINES,

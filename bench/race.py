@@ -88,7 +88,8 @@ def _growth_of(run):
     if isinstance(result, dict):
         result = list(result.values())
     arrays = result if isinstance(result, list) else [result]
-    return max(_status("VmHWM") - before - sum(getattr(a, "nbytes", 0) for a in arrays), 0)
+    size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    return max(_status("VmHWM") - before - size, 0)
 
 
 def warm(*paths):

@@ -8,7 +8,7 @@ import pytest
 
 import tsckpt
 from bench.inputs import GPT2, SMALL, random_arrays
-from bench.peers import data_file
+from bench.peers import data_file, holds
 from bench.race import Peer, race, warm
 from tsckpt import tools
 
@@ -76,6 +76,24 @@ def test_convert(pair):
         lambda: tsckpt.save(pair.out, arrays := tsckpt.load(pair.a)) or arrays,
         lambda _: tools.diff(pair.a, pair.out).same,
         "load and save",
+    )
+
+
+def test_convert_columns(folder):
+    array, (source, out) = np.ones((8192, 4096), np.float32), (folder / name for name in "ab")
+    columns = [
+        ("w", tsckpt.Piece(array[:, at : at + 128], shape=array.shape, start=(0, at)))
+        for at in range(0, 4096, 128)
+    ]
+    tsckpt.save(source, columns, durable=False)
+    race(
+        "`convert`, 128 MiB in 32 column slices",
+        lambda: tools.convert(source, out, force=True),
+        [Peer("load and save", lambda: tsckpt.save(out, tsckpt.load(source)), TARGET)],
+        lambda _: holds({"w": array})(str(out)),
+        rounds=3,
+        touched=256 << 20,
+        memory=True,
     )
 
 

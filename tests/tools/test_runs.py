@@ -1,6 +1,10 @@
 """The tools read each byte about once, in batches, and their kernels agree with NumPy."""
 
 import functools
+import gc
+import os
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -37,7 +41,7 @@ def wide():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize("width", [8, 512])
+@pytest.mark.parametrize("width", [8, 64, 128, 512, 1024])
 def test_column_slices_are_read_about_twice_at_most(path, format, reads, command, width):
     boxes = [np.s_[0:2500, at : at + width] for at in range(0, 4096, width)]
     tsckpt.save(path, pieces("w", wide(), boxes), format=format, durable=False)
@@ -61,6 +65,37 @@ def test_many_columns_are_joined_and_compared(path, ending):
     tsckpt.save(path + ending, pieces("w", wide(), boxes), durable=False)
     tsckpt.save(f"{path}-whole", {"w": wide()}, durable=False)
     assert tools.diff(path + ending, f"{path}-whole").same
+
+
+def save_in_columns(path, width):
+    boxes = [np.s_[0:2500, at : at + width] for at in range(0, 4096, width)]
+    tsckpt.save(path, pieces("w", wide(), boxes), durable=False)
+
+
+@pytest.mark.parametrize("width", [128, 512, 2048])
+def test_the_memory_of_an_average_does_not_grow_with_its_sources(path, width):
+    save_in_columns(path, width)
+    tracemalloc.start()
+    try:
+        tools.average([path] * 8, f"{path}-mean")
+        assert tracemalloc.get_traced_memory()[1] < 3 * wide().nbytes
+    finally:
+        tracemalloc.stop()
+    assert_same(tsckpt.load(f"{path}-mean")["w"], wide())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_temporary_copy_ends_with_its_command(path, command):
+    save_in_columns(path, 32)
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(os.listdir("/proc/self/fd"))
+        assert COMMANDS[command](path, f"{path}-out")
+        assert len(os.listdir("/proc/self/fd")) <= before
+    finally:
+        gc.enable()
 
 
 def small_tensors(shift):

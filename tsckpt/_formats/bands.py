@@ -10,15 +10,25 @@ from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
 from tsckpt._values.lazy import Lazy
 
-MIN_BAND_BYTES = 16 << 20
-_MAX_BAND_BYTES = 64 << 20
-_BYTES_PER_COLUMN = 16 << 10  # of a band, for which a visit is worth its cost
-_MAX_BANDS = 4  # that some thread has yet to finish with
+LONG_BAND_BYTES = 16 << 20
+_MAX_BAND_BYTES = 32 << 20
+_MAX_KEPT_BYTES = 64 << 20  # of bands that some thread has yet to finish with
+_COLUMNS_OF_A_RUN = 4  # for which a run of the usual length is band enough
+_BYTES_PER_VISIT = 16 << 10  # that are worth the cost of visiting a slice
+_BYTES_PER_CHECKED_VISIT = 384 << 10  # beside which one more chunk to check is little
 
 
 def count_columns(boxes: Sequence[Box]) -> int:
     """How many of a tensor's slices its first row runs through."""
     return sum(len(box) > 1 and not box[0].start for box in boxes)
+
+
+def band_bytes(columns: int) -> int:
+    """How much to read at a time of a tensor with so many columns, or 0 if it does not matter."""
+    if columns <= _COLUMNS_OF_A_RUN:
+        return 0
+    most = min(max(columns * _BYTES_PER_VISIT, LONG_BAND_BYTES), _MAX_BAND_BYTES)
+    return min(columns * _BYTES_PER_CHECKED_VISIT, most)
 
 
 @dataclass
@@ -38,8 +48,8 @@ class Bands:
 
     def of(self, tensor: Lazy, columns: int) -> Lazy:
         """The same elements, cheap to take in short runs that go roughly from first to last."""
-        band_bytes = min(max(columns * _BYTES_PER_COLUMN, MIN_BAND_BYTES), _MAX_BAND_BYTES)
-        length = band_bytes // tensor.dtype.itemsize
+        if not (length := band_bytes(columns) // tensor.dtype.itemsize):
+            return tensor
 
         def make(start: int, out: Array) -> None:
             with self._lock:
@@ -53,9 +63,8 @@ class Bands:
         """Fills as much of `out` as one band can."""
         first = start - start % length
         if (band := self._kept.get((tensor, first))) is None:
-            if len(self._kept) == _MAX_BANDS:
-                del self._kept[next(iter(self._kept))]
             elements = np.empty(min(length, tensor.size - first), tensor.dtype.numpy)
+            self._make_room(elements.nbytes)
             tensor.fill(first, elements)
             band = self._kept[tensor, first] = _Band(elements, len(elements))
         run = band.elements[start - first :][: len(out)]
@@ -64,3 +73,7 @@ class Bands:
         if band.untaken <= 0:
             del self._kept[tensor, first]
         return len(run)
+
+    def _make_room(self, size: int) -> None:
+        while size + sum(band.elements.nbytes for band in self._kept.values()) > _MAX_KEPT_BYTES:
+            del self._kept[next(iter(self._kept))]

@@ -19,7 +19,7 @@ from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values.lazy import Lazy
 
-FEW_COLUMNS = 64  # which every segment can afford to visit
+FEW_COLUMNS = 32  # which every segment can afford to visit
 
 
 class Kept:

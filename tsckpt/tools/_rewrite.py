@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tsckpt._api.reader import Checkpoint
 from tsckpt._core.dtypes import NUMBERS, STRING, DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
+from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools._runs import Runs, array_in, batches
@@ -26,6 +27,13 @@ class Recipe(NamedTuple):
 
     dtype: DType
     make: Callable[[Iterator[Array], Array, Scratch], None]
+
+
+class _Scratches(threading.local):
+    """A scratch for each thread. Bands are made one at a time, so all share the one for those."""
+
+    def __init__(self, for_bands: Scratch) -> None:
+        self.mine, self.for_bands = Scratch(), for_bands
 
 
 class Rewrite:
@@ -41,7 +49,7 @@ class Rewrite:
         self.source, self._recipes = sources[-1], recipes
         self._runs = [Runs(source) for source in sources]
         self._entries = self._runs[-1].catalog.entries
-        self._scratches = threading.local()
+        self._scratches, self._bands = _Scratches(Scratch()), Bands()
         self._small = self._runs[-1].catalog.small_among(new_names)
         for _, problem in self._runs[-1].catalog.plan_checks(self._small)[1]:
             raise problem
@@ -100,21 +108,11 @@ class Rewrite:
             return self.source[name]
         if (recipe := self._recipes.get(dtype.code)) is None:
             return self._runs[-1].lazy(name)
-        tensors = [runs.lazy(name) for runs in self._runs]
-        return Lazy(tensors[0].shape, recipe.dtype, functools.partial(self._make, recipe, tensors))
-
-    def _make(self, recipe: Recipe, tensors: list[Lazy], start: int, out: Array) -> None:
-        scratch, dtype = self._scratch, tensors[0].dtype
-
-        def runs(start: int, count: int) -> Iterator[Array]:
-            for tensor in tensors:
-                tensor.fill(start, run := array_in(scratch, count, dtype.numpy))
-                yield run
-
-        step = _BLOCK_BYTES // max(dtype.itemsize, 4)
-        for done in range(0, len(out), step):
-            block = out[done : done + step]
-            recipe.make(runs(start + done, len(block)), block, scratch.second)
+        # Only the result is kept in bands, so that memory does not grow with the sources.
+        tensors, counts = zip(*(runs.with_columns(name) for runs in self._runs), strict=True)
+        columns = max(counts)
+        make = functools.partial(_make, recipe, tensors, band_bytes(columns), self._scratches)
+        return self._bands.of(Lazy(tensors[0].shape, recipe.dtype, make), columns)
 
     def _made(self, names: list[str]) -> Iterable[Array]:
         """A batch of small tensors. All of one dtype go through their recipe as one run."""
@@ -134,11 +132,27 @@ class Rewrite:
         shapes = [self._entries[name].shape for name in names]
         ends = [0, *itertools.accumulate(map(math.prod, shapes))]
         out = np.empty(ends[-1], recipe.dtype.numpy)
-        recipe.make((runs.read_as_one(names) for runs in self._runs), out, self._scratch)
+        recipe.make((runs.read_as_one(names) for runs in self._runs), out, self._scratches.mine)
         return [out[ends[i] : ends[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
 
-    @property
-    def _scratch(self) -> Scratch:
-        """This thread's."""
-        scratch: Scratch = vars(self._scratches).setdefault("scratch", Scratch())
-        return scratch
+
+def _make(
+    recipe: Recipe,
+    tensors: Sequence[Lazy],
+    band_size: int,
+    scratches: _Scratches,
+    start: int,
+    out: Array,
+) -> None:
+    scratch = scratches.for_bands if band_size else scratches.mine
+    dtype = tensors[0].dtype
+
+    def runs(start: int, count: int) -> Iterator[Array]:
+        for tensor in tensors:
+            tensor.fill(start, run := array_in(scratch, count, dtype.numpy))
+            yield run
+
+    step = (band_size or _BLOCK_BYTES) // max(dtype.itemsize, 4)
+    for done in range(0, len(out), step):
+        block = out[done : done + step]
+        recipe.make(runs(start + done, len(block)), block, scratch.second)

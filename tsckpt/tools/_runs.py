@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.handle import Handle
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.boxes import cut, volume
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array
-from tsckpt._formats.bands import MIN_BAND_BYTES, Bands, count_columns
+from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
 from tsckpt._formats.joining import FEW_COLUMNS, joined, parts_of_run
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
@@ -37,7 +38,7 @@ class Runs:
         self._handle = handle_of(checkpoint)
         self.catalog, self.threads = self._handle.catalog, self._handle.threads
         self._bands = Bands()
-        self._spooled = functools.lru_cache(2)(self._spool)
+        self._spooled = functools.lru_cache(2)(functools.partial(_spool, self._handle))
         self._surveyed: set[str] = set()
         self._survey_lock = threading.Lock()
 
@@ -51,15 +52,20 @@ class Runs:
         return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
     def lazy(self, name: str) -> Lazy:
-        """Raises now if the files cannot back it, before a writer reserves the disk for it."""
+        """A large tensor, to be taken in runs that go roughly from first to last."""
+        return self._bands.of(*self.with_columns(name))
+
+    def with_columns(self, name: str) -> tuple[Lazy, int]:
+        """A large tensor and its count of columns, for a caller that takes it band by band.
+
+        Raises now if the files cannot back it, before a writer reserves the disk for it.
+        """
         shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
         boxes = [box for box, _ in self.catalog.payloads(name, whole_box(shape))]
         tensor = Lazy(shape, dtype, functools.partial(self._read_run, name, boxes))
-        if (columns := count_columns(boxes)) <= 1:
-            return tensor
-        if columns > FEW_COLUMNS and tensor.nbytes > MIN_BAND_BYTES:
+        if (columns := count_columns(boxes)) > FEW_COLUMNS and tensor.nbytes > LONG_BAND_BYTES:
             tensor = Lazy(shape, dtype, lambda start, out: self._spooled(name).fill(start, out))
-        return self._bands.of(tensor, columns)
+        return tensor, columns
 
     def _read_run(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
         shape = self.catalog.entries[name].shape
@@ -80,21 +86,22 @@ class Runs:
                 self._handle.read([_request(name, corner) for corner in corners])
                 self._surveyed.add(name)
 
-    def _spool(self, name: str) -> Lazy:
-        """A copy with no checksums, which would have each band read whole chunks of every slice.
 
-        Its file is removed at once, and lasts for as long as it is held open.
-        """
-        shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
-        stored = self.catalog.payloads(name, whole_box(shape))
-        boxes = [part for box, _ in stored for part in cut(box, MIN_BAND_BYTES // dtype.itemsize)]
-        with contextlib.closing(temporary_staging()) as staging:
-            spool = Spool(staging)
-            slices: list[Array | Spooled] = []
-            for box in boxes:
-                (array,) = self._handle.read([_request(name, box)])
-                slices.append(spool.put(raw_stream(array, dtype)))
-            return joined(shape, dtype, boxes, slices)
+def _spool(handle: Handle, name: str) -> Lazy:
+    """A copy with no checksums, which would have each band read whole chunks of every slice.
+
+    Its file is removed at once, and lasts for as long as it is held open.
+    """
+    shape, dtype = handle.catalog.entries[name].shape, handle.catalog.dtype(name)
+    stored = handle.catalog.payloads(name, whole_box(shape))
+    boxes = [part for box, _ in stored for part in cut(box, LONG_BAND_BYTES // dtype.itemsize)]
+    with contextlib.closing(temporary_staging()) as staging:
+        spool = Spool(staging)
+        slices: list[Array | Spooled] = []
+        for box in boxes:
+            (array,) = handle.read([_request(name, box)])
+            slices.append(spool.put(raw_stream(array, dtype)))
+        return joined(shape, dtype, boxes, slices)
 
 
 def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:

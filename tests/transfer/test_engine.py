@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -146,10 +147,26 @@ def test_only_a_file_that_is_not_cached_is_read_directly(
 
 
 @linux
-def test_a_file_that_was_just_read_is_known_to_be_cached(path):
-    Path(path).write_bytes(bytes(MIB))
-    Path(path).read_bytes()
-    assert LocalFileSystem("/").open(path).is_cached(MIB - 1)
+def test_columns_are_read_through_the_cache_as_the_others_may_come_next(
+    path, has_direct_io, moves, monkeypatch
+):
+    tsckpt.save(path, {"w": np.ones((4096, 8192), np.uint8)})
+    monkeypatch.setattr(LocalFile, "is_cached", lambda *_: False)
+    for index, share in (np.s_[:, :4096], 0), (np.s_[5:3000], 1):
+        moves.clear()
+        assert tsckpt.open(path)["w"][index].all()
+        assert direct_share(moves) == pytest.approx(share, abs=0.01)
+
+
+@linux
+def test_it_is_known_whether_a_file_is_cached(path, has_direct_io):
+    with open(path, "wb", buffering=0) as file:
+        file.write(bytes(MIB))
+        assert LocalFileSystem("/").open(path).is_cached(MIB - 1)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    kind = subprocess.check_output(["stat", "-fc%T", path], text=True).strip()
+    assert LocalFileSystem("/").open(path).is_cached(MIB - 1) == (kind == "tmpfs")
 
 
 @linux
@@ -263,19 +280,24 @@ def test_helpers_finish_a_plan_while_another_thread_holds_the_gil(path):
 
 
 @pytest.mark.posix
-def test_a_signal_stops_a_save_that_has_no_callback(path):
+def test_a_signal_stops_a_save_that_has_no_callback(path, monkeypatch):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        if any(file.stat().st_size for file in Path(path).parent.iterdir()):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            sizes.extend(file.stat().st_size for file in Path(path).parent.iterdir())
+            raise KeyboardInterrupt
 
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    endless = {str(i): np.broadcast_to(np.uint8(1), 64 * MIB) for i in range(16)}
+    monkeypatch.setattr(LocalFile, "reserve", lambda *_: None)  # so that sizes show the progress
+    previous, sizes = signal.signal(signal.SIGALRM, interrupt), []
+    endless = {str(i): np.broadcast_to(np.uint8(1), 64 * MIB) for i in range(64)}
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
         with pytest.raises(KeyboardInterrupt):
             tsckpt.save(path, endless, threads=2)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+    assert sum(sizes) < 64 * 64 * MIB
     assert listing(path) == []
 
 

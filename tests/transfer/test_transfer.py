@@ -47,6 +47,18 @@ def test_file_that_is_not_cached_is_read_in_long_segments(path, monkeypatch, sav
     assert max(reads) == 16 << 20
 
 
+def test_a_small_file_in_a_store_is_read_in_one_request(monkeypatch):
+    pytest.importorskip("fsspec")
+    from tsckpt._storage.remote.files import Download
+
+    array = random_tensor("uint8", (1_900_000,))
+    tsckpt.save(url := "memory://transfer/model", {"w": array})
+    checkpoint, read, sizes = tsckpt.open(url), Download.read_some, []
+    monkeypatch.setattr(Download, "read_some", lambda *call: sizes.append(n := read(*call)) or n)
+    assert_same(checkpoint["w"].read(), array)
+    assert sizes == [array.size]
+
+
 def record_reads(monkeypatch):
     through_python(monkeypatch)
     read, sizes = LocalFile.read_some, []

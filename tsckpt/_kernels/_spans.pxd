@@ -27,6 +27,7 @@ cdef class Spans:
     cdef Records spans, crcs
     cdef list kept
     cdef readonly int64_t size
+    cdef readonly int64_t wanted_size  # without what is read only because it lies near
 
     cdef int add_copy(self, Copy copy, bint verify, int64_t chunk_size) except -1
     cdef int add(self, Span span, int64_t start, int64_t stop) except -1

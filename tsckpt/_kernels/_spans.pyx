@@ -63,6 +63,7 @@ cdef class Spans:
         elif copy.out is not None:
             span.out, span.out_stop = address_of(copy.out, copy.size), copy.size
 
+        self.wanted_size += copy.size if scatter is None else scatter.loops.size
         unit = span.chunk_size or 1
         if scatter is None or scatter.loops.size == copy.size or (unit > 1 and not span.chunks):
             return self.add(span, 0, copy.size)

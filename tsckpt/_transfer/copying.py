@@ -85,10 +85,13 @@ def _read(wanted: list[tuple[Source, Spans]], threads: Threads, meter: Meter | N
 
 def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[Port, _Pace]:
     file = source.file()
-    probes = spans.samples(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES))
+    is_free_to_ask = file.descriptor() is None  # as a store's file is, which is never cached
+    probes = spans.samples(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free_to_ask)
     if 2 * sum(map(file.is_cached, probes)) >= len(probes):
         return Port(file), _CACHED
-    if total >= MIN_DIRECT_BYTES and source.abilities.direct_io and (direct := file.direct()):
+    # What is read but not wanted, such as other columns, is likely to be asked for next.
+    suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
+    if suits_direct_io and source.abilities.direct_io and (direct := file.direct()):
         return Port(direct), _DIRECT
     return Port(file), _UNCACHED
 

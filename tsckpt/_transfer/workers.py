@@ -82,9 +82,13 @@ def run_job(job: Job, scratches: list[Scratch], meter: Meter | None = None) -> N
     The helpers take the GIL only to start and to end. No thread is at it afterwards.
     """
     meter = meter or Meter()
+    if meter.is_watched:  # or quick helpers could leave nothing to report but the end
+        job.work(scratches[0], 0)
+    first_progress = job.take_progress()
     with _Helpers(job.stop) as helpers:
         for scratch in scratches[1 : job.segment_count]:
             helpers.start(functools.partial(job.work, scratch, math.inf))
+        meter.advance(first_progress)
         while job.work(scratches[0], 0 if meter.is_watched else _SIGNAL_SECONDS):
             meter.advance(job.take_progress())
     meter.advance(job.take_progress())

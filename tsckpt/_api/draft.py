@@ -93,7 +93,10 @@ class Draft:
         self.close()
 
     def close(self) -> None:
-        self._staging.close()
+        try:
+            self._sink.close()
+        finally:
+            self._staging.close()
 
     def _write(self, items: Iterator[Item]) -> None:
         try:

@@ -16,7 +16,7 @@ class ExportSink(Sink):
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         super().__init__(staging, prefix, options, meter)
-        self._keeper = Keeper(self._new_spool())
+        self._keeper = Keeper(self._spool)
 
     @abc.abstractmethod
     def _check(self, item: Item) -> None:

@@ -36,6 +36,7 @@ class Sink(abc.ABC):
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         self._staging, self._prefix, self._options, self._meter = staging, prefix, options, meter
         self._threads = Threads.chosen(options.threads)
+        self._spool = Spool(staging, self._threads, meter)  # has no file until it is used
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         """Up to which a whole tensor with an ordinary name is sure to pass `prepare` unchanged.
@@ -62,6 +63,10 @@ class Sink(abc.ABC):
     def commit(self) -> None:
         """Replaces the checkpoint at the prefix. The items have no repeats and no overlaps."""
 
+    def close(self) -> None:
+        """Comes before the staged files are removed."""
+        self._spool.close()
+
     @abc.abstractmethod
     def _write_item(self, item: Item) -> None:
         """Its errors need not name the tensor."""
@@ -72,6 +77,3 @@ class Sink(abc.ABC):
 
     def _new_output(self) -> Output:
         return Output(self._staging.create(), self._threads, self._meter)
-
-    def _new_spool(self) -> Spool:
-        return Spool(self._staging, self._threads, self._meter)

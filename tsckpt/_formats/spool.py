@@ -33,6 +33,11 @@ class Spool:
         self._output.stream(stream)
         return Spooled(self, offset, stream.size)
 
+    def close(self) -> None:
+        """Windows cannot remove a file that is open."""
+        if "source" in vars(self):
+            self.source.close()
+
     @functools.cached_property
     def _output(self) -> Output:
         return Output(self._staging.create_spool(), self._threads, self._meter)

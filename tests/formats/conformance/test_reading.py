@@ -195,6 +195,7 @@ def test_reads_from_many_threads(shared):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_reads_after_fork(shared):
     shared[1](0)
     children = [

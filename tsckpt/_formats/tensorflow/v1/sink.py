@@ -37,7 +37,6 @@ class V1Sink(Sink):
         self._max_shard_bytes = options.max_shard_bytes
         self._shards: list[dict[bytes, Item]] = [{}]
         self._last_shard_cost = 0
-        self._spool = self._new_spool()
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         if not dtype.v1_cost:

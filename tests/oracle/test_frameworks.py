@@ -70,6 +70,7 @@ def test_pytorch_tensors_that_cannot_be_filled_are_refused(path):
         "device meta": torch.zeros(4, 4, device="meta"),
         "sparse": torch.zeros(4, 4).to_sparse(),
         "share memory": torch.zeros(4).expand(4, 4),
+        "elements share": torch.zeros(7).unfold(0, 4, 1),
         "conjugated": torch.zeros(4, 4, dtype=torch.complex64).conj(),
         "initialised": torch.nn.UninitializedParameter(),
         "into has float16": torch.zeros(4, 4).half(),

@@ -1,5 +1,6 @@
 """What a background save copies, and the memory that it copies into."""
 
+import gc
 import pickle
 import tracemalloc
 
@@ -9,6 +10,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, pieces, random_tensor
 from tsckpt import CheckpointManager
+from tsckpt._storage.local.file import LocalFile
 from tsckpt._training.snapshot import Snapshots
 
 LARGE = random_tensor("float32", (1100, 1000))
@@ -81,3 +83,19 @@ def test_buffers_are_kept_from_step_to_step_and_freed_on_close(tmp_path, traced)
     assert traced() < 0.05 * size
     manager.save(4, tensors, background=True)
     assert_same(manager.restore(), tensors)
+
+
+def test_closing_frees_the_snapshot_of_a_save_that_failed(tmp_path, traced, monkeypatch):
+    def fail(*_):
+        raise OSError("no room")
+
+    monkeypatch.setattr(LocalFile, "reserve", fail)
+    manager = CheckpointManager(tmp_path, durable=False, threads=1)
+    gc.disable()
+    try:
+        manager.save(1, {str(i): LARGE for i in range(8)}, background=True)
+        with pytest.raises(OSError, match="no room"):
+            manager.close()
+        assert traced() < LARGE.nbytes
+    finally:
+        gc.enable()

@@ -104,13 +104,19 @@ def _writable_view(value: Any) -> Array:
         array = adapters.writable_view(value)
     if not array.flags.writeable:
         raise InvalidArgumentError("its array is read-only; use like= for a new one")
-    if (
-        0 in array.strides
-        and array.size
-        and any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
-    ):
+    if not array.flags.forc and _overlaps_itself(array):
         raise InvalidArgumentError("its elements share memory, as those of an expanded tensor do")
     return array
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Whether some axis steps less far than the finer ones reach. No slice or transpose does."""
+    reach = array.itemsize
+    for step, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if count > 1 and step < reach:
+            return True
+        reach += step * (count - 1)
+    return False
 
 
 def _summary(catalog: Catalog, problems: list[CheckpointError], unlisted: int) -> CheckpointError:

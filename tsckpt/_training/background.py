@@ -51,4 +51,7 @@ class Background:
             atexit.unregister(self.wait)
             self._thread, failure, self._failure = None, self._failure, None
             if failure:
-                raise failure
+                try:
+                    raise failure
+                finally:
+                    del failure  # or a cycle through this frame would keep the job's tensors

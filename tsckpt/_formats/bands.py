@@ -4,10 +4,9 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
+from tsckpt._transfer.scratch import Scratch
 from tsckpt._values.lazy import Lazy
 
 LONG_BAND_BYTES = 16 << 20
@@ -37,6 +36,7 @@ class _Band:
 
     elements: Array
     untaken: int
+    scratch: Scratch
 
 
 class Bands:
@@ -45,6 +45,8 @@ class Bands:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._kept: dict[tuple[Lazy, int], _Band] = {}
+        # Reused, since the allocator would keep a freed band for each thread that made one.
+        self._spares: list[Scratch] = []
 
     def of(self, tensor: Lazy, columns: int) -> Lazy:
         """The same elements, cheap to take in short runs that go roughly from first to last."""
@@ -63,15 +65,16 @@ class Bands:
         """Fills as much of `out` as one band can."""
         first = start - start % length
         if (band := self._kept.get((tensor, first))) is None:
-            elements = np.empty(min(length, tensor.size - first), tensor.dtype.numpy)
+            scratch = self._spares.pop() if self._spares else Scratch()
+            elements = scratch.array(min(length, tensor.size - first), tensor.dtype.numpy)
             self._make_room(elements.nbytes)
             tensor.fill(first, elements)
-            band = self._kept[tensor, first] = _Band(elements, len(elements))
+            band = self._kept[tensor, first] = _Band(elements, len(elements), scratch)
         run = band.elements[start - first :][: len(out)]
         out[: len(run)] = run
         band.untaken -= len(run)
         if band.untaken <= 0:
-            del self._kept[tensor, first]
+            self._spares.append(self._kept.pop((tensor, first)).scratch)
         return len(run)
 
     def _make_room(self, size: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,9 @@ class Scratch:
             array = self._allocate(size + -size % self._alignment + self._alignment)
             self._memory = array[-_copy.bounds(array)[0] % self._alignment :].data
         return self._memory[:size]
+
+    def array(self, count: int, dtype: np.dtype[Any]) -> Array:
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
     @property
     def second(self) -> "Scratch":

@@ -21,7 +21,6 @@ from tsckpt.tools._convert import Conversion, fit, report
 from tsckpt.tools._destination import Destination
 from tsckpt.tools._reading import dtype_of, open_checkpoint
 from tsckpt.tools._rewrite import Recipe, Rewrite
-from tsckpt.tools._runs import array_in
 
 
 def average(
@@ -88,7 +87,7 @@ def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
 def _mean(dtype: DType, runs: Iterator[Array], out: Array, scratch: Scratch) -> None:
     first, count = computable(next(runs), dtype), 1
     wide = np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)
-    total = array_in(scratch, len(out), wide)
+    total = scratch.array(len(out), wide)
     total[...] = first
     for run in runs:
         total += computable(run, dtype)

@@ -17,7 +17,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._values.lazy import Lazy
-from tsckpt.tools._runs import Runs, array_in, batches
+from tsckpt.tools._runs import Runs, batches
 
 _BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time
 
@@ -149,7 +149,7 @@ def _make(
 
     def runs(start: int, count: int) -> Iterator[Array]:
         for tensor in tensors:
-            tensor.fill(start, run := array_in(scratch, count, dtype.numpy))
+            tensor.fill(start, run := scratch.array(count, dtype.numpy))
             yield run
 
     step = (band_size or _BLOCK_BYTES) // max(dtype.itemsize, 4)

@@ -122,7 +122,7 @@ def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task
     def task(start: int, count: int, scratch: Scratch) -> int:
         runs = []
         for tensor in tensors:
-            runs.append(array_in(scratch, count, tensor.dtype.numpy))
+            runs.append(scratch.array(count, tensor.dtype.numpy))
             tensor.fill(start, runs[-1])
             scratch = scratch.second
         visit(start, *runs)
@@ -130,10 +130,6 @@ def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task
 
     size, step = tensors[0].size, _RUN_BYTES // sum(tensor.dtype.itemsize for tensor in tensors)
     return (functools.partial(task, at, min(step, size - at)) for at in range(0, size, step))
-
-
-def array_in(scratch: Scratch, count: int, dtype: np.dtype[Any]) -> Array:
-    return np.frombuffer(scratch.take(count * dtype.itemsize), dtype)
 
 
 def _request(name: str, box: Box) -> Request:

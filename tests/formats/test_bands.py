@@ -1,0 +1,45 @@
+"""Bands: what they give, and the memory that they take."""
+
+import numpy as np
+
+from tsckpt._core.dtypes import NUMBERS
+from tsckpt._formats.bands import Bands, band_bytes
+from tsckpt._values.lazy import Lazy
+
+COLUMNS = 5
+INT32 = next(dtype for dtype in NUMBERS.values() if dtype.numpy == np.int32)
+LENGTH = band_bytes(COLUMNS) // INT32.itemsize
+
+
+def counting_up(size):
+    """A tensor in bands, and the arrays in which those were made."""
+    made = []
+
+    def make(start, out):
+        out[:] = np.arange(start, start + len(out))
+        made.append(out)
+
+    return Bands().of(Lazy((size,), INT32, make), COLUMNS), made
+
+
+def take(tensor, starts, step):
+    whole = np.empty(tensor.size, np.int32)
+    for start in starts:
+        tensor.fill(start, whole[start : start + step])
+    return whole
+
+
+def test_bands_taken_in_order_share_one_buffer():
+    size, step = LENGTH * 3 + 7, LENGTH // 3 + 1
+    tensor, made = counting_up(size)
+    np.testing.assert_array_equal(take(tensor, range(0, size, step), step), np.arange(size))
+    assert len(made) == 4
+    assert all(np.shares_memory(made[0], band) for band in made)
+
+
+def test_a_band_that_is_partly_taken_keeps_its_buffer():
+    size, step = LENGTH * 4, LENGTH // 2
+    tensor, made = counting_up(size)
+    starts = [number * step for number in (0, 2, 3, 4, 6, 7, 1, 5)]
+    np.testing.assert_array_equal(take(tensor, starts, step), np.arange(size))
+    assert len(made) == 4

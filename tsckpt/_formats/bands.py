@@ -1,7 +1,8 @@
 """Makes a tensor whose slices lie side by side in long bands, since each band visits them all."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tsckpt._core.slices import Box
@@ -43,7 +44,7 @@ class Bands:
     """The bands that are in use, of any of a job's tensors."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._queue_lock, self._last_in_queue = (threading.Lock() for _ in range(3))
         self._kept: dict[tuple[Lazy, int], _Band] = {}
         # Reused, since the allocator would keep a freed band for each thread that made one.
         self._spares: list[Scratch] = []
@@ -54,12 +55,22 @@ class Bands:
             return tensor
 
         def make(start: int, out: Array) -> None:
-            with self._lock:
+            with self._turn():
                 while len(out):
                     count = self._take(tensor, start, length, out)
                     start, out = start + count, out[count:]
 
         return Lazy(tensor.shape, tensor.dtype, make)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """First come, first served, since a thread that is passed over keeps its band in memory."""
+        mine = threading.Lock()
+        with mine:
+            with self._queue_lock:
+                ahead, self._last_in_queue = self._last_in_queue, mine
+            with ahead, self._lock:  # since Ctrl-C can take the one ahead out of the queue
+                yield
 
     def _take(self, tensor: Lazy, start: int, length: int, out: Array) -> int:
         """Fills as much of `out` as one band can."""

@@ -83,7 +83,8 @@ def test_durable_save(path, empty_folder, state, arrays):
         Peer("Orbax", with_orbax, 2),  # which syncs by itself
     ]
     ours = tsckpt_saver(path, state, durable=True)
-    race("GPT-2, durable save", ours, peers, saved(arrays), empty_folder, memory=True)
+    rounds = 9  # since a disk stalls now and then
+    race("GPT-2, durable save", ours, peers, saved(arrays), empty_folder, rounds, memory=True)
 
 
 def test_unsynced_save(tf, path, empty_folder, state, arrays):

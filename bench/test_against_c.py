@@ -35,7 +35,7 @@ def test_save(limit, path, empty_folder, array, check, durable):
     peers = [Peer("the C loop", save, 0.9) for save in limit.savers(path, array, durable)]
     work = f"1 GiB, {'durable' if durable else 'unsynced'} save"
     ours = tsckpt_saver(path, {"w": array}, durable)
-    race(work, ours, peers, check, empty_folder, rounds=3 if durable else 5, **OPTIONS)
+    race(work, ours, peers, check, empty_folder, **OPTIONS)
 
 
 @pytest.mark.parametrize("is_cached", [True, False])

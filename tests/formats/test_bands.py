@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tsckpt._core.dtypes import NUMBERS
+from tsckpt._core.dtypes import BY_NAME
 from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._values.lazy import Lazy
 
 COLUMNS = 5
-INT32 = next(dtype for dtype in NUMBERS.values() if dtype.numpy == np.int32)
+INT32 = BY_NAME["int32"]
 LENGTH = band_bytes(COLUMNS) // INT32.itemsize
 
 

@@ -40,11 +40,15 @@ def wide():
     return np.arange(2500 * 4096, dtype=np.float32).reshape(2500, 4096)
 
 
+def save_in_columns(path, width, **options):
+    boxes = [np.s_[0:2500, at : at + width] for at in range(0, 4096, width)]
+    tsckpt.save(path, pieces("w", wide(), boxes), durable=False, **options)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("width", [8, 64, 128, 512, 1024])
 def test_column_slices_are_read_about_twice_at_most(path, format, reads, command, width):
-    boxes = [np.s_[0:2500, at : at + width] for at in range(0, 4096, width)]
-    tsckpt.save(path, pieces("w", wide(), boxes), format=format, durable=False)
+    save_in_columns(path, width, format=format)
     reads.clear()
     assert COMMANDS[command](path, f"{path}-out")
     assert sum(reads) < 2.3 * wide().nbytes
@@ -61,15 +65,9 @@ def test_threads_share_the_pass_over_a_tensor_without_chunk_checksums(path, read
 
 @pytest.mark.parametrize("ending", ["", ".safetensors", ".npz"])
 def test_many_columns_are_joined_and_compared(path, ending):
-    boxes = [np.s_[0:2500, at : at + 32] for at in range(0, 4096, 32)]
-    tsckpt.save(path + ending, pieces("w", wide(), boxes), durable=False)
+    save_in_columns(path + ending, 32)
     tsckpt.save(f"{path}-whole", {"w": wide()}, durable=False)
     assert tools.diff(path + ending, f"{path}-whole").same
-
-
-def save_in_columns(path, width):
-    boxes = [np.s_[0:2500, at : at + width] for at in range(0, 4096, width)]
-    tsckpt.save(path, pieces("w", wide(), boxes), durable=False)
 
 
 @pytest.mark.parametrize("width", [128, 512, 2048])

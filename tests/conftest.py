@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tsckpt._storage import retry
+from tsckpt._storage.staging import copying
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests that need gigabytes")
+    parser.addoption("--operations", type=int, default=2400, help="for the manager's model test")
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +37,29 @@ def path(tmp_path):
 @pytest.fixture(params=["v1", "v2"])
 def format(request):
     return request.param
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """Between the tries after a passing fault."""
+    monkeypatch.setattr(retry, "PAUSES", [0] * len(retry.PAUSES))
+
+
+@pytest.fixture
+def mock_store(monkeypatch):
+    """An empty store at mock://, whose every request a test can watch or fail."""
+    pytest.importorskip("fsspec")
+    from tests.storage.mock_store import MockStore
+
+    monkeypatch.setattr(MockStore, "objects", {})
+    monkeypatch.setattr(MockStore, "around", staticmethod(lambda verb, key, request: request()))
+    return MockStore
+
+
+@pytest.fixture
+def all_files_are_large(monkeypatch):
+    """So that on a store, they are uploaded as they are written."""
+    monkeypatch.setattr(copying, "MAX_HELD_FILE_BYTES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -123,7 +123,7 @@ def MergeV2Checkpoints(
 ) -> None:
     """Joins V2 checkpoints into one, then removes them. On one file system, no data is copied."""
     fs, destination = connect(_scalar(destination_prefix))
-    prefixes = [absolute(_scalar(prefix)) for prefix in _vector(checkpoint_prefixes)]
+    prefixes = [connect(absolute(_scalar(prefix)))[1] for prefix in _vector(checkpoint_prefixes)]
     if not all(map(fs.reaches, prefixes)):
         raise InvalidArgumentError(
             "it and its inputs must be on the same storage", path=destination
@@ -137,8 +137,8 @@ def MergeV2Checkpoints(
     for prefix in prefixes:
         if prefix not in missing:
             merger.add(prefix)
-    with contextlib.closing(new_staging(fs, os.path.dirname(destination))) as staging:
-        merger.commit(staging)
+    with contextlib.closing(new_staging(fs, destination)) as staging:
+        staging.commit(merger.stage(staging))
     merger.remove_inputs(delete_old_dirs)
 
 
@@ -151,7 +151,7 @@ def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[An
     names, specs, values = _columns(names, specs, values)
     for i in itertools.compress(range(len(specs)), specs):
         values[i] = Sliced(values[i], *_parse(prefix, names[i], specs[i]))
-    with contextlib.closing(Draft(fs, prefix, format, _AS_TENSORFLOW_WRITES)) as draft:
+    with contextlib.closing(Draft.at(fs, prefix, format, _AS_TENSORFLOW_WRITES)) as draft:
         draft.add(zip(names, values, strict=True))
         draft.commit()
 

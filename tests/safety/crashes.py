@@ -11,9 +11,9 @@ from tsckpt._storage.local.file import LocalFile
 from tsckpt._storage.local.filesystem import LocalFileSystem
 
 OPERATIONS = {
-    LocalFile: ["read_some", "write_some", "sync", "lock"],
+    LocalFile: ["read_some", "write_some", "sync", "try_lock"],
     LocalFileSystem: [
-        *["create", "open_lock", "link", "rename", "remove"],
+        *["create", "touch", "open_lock", "link", "rename", "remove"],
         *["make_folder", "remove_folder", "sync_folder", "names_in", "open"],
     ],
 }

@@ -207,8 +207,8 @@ def test_failure_of_any_step_leaves_the_old_checkpoint_and_no_debris(start, each
                 old and OLD,
                 before,
             ), calls[failing]
-        else:  # only the clearing up was hit
-            assert failing > last_step
+        else:  # only the clearing up was hit, or the lock, which a save can do without
+            assert failing > last_step or calls[failing] in ("open_lock", "try_lock")
             assert generation_at(path) in ({NEW} if not raised else {old and OLD, NEW})
             assert fault is disk_full or not any(
                 ".tsckpt" in name for name in os.listdir(path.parent)

@@ -131,16 +131,16 @@ def test_abilities_are_as_stated(fs, folder):
     put(fs, a, b"new"), put(fs, b, b"older")
     assert is_able(lambda: fs.open(a).map()) == fs.abilities.map
     assert is_able(lambda: fs.link(a, c)) == fs.abilities.link
-    assert is_able(lambda: fs.open_lock(join(folder, "lock"))) == fs.abilities.lock
+    assert is_able(lambda: fs.open_lock(a)) == fs.abilities.lock
     assert is_able(lambda: fs.rename(a, b)) == fs.abilities.rename
     if not fs.abilities.rename:
         fs.copy(a, b)
     assert get(fs, b) == b"new"
     if fs.abilities.lock:
-        first, second = fs.open_lock(a), fs.open_lock(a)
-        assert (first.lock(wait=False), second.lock(wait=False)) == (True, False)
-        first.unlock()
-        assert second.lock(wait=False)
+        first, second = fs.open_lock(b), fs.open_lock(b)
+        assert (first.try_lock(), second.try_lock()) == (True, False)
+        first.close()
+        assert second.try_lock()
     if fs.abilities.write_in_any_order:
         file = fs.create(path := join(folder, "d"))
         file.write_some(1, memoryview(b"2")), file.write_some(0, memoryview(b"1")), file.close()
@@ -149,15 +149,18 @@ def test_abilities_are_as_stated(fs, folder):
 
 def test_staged_files_are_hidden_until_they_are_put_and_then_leave_nothing(fs, folder):
     kept, gone = put(fs, join(folder, "kept"), b"old"), put(fs, join(folder, "gone"), b"1")
-    with contextlib.closing(new_staging(fs, folder)) as staging:
+    with contextlib.closing(new_staging(fs, kept)) as staging:
         staged = staging.create_with(b"new")
         staging.create().write_at(0, memoryview(b"never finished"))
         assert {name for name in fs.names_in(folder) if name[0] != "."} == {"kept", "gone"}
-        with staging.transaction() as transaction:
+
+        def steps(transaction):
             transaction.put(staging.duplicate(staged), join(folder, "twin"))
             transaction.put(staged, kept)
             transaction.remove(gone)
             transaction.sync()
+
+        staging.commit(steps)
     assert {name: get(fs, join(folder, name)) for name in fs.names_in(folder)} == {
         "kept": b"new",
         "twin": b"new",

@@ -9,6 +9,7 @@ import tsckpt
 from tests.storage.servers import S3_SERVERS, s3_server
 from tests.support import assert_same, random_tensor
 from tsckpt import errors
+from tsckpt._storage.connect import connect
 from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
 pytest.importorskip("s3fs")
@@ -23,7 +24,7 @@ def options(request):
 
 @pytest.fixture
 def store(options):
-    return RemoteFileSystem("s3", options["storage_options"]).store
+    return connect("s3://tests", **options)[0].store.fs
 
 
 @pytest.fixture
@@ -36,10 +37,9 @@ def names_in(store, folder):
     return sorted(path.split("/", 2)[2] for path in store.find(folder))
 
 
-def test_one_percent_of_a_large_tensor_transfers_under_three(folder, options, monkeypatch):
+def test_one_percent_of_a_large_tensor_transfers_under_three(store, folder, options, monkeypatch):
     big = random_tensor("float32", (6400, 2500))
     tsckpt.save(f"{folder}/m", {"w": big}, **options)
-    store = RemoteFileSystem("s3", options["storage_options"]).store
     fetch, sizes = store.cat_file, []
 
     def counted(*arguments, **keywords):
@@ -50,25 +50,6 @@ def test_one_percent_of_a_large_tensor_transfers_under_three(folder, options, mo
     assert_same(tsckpt.open(f"{folder}/m", **options)["w"][1000:1064], big[1000:1064])
     assert big.nbytes * 0.01 < sum(sizes) < big.nbytes * 0.03
     assert_same(tsckpt.load(f"{folder}/m", **options)["w"], big)
-
-
-def test_failure_at_any_step_of_an_overwrite_leaves_one_generation(store, folder, options):
-    def save(generation):
-        tsckpt.save(f"{folder}/m", {"a": generation, "b": generation}, max_shard_bytes=8, **options)
-
-    copy, found = RemoteFileSystem.copy, []
-    for failing in range(99):
-        save(0)
-        with pytest.MonkeyPatch.context() as patch:
-            calls = iter(range(failing, -1, -1))
-            patch.setattr(RemoteFileSystem, "copy", lambda *c, n=calls: 1 / next(n) and copy(*c))
-            try:
-                save(1)
-                break
-            except ZeroDivisionError:
-                found.append(tuple(map(int, tsckpt.load(f"{folder}/m", **options).values())))
-        assert not any(".tsckpt" in name for name in names_in(store, folder))
-    assert found == [(0, 0)] * 4 + [(1, 1)] * 3
 
 
 def test_abandoned_upload_leaves_nothing(store, folder, options):

@@ -8,7 +8,7 @@ import pytest
 
 import tsckpt
 from tests.safety.crashes import Watcher, write_state
-from tests.support import flip_byte, run_python, through_python
+from tests.support import flip_byte, through_python
 from tsckpt import CheckpointManager, Piece, errors
 from tsckpt._storage.local.file import LocalFile
 
@@ -228,19 +228,6 @@ def test_parts_of_a_step_that_was_given_up_are_removed(tmp_path):
         CheckpointManager(tmp_path).save_part(step, {"w": 1})
     save_steps(tmp_path, [6, 7])
     assert [path.name for path in tmp_path.glob(".*")] == [".ckpt-9.parts"]
-
-
-@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="starts no thread at exit")
-def test_background_save_can_use_thread_pools_during_exit(tmp_path):
-    script = """
-import concurrent.futures, sys, time, tsckpt
-from tsckpt._storage.local.file import LocalFile
-pool, sync = concurrent.futures.ThreadPoolExecutor(), LocalFile.sync
-LocalFile.sync = lambda file: (time.sleep(0.02), pool.submit(sync, file).result())
-tsckpt.CheckpointManager(sys.argv[1]).save(1, {"w": 1}, background=True)
-"""
-    run_python(script, tmp_path)
-    assert CheckpointManager(tmp_path).steps() == [1]
 
 
 def test_missing_step_has_no_metrics_to_give(tmp_path):

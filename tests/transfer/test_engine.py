@@ -17,11 +17,12 @@ import pytest
 import tsckpt
 from tests.support import assert_same, listing, random_tensor, through_python
 from tsckpt import errors
+from tsckpt._api.reader import handle_of
 from tsckpt._kernels._crc32c import chunk_crcs
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.local.system import calls
-from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging import new_staging
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Threads
@@ -83,7 +84,8 @@ def test_streams_of_every_kind_are_checksummed_across_segments(tmp_path):
         Stream(data.nbytes, fill),
         Stream.in_parts([700_001] * 6, lambda number, _: data[number].tobytes(), 0),
     ]
-    output = Output(StagedFile(LocalFileSystem("/"), str(tmp_path / "out"), False), Threads(3, 3))
+    staging = new_staging(LocalFileSystem("/"), str(tmp_path / "out"), durable=False)
+    output = Output(staging.create(), Threads(3, 3))
     sums = [Checksums(stream.size) for stream in streams]
     for stream, checksums in zip(streams, sums, strict=True):
         output.write(b"odd")
@@ -246,7 +248,7 @@ def test_no_write_escapes_the_tests_that_watch_them(path, model, moves):
 def test_a_failed_native_read_names_its_file(path, model, monkeypatch):
     tsckpt.save(path, model, durable=False)
     checkpoint, folder = tsckpt.open(path), os.open("/", os.O_RDONLY)
-    monkeypatch.setattr(LocalFile, "descriptor", lambda _: folder)
+    os.dup2(folder, handle_of(checkpoint).catalog.shards[0].file().descriptor())
     with pytest.raises(IsADirectoryError, match=r"model\.data"):
         checkpoint["t3"].read()
     os.close(folder)

@@ -1,6 +1,6 @@
 """Where a checkpoint is to be written, and in which format."""
 
-import os
+import contextlib
 import re
 
 from tsckpt._core.errors import InvalidArgumentError
@@ -8,7 +8,7 @@ from tsckpt._formats import registry
 from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import join, name_of
 
 _BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
@@ -38,8 +38,10 @@ def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
 
 def _require_usable(fs: FileSystem, path: str) -> None:
     """A checkpoint with a folder's name would hide those in the folder from `open`."""
-    looks_like_folder = os.path.basename(path) in ("", ".", "..") or _BUCKET.fullmatch(path)
-    if looks_like_folder or (fs.is_folder(path) and not files.find(fs, path)):
+    is_folder = name_of(path) in ("", ".", "..") or bool(_BUCKET.fullmatch(path))
+    with contextlib.suppress(PermissionError):  # one may save to a store that one may not list
+        is_folder = is_folder or (fs.is_folder(path) and not files.find(fs, path))
+    if is_folder:
         raise InvalidArgumentError(
             f"this names a folder; add a prefix for the files, as in {join(path, 'model')!r}",
             path=path,

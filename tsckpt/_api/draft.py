@@ -1,10 +1,9 @@
 """The one path by which tensors are written, whatever the format and whoever the caller."""
 
-import os
-import weakref
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from tsckpt._api.intake import Intake
 from tsckpt._core.errors import (
@@ -17,11 +16,12 @@ from tsckpt._core.names import decode_name
 from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import WriteOptions
-from tsckpt._formats.tensorflow import object_graph
+from tsckpt._formats.tensorflow import files, object_graph
 from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import STAGED_NAME
+from tsckpt._storage.staging.base import Staging, Steps
+from tsckpt._storage.staging.presence import HIDDEN_NAME
 from tsckpt._transfer.workers import Meter
 
 
@@ -30,7 +30,7 @@ class Draft:
 
     def __init__(
         self,
-        fs: FileSystem,
+        staging: Staging,
         prefix: str,
         format: Format,
         options: WriteOptions,
@@ -38,17 +38,31 @@ class Draft:
         shown_as: str | None = None,
     ) -> None:
         """Errors name `shown_as`, if the prefix would mean nothing to the user."""
-        self.path = shown_as or prefix
+        self.path, self._staging = shown_as or prefix, staging
         options = options._replace(max_shard_bytes=_checked_limit(options.max_shard_bytes))
         if options.max_shard_bytes is not None and not format.can_shard:
             raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
-        self._staging = new_staging(fs, os.path.dirname(prefix), options.durable)
+        staging.inherit_access(lambda fs: files.paths_at(fs, prefix))
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
         self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
         self.hold = self._intake.hold  # with no method between, as it is called for every tensor
         self._unfinished_flushes = 0
-        weakref.finalize(self, self._staging.close)
+
+    @classmethod
+    def at(
+        cls,
+        fs: FileSystem,
+        prefix: str,
+        format: Format,
+        options: WriteOptions,
+        meter: Meter | None = None,
+        shown_as: str | None = None,
+    ) -> Self:
+        """With a staging of its own."""
+        return cls(
+            new_staging(fs, prefix, options.durable), prefix, format, options, meter, shown_as
+        )
 
     @property
     def revision(self) -> int:
@@ -82,14 +96,19 @@ class Draft:
         graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
         self.add([(object_graph.GRAPH_KEY, graph)])
 
-    def commit(self) -> None:
+    def finish(self) -> Steps:
+        """Completes the files, for a caller that commits them together with others."""
         self.flush()
         self._ledger.check(self.path, self._allow_gaps)
-        try:
-            self._sink.commit()
-        except OSError as error:
-            self._name_the_checkpoint(error)
-            raise
+        with naming(self.path):
+            steps = self._sink.finish()
+        self._sink.close()
+        return steps
+
+    def commit(self) -> None:
+        steps = self.finish()
+        with naming(self.path):
+            self._staging.commit(steps)
         self.close()
 
     def close(self) -> None:
@@ -99,21 +118,25 @@ class Draft:
             self._staging.close()
 
     def _write(self, items: Iterator[Item]) -> None:
-        try:
+        with naming(self.path):
             self._sink.write(items)
-        except (CheckpointError, OSError) as error:
-            self._name_the_checkpoint(error)
-            raise
 
-    def _name_the_checkpoint(self, error: CheckpointError | OSError) -> None:
-        """A sink names only the tensor, and a hidden file's name would tell the user nothing."""
-        if isinstance(error, CheckpointError):
-            if error.tensor is not None:
-                add_context(error, self.path)
-        elif error.errno and STAGED_NAME.search(str(error.filename)):
-            is_real = error.filename2 and not STAGED_NAME.search(str(error.filename2))
-            error.filename = error.filename2 if is_real else self.path
+
+@contextlib.contextmanager
+def naming(checkpoint: str) -> Iterator[None]:
+    """A sink names only the tensor, and a hidden file's name would tell the user nothing."""
+    try:
+        yield
+    except CheckpointError as error:
+        if error.tensor is not None:
+            add_context(error, checkpoint)
+        raise
+    except OSError as error:
+        if error.errno and HIDDEN_NAME.search(str(error.filename)):
+            is_real = error.filename2 and not HIDDEN_NAME.search(str(error.filename2))
+            error.filename = error.filename2 if is_real else checkpoint
             del error.filename2
+        raise
 
 
 def _checked_limit(max_shard_bytes: Any) -> int | None:

@@ -32,7 +32,7 @@ class Handle:
         threads: int | None,
         locate: Locator = locate,
     ) -> None:
-        self._opened_with = fs, verify, threads
+        self._opened_with, self.address = (fs, verify, threads), fs.address
         self.threads = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
         self.location, self.catalog = _open_one_generation(fs, path, verify, locate)
         self.format = registry.named(self.location.format)
@@ -103,10 +103,11 @@ def _open_one_generation(
     fs: FileSystem, path: str, verify: bool, locate: Locator
 ) -> tuple[Location, Catalog]:
     """Opens all files, then checks that no writer replaced any meanwhile."""
-    misses = 0
+    misses, missed = 0, None
     for _ in range(_MAX_REPLACEMENTS):
         try:
             location = locate(fs, path)
+            misses, missed = (misses if missed in (None, location) else 0), location
             catalog = registry.named(location.format).open(fs, location, verify)
         except (CheckpointNotFoundError, InvalidArgumentError):
             misses += 1

@@ -18,7 +18,7 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import to_array
+from tsckpt._values.arrays import to_brief_array
 from tsckpt._values.lazy import Lazy
 
 cdef object ndarray = np.ndarray
@@ -116,7 +116,7 @@ cdef class Intake:
         if isinstance(value, Lazy):
             array, dtype, is_borrowed = value, value.dtype, True
         else:
-            array, dtype = to_array(value)
+            array, dtype = to_brief_array(value)
             is_borrowed = self.borrow and is_worth_borrowing(array, value)
         if dtype is not self.last_dtype and dtype.kind != "O":
             self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype

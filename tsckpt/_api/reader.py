@@ -35,7 +35,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     @property
     def path(self) -> str:
         """The prefix or file that was found, whichever path to it was opened."""
-        return self._handle.catalog.prefix
+        return self._handle.address(self._handle.catalog.prefix)
 
     @property
     def format(self) -> str:
@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     @property
     def files(self) -> tuple[str, ...]:
         """The paths of its files. For V2, the index comes first."""
-        return tuple(source.path for source in self._handle.catalog.sources)
+        return tuple(self._handle.address(source.path) for source in self._handle.catalog.sources)
 
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""

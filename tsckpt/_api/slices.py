@@ -12,7 +12,7 @@ from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Sink
 from tsckpt._kernels._item import Item
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_array
+from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_brief_array
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ SLICE_TYPES = (Piece, Sliced)
 def accept_slice(
     key: bytes, value: Piece | Sliced, sink: Sink, ledger: Ledger, borrow: bool
 ) -> list[Item]:
-    array, dtype = to_array(value.array)
+    array, dtype = to_brief_array(value.array)
     is_borrowed = borrow and is_worth_borrowing(array, value.array)
     item = Item(key, dtype, value.shape, None, array, is_borrowed)
     if isinstance(value, Piece):

@@ -1,8 +1,10 @@
 """`save` and `Writer`, the same for every format."""
 
+import contextlib
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -13,7 +15,9 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
+from tsckpt._storage.retry import started_over
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.arrays import Piece, describe
 from tsckpt._values.tensors import Tensors
@@ -40,7 +44,9 @@ class Writer:
     ) -> None:
         self._meter = Meter(progress)
         options = WriteOptions(durable, threads, max_shard_bytes)
-        self._draft = _new_draft(path, format, object_graph, options, self._meter, storage_options)
+        fs, prefix = connect(path, storage_options)
+        self._draft = _new_draft(fs, prefix, format, object_graph, options, self._meter)
+        weakref.finalize(self, self._draft.close)
         self._object_graph = object_graph
         self._lock = threading.RLock()
         self._state = "open"
@@ -134,30 +140,36 @@ def save(
     options = WriteOptions(
         durable, threads, max_shard_bytes, borrow_arrays=given.in_memory is not None
     )
-    draft = _new_draft(path, format, object_graph, options, meter, storage_options)
-    try:
-        draft.add(_keyed(given, object_graph))
-        if object_graph:
-            draft.add_object_graph()
-        draft.commit()
-    finally:
-        draft.close()
+    fs, prefix = connect(path, storage_options)
+
+    def write() -> None:
+        meter.restart()
+        draft = _new_draft(fs, prefix, format, object_graph, options, meter)
+        with contextlib.closing(draft):
+            draft.add(_keyed(given, object_graph))
+            if object_graph:
+                draft.add_object_graph()
+            draft.commit()
+
+    if given.in_memory is None:  # they may be made only once
+        write()
+    else:
+        started_over(write, prefix)
     meter.finish()
 
 
 def _new_draft(
-    path: Path,
+    fs: FileSystem,
+    prefix: str,
     format_name: str,
     object_graph: bool,
     options: WriteOptions,
     meter: Meter,
-    storage_options: dict[str, Any] | None,
 ) -> Draft:
-    fs, prefix = connect(path, storage_options)
     format = choose_format(fs, prefix, format_name)
     if object_graph and not format.holds_object_graph:
         raise InvalidArgumentError(f"{format.name} cannot hold an object graph", path=prefix)
-    return Draft(fs, prefix, format, options, meter)
+    return Draft.at(fs, prefix, format, options, meter)
 
 
 def _tensors(given: Any, object_graph: bool) -> Tensors:

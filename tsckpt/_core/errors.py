@@ -83,6 +83,10 @@ class MissingFileError(CheckpointNotFoundError):
     """The checkpoint is there, but one of its files is not."""
 
 
+class ReplacedFileError(CheckpointNotFoundError):
+    """A file of an open checkpoint has gone, or is another by now. That is no sign of damage."""
+
+
 class NotACheckpointError(DataLossError, InvalidArgumentError):
     """A file is of some other kind. That is a mix-up, for all that TensorFlow calls it damage."""
 
@@ -104,6 +108,14 @@ class Subject(NamedTuple):
         if self.detail:
             wording = wording.replace("{subject}", f"{{subject}} ({self.detail})")
         return kind(reason, path=path, tensor=self.tensor, wording=wording)
+
+
+def was_replaced(path: str, why_not_held: str = "") -> ReplacedFileError:
+    return ReplacedFileError(
+        f"this file was replaced or removed after the checkpoint was opened{why_not_held}; "
+        "open the checkpoint again",
+        path=path,
+    )
 
 
 def text_of(error: CheckpointError, hint: str) -> str:

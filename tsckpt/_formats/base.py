@@ -58,6 +58,10 @@ class Format(abc.ABC):
             return Location(self.name, path, (path,), ONE_FILE)
         return None
 
+    def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
+        """As `recognise`, for what only the folder's names can tell. It is the last resort."""
+        return None
+
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         """The checkpoints in a folder that has those names."""
         paths = (join(folder, name) for name in names if not name.startswith("."))

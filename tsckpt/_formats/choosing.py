@@ -1,9 +1,26 @@
 """Picks the one checkpoint that a path means, and lists the candidates when that fails."""
 
+from collections.abc import Sequence
+
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._formats.base import Location
+from tsckpt._formats.base import Format, Location
+from tsckpt._storage.base import FileSystem
 
 _MAX_LISTED = 10
+
+
+def recognised(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | None:
+    """A refusal counts only if nothing is found, as a store may refuse to say what is not there."""
+    refusals = []
+    for ask in *(one.recognise for one in formats), *(one.recognise_by_listing for one in formats):
+        try:
+            if location := ask(fs, path):
+                return location
+        except PermissionError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    return None
 
 
 def only(path: str, found: list[Location]) -> Location | None:

@@ -7,7 +7,7 @@ from tsckpt._formats.joining import Keeper
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit
 from tsckpt._kernels._item import Item
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Place, Staging, Steps
 from tsckpt._transfer.workers import Meter
 
 
@@ -34,5 +34,8 @@ class ExportSink(Sink):
         self._check(item)
         return [item]
 
-    def commit(self) -> None:
-        commit.publish_file(self._staging, self._prefix, self._finish_file())
+    def finish(self) -> Steps:
+        return commit.publishing_file(self._prefix, self._finish_file())
+
+    def _find_places(self) -> list[Place]:
+        return commit.places_of_files(self._listed, self._prefix, 1)

@@ -1,5 +1,6 @@
 """From whatever path a user has, to the one checkpoint that it means."""
 
+import contextlib
 import glob
 import os
 import warnings
@@ -9,13 +10,13 @@ from tsckpt._core.errors import CheckpointNotFoundError, DataLossError
 from tsckpt._core.sniff import is_lfs_pointer, may_be_damaged_table
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format, Location
-from tsckpt._formats.choosing import listing, names_of, only
+from tsckpt._formats.choosing import listing, names_of, only, recognised
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._formats.tensorflow.v1.format import missing_shards
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import folder_of, join, name_of
 from tsckpt._storage.source import Source
 
 _MODEL_SUFFIXES = (
@@ -29,6 +30,7 @@ _MODEL_SUFFIXES = (
     ".pth",
     ".safetensors",
 )
+_MAX_STEPS_FOLLOWED = 1000
 
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
@@ -47,23 +49,31 @@ class _Search:
         self._fs, self._formats = fs, formats
 
     def locate(self, path: str) -> Location:
-        if location := self._recognise(path):
-            return location
+        try:
+            if location := recognised(self._fs, path, self._formats):
+                return location
+        except PermissionError:
+            if self._is_run(path):
+                return self._from_state(path)
+            raise
         if self._fs.is_folder(path):
             return self._from_folder(path)
         location = self._from_file(path) if self._fs.is_file(path) else self._from_pattern(path)
-        if location is None:
+        if location is None and not self._is_run(path):
             raise self._not_found(path)
-        return location
+        return location or self._from_state(path)
 
-    def _recognise(self, path: str) -> Location | None:
-        return next(filter(None, (one.recognise(self._fs, path) for one in self._formats)), None)
+    def _is_run(self, path: str) -> bool:
+        """A server that lists nothing does not show that a path is a folder."""
+        with contextlib.suppress(PermissionError):
+            return self._fs.is_file(join(path, STATE_FILE))
+        return False
 
     def _from_file(self, path: str) -> Location | None:
         if V2_SUFFIX.search(path):  # its index is missing
             return None
-        if os.path.basename(path) == STATE_FILE:
-            return self._from_state(os.path.dirname(path))
+        if name_of(path) == STATE_FILE:
+            return self._from_state(folder_of(path))
         return signposts.from_graph(self._fs, path) or files.v1_at(path, [path])
 
     def _from_pattern(self, pattern: str) -> Location | None:
@@ -124,16 +134,21 @@ class _Search:
         raise CheckpointNotFoundError(f"there is no checkpoint in this folder{hint}", path=folder)
 
     def _from_state(self, folder: str) -> Location:
-        state = join(folder, STATE_FILE)
-        try:
-            stated = read_state(self._fs, state).current
-        except DataLossError as error:
-            reason = f"{error.reason}; {self._what_is_in(folder)}"
-            raise DataLossError(reason, path=error.path) from None
-        if location := signposts.resolve_stated(self._fs, folder, stated):
-            if location.files == (location.prefix,):  # one file, which may not be V1 after all
-                return self._recognise(location.prefix) or location
-            return location
+        """The step that it names may be pruned meanwhile, but then it names a newer one."""
+        fs, state, missed = self._fs, join(folder, STATE_FILE), None
+        for _ in range(_MAX_STEPS_FOLLOWED):
+            try:
+                stated = read_state(fs, state).current
+            except DataLossError as error:
+                reason = f"{error.reason}; {self._what_is_in(folder)}"
+                raise DataLossError(reason, path=error.path) from None
+            if location := signposts.resolve_stated(fs, folder, stated):
+                if location.files == (location.prefix,):  # one file, which may not be V1 after all
+                    return recognised(fs, location.prefix, self._formats) or location
+                return location
+            if stated == missed:
+                break
+            missed = stated
         raise CheckpointNotFoundError(
             f"this state file names {stated!r}, which is not there; {self._what_is_in(folder)}",
             path=state,
@@ -167,7 +182,7 @@ class _Search:
         return f"the folder has {names_of(found) if found else 'no checkpoint'}"
 
     def _not_found(self, path: str) -> CheckpointNotFoundError:
-        prefix, folder = V2_SUFFIX.sub("", path), os.path.dirname(path)
+        prefix, folder = V2_SUFFIX.sub("", path), folder_of(path)
         if files.shards_by_count(self._fs, files.data_base(prefix)):
             return CheckpointNotFoundError(
                 "this file is missing, and the data files beside it cannot be read without it",

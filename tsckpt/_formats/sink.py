@@ -9,7 +9,9 @@ from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.names import decode_name
 from tsckpt._formats.spool import Spool
 from tsckpt._kernels._item import Item
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.staging.base import Place, Staging, Steps
+from tsckpt._storage.staging.file import StagedFile
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Meter, Threads
 
@@ -31,12 +33,14 @@ class WriteOptions(NamedTuple):
 
 
 class Sink(abc.ABC):
-    """Writes items to staged files, and then makes those the checkpoint at a prefix."""
+    """Writes items to staged files, and says how to make those the checkpoint at a prefix."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         self._staging, self._prefix, self._options, self._meter = staging, prefix, options, meter
         self._threads = Threads.chosen(options.threads)
         self._spool = Spool(staging, self._threads, meter)  # has no file until it is used
+        self._file_count = 0
+        self._places: list[Place] | None = None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         """Up to which a whole tensor with an ordinary name is sure to pass `prepare` unchanged.
@@ -60,8 +64,8 @@ class Sink(abc.ABC):
             del item  # so that a generator's next tensor need not fit beside this one
 
     @abc.abstractmethod
-    def commit(self) -> None:
-        """Replaces the checkpoint at the prefix. The items have no repeats and no overlaps."""
+    def finish(self) -> Steps:
+        """Completes the files, and gives the steps that publish them. No two items overlap."""
 
     def close(self) -> None:
         """Comes before the staged files are removed."""
@@ -75,5 +79,23 @@ class Sink(abc.ABC):
         """Writes the next items that can go together, and gives the one after those, if any."""
         return next(items, None)
 
+    @abc.abstractmethod
+    def _find_places(self) -> list[Place]:
+        """Where its files of tensors can go without being staged, if that is known by now."""
+
     def _new_output(self) -> Output:
-        return Output(self._staging.create(), self._threads, self._meter)
+        return Output(self._new_file(), self._threads, self._meter)
+
+    def _new_file(self) -> StagedFile:
+        number, self._file_count = self._file_count, self._file_count + 1
+
+        def find_place() -> Place | None:
+            if self._places is None:
+                self._places = self._find_places()
+            return self._places[number] if number < len(self._places) else None
+
+        return self._staging.create(find_place)
+
+    @property
+    def _listed(self) -> FileSystem:
+        return self._staging.listing.fs

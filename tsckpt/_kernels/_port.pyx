@@ -28,7 +28,7 @@ cdef class Port:
     cdef int64_t read_some(self, int64_t offset, uint8_t* to, int64_t size, owner) except -1 nogil:
         cdef int64_t count = -1
         if self.descriptor >= 0:
-            count = checked(system_read(self.descriptor, to, size, offset), self)
+            count = system_read(self.descriptor, to, size, offset)  # the method can try again
         return count if count >= 0 else call(self, "read_some", offset, to, size, owner)
 
     cdef int write(self, int64_t offset, const uint8_t* data, int64_t size, owner) except -1 nogil:
@@ -44,7 +44,7 @@ cdef class Port:
 
 
 cdef inline int64_t checked(int64_t count, Port port) except -2 nogil:
-    """Gives -1 for an interrupted call or refused direct I/O, which the file's method deals with.
+    """Gives -1 for an interrupted write or refused direct I/O, which the file's method deals with.
 
     No other failure may be tried again: NFS reports the loss of an earlier write only once.
     """

@@ -18,7 +18,9 @@ class Abilities(NamedTuple):
     lock: bool  # with locks that end when their holder does
     map: bool
     direct_io: bool  # past the page cache, as a rule; `direct` says for each file
-    write_in_any_order: bool  # and so on several threads
+    write_in_any_order: bool  # and so on several threads; as a rule, for some mounts refuse
+    create_whole: bool  # a new file shows only once it is closed, over any file of that name
+    exact_names: bool  # a file that is not listed under a name is not found under it either
     follow_paths_outside: bool  # whether a path in a file may lead out of that file's folder
     reads_at_once: int | None  # that keep it busy; None for one on each CPU
     min_threaded_bytes: int  # a smaller read costs less than handing it to another thread
@@ -33,6 +35,14 @@ class Stamp(NamedTuple):
     modified: int  # in nanoseconds since 1970, or 0 if that is not known
     is_file: bool
     is_folder: bool
+
+
+class Access(NamedTuple):
+    """Who may use a file."""
+
+    mode: int
+    group: int
+    acl: bytes | None
 
 
 class OpenFile(Protocol):
@@ -75,15 +85,19 @@ class WritableFile(OpenFile, Protocol):
 
     def reserve(self, offset: int, size: int) -> None:
         """A hint that saves allocating blocks write by write. Those writes report any failure."""
+        return None
 
     def start_writeback(self, offset: int, size: int) -> None:
         """A hint that lets the disk work before `sync`, which reports any failure."""
+        return None
 
     def await_writeback(self, offset: int, size: int) -> None:
         """Waits for what `start_writeback` began. A failure shows here, and not in `sync`."""
+        return None
 
     def sync(self) -> None:
         """Sees to it that, once the file is closed, its bytes would outlast a power loss."""
+        return None
 
     def close(self) -> None:
         """Completes the file, so that others can read it."""
@@ -95,23 +109,25 @@ class WritableFile(OpenFile, Protocol):
 class LockFile(Protocol):
     """An open file that at most one holder has locked."""
 
-    def stamp(self) -> Stamp:
-        """Of the file that was opened, whatever its name has come to mean."""
+    def try_lock(self) -> bool:
+        """False if another holds the lock, or if this mount has no locks."""
 
-    def lock(self, wait: bool) -> bool:
-        """False if another holds the lock. Where there are no locks, only a waiter goes ahead."""
-
-    def unlock(self) -> None:
-        """Closing is not enough, since a forked child may share the descriptor."""
+    def close(self) -> None:
+        """Gives up the lock."""
 
 
 class FileSystem(Protocol):
     """Files and folders. It can be pickled, and threads and forked processes may share it.
 
-    A method that needs an ability raises `UnimplementedError` without it.
+    A method that needs an ability raises `UnimplementedError` without it. Calls that are safe to
+    repeat outlast a passing fault, which is never reported as a file that is not there.
     """
 
     abilities: Abilities
+
+    def address(self, path: str) -> str:
+        """What a user would give to reach that path, with all that `connect` took off it."""
+        return path
 
     def reaches(self, path: str) -> bool:
         """Whether the path is of the kind that this file system serves."""
@@ -128,8 +144,8 @@ class FileSystem(Protocol):
     def is_within(self, path: str, folder: str) -> bool:
         """Whether the path lies in that folder or below it, once ".." and links are resolved."""
 
-    def names_in(self, folder: str) -> list[str]:
-        """In any order, with hidden names. A folder that is not there has none."""
+    def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
+        """Those with one of the starts, in any order. A folder that is not there has none."""
 
     def glob(self, pattern: str) -> list[str]:
         """The paths that match, sorted. Every other method takes its paths literally."""
@@ -140,8 +156,22 @@ class FileSystem(Protocol):
     def open(self, path: str) -> ReadableFile | None:
         """None if nothing is there."""
 
+    def read_start(self, path: str, size: int) -> bytes | None:
+        """At least that much of one version of a file, or all of it. None if no file is there."""
+
     def create(self, path: str) -> WritableFile:
-        """The name must be new."""
+        """With the ability `rename`, the name must be new."""
+
+    def touch(self, path: str) -> None:
+        """Creates a file whose content means nothing, or gives it a new stamp."""
+
+    def access(self, path: str) -> Access | None:
+        """None if no file is there, or if files have no permissions of their own."""
+        return None
+
+    def grant(self, path: str, access: Access) -> None:
+        """As far as the file system and this user's rights allow."""
+        return None
 
     def remove(self, path: str) -> None:
         """Removes a file, if it is there."""
@@ -162,6 +192,10 @@ class FileSystem(Protocol):
         """Needs the ability `rename`."""
         raise UnimplementedError("this storage cannot rename a file", path=source)
 
+    def put(self, path: str, content: bytes | bytearray) -> None:
+        """Stands in for writing and renaming, where `rename` is lacking."""
+        raise UnimplementedError("this storage cannot write a file in one step", path=path)
+
     def copy(self, source: str, target: str) -> None:
         """Stands in for `rename`, where that is lacking. The target appears whole or not at all."""
         raise UnimplementedError("this storage cannot copy a file in one step", path=source)
@@ -171,5 +205,5 @@ class FileSystem(Protocol):
         return False
 
     def open_lock(self, path: str) -> LockFile:
-        """Creates the file if it is not there. Needs the ability `lock`."""
+        """Of a file that is there. Needs the ability `lock`."""
         raise UnimplementedError("this storage has no locks", path=path)

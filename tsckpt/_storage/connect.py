@@ -1,24 +1,26 @@
 """From a path or URL to the storage that holds it."""
 
 import os
+import re
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import URL, is_relative
+from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.filesystem import RemoteFileSystem
+
+_CUT_DOWN_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+:]+):(?=[/\\])")
+_COMMON_PROTOCOLS = {"abfs", "az", "file", "gcs", "gs", "hf", "http", "https", "memory", "s3"}
 
 
 def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[FileSystem, str]:
-    """The file system that holds `path`, and the path as text."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise InvalidArgumentError(f"expected a path, got {type(path).__name__}")
-    text = os.path.expanduser(os.fsdecode(path).removeprefix("file://"))
-    if not text or "\0" in text:
-        raise InvalidArgumentError(f"{text!r} is not a path")
-    if url := URL.match(text):
-        return RemoteFileSystem(url[1], storage_options or {}), text
+    """The file system that holds `path`, and the path on it, to which endings can be added."""
+    text = _as_text(path)
+    if URL.match(text):
+        address, own_path = Address.of(text)
+        return RemoteFileSystem(address, own_path, storage_options or {}), own_path
     if storage_options:
         raise InvalidArgumentError("a local path takes no storage_options", path=text)
     return LocalFileSystem(os.sep if os.path.isabs(text) else os.getcwd()), text
@@ -26,10 +28,26 @@ def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[F
 
 def absolute(path: Any) -> str:
     """For a path that is used later or elsewhere, when the working folder may be another."""
-    text = connect(path)[1]
+    text = _as_text(path)
     return os.path.join(os.getcwd(), text) if is_relative(text) else text
 
 
 def options_for(path: Any, storage_options: dict[str, Any] | None) -> dict[str, Any] | None:
     """For a call that takes one set of options, but both URLs and local paths."""
-    return storage_options if URL.match(connect(path)[1]) else None
+    return storage_options if URL.match(_as_text(path)) else None
+
+
+def _as_text(path: Any) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidArgumentError(f"expected a path, got {type(path).__name__}")
+    text = os.path.expanduser(os.fsdecode(path).removeprefix("file://"))
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{text!r} is not a path")
+    start = None if URL.match(text) else _CUT_DOWN_URL.match(text)
+    if start and (start[1] in _COMMON_PROTOCOLS or not os.path.isdir(start[0])):
+        raise InvalidArgumentError(
+            f"this looks like a URL that pathlib has cut down; give {start[0]}//... as a str, or "
+            "for a local folder of that name, an absolute path",
+            path=text,
+        )
+    return text

@@ -15,3 +15,19 @@ def is_relative(path: str) -> bool:
 def join(folder: str, *names: str) -> str:
     """In a URL, with slashes on every system."""
     return posixpath.join(folder, *names) if URL.match(folder) else os.path.join(folder, *names)
+
+
+def split(path: str) -> tuple[str, str]:
+    """The folder and the name. The folder of `zip://model` is `zip://`."""
+    if url := URL.match(path):
+        folder, name = posixpath.split(path[url.end() :])
+        return url[0] + folder, name
+    return os.path.split(path)
+
+
+def folder_of(path: str) -> str:
+    return split(path)[0]
+
+
+def name_of(path: str) -> str:
+    return split(path)[1]

@@ -2,21 +2,20 @@
 
 import functools
 import mmap
-import os
 import weakref
 
 from tsckpt._core.errors import (
-    CheckpointNotFoundError,
     DataLossError,
     InvalidArgumentError,
     MissingFileError,
     Subject,
     UnimplementedError,
+    was_replaced,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
+from tsckpt._storage.paths import split
 
-_ALWAYS_HELD_FILES = 4
 _FEW_FILES = 100
 _holding: "weakref.WeakSet[ReadableFile]" = weakref.WeakSet()  # by all open checkpoints
 
@@ -36,23 +35,27 @@ class Source:
 
     @classmethod
     def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["Source"]:
-        """Holds as many as leave half of the process's descriptors to others.
+        """For files that stay in use. Holds as many as the process can spare descriptors for.
 
         A wrong shard count can name 99,999 files that are not there. So once one of many is
         missing, a listing says which of the rest to look for.
         """
-        allowance = max(fs.max_open_files() // 2 - len(_holding), _ALWAYS_HELD_FILES)
+        limit = fs.max_open_files()
         names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
         sources: list[Source] = []
         found = 0
         for path in paths:
-            folder, name = os.path.split(path)
+            folder, name = split(path)
             if len(paths) > _FEW_FILES and found < len(sources) and name not in names_in(folder):
                 sources.append(_Absent(fs, path, hold=False))
             else:
-                sources.append(cls(fs, path, hold=hold and found < allowance))
-                found += 1 if sources[-1].exists else 0
-        _holding.update(source._held for source in sources if source._held)
+                sources.append(source := cls(fs, path, hold=hold and len(_holding) < limit // 2))
+                found += 1 if source.exists else 0
+                # A new descriptor is the lowest free one, so it tells how many the program uses.
+                if source._held and (source._held.descriptor() or 0) > limit * 3 // 4:
+                    source._held, hold = None, False
+                elif source._held:
+                    _holding.add(source._held)
         return sources
 
     @property
@@ -135,11 +138,7 @@ class Source:
             raise InvalidArgumentError("the checkpoint is closed", path=self.path)
         file = self._fs.open(self.path)
         if file is None or file.stamp() != self._stamp:
-            raise CheckpointNotFoundError(
-                "this file was replaced or removed after the checkpoint was opened, "
-                "and there were too many shards to hold open; open the checkpoint again",
-                path=self.path,
-            )
+            raise was_replaced(self.path, ", and there were too many files to hold it open")
         return file
 
 

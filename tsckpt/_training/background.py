@@ -1,57 +1,57 @@
-"""Runs one save at a time while training goes on."""
+"""Runs saves while training goes on."""
 
 import atexit
-import functools
+import contextlib
+import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-_THREAD_NAME = "tsckpt save"
+from tsckpt._core.errand import Errand
 
 
-@functools.cache
-def _join_saves_at_exit() -> None:
-    """Python would wait for them too, but only after stopping the thread pools that s3fs needs."""
-    import concurrent.futures.thread  # noqa: F401 (the hook registered last runs first)
-
-    def join_saves() -> None:
-        for thread in threading.enumerate():
-            if thread.name == _THREAD_NAME:
-                thread.join()
-
-    threading._register_atexit(join_saves)  # type: ignore[attr-defined]
+@dataclass(eq=False)
+class _Save:
+    errand: Errand
+    process: int
+    has_thread: bool = False
 
 
 class Background:
-    """One thread at a time, whose failure is raised by whoever waits for it."""
+    """A save's failure is raised, once, by whoever waits for it.
+
+    A signal can come between any two lines here, and its handler may raise, wait or save. So a save
+    is noted before it starts and stays noted until it is done, and no lock is held.
+    """
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._failure: BaseException | None = None
+        self._saves: list[_Save] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Background, ()  # the save in flight stays with the original
+        return Background, ()  # the saves in flight stay with the original
 
-    def start(self, job: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                job()
-            except BaseException as error:
-                self._failure = error
-
-        _join_saves_at_exit()
-        self._thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=False)
+    def start(self, work: Callable[[], None]) -> None:
+        """If it can have no thread, or Python would not wait for one, it is done at once."""
+        self._saves.append(save := _Save(Errand(work), os.getpid()))
         atexit.register(self.wait)  # to report a failure
-        self._thread.start()
+        if threading.main_thread().is_alive():
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=save.errand.run, name="tsckpt save", daemon=False).start()
+                save.has_thread = True
+        if not save.has_thread:
+            self.wait()
 
     def wait(self) -> None:
-        """Raises the job's failure, once."""
-        if thread := self._thread:
-            thread.join()
+        for save in list(self._saves):
+            if save.process == os.getpid():  # a forked child has none of its parent's threads
+                if not save.has_thread:
+                    save.errand.run()
+                save.errand.wait()
+                if not save.errand.is_done:
+                    continue
+                save.errand.raise_failure()
+            with contextlib.suppress(ValueError):
+                self._saves.remove(save)
+        if not self._saves:
             atexit.unregister(self.wait)
-            self._thread, failure, self._failure = None, self._failure, None
-            if failure:
-                try:
-                    raise failure
-                finally:
-                    del failure  # or a cycle through this frame would keep the job's tensors

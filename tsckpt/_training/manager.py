@@ -6,25 +6,29 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from tsckpt._api.destination import choose_format
+from tsckpt._api.draft import Draft
 from tsckpt._api.reader import load
-from tsckpt._api.writer import Writer, save
-from tsckpt._core.errors import (
-    CheckpointNotFoundError,
-    DataLossError,
-    InvalidArgumentError,
-    has_overwritten,
-    note_overwritten,
-)
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
+from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
+from tsckpt._storage.retry import started_over
+from tsckpt._storage.staging.base import Staging, Steps
+from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import Background
-from tsckpt._training.parts import Part, commit_parts, save_part
+from tsckpt._training.history import History
+from tsckpt._training.parts import Part, Parts, save_tagged_part
+from tsckpt._training.pruning import Pruner
+from tsckpt._training.restoring import restore_newest
 from tsckpt._training.retention import Retention
-from tsckpt._training.run_folder import History, RunFolder
+from tsckpt._training.run_folder import RunFolder
+from tsckpt._training.saving import Save, Saver
 from tsckpt._training.snapshot import Snapshots
 from tsckpt._values import nests
+from tsckpt._values.tensors import Tensors
 
 _MAX_STEP = 10**18 - 1
 
@@ -60,20 +64,21 @@ class CheckpointManager:
                 f"checkpoint_name must be a file name, not {checkpoint_name!r}"
             )
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
-        self._run = RunFolder(
-            *connect(absolute(directory), storage_options), checkpoint_name, durable
-        )
+        self._run = RunFolder(*connect(absolute(directory), storage_options), checkpoint_name)
         # A state file lists prefixes, so steps cannot be files with endings.
         choices = [name for name in registry.writable_names() if not registry.named(name).ending]
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
-        self._layout: dict[str, Any] = {"format": format, "max_shard_bytes": max_shard_bytes}
-        self._durable, self._threads, self._storage_options = durable, threads, storage_options
+        self._options = WriteOptions(durable, threads, max_shard_bytes)
+        self._storage_options = storage_options
         any_prefix = join(self._run.folder, ".any")
-        Writer(any_prefix, **self._layout, **self._access).abort()  # refuses bad options now
+        Draft.at(
+            self._run.fs, any_prefix, self._format, self._options
+        ).close()  # checks the options
+        self._pruner = Pruner(self._run, self._retention, threads)
+        self._saver = Saver(self._run, self._pruner, durable)
         self._background, self._snapshots = Background(), Snapshots(threads)
-        self._damaged: set[int] = set()
         self._restored_step: int | None = None
 
     def save(
@@ -88,46 +93,41 @@ class CheckpointManager:
 
         With `background`, it returns as soon as it has copied the tensors, into memory that it
         keeps for the next step until `close`. It first waits for an earlier background save, and
-        raises if that failed.
+        raises if that failed. A signal's handler may call it, even in the middle of another save.
         """
+        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
         self.wait()
-        step, scores = _checked_step(step), self._checked_metrics(metrics)
-        path = self.path(step)
-
-        def write(values: Any) -> None:
-            with self._run.writing(step):
-                save(path, values, durable=self._durable, **self._layout, **self._access)
-            self._record(step, scores)
 
         def write_and_recycle() -> None:
             try:
-                write(snapshot)
+                self._write(save, snapshot)
             finally:
                 self._snapshots.recycle(snapshot)
 
         if background:
-            snapshot = self._snapshots.take(path, tensors)
+            snapshot = self._snapshots.take(self._run.prefix(save.step), tensors)
             self._background.start(write_and_recycle)
         else:
-            write(tensors)
+            self._write(save, Tensors(tensors))
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
+        prefix = self._run.prefix(step := _checked_step(step))
         if not self._format.can_merge:
-            raise InvalidArgumentError("only V2 can be saved in parts", path=self.path(step))
-        return save_part(self.path(step), tensors, durable=self._durable, **self._access)
+            raise InvalidArgumentError("only V2 can be saved in parts", path=prefix)
+        self._saver.make_room(step)
+        options = self._options._replace(max_shard_bytes=None)
+        return save_tagged_part(self._run.fs, prefix, "", tensors, options)
 
     def commit_parts(
         self, step: int, parts: Iterable[Part], *, metrics: Mapping[str, float] | None = None
     ) -> None:
         """Commits all ranks' shares as a step, which then counts like any that was saved."""
+        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
         self.wait()
-        step, scores = _checked_step(step), self._checked_metrics(metrics)
-        with self._run.writing(step):
-            commit_parts(
-                self.path(step), parts, durable=self._durable, storage_options=self._storage_options
-            )
-        self._record(step, scores)
+        shares = Parts(self._run.fs, self._run.prefix(save.step), parts)
+        self._saver.save(save, shares.stage)
+        shares.remove()
 
     def restore(
         self,
@@ -143,31 +143,20 @@ class CheckpointManager:
         """
         self.wait()
         names = None if names is None else nests.to_names(names)
+
+        def load_from(prefix: str) -> Any:
+            options: dict[str, Any] = {
+                "threads": self._options.threads,
+                "storage_options": self._storage_options,
+            }
+            return load(self._run.fs.address(prefix), names, like=like, into=into, **options)
+
         if step is None:
-            candidates = self._run.history().in_order_of_saving(with_lost=True)
+            step, result = restore_newest(self._run, load_from, self._pruner.damaged)
         else:
-            candidates = [_checked_step(step)]
-        if not candidates:
-            raise CheckpointNotFoundError("there is no step to restore", path=self._run.folder)
-        overwritten = False
-        for candidate in reversed(candidates):
-            try:
-                result = load(self.path(candidate), names, like=like, into=into, **self._access)
-            except BaseException as error:
-                if overwritten := overwritten or has_overwritten(error):
-                    note_overwritten(error)
-                is_damage = isinstance(error, DataLossError | CheckpointNotFoundError)
-                if step is not None or not is_damage:
-                    raise
-                warnings.warn(
-                    f"step {candidate} is not intact: {error}", RuntimeWarning, stacklevel=2
-                )
-                self._damaged.add(candidate)
-                damage = str(error)
-            else:
-                self._restored_step = candidate
-                return result
-        raise DataLossError(f"no step is intact; in the oldest, {damage}", path=self._run.folder)
+            result = load_from(self._run.prefix(step := _checked_step(step)))
+        self._restored_step = step
+        return result
 
     @property
     def restored_step(self) -> int | None:
@@ -187,7 +176,7 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The steps that are in the folder, ascending."""
-        return sorted(self._history().present)
+        return sorted(self._history().in_order_of_saving())
 
     def latest_step(self) -> int | None:
         """The step that was saved last. After going back in a run, that is not the highest."""
@@ -195,18 +184,20 @@ class CheckpointManager:
 
     def best_step(self) -> int | None:
         """The step that `keep_best` favours."""
-        return self._retention.best(self._history().in_order_of_saving(), self._run.metrics)
+        history = self._history()
+        metrics_of = functools.partial(step_metrics.read, self._run, history.listing.fs)
+        return self._retention.best(history.in_order_of_saving(), metrics_of)
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with a step."""
-        metrics = self._run.metrics(_checked_step(step))
-        if not metrics and step not in self._run.history().present:
+        metrics = step_metrics.read(self._run, self._run.fs, step := _checked_step(step))
+        if not metrics and not self._run.look().has(step):
             raise CheckpointNotFoundError(f"there is no step {step}", path=self._run.folder)
         return metrics
 
     def path(self, step: int) -> str:
         """A step's prefix, for `tsckpt.open` and the like."""
-        return self._run.prefix(_checked_step(step))
+        return self._run.fs.address(self._run.prefix(_checked_step(step)))
 
     def __enter__(self) -> Self:
         return self
@@ -214,49 +205,30 @@ class CheckpointManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _access(self) -> dict[str, Any]:
-        return {"threads": self._threads, "storage_options": self._storage_options}
-
     def _history(self) -> History:
         """For the answers by which a run decides whether to start afresh."""
-        history = self._run.history()
+        history = self._run.look()
         for surprise in self._run.surprises(history):
             warnings.warn(surprise, RuntimeWarning, stacklevel=3)
         return history
 
-    def _record(self, step: int, metrics: dict[str, float]) -> None:
-        """Listing a step is what makes it count, so its metrics come first."""
-        self._run.write_metrics(step, metrics)
-        self._damaged.discard(step)
-        history = self._run.history(newest=step)
-        # Steps stay listed until they are gone, so that after a crash their removal is finished.
-        self._run.write_state(history)
-        self._run.tidy(list(history.saved_at))
-        kept = self._kept([old for old in history.saved_at if old in history.present])
-        if doomed := [old for old in history.saved_at if old not in kept]:
-            for old in doomed:
-                self._run.remove(old)
-                del history.saved_at[old]
-            self._run.write_state(history)
+    def _write(self, save: Save, tensors: Tensors) -> None:
+        prefix, is_held = self._run.prefix(save.step), tensors.in_memory is not None
 
-    def _kept(self, steps: list[int]) -> set[int]:
-        """A damaged step takes no intact one's place, and one that cannot be judged stays."""
-        unjudged = set()
-
-        @functools.cache
-        def metrics(step: int) -> dict[str, float]:
+        def stage(staging: Staging) -> Steps:
+            format = choose_format(staging.listing.fs, prefix, self._format.name)
+            draft = Draft(staging, prefix, format, self._options._replace(borrow_arrays=is_held))
             try:
-                return self._run.metrics(step)
-            except DataLossError as error:
-                warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
-                unjudged.add(step)
-                return {}
+                draft.add(tensors)
+                return draft.finish()
+            except BaseException:
+                draft.close()
+                raise
 
-        intact = [step for step in steps if step not in self._damaged]
-        return (
-            self._retention.kept(steps, metrics) | self._retention.kept(intact, metrics) | unjudged
-        )
+        if is_held:
+            started_over(lambda: self._saver.save(save, stage), prefix)
+        else:
+            self._saver.save(save, stage)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         try:

@@ -6,14 +6,13 @@ little state of their own, and then all but one rank's file of the weights can b
 """
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tsckpt._api.destination import choose_format
-from tsckpt._api.draft import Draft
+from tsckpt._api.draft import Draft, naming
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
@@ -22,9 +21,10 @@ from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import join, split
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import STAGED_NAME
+from tsckpt._storage.staging.base import Staging, Steps
+from tsckpt._storage.staging.presence import HIDDEN_NAME
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.arrays import Piece
 from tsckpt._values.tensors import Tensors
@@ -80,7 +80,7 @@ def save_tagged_part(
         for name, value in given:
             if (kind := _kind_of(value)) not in drafts:
                 own_prefix = join(folder, kind)
-                drafts[kind] = Draft(fs, own_prefix, V2, options, meter, shown_as=prefix)
+                drafts[kind] = Draft.at(fs, own_prefix, V2, options, meter, shown_as=prefix)
             drafts[kind].add([(name, value)])
             del value
         for draft in drafts.values():
@@ -123,37 +123,57 @@ def commit_parts(
     then both the old checkpoint and the parts stay.
     """
     fs, prefix = connect(path, storage_options)
-    root, receipts = _parts_folder(checked_prefix(fs, prefix)), list(parts)
-    if not receipts or not all(isinstance(part, Part) for part in receipts):
-        raise InvalidArgumentError("expected the receipts that save_part gave", path=prefix)
-    merger = Merger(fs, prefix, _MERGE_OPTIONS)
-    for part in dict.fromkeys(receipts):
-        for kind in part._kinds:
-            if not fs.is_file(files.index_path(own := join(root, part._token, kind))):
-                raise CheckpointNotFoundError(
-                    f"part {receipts.index(part)} is not there; it was saved for another "
-                    "path, on a disk that is not shared, or has been committed already",
-                    path=prefix,
-                )
-            merger.add(own)
-
-    tokens = {part._token for part in receipts}
-    began = min(filter(None, (_last_change(fs, root, token) for token in tokens)), default=0)
-    with contextlib.closing(new_staging(fs, os.path.dirname(prefix), durable)) as staging:
-        merger.commit(staging)
-    remove_parts(fs, prefix, tokens.__contains__)
-    remove_abandoned_parts(fs, prefix, before=began)  # newer ones may be for the next commit
+    shares = Parts(fs, checked_prefix(fs, prefix), parts)
+    with naming(prefix), contextlib.closing(new_staging(fs, prefix, durable)) as staging:
+        staging.commit(shares.stage(staging))
+    shares.remove()
 
 
-def remove_abandoned_parts(fs: FileSystem, prefix: str, before: float = math.inf) -> None:
-    """Spares those that are still being written."""
-    root = _parts_folder(prefix)
+class Parts:
+    """The parts that are to become one checkpoint, with their indexes read."""
+
+    def __init__(self, fs: FileSystem, prefix: str, parts: Iterable[Part]) -> None:
+        self._fs, self._prefix = fs, prefix
+        root, receipts = _parts_folder(prefix), list(parts)
+        if not receipts or not all(isinstance(part, Part) for part in receipts):
+            raise InvalidArgumentError("expected the receipts that save_part gave", path=prefix)
+        self._merger = Merger(fs, prefix, _MERGE_OPTIONS)
+        for part in dict.fromkeys(receipts):
+            for kind in part._kinds:
+                if not fs.is_file(files.index_path(own := join(root, part._token, kind))):
+                    raise CheckpointNotFoundError(
+                        f"part {receipts.index(part)} is not there; it was saved for another "
+                        "path, on a disk that is not shared, or has been committed already",
+                        path=prefix,
+                    )
+                self._merger.add(own)
+        self._tokens = {part._token for part in receipts}
+        changes = (_last_change(fs, join(root, token)) for token in self._tokens)
+        self._began = min(filter(None, changes), default=0)
+
+    def stage(self, staging: Staging) -> Steps:
+        return self._merger.stage(staging)
+
+    def remove(self) -> None:
+        """Once they are committed. Older ones go too, but newer ones may be for the next commit."""
+        remove_parts(self._fs, self._prefix, self._tokens.__contains__)
+        remove_abandoned_parts(self._fs, self._prefix, before=self._began)
+
+
+def remove_abandoned_parts(fs: FileSystem, prefix: str, before: int) -> None:
+    """Removes what dead writers left unfinished, and whole parts that are older than `before`."""
 
     def is_abandoned(token: str) -> bool:
-        is_old = 0 < _last_change(fs, root, token) < before
-        if is_old:
-            new_staging(fs, join(root, token)).sweep()
-        return is_old and not any(map(STAGED_NAME.fullmatch, fs.names_in(join(root, token))))
+        names = fs.names_in(folder := join(_parts_folder(prefix), token))
+        if any(map(HIDDEN_NAME.fullmatch, names)):
+            with contextlib.closing(new_staging(fs, join(folder, ""), durable=False)) as staging:
+                staging.sweep()
+            names = fs.names_in(folder)
+        if not names:  # if its writer is just about to begin, that will make it again
+            fs.remove_folder(folder)
+        if not names or any(map(HIDDEN_NAME.fullmatch, names)):
+            return False
+        return before > 0 and 0 < _last_change(fs, folder) < before
 
     remove_parts(fs, prefix, is_abandoned)
 
@@ -161,22 +181,21 @@ def remove_abandoned_parts(fs: FileSystem, prefix: str, before: float = math.inf
 def remove_parts(fs: FileSystem, prefix: str, is_doomed: Callable[[str], bool]) -> None:
     """Leaves whatever cannot be removed."""
     root = _parts_folder(prefix)
-    for token in fs.names_in(root):
-        with contextlib.suppress(OSError):
-            if is_doomed(token):
-                for name in fs.names_in(folder := join(root, token)):
-                    fs.remove(join(folder, name))
-                fs.remove_folder(folder)
     with contextlib.suppress(OSError):
+        for token in fs.names_in(root):
+            with contextlib.suppress(OSError):
+                if is_doomed(token):
+                    for name in fs.names_in(folder := join(root, token)):
+                        fs.remove(join(folder, name))
+                    fs.remove_folder(folder)
         fs.remove_folder(root)
 
 
 def _parts_folder(prefix: str) -> str:
-    folder, name = os.path.split(prefix)
+    folder, name = split(prefix)
     return join(folder, f".{name}.parts")
 
 
-def _last_change(fs: FileSystem, root: str, token: str) -> int:
-    folder = join(root, token)
+def _last_change(fs: FileSystem, folder: str) -> int:
     stamps = (fs.stamp(join(folder, name)) for name in fs.names_in(folder))
     return max((stamp.modified for stamp in stamps if stamp), default=0)

@@ -35,7 +35,7 @@ class Retention:
         kept = set(steps[-self.max_to_keep :])
         if self.keep_every:
             kept.update(step for step in steps if step % self.keep_every == 0)
-        best = self.best(steps, metrics)
+        best = self.best(steps, metrics) if len(kept) < len(steps) else None
         return kept if best is None else kept | {best}
 
     def best(

@@ -11,7 +11,7 @@ from tsckpt._kernels._clones import Clones
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import SMALL_BYTES, Threads
-from tsckpt._values.arrays import Piece, is_copy, to_array
+from tsckpt._values.arrays import Piece, is_copy, to_brief_array
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare
 
@@ -46,7 +46,7 @@ class Snapshots:
         for name, value in tensors:
             original = value.array if isinstance(value, Piece) else value
             try:
-                array, _ = to_array(original)
+                array, _ = to_brief_array(original)
                 copy = _copy(array, spare, used, job)
             except CheckpointError as error:
                 add_context(error, path, name, WHILE_SAVING)

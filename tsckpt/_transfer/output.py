@@ -60,7 +60,7 @@ class Output:
     def __init__(
         self, file: StagedFile, threads: Threads = ONE_THREAD, meter: Meter | None = None
     ) -> None:
-        self._threads = threads if file.fs.abilities.write_in_any_order else ONE_THREAD
+        self._threads = threads
         self._meter = meter or Meter()
         self._scratches = [Scratch() for _ in range(self._threads.for_cpu)]
         self._direct_scratches: list[Scratch] = [
@@ -147,17 +147,21 @@ class Output:
 
     def _write(self, queues: list[_Queue]) -> None:
         """Less than is worth direct I/O goes to the page cache, so the caller need not wait."""
-        is_long = sum(queue.size for queue in queues) >= MIN_DIRECT_BYTES
+        size = sum(queue.size for queue in queues)
+        in_any_order = size >= SMALL_BYTES and self.file.takes_any_order()
+        is_long = in_any_order and size >= MIN_DIRECT_BYTES
         directs = [queue.file.direct() if is_long else None for queue in queues]
         if any(directs):
             segment_bytes, scratches = DIRECT_SEGMENT_BYTES, self._direct_scratches
         else:
             segment_bytes = max(part.segment_bytes for queue in queues for part, _ in queue.parts)
-            scratches = self._scratches if self._has_streams else self._scratches[:1]
+            scratches = (
+                self._scratches if self._has_streams and in_any_order else self._scratches[:1]
+            )
         job = Writes(segment_bytes, CHUNK_BYTES)
         for queue, direct in zip(queues, directs, strict=True):
             file = queue.file
-            if queue.size >= SMALL_BYTES:
+            if in_any_order and queue.size >= SMALL_BYTES:
                 file.writable.reserve(queue.offset, queue.size)
             ports = Port(file.writable), Port(direct) if direct else None
             write_back = file.write_back if file.is_durable and not direct else None

@@ -9,13 +9,13 @@ import contextlib
 import functools
 import math
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._kernels._job import Job
+from tsckpt._transfer.cpus import usable_cpus
 from tsckpt._transfer.scratch import Scratch
 
 SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
@@ -39,19 +39,13 @@ class Threads(NamedTuple):
     def chosen(cls, threads: int | None) -> "Threads":
         """For a user's `threads` argument."""
         if threads is None:
-            return cls(min(_usable_cpus(), _MAX_DEFAULT_THREADS), _REQUESTS_IN_FLIGHT)
+            return cls(min(usable_cpus(), _MAX_DEFAULT_THREADS), _REQUESTS_IN_FLIGHT)
         if not hasattr(threads, "__index__") or threads < 1:
             raise InvalidArgumentError(f"threads must be a whole number from 1 up, not {threads!r}")
         return cls(operator.index(threads), operator.index(threads))
 
 
 ONE_THREAD = Threads()
-
-
-def _usable_cpus() -> int:
-    return (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ) or 1
 
 
 class Meter:
@@ -70,6 +64,9 @@ class Meter:
         if size and self._callback is not None:
             self._done += size
             self._callback(self._done, self._total)
+
+    def restart(self) -> None:
+        self._done = 0
 
     def finish(self) -> None:
         if self._callback is not None and (not self._done or self._total != self._done):

@@ -53,6 +53,13 @@ def box_of_piece(piece: Piece, size: Shape) -> Box:
 
 def to_array(value: Any) -> tuple[Array, DType]:
     """The value's elements and their type. Strings come as an object array of bytes."""
+    array_and_dtype = to_brief_array(value)
+    adapters.pin(value)
+    return array_and_dtype
+
+
+def to_brief_array(value: Any) -> tuple[Array, DType]:
+    """As `to_array`, for a caller that is done before the user can free a tensor's memory."""
     array = value if type(value) is np.ndarray else _convert(value)
     dtype = dtypes.from_numpy(array.dtype)
     if dtype is None:
@@ -79,7 +86,7 @@ def describe(value: Any) -> tuple[Shape, DType]:
     with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
         if value.dtype != np.dtype(object):
             return checked_shape(value.shape), dtypes.resolve(value.dtype)
-    array, dtype = to_array(value)
+    array, dtype = to_brief_array(value)
     return array.shape, dtype
 
 

@@ -13,10 +13,16 @@ from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentE
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.signposts import resolve_stated
-from tsckpt._formats.tensorflow.state import STATE_FILE, encode_state, parse_state, stated_path
+from tsckpt._formats.tensorflow.state import (
+    READ_BYTES,
+    STATE_FILE,
+    encode_state,
+    parse_state,
+    stated_path,
+)
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
-from tsckpt._storage.paths import is_relative, join
+from tsckpt._storage.paths import folder_of, is_relative, join
 from tsckpt._storage.staging import new_staging, replace_file
 from tsckpt.compat import _reader
 from tsckpt.compat._reader import CheckpointReader
@@ -66,7 +72,7 @@ def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = Non
         return None
 
     def full(path: bytes) -> str:
-        return _find(fs, folder, os.fsdecode(path)) or join(folder, os.fsdecode(path))
+        return _find(fs, folder, os.fsdecode(path)) or fs.address(join(folder, os.fsdecode(path)))
 
     return messages.message_class("CheckpointState")(
         model_checkpoint_path=full(stated.model_checkpoint_path),
@@ -126,9 +132,9 @@ def remove_checkpoint(
     version = 2 if checkpoint_format_version == 2 else 1
     base = prefix if version == 2 else _SHARD_ENDING.sub("", prefix)
     _reader.forget()
-    if fs.is_folder(folder := os.path.dirname(prefix)):
-        with contextlib.closing(new_staging(fs, folder)) as staging:
-            commit.remove(staging, base, [version], meta_graph_suffix)
+    if fs.is_folder(folder_of(prefix)):
+        with contextlib.closing(new_staging(fs, base)) as staging:
+            staging.commit(lambda steps: commit.remove(steps, base, [version], meta_graph_suffix))
 
 
 def checkpoints_iterator(
@@ -163,8 +169,8 @@ def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> st
 def _prefix(folder_or_prefix: Path) -> str:
     fs, path = connect(folder_or_prefix)
     if not fs.is_folder(path):
-        return path
-    if latest := latest_checkpoint(path):
+        return fs.address(path)
+    if latest := latest_checkpoint(folder_or_prefix):
         return latest
     raise InvalidArgumentError(
         "this folder has no 'checkpoint' file that names a checkpoint; give a prefix, "
@@ -179,9 +185,9 @@ def _connect_folder(folder: Path) -> tuple[FileSystem, str]:
 
 
 def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
-    path = join(folder, name or STATE_FILE)
+    content = fs.read_start(path := join(folder, name or STATE_FILE), READ_BYTES)
     try:
-        return parse_state(fs, path) if fs.is_file(path) else None
+        return parse_state(content, path) if content is not None else None
     except DataLossError as error:
         warnings.warn(f"{error}; it is ignored", RuntimeWarning, stacklevel=3)
         return None
@@ -191,5 +197,5 @@ def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
     """Unlike TensorFlow, this also finds a checkpoint whose folder has been moved."""
     with contextlib.suppress(CheckpointError):
         if location := resolve_stated(fs, folder, stated):
-            return stated_path(location, as_in=stated)
+            return fs.address(stated_path(location, as_in=stated))
     return None

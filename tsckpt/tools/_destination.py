@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.connect import connect, options_for
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import folder_of, join, name_of, split
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools import _hints
 from tsckpt.tools._rewrite import Rewrite
@@ -55,9 +54,9 @@ class Destination:
             )
 
     def require_no_saved_model(self) -> None:
-        folder, name = os.path.split(self.path)
-        graph = join(os.path.dirname(folder), "saved_model.pb")
-        if name == os.path.basename(folder) == "variables" and self._fs.is_file(graph):
+        folder, name = split(self.path)
+        graph = join(folder_of(folder), "saved_model.pb")
+        if name == name_of(folder) == "variables" and self._fs.is_file(graph):
             raise InvalidArgumentError(
                 "this graph is not rewritten, so it would no longer load; write elsewhere",
                 path=graph,
@@ -86,7 +85,7 @@ class Destination:
 
     def _new_draft(self, meter: Meter) -> Draft:
         options = WriteOptions(max_shard_bytes=self._max_shard_bytes, metadata=self.metadata)
-        return Draft(self._fs, self.path, self.format, options, meter)
+        return Draft.at(self._fs, self.path, self.format, options, meter)
 
 
 def enumerated(causes: Mapping[str, str]) -> str:

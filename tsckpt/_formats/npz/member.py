@@ -122,6 +122,8 @@ def as_damage(path: str, fault: str, tensor: str | None = None) -> Iterator[None
     except _FAULTS as error:
         if isinstance(error, CheckpointError) and error.path is not None:
             raise
+        if isinstance(error.__context__, OSError):  # zipfile calls a file that it cannot read bad
+            raise error.__context__ from None
         raise DataLossError(
             f"{fault}: {error!s:.200}", path=path, tensor=tensor, wording=AS_SENTENCE
         ) from None

@@ -10,7 +10,7 @@ from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.safetensors.header import BY_SPELLING, METADATA_KEY, read_json
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source
 
 
@@ -61,4 +61,4 @@ def listed_shards(source: Source) -> tuple[str, ...]:
             raise ValueError("it names no usable file")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataLossError(f"this is not a list of shards: {error}", path=source.path) from None
-    return tuple(join(os.path.dirname(source.path), name) for name in sorted(names))
+    return tuple(join(folder_of(source.path), name) for name in sorted(names))

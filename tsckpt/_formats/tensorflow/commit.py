@@ -16,18 +16,18 @@ from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import Staging, Transaction
+from tsckpt._storage.staging.base import Place, Staging, Steps, Transaction
 from tsckpt._transfer.output import Output
 
 
-def publish_v2(
+def publishing_v2(
     staging: Staging,
     prefix: str,
     shards: Sequence[str],
     header: v2_index.Header,
     rows: Rows,
     replace_v1: bool,
-) -> None:
+) -> Steps:
     """Takes staged shards, and the index's rows that point into them."""
 
     def stage_index(count: int) -> str:
@@ -35,34 +35,37 @@ def publish_v2(
         v2_index.write_index(output, header._replace(shard_count=count), rows)
         return output.finish()
 
-    def publish(shards: Sequence[str], index: str) -> None:
+    def switch(transaction: Transaction, shards: Sequence[str], index: str) -> None:
         _put_shards(transaction, shards, files.data_base(prefix))
         transaction.put(index, files.index_path(prefix))
         transaction.sync()
 
-    index = stage_index(len(shards))
-    with staging.transaction() as transaction:
-        if _live_shard_count(staging.fs, prefix) == len(shards):
+    def publish(transaction: Transaction) -> None:
+        if _live_shard_count(transaction.fs, prefix) == len(shards):
             links = [*map(staging.duplicate, shards), staging.create_with(b"")]
-            publish(links, stage_index(len(links)))
-        publish(shards, index)
+            switch(transaction, links, stage_index(len(links)))
+        switch(transaction, shards, index)
         if replace_v1:
             _remove_all_v1_shards(transaction, prefix)
             _remove_v1_file(transaction, prefix)
         _remove_shards(transaction, files.data_base(prefix), keep_count=len(shards))
 
+    index = stage_index(len(shards))
+    return publish
 
-def publish_v1(
+
+def publishing_v1(
     staging: Staging,
     prefix: str,
     tables: Sequence[str],
     stage_empty_table: Callable[[], str],
     replace_others: bool,
-) -> None:
+) -> Steps:
     """Takes one staged table, or one for each shard."""
-    with staging.transaction() as transaction:
+
+    def publish(transaction: Transaction) -> None:
         if replace_others:
-            _require_no_foreign_index(staging.fs, prefix)
+            _require_no_foreign_index(transaction.fs, prefix)
         if len(tables) == 1:
             transaction.put(tables[0], prefix)
         else:
@@ -74,15 +77,38 @@ def publish_v1(
             if len(tables) == 1:
                 _remove_all_v1_shards(transaction, prefix)
 
+    return publish
 
-def publish_file(staging: Staging, path: str, staged: str) -> None:
+
+def publishing_file(path: str, staged: str) -> Steps:
     """For a file of another format, which TensorFlow's files with that prefix would hide."""
-    with staging.transaction() as transaction:
-        _require_no_foreign_index(staging.fs, path)
+
+    def publish(transaction: Transaction) -> None:
+        _require_no_foreign_index(transaction.fs, path)
         transaction.put(staged, path)
         transaction.sync()
         _remove_all_v1_shards(transaction, path)
         _remove_v2(transaction, path)
+
+    return publish
+
+
+def places_of_v2_shards(fs: FileSystem, prefix: str, count: int) -> list[Place]:
+    """The names that publishing would give them first."""
+    free_count = count + 1 if _live_shard_count(fs, prefix) == count else count
+    paths = files.shard_paths(files.data_base(prefix), free_count)[:count]
+    return [Place(path, files.index_path(prefix)) for path in paths]
+
+
+def places_of_files(fs: FileSystem, prefix: str, count: int) -> list[Place]:
+    """For one file, or V1's shards. With no index to switch, each must appear in one step."""
+    if not fs.abilities.create_whole or fs.is_file(files.index_path(prefix)):
+        return []
+    if count == 1:
+        return [Place(prefix, witness=None)]
+    if files.shards_by_count(fs, prefix):
+        return []
+    return [Place(path, files.index_path(prefix)) for path in files.shard_paths(prefix, count)]
 
 
 def _replace_v1_shards(
@@ -99,13 +125,15 @@ def _replace_v1_shards(
         _put_shards(transaction, shards, prefix)
         _remove_v1_shards(transaction, prefix, keep_count=len(shards))
 
-    live_count = _live_v1_shard_count(staging.fs, prefix)
+    if refusal := transaction.listing.refusal:  # only a listing shows which set is live
+        raise refusal
+    live_count = _live_v1_shard_count(transaction.fs, prefix)
     _remove_v1_shards(transaction, prefix, keep_count=live_count)
     if live_count:
         transaction.put(staging.create_with(b""), files.replacing_mark(prefix))
         transaction.sync()
     if live_count == len(tables):
-        taken = files.shards_by_count(staging.fs, prefix)
+        taken = files.shards_by_count(transaction.fs, prefix)
         spare_count = next(n for n in itertools.count(live_count) if n not in taken)
         padding = (stage_empty_table() for _ in range(spare_count - live_count))
         publish([*map(staging.duplicate, tables), *padding])
@@ -114,17 +142,19 @@ def _replace_v1_shards(
 
 
 def remove(
-    staging: Staging, prefix: str, versions: Collection[int] = (1, 2), graph_suffix: str = "meta"
+    transaction: Transaction,
+    prefix: str,
+    versions: Collection[int] = (1, 2),
+    graph_suffix: str = "meta",
 ) -> None:
     """Removes a checkpoint in V1, V2 or both, with the graph that TensorFlow 1 saves beside it."""
-    with staging.transaction() as transaction:
-        if 1 in versions:
-            _remove_all_v1_shards(transaction, prefix)
-            _remove_v1_file(transaction, prefix)
-        if 2 in versions:
-            _remove_v2(transaction, prefix)
-        transaction.remove(f"{prefix}.{graph_suffix}")
-        transaction.sync()
+    if 1 in versions:
+        _remove_all_v1_shards(transaction, prefix)
+        _remove_v1_file(transaction, prefix)
+    if 2 in versions:
+        _remove_v2(transaction, prefix)
+    transaction.remove(f"{prefix}.{graph_suffix}")
+    transaction.sync()
 
 
 def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:

@@ -10,7 +10,6 @@ While V1 shards are being replaced, two complete sets can be there. An empty fil
 then says that either will do.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,7 +17,7 @@ from collections.abc import Iterable
 from tsckpt._formats.base import Location
 from tsckpt._formats.tensorflow.table.reader import is_table
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import join, split
 from tsckpt._storage.source import Source
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
@@ -42,7 +41,7 @@ def data_base(prefix: str) -> str:
 
 
 def replacing_mark(prefix: str) -> str:
-    folder, name = os.path.split(prefix)
+    folder, name = split(prefix)
     return join(folder, f".{name}.replacing")
 
 
@@ -52,13 +51,20 @@ def shard_paths(base: str, count: int) -> list[str]:
 
 def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
     """The shards that are there, under the count that their names give."""
-    folder, stem = os.path.split(base)
+    folder, stem = split(base)
     found = defaultdict(list)
-    for name in sorted(name for name in fs.names_in(folder) if name.startswith(stem)):
+    for name in sorted(fs.names_in(folder, (stem + "-",))):
         match = SHARD_NAME.fullmatch(name)
         if match and match["base"] == stem and match["shard"] < match["count"]:
             found[int(match["count"])].append(base + name.removeprefix(stem))
     return dict(found)
+
+
+def paths_at(fs: FileSystem, prefix: str) -> list[str]:
+    """Those that a checkpoint at the prefix may have, in any format. Not all need be there."""
+    bases = data_base(prefix), prefix
+    shards = (path for base in bases for one in shards_by_count(fs, base).values() for path in one)
+    return [index_path(prefix), prefix, *shards]
 
 
 def holds_table(fs: FileSystem, path: str) -> bool:

@@ -4,14 +4,14 @@ import os
 import re
 
 from tsckpt._formats.base import Location
-from tsckpt._formats.choosing import only
+from tsckpt._formats.choosing import only, recognised
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import folder_of, join, name_of, split
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
 _MAX_PATH_PARTS = 64
@@ -19,7 +19,7 @@ _MAX_PATH_PARTS = 64
 
 def from_graph(fs: FileSystem, path: str) -> Location | None:
     """The checkpoint beside a SavedModel's file, or beside TensorFlow 1's .meta file."""
-    folder, name = os.path.split(path)
+    folder, name = split(path)
     if name in _SAVED_MODEL_FILES:
         return in_saved_model(fs, folder)
     return _at_prefix(fs, path.removesuffix(".meta")) if path.endswith(".meta") else None
@@ -45,7 +45,7 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
     as_stated = _from_stated(fs, path) if may_follow else None
     if as_stated and (not os.path.isabs(stated) or fs.is_within(path, folder)):
         return as_stated
-    if "/" in stated and fs.is_within(path, folder) and fs.is_folder(os.path.dirname(path)):
+    if "/" in stated and fs.is_within(path, folder) and fs.is_folder(folder_of(path)):
         return None  # nothing has moved; that checkpoint is gone
     parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
     endings = [join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
@@ -54,9 +54,9 @@ def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
 
 
 def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
-    if location := V2.recognise(fs, prefix) or V1.recognise(fs, prefix):
+    if location := recognised(fs, prefix, [V2, V1]):
         return location
-    if os.path.basename(prefix) == STATE_FILE or V2_SUFFIX.search(prefix) or not fs.is_file(prefix):
+    if name_of(prefix) == STATE_FILE or V2_SUFFIX.search(prefix) or not fs.is_file(prefix):
         return None
     # Opening it says what it is, if it is no checkpoint.
     return from_graph(fs, prefix) or files.v1_at(prefix, [prefix])

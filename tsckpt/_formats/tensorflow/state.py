@@ -2,19 +2,33 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tsckpt._core import messages
-from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.errors import DataLossError, MissingFileError
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.base import Location
 from tsckpt._formats.tensorflow.files import SHARD_NAME
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
 
 STATE_FILE = "checkpoint"
+READ_BYTES = MAX_STATE_FILE_BYTES + 1  # enough to tell that a file is over the limit
+
+_PLAIN = r"[ !#-&(-\[\]-~]"  # ASCII that needs no escape
+_NUMBER = r"[1-9][0-9]{0,20}\.[0-9]{1,20}"
+_PLAIN_TEXT = re.compile(f"{_PLAIN}*")
+# Protobuf's parser is in Python, and takes 20 times as long over the list of a long run.
+_AS_WRITTEN = re.compile(
+    (
+        f'model_checkpoint_path: "(?P<current>{_PLAIN}++)"\n'
+        f'(?P<paths>(?:all_model_checkpoint_paths: "{_PLAIN}*+"\n)*+)'
+        f"(?P<times>(?:all_model_checkpoint_timestamps: {_NUMBER}\n)*+)"
+        f"(?:last_preserved_timestamp: (?P<preserved>{_NUMBER})\n)?"
+    ).encode()
+)
 
 
 class State(NamedTuple):
@@ -26,16 +40,21 @@ class State(NamedTuple):
 
 
 def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: float) -> bytes:
-    """The last path is the current one."""
-    from google.protobuf import text_format
+    """The last path is the current one. Protobuf would give the same text, but far more slowly."""
+    quoted = paths if _PLAIN_TEXT.fullmatch("".join(paths)) else list(map(_escaped, paths))
+    lines = [
+        *([f'model_checkpoint_path: "{quoted[-1]}"\n'] if quoted[-1] else []),
+        *(f'all_model_checkpoint_paths: "{path}"\n' for path in quoted),
+        *(f"all_model_checkpoint_timestamps: {float(time)}\n" for time in times),
+        *([f"last_preserved_timestamp: {float(last_preserved)}\n"] if last_preserved else []),
+    ]
+    return "".join(lines).encode()
 
-    message = messages.message_class("StateFile")(
-        model_checkpoint_path=os.fsencode(paths[-1]),
-        all_model_checkpoint_paths=map(os.fsencode, paths),
-        all_model_checkpoint_timestamps=times,
-        last_preserved_timestamp=last_preserved,
-    )
-    return text_format.MessageToString(message).encode()
+
+def _escaped(path: str) -> str:
+    from google.protobuf import text_encoding
+
+    return text_encoding.CEscape(os.fsencode(path), False)
 
 
 def stated_path(location: Location, as_in: str = "") -> str:
@@ -51,19 +70,33 @@ def stated_path(location: Location, as_in: str = "") -> str:
 
 
 def read_state(fs: FileSystem, path: str) -> State:
-    state = parse_state(fs, path)
-    times = itertools.chain(state.all_model_checkpoint_timestamps, itertools.repeat(0.0))
-    saved_at = dict(zip(map(os.fsdecode, state.all_model_checkpoint_paths), times, strict=False))
-    return State(os.fsdecode(state.model_checkpoint_path), saved_at, state.last_preserved_timestamp)
+    if (content := fs.read_start(path, READ_BYTES)) is None:
+        raise MissingFileError("this file is missing", path=path)
+    return decode_state(content, path)
 
 
-def parse_state(fs: FileSystem, path: str) -> Any:
+def decode_state(data: bytes, path: str) -> State:
+    if len(data) <= MAX_STATE_FILE_BYTES and (usual := _AS_WRITTEN.fullmatch(data)):
+        current, paths = usual["current"].decode(), usual["paths"].decode().split('"')[1::2]
+        known_times = list(map(float, usual["times"].split()[1::2]))
+        last_preserved = float(usual["preserved"] or 0)
+    else:
+        state = parse_state(data, path)
+        current, *paths = map(
+            os.fsdecode, [state.model_checkpoint_path, *state.all_model_checkpoint_paths]
+        )
+        known_times = state.all_model_checkpoint_timestamps
+        last_preserved = state.last_preserved_timestamp
+    times = itertools.chain(known_times, itertools.repeat(0.0))
+    return State(current, dict(zip(paths, times, strict=False)), last_preserved)
+
+
+def parse_state(data: bytes, path: str) -> Any:
+    """Gives protobuf's message."""
     from google.protobuf import text_format
 
-    source = Source(fs, path)
-    if source.size > MAX_STATE_FILE_BYTES:
+    if len(data) > MAX_STATE_FILE_BYTES:
         raise DataLossError(f"a state file is limited to {MAX_STATE_FILE_BYTES} bytes", path=path)
-    data = bytes(source.read(0, source.size, Subject("the list of checkpoints")))
     if not data or is_lfs_pointer(data):
         raise DataLossError(what_is(data, path), path=path)
     state = messages.message_class("StateFile")()

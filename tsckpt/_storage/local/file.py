@@ -5,11 +5,14 @@ import errno
 import mmap
 import os
 import stat
+import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+from tsckpt._core.errors import was_replaced
 from tsckpt._storage.base import LockFile, ReadableFile, Stamp, WritableFile
 from tsckpt._storage.local.system import UNSUPPORTED, calls, ignoring
+from tsckpt._storage.retry import PASSING_IN_READS, retried
 
 _T = TypeVar("_T")
 
@@ -23,24 +26,33 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
     """An open file. It closes with its last reference, so never under a thread that is using it."""
 
     _descriptor = -1
+    _last_stamp: Stamp | None = None
     _buffered: "LocalFile | None" = None  # the original, if this one is for direct I/O
 
     def __init__(self, path: str, flags: int) -> None:
         self.path, self._flags = path, flags
-        self._descriptor = calls.open_file(path, flags)
+        self._descriptor = retried(lambda: calls.open_file(path, flags))
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            _writable.add(self)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
-            os.close(descriptor)
+            try:
+                os.close(descriptor)
+            except OSError as error:  # a share or a bucket's mount may report failed writes here
+                error.filename = self.path
+                raise
 
     def abandon(self) -> None:
-        self.close()
+        with contextlib.suppress(OSError):
+            self.close()
 
-    __del__ = close
+    __del__ = abandon
 
     def stamp(self) -> Stamp:
-        return stamp_of(os.fstat(self._descriptor))
+        self._last_stamp = stamp_of(self._reading(lambda: self._call(os.fstat)))
+        return self._last_stamp
 
     def descriptor(self) -> int | None:
         return self._descriptor if calls.HAS_POSITIONED_IO else None
@@ -53,7 +65,29 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         return None
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        return self._move(calls.read_at, buffer, offset)
+        return self._reading(lambda: self._move(calls.read_at, buffer, offset))
+
+    def _reading(self, call: Callable[[], _T]) -> _T:
+        def attempt() -> _T:
+            try:
+                return call()
+            except OSError as error:
+                if error.errno == errno.ESTALE:
+                    self._reopen()
+                raise
+
+        return retried(attempt, PASSING_IN_READS)
+
+    def _reopen(self) -> None:
+        """NFS forgets an open file that another host replaced, and may after a fail-over."""
+        known = (self._buffered or self)._last_stamp
+        try:
+            again = LocalFile(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise was_replaced(self.path) from None
+        if known not in (None, stamp_of(os.fstat(again._descriptor))):
+            raise was_replaced(self.path)
+        os.dup2(again._descriptor, self._descriptor, inheritable=False)
 
     def is_cached(self, offset: int) -> bool:
         return calls.is_cached(self._descriptor, offset)
@@ -88,22 +122,25 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
             self._call(calls.write_back, offset, size, True)
 
     def sync(self) -> None:
-        self._call(calls.sync)
+        with ignoring(*UNSUPPORTED):  # such a mount decides by itself when bytes are safe
+            self._call(calls.sync)
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
 
-    def lock(self, wait: bool) -> bool:
+    def try_lock(self) -> bool:
         try:
-            calls.lock(self._descriptor, wait)
-        except BlockingIOError:
+            calls.try_lock(self._descriptor)
+        except OSError:  # mounts without locks say so in many ways
             return False
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-            return wait
         return True
 
-    def unlock(self) -> None:
-        with contextlib.suppress(OSError):
-            calls.unlock(self._descriptor)
+
+def _close_writable_files() -> None:
+    """A forked worker that outlives its parent must keep neither its locks nor its disk space."""
+    for file in list(_writable):
+        file.abandon()
+
+
+_writable: weakref.WeakSet[LocalFile] = weakref.WeakSet()
+calls.after_fork_in_child(_close_writable_files)

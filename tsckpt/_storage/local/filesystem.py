@@ -6,10 +6,11 @@ import glob
 import os
 from pathlib import PurePath
 
-from tsckpt._storage.base import Abilities, FileSystem, Stamp
+from tsckpt._storage.base import Abilities, Access, FileSystem, Stamp
 from tsckpt._storage.local.file import LocalFile, stamp_of
 from tsckpt._storage.local.system import ABSENT, UNSUPPORTED, calls, ignoring
 from tsckpt._storage.paths import URL
+from tsckpt._storage.retry import PASSING, PASSING_IN_READS, retried
 
 
 class LocalFileSystem(FileSystem):
@@ -22,6 +23,8 @@ class LocalFileSystem(FileSystem):
         map=True,
         direct_io=calls.HAS_DIRECT_IO,
         write_in_any_order=True,
+        create_whole=False,
+        exact_names=False,  # a disk may ignore case
         follow_paths_outside=True,
         reads_at_once=None,
         min_threaded_bytes=128 << 10,
@@ -38,7 +41,7 @@ class LocalFileSystem(FileSystem):
 
     def stamp(self, path: str) -> Stamp | None:
         try:
-            return stamp_of(os.stat(self._full(path)))
+            return stamp_of(retried(lambda: os.stat(self._full(path)), PASSING_IN_READS))
         except OSError as error:
             if error.errno in ABSENT:
                 return None
@@ -48,9 +51,10 @@ class LocalFileSystem(FileSystem):
         parent, outer = (os.path.realpath(self._full(p)) for p in (os.path.dirname(path), folder))
         return PurePath(parent).is_relative_to(outer)
 
-    def names_in(self, folder: str) -> list[str]:
+    def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
         with ignoring(*ABSENT):
-            return os.listdir(self._full(folder))
+            names = retried(lambda: os.listdir(self._full(folder)), PASSING_IN_READS)
+            return names if "" in starts else [name for name in names if name.startswith(starts)]
         return []
 
     def glob(self, pattern: str) -> list[str]:
@@ -64,30 +68,66 @@ class LocalFileSystem(FileSystem):
             return LocalFile(self._full(path), os.O_RDONLY)
         return None
 
+    def read_start(self, path: str, size: int) -> bytes | None:
+        if (file := self.open(path)) is None or not (stamp := file.stamp()).is_file:
+            return None
+        buffer, done = memoryview(bytearray(min(size, stamp.size))), 0
+        while done < len(buffer) and (count := file.read_some(done, buffer[done:])):
+            done += count
+        return bytes(buffer[:done])
+
     def create(self, path: str) -> LocalFile:
-        return LocalFile(self._full(path), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        return LocalFile(self._full(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+
+    def touch(self, path: str) -> None:
+        try:
+            LocalFile(self._full(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
+        except FileExistsError:
+            os.utime(self._full(path))
+
+    def access(self, path: str) -> Access | None:
+        with ignoring(*ABSENT):
+            return retried(lambda: calls.access_of(self._full(path)), PASSING_IN_READS)
+        return None
+
+    def grant(self, path: str, access: Access) -> None:
+        with ignoring(*UNSUPPORTED, errno.EACCES):
+            retried(lambda: calls.grant(self._full(path), access))
 
     def open_lock(self, path: str) -> LocalFile:
         try:
-            return LocalFile(self._full(path), os.O_RDWR | os.O_CREAT)
+            return LocalFile(self._full(path), os.O_RDWR)
         except PermissionError:  # another user's lock file; only NFS needs it to be writable
-            return LocalFile(self._full(path), os.O_RDONLY | os.O_CREAT)
+            return LocalFile(self._full(path), os.O_RDONLY)
 
     def link(self, source: str, target: str) -> bool:
-        with ignoring(*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK):
+        """Mounts refuse in many ways. If the cause is a fault, copying will meet that too."""
+        try:
             os.link(os.path.realpath(self._full(source)), self._full(target))
-            return True
-        return False
+        except OSError:
+            return False
+        return True
 
     def rename(self, source: str, target: str) -> None:
-        os.replace(self._full(source), self._full(target))
+        moved = self.stamp(source)
+
+        def attempt() -> None:
+            try:
+                os.replace(self._full(source), self._full(target))
+            except OSError as error:
+                # If the server's answer was lost, NFS reports a failure for what it did.
+                may_be_done = moved and error.errno in (errno.ENOENT, *PASSING)
+                if not may_be_done or self.stamp(source) or self.stamp(target) != moved:
+                    raise
+
+        retried(attempt)
 
     def remove(self, path: str) -> None:
         with ignoring(*ABSENT):
-            os.unlink(self._full(path))
+            retried(lambda: os.unlink(self._full(path)))
 
     def make_folder(self, folder: str) -> None:
-        os.mkdir(self._full(folder))
+        retried(lambda: os.mkdir(self._full(folder)))
 
     def remove_folder(self, folder: str) -> None:
         os.rmdir(self._full(folder))
@@ -97,5 +137,5 @@ class LocalFileSystem(FileSystem):
             file.sync()
 
     def sync_folder(self, folder: str) -> None:
-        with ignoring(*UNSUPPORTED):
-            self.sync_file(folder)
+        with ignoring(*UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.EROFS):
+            retried(lambda: self.sync_file(folder))

@@ -4,7 +4,12 @@ import contextlib
 import ctypes
 import mmap
 import os
+import stat
 import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tsckpt._storage.base import Access
 
 assert sys.platform != "win32"
 import fcntl
@@ -14,6 +19,7 @@ HAS_POSITIONED_IO = True
 HAS_DIRECT_IO = sys.platform == "linux"
 SYNC_FLAGS = os.O_RDONLY  # to open a file or folder only to sync it
 _SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
+_ACL = "system.posix_acl_access"
 _RWF_NOWAIT = 8  # which `os` lacks in a Python that was built for an old kernel
 
 if sys.platform == "linux":
@@ -27,7 +33,12 @@ if sys.platform == "linux":
 
 
 def open_file(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK, 0o666)  # or a named pipe would wait for a writer
+    try:
+        return os.open(
+            path, flags | os.O_NONBLOCK, 0o666
+        )  # or a named pipe would wait for a writer
+    except BlockingIOError:  # Samba or NFS has leased it out, and the kernel will get it back
+        return os.open(path, flags, 0o666)
 
 
 def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
@@ -85,13 +96,56 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def lock(descriptor: int, wait: bool) -> None:
-    """Raises BlockingIOError if it would have to wait, and may not."""
-    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+def try_lock(descriptor: int) -> None:
+    """Raises if it cannot have the lock now."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def unlock(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
+def access_of(path: str) -> Access | None:
+    status, acl = os.stat(path), None
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            acl = os.getxattr(path, _ACL)
+    is_file = stat.S_ISREG(status.st_mode)
+    return Access(status.st_mode & 0o777, status.st_gid, acl) if is_file else None
+
+
+def grant(path: str, access: Access) -> None:
+    if access == access_of(path):
+        return
+    with contextlib.suppress(OSError):
+        os.chown(path, -1, access.group)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if access.acl:
+                os.setxattr(path, _ACL, access.acl)
+            else:
+                os.removexattr(path, _ACL)
+    os.chmod(path, access.mode)
+
+
+def after_fork_in_child(call: Callable[[], None]) -> None:
+    os.register_at_fork(after_in_child=call)
+
+
+def kernel_identity() -> str:
+    """Tells apart machines, and containers, that have one name but not the same processes."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return boot + os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+def is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        return True
+    with contextlib.suppress(OSError):  # it may have died, and be waiting for its parent to notice
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    return True
 
 
 def max_open_files() -> int:

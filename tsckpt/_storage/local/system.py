@@ -8,7 +8,11 @@ from collections.abc import Iterator
 __all__ = ["ABSENT", "UNSUPPORTED", "calls", "ignoring"]
 
 ABSENT = [errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG]
-UNSUPPORTED = [errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK]
+_KERNELS_ENOTSUPP = 524  # which NFS and Lustre let slip
+UNSUPPORTED = [
+    *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _KERNELS_ENOTSUPP),
+    *(errno.ENOTTY, errno.ESPIPE, errno.EPERM),
+]
 
 if sys.platform == "win32":
     from tsckpt._storage.local import windows as calls

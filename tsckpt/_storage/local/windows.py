@@ -3,11 +3,13 @@
 import ctypes
 import os
 import sys
-import time
+from collections.abc import Callable
 from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 from typing import Any
 
 import numpy as np
+
+from tsckpt._storage.base import Access
 
 assert sys.platform == "win32"
 import msvcrt
@@ -20,11 +22,12 @@ _DISPOSITIONS = {os.O_CREAT | os.O_EXCL: 1, 0: 3, os.O_CREAT: 4}  # new, existin
 _ERROR_HANDLE_EOF = 38
 _MAX_TRANSFER_BYTES = 1 << 30
 _MAX_DESCRIPTORS = 8192  # of the C runtime
-_POLL_SECONDS = 0.01
+_SYNCHRONIZE, _ERROR_INVALID_PARAMETER, _WAIT_TIMEOUT = 0x10_0000, 87, 258
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateFileW.argtypes = (LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
 _kernel32.CreateFileW.restype = HANDLE
+_kernel32.OpenProcess.restype = HANDLE
 _kernel32.ReadFile.argtypes = _kernel32.WriteFile.argtypes = (HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
 
 
@@ -36,7 +39,7 @@ class _Overlapped(ctypes.Structure):
 
 def open_file(path: str, flags: int) -> int:
     """Unlike with `os.open`, the file can be renamed or removed while it is open."""
-    access = _GENERIC_READ | (_GENERIC_WRITE if flags & os.O_RDWR else 0)
+    access = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
     disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
     handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
     if handle == HANDLE(-1).value:
@@ -82,19 +85,34 @@ def write_back(descriptor: int, offset: int, size: int, wait: bool) -> None:
 sync = os.fsync
 
 
-def lock(descriptor: int, wait: bool) -> None:
-    """Polls, since the C runtime's own waiting gives up after ten seconds."""
-    while True:
-        try:
-            return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            if not wait:
-                raise BlockingIOError from None
-        time.sleep(_POLL_SECONDS)
+def try_lock(descriptor: int) -> None:
+    msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
 
-def unlock(descriptor: int) -> None:
-    msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+def access_of(path: str) -> Access | None:
+    """A new file takes its folder's ACL."""
+    return None
+
+
+def grant(path: str, access: Access) -> None:
+    """There is never one to grant."""
+
+
+def after_fork_in_child(call: Callable[[], None]) -> None:
+    """There is no fork."""
+
+
+def kernel_identity() -> str:
+    return ""
+
+
+def is_running(process: int) -> bool:
+    if not (handle := _kernel32.OpenProcess(_SYNCHRONIZE, False, DWORD(process))):
+        return ctypes.get_last_error() != _ERROR_INVALID_PARAMETER
+    try:
+        return bool(_kernel32.WaitForSingleObject(HANDLE(handle), 0) == _WAIT_TIMEOUT)
+    finally:
+        _kernel32.CloseHandle(HANDLE(handle))
 
 
 def max_open_files() -> int:

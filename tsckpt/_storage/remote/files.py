@@ -1,11 +1,16 @@
 """Reading and writing one object of a store."""
 
 import contextlib
+import errno
+import os
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._core.errors import CheckpointNotFoundError, UnimplementedError
+from tsckpt._core.errors import UnimplementedError, was_replaced
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp, WritableFile
+from tsckpt._storage.remote.faults import translated
+from tsckpt._storage.remote.stores import Store
+from tsckpt._storage.retry import retried
 
 _MAX_REQUEST_BYTES = 8 << 20
 _FETCHED_WHOLE_BYTES = 256 << 10
@@ -27,57 +32,64 @@ class Download(ReadableFile):
         return False
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        stop = min(offset + min(len(buffer), _MAX_REQUEST_BYTES), self._stamp.size)
+        size = self._stamp.size
+        stop = min(offset + min(len(buffer), _MAX_REQUEST_BYTES), size)
         if stop <= offset:
             return 0
-        if self._stamp.size <= _FETCHED_WHOLE_BYTES:  # opening an index takes several small reads
-            self._whole = self._whole or self._fetch(0, self._stamp.size)
-        data = self._whole[offset:stop] if self._whole else self._fetch(offset, stop)
+        if size <= _FETCHED_WHOLE_BYTES:  # opening an index takes several small reads
+            self._whole = self._whole or retried(lambda: self._fetch(0, size))
+        data = (
+            self._whole[offset:stop] if self._whole else retried(lambda: self._fetch(offset, stop))
+        )
         buffer[: len(data)] = data
         return len(data)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         try:
             data = self._fetch_any_version(start, stop)
-        finally:  # if it is still the same object now, then these bytes were its own
-            if self._fs.stamp(self._path) != self._stamp:
-                raise CheckpointNotFoundError(
-                    "this file was replaced or removed after the checkpoint was "
-                    "opened; open the checkpoint again",
-                    path=self._path,
-                )
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) and error.errno != errno.ERANGE:
+                raise
+            data = b""
+        if self._fs.stamp(self._path) != self._stamp:  # or else these bytes were its own
+            raise was_replaced(self._path)
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
+        if not data or (len(data) < stop - start == self._stamp.size <= _FETCHED_WHOLE_BYTES):
+            raise OSError(errno.EBUSY, "The store sent less of this file than it has", self._path)
         return data
 
 
 class Upload(WritableFile):
-    """An object that takes its bytes in order, and appears when it is closed."""
+    """An object that takes its bytes in order, and is there, durably, once it is closed."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, store: Store, stream: Any, path: str) -> None:
+        self._store, self._stream, self._path = store, stream, path
+        self._process = os.getpid()
+        self._is_open = True
 
     def write_some(self, offset: int, data: memoryview) -> int:
-        self._stream.write(data)
+        self._store.prepare_part(self._stream)
+        with translated(self._path):
+            self._stream.write(data)
         return len(data)
 
-    def reserve(self, offset: int, size: int) -> None:
-        """A store allocates nothing ahead."""
-
-    def start_writeback(self, offset: int, size: int) -> None:
-        """fsspec sends the bytes as they come."""
-
-    def await_writeback(self, offset: int, size: int) -> None:
-        """fsspec sends the bytes as they come."""
-
-    def sync(self) -> None:
-        """An object is durable as soon as it appears."""
-
     def close(self) -> None:
-        self._stream.close()
+        with translated(self._path):
+            self._stream.close()
+        self._is_open = False
 
     def abandon(self) -> None:
-        if not self._stream.closed:
-            self._stream.discard()
+        was_open, self._is_open = self._is_open, False
+        try:
+            if was_open and os.getpid() == self._process:
+                # Not every file system's streams can be discarded.
+                with contextlib.suppress(AttributeError, RuntimeError), translated(self._path):
+                    self._stream.discard()
+        finally:
             with contextlib.suppress(AttributeError):
-                self._stream.closed = True  # or its finaliser would upload the rest
+                self._stream.closed = True  # or its finaliser would upload a part as the whole
+
+    def __del__(self) -> None:
+        self._is_open = False  # a finaliser may run in fsspec's own thread, which cannot wait
+        self.abandon()

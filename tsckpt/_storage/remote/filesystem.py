@@ -2,62 +2,117 @@
 
 import contextlib
 import datetime
+import errno
 import functools
+import os
 import posixpath
+import threading
+import time
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
+from tsckpt._core.errors import (
+    CheckpointError,
+    InvalidArgumentError,
+    UnimplementedError,
+    add_context,
+)
 from tsckpt._storage.base import Abilities, FileSystem, Stamp
 from tsckpt._storage.paths import URL
+from tsckpt._storage.remote.address import Address
+from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.files import Download, Upload
+from tsckpt._storage.remote.stores import Store, store_for
+from tsckpt._storage.retry import retried
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "ino")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "CRC", "ino")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
+_COPIED_AT_ONCE_BYTES = 8 << 20
+
+_T = TypeVar("_T")
 
 
 class RemoteFileSystem(FileSystem):
-    """A store, whose paths stay whole URLs.
+    """A store. Its paths keep their protocol and host, and the `Address` has the rest of a URL."""
 
-    Of fsspec's calls it uses those for one file, since the others take a path for a glob.
-    """
+    def __init__(self, address: Address, any_path: str, options: dict[str, Any]) -> None:
+        self._address, self._any_path, self._options = address, any_path, options
+        self._stores: dict[tuple[int, int], Store] = {}
 
-    abilities = Abilities(
-        rename=False,
-        link=False,
-        lock=False,
-        map=False,
-        direct_io=False,
-        write_in_any_order=False,
-        follow_paths_outside=False,  # the credentials may open what the file's author could not
-        reads_at_once=8,
-        min_threaded_bytes=0,
-    )
-
-    def __init__(self, protocol: str, options: dict[str, Any]) -> None:
-        self._protocol, self._options = protocol, options
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFileSystem, (self._address, self._any_path, self._options)
 
     @property
-    def store(self) -> Any:
-        """Asked for on each use: fsspec keeps one per process, as it cannot cross a fork."""
+    def abilities(self) -> Abilities:  # type: ignore[override]
+        return Abilities(
+            rename=False,
+            link=False,
+            lock=False,
+            map=False,
+            direct_io=False,
+            write_in_any_order=False,
+            create_whole=self.store.uploads_whole,
+            exact_names=True,
+            follow_paths_outside=False,  # the credentials may open what the file's author could not
+            reads_at_once=1 if self._address.is_chain else 8,
+            min_threaded_bytes=0,
+        )
+
+    @property
+    def store(self) -> Store:
+        """None can cross a fork, and some, such as FTP's, can serve only one thread.
+
+        All threads share a chain, or each would fill a cache or open an archive of its own.
+        """
+        user = os.getpid(), 0 if self._address.is_chain else threading.get_ident()
+        if user not in self._stores:
+            self._stores[user] = store_for(retried(self._connect))
+        return self._stores[user]
+
+    def _connect(self) -> Any:
         try:
-            import fsspec
+            import fsspec.asyn
         except ImportError:
             raise UnimplementedError("URLs need the extra 'remote': pip install fsspec") from None
+        from tsckpt._storage.remote.loop import keep_working_at_exit
+
         try:
-            return fsspec.filesystem(self._protocol, **self._options)
+            with translated(self._any_path):
+                fs, _ = fsspec.core.url_to_fs(self.address(self._any_path), **self._options)
         except ImportError as error:
-            raise UnimplementedError(f"{self._protocol}:// URLs need a package: {error}") from None
+            reason = f"this URL needs a package: {error}"
+            raise UnimplementedError(reason, path=self._any_path) from None
         except ValueError as error:
-            raise InvalidArgumentError(f"{self._protocol}://: {error}") from None
+            raise InvalidArgumentError(str(error), path=self._any_path) from None
+        if fs.async_impl:
+            keep_working_at_exit(fsspec.asyn.get_loop())
+        return fs
+
+    def _own(self, path: str) -> str:
+        """As the store spells it."""
+        return str(self.store.fs._strip_protocol(path)) + self._address.query
+
+    def _request(self, path: str, call: Callable[[str], _T]) -> _T:
+        def attempt() -> _T:
+            with translated(path):
+                return call(self._own(path))
+
+        try:
+            return retried(attempt)
+        except CheckpointError as error:
+            add_context(error, path)
+            raise
+
+    def address(self, path: str) -> str:
+        return self._address.url(path)
 
     def reaches(self, path: str) -> bool:
         return bool(URL.match(path))
 
     def stamp(self, path: str) -> Stamp | None:
-        self.store.invalidate_cache(self.store._strip_protocol(path))
         try:
-            info = self.store.info(path)
+            info = self._request(path, self.store.info)
         except (FileNotFoundError, NotADirectoryError):
             return None
         version = zlib.crc32(repr([info.get(key) for key in _VERSION_KEYS]).encode())
@@ -67,18 +122,19 @@ class RemoteFileSystem(FileSystem):
     def is_within(self, path: str, folder: str) -> bool:
         return posixpath.normpath(path).startswith(posixpath.normpath(folder) + "/")
 
-    def names_in(self, folder: str) -> list[str]:
-        own = self.store._strip_protocol(folder)
-        self.store.invalidate_cache(own)
+    def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
         try:
-            paths = [path.rstrip("/") for path in self.store.ls(folder, detail=False)]
+            return self._request(folder, lambda own: self.store.names_in(own, starts))
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return [posixpath.basename(path) for path in paths if path != own.rstrip("/")]
 
     def glob(self, pattern: str) -> list[str]:
-        self.store.invalidate_cache()
-        return sorted(map(self.store.unstrip_protocol, self.store.glob(pattern)))
+        self.store.fs.invalidate_cache()
+        own = str(self.store.fs._strip_protocol(pattern))
+        matches = self._request(pattern, lambda _: self.store.fs.glob(own))
+        # The store's spelling lacks the protocol, and may lack the host.
+        root = pattern.rstrip("/").removesuffix(own.lstrip("/"))
+        return sorted(root + match.lstrip("/") for match in matches)
 
     def max_open_files(self) -> int:
         return 2**62
@@ -90,27 +146,77 @@ class RemoteFileSystem(FileSystem):
         return Download(self, path, stamp, functools.partial(self._fetch, path))
 
     def _fetch(self, path: str, start: int, stop: int) -> bytes:
-        data: bytes = self.store.cat_file(path, start=start, end=stop)
-        return data
+        return self._request(path, lambda own: self.store.fetch(own, start, stop))
+
+    def read_start(self, path: str, size: int) -> bytes | None:
+        def attempt() -> bytes | None:
+            try:
+                data = self._fetch(path, 0, size)
+            except FileNotFoundError:
+                data = None
+            except OSError as error:
+                if error.errno != errno.ERANGE:  # an empty file has no first byte to ask for
+                    raise
+                data = b""
+            if data is not None and self.store.fetches_in_one_step:
+                return data
+            if (stamp := self.stamp(path)) is None or not stamp.is_file:
+                return None
+            if data is None or len(data) < min(size, stamp.size):
+                raise OSError(errno.EBUSY, "The store lists this file, but withholds it", path)
+            return data
+
+        return retried(attempt)
 
     def create(self, path: str) -> Upload:
-        return Upload(self.store.open(path, "wb"))
+        return Upload(
+            self.store, self._request(path, lambda own: self.store.fs.open(own, "wb")), path
+        )
+
+    def put(self, path: str, content: bytes | bytearray) -> None:
+        self._upload(path, lambda upload: upload.write_some(0, memoryview(content)))
+
+    def touch(self, path: str) -> None:
+        self.put(path, repr(time.time()).encode())  # which shows even on a store without a clock
 
     def copy(self, source: str, target: str) -> None:
-        """Within the store, without the bytes passing through this machine."""
-        self.store.cp_file(source, target)
+        if (file := self.open(source)) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
+        size = file.stamp().size
+
+        def pass_through(upload: Upload) -> None:
+            buffer, done = memoryview(bytearray(min(size, _COPIED_AT_ONCE_BYTES))), 0
+            while done < size:
+                done += upload.write_some(done, buffer[: file.read_some(done, buffer)])
+
+        if self.store.copies_by_itself:
+            self._request(target, lambda own: self.store.copy(self._own(source), own, size))
+        else:
+            self._upload(target, pass_through)
+
+    def _upload(self, path: str, write: Callable[[Upload], object]) -> None:
+        def attempt() -> None:
+            upload = self.create(path)
+            try:
+                write(upload)
+                upload.close()
+            finally:
+                with contextlib.suppress(OSError):
+                    upload.abandon()
+
+        retried(attempt)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.store.rm_file(path)
+            self._request(path, self.store.fs.rm_file)
 
     def make_folder(self, folder: str) -> None:
         """A folder comes with its first file."""
 
     def remove_folder(self, folder: str) -> None:
         """Never a bucket. On an object store, other folders go with their last file anyway."""
-        if "/" in self.store._strip_protocol(folder).strip("/") and self.is_folder(folder):
-            self.store.rmdir(folder)
+        if "/" in self._own(folder).strip("/") and self.is_folder(folder):
+            self._request(folder, self.store.fs.rmdir)
 
     def sync_file(self, path: str) -> None:
         """What has been put is durable already."""

@@ -1,42 +1,97 @@
-"""What the two kinds of staging share. A writer's hidden files are named `.tsckpt-<token>.<n>`."""
+"""What the two kinds of staging share."""
 
 import abc
 import contextlib
 import os
-import re
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
+from tsckpt._core.errand import run_uninterrupted
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.listing import Listing
+from tsckpt._storage.paths import split
 from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.presence import Presence
+from tsckpt._storage.staging.turn import Turn
 
-STAGED_NAME = re.compile(r"(\.tsckpt-[0-9a-f]{16})\.(?:lock|[0-9]+)")
+
+class Place(NamedTuple):
+    """A real name that a file can be written to at once, as no live checkpoint would suffer."""
+
+    path: str
+    # The file whose change shows that another writer has committed there meanwhile. It is None if
+    # the new file is a whole checkpoint by itself.
+    witness: str | None
 
 
-class Transaction(Protocol):
+class Transaction(abc.ABC):
     """Changes to a folder's real names, each of which is one atomic step."""
 
-    fs: FileSystem
+    def __init__(self, listing: Listing) -> None:
+        self.listing, self.fs = listing, listing.fs
 
+    @abc.abstractmethod
     def put(self, staged: str, path: str) -> None:
         """Gives a staged file its real name, replacing any file of that name."""
 
+    @abc.abstractmethod
     def remove(self, path: str) -> None:
         """Removes a file, if it is there."""
 
+    @abc.abstractmethod
     def sync(self) -> None:
         """No later step can reach the disk before an earlier one."""
 
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Neither the steps so far nor any later one will be undone."""
+
+    @abc.abstractmethod
+    def undo(self) -> None:
+        """Goes back through the states that the steps led through, as far as it can."""
+
+
+Steps: TypeAlias = Callable[[Transaction], object]
+FindReplaced: TypeAlias = Callable[[FileSystem], Iterable[str]]
+FindPlace: TypeAlias = Callable[[], Place | None]
+
 
 class Staging(abc.ABC):
-    """One writer's hidden files in one folder. Nothing is touched until the first is needed."""
+    """One writer's new files for a prefix. Nothing is touched until the first is needed.
 
-    def __init__(self, fs: FileSystem, folder: str, durable: bool) -> None:
-        self.fs, self.folder, self._durable = fs, folder, durable
-        self._stem = join(folder, f".tsckpt-{os.urandom(8).hex()}")
-        self._process = os.getpid()
+    A prefix that ends with its folder stands for all that is in that folder.
+    """
+
+    def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
+        self.fs, self._prefix, self.is_durable = fs, prefix, durable
+        self.folder, self._name = split(prefix)
+        self.may_write_in_place = not fs.abilities.rename
+        self._presence: Presence | None = None
+        self._listing: Listing | None = None
         self._paths: list[str] = []
         self._files: list[StagedFile] = []
+
+    @property
+    def presence(self) -> Presence:
+        if self._presence is None:
+            self._presence = Presence(self.fs, self.folder)
+            self._begin(self._presence)
+        return self._presence
+
+    @property
+    def listing(self) -> Listing:
+        """As of the first use or the last commit. Dead writers' files have been swept from it."""
+        return self._listing or self.sweep()
+
+    def sweep(self) -> Listing:
+        """Removes the hidden files of writers that have died, and gives what is left."""
+        presence, self._listing = self.presence, self._list_folder()
+        presence.sweep(self._listing)
+        return self._listing
+
+    @abc.abstractmethod
+    def create(self, find_place: FindPlace | None = None) -> StagedFile:
+        """Where renaming is not free, it may be written to the place that the function gives."""
 
     @abc.abstractmethod
     def create_spool(self) -> StagedFile:
@@ -51,54 +106,80 @@ class Staging(abc.ABC):
         """As `duplicate`, for another writer's file, which the commit might also overwrite."""
 
     @abc.abstractmethod
-    def transaction(self) -> contextlib.AbstractContextManager[Transaction]:
-        """If a step fails, the folder is left in one of the states that the steps led through."""
-
-    @abc.abstractmethod
-    def sweep(self) -> None:
-        """Removes the hidden files of writers that have died."""
-
-    def create(self, durable: bool = True) -> StagedFile:
-        self._files.append(StagedFile(self.fs, self.new_path(), durable and self._durable))
-        return self._files[-1]
+    def inherit_access(self, find_replaced: FindReplaced) -> None:
+        """New files will be open to no one who is shut out of the files that they replace."""
 
     def create_with(self, content: bytes) -> str:
         """Gives the path of a finished file."""
-        file = self.create(durable=bool(content))  # an empty one has no data to sync
+        file = self.create()
+        file.is_durable &= bool(content)  # an empty one has no data to sync
         file.write_at(0, memoryview(content))
         file.finish()
         return file.path
 
     def new_path(self) -> str:
-        if not self._paths:
-            self._begin()
-        self._paths.append(f"{self._stem}.{len(self._paths)}")
+        if self._listing is None:
+            self.sweep()
+        self._paths.append(self.presence.path(str(len(self._paths))))
         return self._paths[-1]
 
-    def publish(self, staged: str, path: str) -> None:
-        """Gives one finished file its real name."""
-        with self.transaction() as transaction:
-            transaction.put(staged, path)
-            transaction.sync()
+    def commit(self, steps: Steps) -> None:
+        """Takes the steps while no other writer takes any for this prefix. A failure undoes them.
+
+        A signal's handler cannot come between them, and so can make a save of its own.
+        """
+        turn = Turn(self.presence, self._prefix, self._name, self._shows_its_turn())
+
+        def in_turn() -> None:
+            try:
+                listing = turn.take(self._list_folder)
+                self.presence.sweep(listing)
+                self._listing = listing
+                self._transact(steps, self._new_transaction(listing))
+            finally:
+                turn.end()
+
+        run_uninterrupted(in_turn, turn.stop_waiting)
 
     def close(self) -> None:
         """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
-        if os.getpid() != self._process:  # a forked child must leave its parent's files alone
+        presence = self._presence
+        if presence is None or presence.process != os.getpid():  # a child leaves its parent's alone
             return
         try:
-            self._clear_up()
+            self._clear_up(presence)
+            self._presence = self._listing = None
         except KeyboardInterrupt:
             self.close()
             raise
 
-    def _begin(self) -> None:
-        self.sweep()
+    @abc.abstractmethod
+    def _begin(self, presence: Presence) -> None: ...
 
-    def _clear_up(self) -> None:
+    @abc.abstractmethod
+    def _shows_its_turn(self) -> bool:
+        """To other processes."""
+
+    @abc.abstractmethod
+    def _new_transaction(self, listing: Listing) -> Transaction: ...
+
+    def _list_folder(self) -> Listing:
+        return Listing(self.fs, self.folder, (self._name, ".") if self._name else ("",))
+
+    def _transact(self, steps: Steps, transaction: Transaction) -> None:
+        try:
+            steps(transaction)
+        except BaseException:
+            with contextlib.suppress(OSError):  # every state on the way back is a whole checkpoint
+                transaction.undo()
+            raise
+
+    def _abandon_files(self) -> None:
         for file in self._files:
             with contextlib.suppress(OSError):
                 file.abandon()
-        for path in self._paths:
-            with contextlib.suppress(OSError):
-                self.fs.remove(path)
-        self._files, self._paths = [], []
+        self._files = []
+
+    @abc.abstractmethod
+    def _clear_up(self, presence: Presence) -> None:
+        """Ends by closing the presence."""

@@ -1,5 +1,7 @@
 """A file that is being written under a hidden name."""
 
+from collections.abc import Callable
+
 from tsckpt._storage.base import FileSystem, WritableFile
 
 WRITE_BACK_BYTES = 4 << 20
@@ -9,9 +11,16 @@ _MAX_UNWRITTEN_BYTES = 128 << 20  # keeps the final sync short, since Ctrl-C can
 class StagedFile:
     """A new file. If it is to be durable, the disk gets its bytes while more are being written."""
 
-    def __init__(self, fs: FileSystem, path: str, durable: bool) -> None:
-        self.fs, self.path, self.is_durable = fs, path, durable
-        self.writable = fs.create(path)
+    def __init__(
+        self,
+        fs: FileSystem,
+        path: str,
+        writable: WritableFile,
+        durable: bool,
+        takes_any_order: Callable[[], bool],
+    ) -> None:
+        self.fs, self.path, self.writable, self.is_durable = fs, path, writable, durable
+        self.takes_any_order = takes_any_order  # of writes; finding out may take a moment
         self._direct: WritableFile | None = None
 
     def direct(self) -> WritableFile | None:

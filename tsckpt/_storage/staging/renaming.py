@@ -1,74 +1,41 @@
-"""Staging with renames and locks, in steps that can be undone.
-
-.tsckpt-<token>.lock    locked for as long as its writer lives
-.tsckpt-<token>.<n>     that writer's staged files, and what it has moved aside
-.tsckpt.lock            locked by the one writer that is changing real names in this folder
-"""
+"""Staging with renames, in steps that can be undone."""
 
 import contextlib
 import errno
 import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterator
 
 from tsckpt._core.errors import Subject
-from tsckpt._storage.base import FileSystem, LockFile
+from tsckpt._storage.base import Access, FileSystem
+from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import STAGED_NAME, Staging, Transaction
+from tsckpt._storage.staging.base import FindPlace, FindReplaced, Staging, Steps, Transaction
 from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.presence import Presence
 
 _COPIED_AT_ONCE_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
-
-
-class _Lock:
-    """A lock file that is removed on release, so that none is left beside the checkpoint."""
-
-    def __init__(self, fs: FileSystem, path: str) -> None:
-        self._fs, self._path = fs, path
-        self._file: LockFile | None = None
-        self._is_wanted = self._is_held = False
-
-    def acquire(self, wait: bool = True) -> bool:
-        self._is_wanted = True
-        while not self._is_held:
-            self._file = self._fs.open_lock(self._path)
-            if not self._file.lock(wait):
-                self._file, self._is_wanted = None, False
-                return False
-            self._is_held = self._is_in_place(self._file)  # or its last holder removed it meanwhile
-        return True
-
-    def release(self) -> None:
-        """Also clears up after an `acquire`, or a `release`, that was interrupted."""
-        with contextlib.suppress(OSError):
-            if self._is_wanted and not self._file and self._fs.is_file(self._path):
-                self._file = self._fs.open_lock(self._path)
-            file = self._file
-            if file and (self._is_held or file.lock(wait=False)) and self._is_in_place(file):
-                self._fs.remove(self._path)
-        if self._file:
-            self._file.unlock()
-        self._file, self._is_wanted, self._is_held = None, False, False
-
-    def _is_in_place(self, file: LockFile) -> bool:
-        return self._fs.stamp(self._path) == file.stamp()
+_PROBED_OFFSET = 64 << 10
+_OWNER_MAY_WRITE = 0o600
 
 
 class RenamingStaging(Staging):
-    """Files take their real names by being renamed, while a lock keeps other writers out."""
+    """Files are written under hidden names, and take their real names by being renamed."""
 
-    def __init__(self, fs: FileSystem, folder: str, durable: bool) -> None:
-        super().__init__(fs, folder, durable)
-        self._alive = _Lock(fs, f"{self._stem}.lock")
-        self._turn = _Lock(fs, join(folder, ".tsckpt.lock"))
+    def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
+        super().__init__(fs, prefix, durable)
+        self._find_replaced: FindReplaced | None = None
+        self._access: Access | None = None
         self._made_folders: list[str] = []
+        self._takes_any_order: bool | None = None
+
+    def create(self, find_place: FindPlace | None = None) -> StagedFile:
+        return self._create(self.is_durable)
 
     def create_spool(self) -> StagedFile:
-        return self.create(durable=False)
+        return self._create(durable=False)
 
     def duplicate(self, original: str) -> str:
         """A staged hard link to a file, or where there can be none, a copy."""
@@ -76,6 +43,8 @@ class RenamingStaging(Staging):
             return path
         source, copy, subject = Source(self.fs, original), self.create(), Subject("data to be kept")
         source.require(0, 0, subject)
+        if access := self.fs.access(original):
+            self.fs.grant(copy.path, access)
         for start in range(0, source.size, _COPIED_AT_ONCE_BYTES):
             size = min(_COPIED_AT_ONCE_BYTES, source.size - start)
             copy.write_at(start, memoryview(source.read(start, size, subject)))
@@ -84,53 +53,60 @@ class RenamingStaging(Staging):
 
     def adopt(self, original: str) -> str:
         path = self.duplicate(original)
-        if self._durable:  # whoever wrote it may not have synced it
+        if self.is_durable:  # whoever wrote it may not have synced it
             self.fs.sync_file(path)
         return path
 
+    def inherit_access(self, find_replaced: FindReplaced) -> None:
+        self._find_replaced = find_replaced
+
+    def access(self) -> Access | None:
+        """For a new file that replaces none of its own name: the strictest of the old ones'."""
+        if find_replaced := self._find_replaced:
+            accesses = filter(None, map(self.fs.access, find_replaced(self.listing.fs)))
+            self._access = min(accesses, key=lambda access: access.mode.bit_count(), default=None)
+            self._find_replaced = None
+        return self._access
+
     def sync_folder(self, folder: str | None = None) -> None:
-        if self._durable:
+        if self.is_durable:
             self.fs.sync_folder(self.folder if folder is None else folder)
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[Transaction]:
-        """Excludes the folder's other writers, and undoes every step if one fails."""
-        transaction = _UndoableTransaction(self)
-        try:
-            self._turn.acquire()
-            yield transaction
-            self._made_folders.clear()
-        except BaseException:
-            with contextlib.suppress(OSError):  # every state on the way back is a whole checkpoint
-                transaction.undo()
-            raise
-        finally:
-            self._turn.release()
+    def _create(self, durable: bool) -> StagedFile:
+        path = self.new_path()
+        file = StagedFile(
+            self.fs, path, self.fs.create(path), durable, self._can_write_in_any_order
+        )
+        self._files.append(file)
+        if access := self.access():
+            self.fs.grant(path, access._replace(mode=access.mode | _OWNER_MAY_WRITE))
+        return file
 
-    def _clear_up(self) -> None:
-        self._turn.release()
-        super()._clear_up()
-        self._alive.release()
-        for folder in reversed(self._made_folders):
-            with contextlib.suppress(OSError):  # as it does if another writer is using it
-                self.fs.remove_folder(folder)
-        self._made_folders = []
+    def _can_write_in_any_order(self) -> bool:
+        """Is tried on a file of its own, since a mount that refuses may also drop the file."""
+        if self._takes_any_order is None:
+            probe = self.fs.create(self.new_path())
+            try:
+                probe.write_some(_PROBED_OFFSET, memoryview(b"\0"))
+                probe.close()
+                self._takes_any_order = self.fs.abilities.write_in_any_order
+            except OSError:
+                probe.abandon()
+                self._takes_any_order = False
+        return self._takes_any_order
 
-    def _begin(self) -> None:
+    def _begin(self, presence: Presence) -> None:
         for attempt in itertools.count(1):
             try:
                 self._make_folder(self.folder)
-                self._alive.acquire()
-                break
-            except FileNotFoundError:  # a writer that failed took the folder that it had made
+                return presence.show_lock()
+            except FileNotFoundError:  # another writer has removed it, as it was empty
                 if attempt == _FOLDER_ATTEMPTS:
                     raise
-        self.sweep()
 
     def _make_folder(self, folder: str) -> None:
         if self.fs.stamp(folder) is None:
-            parent = os.path.dirname(folder)
-            if parent != folder:
+            if (parent := folder_of(folder)) != folder:
                 self._make_folder(parent)
             self._made_folders.append(folder)
             try:
@@ -139,60 +115,80 @@ class RenamingStaging(Staging):
                 self._made_folders.pop()
             self.sync_folder(parent)
 
-    def sweep(self) -> None:
-        """Removes the files of dead writers, whose locks the system has released."""
-        paths_by_stem = defaultdict(list)
-        for name in self.fs.names_in(self.folder):
-            if match := STAGED_NAME.fullmatch(name):
-                paths_by_stem[join(self.folder, match[1])].append(name)
-        paths_by_stem.pop(self._stem, None)
-        for stem, names in paths_by_stem.items():
-            lock = _Lock(self.fs, f"{stem}.lock")
-            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(lock.release)
-                if lock.acquire(wait=False):
-                    for name in names:
-                        if not name.endswith(".lock"):
-                            self.fs.remove(join(self.folder, name))
+    def _shows_its_turn(self) -> bool:
+        return True
+
+    def _new_transaction(self, listing: Listing) -> Transaction:
+        return _UndoableTransaction(self, listing)
+
+    def _transact(self, steps: Steps, transaction: Transaction) -> None:
+        super()._transact(steps, transaction)
+        self._made_folders.clear()
+
+    def _clear_up(self, presence: Presence) -> None:
+        self._abandon_files()
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                self.fs.remove(path)
+        self._paths = []
+        presence.close()
+        for folder in reversed(self._made_folders):
+            with contextlib.suppress(OSError):  # as it does if another writer is using it
+                self.fs.remove_folder(folder)
+        self._made_folders = []
 
 
 def temporary_staging() -> Staging:
     """In this machine's folder for temporary files."""
     import tempfile  # slow to import, and seldom needed
 
-    return RenamingStaging(LocalFileSystem(os.sep), tempfile.gettempdir(), durable=False)
+    prefix = join(tempfile.gettempdir(), "spool")
+    return RenamingStaging(LocalFileSystem(os.sep), prefix, durable=False)
 
 
 class _UndoableTransaction(Transaction):
     """Logs its steps, so that undoing can walk back through the same states and syncs."""
 
-    def __init__(self, staging: RenamingStaging) -> None:
-        self._staging, self.fs = staging, staging.fs
+    def __init__(self, staging: RenamingStaging, listing: Listing) -> None:
+        super().__init__(listing)
+        self._staging = staging
         # Renames that reverse each step, and None for a sync. Each is logged before its step, so
         # that no interrupt can come between the two, and has no source if the step never happened.
         self._log: list[tuple[str, str] | None] = []
+        self._is_settled, self._is_synced = False, True
 
     def put(self, staged: str, path: str) -> None:
-        if self.fs.is_file(path):
-            self._log.append((self._staging.duplicate(path), path))
-        elif self.fs.is_folder(path):
+        if self.fs.is_folder(path):
             raise IsADirectoryError(
                 errno.EISDIR, "A folder is in the way of a checkpoint file", path
             )
-        else:
-            self._log.append((path, staged))
+        if access := self.fs.access(path) or self._staging.access():
+            self.fs.grant(staged, access)
+        if not self._is_settled:
+            is_taken = self.fs.is_file(path)
+            self._log.append((self._staging.duplicate(path), path) if is_taken else (path, staged))
+        self._is_synced = False
         self.fs.rename(staged, path)
+        self.listing.add(path)
 
     def remove(self, path: str) -> None:
         if self.fs.is_file(path):
-            aside = self._staging.new_path()
-            self._log.append((aside, path))
-            self.fs.rename(path, aside)
+            self._is_synced = False
+            if self._is_settled:
+                self.fs.remove(path)
+            else:
+                self._log.append((aside := self._staging.new_path(), path))
+                self.fs.rename(path, aside)
+        self.listing.discard(path)
 
     def sync(self) -> None:
-        if self._log and self._log[-1] is not None:
+        if not self._is_synced:
             self._log.append(None)
             self._staging.sync_folder()
+            self._is_synced = True
+
+    def settle(self) -> None:
+        self._log, self._is_settled = [], True
 
     def undo(self) -> None:
         unsynced = False

@@ -19,6 +19,12 @@ def to_numpy(value: Any) -> Array:
     return array
 
 
+def pin(value: Any) -> None:
+    """For a caller that keeps what `to_numpy` gave, after it has returned to the user."""
+    if pytorch.owns(value):
+        pytorch.pin(value)
+
+
 def writable_view(value: Any) -> Array:
     """The tensor's own memory."""
     if not pytorch.owns(value):

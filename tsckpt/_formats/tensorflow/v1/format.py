@@ -41,7 +41,16 @@ class V1Format(Format):
             if is_shard and fs.is_file(path):
                 return _shard_set(fs, shard["base"], int(shard["count"]), path)
             return None
-        if location := only(path, files.find_v1(fs, path)):
+        if shards := SHARD_PATTERN.fullmatch(path):
+            base, count = shards["base"], int(shards["count"])
+            if count and fs.is_file(f"{base}-00000-of-{count:05d}"):
+                return _shard_set(fs, base, count, path)
+        return files.v1_at(path, [path]) if files.is_v1_file(fs, path) else None
+
+    def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
+        if SHARD_NAME.fullmatch(path):
+            return None
+        if location := only(path, files.find_v1_shards(fs, path)):
             return location
         if shards := SHARD_PATTERN.fullmatch(path):  # the rest of it is literal, if that finds any
             base, count = shards["base"], int(shards["count"])

@@ -20,7 +20,7 @@ from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, writ
 from tsckpt._formats.tensorflow.v1 import values as v1_values
 from tsckpt._kernels import _v1
 from tsckpt._kernels._item import Item
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Place, Staging, Steps
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Meter
 
@@ -84,12 +84,15 @@ class V1Sink(Sink):
             )
         self._shards[-1][key] = item
 
-    def commit(self) -> None:
+    def finish(self) -> Steps:
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
-        commit.publish_v1(
+        return commit.publishing_v1(
             self._staging, self._prefix, tables, stage_empty, self._options.replace_other_formats
         )
+
+    def _find_places(self) -> list[Place]:
+        return commit.places_of_files(self._listed, self._prefix, len(self._shards))
 
     def _stage_table(self, slices: dict[bytes, Item]) -> str:
         output = self._new_output()

@@ -28,7 +28,7 @@ class V2Catalog(TableCatalog):
 
     def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
         super().__init__(prefix, verify)
-        index = Table(Source(fs, files.index_path(prefix)))
+        index = Table(*Source.many(fs, [files.index_path(prefix)]))
         self.header = v2_index.read_header(index)
         paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
         self.shards = Source.many(fs, paths)

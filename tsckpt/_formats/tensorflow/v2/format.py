@@ -30,9 +30,13 @@ class V2Format(Format):
         return V2Sink(staging, prefix, options, meter)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
-        if fs.is_file(files.index_path(path)):
-            return files.v2_at(path)
         prefix = V2_SUFFIX.sub("", path)
+        try:
+            if fs.is_file(files.index_path(path)):
+                return files.v2_at(path)
+        except PermissionError:  # a store's way to say that "model.index.index" is not there
+            if prefix == path:
+                raise
         is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
         return files.v2_at(prefix) if is_own_file else None
 

@@ -24,8 +24,9 @@ from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import folder_of
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Staging, Steps
 
 
 class MergeOptions(NamedTuple):
@@ -96,11 +97,13 @@ class Merger:
             entry.shard = self._shards.setdefault(shard, len(self._shards))
             self._entries[key] = entry
 
-    def commit(self, staging: Staging) -> None:
+    def stage(self, staging: Staging) -> Steps:
+        """Gives the steps that publish the result."""
         self._ledger.check(self._destination, self._options.allow_gaps)
         check_shard_count(len(self._shards))
         for key, slices in self._slices.items():
             self._entries[key].slices = tuple(slices)
+        staging.inherit_access(lambda fs: files.paths_at(fs, self._destination))
         shards = [staging.adopt(shard.path) for shard in self._shards]
         for source in (source for sources in self._inputs.values() for source in sources):
             if not source.is_in_place():
@@ -111,7 +114,7 @@ class Merger:
             rows.add(key, entry)
         header = self._header or v2_index.Header(1)
         replace_v1 = self._options.replace_other_formats
-        commit.publish_v2(staging, self._destination, shards, header, rows, replace_v1)
+        return commit.publishing_v2(staging, self._destination, shards, header, rows, replace_v1)
 
     def remove_inputs(self, remove_folders: bool) -> None:
         """The merge is done by now, so whatever cannot be removed is left."""
@@ -120,7 +123,7 @@ class Merger:
                 if sources[0].is_in_place():  # else this is the destination, under any name
                     for source in sources:
                         self._fs.remove(source.path)
-                    folder = os.path.dirname(prefix)
+                    folder = folder_of(prefix)
                     if remove_folders and folder != os.getcwd():
                         self._fs.remove_folder(folder)
 

@@ -1,5 +1,6 @@
 """Writes a V2 checkpoint: the payloads in the order in which they come, and then the index."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -19,7 +20,7 @@ from tsckpt._kernels import _crc32c
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._item import Item, pack
 from tsckpt._kernels._rows import Rows
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Place, Staging, Steps
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
 
@@ -39,6 +40,11 @@ class V2Sink(Sink):
         self._keys_from_zero: set[bytes] = set()
         self._sliced: dict[bytes, Entry] = {}
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
+        # A shard's name has the count in it. So where a file is best written under its real name,
+        # borrowed arrays are put off until they have all been seen.
+        self._shard_count = 1 if self._max_shard_bytes is None else None
+        puts_off = self._shard_count is None and staging.may_write_in_place
+        self._put_off: list[Item] | None = [] if puts_off else None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return self._max_shard_bytes or SMALL_BYTES
@@ -52,6 +58,27 @@ class V2Sink(Sink):
             return [item]
         check_shard_count(item.array.nbytes // max(self._max_shard_bytes, item.dtype.itemsize))
         return list(split(item, lambda part: part.array.nbytes, self._max_shard_bytes))
+
+    def write(self, items: Iterator[Item]) -> None:
+        while self._put_off is not None and (item := next(items, None)):
+            if item.is_borrowed:
+                self._put_off.append(item)
+            else:
+                self._write_put_off(is_all=False)
+                items = itertools.chain([item], items)
+        super().write(items)
+
+    def _write_put_off(self, is_all: bool) -> None:
+        items, self._put_off = self._put_off, None
+        if items is None:
+            return
+        if is_all:
+            self._shard_count, size = 1, 0
+            for item in items:
+                if (padding := self._padding_to_fit(item, size)) is None:
+                    self._shard_count, size = self._shard_count + 1, 0
+                size += (padding or 0) + _size(item)
+        super().write(iter(items))
 
     def _write_batch(self, items: Iterator[Item]) -> Item | None:
         if (output := self._output) is None:
@@ -95,7 +122,8 @@ class V2Sink(Sink):
             return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
         return output.stream(raw_stream(item.array, item.dtype))
 
-    def commit(self) -> None:
+    def finish(self) -> Steps:
+        self._write_put_off(is_all=True)
         (self._output or self._new_shard()).finish()
         for key, entry, checksums in self._unwritten:
             entry.masked_crc = _crc32c.mask(checksums.crc)
@@ -106,7 +134,13 @@ class V2Sink(Sink):
             entry.slices = tuple(self._slices[name])
             self._rows.add(name, entry)
         header, replace_v1 = v2_index.Header(len(self._shards)), self._options.replace_other_formats
-        commit.publish_v2(self._staging, self._prefix, self._shards, header, self._rows, replace_v1)
+        return commit.publishing_v2(
+            self._staging, self._prefix, self._shards, header, self._rows, replace_v1
+        )
+
+    def _find_places(self) -> list[Place]:
+        count = self._shard_count
+        return commit.places_of_v2_shards(self._listed, self._prefix, count) if count else []
 
     def _claim(self, key: bytes) -> None:
         """Names never repeat, but one that begins with 00 can equal the key of a slice."""
@@ -117,19 +151,23 @@ class V2Sink(Sink):
 
     def _shard_with_room(self, item: Item) -> Output:
         """The output to append to, padded so that a large payload can be mapped aligned."""
-        if output := self._output:
-            is_large = item.array.nbytes >= SMALL_BYTES
-            padding = -output.size % self._options.alignment if is_large else 0
-            limit = self._max_shard_bytes
-            if limit is None or not output.size or output.size + padding + _size(item) <= limit:
-                output.write(bytes(padding))
-                return output
-        return self._new_shard()
+        output = self._output
+        if output is None or (padding := self._padding_to_fit(item, output.size)) is None:
+            return self._new_shard()
+        output.write(bytes(padding))
+        return output
+
+    def _padding_to_fit(self, item: Item, shard_size: int) -> int | None:
+        """None if the item must begin a new shard."""
+        padding = -shard_size % self._options.alignment if item.array.nbytes >= SMALL_BYTES else 0
+        limit = self._max_shard_bytes
+        fits = limit is None or not shard_size or shard_size + padding + _size(item) <= limit
+        return padding if fits else None
 
     def _new_shard(self) -> Output:
         check_shard_count(len(self._shards) + 1)
         if self._output:
-            self._output.move_on(self._staging.create())
+            self._output.move_on(self._new_file())
         else:
             self._output = self._new_output()
         self._shards.append(self._output.file.path)

@@ -1,0 +1,235 @@
+"""Two managers in one folder, under random faults, against a model of what must be there.
+
+`--operations` sets the length. A failure names its seed and the last operations.
+"""
+
+import faulthandler
+import itertools
+import os
+import random
+import signal
+import sys
+from collections import Counter, deque
+
+import pytest
+
+import tsckpt
+from tests.training.faults import Faults, Killed, forget_the_killed
+from tsckpt import CheckpointManager, Piece
+from tsckpt._storage.connect import connect
+from tsckpt._storage.remote import stores
+from tsckpt._storage.staging import copying
+
+pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:old files could not")]
+
+STORAGES = ["local", "store"]
+HALVES = [0, 1]  # so that a long run can be spread over cores
+OPERATIONS_PER_SEED = 50
+HANG_SECONDS = 60
+FAULTS = [None, None, None, "kill", "kill", "full", "blip", "outage", "interrupt", "handler"]
+LAYOUTS = [{}, {}, {"max_shard_bytes": 8}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}]
+
+
+def loss_of(version):
+    """Every save has a version of its own, in its tensors. Some have no metrics."""
+    return {"loss": version * 7919 % 1009} if version % 4 else {}
+
+
+class Model:
+    """The steps of one name, as (step, version) in the order of saving."""
+
+    def __init__(self, rng):
+        self.steps = []
+        self.options = {
+            "max_to_keep": rng.choice([1, 1, 2, 3]),
+            "keep_every": rng.choice([None, None, 7]),
+            "keep_best": rng.choice([None, "loss"]),
+        }
+
+    def kept(self, steps):
+        count, every, metric = self.options.values()
+        scored = [one for one in steps if metric and loss_of(one[1])]
+        best = min(scored, key=lambda one: loss_of(one[1])["loss"], default=None)
+        last = steps[-count:]
+        return [one for one in steps if one in (*last, best) or (every and one[0] % every == 0)]
+
+    def outcomes(self, attempts):
+        """What there may be after saves, given as (step, version, was reported), in their order."""
+        choices = [["saved"] if reported else ["saved", "half", "not"] for *_, reported in attempts]
+        for fates, prunes_between in itertools.product(itertools.product(*choices), [True, False]):
+            steps = self.kept(self.steps)
+            for (step, version, _), fate in zip(attempts, fates, strict=True):
+                if fate == "saved":
+                    steps = [*(one for one in steps if one[0] != step), (step, version)]
+                elif fate == "half":  # replaced, but not yet moved to the end of the list
+                    steps = [(step, version) if one[0] == step else one for one in steps]
+                steps = self.kept(steps) if prunes_between else steps
+            yield self.kept(steps)
+
+
+class Run:
+    def __init__(self, folder, faults, rng, tally):
+        self.folder, self.faults, self.rng, self.tally = folder, faults, rng, tally
+        self.names = ["ckpt", rng.choice(["ckpt", "ema"])]
+        self.models = {name: Model(rng) for name in self.names}
+        self.versions, self.attempts = itertools.count(1), []
+        self.restart()
+
+    def restart(self):
+        self.layouts = [self.rng.choice(LAYOUTS) for _ in self.names]
+        self.managers = [
+            CheckpointManager(
+                self.folder,
+                checkpoint_name=name,
+                durable=False,
+                **self.models[name].options,
+                **layout,
+            )
+            for name, layout in zip(self.names, self.layouts, strict=True)
+        ]
+
+    def save(self, who, how):
+        name, manager, version = self.names[who], self.managers[who], next(self.versions)
+        known = [step for step, _ in self.models[name].steps] or [0]
+        step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
+        tensors, metrics = {"a": version, "b": version}, loss_of(version)
+        attempt = [name, step, version, False]
+
+        def overtaken():
+            yield "a", version
+            self.save(1 - who, "plain")
+            self.attempts.remove(attempt)  # it is the later of the two, if they ever end
+            self.attempts.append(attempt)
+            yield "b", version
+
+        self.attempts.append(attempt)
+        if how == "parts" and "format" not in self.layouts[who]:
+            shares = [{"a": version}, {"b": Piece(version, shape=(), start=())}]
+            parts = [manager.save_part(step, share) for share in shares]
+            manager.commit_parts(step, parts, metrics=metrics)
+        elif how == "overtaken":
+            manager.save(step, overtaken(), metrics=metrics)
+        else:
+            manager.save(step, tensors, metrics=metrics, background=how == "background")
+            manager.wait()
+        attempt[3] = True
+
+    def restore(self, who):
+        if steps := self.models[self.names[who]].steps:
+            manager = self.managers[who]
+            restored = manager.restore()
+            assert (manager.restored_step, restored["a"]) == steps[-1]
+
+    def operate(self):
+        """Gives a description of what it did."""
+        rng, who, fault = self.rng, self.rng.randrange(2), self.rng.choice(FAULTS)
+        how = rng.choice(["plain"] * 3 + ["background"] * 2 + ["restore", "parts", "overtaken"])
+        if fault == "handler" and how in ("restore", "overtaken", "parts"):
+            how = "plain"
+        yield f"{how} by {who}, {fault}"
+
+        def handle(*_):
+            if fault == "interrupt":
+                raise KeyboardInterrupt
+            self.save(who, "plain")
+
+        signal.signal(signal.SIGUSR1, handle)
+        kind = "signal" if fault in ("interrupt", "handler") else fault
+        self.faults.arm(kind, int(rng.expovariate(1 / 30)), after_effect=rng.random() < 0.5)
+        self.attempts, failed = [], False
+        try:
+            self.restore(who) if how == "restore" else self.save(who, how)
+            os.getpid()  # a signal that another thread raised is handled by now
+        except (Killed, KeyboardInterrupt, OSError):
+            failed = True
+            if not self.faults.has_struck or fault == "handler":
+                raise
+            if fault == "blip" and how not in ("overtaken", "parts"):  # those cannot start over
+                raise
+        if fault == "interrupt":
+            self.managers[who].wait()
+        has_struck = self.faults.has_struck
+        self.tally[fault if has_struck else None] += 1
+        self.faults.disarm()
+        if fault == "kill":
+            forget_the_killed()
+            self.restart()
+        self.check(is_tidy=not (has_struck or failed) and how == "plain", name=self.names[who])
+
+    def check(self, is_tidy, name):
+        for own, model in self.models.items():
+            found = self.steps_in_folder(own)
+            outcomes = list(model.outcomes([one[1:] for one in self.attempts if one[0] == own]))
+            assert any(holds(found, outcome, model) for outcome in outcomes), (found, outcomes)
+            assert found == model.kept(found) or not (is_tidy and own == name)
+            model.steps = found
+        if is_tidy:
+            assert tsckpt.load(self.folder)["a"] == self.models[name].steps[-1][1]
+            self.check_for_debris(name)
+
+    def steps_in_folder(self, name):
+        reader = CheckpointManager(self.folder, checkpoint_name=name)
+        found = []
+        for step in reader._run.look().in_order_of_saving():
+            tensors = reader.restore(step)
+            assert tensors["a"] == tensors["b"]
+            assert reader.metrics(step) == loss_of(version := int(tensors["a"]))
+            found.append((step, version))
+        assert reader.latest_step() == (found[-1][0] if found else None)
+        return found
+
+    def check_for_debris(self, name):
+        fs, folder = connect(self.folder)
+        others = [other for other in self.models if other != name]
+        starts = [f"{name}-{step}{then}" for step, _ in self.models[name].steps for then in ".-"]
+        starts += ["checkpoint", *others, *(f".{other}" for other in others)]
+        left = [one for one in fs.names_in(folder) if not f"{one}.".startswith(tuple(starts))]
+        assert [one for one in left if not one.endswith((".parts", ".replacing"))] == []
+
+
+def holds(found, outcome, model):
+    """Beside the outcome's steps there may be some that have yet to be pruned."""
+    return model.kept(found) == outcome
+
+
+@pytest.fixture(params=STORAGES)
+def new_folder(request, tmp_path, monkeypatch, faults):
+    if request.param == "local":
+        faults.watch_local(monkeypatch, tmp_path)
+        return lambda seed: str(tmp_path / str(seed))
+    store = request.getfixturevalue("mock_store")
+    faults.watch_store(monkeypatch, store)
+    monkeypatch.setitem(stores._BY_PROTOCOL, "mock", stores._Hub)  # its uploads show only whole
+
+    def new_folder(seed):
+        store.objects.clear()
+        monkeypatch.setattr(copying, "MAX_HELD_FILE_BYTES", 1000 if seed % 4 < 2 else 0)
+        return "mock://bucket/run"
+
+    return new_folder
+
+
+@pytest.fixture
+def faults(no_pauses):
+    previous = signal.getsignal(signal.SIGUSR1)
+    yield (faults := Faults())
+    faults.disarm()
+    faulthandler.cancel_dump_traceback_later()
+    signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, half, request):
+    seed_count = request.config.getoption("--operations") // OPERATIONS_PER_SEED // len(STORAGES)
+    tally = Counter()
+    for seed in range(half, seed_count, len(HALVES)):
+        run, recent = Run(new_folder(seed), faults, random.Random(seed), tally), deque(maxlen=5)
+        for _ in range(OPERATIONS_PER_SEED):
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
+            try:
+                recent.extend(run.operate())
+            except BaseException as error:
+                error.add_note(f"seed {seed}, after {list(recent)} and {run.attempts}")
+                raise
+    print(dict(tally))
+    assert tally.keys() == set(FAULTS)

@@ -1,0 +1,85 @@
+"""Work that is done on another thread, and waited for in a way that survives signals."""
+
+import _thread
+import threading
+from collections.abc import Callable
+
+_SIGNAL_SECONDS = 0.05  # a signal that another thread received does not end a wait by itself
+
+
+class Errand:
+    """Is done once, by the first thread that calls `run`.
+
+    Unlike `Thread.join`, `wait` can be interrupted and called again, even by a signal's handler.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._runner: dict[str, list[int]] = {}  # `setdefault` claims it in one step
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self.is_done = False
+        self._failures: list[BaseException] = []
+
+    def run(self) -> None:
+        this_call = [threading.get_ident()]
+        try:
+            if self._runner.setdefault("thread", this_call) is this_call:
+                self._work()
+        except BaseException as error:
+            self._failures.append(error)
+        finally:
+            if self._runner.get("thread") is this_call:
+                self._work, self.is_done = _nothing, True
+                self._unfinished.release()
+
+    def cancel(self) -> None:
+        """Has no effect on work that has begun."""
+        self._work = _nothing
+        self.run()
+
+    def wait(self) -> None:
+        """Returns at once to a signal's handler that has interrupted the work itself."""
+        while not self.is_done and self._runner.get("thread") != [threading.get_ident()]:
+            self._unfinished.acquire(timeout=_SIGNAL_SECONDS)
+
+    def raise_failure(self) -> None:
+        """Raises what the work did, once."""
+        if self._failures:
+            raise self._failures.pop()
+
+
+def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], object]) -> None:
+    """Does the work where no signal's handler can come in the middle of it.
+
+    Python runs handlers in the main thread, so the work leaves that. A handler may then wait for
+    whatever the work holds. If the handler raises, that is passed on once the work has ended.
+    """
+    if threading.get_ident() != threading.main_thread().ident:
+        work()
+        return
+    errand = Errand(work)
+    try:
+        try:
+            _thread.start_new_thread(errand.run, ())  # `Thread.start` takes locks of its own
+        except RuntimeError:  # no threads are left, or Python is exiting
+            errand.run()
+        errand.wait()
+    except BaseException:
+        _outlast(errand, on_interrupt)
+        raise
+    errand.raise_failure()
+
+
+def _outlast(errand: Errand, on_interrupt: Callable[[], object]) -> None:
+    try:
+        on_interrupt()
+        errand.cancel()
+        errand.wait()
+    except BaseException:
+        _outlast(errand, on_interrupt)
+        raise
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,31 @@
+"""Takes a URL apart, so that a checkpoint's endings go on its path and nowhere else."""
+
+import re
+from typing import NamedTuple
+
+# The question marks in a pattern of V1 shards begin no query.
+_QUERY = re.compile(r"https?://(?:-\?{5}-of-|[^?])*(\?.*)", re.DOTALL)
+
+
+class Address(NamedTuple):
+    """What surrounds a path in a URL. In fsspec's chains, `::` joins file systems."""
+
+    before: str  # such as "simplecache::"
+    query: str  # such as "?token=x"
+    after: str  # such as "::archive.zip"
+
+    @classmethod
+    def of(cls, url: str) -> tuple["Address", str]:
+        """Gives the path too, with its protocol."""
+        links = url.split("::")
+        own = next(i for i, link in enumerate(links) if "://" in link)
+        query = match[1] if (match := _QUERY.fullmatch(links[own])) else ""
+        before, after = "::".join([*links[:own], ""]), "::".join(["", *links[own + 1 :]])
+        return cls(before, query, after), links[own].removesuffix(query)
+
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.before or self.after)
+
+    def url(self, path: str) -> str:
+        return f"{self.before}{path}{self.query}{self.after}"

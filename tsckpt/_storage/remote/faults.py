@@ -1,0 +1,78 @@
+"""Turns what stores' libraries raise into `OSError`s whose errno says whether to try again."""
+
+import contextlib
+import errno
+import re
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from tsckpt._core.errors import CheckpointError
+from tsckpt._storage.retry import PASSING
+
+# aiohttp, botocore, azure-core, requests and httpx share no base class, and any may be absent.
+_NETWORK_ERROR = re.compile(
+    "Connect|Timeout|Payload|IncompleteRead|Transport|Service(Request|Response)Error"
+)
+_LASTING_NETWORK_ERROR = re.compile("SSL|Certificate")
+_ERRNOS_BY_STATUS = {
+    **dict.fromkeys((401, 403), errno.EACCES),
+    **dict.fromkeys((404, 410), errno.ENOENT),
+    **dict.fromkeys((408, 429, 500, *range(502, 600)), errno.EBUSY),
+    416: errno.ERANGE,
+    507: errno.ENOSPC,
+}
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_MAX_CAUSES = 8
+
+
+@contextlib.contextmanager
+def translated(path: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        if (fault := _fault_behind(error, path)) is None:
+            raise
+        raise fault from error
+
+
+def _fault_behind(error: BaseException, path: str) -> OSError | None:
+    """Goes by the causes too: fsspec reports any HTTP failure as `FileNotFoundError`."""
+    causes = [error]
+    while (cause := causes[-1].__cause__) and len(causes) < _MAX_CAUSES:
+        causes.append(cause)
+    for cause in causes:
+        kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
+        if status := _status_of(cause):
+            # S3 says what is wrong in words. An HTTP client's words would show a URL's token.
+            words = getattr(cause, "response", None)
+            detail = words["Error"].get("Message") if isinstance(words, dict) else None
+            is_timeout = isinstance(error, TimeoutError)  # which S3 gives the status 400
+            code = errno.ETIMEDOUT if is_timeout else _ERRNOS_BY_STATUS.get(status, errno.EIO)
+            return OSError(code, f"HTTP {status}: {detail or _PHRASES.get(status)}", path)
+        if isinstance(cause, OSError) and cause.errno in PASSING:
+            return OSError(cause.errno, cause.strerror, path)
+        if _NETWORK_ERROR.search(kinds):
+            code = errno.EIO if _LASTING_NETWORK_ERROR.search(kinds) else errno.ECONNRESET
+            return OSError(code, f"{type(cause).__name__}: {cause}", path)
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's 403
+        return OSError(errno.EACCES, str(error), path)
+    if isinstance(error, FileNotFoundError) and any(map(_is_from_aiohttp, causes)):
+        return OSError(errno.EIO, type(causes[-1]).__name__, path)
+    return None
+
+
+def _status_of(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        places = [(error, "status"), (error, "status_code"), (response, "status_code")]
+        statuses = (getattr(owner, name, None) for owner, name in [*places, (error, "code")])
+        status = next(filter(None, statuses), None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
+
+
+def _is_from_aiohttp(error: BaseException) -> bool:
+    return type(error).__module__.startswith("aiohttp")

@@ -1,0 +1,81 @@
+"""Finds the newest step that loads, and passes over one only if its damage is proven."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    ReplacedFileError,
+    has_overwritten,
+    note_overwritten,
+)
+from tsckpt._training.history import History, step_in
+from tsckpt._training.run_folder import RunFolder
+
+_READS_THAT_PROVE_DAMAGE = 2  # a network can garble or hide a file once
+_MAX_VAIN_READS = 50  # of steps that are pruned or replaced while they are being read
+
+
+class _Candidate(NamedTuple):
+    """One generation of a step, or whatever else the state file names as the latest."""
+
+    path: str
+    step: int | None
+    saved_at: float
+    description: str
+
+
+def restore_newest(
+    run: RunFolder, load: Callable[[str], Any], damaged: set[int]
+) -> tuple[int | None, Any]:
+    """Gives the step too, and adds those that it passes over to `damaged`.
+
+    It looks at the folder again after each failure. So a step that was pruned meanwhile is not
+    taken for a damaged one: it has a newer one by then.
+    """
+    failures: Counter[_Candidate] = Counter()
+    reasons: dict[_Candidate, str] = {}
+    passed_over: list[_Candidate] = []
+    vain_reads, overwritten = 0, False
+    while vain_reads < _MAX_VAIN_READS:
+        for candidate in _newest_first(run, run.look()):
+            if failures[candidate] < _READS_THAT_PROVE_DAMAGE:
+                break
+            if candidate not in passed_over:
+                passed_over.append(candidate)
+                message = f"{candidate.description} is not intact: {reasons[candidate]}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                vain_reads = 0
+                if candidate.step is not None and candidate.path != run.folder:
+                    damaged.add(candidate.step)
+        else:
+            if not passed_over:
+                raise CheckpointNotFoundError("there is no step to restore", path=run.folder)
+            reason = f"no step is intact; in the oldest, {reasons[passed_over[-1]]}"
+            raise DataLossError(reason, path=run.folder)
+        try:
+            return candidate.step, load(candidate.path)
+        except BaseException as error:
+            if overwritten := overwritten or has_overwritten(error):
+                note_overwritten(error)
+            if not isinstance(error, DataLossError | CheckpointNotFoundError):
+                raise
+            failures[candidate] += 0 if isinstance(error, ReplacedFileError) else 1
+            reasons[candidate] = last_reason = str(error)
+            vain_reads += 1
+    reason = f"steps are replaced faster than they can be read; in the last, {last_reason}"
+    raise CheckpointNotFoundError(reason, path=run.folder)
+
+
+def _newest_first(run: RunFolder, history: History) -> list[_Candidate]:
+    steps = reversed(history.in_order_of_saving(with_lost=True))
+    found = [
+        _Candidate(run.prefix(step), step, history.listed.get(step, 0), f"step {step}")
+        for step in steps
+    ]
+    if other := history.roll.other_current:  # `open` would take that, so the folder stands for it
+        found.insert(0, _Candidate(run.folder, step_in(other), 0, repr(other)))
+    return found

@@ -52,7 +52,6 @@ def mock_store(monkeypatch):
     from tests.storage.mock_store import MockStore
 
     monkeypatch.setattr(MockStore, "objects", {})
-    monkeypatch.setattr(MockStore, "around", staticmethod(lambda verb, key, request: request()))
     return MockStore
 
 

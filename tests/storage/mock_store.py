@@ -16,6 +16,10 @@ class MockStore(fsspec.AbstractFileSystem):
     protocol = "mock"
     objects: ClassVar = {}  # by key: the bytes, a version and a time
 
+    @staticmethod
+    def around(verb, key, request):
+        return request()
+
     def ls(self, path, detail=True, **_):
         folder = self._strip_protocol(path) + "/"
         keys = self.around("LIST", folder, lambda: list(self.objects))

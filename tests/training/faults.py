@@ -23,7 +23,7 @@ class Faults:
         self.disarm()
 
     def arm(self, kind, countdown, after_effect=False):
-        """With `after_effect`, the call that it strikes does its work, and only its answer is lost."""
+        """With `after_effect`, the first call that it strikes is done, but not answered."""
         self._kind, self._countdown, self._after_effect = kind, countdown, after_effect
         self.has_struck = False
 

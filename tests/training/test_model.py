@@ -140,6 +140,9 @@ class Run:
         try:
             self.restore(who) if how == "restore" else self.save(who, how)
             os.getpid()  # a signal that another thread raised is handled by now
+        except FileExistsError:  # on a store, the later of two saves of one step stops the other
+            failed = True
+            assert len({(name, step) for name, step, *_ in self.attempts}) < len(self.attempts)
         except (Killed, KeyboardInterrupt, OSError):
             failed = True
             if not self.faults.has_struck or fault == "handler":
@@ -160,7 +163,7 @@ class Run:
         for own, model in self.models.items():
             found = self.steps_in_folder(own)
             outcomes = list(model.outcomes([one[1:] for one in self.attempts if one[0] == own]))
-            assert any(holds(found, outcome, model) for outcome in outcomes), (found, outcomes)
+            assert model.kept(found) in outcomes  # beside those, some may have yet to be pruned
             assert found == model.kept(found) or not (is_tidy and own == name)
             model.steps = found
         if is_tidy:
@@ -172,8 +175,8 @@ class Run:
         found = []
         for step in reader._run.look().in_order_of_saving():
             tensors = reader.restore(step)
-            assert tensors["a"] == tensors["b"]
-            assert reader.metrics(step) == loss_of(version := int(tensors["a"]))
+            version = int(tensors["a"])
+            assert (tensors["b"], reader.metrics(step)) == (version, loss_of(version))
             found.append((step, version))
         assert reader.latest_step() == (found[-1][0] if found else None)
         return found
@@ -185,11 +188,6 @@ class Run:
         starts += ["checkpoint", *others, *(f".{other}" for other in others)]
         left = [one for one in fs.names_in(folder) if not f"{one}.".startswith(tuple(starts))]
         assert [one for one in left if not one.endswith((".parts", ".replacing"))] == []
-
-
-def holds(found, outcome, model):
-    """Beside the outcome's steps there may be some that have yet to be pruned."""
-    return model.kept(found) == outcome
 
 
 @pytest.fixture(params=STORAGES)

@@ -15,7 +15,6 @@ from tsckpt._formats import registry
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
-from tsckpt._storage.retry import started_over
 from tsckpt._storage.staging.base import Staging, Steps
 from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import Background
@@ -126,7 +125,7 @@ class CheckpointManager:
         save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
         self.wait()
         shares = Parts(self._run.fs, self._run.prefix(save.step), parts)
-        self._saver.save(save, shares.stage)
+        self._saver.save(save, shares.stage, can_repeat=False)
         shares.remove()
 
     def restore(
@@ -225,10 +224,7 @@ class CheckpointManager:
                 draft.close()
                 raise
 
-        if is_held:
-            started_over(lambda: self._saver.save(save, stage), prefix)
-        else:
-            self._saver.save(save, stage)
+        self._saver.save(save, stage, can_repeat=is_held)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         try:

@@ -6,13 +6,15 @@
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tsckpt._api.draft import naming
 from tsckpt._storage.paths import join
+from tsckpt._storage.retry import started_over
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import Staging, Steps, Transaction
+from tsckpt._storage.staging.base import OvertakenError, Staging, Steps, Transaction
 from tsckpt._training import metrics
 from tsckpt._training.history import History
 from tsckpt._training.metrics import Metrics
@@ -47,35 +49,47 @@ class Saver:
         with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
             self._tidy_parts(self._pruner.make_room(staging), step)
 
-    def save(self, save: Save, stage: Callable[[Staging], Steps]) -> None:
+    def save(self, save: Save, stage: Callable[[Staging], Steps], can_repeat: bool) -> None:
         """`stage` writes the checkpoint's files, and gives the steps that publish them."""
+        attempt = functools.partial(self._attempt, save, stage)
+        if can_repeat:
+            attempt = functools.partial(started_over, attempt, self._run.prefix(save.step))
+        try:
+            attempt()
+        except OvertakenError:
+            if save.step in self._saved_after(save):
+                return
+            if not can_repeat:
+                raise
+            attempt()
+
+    def _attempt(self, save: Save, stage: Callable[[Staging], Steps]) -> None:
         step, is_marked = save.step, False
         try:
             with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
-                staging.presence.show(self._pruner.claim(step))
+                staging.presence.show(claim := self._pruner.claim(step))
                 history = self._pruner.make_room(staging)
                 self._tidy_parts(history, step)
-                is_new = step not in history.listed and not history.has(step)
-                is_alone = step not in self._pruner.claimed_by_others(staging)
-                staging.may_write_in_place &= is_new and is_alone
-                if is_marked := staging.may_write_in_place:
+                if staging.may_write_in_place:
+                    rivals = staging.presence.others(staging.listing, claim.__eq__)
+                    for rival in rivals:
+                        staging.presence.stop(rival)
+                    is_new = step not in history.listed and not history.has(step)
+                    staging.may_write_in_place = is_marked = is_new and not rivals
+                if is_marked:  # now, since a kill may leave files at their real names
                     staging.fs.touch(self._run.mark(step, "new"))
                 publish = stage(staging)
-                staging.commit(
-                    lambda transaction: self._commit(staging, transaction, save, publish)
-                )
-        except BaseException as error:
+                staging.commit(lambda steps: self._commit(staging, steps, save, publish))
+        except BaseException:
             if is_marked:
                 self._unmark_if_empty(step)
-            # On a store, a later call that saved this step makes this one fail, but loses nothing.
-            if not (isinstance(error, FileExistsError) and step in self._saved_after(save)):
-                raise
+            raise
 
     def _commit(
         self, staging: Staging, transaction: Transaction, save: Save, publish: Steps
     ) -> None:
         run, step, later = self._run, save.step, self._saved_after(save)
-        if step in later:
+        if step in later:  # what it staged is older
             return
         history = run.history(transaction.listing)
         if is_replaced := history.has(step):

@@ -24,6 +24,10 @@ class Place(NamedTuple):
     witness: str | None
 
 
+class OvertakenError(FileExistsError):
+    """Another writer has come to the names that this one was writing in place."""
+
+
 class Transaction(abc.ABC):
     """Changes to a folder's real names, each of which is one atomic step."""
 

@@ -31,9 +31,13 @@ from tsckpt._storage.paths import join
 
 HIDDEN_NAME = re.compile(
     r"\.tsckpt-(?P<token>(?:(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,10})-)?[0-9a-f]{16})"
-    r"\.(?P<label>[0-9]+|lock|(?:turn|step)[-0-9a-f]*)"
+    r"\.(?P<label>[0-9]+|lock|stop|(?:turn|step)[-0-9a-f]*)"
 )
-LOCK, TURN, STEP = "lock", "turn", "step"  # how labels begin
+# How labels begin.
+LOCK = "lock"  # is locked for as long as its writer lives
+TURN = "turn"  # its writer is changing real names
+STEP = "step"  # its writer is saving that step of a run
+STOP = "stop"  # is left by another writer, which is about to change the names that this one writes
 
 BEAT_SECONDS = 1.5  # between the touches of a turn's sign
 _BEATS_PER_TOUCH = 20  # of the other signs
@@ -115,6 +119,9 @@ class Presence:
                 signs.update(Sign(other._token, other._host, other.process, one) for one in labels)
         return [sign for sign in signs if self._is_alive([sign])]
 
+    def stop(self, other: Sign) -> None:
+        self._fs.touch(self.path(STOP, other.token))
+
     def is_from_this_thread(self, sign: Sign) -> bool:
         other = _open_presences.get(sign.token) if sign.process == self.process else None
         return other is not None and other._threads.get(sign.label) == threading.get_ident()
@@ -146,7 +153,9 @@ class Presence:
         """Goes by those files of one writer."""
         token, host, process, _ = signs[0]
         if process == self.process and (other := _open_presences.get(token)):
-            return any(sign.label.isdigit() or sign.label in other._threads for sign in signs)
+            return any(
+                not s.label.startswith((TURN, STEP)) or s.label in other._threads for s in signs
+            )
         if host == self._host and (process == self.process or not calls.is_running(process)):
             return False
         if self._lock_file:  # so locks work here

@@ -8,8 +8,6 @@ from typing import Any, cast
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
 from tsckpt._storage.paths import folder_of, join, split
 
-_SCANS_BEFORE_SORTING = 16  # that together cost about as much
-
 
 class Listing:
     """The names in a folder that have one of the given starts. Whoever changes any must say so.
@@ -23,11 +21,10 @@ class Listing:
         self.folder = folder_of(join(folder, "_"))  # spelt as it is in its files' paths
         self.refusal: PermissionError | None = None
         try:
-            self.names = set(fs.names_in(folder, starts))
+            names = fs.names_in(folder, starts)
         except PermissionError as error:
-            self.names, self.refusal = set(), error
-        self._scans = 0
-        self._sorted: list[str] | None = None
+            names, self.refusal = [], error
+        self.names, self._sorted = set(names), sorted(names)  # the second keeps discarded ones
 
     @property
     def fs(self) -> FileSystem:
@@ -40,18 +37,12 @@ class Listing:
     def add(self, path: str) -> None:
         if (name := self._name_of(path)) and name not in self.names:
             self.names.add(name)
-            if self._sorted is not None:
-                bisect.insort(self._sorted, name)
+            bisect.insort(self._sorted, name)
 
     def discard(self, path: str) -> None:
         self.names.discard(self._name_of(path) or "")
 
     def starting_with(self, start: str) -> list[str]:
-        self._scans += 1
-        if self._scans <= _SCANS_BEFORE_SORTING:
-            return [name for name in self.names if name.startswith(start)]
-        if self._sorted is None:
-            self._sorted = sorted(self.names)
         first = bisect.bisect_left(self._sorted, start)
         last = bisect.bisect_right(self._sorted, start, key=lambda name: name[: len(start)])
         return [name for name in dict.fromkeys(self._sorted[first:last]) if name in self.names]

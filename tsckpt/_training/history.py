@@ -29,8 +29,11 @@ class Roll(NamedTuple):
     @classmethod
     def of(cls, stated: state.State, listing: Listing) -> "Roll":
         saved_at: dict[tuple[str, int], float] = {}
+        own_folder = join(listing.folder, "")
         for path in [*stated.saved_at, stated.current]:
-            if key := _step_meant_by(path, listing):
+            plain = _STATED.fullmatch(path.removeprefix(own_folder))
+            key = (plain["name"], int(plain["step"])) if plain else _step_meant_by(path, listing)
+            if key:
                 saved_at.pop(key, None)
                 saved_at[key] = stated.saved_at.get(path, 0)
         is_last = next(reversed(stated.saved_at), None) == stated.current
@@ -120,8 +123,6 @@ def step_in(path: str) -> int | None:
 def _step_meant_by(stated: str, listing: Listing) -> tuple[str, int] | None:
     """None unless `open` would take that line of the state file for a step in this folder."""
     fs, folder = listing.fs, listing.folder
-    if match := _STATED.fullmatch(stated.removeprefix(join(folder, ""))):
-        return match["name"], int(match["step"])
     try:
         location = resolve_stated(fs, folder, stated)
     except InvalidArgumentError:  # it could mean several

@@ -11,7 +11,7 @@ from tsckpt._formats.tensorflow import commit
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.presence import STEP, digest
 from tsckpt._training import metrics
-from tsckpt._training.history import History
+from tsckpt._training.history import History, Roll
 from tsckpt._training.retention import Retention
 from tsckpt._training.run_folder import RunFolder
 
@@ -23,6 +23,8 @@ class Pruner:
         self._run, self._retention, self._threads = run, retention, threads
         self.damaged: set[int] = set()
         self._metrics: dict[int, Mapping[str, float]] = {}  # as last read
+        # The state file as this last left it. While it stays so, there is nothing to prune.
+        self._pruned_state: Roll | None = None
 
     def claim(self, step: int) -> str:
         """The label of the sign that keeps others from removing a step that is being saved."""
@@ -38,12 +40,20 @@ class Pruner:
         self.damaged.discard(step)
         self._metrics.pop(step, None)
 
-    def make_room(self, staging: Staging) -> History:
-        """Comes before anything is written, and needs no room itself. Gives what is left."""
-        if refusal := staging.listing.refusal:
-            raise refusal
-        history = self._run.history(staging.listing)
-        doomed = self._doomed(staging, history)
+    def make_room(self, staging: Staging, step: int) -> History:
+        """Comes before a step is written, and needs no room itself.
+
+        What it gives is sure to be right only about that step, and about hidden files.
+        """
+        run, doomed = self._run, []
+        listing = staging.sweep(f"{run.name}-{step}" if self._pruned_state else "")
+        if listing.refusal:
+            raise listing.refusal
+        history = run.history(listing)
+        if history.roll is not self._pruned_state or history.marked("new"):
+            if self._pruned_state:
+                history = run.history(staging.sweep(""))
+            doomed = self._doomed(staging, history)
         has_checkpoints = any(map(history.has_files, doomed))
         marks = (history.marked("new") - self.claimed_by_others(staging)) | history.marked("again")
         if not (has_checkpoints or marks or any(map(history.has_remains, doomed))):
@@ -70,6 +80,8 @@ class Pruner:
                 content = self._run.state_without(history, unlisted)
                 transaction.put(staging.create_with(content), self._run.state_path)
                 transaction.sync()
+                history = self._run.history_of(content, transaction.listing)
+            self._pruned_state = history.roll
             return unlisted
         return []
 
@@ -101,32 +113,39 @@ class Pruner:
 
     def _kept(self, history: History, steps: list[int]) -> set[int]:
         """A damaged step takes no intact one's place, and one that cannot be judged stays."""
-        just_read, unjudged = set(), set()
+        just_read: dict[int, Mapping[str, float] | None] = {}
+
+        def read(step: int) -> Mapping[str, float]:
+            if step not in just_read:
+                just_read[step] = self._read_metrics(history, step)
+            return just_read[step] or {}
 
         def metrics_of(step: int) -> Mapping[str, float]:
-            if (known := self._metrics.get(step)) is None:
-                just_read.add(step)
-                try:
-                    known = self._metrics[step] = metrics.read(self._run, history.listing.fs, step)
-                except DataLossError as error:
-                    if step not in unjudged:
-                        warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
-                    unjudged.add(step)
-            return known or {}
+            return self._metrics[step] if step in self._metrics else read(step)
 
-        views = [steps, [step for step in steps if step not in self.damaged]]
-        views = views if self.damaged else views[:1]
+        intact = [step for step in steps if step not in self.damaged] if self.damaged else None
         while True:
-            kept = unjudged.union(*(self._retention.kept(view, metrics_of) for view in views))
-            if len(kept := kept | unjudged) == len(steps) or self._retention.keep_best is None:
-                return kept
+            kept, best = self._retention.choose(steps, metrics_of)
+            kept_intact, best_intact = self._retention.choose(intact or [], metrics_of)
+            kept |= kept_intact
             # Another process may have changed metrics, so none is trusted to get a step removed.
-            best = {self._retention.best(view, metrics_of) for view in views}
-            if not (stale := ((set(steps) - kept) | best) - just_read - {None}):
-                return kept
-            for step in steps:
-                if step in stale:
-                    self._metrics.pop(step, None)
+            let_go = set(steps) - kept if self._retention.keep_best else set()
+            decisive = [
+                *let_go,
+                *(one for one in (best, best_intact) if one is not None and let_go),
+            ]
+            unread = [step for step in decisive if step not in just_read]
+            if [metrics_of(step) for step in unread] == [read(step) for step in unread]:
+                return kept | {step for step, scores in just_read.items() if scores is None}
+
+    def _read_metrics(self, history: History, step: int) -> Mapping[str, float] | None:
+        """None if they are damaged."""
+        self._metrics.pop(step, None)
+        try:
+            self._metrics[step] = metrics.read(self._run, history.listing.fs, step)
+        except DataLossError as error:
+            warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
+        return self._metrics.get(step)
 
     def _newest_intact(self, history: History) -> int | None:
         """Reads all of it. None if there is none, or if the storage cannot say."""

@@ -28,15 +28,17 @@ class Retention:
         if self.best_mode not in ("min", "max"):
             raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
 
-    def kept(self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]) -> set[int]:
-        """`steps` are in the order in which they were saved."""
+    def choose(
+        self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]
+    ) -> tuple[set[int], int | None]:
+        """The steps to keep, and the best, if that mattered. `steps` are in the order of saving."""
         if self.max_to_keep is None:
-            return set(steps)
+            return set(steps), None
         kept = set(steps[-self.max_to_keep :])
-        if self.keep_every:
-            kept.update(step for step in steps if step % self.keep_every == 0)
+        if every := self.keep_every:
+            kept.update([step for step in steps if step % every == 0])
         best = self.best(steps, metrics) if len(kept) < len(steps) else None
-        return kept if best is None else kept | {best}
+        return (kept if best is None else kept | {best}), best
 
     def best(
         self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]

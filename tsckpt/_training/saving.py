@@ -47,7 +47,7 @@ class Saver:
     def make_room(self, step: int) -> None:
         """For a part of that step."""
         with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
-            self._tidy_parts(self._pruner.make_room(staging), step)
+            self._tidy_parts(self._pruner.make_room(staging, step), step)
 
     def save(self, save: Save, stage: Callable[[Staging], Steps], can_repeat: bool) -> None:
         """`stage` writes the checkpoint's files, and gives the steps that publish them."""
@@ -68,7 +68,7 @@ class Saver:
         try:
             with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
                 staging.presence.show(claim := self._pruner.claim(step))
-                history = self._pruner.make_room(staging)
+                history = self._pruner.make_room(staging, step)
                 self._tidy_parts(history, step)
                 if staging.may_write_in_place:
                     rivals = staging.presence.others(staging.listing, claim.__eq__)

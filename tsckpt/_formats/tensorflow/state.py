@@ -1,5 +1,6 @@
 """The `checkpoint` state file: a text-format CheckpointState that names a folder's checkpoints."""
 
+import functools
 import itertools
 import os
 import re
@@ -45,10 +46,16 @@ def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: f
     lines = [
         *([f'model_checkpoint_path: "{quoted[-1]}"\n'] if quoted[-1] else []),
         *(f'all_model_checkpoint_paths: "{path}"\n' for path in quoted),
-        *(f"all_model_checkpoint_timestamps: {float(time)}\n" for time in times),
+        *map(_line_of_time, times),
         *([f"last_preserved_timestamp: {float(last_preserved)}\n"] if last_preserved else []),
     ]
     return "".join(lines).encode()
+
+
+@functools.lru_cache(1 << 16)
+def _line_of_time(time: float) -> str:
+    """Spelling a float is slow, and a run lists the same ones at every save."""
+    return f"all_model_checkpoint_timestamps: {float(time)}\n"
 
 
 def _escaped(path: str) -> str:

@@ -87,9 +87,12 @@ class Staging(abc.ABC):
         """As of the first use or the last commit. Dead writers' files have been swept from it."""
         return self._listing or self.sweep()
 
-    def sweep(self) -> Listing:
-        """Removes the hidden files of writers that have died, and gives what is left."""
-        presence, self._listing = self.presence, self._list_folder()
+    def sweep(self, start: str | None = None) -> Listing:
+        """Removes the hidden files of writers that have died, and gives a listing of what is left.
+
+        That has the names with the `start`, by default the prefix's, and the hidden ones.
+        """
+        presence, self._listing = self.presence, self._list_folder(start)
         presence.sweep(self._listing)
         return self._listing
 
@@ -167,8 +170,9 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def _new_transaction(self, listing: Listing) -> Transaction: ...
 
-    def _list_folder(self) -> Listing:
-        return Listing(self.fs, self.folder, (self._name, ".") if self._name else ("",))
+    def _list_folder(self, start: str | None = None) -> Listing:
+        start = self._name if start is None else start
+        return Listing(self.fs, self.folder, (start, ".") if start else ("",))
 
     def _transact(self, steps: Steps, transaction: Transaction) -> None:
         try:

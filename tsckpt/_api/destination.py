@@ -1,7 +1,6 @@
 """Where a checkpoint is to be written, and in which format."""
 
 import contextlib
-import re
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats import registry
@@ -9,8 +8,6 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
-
-_BUCKET = re.compile(r"(s3|gs|az)://[^/]*")
 
 
 class _Unspecified(str):
@@ -38,7 +35,7 @@ def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
 
 def _require_usable(fs: FileSystem, path: str) -> None:
     """A checkpoint with a folder's name would hide those in the folder from `open`."""
-    is_folder = name_of(path) in ("", ".", "..") or bool(_BUCKET.fullmatch(path))
+    is_folder = name_of(path) in ("", ".", "..")
     with contextlib.suppress(PermissionError):  # one may save to a store that one may not list
         is_folder = is_folder or (fs.is_folder(path) and not files.find(fs, path))
     if is_folder:

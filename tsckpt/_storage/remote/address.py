@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 # The question marks in a pattern of V1 shards begin no query.
 _QUERY = re.compile(r"https?://(?:-\?{5}-of-|[^?])*(\?.*)", re.DOTALL)
+# An ending on one of these would name another server or bucket.
+_ROOT = re.compile(r"(https?|s?ftp|s3a?|gc?s|az|abfss?)://[^/]*")
 
 
 class Address(NamedTuple):
@@ -21,7 +23,8 @@ class Address(NamedTuple):
         own = next(i for i, link in enumerate(links) if "://" in link)
         query = match[1] if (match := _QUERY.fullmatch(links[own])) else ""
         before, after = "::".join([*links[:own], ""]), "::".join(["", *links[own + 1 :]])
-        return cls(before, query, after), links[own].removesuffix(query)
+        path = links[own].removesuffix(query)
+        return cls(before, query, after), f"{path}/" if _ROOT.fullmatch(path) else path
 
     @property
     def is_chain(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from tsckpt._core.errors import UnimplementedError, was_replaced
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp, WritableFile
 from tsckpt._storage.remote.faults import translated
+from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store
 from tsckpt._storage.retry import retried
 
@@ -20,9 +21,15 @@ class Download(ReadableFile):
     """An object that is read in ranges, each of which is checked to be from the same version."""
 
     def __init__(
-        self, fs: FileSystem, path: str, stamp: Stamp, fetch: Callable[[int, int], bytes]
+        self,
+        fs: FileSystem,
+        path: str,
+        stamp: Stamp,
+        fetch: Callable[[int, int], bytes],
+        prefetcher: Callable[[], Prefetcher],
     ) -> None:
         self._fs, self._path, self._stamp, self._fetch_any_version = fs, path, stamp, fetch
+        self._prefetcher, self._identity = prefetcher, object()
         self._whole: bytes | None = None
 
     def stamp(self) -> Stamp:
@@ -37,14 +44,17 @@ class Download(ReadableFile):
         if stop <= offset:
             return 0
         if size <= _FETCHED_WHOLE_BYTES:  # opening an index takes several small reads
-            self._whole = self._whole or retried(lambda: self._fetch(0, size))
-        data = (
-            self._whole[offset:stop] if self._whole else retried(lambda: self._fetch(offset, stop))
-        )
+            self._whole = self._whole or self._fetch(0, size)
+            data = self._whole[offset:stop]
+        else:
+            data = self._prefetcher().read(self._identity, offset, stop, self._fetch)
         buffer[: len(data)] = data
         return len(data)
 
     def _fetch(self, start: int, stop: int) -> bytes:
+        return retried(lambda: self._try_to_fetch(start, min(stop, self._stamp.size)))
+
+    def _try_to_fetch(self, start: int, stop: int) -> bytes:
         try:
             data = self._fetch_any_version(start, stop)
         except OSError as error:
@@ -55,7 +65,7 @@ class Download(ReadableFile):
             raise was_replaced(self._path)
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
-        if not data or (len(data) < stop - start == self._stamp.size <= _FETCHED_WHOLE_BYTES):
+        if not data or (len(data) < stop - start and self._stamp.size <= _FETCHED_WHOLE_BYTES):
             raise OSError(errno.EBUSY, "The store sent less of this file than it has", self._path)
         return data
 

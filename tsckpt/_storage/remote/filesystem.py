@@ -23,6 +23,7 @@ from tsckpt._storage.paths import URL
 from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.files import Download, Upload
+from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store, store_for
 from tsckpt._storage.retry import retried
 
@@ -39,6 +40,7 @@ class RemoteFileSystem(FileSystem):
     def __init__(self, address: Address, any_path: str, options: dict[str, Any]) -> None:
         self._address, self._any_path, self._options = address, any_path, options
         self._stores: dict[tuple[int, int], Store] = {}
+        self._prefetchers: dict[int, Prefetcher] = {}  # by process, as each has a lock
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFileSystem, (self._address, self._any_path, self._options)
@@ -143,7 +145,10 @@ class RemoteFileSystem(FileSystem):
         stamp = self.stamp(path)
         if stamp is None:
             return None
-        return Download(self, path, stamp, functools.partial(self._fetch, path))
+        return Download(self, path, stamp, functools.partial(self._fetch, path), self._prefetcher)
+
+    def _prefetcher(self) -> Prefetcher:
+        return self._prefetchers.setdefault(os.getpid(), Prefetcher())
 
     def _fetch(self, path: str, start: int, stop: int) -> bytes:
         return self._request(path, lambda own: self.store.fetch(own, start, stop))

@@ -26,6 +26,7 @@ class Peer(NamedTuple):
     name: str
     run: Callable
     target: float | None = None  # how many times as fast tsckpt should be
+    or_within: float | None = None  # seconds of the peer's time, which meets the target too
 
 
 def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 << 20, memory=False):
@@ -65,7 +66,10 @@ def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 <
     best = {}
     for peer, median in zip(peers, theirs, strict=True):
         if peer.name not in best or median < best[peer.name][1]:
-            best[peer.name] = peer.name, median, peer.target
+            target = peer.target
+            if peer.or_within:
+                target = min(target, median / (median + peer.or_within))
+            best[peer.name] = peer.name, median, target
     record(Result(work, seconds, list(best.values()), growth))
 
 

@@ -5,13 +5,15 @@ import itertools
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
 
-from tsckpt import Piece
+from tsckpt import CheckpointManager, Piece
 from tsckpt._core import dtypes
 from tsckpt._storage.local.file import LocalFile
 
@@ -142,6 +144,47 @@ def start_python(script, *arguments):
             yield process
         finally:
             process.kill()
+
+
+def in_child(call, seconds=30):
+    """The exit status of a forked process that makes the call. An alarm ends one that hangs."""
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(seconds)
+        try:
+            call()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def on_rename(monkeypatch, name, before=lambda: None, after=lambda: None):
+    """Calls those around the next rename of a file to that name."""
+    replace, names = os.replace, {name}
+
+    def watched(source, target):
+        if os.path.basename(target) not in names:
+            return replace(source, target)
+        names.clear()
+        before()
+        replace(source, target)
+        after()
+
+    monkeypatch.setattr(os, "replace", watched)
+
+
+def save_steps(folder, steps, **options):
+    manager = CheckpointManager(folder, **options)
+    for step in steps:
+        manager.save(step, {"step": step})
+    return manager
 
 
 def through_python(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 import tsckpt
 from tests.support import assert_same
+from tsckpt.data import TensorSliceDataset
 
 
 def test_pytorch_parameters_and_bfloat16(path):
@@ -78,3 +79,40 @@ def test_pytorch_tensors_that_cannot_be_filled_are_refused(path):
     for cause, tensor in refused.items():
         with pytest.raises(tsckpt.errors.InvalidArgumentError, match=f"tensor 'w': .*{cause}"):
             tsckpt.load(path, into={"w": tensor})
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 12])
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.conj(), lambda t: t[1:]])
+def test_a_pytorch_tensor_whose_storage_was_freed_is_refused(tmp_path, kept_bytes, view):
+    torch = pytest.importorskip("torch")
+    tensor = view(torch.ones(100_000, dtype=torch.complex64))
+    tensor.untyped_storage().resize_(kept_bytes)
+    manager = tsckpt.CheckpointManager(tmp_path)
+    for background in False, True:
+        with pytest.raises(tsckpt.errors.InvalidArgumentError, match=r"'w': .*lost its storage"):
+            manager.save(1, {"w": tensor}, background=background)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_saving_leaves_a_pytorch_tensors_storage_resizable(tmp_path, dtype):
+    torch = pytest.importorskip("torch")
+    tensor = torch.nn.Parameter(torch.ones(100_000, dtype=getattr(torch, dtype)))
+    state = {"w": tensor, "p": tsckpt.Piece(tensor, shape=tensor.shape, start=[0])}
+    tsckpt.save(tmp_path / "m", state, format="v2", progress=lambda *_: None)
+    with (
+        tsckpt.CheckpointManager(tmp_path) as manager,
+        tsckpt.Writer(tmp_path / "m.safetensors") as writer,
+    ):
+        manager.save(1, state, background=True)
+        writer.add("w", tensor)
+        tensor.untyped_storage().resize_(0)
+    assert (manager.restore(like=state)["p"] == 1).all()
+    assert (tsckpt.load(tmp_path / "m.safetensors")["w"] == 1).all()
+
+
+def test_a_dataset_keeps_a_pytorch_tensors_memory_from_being_freed():
+    torch = pytest.importorskip("torch")
+    dataset = TensorSliceDataset({"x": (tensor := torch.ones(9, dtype=torch.bfloat16))})
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert next(iter(dataset))["x"] == 1

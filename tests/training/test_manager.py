@@ -8,18 +8,11 @@ import pytest
 
 import tsckpt
 from tests.safety.crashes import Watcher, write_state
-from tests.support import flip_byte, through_python
+from tests.support import flip_byte, save_steps, through_python
 from tsckpt import CheckpointManager, Piece, errors
 from tsckpt._storage.local.file import LocalFile
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
-
-
-def save_steps(folder, steps, **options):
-    manager = CheckpointManager(folder, **options)
-    for step in steps:
-        manager.save(step, {"step": step})
-    return manager
 
 
 @pytest.mark.parametrize("layout", [{}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}])

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -117,13 +118,14 @@ class Member(NamedTuple):
 
 @contextlib.contextmanager
 def as_damage(path: str, fault: str, tensor: str | None = None) -> Iterator[None]:
+    callers_error = sys.exception()
     try:
         yield
     except _FAULTS as error:
         if isinstance(error, CheckpointError) and error.path is not None:
             raise
-        if isinstance(error.__context__, OSError):  # zipfile calls a file that it cannot read bad
-            raise error.__context__ from None
+        if isinstance(cause := error.__context__, OSError) and cause is not callers_error:
+            raise cause from None  # zipfile calls any file bad that it cannot read
         raise DataLossError(
             f"{fault}: {error!s:.200}", path=path, tensor=tensor, wording=AS_SENTENCE
         ) from None

@@ -17,7 +17,7 @@ _LASTING_NETWORK_ERROR = re.compile("SSL|Certificate")
 _ERRNOS_BY_STATUS = {
     **dict.fromkeys((401, 403), errno.EACCES),
     **dict.fromkeys((404, 410), errno.ENOENT),
-    **dict.fromkeys((408, 429, 500, *range(502, 600)), errno.EBUSY),
+    **dict.fromkeys((408, 429, 500, 502, 503, 504), errno.EBUSY),
     416: errno.ERANGE,
     507: errno.ENOSPC,
 }

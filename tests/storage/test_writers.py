@@ -1,0 +1,126 @@
+"""How writers tell the living from the dead, and take turns, on one host and across hosts."""
+
+import contextlib
+import errno
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+
+import tsckpt
+from tests.support import die, in_child, listing, on_rename
+from tsckpt._storage.staging import presence, turn
+
+pytestmark = pytest.mark.posix
+MODEL = ["model.data-00000-of-00001", "model.index"]
+
+
+def move_to_another_host(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # it sees none of our locks
+
+
+def kill_a_commit(path, monkeypatch, prepare=lambda _: None):
+    def killed():
+        prepare(monkeypatch)
+        on_rename(monkeypatch, MODEL[0], die)
+        tsckpt.save(path, {"a": 0})
+
+    assert in_child(killed) == -signal.SIGKILL
+    assert len(listing(path)) > 2
+
+
+def age(path, seconds):
+    for name in listing(path):
+        os.utime(os.path.join(os.path.dirname(path), name), (time.time() - seconds,) * 2)
+
+
+def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch):
+    monkeypatch.setattr(presence, "BEAT_SECONDS", 0.001)
+
+    def save_there():
+        move_to_another_host(monkeypatch)
+        monkeypatch.setattr(time, "time_ns", lambda: 2**62)  # and its clock is far ahead
+        tsckpt.save(f"{path}2", {"b": 1})
+
+    with tsckpt.Writer(path) as writer:
+        writer.add("a", [1])
+        age(path, 3600)
+        (lock,) = (name for name in listing(path) if name.endswith(".lock"))
+        while os.path.getmtime(os.path.join(os.path.dirname(path), lock)) < time.time() - 60:
+            time.sleep(0.01)
+        assert in_child(save_there) == 0
+    assert tsckpt.load(path)["a"] == [1]
+
+
+def test_a_dead_writer_on_another_host_is_swept_once_it_has_been_silent(path, monkeypatch):
+    kill_a_commit(path, monkeypatch, move_to_another_host)
+    monkeypatch.setattr(presence, "SILENT_TURN_SECONDS", 0.2)
+    tsckpt.save(path, {"a": 1})
+    assert not any(".turn" in name for name in listing(path)) and len(listing(path)) > 2
+    age(path, presence.SILENT_WRITER_SECONDS + 10)
+    tsckpt.save(path, {"a": 2})
+    assert listing(path) == MODEL
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EACCES, errno.EAGAIN, errno.EIO, 524])
+def test_without_locks_a_dead_writer_on_this_host_is_swept_at_once(path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, "No locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    kill_a_commit(path, monkeypatch)
+    tsckpt.save(path, {"a": 1})
+    assert listing(path) == MODEL
+
+
+def test_what_the_first_release_left_is_swept_unless_it_is_locked(path, tmp_path):
+    import fcntl
+
+    live = [f".tsckpt-{'a' * 16}.0", f".tsckpt-{'a' * 16}.lock"]
+    for name in *live, f".tsckpt-{'b' * 16}.0", f".tsckpt-{'b' * 16}.lock", ".tsckpt.lock":
+        (tmp_path / name).touch()
+    with open(tmp_path / live[1]) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        tsckpt.save(path, {"a": 1})
+    assert listing(path) == [*live, *MODEL]
+
+
+@contextlib.contextmanager
+def commit_under_way(path, monkeypatch):
+    entered, go_on = threading.Event(), threading.Event()
+    on_rename(monkeypatch, MODEL[1], lambda: (entered.set(), go_on.wait(30)))
+    (thread := threading.Thread(target=tsckpt.save, args=(path, {"a": 1}))).start()
+    try:
+        assert entered.wait(30)
+        yield
+    finally:
+        go_on.set()
+        thread.join()
+
+
+def test_a_commit_that_never_ends_holds_up_only_its_prefix_and_not_for_ever(path, monkeypatch):
+    monkeypatch.setattr(turn, "MAX_WAIT_SECONDS", 0.1)
+    with commit_under_way(path, monkeypatch):
+        tsckpt.save(f"{path}2", {"a": 2})
+        with pytest.raises(OSError, match=f"Process {os.getpid()} has not finished its commit"):
+            tsckpt.save(path, {"a": 3})
+    assert tsckpt.load(path) == {"a": 1}
+
+
+def test_ctrl_c_ends_the_wait_for_a_turn(path, monkeypatch):
+    main = threading.main_thread().ident
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    signals = [signal.SIGUSR1]
+    monkeypatch.setattr(
+        turn, "sleep_about", lambda _: signals and signal.pthread_kill(main, signals.pop())
+    )
+    try:
+        with commit_under_way(path, monkeypatch), pytest.raises(KeyboardInterrupt):
+            tsckpt.save(path, {"a": 2})
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (tsckpt.load(path), listing(path)) == ({"a": 1}, MODEL)

@@ -91,6 +91,8 @@ def test_a_pytorch_tensor_whose_storage_was_freed_is_refused(tmp_path, kept_byte
     for background in False, True:
         with pytest.raises(tsckpt.errors.InvalidArgumentError, match=r"'w': .*lost its storage"):
             manager.save(1, {"w": tensor}, background=background)
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match="lost its storage"):
+        manager.save(1, {"w": tsckpt.Piece([tensor], shape=(1, len(tensor)), start=(0, 0))})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -133,6 +133,21 @@ def test_chains(site, tmp_path, mock_store):
     assert (tsckpt.load("mock://b/run"), len(mock_store.objects)) == ({"step": 2}, 3)
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_cache_gives_nothing_that_has_been_replaced(mock_store, tmp_path, cache):
+    options = {"storage_options": {cache: {"cache_storage": str(tmp_path)}}}
+    for version, step in enumerate([1, 2, 2, 2]):
+        CheckpointManager("mock://b/run").save(step, {"v": version}, metrics={"v": version})
+        reader = CheckpointManager(f"{cache}::mock://b/run", **options)
+        assert reader.restore() == reader.metrics(step) == {"v": version}
+
+
+def test_two_colons_in_a_stores_path_begin_no_chain():
+    for number in 1, 2:
+        tsckpt.save(f"memory://colons/run::{number}/m", {"a": number})
+    assert tsckpt.load("memory://colons/run::1") == {"a": 1}
+
+
 def test_a_urls_host_configures_the_file_system(mock_store):
     class Hosted(mock_store):
         protocol = "hosted"
@@ -156,4 +171,6 @@ def test_a_url_that_pathlib_has_cut_down_is_refused(tmp_path, monkeypatch, url, 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(errors.InvalidArgumentError, match="URL that pathlib"):
         use(Path(url))
+    with pytest.raises(errors.InvalidArgumentError, match="URL that pathlib"):
+        use(Path("s3://bucket/m").resolve())
     assert os.listdir() == []

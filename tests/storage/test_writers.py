@@ -11,8 +11,8 @@ import time
 import pytest
 
 import tsckpt
-from tests.support import die, in_child, listing, on_rename
-from tsckpt._storage.staging import presence, turn
+from tests.support import die, in_child, listing, on_rename, save_steps
+from tsckpt._storage.staging import others, presence, signs, turn
 
 pytestmark = pytest.mark.posix
 MODEL = ["model.data-00000-of-00001", "model.index"]
@@ -20,6 +20,7 @@ MODEL = ["model.data-00000-of-00001", "model.index"]
 
 def move_to_another_host(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    monkeypatch.setattr(signs, "_boot_and_namespace", lambda: ("its boot", ""))
     monkeypatch.setattr("fcntl.flock", lambda *_: None)  # it sees none of our locks
 
 
@@ -58,12 +59,45 @@ def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch)
 
 def test_a_dead_writer_on_another_host_is_swept_once_it_has_been_silent(path, monkeypatch):
     kill_a_commit(path, monkeypatch, move_to_another_host)
-    monkeypatch.setattr(presence, "SILENT_TURN_SECONDS", 0.2)
+    monkeypatch.setattr(others, "SILENT_TURN_SECONDS", 0.2)
     tsckpt.save(path, {"a": 1})
     assert not any(".turn" in name for name in listing(path)) and len(listing(path)) > 2
-    age(path, presence.SILENT_WRITER_SECONDS + 10)
+    age(path, others.SILENT_WRITER_SECONDS + 10)
     tsckpt.save(path, {"a": 2})
     assert listing(path) == MODEL
+
+
+def test_a_restarted_container_sweeps_the_old_ones_files_at_once(path, monkeypatch):
+    def enter_a_container(patch):
+        boot, _ = signs._boot_and_namespace()
+        patch.setattr(signs, "_boot_and_namespace", lambda: (boot, "another namespace"))
+
+    kill_a_commit(path, monkeypatch, enter_a_container)
+    tsckpt.save(path, {"a": 1})
+    assert listing(path) == MODEL
+
+
+@pytest.mark.parametrize("name", ["ema-1.index", "checkpoint"])
+@pytest.mark.parametrize("is_overtaken", [True, False])
+def test_a_writer_that_stalled_in_its_turn_undoes_no_ones_step(
+    tmp_path, monkeypatch, name, is_overtaken
+):
+    def save_there():
+        move_to_another_host(monkeypatch)
+        save_steps(tmp_path, [2], checkpoint_name="ckpt")
+
+    def stall():
+        assert in_child(save_there if is_overtaken else lambda: time.sleep(0.3)) == 0
+
+    save_steps(tmp_path, [1])
+    monkeypatch.setattr(presence, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(others, "SILENT_TURN_SECONDS", 0.3)
+    on_rename(monkeypatch, name, stall)
+    ema = tsckpt.CheckpointManager(tmp_path, checkpoint_name="ema")
+    ema.save(1, {"step": 1} if is_overtaken else iter({"step": 1}.items()))
+    latest = tsckpt.CheckpointManager(tmp_path, checkpoint_name="ckpt").latest_step()
+    assert (latest, ema.restore()) == (2 if is_overtaken else 1, {"step": 1})
+    assert not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.EACCES, errno.EAGAIN, errno.EIO, 524])
@@ -106,7 +140,7 @@ def test_a_commit_that_never_ends_holds_up_only_its_prefix_and_not_for_ever(path
     monkeypatch.setattr(turn, "MAX_WAIT_SECONDS", 0.1)
     with commit_under_way(path, monkeypatch):
         tsckpt.save(f"{path}2", {"a": 2})
-        with pytest.raises(OSError, match=f"Process {os.getpid()} has not finished its commit"):
+        with pytest.raises(OSError, match="has not finished its commit"):
             tsckpt.save(path, {"a": 3})
     assert tsckpt.load(path) == {"a": 1}
 
@@ -124,3 +158,29 @@ def test_ctrl_c_ends_the_wait_for_a_turn(path, monkeypatch):
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert (tsckpt.load(path), listing(path)) == ({"a": 1}, MODEL)
+
+
+def test_a_second_ctrl_c_leaves_a_stuck_commit_to_end_by_itself(path, monkeypatch):
+    main, interrupts, go_on = threading.main_thread().ident, [], threading.Event()
+
+    def handler(*_):
+        if len(interrupts) < 2:
+            interrupts.append(True)
+            raise KeyboardInterrupt
+
+    def hang():
+        while not go_on.wait(0.05):
+            if len(interrupts) < 2:
+                signal.pthread_kill(main, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    on_rename(monkeypatch, MODEL[1], hang)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tsckpt.save(path, {"a": 1})
+    finally:
+        go_on.set()
+        signal.signal(signal.SIGUSR1, previous)
+    while any(name.startswith(".") for name in listing(path)):
+        time.sleep(0.01)
+    assert tsckpt.load(path) == {"a": 1}

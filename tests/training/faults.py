@@ -68,6 +68,6 @@ class Faults:
 
 def forget_the_killed():
     """Their threads and their locks would have ended with the process."""
-    for writer in list(presence._open_presences.values()):
-        writer._shown.clear()
+    for writer in list(presence.open_presences.values()):
+        writer.files.clear()
         writer.close()

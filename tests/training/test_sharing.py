@@ -123,7 +123,8 @@ def test_a_state_file_that_names_no_step_of_its_folder(tmp_path, current):
     tsckpt.save(tmp_path / current, {"step": 77})
     edit(tmp_path, current)
     manager = CheckpointManager(tmp_path, 1)
-    assert manager.restore() == tsckpt.load(tmp_path) == {"step": 77}
+    with pytest.warns(RuntimeWarning, match="so that was restored"):
+        assert manager.restore() == tsckpt.load(tmp_path) == {"step": 77}
     with pytest.warns(RuntimeWarning, match="which is no step of this folder"):
         assert manager.steps() == [1, 2]
     manager.save(3, {"step": 3})
@@ -134,7 +135,19 @@ def test_a_state_file_that_names_a_step_of_another_name(tmp_path):
     save_steps(tmp_path, [1])
     tsckpt.save(tmp_path / "final-7", {"step": 7})
     edit(tmp_path, "final-7")
-    assert CheckpointManager(tmp_path).restore() == tsckpt.load(tmp_path) == {"step": 7}
+    manager = CheckpointManager(tmp_path, 1)
+    with pytest.warns(RuntimeWarning, match="so that was restored"):
+        assert manager.restore() == tsckpt.load(tmp_path) == {"step": 7}
+    manager.save(8, {"step": 8})
+    assert {path.stem for path in tmp_path.glob("*.index")} == {"final-7", "ckpt-8"}
+
+
+def test_a_manager_without_a_name_leaves_alone_one_that_came_after_it(tmp_path):
+    first = CheckpointManager(tmp_path, 1)
+    assert first.steps() == []
+    ema = save_steps(tmp_path, [1], checkpoint_name="ema")
+    first.save(2, {"step": 2})
+    assert (ema.steps(), ema.restore()) == ([1], {"step": 1})
 
 
 def test_a_step_that_is_gone_from_a_subfolder_is_not_taken_for_one_beside_it(tmp_path):

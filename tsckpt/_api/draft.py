@@ -20,8 +20,8 @@ from tsckpt._formats.tensorflow import files, object_graph
 from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import Staging, Steps
-from tsckpt._storage.staging.presence import HIDDEN_NAME
+from tsckpt._storage.staging.base import Changes, Staging
+from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Meter
 
 
@@ -96,19 +96,19 @@ class Draft:
         graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
         self.add([(object_graph.GRAPH_KEY, graph)])
 
-    def finish(self) -> Steps:
+    def finish(self) -> Changes:
         """Completes the files, for a caller that commits them together with others."""
         self.flush()
         self._ledger.check(self.path, self._allow_gaps)
         with naming(self.path):
-            steps = self._sink.finish()
+            changes = self._sink.finish()
         self._sink.close()
-        return steps
+        return changes
 
     def commit(self) -> None:
-        steps = self.finish()
+        changes = self.finish()
         with naming(self.path):
-            self._staging.commit(steps)
+            self._staging.commit(changes)
         self.close()
 
     def close(self) -> None:

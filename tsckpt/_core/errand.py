@@ -54,6 +54,7 @@ def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], obj
 
     Python runs handlers in the main thread, so the work leaves that. A handler may then wait for
     whatever the work holds. If the handler raises, that is passed on once the work has ended.
+    A second Ctrl-C ends that wait too, and leaves the work to go on by itself.
     """
     if threading.get_ident() != threading.main_thread().ident:
         work()
@@ -66,19 +67,11 @@ def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], obj
             errand.run()
         errand.wait()
     except BaseException:
-        _outlast(errand, on_interrupt)
-        raise
-    errand.raise_failure()
-
-
-def _outlast(errand: Errand, on_interrupt: Callable[[], object]) -> None:
-    try:
         on_interrupt()
         errand.cancel()
         errand.wait()
-    except BaseException:
-        _outlast(errand, on_interrupt)
         raise
+    errand.raise_failure()
 
 
 def _nothing() -> None:

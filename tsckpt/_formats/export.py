@@ -7,7 +7,7 @@ from tsckpt._formats.joining import Keeper
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit
 from tsckpt._kernels._item import Item
-from tsckpt._storage.staging.base import Place, Staging, Steps
+from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.workers import Meter
 
 
@@ -34,7 +34,7 @@ class ExportSink(Sink):
         self._check(item)
         return [item]
 
-    def finish(self) -> Steps:
+    def finish(self) -> Changes:
         return commit.publishing_file(self._prefix, self._finish_file())
 
     def _find_places(self) -> list[Place]:

@@ -10,7 +10,7 @@ from tsckpt._core.names import decode_name
 from tsckpt._formats.spool import Spool
 from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.staging.base import Place, Staging, Steps
+from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._storage.staging.file import StagedFile
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Meter, Threads
@@ -64,8 +64,8 @@ class Sink(abc.ABC):
             del item  # so that a generator's next tensor need not fit beside this one
 
     @abc.abstractmethod
-    def finish(self) -> Steps:
-        """Completes the files, and gives the steps that publish them. No two items overlap."""
+    def finish(self) -> Changes:
+        """Completes the files, and gives the changes that publish them. No two items overlap."""
 
     def close(self) -> None:
         """Comes before the staged files are removed."""

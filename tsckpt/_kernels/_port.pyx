@@ -82,3 +82,34 @@ cdef object memory_at(const uint8_t* data, Py_ssize_t size, object owner):
     cdef Memory memory = Memory.__new__(Memory)
     memory.data, memory.size, memory.owner = data, size, owner
     return memoryview(memory)
+
+
+@cython.final
+@cython.no_gc
+cdef class Descriptor:
+    """Closes with its last reference. While it is open, its number is in the set that it is given.
+
+    A `__del__` would be Python code, which swallows what a signal's handler raises within it.
+    """
+
+    cdef readonly int number
+    cdef set numbers
+    cdef object close_number
+
+    def __cinit__(self, int number, set numbers not None):
+        self.number, self.numbers, self.close_number = number, numbers, os.close
+        numbers.add(number)
+
+    def close(self):
+        number, self.number = self.number, -1
+        if number >= 0:
+            self.numbers.discard(number)
+            self.close_number(number)
+
+    def __dealloc__(self):
+        if self.number >= 0 and self.close_number is not None:
+            self.numbers.discard(self.number)
+            try:
+                self.close_number(self.number)
+            except OSError:
+                pass

@@ -66,6 +66,10 @@ class ReadableFile(OpenFile, Protocol):
     def stamp(self) -> Stamp:
         """Of the file that was opened, whatever its name has come to mean."""
 
+    def can_stay_open(self) -> bool:
+        """Whether the process can spare what it takes."""
+        return True
+
     def read_some(self, offset: int, buffer: memoryview) -> int:
         """Fills the start of the buffer and gives the count, which is 0 only at the file's end."""
 
@@ -149,9 +153,6 @@ class FileSystem(Protocol):
 
     def glob(self, pattern: str) -> list[str]:
         """The paths that match, sorted. Every other method takes its paths literally."""
-
-    def max_open_files(self) -> int:
-        """For the whole process."""
 
     def open(self, path: str) -> ReadableFile | None:
         """None if nothing is there."""

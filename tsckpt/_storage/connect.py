@@ -11,7 +11,7 @@ from tsckpt._storage.paths import URL, is_relative
 from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
-_CUT_DOWN_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+:]+):(?=[/\\])")
+_CUT_DOWN_URL = re.compile(r"(?<![^/\\])([a-zA-Z][a-zA-Z0-9+:]+):(?=[/\\])")
 _COMMON_PROTOCOLS = {"abfs", "az", "file", "gcs", "gs", "hf", "http", "https", "memory", "s3"}
 
 
@@ -43,11 +43,20 @@ def _as_text(path: Any) -> str:
     text = os.path.expanduser(os.fsdecode(path).removeprefix("file://"))
     if not text or "\0" in text:
         raise InvalidArgumentError(f"{text!r} is not a path")
-    start = None if URL.match(text) else _CUT_DOWN_URL.match(text)
-    if start and (start[1] in _COMMON_PROTOCOLS or not os.path.isdir(start[0])):
+    if not URL.match(text) and (protocol := _protocol_cut_down_in(text)):
         raise InvalidArgumentError(
-            f"this looks like a URL that pathlib has cut down; give {start[0]}//... as a str, or "
-            "for a local folder of that name, an absolute path",
+            f"this looks like a URL that pathlib has cut down; give {protocol}://... as a str, or "
+            "for a local folder of that name, make the folder and give an absolute path",
             path=text,
         )
     return text
+
+
+def _protocol_cut_down_in(path: str) -> str | None:
+    """Making such a path absolute puts the protocol in its middle."""
+    for match in _CUT_DOWN_URL.finditer(path):
+        is_common, is_first = match[1] in _COMMON_PROTOCOLS, match.start() == 0
+        is_missing = not os.path.isdir(path[: match.end()])
+        if (is_common and is_first) or (is_missing and (is_common or is_first)):
+            return match[1]
+    return None

@@ -2,7 +2,6 @@
 
 import functools
 import mmap
-import weakref
 
 from tsckpt._core.errors import (
     DataLossError,
@@ -17,7 +16,6 @@ from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
 from tsckpt._storage.paths import split
 
 _FEW_FILES = 100
-_holding: "weakref.WeakSet[ReadableFile]" = weakref.WeakSet()  # by all open checkpoints
 
 
 class Source:
@@ -40,7 +38,6 @@ class Source:
         A wrong shard count can name 99,999 files that are not there. So once one of many is
         missing, a listing says which of the rest to look for.
         """
-        limit = fs.max_open_files()
         names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
         sources: list[Source] = []
         found = 0
@@ -49,13 +46,10 @@ class Source:
             if len(paths) > _FEW_FILES and found < len(sources) and name not in names_in(folder):
                 sources.append(_Absent(fs, path, hold=False))
             else:
-                sources.append(source := cls(fs, path, hold=hold and len(_holding) < limit // 2))
+                sources.append(source := cls(fs, path, hold=hold))
                 found += 1 if source.exists else 0
-                # A new descriptor is the lowest free one, so it tells how many the program uses.
-                if source._held and (source._held.descriptor() or 0) > limit * 3 // 4:
+                if source._held and not source._held.can_stay_open():
                     source._held, hold = None, False
-                elif source._held:
-                    _holding.add(source._held)
         return sources
 
     @property

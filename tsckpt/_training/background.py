@@ -12,7 +12,7 @@ from tsckpt._core.errand import Errand
 
 
 @dataclass(eq=False)
-class _Save:
+class _InFlight:
     errand: Errand
     process: int
     has_thread: bool = False
@@ -26,14 +26,14 @@ class Background:
     """
 
     def __init__(self) -> None:
-        self._saves: list[_Save] = []
+        self._saves: list[_InFlight] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Background, ()  # the saves in flight stay with the original
 
     def start(self, work: Callable[[], None]) -> None:
         """If it can have no thread, or Python would not wait for one, it is done at once."""
-        self._saves.append(save := _Save(Errand(work), os.getpid()))
+        self._saves.append(save := _InFlight(Errand(work), os.getpid()))
         atexit.register(self.wait)  # to report a failure
         if threading.main_thread().is_alive():
             with contextlib.suppress(RuntimeError):

@@ -24,7 +24,7 @@ class Roll(NamedTuple):
     saved_at: dict[tuple[str, int], float]  # in the order of saving; 0 if the time is not known
     last_preserved: float = 0
     other_current: str | None = None  # what it names as the latest, if that is no such step
-    is_edited: bool = False  # as far as shows
+    is_edited: bool = False  # it is not as a manager writes it, with its latest step last and timed
 
     @classmethod
     def of(cls, stated: state.State, listing: Listing) -> "Roll":
@@ -43,9 +43,7 @@ class Roll(NamedTuple):
     def likely_name(self) -> str | None:
         """The latest step's, unless a manager with the default name is one of several here."""
         names = [name for name, _ in self.saved_at]
-        if DEFAULT_NAME in names and not self.is_edited:
-            return DEFAULT_NAME
-        return names[-1] if names else None
+        return DEFAULT_NAME if DEFAULT_NAME in names else next(reversed(names), None)
 
 
 class History:

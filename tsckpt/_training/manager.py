@@ -15,7 +15,7 @@ from tsckpt._formats import registry
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
-from tsckpt._storage.staging.base import Staging, Steps
+from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import Background
 from tsckpt._training.history import History
@@ -30,6 +30,7 @@ from tsckpt._values import nests
 from tsckpt._values.tensors import Tensors
 
 _MAX_STEP = 10**18 - 1
+_MAX_LOOKS = 10
 
 
 class CheckpointManager:
@@ -111,6 +112,7 @@ class CheckpointManager:
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
+        self._run.settle_name_for_saving()
         prefix = self._run.prefix(step := _checked_step(step))
         if not self._format.can_merge:
             raise InvalidArgumentError("only V2 can be saved in parts", path=prefix)
@@ -184,8 +186,13 @@ class CheckpointManager:
     def best_step(self) -> int | None:
         """The step that `keep_best` favours."""
         history = self._history()
-        metrics_of = functools.partial(step_metrics.read, self._run, history.listing.fs)
-        return self._retention.best(history.in_order_of_saving(), metrics_of)
+        for _ in range(_MAX_LOOKS):  # the best may be pruned for a better one before it is read
+            metrics_of = functools.partial(step_metrics.read, self._run, history.listing.fs)
+            best = self._retention.best(history.in_order_of_saving(), metrics_of)
+            earlier, history = history, self._run.look()
+            if history.listed == earlier.listed:
+                break
+        return best
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with a step."""
@@ -214,7 +221,7 @@ class CheckpointManager:
     def _write(self, save: Save, tensors: Tensors) -> None:
         prefix, is_held = self._run.prefix(save.step), tensors.in_memory is not None
 
-        def stage(staging: Staging) -> Steps:
+        def stage(staging: Staging) -> Changes:
             format = choose_format(staging.listing.fs, prefix, self._format.name)
             draft = Draft(staging, prefix, format, self._options._replace(borrow_arrays=is_held))
             try:

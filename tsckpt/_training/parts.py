@@ -23,8 +23,8 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import Staging, Steps
-from tsckpt._storage.staging.presence import HIDDEN_NAME
+from tsckpt._storage.staging.base import Changes, Staging
+from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.arrays import Piece
 from tsckpt._values.tensors import Tensors
@@ -151,7 +151,7 @@ class Parts:
         changes = (_last_change(fs, join(root, token)) for token in self._tokens)
         self._began = min(filter(None, changes), default=0)
 
-    def stage(self, staging: Staging) -> Steps:
+    def stage(self, staging: Staging) -> Changes:
         return self._merger.stage(staging)
 
     def remove(self) -> None:

@@ -9,7 +9,8 @@ from tsckpt._api.reader import Checkpoint
 from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._formats.tensorflow import commit
 from tsckpt._storage.staging.base import Staging, Transaction
-from tsckpt._storage.staging.presence import STEP, digest
+from tsckpt._storage.staging.signs import STEP, digest
+from tsckpt._storage.staging.turn import TurnLostError
 from tsckpt._training import metrics
 from tsckpt._training.history import History, Roll
 from tsckpt._training.retention import Retention
@@ -32,8 +33,7 @@ class Pruner:
 
     def claimed_by_others(self, staging: Staging) -> set[int]:
         start = self.claim(0).removesuffix("0")
-        signs = staging.presence.others(staging.listing, lambda label: label.startswith(start))
-        numbers = (sign.label.removeprefix(start) for sign in signs)
+        numbers = (sign.label.removeprefix(start) for sign in staging.others_showing(start))
         return {int(number) for number in numbers if number.isdigit()}
 
     def note_saved(self, step: int) -> None:
@@ -168,5 +168,7 @@ def _warning_of_failure() -> Iterator[None]:
     """What cannot be removed is no reason to fail a save, and the next one tries again."""
     try:
         yield
+    except TurnLostError:
+        raise
     except OSError as error:
         warnings.warn(f"old files could not be removed: {error}", RuntimeWarning, stacklevel=1)

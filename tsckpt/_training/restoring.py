@@ -57,7 +57,7 @@ def restore_newest(
             reason = f"no step is intact; in the oldest, {reasons[passed_over[-1]]}"
             raise DataLossError(reason, path=run.folder)
         try:
-            return candidate.step, load(candidate.path)
+            loaded = load(candidate.path)
         except BaseException as error:
             if overwritten := overwritten or has_overwritten(error):
                 note_overwritten(error)
@@ -66,6 +66,13 @@ def restore_newest(
             failures[candidate] += 0 if isinstance(error, ReplacedFileError) else 1
             reasons[candidate] = last_reason = str(error)
             vain_reads += 1
+            continue
+        if candidate.path == run.folder:
+            message = f"{run.state_path}: it names {candidate.description}, so that was restored"
+            warnings.warn(
+                f"{message}, though it is not this manager's", RuntimeWarning, stacklevel=3
+            )
+        return candidate.step, loaded
     reason = f"steps are replaced faster than they can be read; in the last, {last_reason}"
     raise CheckpointNotFoundError(reason, path=run.folder)
 
@@ -76,6 +83,15 @@ def _newest_first(run: RunFolder, history: History) -> list[_Candidate]:
         _Candidate(run.prefix(step), step, history.listed.get(step, 0), f"step {step}")
         for step in steps
     ]
-    if other := history.roll.other_current:  # `open` would take that, so the folder stands for it
+    if other := _chosen_by_hand(run, history):  # `open` takes that, so the folder stands for it
         found.insert(0, _Candidate(run.folder, step_in(other), 0, repr(other)))
     return found
+
+
+def _chosen_by_hand(run: RunFolder, history: History) -> str | None:
+    """What an edited state file names as the latest, if that is none of this manager's steps."""
+    roll = history.roll
+    if roll.other_current or run.is_name_given or not roll.is_edited or not roll.saved_at:
+        return roll.other_current
+    name, step = next(reversed(roll.saved_at))
+    return None if name == history.name else f"{name}-{step}"

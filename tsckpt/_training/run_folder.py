@@ -30,7 +30,8 @@ class RunFolder:
     def __init__(self, fs: FileSystem, folder: str, name: str | None) -> None:
         self.fs, self.folder = fs, folder
         self.state_path = join(folder, STATE_FILE)
-        self._name, self._is_name_given = name, name is not None
+        self._name, self.is_name_given = name, name is not None
+        self._has_seen_it_empty = False
         self._last_read = b"", Roll({})  # of the state file, which is long in a long run
 
     @property
@@ -39,6 +40,11 @@ class RunFolder:
         if self._name is None:
             self._name = self.look().name
         return self._name
+
+    def settle_name_for_saving(self) -> None:
+        """Steps of another name that came after this found none are another manager's."""
+        if self._has_seen_it_empty:
+            self._name = DEFAULT_NAME
 
     def prefix(self, step: int) -> str:
         return join(self.folder, f"{self.name}-{step}")
@@ -66,6 +72,7 @@ class RunFolder:
             raise listing.refusal
         roll = Roll({}) if content is None else self._roll(content, listing)
         self._name = self._name or roll.likely_name() or _name_in(listing)
+        self._has_seen_it_empty |= self._name is None
         is_blind = content is not None and not listing.names
         return History(roll, listing, self._name or DEFAULT_NAME, is_blind)
 
@@ -75,7 +82,7 @@ class RunFolder:
             yield f"{self.folder}: step {lost} was saved last, but its files are missing"
         if other := history.roll.other_current:
             yield f"{self.state_path}: it names {other!r}, which is no step of this folder"
-        if not self._is_name_given:
+        if not self.is_name_given:
             own = f"{history.name}-"
             rest = [name for name in history.listing.names if not name.startswith(own)]
             if others := steps_by_name(history.listing, rest, Roll({})).keys() - {history.name}:
@@ -94,6 +101,14 @@ class RunFolder:
             saved_at[name, moved] = now
         return self._encode(saved_at, history)
 
+    def state_with_steps_among(self, history: History, file_names: set[str]) -> bytes | None:
+        """Lists the whole steps, of any name, that those files belong to. None if all are."""
+        found = steps_by_name(history.listing, list(file_names), history.roll)
+        keys = sorted((step, name) for name, steps in found.items() for step in steps)
+        marks = history.listing.names
+        added = {(name, step): 0.0 for step, name in keys if f".{name}-{step}.new" not in marks}
+        return self._encode(history.roll.saved_at | added, history) if added else None
+
     def state_without(self, history: History, steps: Collection[int]) -> bytes:
         saved_at = dict(history.roll.saved_at)
         for step in steps:
@@ -105,9 +120,8 @@ class RunFolder:
         listing, now = history.listing, time.time()
         paths = [stated_name(listing, name, step) or f"{name}-{step}" for name, step in saved_at]
         times = [known or now for known in saved_at.values()]
-        last_preserved = (
-            history.roll.last_preserved or min(times) - 1
-        )  # TensorFlow ignores all before
+        # TensorFlow ignores all steps from before this time.
+        last_preserved = history.roll.last_preserved or min(times) - 1
         content = state.encode_state(paths, times, last_preserved)
         self._last_read = content, Roll(dict(zip(saved_at, times, strict=True)), last_preserved)
         return content

@@ -7,14 +7,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from tsckpt._api.draft import naming
 from tsckpt._storage.paths import join
 from tsckpt._storage.retry import started_over
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import OvertakenError, Staging, Steps, Transaction
+from tsckpt._storage.staging.base import Changes, Staging, Transaction
+from tsckpt._storage.staging.turn import OvertakenError, TurnLostError
 from tsckpt._training import metrics
 from tsckpt._training.history import History
 from tsckpt._training.metrics import Metrics
@@ -42,6 +43,7 @@ class Saver:
 
     def begin(self, step: int, metrics: Metrics) -> Save:
         self._calls = number = self._calls + 1
+        self._run.settle_name_for_saving()
         return Save(step, metrics, number)
 
     def make_room(self, step: int) -> None:
@@ -49,8 +51,8 @@ class Saver:
         with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
             self._tidy_parts(self._pruner.make_room(staging, step), step)
 
-    def save(self, save: Save, stage: Callable[[Staging], Steps], can_repeat: bool) -> None:
-        """`stage` writes the checkpoint's files, and gives the steps that publish them."""
+    def save(self, save: Save, stage: Callable[[Staging], Changes], can_repeat: bool) -> None:
+        """`stage` writes the checkpoint's files, and gives the changes that publish them."""
         attempt = functools.partial(self._attempt, save, stage)
         if can_repeat:
             attempt = functools.partial(started_over, attempt, self._run.prefix(save.step))
@@ -63,30 +65,35 @@ class Saver:
                 raise
             attempt()
 
-    def _attempt(self, save: Save, stage: Callable[[Staging], Steps]) -> None:
+    def _attempt(self, save: Save, stage: Callable[[Staging], Changes]) -> None:
         step, is_marked = save.step, False
+        seen: set[str] = set()
+
+        def commit(transaction: Transaction) -> None:
+            nonlocal seen
+            seen = transaction.listing.names
+            self._commit(staging, transaction, save, publish)
+
         try:
             with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
                 staging.presence.show(claim := self._pruner.claim(step))
                 history = self._pruner.make_room(staging, step)
                 self._tidy_parts(history, step)
-                if staging.may_write_in_place:
-                    rivals = staging.presence.others(staging.listing, claim.__eq__)
-                    for rival in rivals:
-                        staging.presence.stop(rival)
-                    is_new = step not in history.listed and not history.has(step)
-                    staging.may_write_in_place = is_marked = is_new and not rivals
-                if is_marked:  # now, since a kill may leave files at their real names
+                is_new = step not in history.listed and not history.has(step)
+                if is_marked := staging.write_in_place_unless_shared(claim, is_new):
+                    # A kill may now leave files at their real names.
                     staging.fs.touch(self._run.mark(step, "new"))
                 publish = stage(staging)
-                staging.commit(lambda steps: self._commit(staging, steps, save, publish))
-        except BaseException:
+                staging.commit(commit)
+        except BaseException as error:
+            if isinstance(error, TurnLostError):
+                self._relist(seen)
             if is_marked:
                 self._unmark_if_empty(step)
             raise
 
     def _commit(
-        self, staging: Staging, transaction: Transaction, save: Save, publish: Steps
+        self, staging: Staging, transaction: Transaction, save: Save, publish: Changes
     ) -> None:
         run, step, later = self._run, save.step, self._saved_after(save)
         if step in later:  # what it staged is older
@@ -115,25 +122,35 @@ class Saver:
         pruned = self._pruner.prune(staging, transaction, history)
         self._tidy_parts(history, step, pruned)
 
+    def _relist(self, seen: set[str]) -> None:
+        """A state file that arrived late lacks the steps that came after those files were seen."""
+
+        def add_them(transaction: Transaction) -> None:
+            history = self._run.history(transaction.listing)
+            if content := self._run.state_with_steps_among(history, history.listing.names - seen):
+                transaction.put(staging.create_with(content), self._run.state_path)
+                transaction.sync()
+
+        if seen:
+            with contextlib.closing(self._new_staging()) as staging:
+                staging.commit(add_them)
+
     def _saved_after(self, save: Save) -> set[int]:
         saved_by = self._saved_by.copy() if self._calls > save.number else {}
         return {step for step, number in saved_by.items() if number > save.number}
 
-    def _tidy_parts(self, history: History, step: int, pruned: list[int] | None = None) -> None:
+    def _tidy_parts(self, history: History, step: int, pruned: Collection[int] = ()) -> None:
         """Ranks may be ahead of the commits, but not far behind.
 
         The parts of the step at hand are looked at only after a restart, as all ranks would.
         """
         run, is_first, self._has_swept_parts = self._run, not self._has_swept_parts, True
         for other in history.marked("parts") - (set() if is_first else {step}):
+            is_behind = other != step and other < min(list(history.listed)[-2:], default=0)
             with contextlib.suppress(OSError):
-                is_behind = other != step and other < min(list(history.listed)[-2:], default=0)
-                state = (
-                    run.fs.stamp(run.state_path) if is_behind or other in (pruned or ()) else None
-                )
-                remove_abandoned_parts(
-                    run.fs, run.prefix(other), state.modified + 1 if state else 0
-                )
+                last_save = run.fs.stamp(run.state_path) if is_behind or other in pruned else None
+                before = last_save.modified + 1 if last_save else 0
+                remove_abandoned_parts(run.fs, run.prefix(other), before)
 
     def _unmark_if_empty(self, step: int) -> None:
         """Otherwise the mark lets the next save remove what is there."""

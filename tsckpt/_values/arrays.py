@@ -116,6 +116,8 @@ def _from_python(value: Any) -> Array:
         return array
     items = list(_scalars(value))
     kinds = set(map(type, items))
+    if any(map(adapters.pytorch.owns, kinds)):  # NumPy would read them without any check
+        return _from_python(_with_arrays(value))
     has_objects = any(issubclass(kind, (*TEXT_TYPES, VariantBase)) for kind in kinds)
     try:
         array = np.array(value, object if has_objects else None)
@@ -131,6 +133,12 @@ def _from_python(value: Any) -> Array:
             if isinstance(item, integer_kinds) and int(item) != stored:
                 raise InvalidArgumentError(f"{item} would be rounded beside the floats in it")
     return array
+
+
+def _with_arrays(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_with_arrays, value))
+    return _convert(value) if adapters.pytorch.owns(value) else value
 
 
 def _scalars(value: Any, depth: int = 0) -> Iterator[Any]:

@@ -134,7 +134,9 @@ def remove_checkpoint(
     _reader.forget()
     if fs.is_folder(folder_of(prefix)):
         with contextlib.closing(new_staging(fs, base)) as staging:
-            staging.commit(lambda steps: commit.remove(steps, base, [version], meta_graph_suffix))
+            staging.commit(
+                lambda transaction: commit.remove(transaction, base, [version], meta_graph_suffix)
+            )
 
 
 def checkpoints_iterator(

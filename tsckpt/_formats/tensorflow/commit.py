@@ -16,7 +16,7 @@ from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import Place, Staging, Steps, Transaction
+from tsckpt._storage.staging.base import Changes, Place, Staging, Transaction
 from tsckpt._transfer.output import Output
 
 
@@ -27,7 +27,7 @@ def publishing_v2(
     header: v2_index.Header,
     rows: Rows,
     replace_v1: bool,
-) -> Steps:
+) -> Changes:
     """Takes staged shards, and the index's rows that point into them."""
 
     def stage_index(count: int) -> str:
@@ -60,7 +60,7 @@ def publishing_v1(
     tables: Sequence[str],
     stage_empty_table: Callable[[], str],
     replace_others: bool,
-) -> Steps:
+) -> Changes:
     """Takes one staged table, or one for each shard."""
 
     def publish(transaction: Transaction) -> None:
@@ -80,7 +80,7 @@ def publishing_v1(
     return publish
 
 
-def publishing_file(path: str, staged: str) -> Steps:
+def publishing_file(path: str, staged: str) -> Changes:
     """For a file of another format, which TensorFlow's files with that prefix would hide."""
 
     def publish(transaction: Transaction) -> None:

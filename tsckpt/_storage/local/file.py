@@ -5,16 +5,20 @@ import errno
 import mmap
 import os
 import stat
-import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from tsckpt._core.errors import was_replaced
+from tsckpt._kernels._port import Descriptor
 from tsckpt._storage.base import LockFile, ReadableFile, Stamp, WritableFile
 from tsckpt._storage.local.system import UNSUPPORTED, calls, ignoring
 from tsckpt._storage.retry import PASSING_IN_READS, retried
 
 _T = TypeVar("_T")
+
+# The descriptors that are open.
+_readable: set[int] = set()
+_writable: set[int] = set()
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -25,34 +29,37 @@ def stamp_of(status: os.stat_result) -> Stamp:
 class LocalFile(ReadableFile, WritableFile, LockFile):
     """An open file. It closes with its last reference, so never under a thread that is using it."""
 
-    _descriptor = -1
     _last_stamp: Stamp | None = None
     _buffered: "LocalFile | None" = None  # the original, if this one is for direct I/O
 
     def __init__(self, path: str, flags: int) -> None:
         self.path, self._flags = path, flags
-        self._descriptor = retried(lambda: calls.open_file(path, flags))
-        if flags & (os.O_WRONLY | os.O_RDWR):
-            _writable.add(self)
+        numbers = _writable if flags & (os.O_WRONLY | os.O_RDWR) else _readable
+        self._open = retried(lambda: Descriptor(calls.open_file(path, flags), numbers))
+
+    @property
+    def _descriptor(self) -> int:
+        return self._open.number
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            try:
-                os.close(descriptor)
-            except OSError as error:  # a share or a bucket's mount may report failed writes here
-                error.filename = self.path
-                raise
+        try:
+            self._open.close()
+        except OSError as error:  # a share or a bucket's mount may report failed writes here
+            error.filename = self.path
+            raise
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
             self.close()
 
-    __del__ = abandon
-
     def stamp(self) -> Stamp:
         self._last_stamp = stamp_of(self._reading(lambda: self._call(os.fstat)))
         return self._last_stamp
+
+    def can_stay_open(self) -> bool:
+        """A new descriptor is the lowest free one, so it tells how many the program uses."""
+        limit = calls.max_open_files()
+        return len(_readable) <= limit // 2 and self._descriptor <= limit * 3 // 4
 
     def descriptor(self) -> int | None:
         return self._descriptor if calls.HAS_POSITIONED_IO else None
@@ -136,11 +143,16 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         return True
 
 
-def _close_writable_files() -> None:
-    """A forked worker that outlives its parent must keep neither its locks nor its disk space."""
-    for file in list(_writable):
-        file.abandon()
+def _let_go_of_writable_files() -> None:
+    """A forked worker that outlives its parent must keep neither its locks nor its disk space.
+
+    The numbers stay taken, since their objects will close them.
+    """
+    if _writable:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        for number in list(_writable):
+            os.dup2(nothing, number, inheritable=False)
+        os.close(nothing)
 
 
-_writable: weakref.WeakSet[LocalFile] = weakref.WeakSet()
-calls.after_fork_in_child(_close_writable_files)
+calls.after_fork_in_child(_let_go_of_writable_files)

@@ -60,9 +60,6 @@ class LocalFileSystem(FileSystem):
     def glob(self, pattern: str) -> list[str]:
         return sorted(glob.glob(pattern, root_dir=self._working_folder))
 
-    def max_open_files(self) -> int:
-        return calls.max_open_files()
-
     def open(self, path: str) -> LocalFile | None:
         with ignoring(*ABSENT):
             return LocalFile(self._full(path), os.O_RDONLY)

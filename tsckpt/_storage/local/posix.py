@@ -128,12 +128,11 @@ def after_fork_in_child(call: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=call)
 
 
-def kernel_identity() -> str:
-    """Tells apart machines, and containers, that have one name but not the same processes."""
+def boot_and_namespace() -> tuple[str, str]:
+    """What tells apart machines, and containers on one, even if they have the same name."""
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return boot + os.readlink("/proc/self/ns/pid")
-    return ""
+        return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
+    return "", ""
 
 
 def is_running(process: int) -> bool:

@@ -102,8 +102,8 @@ def after_fork_in_child(call: Callable[[], None]) -> None:
     """There is no fork."""
 
 
-def kernel_identity() -> str:
-    return ""
+def boot_and_namespace() -> tuple[str, str]:
+    return "", ""
 
 
 def is_running(process: int) -> bool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 _QUERY = re.compile(r"https?://(?:-\?{5}-of-|[^?])*(\?.*)", re.DOTALL)
 # An ending on one of these would name another server or bucket.
 _ROOT = re.compile(r"(https?|s?ftp|s3a?|gc?s|az|abfss?)://[^/]*")
+# These wrap no other file system, so in their paths "::" is only text.
+_PLAIN = re.compile(r"(https?|s?ftp|s3a?|gc?s|az|abfss?|hf|memory)://")
 
 
 class Address(NamedTuple):
@@ -21,6 +23,8 @@ class Address(NamedTuple):
         """Gives the path too, with its protocol."""
         links = url.split("::")
         own = next(i for i, link in enumerate(links) if "://" in link)
+        if _PLAIN.match(links[own]):
+            links[own:] = ["::".join(links[own:])]
         query = match[1] if (match := _QUERY.fullmatch(links[own])) else ""
         before, after = "::".join([*links[:own], ""]), "::".join(["", *links[own + 1 :]])
         path = links[own].removesuffix(query)

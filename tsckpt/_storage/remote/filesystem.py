@@ -1,14 +1,12 @@
 """A store that fsspec reaches."""
 
 import contextlib
-import datetime
 import errno
 import functools
 import os
 import posixpath
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,11 +22,9 @@ from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.files import Download, Upload
 from tsckpt._storage.remote.prefetch import Prefetcher
-from tsckpt._storage.remote.stores import Store, store_for
+from tsckpt._storage.remote.stores import Store, stamp_of, store_for
 from tsckpt._storage.retry import retried
 
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "CRC", "ino")
-_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 _COPIED_AT_ONCE_BYTES = 8 << 20
 
 _T = TypeVar("_T")
@@ -79,9 +75,10 @@ class RemoteFileSystem(FileSystem):
             raise UnimplementedError("URLs need the extra 'remote': pip install fsspec") from None
         from tsckpt._storage.remote.loop import keep_working_at_exit
 
+        url = self.address(self._any_path.partition("::")[0])  # fsspec would take that for a chain
         try:
             with translated(self._any_path):
-                fs, _ = fsspec.core.url_to_fs(self.address(self._any_path), **self._options)
+                fs, _ = fsspec.core.url_to_fs(url, **self._options)
         except ImportError as error:
             reason = f"this URL needs a package: {error}"
             raise UnimplementedError(reason, path=self._any_path) from None
@@ -114,12 +111,9 @@ class RemoteFileSystem(FileSystem):
 
     def stamp(self, path: str) -> Stamp | None:
         try:
-            info = self._request(path, self.store.info)
+            return stamp_of(self._request(path, self.store.info))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        version = zlib.crc32(repr([info.get(key) for key in _VERSION_KEYS]).encode())
-        is_folder = info["type"] == "directory"
-        return Stamp(0, version, info.get("size") or 0, _modified(info), not is_folder, is_folder)
 
     def is_within(self, path: str, folder: str) -> bool:
         return posixpath.normpath(path).startswith(posixpath.normpath(folder) + "/")
@@ -138,9 +132,6 @@ class RemoteFileSystem(FileSystem):
         root = pattern.rstrip("/").removesuffix(own.lstrip("/"))
         return sorted(root + match.lstrip("/") for match in matches)
 
-    def max_open_files(self) -> int:
-        return 2**62
-
     def open(self, path: str) -> Download | None:
         stamp = self.stamp(path)
         if stamp is None:
@@ -156,7 +147,7 @@ class RemoteFileSystem(FileSystem):
     def read_start(self, path: str, size: int) -> bytes | None:
         def attempt() -> bytes | None:
             try:
-                data = self._fetch(path, 0, size)
+                data = self._request(path, lambda own: self.store.fetch_start(own, size))
             except FileNotFoundError:
                 data = None
             except OSError as error:
@@ -228,10 +219,3 @@ class RemoteFileSystem(FileSystem):
 
     def sync_folder(self, folder: str) -> None:
         """What has been put is durable already."""
-
-
-def _modified(info: dict[str, Any]) -> int:
-    when = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
-    if isinstance(when, datetime.datetime):
-        when = when.timestamp()
-    return int(when * 1e9) if isinstance(when, int | float) else 0

@@ -1,13 +1,32 @@
 """What differs between the file systems that fsspec reaches. Paths here are the store's own."""
 
+import contextlib
+import datetime
+import os
 import posixpath
+import zlib
 from typing import Any
 from urllib.parse import urlsplit
 
 from tsckpt._core.errors import UnimplementedError
+from tsckpt._storage.base import Stamp
 
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "CRC", "ino")
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 _MAX_S3_PARTS = 10_000
 _MIN_S3_COPIED_PART_BYTES = 256 << 20
+
+_cached_stamps: dict[str, Stamp] = {}  # by the path of the local copy
+
+
+def stamp_of(info: dict[str, Any]) -> Stamp:
+    version = zlib.crc32(repr([info.get(key) for key in _VERSION_KEYS]).encode())
+    when = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
+    if isinstance(when, datetime.datetime):
+        when = when.timestamp()
+    modified = int(when * 1e9) if isinstance(when, int | float) else 0
+    is_folder = info["type"] == "directory"
+    return Stamp(0, version, info.get("size") or 0, modified, not is_folder, is_folder)
 
 
 class Store:
@@ -38,6 +57,10 @@ class Store:
         options = {} if self.fetches_in_one_step else {"cache_type": "none"}
         data: bytes = self.fs.cat_file(path, start=start, end=stop, **options)
         return data
+
+    def fetch_start(self, path: str, size: int) -> bytes:
+        """Of a small file that changes often."""
+        return self.fetch(path, 0, size)
 
     def copy(self, source: str, target: str, size: int) -> None:
         self._forget(source)
@@ -120,6 +143,40 @@ class _Web(Store):
         return info
 
 
+class _Cache(Store):
+    """It gives the store's answer about a file, but any copy of the bytes that it has."""
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        self._behind = store_for(fs.fs)
+        self.fetches_in_one_step = self._behind.fetches_in_one_step
+
+    def info(self, path: str) -> dict[str, Any]:
+        """Drops a copy that is of another version, or if that is not known, older than the file."""
+        stamp = stamp_of(info := self._behind.info(path))
+        if stamp.is_file and (cached := self.fs._check_file(path)):
+            copy = cached if isinstance(cached, str) else cached[1]
+            known, status = _cached_stamps.get(copy), os.stat(copy)
+            is_older = stamp.size != status.st_size or stamp.modified > status.st_mtime_ns
+            if known != stamp if known else is_older:
+                self.fs.pop_from_cache(path)
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(copy)
+            _cached_stamps[copy] = stamp
+        return info
+
+    def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
+        return self._behind.names_in(folder, starts)
+
+    def fetch(self, path: str, start: int, stop: int) -> bytes:
+        with self.fs.open(path, "rb") as file:
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    def fetch_start(self, path: str, size: int) -> bytes:
+        return self._behind.fetch_start(path, size)
+
+
 _BY_PROTOCOL: dict[str, type[Store]] = {
     "s3": _S3,
     "gcs": _Google,
@@ -127,6 +184,7 @@ _BY_PROTOCOL: dict[str, type[Store]] = {
     "hf": _Hub,
     "memory": _Memory,
     "http": _Web,
+    **dict.fromkeys(["simplecache", "filecache", "blockcache"], _Cache),
 }
 
 

@@ -11,8 +11,10 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
 from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.others import Others
 from tsckpt._storage.staging.presence import Presence
-from tsckpt._storage.staging.turn import Turn
+from tsckpt._storage.staging.signs import Sign
+from tsckpt._storage.staging.turn import Turn, TurnLostError
 
 
 class Place(NamedTuple):
@@ -24,23 +26,30 @@ class Place(NamedTuple):
     witness: str | None
 
 
-class OvertakenError(FileExistsError):
-    """Another writer has come to the names that this one was writing in place."""
-
-
 class Transaction(abc.ABC):
     """Changes to a folder's real names, each of which is one atomic step."""
 
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.fs = listing, listing.fs
+    def __init__(self, listing: Listing, turn: Turn) -> None:
+        self.listing, self.fs, self.turn = listing, listing.fs, turn
 
-    @abc.abstractmethod
     def put(self, staged: str, path: str) -> None:
         """Gives a staged file its real name, replacing any file of that name."""
+        self.turn.confirm()
+        self._put(staged, path)
+        self.listing.add(path)
+        self.turn.confirm()  # it may have stalled in the very call
 
-    @abc.abstractmethod
     def remove(self, path: str) -> None:
         """Removes a file, if it is there."""
+        self.turn.confirm()
+        self._remove(path)
+        self.listing.discard(path)
+
+    @abc.abstractmethod
+    def _put(self, staged: str, path: str) -> None: ...
+
+    @abc.abstractmethod
+    def _remove(self, path: str) -> None: ...
 
     @abc.abstractmethod
     def sync(self) -> None:
@@ -55,7 +64,7 @@ class Transaction(abc.ABC):
         """Goes back through the states that the steps led through, as far as it can."""
 
 
-Steps: TypeAlias = Callable[[Transaction], object]
+Changes: TypeAlias = Callable[[Transaction], object]
 FindReplaced: TypeAlias = Callable[[FileSystem], Iterable[str]]
 FindPlace: TypeAlias = Callable[[], Place | None]
 
@@ -72,15 +81,34 @@ class Staging(abc.ABC):
         self.may_write_in_place = not fs.abilities.rename
         self._presence: Presence | None = None
         self._listing: Listing | None = None
+        self._is_committing = self._closes_after_commit = False
         self._paths: list[str] = []
         self._files: list[StagedFile] = []
 
     @property
     def presence(self) -> Presence:
         if self._presence is None:
-            self._presence = Presence(self.fs, self.folder)
-            self._begin(self._presence)
+            self._begin()
+        assert self._presence is not None
         return self._presence
+
+    def others_showing(self, start: str) -> list[Sign]:
+        """The live signs, in the last listing, whose labels have that start."""
+        others = Others(self.presence)
+        signs = others.showing(self.listing, lambda label: label.startswith(start))
+        return list(filter(others.is_alive, signs))
+
+    def write_in_place_unless_shared(self, label: str, is_new: bool) -> bool:
+        """For files that other writers with that sign may be writing too, which it tells to stop.
+
+        Gives whether its own may go straight to their places.
+        """
+        if self.may_write_in_place:
+            rivals = [sign for sign in self.others_showing(label) if sign.label == label]
+            for rival in rivals:
+                Others(self.presence).stop(rival.owner)
+            self.may_write_in_place = is_new and not rivals
+        return self.may_write_in_place
 
     @property
     def listing(self) -> Listing:
@@ -93,7 +121,7 @@ class Staging(abc.ABC):
         That has the names with the `start`, by default the prefix's, and the hidden ones.
         """
         presence, self._listing = self.presence, self._list_folder(start)
-        presence.sweep(self._listing)
+        Others(presence).sweep(self._listing)
         return self._listing
 
     @abc.abstractmethod
@@ -130,28 +158,36 @@ class Staging(abc.ABC):
         self._paths.append(self.presence.path(str(len(self._paths))))
         return self._paths[-1]
 
-    def commit(self, steps: Steps) -> None:
-        """Takes the steps while no other writer takes any for this prefix. A failure undoes them.
+    def commit(self, changes: Changes) -> None:
+        """Makes the changes while no other writer makes any for this prefix. A failure undoes them.
 
         A signal's handler cannot come between them, and so can make a save of its own.
         """
-        turn = Turn(self.presence, self._prefix, self._name, self._shows_its_turn())
+        presence = self.presence
+        turn = Turn(presence, self._prefix, self._name, self._shows_its_turn(), self._list_folder)
 
         def in_turn() -> None:
+            self._is_committing = True
             try:
-                listing = turn.take(self._list_folder)
-                self.presence.sweep(listing)
-                self._listing = listing
-                self._transact(steps, self._new_transaction(listing))
+                self._listing = listing = turn.take()
+                Others(presence).sweep(listing)
+                self._transact(changes, self._new_transaction(listing, turn))
             finally:
+                self._is_committing = False
                 turn.end()
+                if self._closes_after_commit:
+                    self._closes_after_commit = False
+                    self.close()
 
         run_uninterrupted(in_turn, turn.stop_waiting)
 
     def close(self) -> None:
         """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
         presence = self._presence
-        if presence is None or presence.process != os.getpid():  # a child leaves its parent's alone
+        if presence is None or presence.owner.process != os.getpid():  # a child leaves it alone
+            return
+        if self._is_committing:  # the caller has stopped waiting for that
+            self._closes_after_commit = True
             return
         try:
             self._clear_up(presence)
@@ -161,24 +197,28 @@ class Staging(abc.ABC):
             raise
 
     @abc.abstractmethod
-    def _begin(self, presence: Presence) -> None: ...
+    def _begin(self) -> None:
+        """Sets the presence."""
 
     @abc.abstractmethod
     def _shows_its_turn(self) -> bool:
         """To other processes."""
 
     @abc.abstractmethod
-    def _new_transaction(self, listing: Listing) -> Transaction: ...
+    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction: ...
 
     def _list_folder(self, start: str | None = None) -> Listing:
         start = self._name if start is None else start
         return Listing(self.fs, self.folder, (start, ".") if start else ("",))
 
-    def _transact(self, steps: Steps, transaction: Transaction) -> None:
+    def _transact(self, changes: Changes, transaction: Transaction) -> None:
         try:
-            steps(transaction)
+            changes(transaction)
+        except TurnLostError:
+            raise  # the names are no longer ours to put back
         except BaseException:
             with contextlib.suppress(OSError):  # every state on the way back is a whole checkpoint
+                transaction.turn.confirm()
                 transaction.undo()
             raise
 

@@ -16,13 +16,14 @@ from tsckpt._storage.paths import folder_of
 from tsckpt._storage.staging.base import (
     FindPlace,
     FindReplaced,
-    OvertakenError,
     Staging,
     Transaction,
 )
 from tsckpt._storage.staging.file import StagedFile
-from tsckpt._storage.staging.presence import STOP, Presence
+from tsckpt._storage.staging.presence import Presence
 from tsckpt._storage.staging.renaming import temporary_staging
+from tsckpt._storage.staging.signs import STOP
+from tsckpt._storage.staging.turn import OvertakenError, Turn
 
 MAX_HELD_FILE_BYTES = 8 << 20
 _MAX_HELD_BYTES = 32 << 20  # of all files of tensors together
@@ -108,13 +109,14 @@ class CopyingStaging(Staging):
             self._incomplete.upload().close()
         self._incomplete = None
 
-    def _begin(self, presence: Presence) -> None:
-        """A sign would need the right to delete, which a first save does not."""
+    def _begin(self) -> None:
+        """It shows no sign, which would need the right to delete, as a first save does not."""
+        self._presence = Presence(self.fs, self.folder, device=0)
 
     def _shows_its_turn(self) -> bool:
         return not self._name
 
-    def _new_transaction(self, listing: Listing) -> Transaction:
+    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction:
         if listing.is_file(stop := self.presence.path(STOP)):
             self._hidden.append(stop)
         witnesses = self._witnesses.items() if self._placed else ()
@@ -125,7 +127,7 @@ class CopyingStaging(Staging):
             raise OvertakenError(errno.EEXIST, "Another writer is saving this too", path)
         for path in self._placed:
             listing.discard(path)  # to the steps, they are still staged
-        return _FinalTransaction(self, listing)
+        return _FinalTransaction(self, listing, turn)
 
     def _clear_up(self, presence: Presence) -> None:
         self._abandon_files()
@@ -173,18 +175,16 @@ class _Waiting(WritableFile):
 
 
 class _FinalTransaction(Transaction):
-    def __init__(self, staging: CopyingStaging, listing: Listing) -> None:
-        super().__init__(listing)
+    def __init__(self, staging: CopyingStaging, listing: Listing, turn: Turn) -> None:
+        super().__init__(listing, turn)
         self._staging = staging
 
-    def put(self, staged: str, path: str) -> None:
+    def _put(self, staged: str, path: str) -> None:
         self._staging.put(staged, path)
-        self.listing.add(path)
 
-    def remove(self, path: str) -> None:
+    def _remove(self, path: str) -> None:
         if not self.listing.rules_out(path):
             self.fs.remove(path)
-            self.listing.discard(path)
 
     def sync(self) -> None:
         """Each step was durable by the time that it ended."""

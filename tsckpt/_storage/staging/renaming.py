@@ -11,9 +11,10 @@ from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import FindPlace, FindReplaced, Staging, Steps, Transaction
+from tsckpt._storage.staging.base import Changes, FindPlace, FindReplaced, Staging, Transaction
 from tsckpt._storage.staging.file import StagedFile
 from tsckpt._storage.staging.presence import Presence
+from tsckpt._storage.staging.turn import Turn
 
 _COPIED_AT_ONCE_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
@@ -95,14 +96,22 @@ class RenamingStaging(Staging):
                 self._takes_any_order = False
         return self._takes_any_order
 
-    def _begin(self, presence: Presence) -> None:
+    def _begin(self) -> None:
         for attempt in itertools.count(1):
             try:
+                self._presence = self._presence or Presence(self.fs, self.folder, self._device())
                 self._make_folder(self.folder)
-                return presence.show_lock()
+                return self._presence.show_lock()
             except FileNotFoundError:  # another writer has removed it, as it was empty
                 if attempt == _FOLDER_ATTEMPTS:
                     raise
+
+    def _device(self) -> int:
+        """That the folder is on, or will be."""
+        folder = self.folder
+        while not (stamp := self.fs.stamp(folder)) and folder != folder_of(folder):
+            folder = folder_of(folder)
+        return stamp.device if stamp else 0
 
     def _make_folder(self, folder: str) -> None:
         if self.fs.stamp(folder) is None:
@@ -118,11 +127,11 @@ class RenamingStaging(Staging):
     def _shows_its_turn(self) -> bool:
         return True
 
-    def _new_transaction(self, listing: Listing) -> Transaction:
-        return _UndoableTransaction(self, listing)
+    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction:
+        return _UndoableTransaction(self, listing, turn)
 
-    def _transact(self, steps: Steps, transaction: Transaction) -> None:
-        super()._transact(steps, transaction)
+    def _transact(self, changes: Changes, transaction: Transaction) -> None:
+        super()._transact(changes, transaction)
         self._made_folders.clear()
 
     def _clear_up(self, presence: Presence) -> None:
@@ -149,15 +158,15 @@ def temporary_staging() -> Staging:
 class _UndoableTransaction(Transaction):
     """Logs its steps, so that undoing can walk back through the same states and syncs."""
 
-    def __init__(self, staging: RenamingStaging, listing: Listing) -> None:
-        super().__init__(listing)
+    def __init__(self, staging: RenamingStaging, listing: Listing, turn: Turn) -> None:
+        super().__init__(listing, turn)
         self._staging = staging
         # Renames that reverse each step, and None for a sync. Each is logged before its step, so
         # that no interrupt can come between the two, and has no source if the step never happened.
         self._log: list[tuple[str, str] | None] = []
         self._is_settled, self._is_synced = False, True
 
-    def put(self, staged: str, path: str) -> None:
+    def _put(self, staged: str, path: str) -> None:
         if self.fs.is_folder(path):
             raise IsADirectoryError(
                 errno.EISDIR, "A folder is in the way of a checkpoint file", path
@@ -169,9 +178,8 @@ class _UndoableTransaction(Transaction):
             self._log.append((self._staging.duplicate(path), path) if is_taken else (path, staged))
         self._is_synced = False
         self.fs.rename(staged, path)
-        self.listing.add(path)
 
-    def remove(self, path: str) -> None:
+    def _remove(self, path: str) -> None:
         if self.fs.is_file(path):
             self._is_synced = False
             if self._is_settled:
@@ -179,7 +187,6 @@ class _UndoableTransaction(Transaction):
             else:
                 self._log.append((aside := self._staging.new_path(), path))
                 self.fs.rename(path, aside)
-        self.listing.discard(path)
 
     def sync(self) -> None:
         if not self._is_synced:

@@ -20,7 +20,7 @@ from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, writ
 from tsckpt._formats.tensorflow.v1 import values as v1_values
 from tsckpt._kernels import _v1
 from tsckpt._kernels._item import Item
-from tsckpt._storage.staging.base import Place, Staging, Steps
+from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Meter
 
@@ -84,7 +84,7 @@ class V1Sink(Sink):
             )
         self._shards[-1][key] = item
 
-    def finish(self) -> Steps:
+    def finish(self) -> Changes:
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
         return commit.publishing_v1(

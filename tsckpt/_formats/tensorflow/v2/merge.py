@@ -26,7 +26,7 @@ from tsckpt._kernels._rows import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import Staging, Steps
+from tsckpt._storage.staging.base import Changes, Staging
 
 
 class MergeOptions(NamedTuple):
@@ -97,8 +97,8 @@ class Merger:
             entry.shard = self._shards.setdefault(shard, len(self._shards))
             self._entries[key] = entry
 
-    def stage(self, staging: Staging) -> Steps:
-        """Gives the steps that publish the result."""
+    def stage(self, staging: Staging) -> Changes:
+        """Gives the changes that publish the result."""
         self._ledger.check(self._destination, self._options.allow_gaps)
         check_shard_count(len(self._shards))
         for key, slices in self._slices.items():

@@ -20,7 +20,7 @@ from tsckpt._kernels import _crc32c
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._item import Item, pack
 from tsckpt._kernels._rows import Rows
-from tsckpt._storage.staging.base import Place, Staging, Steps
+from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
 
@@ -122,7 +122,7 @@ class V2Sink(Sink):
             return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
         return output.stream(raw_stream(item.array, item.dtype))
 
-    def finish(self) -> Steps:
+    def finish(self) -> Changes:
         self._write_put_off(is_all=True)
         (self._output or self._new_shard()).finish()
         for key, entry, checksums in self._unwritten:

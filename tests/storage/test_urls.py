@@ -142,6 +142,15 @@ def test_a_cache_gives_nothing_that_has_been_replaced(mock_store, tmp_path, cach
         assert reader.restore() == reader.metrics(step) == {"v": version}
 
 
+@pytest.mark.posix
+def test_a_store_with_real_folders_has_them_made(tmp_path):
+    save_steps(f"local://{tmp_path}/a/run", [1, 2], max_to_keep=1)
+    assert (tsckpt.load(tmp_path / "a/run"), len(os.listdir(tmp_path / "a/run"))) == (
+        {"step": 2},
+        3,
+    )
+
+
 def test_two_colons_in_a_stores_path_begin_no_chain():
     for number in 1, 2:
         tsckpt.save(f"memory://colons/run::{number}/m", {"a": number})

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import uuid
 
 import pytest
 
@@ -185,16 +186,22 @@ save = lambda: manager.save(1, {{"step": 1}}, background=True)
     assert CheckpointManager(tmp_path).steps() == [1]
 
 
-def test_a_background_save_reaches_a_store_by_name_after_the_main_thread_has_returned():
-    script = """
+@pytest.mark.parametrize(
+    "start", ["save()", "threading.Thread(target=lambda: (main.join(), save())).start()"]
+)
+def test_a_background_save_reaches_a_store_by_name_after_the_main_thread_has_returned(start):
+    script = f"""
 import sys, threading, tsckpt
 from tsckpt._storage.remote.filesystem import RemoteFileSystem
-options = {"endpoint_url": sys.argv[1], "key": "test", "secret": "test"}
-touch = RemoteFileSystem.touch
-RemoteFileSystem.touch = lambda *call: (threading.main_thread().join(), touch(*call))
-manager = tsckpt.CheckpointManager("s3://tests/exit", storage_options=options)
-manager.save(1, {"step": 1}, background=True)
+options = dict(endpoint_url=sys.argv[1], key="test", secret="test")
+touch, main = RemoteFileSystem.touch, threading.main_thread()
+RemoteFileSystem.touch = lambda *call: (main.join(), touch(*call))
+def save():
+    manager = tsckpt.CheckpointManager(sys.argv[2], storage_options=options)
+    manager.save(1, dict(step=1), background=True)
+{start}
 """
     with s3_server("moto") as options:
-        run_python(script, options["endpoint_url"].replace("127.0.0.1", "localhost"))
-        assert CheckpointManager("s3://tests/exit", storage_options=options).steps() == [1]
+        url = f"s3://tests/{uuid.uuid4().hex}"
+        run_python(script, options["endpoint_url"].replace("127.0.0.1", "localhost"), url)
+        assert CheckpointManager(url, storage_options=options).steps() == [1]

@@ -21,6 +21,7 @@ from tsckpt._storage.paths import URL
 from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.files import Download, Upload
+from tsckpt._storage.remote.loop import keep_working_at_exit
 from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store, stamp_of, store_for
 from tsckpt._storage.retry import retried
@@ -73,8 +74,6 @@ class RemoteFileSystem(FileSystem):
             import fsspec.asyn
         except ImportError:
             raise UnimplementedError("URLs need the extra 'remote': pip install fsspec") from None
-        from tsckpt._storage.remote.loop import keep_working_at_exit
-
         url = self.address(self._any_path.partition("::")[0])  # fsspec would take that for a chain
         try:
             with translated(self._any_path):
@@ -165,9 +164,7 @@ class RemoteFileSystem(FileSystem):
         return retried(attempt)
 
     def create(self, path: str) -> Upload:
-        return Upload(
-            self.store, self._request(path, lambda own: self.store.fs.open(own, "wb")), path
-        )
+        return Upload(self.store, self._request(path, self.store.create), path)
 
     def put(self, path: str, content: bytes | bytearray) -> None:
         self._upload(path, lambda upload: upload.write_some(0, memoryview(content)))

@@ -1,7 +1,8 @@
 """Keeps fsspec's event loop working after the main thread has returned.
 
 Python then shuts all thread pools, before it waits for the threads that are left, such as a
-background save's. But the loop needs a pool to look up a host's name.
+background save's. But the loop needs a pool to look up a host's name. Pools cannot even be imported
+by then, so this module is imported with tsckpt.
 """
 
 import functools

@@ -58,6 +58,13 @@ class Store:
         data: bytes = self.fs.cat_file(path, start=start, end=stop, **options)
         return data
 
+    def create(self, path: str) -> Any:
+        try:
+            return self.fs.open(path, "wb")
+        except FileNotFoundError:  # it has real folders, as SFTP does
+            self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        return self.fs.open(path, "wb")
+
     def fetch_start(self, path: str, size: int) -> bytes:
         """Of a small file that changes often."""
         return self.fetch(path, 0, size)

@@ -56,8 +56,13 @@ class Model:
     def outcomes(self, attempts):
         """What there may be after saves, given as (step, version, was reported), in their order."""
         choices = [["saved"] if reported else ["saved", "half", "not"] for *_, reported in attempts]
-        for fates, prunes_between in itertools.product(itertools.product(*choices), [True, False]):
-            steps = self.kept(self.steps)
+        starts = [self.kept(self.steps)]
+        if len(attempts) > 1:  # the later may have ended first, and pruned by the old metrics
+            step, version, _ = attempts[-1]
+            left = self.kept([*(one for one in self.steps if one[0] != step), (step, version)])
+            starts.append([one for one in self.steps if one in left])
+        ways = itertools.product(starts, itertools.product(*choices), [True, False])
+        for steps, fates, prunes_between in ways:
             for (step, version, _), fate in zip(attempts, fates, strict=True):
                 if fate == "saved":
                     steps = [*(one for one in steps if one[0] != step), (step, version)]

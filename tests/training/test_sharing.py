@@ -63,6 +63,15 @@ def test_metrics_that_another_manager_changed_decide_what_is_best(tmp_path):
     assert first.steps() == [2, 3]
 
 
+def test_a_step_that_another_manager_made_worse_is_no_longer_kept(tmp_path):
+    first = CheckpointManager(tmp_path, 1, keep_best="loss")
+    for step, loss in (1, 1), (2, 5):
+        first.save(step, {}, metrics={"loss": loss})
+    CheckpointManager(tmp_path, 1).save(1, {}, metrics={"loss": 8})
+    first.save(3, {}, metrics={"loss": 4})
+    assert first.steps() == [3]
+
+
 @pytest.mark.parametrize("read", ["restore", "load", "steps"])
 @pytest.mark.parametrize("layout", [{}, {"format": "v1", "max_shard_bytes": 1}])
 def test_a_step_that_is_pruned_under_a_reader_is_not_damaged(tmp_path, monkeypatch, read, layout):

@@ -23,7 +23,8 @@ class Pruner:
     def __init__(self, run: RunFolder, retention: Retention, threads: int | None) -> None:
         self._run, self._retention, self._threads = run, retention, threads
         self.damaged: set[int] = set()
-        self._metrics: dict[int, Mapping[str, float]] = {}  # as last read
+        # By step: when it had been saved, and its metrics, as they were last read.
+        self._metrics: dict[int, tuple[float, Mapping[str, float]]] = {}
         # The state file as this last left it. While it stays so, there is nothing to prune.
         self._pruned_state: Roll | None = None
 
@@ -81,7 +82,7 @@ class Pruner:
                 transaction.put(staging.create_with(content), self._run.state_path)
                 transaction.sync()
                 history = self._run.history_of(content, transaction.listing)
-            self._pruned_state = history.roll
+            self._pruned_state = None if self.claimed_by_others(staging) else history.roll
             return unlisted
         return []
 
@@ -121,14 +122,16 @@ class Pruner:
             return just_read[step] or {}
 
         def metrics_of(step: int) -> Mapping[str, float]:
-            return self._metrics[step] if step in self._metrics else read(step)
+            known = self._metrics.get(step)
+            return known[1] if known and known[0] == history.listed[step] else read(step)
 
         intact = [step for step in steps if step not in self.damaged] if self.damaged else None
         while True:
             kept, best = self._retention.choose(steps, metrics_of)
             kept_intact, best_intact = self._retention.choose(intact or [], metrics_of)
             kept |= kept_intact
-            # Another process may have changed metrics, so none is trusted to get a step removed.
+            # A save that was killed can change metrics but not the time, so those that decide
+            # a removal are read again.
             let_go = set(steps) - kept if self._retention.keep_best else set()
             decisive = [
                 *let_go,
@@ -140,12 +143,14 @@ class Pruner:
 
     def _read_metrics(self, history: History, step: int) -> Mapping[str, float] | None:
         """None if they are damaged."""
-        self._metrics.pop(step, None)
         try:
-            self._metrics[step] = metrics.read(self._run, history.listing.fs, step)
+            scores = metrics.read(self._run, history.listing.fs, step)
         except DataLossError as error:
             warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
-        return self._metrics.get(step)
+            self._metrics.pop(step, None)
+            return None
+        self._metrics[step] = history.listed[step], scores
+        return scores
 
     def _newest_intact(self, history: History) -> int | None:
         """Reads all of it. None if there is none, or if the storage cannot say."""

@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 
@@ -67,6 +68,7 @@ def test_a_dead_writer_on_another_host_is_swept_once_it_has_been_silent(path, mo
     assert listing(path) == MODEL
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_a_restarted_container_sweeps_the_old_ones_files_at_once(path, monkeypatch):
     def enter_a_container(patch):
         boot, _ = signs._boot_and_namespace()

@@ -43,9 +43,9 @@ def open_file(path: str, flags: int) -> int:
     disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
     handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
     if handle == HANDLE(-1).value:
-        error = ctypes.WinError(ctypes.get_last_error())
-        error.filename = path
-        raise error
+        # In a variable, the error would form a cycle that keeps the callers' tensors in memory.
+        code = ctypes.get_last_error()
+        raise OSError(None, ctypes.FormatError(code), path, code)
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 

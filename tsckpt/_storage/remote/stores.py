@@ -196,5 +196,6 @@ _BY_PROTOCOL: dict[str, type[Store]] = {
 
 
 def store_for(fs: Any) -> Store:
-    protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+    named = type(fs).protocol  # a cache itself may give the protocol of the store behind it
+    protocols = named if isinstance(named, tuple | list) else [named]
     return next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)(fs)

@@ -73,6 +73,13 @@ class ReadableFile(OpenFile, Protocol):
     def read_some(self, offset: int, buffer: memoryview) -> int:
         """Fills the start of the buffer and gives the count, which is 0 only at the file's end."""
 
+    def read_start(self, size: int) -> bytes:
+        """That many bytes, or as many as there are."""
+        buffer, done = memoryview(bytearray(size)), 0
+        while done < size and (count := self.read_some(done, buffer[done:])):
+            done += count
+        return bytes(buffer[:done])
+
     def is_cached(self, offset: int) -> bool:
         """Whether that byte seems to be in memory, so that reading it needs no disk or network."""
 

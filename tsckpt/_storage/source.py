@@ -115,10 +115,7 @@ class Source:
 
     def head(self) -> bytes:
         """Its first bytes, to tell what it is. Unlike `read`, it takes whatever is there."""
-        file, buffer, done = self.file(), memoryview(bytearray(SNIFF_BYTES)), 0
-        while done < SNIFF_BYTES and (count := file.read_some(done, buffer[done:])):
-            done += count
-        return bytes(buffer[:done])
+        return self.file().read_start(SNIFF_BYTES)
 
     def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"

@@ -73,9 +73,8 @@ class CheckpointManager:
         self._options = WriteOptions(durable, threads, max_shard_bytes)
         self._storage_options = storage_options
         any_prefix = join(self._run.folder, ".any")
-        Draft.at(
-            self._run.fs, any_prefix, self._format, self._options
-        ).close()  # checks the options
+        # This refuses bad options now, and touches no file.
+        Draft.at(self._run.fs, any_prefix, self._format, self._options).close()
         self._pruner = Pruner(self._run, self._retention, threads)
         self._saver = Saver(self._run, self._pruner, durable)
         self._background, self._snapshots = Background(), Snapshots(threads)

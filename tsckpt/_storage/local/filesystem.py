@@ -68,10 +68,7 @@ class LocalFileSystem(FileSystem):
     def read_start(self, path: str, size: int) -> bytes | None:
         if (file := self.open(path)) is None or not (stamp := file.stamp()).is_file:
             return None
-        buffer, done = memoryview(bytearray(min(size, stamp.size))), 0
-        while done < len(buffer) and (count := file.read_some(done, buffer[done:])):
-            done += count
-        return bytes(buffer[:done])
+        return file.read_start(min(size, stamp.size))
 
     def create(self, path: str) -> LocalFile:
         return LocalFile(self._full(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL)

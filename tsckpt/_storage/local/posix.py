@@ -33,10 +33,8 @@ if sys.platform == "linux":
 
 
 def open_file(path: str, flags: int) -> int:
-    try:
-        return os.open(
-            path, flags | os.O_NONBLOCK, 0o666
-        )  # or a named pipe would wait for a writer
+    try:  # without O_NONBLOCK, a named pipe would wait for a writer
+        return os.open(path, flags | os.O_NONBLOCK, 0o666)
     except BlockingIOError:  # Samba or NFS has leased it out, and the kernel will get it back
         return os.open(path, flags, 0o666)
 

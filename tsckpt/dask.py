@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api import reader
+from tsckpt._api import parts, reader
+from tsckpt._api.destination import choose_format
 from tsckpt._api.reader import Checkpoint
+from tsckpt._api.writing import walk
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
+from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._training import parts
-from tsckpt._values import nests
 from tsckpt._values.arrays import Piece
-from tsckpt._values.tensors import Tensors
+from tsckpt._values.keys import to_names
+from tsckpt._values.structure import Branch
+from tsckpt._values.tensors import HeldTensors, Tensors
 
 try:
     import dask
@@ -46,13 +49,13 @@ def save(
     own files, and only those whose receipts arrive are committed, so retries do no harm.
     """
     fs, prefix = connect(absolute(path), storage_options)
-    parts.checked_prefix(fs, prefix)
+    parts.require_mergeable(choose_format(fs, prefix, None), prefix)
     tag = f"{os.urandom(8).hex()}-"
     options = WriteOptions(durable, threads=1)
-    save_part = functools.partial(parts.save_tagged_part, fs, prefix, tag, options=options)
+    save_part = functools.partial(parts.write_part, fs, prefix, options=options, tag=tag)
     save_chunk = _dask.delayed(functools.partial(_save_chunk, save_part), name="tsckpt-save")
     tasks, others, names = [], [], set()
-    for name, value in Tensors(tensors):
+    for name, value in (given := walk(prefix, tensors, False)):
         if not isinstance(value, _dask.array.Array):
             others.append((name, value))
             continue
@@ -71,7 +74,7 @@ def save(
             )
     try:
         receipts = [
-            save_part(others),
+            save_part(HeldTensors(others, given.structure)),
             *_dask.compute(*tasks),
         ]
         parts.commit_parts(prefix, receipts, durable=durable, storage_options=storage_options)
@@ -99,7 +102,7 @@ def load(
     for name in chunks if is_by_name else ():
         checkpoint[name]  # a misspelt name raises
     arrays = {}
-    for name in checkpoint if names is None else nests.to_names(names):
+    for name in checkpoint if names is None else to_names(names):
         tensor = _Tensor(checkpoint, pickled, name)
         wanted = chunks.get(name, "auto") if is_by_name else chunks
         # Dask cannot size chunks of objects by itself.
@@ -130,7 +133,7 @@ def load(
 
 
 def _save_chunk(
-    save_part: Callable[[Any], parts.Part],
+    save_part: Callable[[Tensors], parts.Part],
     chunk: Any,
     name: bytes,
     shape: Shape,
@@ -138,7 +141,7 @@ def _save_chunk(
 ) -> parts.Part:
     """The name is bytes because Dask would take a string for the key of another task."""
     piece = Piece(chunk, shape=shape, start=start)
-    return save_part([(name, piece)])
+    return save_part(HeldTensors([(decode_name(name), piece)], Branch()))
 
 
 class _Tensor:

@@ -31,7 +31,7 @@ from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._kernels._plan import Request
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.staging import new_staging
-from tsckpt._values import nests
+from tsckpt._values.keys import to_name
 
 __all__ = [
     "MergeV2Checkpoints",
@@ -224,4 +224,4 @@ def _scalar(string: Any) -> Any:
 
 
 def _text(string: Any) -> str:
-    return nests.key_to_name(_scalar(string))
+    return to_name(_scalar(string))

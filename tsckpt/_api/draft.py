@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tsckpt._api.intake import Intake
 from tsckpt._core.errors import (
+    WHILE_SAVING,
     CheckpointError,
     InvalidArgumentError,
     UnimplementedError,
@@ -23,6 +24,8 @@ from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Meter
+from tsckpt._values.structure import Branch, constants_in
+from tsckpt._values.tensors import Tensors
 
 
 class Draft:
@@ -42,9 +45,11 @@ class Draft:
         options = options._replace(max_shard_bytes=_checked_limit(options.max_shard_bytes))
         if options.max_shard_bytes is not None and not format.can_shard:
             raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
+        _require_held(format, options, prefix)
         staging.inherit_access(lambda fs: files.paths_at(fs, prefix))
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
-        self._ledger, self._allow_gaps = Ledger(), options.allow_gaps
+        self._ledger, self._format, self._options = Ledger(), format, options
+        self.structure: Branch | None = None  # of the state, for a caller that has one
         self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
         self.hold = self._intake.hold  # with no method between, as it is called for every tensor
         self._unfinished_flushes = 0
@@ -74,6 +79,12 @@ class Draft:
         self.flush()
         self._write(self._intake.items(tensors))
 
+    def add_state(self, tensors: Tensors) -> None:
+        """As `add`, and refuses the values that would be lost with the structure."""
+        self._require_no_constants(tensors.structure)
+        self.add(tensors)
+        self._require_no_constants(tensors.structure)  # a stream's is whole only by now
+
     def flush(self) -> None:
         """Gives the sink what `hold` has taken."""
         self._unfinished_flushes += 1
@@ -91,17 +102,15 @@ class Draft:
             except UnimplementedError as error:
                 yield error
 
-    def add_object_graph(self) -> None:
-        """For tensors that were all named by `object_graph.key_for`."""
-        graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
-        self.add([(object_graph.GRAPH_KEY, graph)])
-
     def finish(self) -> Changes:
         """Completes the files, for a caller that commits them together with others."""
+        if self._options.object_graph:
+            graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
+            self.add([(object_graph.GRAPH_KEY, graph)])
         self.flush()
-        self._ledger.check(self.path, self._allow_gaps)
+        self._ledger.check(self.path, self._options.allow_gaps)
         with naming(self.path):
-            changes = self._sink.finish()
+            changes = self._sink.finish(self.structure)
         self._sink.close()
         return changes
 
@@ -116,6 +125,15 @@ class Draft:
             self._sink.close()
         finally:
             self._staging.close()
+
+    def _require_no_constants(self, structure: Branch) -> None:
+        for name, value in () if self._format.holds_structure else constants_in(structure):
+            raise InvalidArgumentError(
+                f"{self._format.name} holds only tensors, and {value!r:.60} is none; use V2",
+                path=self.path,
+                tensor=name,
+                wording=WHILE_SAVING,
+            )
 
     def _write(self, items: Iterator[Item]) -> None:
         with naming(self.path):
@@ -137,6 +155,15 @@ def naming(checkpoint: str) -> Iterator[None]:
             error.filename = error.filename2 if is_real else checkpoint
             del error.filename2
         raise
+
+
+def _require_held(format: Format, options: WriteOptions, prefix: str) -> None:
+    if options.object_graph and not format.holds_object_graph:
+        raise InvalidArgumentError(f"{format.name} cannot hold an object graph", path=prefix)
+    for key, value in (options.metadata or {}).items():
+        if not format.holds_metadata(value):
+            reason = f"{format.name} cannot hold {value!r:.60} as the metadata {key!r}; use V2"
+            raise UnimplementedError(reason, path=prefix)
 
 
 def _checked_limit(max_shard_bytes: Any) -> int | None:

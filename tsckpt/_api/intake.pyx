@@ -18,7 +18,7 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import to_brief_array
+from tsckpt._values.arrays import Tie, array_in, to_elements
 from tsckpt._values.lazy import Lazy
 
 cdef object ndarray = np.ndarray
@@ -95,6 +95,8 @@ cdef class Intake:
             item = new_item(key, self.last_dtype, value.shape, value, self.borrow)
         elif isinstance(value, SLICE_TYPES):
             return accept_slice(key, value, self.sink, self.ledger, self.borrow)
+        elif type(value) is Tie:
+            return self.accept_tie(name, key, value)
         else:
             item = self.whole_item(key, value)
         if item.dtype is self.last_dtype and item.array.nbytes <= self.last_limit:
@@ -104,6 +106,14 @@ cdef class Intake:
         items = self.sink.prepare(item)
         self.record(key)
         return items
+
+    cdef accept_tie(self, name, bytes key, tie):
+        if key in self.names:
+            raise name_is_taken()
+        if not self.sink.tie(key, key_of(tie.first), array_in(tie).nbytes):
+            return self.accept(name, key, tie.value)
+        self.record(key)
+        return []
 
     cdef int record(self, bytes key) except -1:
         """The ledger's `record_whole`, without the cost of calling into Python."""
@@ -116,7 +126,7 @@ cdef class Intake:
         if isinstance(value, Lazy):
             array, dtype, is_borrowed = value, value.dtype, True
         else:
-            array, dtype = to_brief_array(value)
+            array, dtype = to_elements(value)
             is_borrowed = self.borrow and is_worth_borrowing(array, value)
         if dtype is not self.last_dtype and dtype.kind != "O":
             self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype

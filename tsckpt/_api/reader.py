@@ -1,22 +1,19 @@
 """`open` and `load`, the same for every format."""
 
-import contextlib
 import html
 import itertools
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt._api.handle import Handle
-from tsckpt._api.into import read_into
-from tsckpt._api.like import read_like
+from tsckpt._api.loading import Wanted, load_together
 from tsckpt._api.stored import StoredTensor, stored_tensor
-from tsckpt._core.errors import CheckpointError, InvalidArgumentError
+from tsckpt._api.team import Group, Team
+from tsckpt._core.errors import CheckpointError
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
-from tsckpt._kernels._plan import whole_requests
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values import nests
 
 _ROWS_SHOWN = 20
 _T = TypeVar("_T")
@@ -46,6 +43,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def files(self) -> tuple[str, ...]:
         """The paths of its files. For V2, the index comes first."""
         return tuple(self._handle.address(source.path) for source in self._handle.catalog.sources)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The JSON object that was saved with it, as a new dict."""
+        return self._handle.catalog.read_metadata()
 
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
@@ -151,6 +153,8 @@ def load(
     *,
     like: Any = None,
     into: Any = None,
+    nested: bool = False,
+    group: Group | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -158,18 +162,18 @@ def load(
 ) -> Any:
     """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
 
-    With `like`, gives the same nesting as `like` instead, after checking each shape and dtype
-    against it; a `Piece` in it stands for just that box. `into` is checked in the same way, and
-    then its NumPy arrays and CPU PyTorch tensors are filled in place. Its numbers and strings are
-    replaced in the nest that is returned. `progress(done_bytes, total_bytes)` is called in this
-    thread. The other arguments are those of `open`.
+    With `nested`, gives the state as it was saved, and `names` may also name its containers.
+    With `like`, gives the same nesting as `like`, after checking each shape and dtype against it; a
+    `Piece` in it stands for just that box.
+    With `into`, gives the state as the caller has it. After the same checks, arrays and PyTorch
+    tensors are filled in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and
+    other leaves are replaced in the nest that is returned.
+    With `group`, every rank makes this same call, and a failure on one raises on all.
+    `progress(done_bytes, total_bytes)` is called in this thread. The rest are as for `open`.
     """
-    if sum(choice is not None for choice in (names, like, into)) > 1:
-        raise InvalidArgumentError("give only one of names, like and into; each says what to load")
-    with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
-        if like is not None:
-            return read_like(handle, like, progress)
-        if into is not None:
-            return read_into(handle, into, progress)
-        chosen = handle.catalog.entries if names is None else nests.to_names(names)
-        return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))
+    wanted = Wanted.checked(names, like, into, nested)
+
+    def open_handle() -> Handle:
+        return Handle(*connect(path, storage_options), verify, threads)
+
+    return load_together(Team(group), open_handle, wanted, progress)

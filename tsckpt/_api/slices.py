@@ -1,27 +1,24 @@
 """Checks a slice that is given to a draft, notes it down, and turns it into items for a sink."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Extents, Shape, box_of, extents_for, shape_of
-from tsckpt._core.types import Array
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Sink
 from tsckpt._kernels._item import Item
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_brief_array
+from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_elements
+from tsckpt._values.lazy import Elements
 
 
-@dataclass(frozen=True)
 class Sliced:
     """A slice as TensorFlow's ops give it. Unlike a `Piece`, it is stored just as it is spelt."""
 
-    array: Any
-    shape: Shape
-    extents: Extents
+    def __init__(self, array: Any, shape: Shape, extents: Extents) -> None:
+        self.array, self.shape, self.extents = array, shape, extents
 
 
 SLICE_TYPES = (Piece, Sliced)
@@ -30,7 +27,7 @@ SLICE_TYPES = (Piece, Sliced)
 def accept_slice(
     key: bytes, value: Piece | Sliced, sink: Sink, ledger: Ledger, borrow: bool
 ) -> list[Item]:
-    array, dtype = to_brief_array(value.array)
+    array, dtype = to_elements(value.array)
     is_borrowed = borrow and is_worth_borrowing(array, value.array)
     item = Item(key, dtype, value.shape, None, array, is_borrowed)
     if isinstance(value, Piece):
@@ -38,7 +35,7 @@ def accept_slice(
     return _accept_sliced(item, value.extents, sink, ledger)
 
 
-def is_worth_borrowing(array: Array, value: Any) -> bool:
+def is_worth_borrowing(array: Elements, value: Any) -> bool:
     """A framework that gives only copies would have all of its tensors in memory twice."""
     return array.nbytes < SMALL_BYTES or not is_copy(array, value)
 

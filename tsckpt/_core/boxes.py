@@ -125,3 +125,10 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
         yield (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
         start += len(rows) * strides[axis]
+
+
+def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
+    """The boxes that a flat array of the elements from `start` on holds, each with its view."""
+    for box in boxes_of_run(shape, start, start + len(out)):
+        yield box, out[: volume(box)].reshape(shape_of(box))
+        out = out[volume(box) :]

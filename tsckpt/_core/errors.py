@@ -6,6 +6,8 @@ them with `about` or `add_context`.
 
 import contextlib
 import copy
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -131,6 +133,14 @@ def text_of(error: CheckpointError, hint: str) -> str:
 
 def hint_of(error: CheckpointError) -> str:
     return error._hint
+
+
+def warn(message: str) -> None:
+    """Points at the user's own line, however deep in the package this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tsckpt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def without_frames(error: _Error) -> _Error:

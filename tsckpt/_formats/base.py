@@ -2,7 +2,7 @@
 
 import abc
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._formats.catalog import Catalog
@@ -38,7 +38,7 @@ class Format(abc.ABC):
     name: str
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
     has_checksums = False
-    holds_metadata = False
+    holds_structure = False  # and tied weights
     holds_object_graph = False  # whether TensorFlow could make use of one
     can_write = False
     can_shard = False  # on writing
@@ -51,6 +51,10 @@ class Format(abc.ABC):
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
         """Needs `can_write`."""
         raise UnimplementedError(f"tsckpt cannot write the format {self.name}", path=prefix)
+
+    def holds_metadata(self, value: Any) -> bool:
+        """Whether it can keep that JSON value under a key of the metadata."""
+        return False
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         """The checkpoint that has this path as its prefix, or as one of its files."""

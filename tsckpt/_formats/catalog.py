@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from tsckpt._core.errors import (
     without_frames,
 )
 from tsckpt._core.limits import MAX_ARRAY_RANK
+from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import near_names
 from tsckpt._core.selection import select, window
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
@@ -34,6 +35,7 @@ from tsckpt._kernels._plan import EntryPlanner, Request, small_sizes, whole_requ
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Extract, Payload, Plan
 from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._values.structure import Branch
 
 _ITEMSIZES = bytes(
     dtype.itemsize if (dtype := dtypes.BY_CODE.get(code)) and dtype.kind != "O" else 0
@@ -51,7 +53,6 @@ class Catalog(abc.ABC):
 
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
-    metadata: Mapping[str, str] | None = None
 
     def __init__(self, prefix: str, verify: bool) -> None:
         self.prefix, self.verify = prefix, verify
@@ -78,6 +79,18 @@ class Catalog(abc.ABC):
     @abc.abstractmethod
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         """The tensor's stored slice of that number. Raises if its file is too small for it."""
+
+    def read_metadata(self) -> Metadata:
+        """A new copy each time."""
+        return {}
+
+    def read_structure(self) -> Branch | None:
+        """A new copy each time, or None if none is recorded."""
+        return None
+
+    def ties(self) -> dict[str, str]:
+        """For each tensor whose bytes an earlier name has too, that name."""
+        return {}
 
     def index_problems(self) -> Iterator[CheckpointError]:
         """Reads the index again, if it has checksums of its own."""

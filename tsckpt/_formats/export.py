@@ -9,6 +9,7 @@ from tsckpt._formats.tensorflow import commit
 from tsckpt._kernels._item import Item
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.workers import Meter
+from tsckpt._values.structure import Branch
 
 
 class ExportSink(Sink):
@@ -34,7 +35,7 @@ class ExportSink(Sink):
         self._check(item)
         return [item]
 
-    def finish(self) -> Changes:
+    def finish(self, structure: Branch | None) -> Changes:
         return commit.publishing_file(self._prefix, self._finish_file())
 
     def _find_places(self) -> list[Place]:

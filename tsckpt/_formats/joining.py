@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tsckpt._core.boxes import BoxTree, boxes_of_run, volume
+from tsckpt._core.boxes import BoxTree, parts_of_run
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import window
-from tsckpt._core.slices import Box, Shape, box_of, shape_of, view, whole_extents
+from tsckpt._core.slices import Box, Shape, box_of, view, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import Bands, count_columns
 from tsckpt._formats.raw import raw_stream
@@ -37,7 +37,8 @@ class Kept:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def add(self, item: Item) -> None:
-        if not item.is_borrowed:
+        is_lazy_slice = item.extents is not None and isinstance(item.array, Lazy)
+        if is_lazy_slice or not item.is_borrowed:
             if self.dtype.kind == "O":  # the strings themselves cannot change
                 held = item.array.copy()
             else:
@@ -102,10 +103,3 @@ def joined(shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Sp
         copying.run(copies, False, ONE_THREAD)
 
     return Lazy(shape, dtype, make)
-
-
-def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
-    """The boxes that a flat array of the elements from `start` on holds, each with its view."""
-    for box in boxes_of_run(shape, start, start + len(out)):
-        yield box, out[: volume(box)].reshape(shape_of(box))
-        out = out[volume(box) :]

@@ -1,11 +1,12 @@
 """What writes a checkpoint of one format, and the options that it is given."""
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
+from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import decode_name
 from tsckpt._formats.spool import Spool
 from tsckpt._kernels._item import Item
@@ -14,6 +15,7 @@ from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._storage.staging.file import StagedFile
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import Meter, Threads
+from tsckpt._values.structure import Branch
 
 
 class WriteOptions(NamedTuple):
@@ -22,7 +24,8 @@ class WriteOptions(NamedTuple):
     durable: bool = True
     threads: int | None = None
     max_shard_bytes: int | None = None
-    metadata: Mapping[str, str] | None = None
+    metadata: Metadata | None = None
+    object_graph: bool = False  # for tensors that are all named by `object_graph.key_for`
     borrow_arrays: bool = False  # they stay unchanged until the commit, so need no copy
     allow_gaps: bool = False  # between the slices of a tensor
     replace_other_formats: bool = True  # remove a checkpoint of another format at that prefix
@@ -63,8 +66,12 @@ class Sink(abc.ABC):
                 raise
             del item  # so that a generator's next tensor need not fit beside this one
 
+    def tie(self, name: bytes, first: bytes, nbytes: int) -> bool:
+        """Gives a tensor that has been prepared one more name, if the format can."""
+        return False
+
     @abc.abstractmethod
-    def finish(self) -> Changes:
+    def finish(self, structure: Branch | None) -> Changes:
         """Completes the files, and gives the changes that publish them. No two items overlap."""
 
     def close(self) -> None:

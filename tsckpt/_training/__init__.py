@@ -1,1 +1,1 @@
-"""A training run: its steps on disk, which to keep, and saves in the background or in parts."""
+"""A training run: its steps on disk, which to keep, and saves in the background."""

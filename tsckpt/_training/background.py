@@ -42,6 +42,12 @@ class Background:
         if not save.has_thread:
             self.wait()
 
+    def finish(self) -> None:
+        """Waits, but leaves any failure to `wait`."""
+        for save in list(self._saves):
+            if save.process == os.getpid() and save.has_thread:
+                save.errand.wait()
+
     def wait(self) -> None:
         for save in list(self._saves):
             if save.process == os.getpid():  # a forked child has none of its parent's threads

@@ -2,31 +2,34 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
-from tsckpt._api.reader import load
-from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
+from tsckpt._api.handle import Handle
+from tsckpt._api.loading import Wanted, load_together
+from tsckpt._api.parts import Part, require_mergeable, write_part
+from tsckpt._api.shares import share_of
+from tsckpt._api.team import Group, Team
+from tsckpt._api.writing import walk
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, warn
+from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
-from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import Background
 from tsckpt._training.history import History
-from tsckpt._training.parts import Part, Parts, save_tagged_part
 from tsckpt._training.pruning import Pruner
 from tsckpt._training.restoring import restore_newest
 from tsckpt._training.retention import Retention
 from tsckpt._training.run_folder import RunFolder
-from tsckpt._training.saving import Save, Saver
+from tsckpt._training.saving import Saver
 from tsckpt._training.snapshot import Snapshots
-from tsckpt._values import nests
+from tsckpt._training.step_writer import StepWriter
+from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.tensors import Tensors
 
 _MAX_STEP = 10**18 - 1
@@ -40,6 +43,7 @@ class CheckpointManager:
     of `keep_every`, and the step with the lowest or highest (`best_mode`) metric `keep_best`.
     Files are named `<checkpoint_name>-<step>`: by default as those in the folder are, or "ckpt".
     The other options mean what they do for `tsckpt.save`. Making a manager changes nothing on disk.
+    With `group`, every rank makes the same calls of `save` and `restore`.
     """
 
     def __init__(
@@ -54,7 +58,10 @@ class CheckpointManager:
         format: str = "v2",
         durable: bool = True,
         max_shard_bytes: int | None = None,
+        object_graph: bool = False,
+        group: Group | None = None,
         threads: int | None = None,
+        progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         if checkpoint_name is not None and (
@@ -70,11 +77,13 @@ class CheckpointManager:
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
-        self._options = WriteOptions(durable, threads, max_shard_bytes)
-        self._storage_options = storage_options
+        self._options = WriteOptions(durable, threads, max_shard_bytes, object_graph=object_graph)
+        self._team, self._progress, self._storage_options = Team(group), progress, storage_options
+        if self._team.size > 1:
+            require_mergeable(self._format, self._run.folder)
         any_prefix = join(self._run.folder, ".any")
         # This refuses bad options now, and touches no file.
-        Draft.at(self._run.fs, any_prefix, self._format, self._options).close()
+        Draft.at(self._run.fs, any_prefix, self._format, self._options, Meter(progress)).close()
         self._pruner = Pruner(self._run, self._retention, threads)
         self._saver = Saver(self._run, self._pruner, durable)
         self._background, self._snapshots = Background(), Snapshots(threads)
@@ -86,48 +95,58 @@ class CheckpointManager:
         tensors: Any,
         *,
         metrics: Mapping[str, float] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         background: bool = False,
+        progress: Progress | None = None,
     ) -> None:
-        """Saves a step, and only then removes the steps that retention lets go.
+        """Saves a state as a step, and only then removes the steps that retention lets go.
 
         With `background`, it returns as soon as it has copied the tensors, into memory that it
         keeps for the next step until `close`. It first waits for an earlier background save, and
         raises if that failed. A signal's handler may call it, even in the middle of another save.
+        `progress` is for this call, in place of the manager's.
         """
-        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
-        self.wait()
+
+        def begin() -> tuple[StepWriter, Tensors]:
+            writer = self._begin(step, metrics, metadata, progress)
+            return writer, walk(writer.prefix, tensors, self._options.object_graph)
+
+        team = self._team
+        writer, given = team.each("save in the background" if background else "save", begin)
+        if team.size > 1:
+            given = share_of(team, f"save of step {writer.step}", writer.prefix, given)
+        if not background:
+            return writer.write(team, given)
+        snapshot = team.each("save: copy", lambda: self._snapshots.take(writer.prefix, given))
+        other_team = team.for_background(self._background.finish)
 
         def write_and_recycle() -> None:
             try:
-                self._write(save, snapshot)
+                writer.write(other_team, snapshot)
             finally:
                 self._snapshots.recycle(snapshot)
 
-        if background:
-            snapshot = self._snapshots.take(self._run.prefix(save.step), tensors)
-            self._background.start(write_and_recycle)
-        else:
-            self._write(save, Tensors(tensors))
+        self._background.start(write_and_recycle)
 
     def save_part(self, step: int, tensors: Any) -> Part:
-        """Writes one rank's share of a step, as `tsckpt.save_part` does. It is not sharded."""
+        """Writes one rank's share of a step, as `tsckpt.save_part` does."""
         self._run.settle_name_for_saving()
-        prefix = self._run.prefix(step := _checked_step(step))
-        if not self._format.can_merge:
-            raise InvalidArgumentError("only V2 can be saved in parts", path=prefix)
+        prefix, options = self._run.prefix(step := _checked_step(step)), self._options
+        require_mergeable(self._format, prefix)
         self._saver.make_room(step)
-        options = self._options._replace(max_shard_bytes=None)
-        return save_tagged_part(self._run.fs, prefix, "", tensors, options)
+        given = walk(prefix, tensors, options.object_graph)
+        return write_part(self._run.fs, prefix, given, options, self._progress)
 
     def commit_parts(
-        self, step: int, parts: Iterable[Part], *, metrics: Mapping[str, float] | None = None
+        self,
+        step: int,
+        parts: Iterable[Part],
+        *,
+        metrics: Mapping[str, float] | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         """Commits all ranks' shares as a step, which then counts like any that was saved."""
-        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
-        self.wait()
-        shares = Parts(self._run.fs, self._run.prefix(save.step), parts)
-        self._saver.save(save, shares.stage, can_repeat=False)
-        shares.remove()
+        self._begin(step, metrics, metadata, None).commit(parts)
 
     def restore(
         self,
@@ -136,26 +155,33 @@ class CheckpointManager:
         *,
         like: Any = None,
         into: Any = None,
+        nested: bool = False,
+        progress: Progress | None = None,
     ) -> Any:
         """Loads a step, by default the newest that is intact. The other arguments are `load`'s.
 
         It warns of each damaged step that it passes over, and raises if it finds none to load.
         """
-        self.wait()
-        names = None if names is None else nests.to_names(names)
+
+        def begin() -> tuple[int | None, Wanted]:
+            self.wait()
+            number = None if step is None else _checked_step(step)
+            return number, Wanted.checked(names, like, into, nested)
+
+        number, wanted = self._team.each("restore", begin)
 
         def load_from(prefix: str) -> Any:
-            options: dict[str, Any] = {
-                "threads": self._options.threads,
-                "storage_options": self._storage_options,
-            }
-            return load(self._run.fs.address(prefix), names, like=like, into=into, **options)
+            def open_handle() -> Handle:
+                fs, path = connect(self._run.fs.address(prefix), self._storage_options)
+                return Handle(fs, path, True, self._options.threads)
 
-        if step is None:
-            step, result = restore_newest(self._run, load_from, self._pruner.damaged)
+            return load_together(self._team, open_handle, wanted, progress or self._progress)
+
+        if number is None:
+            number, result = restore_newest(self._run, self._team, load_from, self._pruner.damaged)
         else:
-            result = load_from(self._run.prefix(step := _checked_step(step)))
-        self._restored_step = step
+            result = load_from(self._run.prefix(number))
+        self._restored_step = number
         return result
 
     @property
@@ -210,27 +236,32 @@ class CheckpointManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        """It reads nothing, as the folder may be far away."""
+        retention, team = self._retention, self._team
+        options = {**vars(retention), "best_mode": retention.keep_best and retention.best_mode}
+        words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
+        if team.size > 1:
+            words.append(f"rank {team.rank} of {team.size}")
+        details = ", ".join([self._format.name, *words])
+        return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"
+
     def _history(self) -> History:
         """For the answers by which a run decides whether to start afresh."""
         history = self._run.look()
         for surprise in self._run.surprises(history):
-            warnings.warn(surprise, RuntimeWarning, stacklevel=3)
+            warn(surprise)
         return history
 
-    def _write(self, save: Save, tensors: Tensors) -> None:
-        prefix, is_held = self._run.prefix(save.step), tensors.in_memory is not None
-
-        def stage(staging: Staging) -> Changes:
-            format = choose_format(staging.listing.fs, prefix, self._format.name)
-            draft = Draft(staging, prefix, format, self._options._replace(borrow_arrays=is_held))
-            try:
-                draft.add(tensors)
-                return draft.finish()
-            except BaseException:
-                draft.close()
-                raise
-
-        self._saver.save(save, stage, can_repeat=is_held)
+    def _begin(
+        self, step: int, metrics: Any, metadata: Any, progress: Progress | None
+    ) -> StepWriter:
+        options = self._options._replace(metadata=checked_metadata(metadata))
+        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
+        self.wait()
+        return StepWriter(
+            self._run, self._saver, save, self._format, options, progress or self._progress
+        )
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         try:
@@ -239,7 +270,7 @@ class CheckpointManager:
             raise InvalidArgumentError(f"metrics must map names to numbers: {error}") from None
         if scores and (wanted := self._retention.keep_best) not in (None, *scores):
             message = f"keep_best is {wanted!r}, but the metrics are {list(scores)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warn(message)
         return scores
 
 

@@ -1,17 +1,19 @@
 """Finds the newest step that loads, and passes over one only if its damage is proven."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tsckpt._api.team import Team
 from tsckpt._core.errors import (
     CheckpointNotFoundError,
     DataLossError,
     ReplacedFileError,
     has_overwritten,
     note_overwritten,
+    warn,
 )
+from tsckpt._storage.paths import join, name_of
 from tsckpt._training.history import History, step_in
 from tsckpt._training.run_folder import RunFolder
 
@@ -22,34 +24,35 @@ _MAX_VAIN_READS = 50  # of steps that are pruned or replaced while they are bein
 class _Candidate(NamedTuple):
     """One generation of a step, or whatever else the state file names as the latest."""
 
-    path: str
+    name: str | None  # None for the folder, which stands for what its state file names
     step: int | None
     saved_at: float
     description: str
 
 
 def restore_newest(
-    run: RunFolder, load: Callable[[str], Any], damaged: set[int]
+    run: RunFolder, team: Team, load: Callable[[str], Any], damaged: set[int]
 ) -> tuple[int | None, Any]:
     """Gives the step too, and adds those that it passes over to `damaged`.
 
     It looks at the folder again after each failure. So a step that was pruned meanwhile is not
-    taken for a damaged one: it has a newer one by then.
+    taken for a damaged one: it has a newer one by then. In a group only rank 0 looks, and every
+    failure is one of all ranks, so all take the same step.
     """
     failures: Counter[_Candidate] = Counter()
     reasons: dict[_Candidate, str] = {}
     passed_over: list[_Candidate] = []
     vain_reads, overwritten = 0, False
     while vain_reads < _MAX_VAIN_READS:
-        for candidate in _newest_first(run, run.look()):
+        for candidate in team.first("restore: look", lambda: _newest_first(run, run.look())):
             if failures[candidate] < _READS_THAT_PROVE_DAMAGE:
                 break
             if candidate not in passed_over:
                 passed_over.append(candidate)
                 message = f"{candidate.description} is not intact: {reasons[candidate]}"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warn(message)
                 vain_reads = 0
-                if candidate.step is not None and candidate.path != run.folder:
+                if candidate.step is not None and candidate.name:
                     damaged.add(candidate.step)
         else:
             if not passed_over:
@@ -57,7 +60,7 @@ def restore_newest(
             reason = f"no step is intact; in the oldest, {reasons[passed_over[-1]]}"
             raise DataLossError(reason, path=run.folder)
         try:
-            loaded = load(candidate.path)
+            loaded = load(join(run.folder, candidate.name) if candidate.name else run.folder)
         except BaseException as error:
             if overwritten := overwritten or has_overwritten(error):
                 note_overwritten(error)
@@ -67,11 +70,9 @@ def restore_newest(
             reasons[candidate] = last_reason = str(error)
             vain_reads += 1
             continue
-        if candidate.path == run.folder:
+        if not candidate.name:
             message = f"{run.state_path}: it names {candidate.description}, so that was restored"
-            warnings.warn(
-                f"{message}, though it is not this manager's", RuntimeWarning, stacklevel=3
-            )
+            warn(f"{message}, though it is not this manager's")
         return candidate.step, loaded
     reason = f"steps are replaced faster than they can be read; in the last, {last_reason}"
     raise CheckpointNotFoundError(reason, path=run.folder)
@@ -80,11 +81,11 @@ def restore_newest(
 def _newest_first(run: RunFolder, history: History) -> list[_Candidate]:
     steps = reversed(history.in_order_of_saving(with_lost=True))
     found = [
-        _Candidate(run.prefix(step), step, history.listed.get(step, 0), f"step {step}")
+        _Candidate(name_of(run.prefix(step)), step, history.listed.get(step, 0), f"step {step}")
         for step in steps
     ]
-    if other := _chosen_by_hand(run, history):  # `open` takes that, so the folder stands for it
-        found.insert(0, _Candidate(run.folder, step_in(other), 0, repr(other)))
+    if other := _chosen_by_hand(run, history):
+        found.insert(0, _Candidate(None, step_in(other), 0, repr(other)))
     return found
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from tsckpt._api.draft import naming
+from tsckpt._api.parts import remove_abandoned_parts
 from tsckpt._storage.paths import join
 from tsckpt._storage.retry import started_over
 from tsckpt._storage.staging import new_staging
@@ -19,7 +20,6 @@ from tsckpt._storage.staging.turn import OvertakenError, TurnLostError
 from tsckpt._training import metrics
 from tsckpt._training.history import History
 from tsckpt._training.metrics import Metrics
-from tsckpt._training.parts import remove_abandoned_parts
 from tsckpt._training.pruning import Pruner
 from tsckpt._training.run_folder import RunFolder
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
 from tsckpt._core.types import Array
 from tsckpt._kernels import _strings
 from tsckpt._values import adapters
+from tsckpt._values.adapters import jax_arrays, pytorch_devices
+from tsckpt._values.lazy import Elements, Lazy
+
+_MIN_STAGED_BYTES = 128 << 10  # of a tensor on an accelerator; a smaller one is simply copied
 
 
 class VariantBase:
@@ -38,6 +42,30 @@ class Piece:
 
     def __repr__(self) -> str:
         return f"Piece({self.array!r}, shape={self.shape}, start={self.start})"
+
+
+class Tie(NamedTuple):
+    """A tensor or `Piece` that an earlier name has too, so that a format may store it once."""
+
+    first: str
+    value: Any
+
+
+def array_in(value: Any) -> Any:
+    """Without any `Tie` or `Piece` around it."""
+    value = value.value if isinstance(value, Tie) else value
+    return value.array if isinstance(value, Piece) else value
+
+
+def with_array(value: Any, array: Any) -> Any:
+    """That array, in whatever `array_in` takes off the value."""
+    if isinstance(value, Tie):
+        return Tie(value.first, with_array(value.value, array))
+    return Piece(array, shape=value.shape, start=value.start) if isinstance(value, Piece) else array
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
 
 
 def box_of_piece(piece: Piece, size: Shape) -> Box:
@@ -69,8 +97,18 @@ def to_brief_array(value: Any) -> tuple[Array, DType]:
     return _to_objects(array) if dtype is STRING else (array, dtype)
 
 
-def is_copy(array: Array, value: Any) -> bool:
-    """Whether `to_array` took memory for it, which holding on to the array would keep."""
+def to_elements(value: Any) -> tuple[Elements, DType]:
+    """As `to_brief_array`, but leaves a large tensor on its accelerator until it is written."""
+    if pytorch_devices.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES:
+        elements = pytorch_devices.elements_of(value)
+        return elements, elements.dtype
+    return to_brief_array(value)
+
+
+def is_copy(array: Elements, value: Any) -> bool:
+    """Whether `to_elements` took memory for it, which holding on to the array would keep."""
+    if isinstance(array, Lazy):
+        return False
     if isinstance(value, np.ndarray) and value.dtype == array.dtype:
         return False
     while isinstance(array.base, np.ndarray):
@@ -82,6 +120,8 @@ def describe(value: Any) -> tuple[Shape, DType]:
     """The shape and type that `to_array` would give, if possible without touching the elements."""
     if hasattr(value, "dtype_name"):
         return value.shape, dtypes.resolve(value.dtype_name)
+    if jax_arrays.is_template(value):
+        value = jax_arrays.stored_like(value)
     # If this fails, converting it gives either the answer or the better message.
     with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
         if value.dtype != np.dtype(object):
@@ -97,8 +137,12 @@ def _convert(value: Any) -> Array:
         raise InvalidArgumentError(
             "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
         )
-    if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
-        raise InvalidArgumentError(f"a value of type {type(value).__name__} is not a tensor")
+    if not is_tensor(value):
+        raise InvalidArgumentError(
+            f"a value of type {type(value).__name__} is not a tensor, and nothing is pickled; "
+            "save its state as arrays, numbers and strings, or give its class state_dict() and "
+            "load_state_dict()"
+        )
     try:
         return adapters.to_numpy(value)
     except CheckpointError:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tsckpt._core.dtypes import DType
@@ -10,17 +9,16 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 
 
-@dataclass(frozen=True)
 class Lazy:
     """`make(start, out)` fills a flat array with the elements from `start` on, in C order.
 
     Threads call it, in any order.
     """
 
-    shape: Shape
-    dtype: DType
-    make: Callable[[int, Array], None]
-    first: int = 0
+    def __init__(
+        self, shape: Shape, dtype: DType, make: Callable[[int, Array], None], first: int = 0
+    ) -> None:
+        self.shape, self.dtype, self.make, self.first = shape, dtype, make, first
 
     @property
     def size(self) -> int:
@@ -39,7 +37,7 @@ class Lazy:
         for dim, axis in zip(self.shape, index, strict=True):
             offset = offset * dim + axis.start
         shape = tuple(axis.stop - axis.start for axis in index)
-        return replace(self, shape=shape, first=self.first + offset)
+        return Lazy(shape, self.dtype, self.make, self.first + offset)
 
 
 Elements: TypeAlias = Array | Lazy

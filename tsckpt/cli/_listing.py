@@ -1,5 +1,6 @@
 """What `ls` prints."""
 
+import json
 import math
 import os
 import re
@@ -37,6 +38,11 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
     if options.shards:
         sizes = listing.files.items()
         yield from table([(f, "missing" if n is None else size_text(n)) for f, n in sizes], 1)
+        yield ""
+    if listing.metadata:
+        yield "metadata"
+        for key, value in listing.metadata.items():
+            yield f"  {key}: {json.dumps(value, ensure_ascii=False)}"
         yield ""
     elements, size = totals(listing).values()
     amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), size_text(size)

@@ -9,7 +9,7 @@ from tsckpt._core.errors import AS_SENTENCE, TensorNotFoundError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate_for_ops import locate_v2_or_v1
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._values.nests import key_to_name
+from tsckpt._values.keys import to_name
 from tsckpt.compat._tensors import DType, as_tensorflow_gives
 from tsckpt.compat.errors import InternalError
 
@@ -27,11 +27,11 @@ class CheckpointReader:
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         """Whether there is a tensor of that name."""
-        return key_to_name(tensor_str) in self._entries
+        return to_name(tensor_str) in self._entries
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         """An array, or for a tensor without axes, a NumPy scalar or bytes."""
-        tensor = stored_tensor(self._handle, key_to_name(tensor_str))
+        tensor = stored_tensor(self._handle, to_name(tensor_str))
         if tensor.dtype_name == "variant":
             raise InternalError(
                 "is a variant; use tsckpt.load",

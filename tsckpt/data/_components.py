@@ -14,8 +14,8 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import VARIANT
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._values import nests
 from tsckpt._values.arrays import to_array
+from tsckpt._values.containers import Container, has_only_scalars, open_mapping, open_sequence
 from tsckpt._values.nests import Nest, Node, fold
 from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
 
@@ -86,9 +86,9 @@ class Components:
     """Components of one length, in the containers that they came in."""
 
     def __init__(self, structure: Any) -> None:
-        nest = Nest(structure, _is_container)
+        nest = Nest(structure, _open_container)
         self.all = list(map(Component, nest.names, nest.leaves))
-        self._structure = nest.structure
+        self._structure = nest.root
         if not self.all:
             raise InvalidArgumentError("a dataset needs at least one component")
         first = self.all[0]
@@ -130,7 +130,7 @@ def _hash(digest: Any, array: Array) -> None:
 
 def _stacked(items: list[Any]) -> Array:
     """As in tf.data, a list is one tensor even if it holds arrays."""
-    if nests.is_one_tensor(items):
+    if has_only_scalars(items):
         return to_array(items)[0]
     rows = [to_array(item) for item in items]
     if len({(array.shape, dtype) for array, dtype in rows}) > 1:
@@ -141,9 +141,11 @@ def _stacked(items: list[Any]) -> Array:
     return np.stack([array for array, _ in rows])
 
 
-def _is_container(value: Any) -> bool:
+def _open_container(value: Any) -> Container | None:
     """Unlike in `save`, and as in tf.data, a list is one tensor, and a tuple never is."""
-    return isinstance(value, Mapping | tuple)
+    if isinstance(value, tuple):
+        return open_sequence(value)
+    return open_mapping(value) if isinstance(value, Mapping) else None
 
 
 def _zip_node(node: Node, columns: list[Iterator[Any]]) -> Iterator[Any]:

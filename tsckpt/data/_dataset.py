@@ -168,6 +168,10 @@ class DatasetIterator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from a `state_dict`, unless it is from other data or another pipeline."""
+        self._seek(self._tsckpt_check_state(state))
+
+    def _tsckpt_check_state(self, state: Mapping[str, Any]) -> int:
+        """Gives the position. `into=` calls this before it changes anything else."""
         own = self.state_dict()
         if not isinstance(state, Mapping) or not own.keys() <= state.keys():
             raise InvalidArgumentError(
@@ -187,7 +191,7 @@ class DatasetIterator:
             or not 0 <= given["position"] <= self._dataset._order.length
         ):
             raise InvalidArgumentError(f"the position {given['position']!r} is not in the dataset")
-        self._seek(given["position"])
+        return given["position"]
 
     def __iter__(self) -> Self:
         return self

@@ -10,12 +10,14 @@ from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.structure import constants_in
 from tsckpt.tools import _hints, _names, _recast, _surgery
 from tsckpt.tools._aliases import Aliases, graph_in
 from tsckpt.tools._damage import find_damage
 from tsckpt.tools._destination import Destination, enumerated
 from tsckpt.tools._optimizer import optimizer_state, weights_filed_under_optimizers
 from tsckpt.tools._reading import open_checkpoint
+from tsckpt.tools._restructure import following
 from tsckpt.tools._rewrite import Rewrite
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
@@ -58,7 +60,7 @@ def convert(
     with the variables' own names. `rename` has patterns and replacements for `re.sub`, as pairs or
     a mapping, applied in turn. `cast` is the dtype for all floats. `salvage` drops damaged tensors
     instead of raising. A destination that exists, which may be the source, raises `FileExistsError`
-    unless `force` is set. An object graph is kept in step.
+    unless `force` is set. The structure, the metadata and an object graph are kept in step.
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
@@ -114,11 +116,25 @@ def fit(rewrite: Rewrite, destination: Destination, way_out: str) -> list[str]:
         notes.append(_hints.USE_PLAIN_NAMES)
     if causes:
         raise destination.refusal(causes, way_out)
-    if metadata := handle_of(rewrite.source).catalog.metadata:
-        destination.metadata = metadata
-        if not destination.format.holds_metadata:
-            notes.append(f"the {rewrite.source.format} metadata is left out: {metadata!r:.200}")
-    return notes
+    return notes + _carry_metadata(rewrite, destination) + _carry_structure(rewrite, destination)
+
+
+def _carry_metadata(rewrite: Rewrite, destination: Destination) -> list[str]:
+    metadata, holds = rewrite.source.metadata, destination.format.holds_metadata
+    destination.metadata = {key: value for key, value in metadata.items() if holds(value)}
+    lost = {key: value for key, value in metadata.items() if not holds(value)}
+    return [f"the {rewrite.source.format} metadata is left out: {lost!r:.200}"] if lost else []
+
+
+def _carry_structure(rewrite: Rewrite, destination: Destination) -> list[str]:
+    if (structure := handle_of(rewrite.source).catalog.read_structure()) is None:
+        return []
+    structure = following(structure, rewrite.new_names)
+    if destination.format.holds_structure:
+        destination.structure = structure
+    elif lost := [path for path, _ in constants_in(structure)]:
+        return [f"the values that are no tensors are left out: {lost!r:.200}"]
+    return []
 
 
 def _listed(globs: Iterable[str] | str) -> list[str]:

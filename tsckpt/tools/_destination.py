@@ -9,12 +9,14 @@ from typing import Any
 from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
+from tsckpt._core.metadata import Metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import folder_of, join, name_of, split
 from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values.structure import Branch
 from tsckpt.tools import _hints
 from tsckpt.tools._rewrite import Rewrite
 
@@ -40,7 +42,8 @@ class Destination:
         self._fs, self.path = connect(path, options_for(path, storage_options))
         self.format = choose_format(self._fs, self.path, format or None)
         self._max_shard_bytes = max_shard_bytes
-        self.metadata: Mapping[str, str] | None = None
+        self.metadata: Metadata = {}
+        self.structure: Branch | None = None
         if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
                 f"tsckpt cannot write {ending[0]} files, only .safetensors and .npz",
@@ -79,6 +82,7 @@ class Destination:
     def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
         meter = Meter(progress, rewrite.array_bytes)
         with contextlib.closing(self._new_draft(meter)) as draft:
+            draft.structure = self.structure
             draft.add(rewrite.tensors())
             draft.commit()
         meter.finish()

@@ -1,6 +1,6 @@
 """What a checkpoint holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tsckpt._api.reader import Checkpoint, handle_of
@@ -33,18 +33,19 @@ class Listing:
     format: str  # "v1", "v2", "safetensors" or "npz"
     files: dict[str, int | None]  # each one's size, or None if it is missing
     tensors: list[TensorInfo]
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def ls(
     path: Path, *, slices: bool = False, storage_options: dict[str, Any] | None = None
 ) -> Listing:
-    """Lists a checkpoint's files and tensors, and with `slices`, where each tensor is stored."""
+    """Lists a checkpoint's files, tensors and metadata, and with `slices`, where each is stored."""
     with open_checkpoint(path, storage_options) as source:
         files = handle_of(source).catalog.sources
         sizes = {file.path: file.size if file.exists else None for file in files}
         aliases = Aliases(source)
         tensors = [_describe(aliases, tensor, slices) for _, tensor in source.items()]
-        return Listing(source.path, source.format, sizes, tensors)
+        return Listing(source.path, source.format, sizes, tensors, source.metadata)
 
 
 def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> TensorInfo:

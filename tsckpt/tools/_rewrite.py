@@ -16,6 +16,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._transfer.scratch import Scratch
+from tsckpt._values.arrays import Tie
 from tsckpt._values.lazy import Lazy
 from tsckpt.tools._runs import Runs, batches
 
@@ -68,7 +69,21 @@ class Rewrite:
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         made = (self._made(names) for names, _ in batches(self._small))
-        return self._with_small(itertools.chain.from_iterable(made))
+        pairs = self._with_small(itertools.chain.from_iterable(made))
+        if not (ties := self._ties()):
+            return pairs
+        return ((name, Tie(ties[name], value) if name in ties else value) for name, value in pairs)
+
+    def _ties(self) -> dict[str, str]:
+        """By their new names, the tensors that are tied to an earlier one in every source."""
+        first, *others = (runs.catalog.ties() for runs in self._runs)
+        shared = {n: to for n, to in first.items() if all(one.get(n) == to for one in others)}
+        ties: dict[str, str] = {}
+        first_kept: dict[str, str] = {}
+        for old, new in self.new_names.items() if shared else ():
+            if (earlier := first_kept.setdefault(shared.get(old, old), new)) != new:
+                ties[new] = earlier
+        return ties
 
     def _with_small(self, small: Iterator[Array]) -> Iterator[tuple[str, Any]]:
         others = self.others

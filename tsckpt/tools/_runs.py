@@ -12,12 +12,12 @@ import numpy as np
 
 from tsckpt._api.handle import Handle
 from tsckpt._api.reader import Checkpoint, handle_of
-from tsckpt._core.boxes import cut, volume
+from tsckpt._core.boxes import cut, parts_of_run, volume
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
-from tsckpt._formats.joining import FEW_COLUMNS, joined, parts_of_run
+from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels._plan import Request, whole_requests

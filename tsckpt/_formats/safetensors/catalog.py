@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from tsckpt._core.errors import CheckpointError, DataLossError
+from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import checked_shape
 from tsckpt._core.sniff import is_lfs_pointer, what_is
 from tsckpt._formats.flat import FlatCatalog
@@ -18,8 +19,12 @@ class SafetensorsCatalog(FlatCatalog):
     """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
 
     def read_index(self) -> None:
+        self._metadata: Metadata = {}
         super().read_index()
         self._entries_point_at_elements(self.sources, has_crcs=False)
+
+    def read_metadata(self) -> Metadata:
+        return checked_metadata(self._metadata)
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         if not (head := source.head()) or is_lfs_pointer(head):
@@ -27,7 +32,7 @@ class SafetensorsCatalog(FlatCatalog):
         size = int.from_bytes(head[:8], "little")
         try:
             header = read_json(source, 8, size)
-            self.metadata = {**(self.metadata or {}), **(header.pop(METADATA_KEY, None) or {})}
+            self._metadata |= checked_metadata(header.pop(METADATA_KEY, None))
             entries = {name: self._entry(name, shard, 8 + size, header[name]) for name in header}
             end = 8 + size
             for offset, length in sorted((entry.offset, entry.size) for entry in entries.values()):

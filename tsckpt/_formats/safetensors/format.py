@@ -1,5 +1,7 @@
 """safetensors: one file, or shards that a JSON file lists or a pattern matches."""
 
+from typing import Any
+
 from tsckpt._formats.base import ONE_FILE, Format, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.sink import Sink, WriteOptions
@@ -17,7 +19,6 @@ class SafetensorsFormat(Format):
 
     name = "safetensors"
     ending = ".safetensors"
-    holds_metadata = True
     can_write = True
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
@@ -32,6 +33,9 @@ class SafetensorsFormat(Format):
         from tsckpt._formats.safetensors.sink import SafetensorsSink
 
         return SafetensorsSink(staging, prefix, options, meter)
+
+    def holds_metadata(self, value: Any) -> bool:
+        return isinstance(value, str)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         if path.endswith(_SHARD_LIST_ENDING) and fs.is_file(path):

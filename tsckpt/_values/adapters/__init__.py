@@ -1,13 +1,14 @@
-"""One module for each framework whose tensors NumPy cannot simply take. None imports its framework.
+"""What is particular to each framework. No adapter imports its framework: the user's program has.
 
-An adapter has `owns(value)`, which goes by the value's attributes, and `to_numpy(value)`.
+One for tensors has `owns(value)`, which goes by the value's attributes, and `to_numpy(value)`.
 """
 
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._values.adapters import generic, pytorch, tensorflow
+from tsckpt._values.adapters import generic, jax_arrays, pytorch, pytorch_shards, tensorflow
+from tsckpt._values.adapters.local import Local
 
 _ADAPTERS = (pytorch, tensorflow)
 
@@ -17,6 +18,15 @@ def to_numpy(value: Any) -> Array:
     adapter = next((adapter for adapter in _ADAPTERS if adapter.owns(value)), generic)
     array: Array = adapter.to_numpy(value)
     return array
+
+
+def localise(value: Any) -> Local:
+    """What this process holds of a tensor."""
+    if pytorch.is_tensor(value):
+        return pytorch_shards.localise(value)
+    if jax_arrays.is_array(value):
+        return jax_arrays.localise(value)
+    return Local([(None, value)])
 
 
 def pin(value: Any) -> None:
@@ -30,7 +40,7 @@ def writable_view(value: Any) -> Array:
     if not pytorch.owns(value):
         raise InvalidArgumentError(
             f"a value of type {type(value).__name__} cannot be filled in place; "
-            "give a NumPy array or a PyTorch tensor, or use like="
+            "give a NumPy array, a PyTorch tensor or a JAX array, or use like="
         )
     return pytorch.writable_view(value)
 

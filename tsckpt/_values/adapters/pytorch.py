@@ -11,35 +11,87 @@ from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
 from tsckpt._values.adapters import generic
 
+_TYPES_WITHOUT_ADDRESSES = ("lazy", "xla")
+
 
 def owns(value: Any) -> bool:
     return hasattr(value, "resolve_conj")
 
 
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_on_host(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def is_host(device: Any) -> bool:
+    return bool(sys.modules["torch"].device(device).type == "cpu")
+
+
+def is_uninitialised(tensor: Any) -> bool:
+    """As the parameters of a lazy module are, until it is first called."""
+    return isinstance(tensor, sys.modules["torch"].nn.parameter.UninitializedTensorMixin)
+
+
 def to_numpy(value: Any) -> Array:
     """PyTorch exports no gradients, and no sign flips that it has put off."""
-    if _is_plain(value):
-        if _has_lost_its_storage(value):  # before anything reads it
-            raise InvalidArgumentError(
-                "this tensor has lost its storage, as sharded training's do; gather it first"
-            )
+    if is_tensor(value) and not oddity(value):
+        require_storage(value)  # before anything reads it
         with contextlib.suppress(UnimplementedError):
-            return _view(value.resolve_conj().resolve_neg())
+            return view(value.cpu().resolve_conj().resolve_neg())
     return generic.to_numpy(value.detach().resolve_conj().resolve_neg())
 
 
+def from_numpy(array: Array) -> Any:
+    """A tensor with the memory of an array in C order, or the array if PyTorch lacks its dtype."""
+    torch = sys.modules["torch"]
+    if (dtype := dtype_for(array.dtype)) is None:
+        return array
+    if not array.size:
+        return empty(array.shape, array.dtype, "cpu")
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Any) -> Any:
+    return sys.modules["torch"].empty(shape, dtype=dtype_for(dtype), device=device)
+
+
+def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
+    return sys.modules["torch"].empty_like(tensor, dtype=dtype_for(dtype))
+
+
+def dtype_for(dtype: np.dtype[Any]) -> Any:
+    """None for strings, and for TensorFlow's quantized types, which have no scale."""
+    torch = sys.modules["torch"]
+    found = None if dtype.names else getattr(torch, dtype.name, None)
+    return found if isinstance(found, torch.dtype) else None
+
+
 def writable_view(value: Any) -> Array:
-    if obstacle := _obstacle(value):
-        raise InvalidArgumentError(f"this tensor cannot be filled in place, since it {obstacle}")
+    require_fillable(value)
     try:
-        return _view(value)
+        return view(value)
     except UnimplementedError as error:
         raise InvalidArgumentError(error.reason) from None
 
 
+def require_fillable(tensor: Any) -> None:
+    if obstacle := _obstacle(tensor):
+        raise InvalidArgumentError(f"this tensor cannot be filled in place, since it {obstacle}")
+
+
+def require_storage(tensor: Any) -> None:
+    if _has_lost_its_storage(tensor):
+        raise InvalidArgumentError(
+            "this tensor has lost its storage, as sharded training's do; gather it first"
+        )
+
+
 def pin(value: Any) -> None:
     """Stops its storage from being resized, which would leave a view of it dangling."""
-    if _is_plain(value):
+    if is_tensor(value) and not oddity(value) and is_on_host(value):
         value.new_empty(0, dtype=sys.modules["torch"].uint8).set_(value.untyped_storage()).numpy()
 
 
@@ -49,7 +101,7 @@ def note_change(value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-def _view(value: Any) -> Array:
+def view(value: Any) -> Array:
     """Not by `numpy()`, which lacks bfloat16 and would stop the storage from being resized."""
     dtype = dtypes.resolve(value.dtype).numpy
     if not value.numel():
@@ -57,27 +109,22 @@ def _view(value: Any) -> Array:
     return np.asarray(_Memory(value)).view(dtype)
 
 
-def _is_plain(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor) and not _oddity(value)
-
-
 def _obstacle(value: Any) -> str | None:
-    if oddity := _oddity(value):
-        return oddity
+    if reason := oddity(value):
+        return reason
     if value.is_conj() or value.is_neg():
         return "is a conjugated or negated view"
     return "has lost its storage" if _has_lost_its_storage(value) else None
 
 
-def _oddity(value: Any) -> str | None:
-    """Why its elements do not simply lie in its storage, in CPU memory."""
+def oddity(value: Any) -> str | None:
+    """Why its elements do not simply lie in its storage."""
     torch = sys.modules["torch"]
-    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+    if is_uninitialised(value):
         return "has not been initialised"
-    if value.device.type != "cpu":
-        return f"is on the device {value.device}, and not in CPU memory"
-    if str(value.layout) != "torch.strided" or value.is_nested or value.is_quantized:
+    if value.is_meta:
+        return "is on the device meta, which has no memory; call to_empty() on its module first"
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         return "is sparse, nested or quantized"
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(value).__name__}, which keeps its values elsewhere"
@@ -85,6 +132,8 @@ def _oddity(value: Any) -> str | None:
 
 
 def _has_lost_its_storage(value: Any) -> bool:
+    if value.device.type in _TYPES_WITHOUT_ADDRESSES:
+        return False
     last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
     needed = (value.storage_offset() + last + 1) * value.element_size()
     storage = value.untyped_storage()

@@ -55,6 +55,16 @@ def is_table(source: Source) -> bool:
     return source.read(source.size - len(MAGIC), len(MAGIC), _FOOTER) == MAGIC
 
 
+def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if value.size > MAX_BLOCK_BYTES:
+        raise value.damage(f"is over the limit of {MAX_BLOCK_BYTES} bytes")
+    data = bytearray(value.size)
+    value.read_into(0, data, verify)
+    return bytes(data)
+
+
 class Table:
     """An open table. It holds its index block, and the data block that was last used."""
 

@@ -23,6 +23,7 @@ from tsckpt._kernels._item import Item
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Meter
+from tsckpt._values.structure import Branch
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
 _MAX_EXTENT_BYTES = 24
@@ -84,7 +85,7 @@ class V1Sink(Sink):
             )
         self._shards[-1][key] = item
 
-    def finish(self) -> Changes:
+    def finish(self, structure: Branch | None) -> Changes:
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
         return commit.publishing_v1(

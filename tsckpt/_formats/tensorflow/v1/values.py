@@ -11,13 +11,13 @@ import numpy as np
 from tsckpt._core import messages
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import DataLossError, Subject
-from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_NAME_BYTES
+from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.table.reader import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels import _crc32c, _strings, _varints, _wire
@@ -38,16 +38,6 @@ def element_stream(item: Item, threads: int) -> Stream:
     if dtype.is_raw_in_proto:
         return raw_stream(array, dtype)
     return varint_stream(array, dtype, threads)
-
-
-def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
-    if isinstance(value, bytes):
-        return value
-    if value.size > MAX_BLOCK_BYTES:
-        raise value.damage(f"is over the limit of {MAX_BLOCK_BYTES} bytes")
-    data = bytearray(value.size)
-    value.read_into(0, data, verify)
-    return bytes(data)
 
 
 class V1Payload(Payload):

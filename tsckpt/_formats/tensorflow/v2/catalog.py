@@ -1,10 +1,14 @@
 """Finds the payloads of a V2 checkpoint."""
 
 import bisect
+import operator
+from collections.abc import Iterator
+from typing import Any
 
 from tsckpt._core.boxes import volume
-from tsckpt._core.dtypes import STRING, VARIANT, DType
-from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.dtypes import NUMBERS, STRING, VARIANT, DType
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject
+from tsckpt._core.metadata import Metadata, decode_metadata
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._formats.raw import RawPayload
@@ -21,6 +25,9 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
+from tsckpt._values.structure import Branch
+
+_START = operator.attrgetter("shard", "offset")
 
 
 class V2Catalog(TableCatalog):
@@ -60,6 +67,40 @@ class V2Catalog(TableCatalog):
     @property
     def has_found_its_files(self) -> bool:
         return True  # the index names its shards, so a missing one is damage
+
+    def read_metadata(self) -> Metadata:
+        try:
+            return decode_metadata(self.header.metadata)
+        except ValueError as error:
+            path = self.sources[0].path
+            raise DataLossError(f"its metadata is malformed: {error}", path=path) from None
+
+    def read_structure(self) -> Branch | None:
+        return v2_index.decode_structure(self.header, self.entries, self.sources[0].path)
+
+    def ties(self) -> dict[str, str]:
+        if len(set(map(_START, self.entries.values()))) == len(self.entries):
+            return {}
+        first_names: dict[tuple[Any, ...], str] = {}
+        found = {
+            name: first_names.setdefault(self._place_of(name), name)
+            for name, entry in self.entries.items()
+            if entry.dtype in NUMBERS and 0 not in entry.shape
+        }
+        return {name: first for name, first in found.items() if name != first}
+
+    def _place_of(self, name: str) -> tuple[Any, ...]:
+        entry, key = self.entries[name], name.encode("utf-8", "surrogateescape")
+        slices = (self._slice_entries.get(slice_key(key, extents)) for extents in entry.slices)
+        return tuple(one.encode() if one else name for one in (entry, *slices))
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        yield from super().index_problems()
+        for read in self.read_metadata, self.read_structure:
+            try:
+                read()
+            except DataLossError as error:
+                yield error
 
     def _check_table(self, table: Table) -> None:
         for _ in table.blocks():

@@ -1,5 +1,7 @@
 """TensorFlow's V2: an index, and the data files that it points into."""
 
+from typing import Any
+
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.sink import Sink, WriteOptions
@@ -18,6 +20,7 @@ class V2Format(Format):
 
     name = "v2"
     has_checksums = True
+    holds_structure = True
     holds_object_graph = True
     can_write = True
     can_shard = True
@@ -28,6 +31,9 @@ class V2Format(Format):
 
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
         return V2Sink(staging, prefix, options, meter)
+
+    def holds_metadata(self, value: Any) -> bool:
+        return True
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         prefix = V2_SUFFIX.sub("", path)

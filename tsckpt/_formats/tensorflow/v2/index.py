@@ -4,20 +4,22 @@
     name        an Entry that points at a payload, or one that lists slices
     slice key   an Entry that points at that slice's payload
 
-tsckpt adds one field to a large payload's Entry, which TensorFlow skips:
+tsckpt adds three fields, which TensorFlow skips. The first is a large payload's, in its Entry:
 
     7001        1 chunk size, 2 the CRC of each chunk of the payload (packed fixed32, unmasked)
+    7002        in the Header: the state's structure, as _values/structure_json.py has it
+    7003        in the Header: the user's metadata, a JSON object
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
 from tsckpt._core.names import decode_name
 from tsckpt._formats.tensorflow import version
-from tsckpt._formats.tensorflow.table.reader import INDEX, Table
+from tsckpt._formats.tensorflow.table.reader import INDEX, Table, read_value
 from tsckpt._formats.tensorflow.table.writer import write_table
 from tsckpt._kernels import _wire
 from tsckpt._kernels._entry import Entry, decode_entries
@@ -25,8 +27,12 @@ from tsckpt._kernels._rows import Rows
 from tsckpt._kernels._wire import delimited, encode_varint
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
+from tsckpt._values import structure_json
+from tsckpt._values.structure import Branch
 
 _CHUNK_CRCS_FIELD = 7001
+_STRUCTURE_FIELD = 7002
+_METADATA_FIELD = 7003
 
 
 class Header(NamedTuple):
@@ -35,21 +41,25 @@ class Header(NamedTuple):
     shard_count: int
     is_big_endian: bool = False
     version: bytes = version.CURRENT
+    structure: bytes = b""
+    metadata: bytes = b""
 
     def encode(self) -> bytes:
         return b"".join([
             b"\x08" + encode_varint(self.shard_count),
             b"\x10\x01" if self.is_big_endian else b"",
             delimited(3, self.version),
+            delimited(_STRUCTURE_FIELD, self.structure) if self.structure else b"",
+            delimited(_METADATA_FIELD, self.metadata) if self.metadata else b"",
         ])  # fmt: skip
 
 
 def read_header(table: Table) -> Header:
     path, value = table.source.path, table.get(b"", INDEX)
     try:
-        if not isinstance(value, bytes):
+        if value is None:
             raise ValueError("it has no header")
-        fields = _wire.decode_fields(value)
+        fields = _wire.decode_fields(read_value(value, verify=True))
         count, endianness, stated = fields.get(1, 0), fields.get(2, 0), fields.get(3, b"")
         if not isinstance(count, int) or endianness not in (0, 1) or isinstance(stated, int):
             raise ValueError("its header is of another kind, perhaps that of a V1 checkpoint")
@@ -60,7 +70,16 @@ def read_header(table: Table) -> Header:
         raise
     except ValueError as error:
         raise DataLossError(f"this is not a sound V2 index: {error}", path=path) from None
-    return Header(count, endianness == 1, stated)
+    added = fields.get(_STRUCTURE_FIELD), fields.get(_METADATA_FIELD)
+    structure, metadata = (field if isinstance(field, bytes) else b"" for field in added)
+    return Header(count, endianness == 1, stated, structure, metadata)
+
+
+def decode_structure(header: Header, tensors: Collection[str], path: str) -> Branch | None:
+    try:
+        return structure_json.decode(header.structure, tensors) if header.structure else None
+    except ValueError as error:
+        raise DataLossError(f"its structure is malformed: {error}", path=path) from None
 
 
 def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:

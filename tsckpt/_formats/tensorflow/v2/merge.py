@@ -13,6 +13,7 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     Subject,
 )
+from tsckpt._core.metadata import Metadata, encode_metadata
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Extents, box_of, format_extents
 from tsckpt._formats.ledger import Ledger
@@ -27,6 +28,8 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Changes, Staging
+from tsckpt._values import structure_json
+from tsckpt._values.structure import Branch, Constant, Structure, merged
 
 
 class MergeOptions(NamedTuple):
@@ -43,7 +46,7 @@ class Merger:
 
     def __init__(self, fs: FileSystem, destination: str, options: MergeOptions) -> None:
         self._fs, self._destination, self._options = fs, destination, options
-        self._header: v2_index.Header | None = None
+        self._headers: list[v2_index.Header] = []
         self._inputs: dict[str, list[Source]] = {}  # each prefix's index, then its shards
         self._shards: dict[Source, int] = {}  # numbered as entries first refer to them
         self._entries: dict[bytes, Entry] = {}
@@ -53,8 +56,9 @@ class Merger:
     def add(self, prefix: str) -> None:
         table = Table(Source(self._fs, files.index_path(prefix)))
         header = v2_index.read_header(table)
-        self._header = self._header or header
-        if header._replace(shard_count=self._header.shard_count) != self._header:
+        self._headers.append(header)
+        first = self._headers[0]
+        if (header.is_big_endian, header.version) != (first.is_big_endian, first.version):
             raise InvalidArgumentError(
                 "its endianness or version differs from the others'", path=prefix
             )
@@ -97,8 +101,14 @@ class Merger:
             entry.shard = self._shards.setdefault(shard, len(self._shards))
             self._entries[key] = entry
 
-    def stage(self, staging: Staging) -> Changes:
-        """Gives the changes that publish the result."""
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors so far."""
+        slice_keys = {slice_key(key, at) for key, slices in self._slices.items() for at in slices}
+        return [decode_name(key) for key in self._entries if key not in slice_keys]
+
+    def stage(self, staging: Staging, metadata: Metadata | None = None) -> Changes:
+        """Gives the changes that publish the result. By default it has the first's metadata."""
         self._ledger.check(self._destination, self._options.allow_gaps)
         check_shard_count(len(self._shards))
         for key, slices in self._slices.items():
@@ -112,9 +122,31 @@ class Merger:
         rows = Rows()
         for key, entry in self._entries.items():
             rows.add(key, entry)
-        header = self._header or v2_index.Header(1)
+        stated = [encode_metadata(metadata), *(one.metadata for one in self._headers)]
+        header = next(iter(self._headers), v2_index.Header(1))._replace(
+            structure=self._structure(), metadata=next(filter(None, stated), b"")
+        )
         replace_v1 = self._options.replace_other_formats
         return commit.publishing_v2(staging, self._destination, shards, header, rows, replace_v1)
+
+    def _structure(self) -> bytes:
+        distinct = {header.structure: header for header in self._headers if header.structure}
+        if len(distinct) < 2:
+            return next(iter(distinct), b"")
+        names, root = set(self.names), Branch()
+        for number, header in enumerate(distinct.values()):
+            other = v2_index.decode_structure(header, names, self._destination)
+            assert other is not None
+            root = merged(root, other, None, self._refuse_other_constant) if number else other
+        return structure_json.encode(root)
+
+    def _refuse_other_constant(self, path: str, first: Structure, other: Structure) -> None:
+        """Tensors have been compared already, and a reader finds those that the structure lacks."""
+        if isinstance(first, Constant) or isinstance(other, Constant):
+            raise InvalidArgumentError(
+                f"cannot merge {path!r}: two parts hold different values for it",
+                path=self._destination,
+            )
 
     def remove_inputs(self, remove_folders: bool) -> None:
         """The merge is done by now, so whatever cannot be removed is left."""

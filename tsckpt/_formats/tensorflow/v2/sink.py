@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.shards import check_shard_count, split
@@ -17,12 +18,14 @@ from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
 from tsckpt._kernels import _crc32c
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels._entry import Entry, decode_entries
 from tsckpt._kernels._item import Item, pack
 from tsckpt._kernels._rows import Rows
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
+from tsckpt._values import structure_json
+from tsckpt._values.structure import Branch
 
 _MAX_RANK_TENSORFLOW_JOINS = 8
 
@@ -40,6 +43,7 @@ class V2Sink(Sink):
         self._keys_from_zero: set[bytes] = set()
         self._sliced: dict[bytes, Entry] = {}
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
+        self._ties: dict[bytes, bytes] = {}
         # A shard's name has the count in it. So where a file is best written under its real name,
         # borrowed arrays are put off until they have all been seen.
         self._shard_count = 1 if self._max_shard_bytes is None else None
@@ -58,6 +62,13 @@ class V2Sink(Sink):
             return [item]
         check_shard_count(item.array.nbytes // max(self._max_shard_bytes, item.dtype.itemsize))
         return list(split(item, lambda part: part.array.nbytes, self._max_shard_bytes))
+
+    def tie(self, name: bytes, first: bytes, nbytes: int) -> bool:
+        if not name or name.startswith(b"\0"):  # `prepare` and `_claim` are to judge those
+            return False
+        self._ties[name] = first
+        self._meter.advance(nbytes)
+        return True
 
     def write(self, items: Iterator[Item]) -> None:
         while self._put_off is not None and (item := next(items, None)):
@@ -122,7 +133,7 @@ class V2Sink(Sink):
             return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
         return output.stream(raw_stream(item.array, item.dtype))
 
-    def finish(self) -> Changes:
+    def finish(self, structure: Branch | None) -> Changes:
         self._write_put_off(is_all=True)
         (self._output or self._new_shard()).finish()
         for key, entry, checksums in self._unwritten:
@@ -133,10 +144,28 @@ class V2Sink(Sink):
         for name, entry in self._sliced.items():
             entry.slices = tuple(self._slices[name])
             self._rows.add(name, entry)
-        header, replace_v1 = v2_index.Header(len(self._shards)), self._options.replace_other_formats
+        self._add_ties()
+        header = v2_index.Header(
+            len(self._shards),
+            structure=structure_json.encode(structure) if structure else b"",
+            metadata=encode_metadata(self._options.metadata),
+        )
+        replace_v1 = self._options.replace_other_formats
         return commit.publishing_v2(
             self._staging, self._prefix, self._shards, header, self._rows, replace_v1
         )
+
+    def _add_ties(self) -> None:
+        """Their entries point at the same payloads as the first names' do."""
+        rows = dict(self._rows.in_key_order()) if self._ties else {}
+        for name, first in self._ties.items():
+            slices = self._slices.get(first, [])
+            keys = {name: first} | {slice_key(name, at): slice_key(first, at) for at in slices}
+            entries: list[Entry] = []
+            decode_entries(tuple(rows[key] for key in keys.values()), entries)
+            for key, entry in zip(keys, entries, strict=True):
+                self._claim(key)
+                self._rows.add(key, entry)
 
     def _find_places(self) -> list[Place]:
         count = self._shard_count

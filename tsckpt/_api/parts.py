@@ -3,6 +3,7 @@
 A part lies in a folder of its own, `.<name>.parts/<token>/`, as up to three V2 checkpoints: its
 pieces, its large whole tensors and its small ones. Ranks often have the same weights beside a
 little state of their own, and then all but one rank's file of the weights can be dropped.
+A group has settled beforehand who writes what, so each of its parts is one checkpoint.
 """
 
 import contextlib
@@ -13,21 +14,28 @@ from typing import Any
 
 from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft, naming
+from tsckpt._api.team import Team
+from tsckpt._api.writing import meter_for, walk
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
+from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
+from tsckpt._formats.base import Format
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, graph_of
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
+from tsckpt._storage.retry import started_over
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
-from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values.arrays import Piece
-from tsckpt._values.tensors import Tensors
+from tsckpt._transfer.workers import Progress
+from tsckpt._values.arrays import Piece, Tie
+from tsckpt._values.structure import Branch
+from tsckpt._values.tensors import HeldTensors, Tensors
 
 _LARGE_BYTES = 64 << 10
 _MERGE_OPTIONS = MergeOptions(
@@ -45,9 +53,10 @@ class Part:
 
 def save_part(
     path: Path,
-    tensors: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    tensors: Any,
     *,
     durable: bool = True,
+    max_shard_bytes: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -57,57 +66,91 @@ def save_part(
     The options are those of `save`. Send the receipt to the rank that calls `commit_parts`.
     """
     fs, prefix = connect(path, storage_options)
-    options = WriteOptions(durable, threads)
-    return save_tagged_part(fs, checked_prefix(fs, prefix), "", tensors, options, progress)
+    require_mergeable(choose_format(fs, prefix, None), prefix)
+    options = WriteOptions(durable, threads, max_shard_bytes)
+    return write_part(fs, prefix, walk(prefix, tensors, False), options, progress)
 
 
-def save_tagged_part(
+def _kind_by_size(value: Any) -> str:
+    value = value.value if isinstance(value, Tie) else value
+    if isinstance(value, Piece):
+        return "pieces"
+    return "large" if getattr(value, "nbytes", 0) >= _LARGE_BYTES else "small"
+
+
+def write_part(
     fs: FileSystem,
     prefix: str,
-    tag: str,
-    tensors: Any,
+    tensors: Tensors,
     options: WriteOptions,
     progress: Progress | None = None,
+    tag: str = "",
+    kind_of: Callable[[Any], str] = _kind_by_size,
 ) -> Part:
     """The part's token begins with `tag`, so that all parts of one save can be found."""
-    given = Tensors(tensors)
-    # The other parts are to fill the gaps.
-    options = options._replace(allow_gaps=True, borrow_arrays=given.in_memory is not None)
-    meter = Meter(progress)
-    token, drafts = tag + os.urandom(12).hex(), {}
-    folder = join(_parts_folder(prefix), token)
+    # The other parts are to fill the gaps, and the commit adds what is about the whole.
+    options = options._replace(
+        allow_gaps=True,
+        borrow_arrays=tensors.in_memory is not None,
+        metadata=None,
+        object_graph=False,
+    )
+    meter, token = meter_for(tensors, False, progress), tag + os.urandom(12).hex()
+    drafts: dict[str, Draft] = {}
+
+    def draft_of(kind: str) -> Draft:
+        if kind not in drafts:
+            own_prefix = join(_parts_folder(prefix), token, kind)
+            drafts[kind] = Draft.at(fs, own_prefix, V2, options, meter, shown_as=prefix)
+        return drafts[kind]
+
     try:
-        for name, value in given:
-            if (kind := _kind_of(value)) not in drafts:
-                own_prefix = join(folder, kind)
-                drafts[kind] = Draft.at(fs, own_prefix, V2, options, meter, shown_as=prefix)
-            drafts[kind].add([(name, value)])
+        for name, value in tensors:
+            draft_of(kind_of(value)).add([(name, value)])
             del value
+        if tensors.structure.children:
+            draft_of(next(iter(drafts), "small")).structure = tensors.structure
         for draft in drafts.values():
             draft.commit()
     except BaseException:
         for draft in drafts.values():
             draft.close()
-        remove_parts(fs, prefix, lambda other: other == token)
+        remove_parts(fs, prefix, token.__eq__)
         raise
     meter.finish()
     return Part(token, tuple(drafts))
 
 
-def checked_prefix(fs: FileSystem, prefix: str) -> str:
-    if not (format := choose_format(fs, prefix, None)).can_merge:
+def write_together(
+    team: Team,
+    fs: FileSystem,
+    prefix: str,
+    share: Tensors,
+    options: WriteOptions,
+    progress: Progress | None,
+    commit: Callable[[list[Part]], None],
+) -> None:
+    """Each rank writes its share, and rank 0 commits all. After a failure, none is left."""
+    tag = f"{os.urandom(8).hex()}-"
+
+    def write() -> Part:
+        return write_part(fs, prefix, share, options, progress, tag, kind_of=lambda _: "share")
+
+    try:
+        receipts = team.gather("save: write", lambda: started_over(write, prefix))
+        team.first("save: commit", lambda: commit(receipts))
+    except BaseException:
+        remove_parts(fs, prefix, lambda token: token.startswith(tag))
+        raise
+
+
+def require_mergeable(format: Format, prefix: str) -> None:
+    if not format.can_merge:
         raise InvalidArgumentError(
-            f"{format.name} cannot be saved in parts; save under a prefix without this ending, "
+            f"only V2 can be saved in parts or by a group, and not {format.name}; save in that, "
             "and use tsckpt.tools.convert",
             path=prefix,
         )
-    return prefix
-
-
-def _kind_of(value: Any) -> str:
-    if isinstance(value, Piece):
-        return "pieces"
-    return "large" if getattr(value, "nbytes", 0) >= _LARGE_BYTES else "small"
 
 
 def commit_parts(
@@ -115,6 +158,7 @@ def commit_parts(
     parts: Iterable[Part],
     *,
     durable: bool = True,
+    metadata: Mapping[str, Any] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Makes these parts, and no others, the checkpoint `path`, replacing any there in one step.
@@ -123,17 +167,26 @@ def commit_parts(
     then both the old checkpoint and the parts stay.
     """
     fs, prefix = connect(path, storage_options)
-    shares = Parts(fs, checked_prefix(fs, prefix), parts)
-    with naming(prefix), contextlib.closing(new_staging(fs, prefix, durable)) as staging:
-        staging.commit(shares.stage(staging))
-    shares.remove()
+    require_mergeable(choose_format(fs, prefix, None), prefix)
+    commit_receipts(fs, prefix, WriteOptions(durable, metadata=checked_metadata(metadata)), parts)
+
+
+def commit_receipts(
+    fs: FileSystem, prefix: str, options: WriteOptions, receipts: Iterable[Part]
+) -> None:
+    parts = Parts(fs, prefix, receipts, options)
+    with naming(prefix), contextlib.closing(new_staging(fs, prefix, options.durable)) as staging:
+        staging.commit(parts.stage(staging))
+    parts.remove()
 
 
 class Parts:
     """The parts that are to become one checkpoint, with their indexes read."""
 
-    def __init__(self, fs: FileSystem, prefix: str, parts: Iterable[Part]) -> None:
-        self._fs, self._prefix = fs, prefix
+    def __init__(
+        self, fs: FileSystem, prefix: str, parts: Iterable[Part], options: WriteOptions
+    ) -> None:
+        self._fs, self._prefix, self._metadata = fs, prefix, options.metadata
         root, receipts = _parts_folder(prefix), list(parts)
         if not receipts or not all(isinstance(part, Part) for part in receipts):
             raise InvalidArgumentError("expected the receipts that save_part gave", path=prefix)
@@ -147,12 +200,16 @@ class Parts:
                         path=prefix,
                     )
                 self._merger.add(own)
+        if options.object_graph:
+            graph = [(GRAPH_KEY, graph_of(sorted(self._merger.names)))]
+            receipts.append(part := write_part(fs, prefix, HeldTensors(graph, Branch()), options))
+            self._merger.add(join(root, part._token, *part._kinds))
         self._tokens = {part._token for part in receipts}
         changes = (_last_change(fs, join(root, token)) for token in self._tokens)
         self._began = min(filter(None, changes), default=0)
 
     def stage(self, staging: Staging) -> Changes:
-        return self._merger.stage(staging)
+        return self._merger.stage(staging, self._metadata)
 
     def remove(self) -> None:
         """Once they are committed. Older ones go too, but newer ones may be for the next commit."""

@@ -1,0 +1,65 @@
+"""What `load` and a manager's `restore` do, on one rank or on all."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tsckpt._api.handle import Handle
+from tsckpt._api.states.into import read_into
+from tsckpt._api.states.like import read_like
+from tsckpt._api.states.nested import no_device, read_nested
+from tsckpt._api.team import Team
+from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError
+from tsckpt._kernels._plan import whole_requests
+from tsckpt._transfer.workers import Progress
+from tsckpt._values.keys import to_names
+
+
+class Wanted(NamedTuple):
+    """What to load, and in which shape."""
+
+    names: list[str] | None
+    like: Any
+    into: Any
+    nested: bool
+
+    @classmethod
+    def checked(cls, names: Any, like: Any, into: Any, nested: bool) -> "Wanted":
+        if (names is not None or bool(nested)) + (like is not None) + (into is not None) > 1:
+            raise InvalidArgumentError(
+                "give only one of names or nested, like and into; each says what to load"
+            )
+        return cls(None if names is None else to_names(names), like, into, nested)
+
+
+def load_together(
+    team: Team, open_handle: Callable[[], Handle], wanted: Wanted, progress: Progress | None
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        handles: list[Handle] = []
+
+        def open_and_identify() -> list[int] | None:
+            handles.append(handle := stack.enter_context(contextlib.closing(open_handle())))
+            # Without checksums a fingerprint has the file's place on a disk, which hosts differ in.
+            return handle.fingerprint() if team.size > 1 and handle.format.has_checksums else None
+
+        first, *others = team.gather("load: open", open_and_identify)
+        (handle,) = handles
+        if any(other != first for other in others):
+            raise ReplacedFileError(
+                "the ranks have opened different checkpoints; it was replaced meanwhile, or they "
+                "do not share this path",
+                path=handle.catalog.prefix,
+            )
+        if wanted.into is not None:
+            return read_into(handle, team, wanted.into, progress)
+        return team.each("load: read new", lambda: _read_new(handle, wanted, progress))
+
+
+def _read_new(handle: Handle, wanted: Wanted, progress: Progress | None) -> Any:
+    if wanted.like is not None:
+        return read_like(handle, wanted.like, progress)
+    if wanted.nested:
+        return read_nested(handle, wanted.names, progress, no_device)
+    chosen = handle.catalog.entries if wanted.names is None else wanted.names
+    return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))

@@ -1,0 +1,55 @@
+"""The steps by which `save`, a part and a manager all write a state."""
+
+import math
+from typing import Any
+
+from tsckpt._api.draft import Draft
+from tsckpt._core.dtypes import STRING
+from tsckpt._core.errors import WHILE_SAVING, CheckpointError, about
+from tsckpt._formats.base import Format
+from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.tensorflow.object_graph import escape, key_for
+from tsckpt._storage.staging.base import Changes, Staging
+from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values.arrays import array_in, describe
+from tsckpt._values.tensors import PLAIN, Naming, Tensors
+
+_BESIDE_A_GRAPH = Naming(escape, key_for)
+
+
+def walk(prefix: str, state: Any, object_graph: bool) -> Tensors:
+    with about(prefix, None, WHILE_SAVING):
+        return Tensors(state, _BESIDE_A_GRAPH if object_graph else PLAIN)
+
+
+def stage(
+    staging: Staging,
+    prefix: str,
+    format: Format,
+    tensors: Tensors,
+    options: WriteOptions,
+    meter: Meter,
+) -> Changes:
+    """Writes the files, and gives the changes that publish them."""
+    meter.restart()
+    options = options._replace(borrow_arrays=tensors.in_memory is not None)
+    draft = Draft(staging, prefix, format, options, meter)
+    draft.structure = tensors.structure
+    try:
+        draft.add_state(tensors)
+        return draft.finish()
+    except BaseException:
+        draft.close()
+        raise
+
+
+def meter_for(tensors: Tensors, object_graph: bool, progress: Progress | None) -> Meter:
+    """It has no total unless that can be known without making any tensor."""
+    if progress is None or tensors.in_memory is None:
+        return Meter(progress)
+    try:
+        kinds = [describe(array_in(value)) for value in tensors.in_memory]
+    except CheckpointError:  # saving it will raise this again, with the tensor's name
+        return Meter(progress)
+    total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
+    return Meter(progress, total + STRING.itemsize if object_graph else total)

@@ -1,0 +1,15 @@
+"""What an adapter says of a tensor that may be spread over several processes."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from tsckpt._core.slices import Shape
+
+
+class Local(NamedTuple):
+    """The boxes of a tensor that this process holds."""
+
+    arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
+    shape: Shape = ()  # of the whole, if there are starts
+    form: str = "array"
+    identity: Hashable = None  # the same for tied weights, which are stored once

@@ -1,0 +1,130 @@
+"""What a leaf was before it became a tensor, and how it becomes that again.
+
+A form is a word, or for a list or tuple of scalars, its kind and then the forms of its items. If
+all items have the same form, that is given once.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.dtypes import DType
+from tsckpt._core.slices import Shape
+from tsckpt._core.types import Array
+from tsckpt._values.arrays import VariantBase
+
+Form: TypeAlias = str | tuple[Any, ...]
+
+ARRAY = "array"
+TORCH = "torch"
+JAX = "jax"
+WEAK_JAX = "jax:weak"  # a scalar whose dtype gives way to that of the other operand
+KEY = "key:"  # and then the name of the random generator
+NUMPY = "numpy:"  # and then the dtype of a NumPy scalar
+ELEMENT = "element"  # of an array, as indexing gives it
+
+_SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
+
+
+def _to_int(number: Any) -> Any:
+    """`average` can turn the whole numbers in a list into fractions."""
+    return int(number.real) if number == int(number.real) else number
+
+
+_PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int too, so it is first
+    "bool": (bool, lambda number: bool(number.real)),
+    "int": (int, _to_int),
+    "float": (float, lambda number: float(number.real)),
+    "complex": (complex, complex),
+    "str": (str, lambda text: bytes.decode(text, "utf-8", "surrogateescape")),
+    "bytes": (bytes, bytes.__bytes__),
+    "bytearray": (bytearray, lambda text: bytearray(bytes.__bytes__(text))),
+}
+
+
+def is_array_form(form: Form) -> bool:
+    return isinstance(form, str) and (form in (ARRAY, TORCH, JAX, WEAK_JAX) or form.startswith(KEY))
+
+
+def is_known(word: str) -> bool:
+    return is_array_form(word) or is_scalar_form(word)
+
+
+def is_scalar_form(word: str) -> bool:
+    is_numpy = word.startswith(NUMPY) and word.removeprefix(NUMPY) in dtypes.BY_NAME
+    return is_numpy or word in _PYTHON or word == ELEMENT
+
+
+def form_of(value: Any) -> Form:
+    """Of a scalar, or of lists and tuples of them."""
+    if not isinstance(value, list | tuple):
+        return _scalar_form(type(value))
+    kind, types = "list" if isinstance(value, list) else "tuple", set(map(type, value))
+    if len(types) == 1 and not isinstance(value[0], list | tuple):
+        return kind, _scalar_form(types.pop())
+    forms = list(map(form_of, value))
+    are_alike = len(set(forms)) == 1 and not _is_empty(forms[0])
+    return (kind, forms[0]) if are_alike else (kind, *forms)
+
+
+def form_like(old: Any, shape: Shape, dtype: DType) -> Form:
+    """For a tensor with no recorded form, which is to take the place of a scalar or a list."""
+    kinds = []
+    while isinstance(old, list | tuple):
+        kinds.append("list" if isinstance(old, list) else "tuple")
+        old = next(iter(old), None)
+    form: Form = ELEMENT
+    if dtype is dtypes.STRING:
+        form = _scalar_form(type(old)) if isinstance(old, str | bytearray) else "bytes"
+    elif not isinstance(old, np.generic) and dtype.kind != "O" and not dtype.numpy.names:
+        form = "float" if dtype.is_float else {"b": "bool", "c": "complex"}.get(dtype.kind, "int")
+    for axis in reversed(range(len(shape))):
+        kind = kinds[axis] if axis < len(kinds) else "list"
+        form = (kind, form) if shape[axis] else (kind,)
+    return form
+
+
+def _scalar_form(kind: type) -> str:
+    if issubclass(kind, np.number | np.bool) or kind.__module__ == "ml_dtypes":
+        return NUMPY + np.dtype(kind).name
+    if issubclass(kind, VariantBase | np.void):
+        return ELEMENT
+    return next((word for word, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
+
+
+def _is_empty(form: Form) -> bool:
+    """Empty rows are each listed, or a tiny file could ask for any number of them."""
+    return isinstance(form, tuple) and (len(form) == 1 or _is_empty(form[1]))
+
+
+def in_form(array: Array, form: Form) -> Any:
+    """The scalar, list or tuple that the array holds. Raises ValueError if it is none such."""
+    try:
+        return _in_form(array, form)
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _in_form(array: Array, form: Form) -> Any:
+    if isinstance(form, str):
+        if array.ndim:
+            raise ValueError("it has too many axes")
+        return _scalars(array.reshape(1), form)[0]
+    kind, *forms = form
+    if not array.ndim or not (len(forms) == len(array) or (len(forms) == 1 and array.size)):
+        raise ValueError("it has another shape")
+    if array.ndim == len(forms) == 1 and isinstance(forms[0], str):
+        return _SEQUENCES[kind](_scalars(array, forms[0]))
+    rows = (_in_form(array[i, ...], forms[i % len(forms)]) for i in range(len(array)))
+    return _SEQUENCES[kind](rows)
+
+
+def _scalars(array: Array, word: str) -> list[Any]:
+    if word == ELEMENT:
+        return list(array)
+    if word in _PYTHON:
+        return list(map(_PYTHON[word][1], array.tolist()))
+    dtype = dtypes.BY_NAME[word.removeprefix(NUMPY)]
+    return list((array if dtype.kind == "c" else array.real).astype(dtype.numpy))

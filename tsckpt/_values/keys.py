@@ -1,0 +1,61 @@
+"""The keys of containers, and the names of tensors that they join into."""
+
+import enum
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tsckpt._core.errors import InvalidArgumentError
+
+Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
+
+_MAX_DECIMAL_BITS = 2048  # Python refuses to print much longer numbers in decimal
+
+
+def child_name(parent: str | None, key: Any, escape: Escape = str) -> str:
+    own = escape(key if type(key) is str else name_of_key(key, parent or ""))
+    return own if parent is None else f"{parent}/{own}"
+
+
+def name_of_key(key: Any, parent: str = "") -> str:
+    """What a container's key adds to a name. It is the same in every process."""
+    if isinstance(key, str):
+        return str.__str__(key)  # the text itself, also of an enum member
+    if isinstance(key, bytes):
+        return key.decode("utf-8", "surrogateescape")
+    if key is None or isinstance(key, bool | np.bool):
+        return str(key)
+    if isinstance(key, int | np.integer):
+        return str(int(key)) if int(key).bit_length() <= _MAX_DECIMAL_BITS else hex(key)
+    if isinstance(key, float | np.floating):
+        return str(float(key))
+    if isinstance(key, complex):
+        return str(complex(key))
+    if isinstance(key, PurePath):
+        return key.as_posix()
+    if isinstance(key, tuple):
+        return f"({','.join(name_of_key(item, parent) for item in key)})"
+    if isinstance(key, frozenset):
+        return f"{{{','.join(sorted(name_of_key(item, parent) for item in key))}}}"
+    place = f" in {parent!r}" if parent else ""
+    way_out = "its name" if isinstance(key, enum.Enum) else "a string, a number or a tuple of those"
+    raise InvalidArgumentError(f"the key {key!r:.200}{place} cannot be a name; use {way_out}")
+
+
+def is_name(value: Any) -> bool:
+    return isinstance(value, str | bytes | int | np.integer) and not isinstance(value, bool)
+
+
+def to_name(name: Any) -> str:
+    """For an argument that names a tensor, where anything unusual is a mistake."""
+    if not is_name(name):
+        raise InvalidArgumentError(f"the key {name!r:.200} cannot be a name; use str, bytes or int")
+    return name_of_key(name)
+
+
+def to_names(names: Any) -> list[str]:
+    """The distinct names among one or several."""
+    is_one = not isinstance(names, Iterable) or isinstance(names, str | bytes)
+    return list(dict.fromkeys(map(to_name, [names] if is_one else names)))

@@ -1,0 +1,190 @@
+"""What a checkpoint records of a state beside its tensors, so that it can be put together again."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeAlias
+
+from tsckpt._core.limits import MAX_NESTING
+from tsckpt._values import forms
+from tsckpt._values.forms import Form
+from tsckpt._values.keys import child_name, name_of_key
+
+SEQUENCE_KINDS = ("list", "tuple", "deque")  # whose keys are their positions
+NAMESPACE_KINDS = ("namespace", "simple namespace")
+KINDS = ("dict", "ordered dict", "counter", *SEQUENCE_KINDS, *NAMESPACE_KINDS)
+
+
+class Leaf(NamedTuple):
+    """A value that is stored as a tensor."""
+
+    form: Form = forms.ARRAY
+    tensor: str | None = None  # its name, if that is not simply the keys on the way to it
+
+
+class Constant(NamedTuple):
+    """A value that no tensor can hold, and so lies in the structure itself."""
+
+    value: Any
+
+
+@dataclass
+class Branch:
+    """A container."""
+
+    kind: str = "dict"
+    children: dict[Any, "Structure"] = field(default_factory=dict)
+    maxlen: int | None = None  # of a deque
+
+
+Structure: TypeAlias = Leaf | Constant | Branch
+OnConflict: TypeAlias = Callable[[str, Structure, Structure], object]  # is given the path too
+
+ARRAY = Leaf()
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, int):
+        return not -(2**63) <= value < 2**64
+    if isinstance(value, str):  # UTF-8 has no lone surrogates, which names of files can have
+        return not value.isascii() and value.encode(errors="replace").decode() != value
+    return value is None or isinstance(value, PurePath | set | frozenset | range)
+
+
+def tensor_name(leaf: Leaf, path: str | None) -> str:
+    return (path or "") if leaf.tensor is None else leaf.tensor
+
+
+def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
+    """The names of the tensors, for a node that has that path."""
+    if isinstance(node, Leaf):
+        yield tensor_name(node, path)
+    elif isinstance(node, Branch):
+        for key, child in node.children.items():
+            if not isinstance(child, Constant):
+                yield from tensors_in(child, child_name(path, key))
+
+
+def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Any]]:
+    if set(map(type, branch.children.values())) != {Leaf}:
+        for key, child in branch.children.items():
+            if isinstance(child, Constant):
+                yield child_name(path, key), child.value
+            elif isinstance(child, Branch):
+                yield from constants_in(child, child_name(path, key))
+
+
+def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
+    """With the keys of both. Where they disagree, it has what the first has."""
+    has_positions = first.kind in SEQUENCE_KINDS or other.kind in SEQUENCE_KINDS
+    if has_positions and first.children.keys() != other.children.keys():
+        on_conflict(path or "", first, other)
+        return first
+    children = dict(first.children)
+    for key, child in other.children.items():
+        if (own := children.setdefault(key, child)) is child:
+            continue
+        if isinstance(own, Branch) and isinstance(child, Branch):
+            children[key] = merged(own, child, child_name(path, key), on_conflict)
+        elif own != child and repr(own) != repr(child):  # a NaN is not equal to itself
+            on_conflict(child_name(path, key), own, child)
+    kind = first.kind if first.kind == other.kind or has_positions else "dict"
+    return Branch(kind, children, first.maxlen)
+
+
+def add_child(branch: Branch, key: Any, child: Structure) -> None:
+    """For a stream of pairs, in which a key can come again with more pieces or tensors."""
+    first = branch.children.setdefault(key, child)
+    if first is child:
+        return
+    if isinstance(first, Branch) and isinstance(child, Branch) and first.kind == child.kind:
+        for inner_key, inner in child.children.items():
+            add_child(first, inner_key, inner)
+    elif isinstance(first, Constant) and first != child:
+        branch.children[key] = child
+
+
+class Finder:
+    """Finds and adds nodes by their paths, however the keys on the way divide those."""
+
+    def __init__(self, root: Branch) -> None:
+        self.root = root
+        self._keys: dict[int, dict[str, Any]] = {}  # for each branch, by their names
+
+    def find(self, path: str | None) -> Structure | None:
+        return self.root if path is None else self._find_in(self.root, path)
+
+    def graft(self, path: str, node: Structure) -> None:
+        """Nests at each "/". Where a leaf is in the way, the rest of the path stays one key."""
+        branch, names = self.root, path.split("/", MAX_NESTING)
+        while len(names) > 1:
+            if names[0] not in (keys := self._keys_of(branch)):
+                self._add(branch, names[0], Branch())
+            if not isinstance(child := branch.children[keys[names[0]]], Branch):
+                break
+            branch, names = child, names[1:]
+        name = "/".join(names)
+        if name not in self._keys_of(branch):
+            self._add(branch, name, node)
+        elif isinstance(node, Branch):
+            for key, child in node.children.items():
+                self.graft(child_name(path, key), child)
+        elif isinstance(node, Leaf):
+            self._displace(branch, name, node)
+
+    def _displace(self, branch: Branch, name: str, leaf: Leaf) -> None:
+        """A tensor whose name is also a container's takes its place, so that none is hidden."""
+        key = self._keys_of(branch)[name]
+        old, branch.children[key] = branch.children[key], leaf
+        if isinstance(old, Branch):
+            for inner_key, inner in old.children.items():
+                self._add(branch, child_name(name, inner_key), inner)
+
+    def _add(self, branch: Branch, name: str, node: Structure) -> None:
+        if branch.kind in SEQUENCE_KINDS:
+            branch.kind, branch.maxlen = "dict", None
+        branch.children[name], self._keys_of(branch)[name] = node, name
+
+    def _find_in(self, branch: Branch, path: str) -> Structure | None:
+        keys = self._keys_of(branch)
+        if path in keys:
+            return branch.children[keys[path]]
+        end = -1
+        while (end := path.find("/", end + 1)) >= 0:
+            child = branch.children[keys[path[:end]]] if path[:end] in keys else None
+            if isinstance(child, Branch) and (found := self._find_in(child, path[end + 1 :])):
+                return found
+        return None
+
+    def _keys_of(self, branch: Branch) -> dict[str, Any]:
+        if id(branch) not in self._keys:
+            self._keys[id(branch)] = {name_of_key(key): key for key in branch.children}
+        return self._keys[id(branch)]
+
+
+def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
+    """Adds to it those that it lacks, nested at "/"."""
+    finder, known = Finder(root), set(tensors_in(root))
+    for name in sorted(name for name in names if name not in known):
+        finder.graft(name, Leaf(tensor=name))
+    return root
+
+
+def selected(branch: Branch, paths: list[str], parent: str | None = None) -> Branch:
+    """Only what lies under those paths. A sequence that loses any item becomes a dict."""
+    children, exact, scopes = {}, set(paths), tuple(f"{path}/" for path in paths)
+    for key, child in branch.children.items():
+        path = child_name(parent, key)
+        if path in exact or path.startswith(scopes):
+            children[key] = child
+        elif isinstance(child, Branch):
+            deeper = [wanted for wanted in paths if wanted.startswith(f"{path}/")]
+            if deeper and (inner := selected(child, deeper, path)).children:
+                children[key] = inner
+    return with_children(branch, children)
+
+
+def with_children(branch: Branch, children: dict[Any, Structure]) -> Branch:
+    """For some of its children. Their keys are in the tensors' names, and so must stay."""
+    has_gaps = branch.kind in SEQUENCE_KINDS and len(children) < len(branch.children)
+    return Branch("dict", children) if has_gaps else Branch(branch.kind, children, branch.maxlen)

@@ -1,0 +1,191 @@
+"""A structure as JSON. The only classes that it can bring forth are the few that are named here.
+
+    node     = form                                         a tensor, named by the keys on the way
+             | {"tensor": name, "form": form}               a tensor with some other name
+             | {"value": constant}
+             | {"kind": kind, "keys": [constant], "children": [node], "maxlen": number}
+    form     = word | ["list" or "tuple", form...]
+    constant = null | true | false | string | number | [tag, argument...]
+
+A sequence has no "keys", and a mapping of NumPy arrays alone has no "children".
+"""
+
+import json
+import struct
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_NESTING
+from tsckpt._values import forms
+from tsckpt._values.forms import Form
+from tsckpt._values.keys import name_of_key
+from tsckpt._values.structure import (
+    ARRAY,
+    KINDS,
+    NAMESPACE_KINDS,
+    SEQUENCE_KINDS,
+    Branch,
+    Constant,
+    Leaf,
+    Structure,
+)
+
+_DOUBLE = struct.Struct(">d")
+_MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time for those
+_MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
+
+
+def encode(root: Branch) -> bytes:
+    text = json.dumps(_encode_node(root), ensure_ascii=False, separators=(",", ":"))
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _encode_node(node: Structure) -> Any:
+    if isinstance(node, Leaf):
+        return node.form if node.tensor is None else {"tensor": node.tensor, "form": node.form}
+    if isinstance(node, Constant):
+        return {"value": encode_constant(node.value)}
+    fields: dict[str, Any] = {"kind": node.kind}
+    keys, children = list(node.children), list(node.children.values())
+    if node.kind not in SEQUENCE_KINDS:
+        fields["keys"] = keys if set(map(type, keys)) == {str} else list(map(encode_constant, keys))
+    if node.kind in SEQUENCE_KINDS or children.count(ARRAY) < len(children):
+        fields["children"] = list(map(_encode_node, children))
+    if node.maxlen is not None:
+        fields["maxlen"] = node.maxlen
+    return fields
+
+
+def encode_constant(value: Any, depth: int = 0) -> Any:
+    """Raises `InvalidArgumentError` for what is none."""
+    if isinstance(value, np.bool | np.number):
+        value = value.item()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, int):
+        return int(value) if abs(value) < 2**53 else ["int", hex(value)]
+    if isinstance(value, float):
+        return ["float", _DOUBLE.pack(value).hex()]
+    if isinstance(value, complex):
+        return ["complex", encode_constant(value.real), encode_constant(value.imag)]
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, range):
+        return ["range", *map(encode_constant, (value.start, value.stop, value.step))]
+    if isinstance(value, PurePath):
+        pure = "windows path" if isinstance(value, PureWindowsPath) else "posix path"
+        return ["path" if isinstance(value, Path) else pure, value.as_posix()]
+    for kind in tuple, set, frozenset:
+        if isinstance(value, kind) and depth < MAX_NESTING:
+            items = [encode_constant(item, depth + 1) for item in value]
+            return [kind.__name__, *(items if kind is tuple else sorted(items, key=repr))]
+    raise InvalidArgumentError(
+        f"a set or a key cannot hold a {type(value).__name__}; use strings, numbers and tuples"
+    )
+
+
+def decode(data: bytes, tensors: Collection[str]) -> Branch:
+    """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
+    try:
+        root = _Decoder(tensors).node(json.loads(data.decode("utf-8", "surrogatepass")))
+    except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+    if not isinstance(root, Branch):
+        raise ValueError("its root is not a container")
+    return root
+
+
+class _Decoder:
+    def __init__(self, tensors: Collection[str]) -> None:
+        self._unused = set(tensors)
+        self._names: list[str] = []  # joined only for a tensor, as the index bounds their length
+
+    def node(self, encoded: Any) -> Structure:
+        if not isinstance(encoded, dict):
+            self._use("/".join(self._names))
+            return ARRAY if encoded == forms.ARRAY else Leaf(_decode_form(encoded))
+        if "tensor" in encoded:
+            self._use(encoded["tensor"])
+            return Leaf(_decode_form(encoded["form"]), encoded["tensor"])
+        if "value" in encoded:
+            return Constant(_decode_constant(encoded["value"]))
+        return self._branch(encoded)
+
+    def _use(self, name: str) -> None:
+        if name not in self._unused:
+            raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
+        self._unused.remove(name)
+
+    def _branch(self, fields: dict[str, Any]) -> Branch:
+        kind, maxlen = fields["kind"], fields.get("maxlen")
+        if kind not in KINDS:
+            raise ValueError(f"it has a container of the unknown kind {kind!r:.100}")
+        if len(self._names) > _MAX_DEPTH:
+            raise ValueError("its containers nest too deep")
+        if kind in SEQUENCE_KINDS:
+            keys = list(range(len(_listed(fields["children"]))))
+        else:
+            keys = _hashable(list(map(_decode_constant, _listed(fields["keys"]))))
+        if kind in NAMESPACE_KINDS and not all(isinstance(key, str) for key in keys):
+            raise ValueError("a namespace has a key that is no string")
+        if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
+            raise ValueError("a deque has an impossible limit")
+        branch = Branch(kind, {}, maxlen)
+        children = _listed(fields.get("children", [forms.ARRAY] * len(keys)))
+        for key, child in zip(keys, children, strict=True):
+            self._names.append(name_of_key(key))
+            branch.children[key] = self.node(child)
+            self._names.pop()
+        if len(branch.children) < len(keys):
+            raise ValueError("a container has a key twice")
+        return branch
+
+
+def _decode_form(encoded: Any, depth: int = 0) -> Form:
+    if isinstance(encoded, str):
+        if forms.is_scalar_form(encoded) if depth else forms.is_known(encoded):
+            return encoded
+    elif _listed(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
+        return encoded[0], *(_decode_form(inner, depth + 1) for inner in encoded[1:])
+    raise ValueError(f"it has a leaf of the unknown form {encoded!r:.100}")
+
+
+def _decode_constant(encoded: Any, depth: int = 0) -> Any:
+    if encoded is None or isinstance(encoded, str | int):
+        return encoded
+    tag, *arguments = _listed(encoded)
+    if tag not in _CONSTANTS or depth > MAX_NESTING:
+        raise ValueError(f"it has a value of the unknown kind {tag!r:.100}, or one nested too deep")
+    return _CONSTANTS[tag](*(_decode_constant(argument, depth + 1) for argument in arguments))
+
+
+def _listed(encoded: Any) -> list[Any]:
+    if not isinstance(encoded, list):
+        raise ValueError(f"it has {encoded!r:.100} in the place of a list")
+    return encoded
+
+
+def _hashable(items: Any) -> Any:
+    if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
+        raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")
+    return items
+
+
+_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "int": lambda digits: int(digits, 16),
+    "float": lambda bits: _DOUBLE.unpack(bytes.fromhex(bits))[0],
+    "complex": lambda real, imag: complex(real, imag),
+    "bytes": bytes.fromhex,
+    "range": range,
+    "path": lambda text: Path(text),
+    "posix path": lambda text: PurePosixPath(text),
+    "windows path": lambda text: PureWindowsPath(text),
+    "tuple": lambda *items: items,
+    "set": lambda *items: set(_hashable(items)),
+    "frozenset": lambda *items: frozenset(_hashable(items)),
+}

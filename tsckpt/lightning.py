@@ -1,0 +1,95 @@
+"""For Lightning's `Trainer`, whether it is imported as `lightning` or as `pytorch_lightning`."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from tsckpt._api.handle import Handle
+from tsckpt._api.states.nested import read_nested
+from tsckpt._api.writer import save
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.types import Path
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import connect
+from tsckpt._storage.paths import join, split
+from tsckpt._values import forms
+
+__all__ = ["CheckpointIO"]
+
+_PREFIX = "state"  # within the folder
+_PLUGINS = {"lightning": "lightning.fabric.plugins", "lightning_fabric": "lightning_fabric.plugins"}
+# Each of the two packages has a base class of its own, which its `Trainer` asks for.
+_INSTALLED = list(filter(importlib.util.find_spec, _PLUGINS)) or ["lightning"]
+_BASES = [importlib.import_module(_PLUGINS[package]).CheckpointIO for package in _INSTALLED]
+
+
+class CheckpointIO(*_BASES):  # type: ignore[misc]
+    """A plug-in that saves with tsckpt: `Trainer(plugins=[CheckpointIO()])`.
+
+    Lightning looks for its checkpoints by name, so each is a folder, such as `last.ckpt/`, that
+    holds a V2 checkpoint. The options are those of `tsckpt.save`.
+    """
+
+    def __init__(self, *, durable: bool = True, threads: int | None = None) -> None:
+        self._durable, self._threads = durable, threads
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None
+    ) -> None:
+        """Replaces any checkpoint there. A crash leaves the old one or the new one, whole."""
+        fs, folder = connect(path, storage_options)
+        is_new = fs.abilities.rename and (os.path.islink(folder) or not fs.is_folder(folder))
+        draft = _hidden(folder) if is_new else folder  # Lightning would resume from an empty one
+        save(
+            fs.address(join(draft, _PREFIX)),
+            checkpoint,
+            durable=self._durable,
+            threads=self._threads,
+            storage_options=storage_options,
+        )
+        if is_new:
+            fs.remove(folder)  # a link, or a file of `torch.save`
+            fs.rename(draft, folder)
+            if self._durable:
+                fs.sync_folder(split(folder)[0] or os.curdir)
+
+    def load_checkpoint(
+        self, path: Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """`map_location` is a device, by default the CPU. Nothing is unpickled in any case."""
+        if not isinstance(map_location, str | int | torch.device | None):
+            raise InvalidArgumentError("map_location must be a device, not a function or a dict")
+        device = torch.device("cpu" if map_location is None else map_location)
+        with contextlib.closing(Handle(*connect(path), True, self._threads)) as handle:
+            checkpoint: dict[str, Any] = read_nested(
+                handle, None, None, lambda form: device if form == forms.TORCH else None
+            )
+        return checkpoint
+
+    def remove_checkpoint(self, path: Path) -> None:
+        """Does nothing if there is none."""
+        fs, folder = connect(path)
+        if os.path.islink(folder) or not fs.is_folder(folder):
+            fs.remove(folder)
+            return
+        if fs.abilities.rename:  # so that no half of it is ever under its name
+            _remove_folder(fs, hidden := _hidden(folder))
+            fs.rename(folder, hidden)
+            folder = hidden
+        _remove_folder(fs, folder)
+
+
+def _hidden(folder: str) -> str:
+    parent, name = split(folder.rstrip("/"))
+    return join(parent, f".{name}.tsckpt")
+
+
+def _remove_folder(fs: FileSystem, folder: str) -> None:
+    for name in fs.names_in(folder):
+        fs.remove(join(folder, name))
+    with contextlib.suppress(FileNotFoundError):
+        fs.remove_folder(folder)

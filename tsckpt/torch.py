@@ -1,0 +1,83 @@
+"""For PyTorch programs. `tsckpt.save` and `into=` take their tensors and objects by themselves."""
+
+import contextlib
+import datetime
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tsckpt._api.handle import Handle
+from tsckpt._api.states.nested import read_nested
+from tsckpt._api.team import MEETING_SECONDS, Alone, Group
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.types import Path
+from tsckpt._storage.connect import connect
+from tsckpt._transfer.workers import Progress
+from tsckpt._values.keys import to_names
+
+__all__ = ["group", "load"]
+
+
+class _Ranks:
+    """A process group's ranks, on a Gloo group of their own that any thread can use at any time."""
+
+    def __init__(self, process_group: Any) -> None:
+        self._own = dist.new_group(
+            dist.get_process_group_ranks(process_group),
+            datetime.timedelta(seconds=MEETING_SECONDS),
+            backend="gloo",
+            use_local_synchronization=process_group is not dist.group.WORLD,
+        )
+        self.rank, self.size = dist.get_rank(self._own), dist.get_world_size(self._own)
+
+    def allgather(self, message: Any, /) -> list[Any]:
+        messages: list[Any] = [None] * self.size
+        dist.all_gather_object(messages, message, self._own)
+        return messages
+
+    def __repr__(self) -> str:
+        return f"<group: rank {self.rank} of {self.size}>"
+
+
+_groups: weakref.WeakKeyDictionary[Any, _Ranks] = weakref.WeakKeyDictionary()
+
+
+def group(process_group: Any = None) -> Group:
+    """For `group=`: the ranks of a process group, by default the job's, or outside a job, just one.
+
+    All of those ranks must make the first call for a process group together.
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        return Alone()
+    process_group = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise InvalidArgumentError(
+            f"expected a process group that this rank is in, got {process_group!r:.100}"
+        )
+    if dist.get_world_size(process_group) == 1:
+        return Alone()
+    if process_group not in _groups:
+        _groups[process_group] = _Ranks(process_group)
+    return _groups[process_group]
+
+
+def load(
+    path: Path,
+    names: Iterable[str] | str | None = None,
+    *,
+    device: Any = "cpu",
+    verify: bool = True,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """As `tsckpt.load` with `nested=True`, but its arrays are PyTorch tensors on that device.
+
+    Tied weights are one tensor again. An array whose dtype PyTorch lacks stays NumPy's.
+    """
+    paths, place = None if names is None else to_names(names), torch.device(device)
+    with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
+        return read_nested(handle, paths, progress, lambda form: place)

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def _gpt2_shapes(width=768):
+def gpt2_shapes(width=768):
     def layer(name, *shape):
         return {f"{name}/w": shape, f"{name}/b": shape[-1:]}
 
@@ -15,7 +15,7 @@ def _gpt2_shapes(width=768):
     return shapes
 
 
-GPT2 = _gpt2_shapes()
+GPT2 = gpt2_shapes()
 SMALL = {f"layer_{i}/kernel": (16, 16) for i in range(50_000)}
 
 

@@ -4,6 +4,8 @@ Any error but a CheckpointError is a finding, and so are two readings of one fil
 """
 
 import contextlib
+import functools
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 
 import tsckpt
 from tests import forge
+from tests.states import every_kind_of_state
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
 from tsckpt import tensor_util, tools
 from tsckpt._core import messages
@@ -20,10 +23,15 @@ from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.table import reader as table_reader
 from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
+from tsckpt._formats.tensorflow.v2.index import Header
 from tsckpt._kernels import _crc32c
 from tsckpt._storage.connect import connect
+from tsckpt._storage.source import Source
+from tsckpt._values import structure_json
+from tsckpt._values.tensors import Tensors
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizer import optimizer_state
+from tsckpt.tools._restructure import following
 from tsckpt.tools._surgery import rewrite
 
 MAX_FILL = 1 << 16
@@ -62,6 +70,8 @@ def refusal():
 def read_every_way(path):
     with tsckpt.open(path, verify=False, threads=1) as checkpoint:
         repr(checkpoint), checkpoint.verify()
+        with refusal():
+            _ = checkpoint.metadata
         for tensor in list(checkpoint.values())[:8]:
             with refusal():
                 _ = tensor.nbytes, tensor.slices, tensor.covers()
@@ -72,6 +82,7 @@ def read_every_way(path):
                 else:
                     assert_same(part, whole[index])
     tsckpt.load(path, verify=False, threads=1)
+    tsckpt.load(path, nested=True, verify=False, threads=1)
 
 
 def v1(folder, data):
@@ -134,7 +145,29 @@ def object_graph(folder, data):
     Graph(graph.encode())
 
 
-TARGETS = [v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph]
+@functools.cache
+def sound_state():
+    """The entries and the data of a checkpoint with every kind of value."""
+    prefix = FIXTURES / "states/python"
+    blocks = table_reader.Table(Source(*connect(f"{prefix}.index"))).blocks()
+    entries = {key: value for block in blocks for key, value in zip(*block, strict=True) if key}
+    return entries, Path(f"{prefix}.data-00000-of-00001").read_bytes()
+
+
+def structure(folder, data):
+    forge.v2(path := folder / "state", *sound_state(), Header(1, structure=data).encode())
+    loaded = tsckpt.load(path, nested=True)
+    for way in {"into": every_kind_of_state()}, {"like": every_kind_of_state()}, {"into": loaded}:
+        with refusal(), warnings.catch_warnings(action="ignore"):
+            tsckpt.load(path, **way)
+    if data:
+        names = list(tsckpt.load(path))
+        new_names = {name: name.replace("lists", "record/list") for name in names[1:]}
+        moved = following(structure_json.decode(data, names), new_names)
+        structure_json.decode(structure_json.encode(moved), new_names.values())
+
+
+TARGETS = [v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, structure]
 
 
 def try_input(folder, data):
@@ -171,6 +204,7 @@ def starting_inputs(folder):
     yield bundle(folder / "big")
     yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
     yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
+    yield tagged(structure, structure_json.encode(Tensors(every_kind_of_state()).structure))
     yield tagged(slice_spec, b"0,2:-:13,4")
     yield tagged(object_graph, tsckpt.load(FIXTURES / "tensorflow/objects")[GRAPH_KEY].item())
     np.savez_compressed(

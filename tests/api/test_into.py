@@ -1,4 +1,4 @@
-"""`load(into=)` with NumPy arrays. tests/oracle/test_frameworks.py has PyTorch's tensors."""
+"""`load(into=)` with NumPy arrays. tests/frameworks has PyTorch's tensors."""
 
 import errno
 import tracemalloc
@@ -79,7 +79,7 @@ def test_pieces_and_slices_and_an_object_graph(path):
         (np.zeros((3, 4), ">f4"), "cannot be filled in place"),
         (np.broadcast_to(np.float32(0), (3, 4)), "read-only"),
         (np.ma.zeros((3, 4), np.float32), "cannot be filled in place"),
-        (None, "NoneType cannot be filled"),
+        (object(), "object cannot be filled"),
         (0.0, r"but into has float64 \(\)"),
     ],
 )

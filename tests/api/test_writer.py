@@ -55,16 +55,15 @@ def test_values_become_tensors(path, value, expected):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (None, "NoneType is not a tensor"),
-        ({1, 2}, "set is not a tensor"),
+        (object(), "object is not a tensor"),
         (np.ma.masked_array([1], [True]), "mask"),
         (np.datetime64("2020"), "no dtype for datetime64"),
         (np.zeros(1, "i4,f4"), "no dtype"),
         (np.array([1, "a"], object), "object of type int"),
-        ([1, "a"], "object of type int"),
-        ([[1], [2, 3]], "differ in length"),
-        (2**64, "64-bit"),
-        ([2**53 + 1, 0.5], "rounded"),
+        (np.array([1, "a"], object), "object of type int"),
+        (Piece([[1], []], shape=(2, 1), start=(0, 0)), "differ in length"),
+        (Piece([2**64], shape=[1], start=[0]), "64-bit"),
+        (Piece([2**60 + 1, 0.5], shape=[2], start=[0]), "rounded"),
         (Piece(W, shape=(3, 4), start=(1, 0)), "does not fit"),
     ],
 )
@@ -83,7 +82,7 @@ def test_value_that_would_lose_something_is_refused_by_name(path, value, cause):
         ({"storage_options": {"a": 1}}, "storage_options"),
         ({"tensors": W}, "expected a mapping"),
         ({"tensors": [W]}, "pair"),
-        ({"tensors": {1.5: W}}, "cannot be a name"),
+        ({"tensors": {object(): W}}, "cannot be a name"),
         ({"tensors": {"a/b": W, "a": {"b": W}}}, "'a/b': that name is taken"),
         ({"progress": True}, "progress"),
         ({"path": "model.index"}, "save to its prefix, 'model'"),
@@ -123,7 +122,7 @@ def test_folder_made_later_does_not_stop_saves(path):
 
 def test_missing_folders_are_made_and_unmade(tmp_path):
     with pytest.raises(errors.InvalidArgumentError):
-        tsckpt.save(tmp_path / "a/b/model", {"w": W, "x": None})
+        tsckpt.save(tmp_path / "a/b/model", {"w": W, "x": object()})
     assert os.listdir(tmp_path) == []
     tsckpt.save(tmp_path / "a/b/model", {})
     assert tsckpt.load(tmp_path / "a/b") == {}
@@ -132,7 +131,7 @@ def test_missing_folders_are_made_and_unmade(tmp_path):
 def test_writer_never_commits_half_of_a_value(path):
     writer = tsckpt.Writer(path)
     with pytest.raises(errors.InvalidArgumentError, match="'n/b'"):
-        writer.add("n", {"a": 1, "b": None})
+        writer.add("n", {"a": 1, "b": object()})
     with pytest.raises(errors.InvalidArgumentError, match="failed already"):
         writer.close()
     assert listing(path) == []

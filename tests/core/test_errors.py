@@ -31,7 +31,7 @@ def read_without_the_data(path):
         (lambda path: tsckpt.load(path, "{zzz}"), "", "{zzz}", "there is no tensor '{zzz}'"),
         (lambda path: tsckpt.open(path)["w"][9], "", "w", "index 9 is out of range"),
         (lambda path: tsckpt.load(path, like={"w": 1}), "", "w", "it is stored as float64"),
-        (lambda path: tsckpt.save(path, {"a: b": None}), "", "a: b", "a value of type NoneType"),
+        (lambda path: tsckpt.save(path, {"a: b": object()}), "", "a: b", "a value of type object"),
         (lambda p: tsckpt.save(p, {"g": Piece(W, shape=[5], start=[0])}), "", "g", "has a gap"),
         (lambda path: ops.RestoreV2(path, ["w"], [""], ["int8"]), "", "w", "is float64, not int8"),
         (lambda path: tools.show(path, "w", 9), "", "w", "index 9 is out of range"),

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import tsckpt
+from tests.states import every_kind_of_state, exactly
 from tests.support import FIXTURES, assert_same, flip_byte, pieces
 from tsckpt.data import TensorSliceDataset
 
 RELEASED = FIXTURES / "released"
+STATES = FIXTURES / "states"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 V1 = {"grid": GRID, "step": np.array(-7), "words": np.array([b"", b"\xff"], object)}
 V2 = V1 | {"half": np.array([0.5, -2], ml_dtypes.bfloat16), "empty": np.zeros((0, 2))}
@@ -63,6 +65,18 @@ def test_chunk_checksums_verify_a_part_by_itself(folder):
     assert_same(tsckpt.load(folder / "chunked")["w"], CHUNKED)
     flip_byte(folder / "chunked.data-00000-of-00001", 0)
     assert_same(tsckpt.open(folder / "chunked")["w"][70_000:], CHUNKED[70_000:])
+
+
+def test_a_state_with_its_structure_and_metadata():
+    assert exactly(tsckpt.load(STATES / "python", nested=True)) == exactly(every_kind_of_state())
+    assert tsckpt.open(STATES / "python").metadata == {"note": ["é", 1.5, None]}
+
+
+def test_the_tensors_of_a_state_of_pytorch_and_jax():
+    """tests/frameworks/test_samples.py wrote it, and restores it into the frameworks' objects."""
+    state = tsckpt.load(STATES / "frameworks", nested=True)
+    assert_same(dict(state["model"]), dict.fromkeys(["0.weight", "1.weight"], GRID[:2, :2]))
+    assert state["optimizer"]["param_groups"][0]["betas"] == (0.9, 0.999)
 
 
 def test_run_goes_on(folder):

@@ -47,7 +47,8 @@ def is_inherited(name, cls):
 
 
 def public_objects():
-    pytest.importorskip("dask")
+    for package in "dask", "jax", "lightning":
+        pytest.importorskip(package)
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", (value := getattr(module, name))
@@ -126,7 +127,8 @@ def test_manual_mentions_every_name_and_flag():
 def test_heavy_packages_are_not_imported_unless_needed(path, use):
     loaded = run_python(f"import sys, tsckpt; path = sys.argv[1]; {use}; print(*sys.modules)", path)
     assert "numpy" in loaded.split()
-    assert not {"ml_dtypes", "google.protobuf", "fsspec", "dask", "cramjam"} & set(loaded.split())
+    heavy = {"ml_dtypes", "google.protobuf", "fsspec", "dask", "cramjam", "torch", "jax"}
+    assert not heavy & set(loaded.split())
 
 
 def test_unbuilt_checkout_says_how_to_build(tmp_path):

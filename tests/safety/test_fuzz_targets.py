@@ -1,5 +1,7 @@
 """The fuzzer would find nothing if its inputs never got past the first check."""
 
+from pathlib import Path
+
 import pytest
 
 import tsckpt
@@ -17,7 +19,7 @@ def test_starting_inputs_are_sound(tmp_path, monkeypatch):
 
 def test_altered_files_get_past_the_checksums(path, monkeypatch):
     tsckpt.save(path, {"w": [b"a"]})
-    flip_byte(f"{path}.index", 12)  # the name
+    flip_byte(index := Path(f"{path}.index"), index.read_bytes().rindex(b"w\x08"))  # the name
     flip_byte(f"{path}.data-00000-of-00001", 1)  # the checksum of the lengths
     with pytest.raises(tsckpt.errors.DataLossError):
         tsckpt.load(path, verify=False)

@@ -54,7 +54,7 @@ def test_one_percent_of_a_large_tensor_transfers_under_three(store, folder, opti
 
 def test_abandoned_upload_leaves_nothing(store, folder, options):
     with pytest.raises(errors.InvalidArgumentError):
-        tsckpt.save(f"{folder}/m", {"w": np.zeros(60 << 17), "bad": None}, **options)
+        tsckpt.save(f"{folder}/m", {"w": np.zeros(60 << 17), "bad": object()}, **options)
     assert names_in(store, folder) == []
     assert not store.call_s3("list_multipart_uploads", Bucket="tests").get("Uploads")
 

@@ -143,7 +143,7 @@ def test_parts_become_a_step(tmp_path):
         lambda folder: CheckpointManager(folder).save(-1, {}),
         lambda folder: CheckpointManager(folder).save(1.5, {}),
         lambda folder: CheckpointManager(folder).save(1, {}, metrics={"loss": "low"}),
-        lambda folder: CheckpointManager(folder).save(1, {"x": None}, background=True),
+        lambda folder: CheckpointManager(folder).save(1, {"x": object()}, background=True),
     ],
 )
 def test_bad_arguments_are_refused_at_once(tmp_path, call):
@@ -234,3 +234,33 @@ def test_missing_step_has_no_metrics_to_give(tmp_path):
 def test_steps_are_kept_only_in_tensorflows_formats(tmp_path, format):
     with pytest.raises(errors.InvalidArgumentError, match=r"one of \['v2', 'v1'\]"):
         tsckpt.CheckpointManager(tmp_path, format=format)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_progress_is_told_of_saves_and_restores(tmp_path, background):
+    calls, own = [], []
+    manager = CheckpointManager(tmp_path, progress=lambda *call: calls.append(call))
+    manager.save(1, {"w": np.ones(100)}, background=background)
+    manager.restore()
+    manager.save(2, {"w": np.ones(5)}, progress=lambda *call: own.append(call))
+    manager.restore(progress=lambda *call: own.append(call))
+    assert (calls, own) == ([(800, 800)] * 2, [(40, 40)] * 2)
+
+
+def test_parts_are_sharded_and_get_an_object_graph(tmp_path):
+    manager, w = (
+        CheckpointManager(tmp_path, max_shard_bytes=400, object_graph=True),
+        np.arange(200.0),
+    )
+    manager.commit_parts(1, [manager.save_part(1, {"w": w, "own": {r: r}}) for r in range(2)])
+    checkpoint = tsckpt.open(tmp_path)
+    assert max(map(os.path.getsize, checkpoint.files[1:])) <= 400
+    assert len(checkpoint["w/.ATTRIBUTES/VARIABLE_VALUE"].slices) == 4
+    assert "_CHECKPOINTABLE_OBJECT_GRAPH" in checkpoint
+    assert manager.restore(names="own", nested=True) == {"own": {0: 0, 1: 1}}
+
+
+def test_repr_tells_the_folder_and_what_is_kept(tmp_path):
+    options = "v2, max_to_keep=3, keep_best='loss', best_mode='min'"
+    manager = CheckpointManager(tmp_path, 3, keep_best="loss")
+    assert repr(manager) == f"<CheckpointManager {str(tmp_path)!r}: {options}>"

@@ -82,7 +82,7 @@ def test_failed_part_leaves_nothing(path):
     with pytest.raises(
         errors.InvalidArgumentError, match=f"^{re.escape(path)}: cannot save tensor 'bad'"
     ):
-        save_part(path, {"w": rows(0, 2), "step": 1, "bad": None})
+        save_part(path, {"w": rows(0, 2), "step": 1, "bad": object()})
     assert listing(path) == []
 
 

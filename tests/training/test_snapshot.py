@@ -12,6 +12,7 @@ from tests.support import assert_same, pieces, random_tensor
 from tsckpt import CheckpointManager
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._training.snapshot import Snapshots
+from tsckpt._values.tensors import Tensors
 
 LARGE = random_tensor("float32", (1100, 1000))
 
@@ -52,9 +53,9 @@ def test_a_generator_may_reuse_its_array(tmp_path):
 
 def test_a_snapshot_that_is_still_in_use_is_never_overwritten():
     snapshots = Snapshots(threads=1)
-    snapshots.recycle(snapshots.take("", {"w": LARGE}))
-    in_use = snapshots.take("", {"w": LARGE})
-    snapshots.take("", {"w": np.zeros_like(LARGE)})
+    snapshots.recycle(snapshots.take("", Tensors({"w": LARGE})))
+    in_use = snapshots.take("", Tensors({"w": LARGE}))
+    snapshots.take("", Tensors({"w": np.zeros_like(LARGE)}))
     assert_same(dict(in_use), {"w": LARGE})
 
 

@@ -27,6 +27,8 @@ from tsckpt._transfer.workers import Meter
 from tsckpt._values.structure import Branch, constants_in
 from tsckpt._values.tensors import Tensors
 
+_GAP_HINT = "if other ranks hold the rest, save with group="
+
 
 class Draft:
     """A checkpoint being written. Nothing is visible until `commit`, and `close` drops the rest."""
@@ -108,7 +110,7 @@ class Draft:
             graph = object_graph.graph_of(sorted(map(decode_name, self._ledger.names)))
             self.add([(object_graph.GRAPH_KEY, graph)])
         self.flush()
-        self._ledger.check(self.path, self._options.allow_gaps)
+        self._ledger.check(self.path, self._options.allow_gaps, _GAP_HINT)
         with naming(self.path):
             changes = self._sink.finish(self.structure)
         self._sink.close()

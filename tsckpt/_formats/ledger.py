@@ -22,13 +22,15 @@ class _Sliced(NamedTuple):
     def quote(self, box: Box) -> str:
         return repr(format_extents(extents_for(box, self.shape)))
 
-    def check(self, allow_gaps: bool) -> None:
+    def check(self, allow_gaps: bool, gap_hint: str) -> None:
         boxes = list(self.boxes)
         if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
             first, second = (self.quote(boxes[i]) for i in overlap)
             raise InvalidArgumentError(f"has slices that overlap: {first} and {second}")
         if not allow_gaps and (gap := find_gap(boxes, whole_box(self.shape))):
-            raise InvalidArgumentError(f"has a gap: no slice covers {self.quote(gap)}")
+            raise InvalidArgumentError(
+                f"has a gap: no slice covers {self.quote(gap)}", hint=gap_hint
+            )
 
 
 def name_is_taken() -> InvalidArgumentError:
@@ -70,7 +72,7 @@ class Ledger:
         tensor.boxes[box] = None
         self._slice_count += 1
 
-    def check(self, path: str, allow_gaps: bool) -> None:
+    def check(self, path: str, allow_gaps: bool, gap_hint: str = "") -> None:
         for name, tensor in self._sliced.items():
             with about(path, decode_name(name), AS_SENTENCE):
-                tensor.check(allow_gaps)
+                tensor.check(allow_gaps, gap_hint)

@@ -113,7 +113,7 @@ def test_tensor_over_4_gib_round_trips(path, format):
 def test_writer_survives_a_refused_value(path, format):
     with tsckpt.Writer(path, format=format) as writer:
         writer.add("first", W)
-        for name, value in ("w", None), ("first", W), ("\ud800", W):
+        for name, value in ("w", object()), ("first", W), ("\ud800", W):
             with pytest.raises(errors.InvalidArgumentError) as refusal:
                 writer.add(name, value)
             assert (refusal.value.path, refusal.value.tensor) == (path, name)

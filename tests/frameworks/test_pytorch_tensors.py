@@ -1,33 +1,101 @@
-"""Values from PyTorch and JAX."""
+"""PyTorch's tensors on the CPU."""
+
+import os
 
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import tsckpt
-from tests.support import assert_same
+from tests.support import V2_DTYPES, assert_same, random_tensor
 from tsckpt.data import TensorSliceDataset
 
 
 def test_pytorch_parameters_and_bfloat16(path):
-    torch = pytest.importorskip("torch")
     values = {"w": torch.nn.Parameter(torch.eye(2, 3).T), "h": torch.tensor([1.5]).bfloat16()}
     tsckpt.save(path, values)
     expected = {"w": np.eye(3, 2, dtype=np.float32), "h": np.array([1.5], ml_dtypes.bfloat16)}
     assert_same(tsckpt.load(path, like=values), expected)
 
 
-def test_jax_tree_and_bfloat16(path):
-    jnp = pytest.importorskip("jax.numpy")
-    tsckpt.save(path, {"layers": [jnp.ones(2, jnp.bfloat16)]})
-    assert_same(tsckpt.load(path), {"layers/0": np.ones(2, ml_dtypes.bfloat16)})
+DTYPES = [name for name in V2_DTYPES if hasattr(torch, name) and not name.startswith("q")]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 2)])
+def test_every_dtype_keeps_its_bits(path, dtype, shape):
+    tsckpt.save(path, {"w": (array := random_tensor(dtype, shape))})
+    tensor = tsckpt.torch.load(path)["w"]
+    assert (tensor.dtype, tensor.shape) == (getattr(torch, dtype), shape)
+    tsckpt.load(path, into={"w": (other := torch.empty(shape, dtype=tensor.dtype))})
+    tsckpt.save(path, {"new": tensor, "filled": other})
+    assert_same(tsckpt.load(path), {"new": array, "filled": array})
+
+
+def test_load_gives_tensors_in_the_saved_containers(path):
+    tsckpt.save(
+        path, {"a": [torch.ones(2), {"n": 1}], "words": np.array([b"x"], object), "b": None}
+    )
+    state = tsckpt.torch.load(path)
+    assert state["a"][0].tolist() == [1, 1] and state["a"][1:] == [{"n": 1}]
+    assert isinstance(state["words"], np.ndarray)
+    assert tsckpt.torch.load(path, "b") == {"b": None}
+
+
+def size_of(path):
+    return sum(map(os.path.getsize, tsckpt.open(path).files[1:]))
+
+
+def in_the_background(path, state):
+    with tsckpt.CheckpointManager(f"{path}-run") as manager:
+        manager.save(1, state, background=True)
+    tsckpt.tools.convert(f"{path}-run", path)
+
+
+@pytest.mark.parametrize("count", [10, 100_000])
+@pytest.mark.parametrize(
+    "save",
+    [
+        tsckpt.save,
+        in_the_background,
+        lambda path, state: tsckpt.save(path, state, max_shard_bytes=30_000),
+        lambda path, state: tsckpt.commit_parts(path, [tsckpt.save_part(path, state)]),
+    ],
+)
+def test_tied_weights_are_stored_once_under_both_names(tf, path, save, count):
+    weight = torch.rand(count, 2)
+    save(path, {"head": weight, "body": {"emb": weight.detach()}, "transposed": weight.T})
+    assert 0 <= size_of(path) - 2 * weight.nbytes < 64 * 30
+    for name in "head", "body/emb":
+        assert_same(tf.train.load_variable(path, name), weight.numpy())
+    state = tsckpt.torch.load(path)
+    assert state["head"] is state["body"]["emb"] and torch.equal(state["transposed"], weight.T)
+    assert tsckpt.open(path).verify() == []
+
+
+@pytest.mark.parametrize("format", ["v1", "safetensors", "npz"])
+def test_other_formats_store_tied_weights_twice(tmp_path, format):
+    weight, path = torch.rand(3), tmp_path / f"m.{format}"
+    tsckpt.save(path, {"a": weight, "b": weight}, format=format)
+    assert_same(tsckpt.load(path), dict.fromkeys("ab", weight.numpy()))
+
+
+def test_tools_keep_a_tie_only_where_it_holds(path):
+    weight = torch.ones(100_000)
+    tsckpt.save(f"{path}1", {"a": weight, "b": weight, "c": weight})
+    tsckpt.tools.convert(f"{path}1", path, exclude="a", cast="float16")
+    assert size_of(path) == weight.nbytes // 2 and list(tsckpt.load(path)) == ["b", "c"]
+    tsckpt.save(f"{path}2", {"a": weight, "b": 3 * weight, "c": weight})
+    tsckpt.tools.average([f"{path}2", f"{path}1"], path, force=True)
+    assert [array[0] for array in tsckpt.load(path).values()] == [1, 2, 1]
+    assert size_of(path) == 2 * weight.nbytes
 
 
 @pytest.mark.parametrize(
     "dtype", ["float32", "bfloat16", "float8_e5m2", "int64", "bool", "complex128"]
 )
 def test_pytorch_tensors_are_filled_in_place(path, dtype):
-    torch = pytest.importorskip("torch")
     source = torch.arange(600_000).reshape(600, 1000).remainder(3).to(getattr(torch, dtype))
     tsckpt.save(path, {"plain": source, "view": source, "scalar": source[0, 1], "none": source[:0]})
     state = {
@@ -43,8 +111,6 @@ def test_pytorch_tensors_are_filled_in_place(path, dtype):
 
 
 def test_a_live_model_with_tied_weights_is_restored(path):
-    torch = pytest.importorskip("torch")
-
     def new_model():
         model = torch.nn.Sequential(
             torch.nn.Linear(9, 9), torch.nn.Linear(9, 9), torch.nn.BatchNorm1d(9)
@@ -62,7 +128,6 @@ def test_a_live_model_with_tied_weights_is_restored(path):
 
 
 def test_pytorch_tensors_that_cannot_be_filled_are_refused(path):
-    torch = pytest.importorskip("torch")
     tsckpt.save(path, {"w": torch.ones(4, 4)})
     freed = torch.zeros(4, 4)
     freed.untyped_storage().resize_(0)
@@ -84,7 +149,6 @@ def test_pytorch_tensors_that_cannot_be_filled_are_refused(path):
 @pytest.mark.parametrize("kept_bytes", [0, 12])
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.conj(), lambda t: t[1:]])
 def test_a_pytorch_tensor_whose_storage_was_freed_is_refused(tmp_path, kept_bytes, view):
-    torch = pytest.importorskip("torch")
     tensor = view(torch.ones(100_000, dtype=torch.complex64))
     tensor.untyped_storage().resize_(kept_bytes)
     manager = tsckpt.CheckpointManager(tmp_path)
@@ -97,7 +161,6 @@ def test_a_pytorch_tensor_whose_storage_was_freed_is_refused(tmp_path, kept_byte
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_saving_leaves_a_pytorch_tensors_storage_resizable(tmp_path, dtype):
-    torch = pytest.importorskip("torch")
     tensor = torch.nn.Parameter(torch.ones(100_000, dtype=getattr(torch, dtype)))
     state = {"w": tensor, "p": tsckpt.Piece(tensor, shape=tensor.shape, start=[0])}
     tsckpt.save(tmp_path / "m", state, format="v2", progress=lambda *_: None)
@@ -113,7 +176,6 @@ def test_saving_leaves_a_pytorch_tensors_storage_resizable(tmp_path, dtype):
 
 
 def test_a_dataset_keeps_a_pytorch_tensors_memory_from_being_freed():
-    torch = pytest.importorskip("torch")
     dataset = TensorSliceDataset({"x": (tensor := torch.ones(9, dtype=torch.bfloat16))})
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.untyped_storage().resize_(0)

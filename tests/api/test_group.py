@@ -1,0 +1,209 @@
+"""`group=`, with threads for ranks. tests/frameworks has real processes."""
+
+import errno
+import os
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import tsckpt
+from tests.states import Stateful, every_kind_of_state, exactly, on_ranks
+from tests.support import assert_same, flip_byte, listing
+from tsckpt import CheckpointManager, Piece, errors
+
+W = np.arange(36.0).reshape(6, 6)
+LARGE = np.arange(200_000.0)
+
+
+def rows(group, array=W):
+    start, stop = (len(array) * rank // group.size for rank in (group.rank, group.rank + 1))
+    return Piece(array[start:stop].copy(), shape=array.shape, start=(start, 0))
+
+
+def fail_to_write(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("object_graph", [False, True])
+def test_pieces_are_restored_in_any_other_layout(path, object_graph):
+    def save(group):
+        state = every_kind_of_state() | {"w": rows(group), "own": {group.rank: group.rank}}
+        tsckpt.save(path, state, group=group, metadata={"a": 1}, object_graph=object_graph)
+        return tsckpt.open(path).metadata  # it is committed by now, on every rank
+
+    def load(group):
+        return tsckpt.load(path, into={"w": rows(group, 0 * W)}, group=group)["w"].array
+
+    with warnings.catch_warnings(action="error"):
+        assert on_ranks(2, save) == [{"a": 1}] * 2
+    assert_same(np.concatenate(on_ranks(7, load)), W)
+    expected = every_kind_of_state() | {"w": W, "own": {0: 0, 1: 1}}
+    assert exactly(tsckpt.load(path, nested=True)) == exactly(expected)
+    assert not [name for name in listing(path) if name.startswith(".")]
+
+
+def test_replicas_are_written_once_and_spread_over_the_ranks(path):
+    state = {str(i): LARGE + i for i in range(6)}
+    assert on_ranks(3, lambda group: tsckpt.save(path, state, group=group)) == [None] * 3
+    assert list(map(os.path.getsize, tsckpt.open(path).files[1:])) == [2 * LARGE.nbytes] * 3
+    assert_same(tsckpt.load(path), state)
+
+
+def test_a_generator_may_reuse_its_memory(path):
+    def pairs():
+        buffer = np.empty(3)
+        for name in range(4):
+            buffer[:] = name
+            yield name, buffer
+
+    on_ranks(2, lambda group: tsckpt.save(path, pairs(), group=group))
+    assert_same(tsckpt.load(path), {str(n): np.full(3, float(n)) for n in range(4)})
+
+
+def test_where_ranks_differ_the_first_is_kept_and_one_warning_names_all(path):
+    def state(rank):
+        differing = {"rng": W + rank, "log": [1] * rank, "seed": rank << 99, "big": LARGE + rank}
+        return {"same": LARGE, "best": rank or None, "items": [W] * (rank + 1), **differing}
+
+    with pytest.warns(RuntimeWarning) as caught:
+        on_ranks(3, lambda group: tsckpt.save(path, state(group.rank), group=group))
+    (text,) = {str(warning.message) for warning in caught}
+    assert len(caught) == 3 and "'same'" not in text
+    assert all(repr(name) in text for name in ["rng", "log", "seed", "big", "best", "items"])
+    assert exactly(tsckpt.load(path, nested=True)) == exactly(state(0))
+
+
+@pytest.mark.parametrize(
+    ("on_rank_1", "kind", "cause"),
+    [
+        ({"tensors": {"w": object()}}, errors.InvalidArgumentError, "'w': a value of type object"),
+        ({"tensors": {"large": LARGE[1:]}}, errors.InvalidArgumentError, r"\(199999,\) on rank 1"),
+        ({"tensors": {}}, errors.InvalidArgumentError, "'w' has a gap"),
+        ({"metadata": 1}, errors.InvalidArgumentError, "metadata must be"),
+        ({"format": "v1"}, errors.InvalidArgumentError, "only V2"),
+        ({"progress": fail_to_write}, OSError, "No space"),
+    ],
+)
+def test_a_failed_save_raises_on_all_and_leaves_the_old_checkpoint(path, on_rank_1, kind, cause):
+    def save(group):
+        options = {"tensors": {"w": rows(group), "large": LARGE}} | (
+            on_rank_1 if group.rank else {}
+        )
+        with pytest.raises(kind, match=cause) as caught:
+            tsckpt.save(path, group=group, **options)
+        return str(caught.value)
+
+    tsckpt.save(path, {"old": 1})
+    first, second = on_ranks(2, save)
+    assert isinstance(first, str) and first == second
+    assert tsckpt.load(path) == {"old": 1} and len(listing(path)) == 2
+
+
+def test_an_interrupt_or_an_error_that_cannot_be_sent_still_ends_all(path):
+    class Local(Exception):
+        pass
+
+    for error in KeyboardInterrupt(), Local("mine"):
+
+        def save(group, error=error):
+            def fail(*_):
+                raise error
+
+            tsckpt.save(
+                path, {"w": rows(group)}, group=group, progress=fail if group.rank else None
+            )
+
+        other, own = on_ranks(2, save)
+        assert own is error and type(other) is RuntimeError and type(error).__name__ in str(other)
+        assert other.__notes__ == ["tsckpt: this happened on rank 1 of 2"]
+
+
+def test_a_mismatch_on_one_rank_changes_nothing_on_any(path):
+    tsckpt.save(path, {"w": W})
+    targets = [np.zeros_like(W), np.zeros(3)]
+    results = on_ranks(
+        2, lambda group: tsckpt.load(path, into={"w": targets[group.rank]}, group=group)
+    )
+    assert list(map(type, results)) == [errors.InvalidArgumentError] * 2 and not targets[0].any()
+
+
+def test_ranks_that_open_different_checkpoints_are_told(path):
+    for rank in range(2):
+        tsckpt.save(f"{path}{rank}", {"w": rank})
+    for error in on_ranks(2, lambda group: tsckpt.load(f"{path}{group.rank}", group=group)):
+        assert "opened different checkpoints" in str(error)
+
+
+def test_what_is_no_group_is_refused(path):
+    with pytest.raises(errors.InvalidArgumentError, match=r"tsckpt\.torch\.group\(\)"):
+        tsckpt.save(path, {}, group=2)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_manager_keeps_steps_and_all_ranks_pass_over_a_damaged_slice(tmp_path, background):
+    def train(group):
+        with CheckpointManager(tmp_path, 2, keep_best="loss", group=group) as manager:
+            for step in range(1, 5):
+                state = {"w": rows(group, W * step), "object": Stateful({"step": step})}
+                manager.save(step, state, metrics={"loss": step}, background=background)
+                state["w"].array[:] = -1
+        return manager.steps()
+
+    def resume(group):
+        manager = CheckpointManager(tmp_path, group=group)
+        state = manager.restore(into={"w": rows(group, 0 * W), "object": Stateful({"step": 0})})
+        assert_same(state["w"].array, rows(group, 3 * W).array)
+        return manager.restored_step, state["object"].state, state["object"].loads
+
+    assert on_ranks(2, train) == [[1, 3, 4]] * 2
+    assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]
+    flip_byte(tsckpt.tools.ls(tmp_path, slices=True).tensors[1].slices["3,3:-"], 20)
+    with pytest.warns(RuntimeWarning, match="step 4 is not intact") as caught:
+        assert on_ranks(2, resume) == [(3, {"step": 3}, 1)] * 2
+    assert len(caught) == 2
+
+
+def test_a_background_failure_is_raised_on_all_and_the_run_goes_on(tmp_path):
+    def train(group):
+        manager, state = CheckpointManager(tmp_path, group=group), {"w": rows(group)}
+        manager.save(1, state, background=True, progress=fail_to_write if group.rank else None)
+        if group.rank == 0:  # the other still has it to come, and must not be left alone with it
+            with pytest.raises(OSError, match="No space"):
+                manager.wait()
+        with pytest.raises(OSError, match="No space"):
+            manager.save(2, state)
+        manager.save(3, state)
+        return manager.steps()
+
+    assert on_ranks(2, train) == [[3]] * 2
+
+
+def test_ranks_that_save_different_steps_are_told(tmp_path):
+    for error in on_ranks(2, lambda g: CheckpointManager(tmp_path, group=g).save(g.rank, {"w": 1})):
+        assert "same call" in str(error) and "step 1" in str(error)
+
+
+def test_another_call_waits_until_the_background_is_done_with_the_group(tmp_path):
+    def train(group):
+        def slowly(*_):
+            threading.Event().wait(0.1 * group.rank)
+
+        with CheckpointManager(tmp_path / "run", group=group, progress=slowly) as manager:
+            manager.save(1, {"w": rows(group)}, background=True)
+            tsckpt.save(tmp_path / "best", {"w": rows(group, -W)}, group=group)
+
+    assert on_ranks(3, train) == [None] * 3
+    assert_same(tsckpt.load(tmp_path / "run")["w"], -tsckpt.load(tmp_path / "best")["w"])
+
+
+def test_a_group_saves_to_a_store(mock_store):
+    def train(group):
+        with CheckpointManager("mock://run", 1, group=group) as manager:
+            for step in 1, 2:
+                manager.save(step, {"w": rows(group, W * step)}, background=True)
+            return manager.restore(nested=True)["w"]
+
+    for restored in on_ranks(2, train):
+        assert_same(restored, 2 * W)

@@ -1,0 +1,135 @@
+"""One rank of a job with FSDP2: TASK FOLDER. It writes what it found to <task><size>-<rank>.pt"""
+
+import copy
+import os
+import resource
+import signal
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import tsckpt
+
+task, folder = sys.argv[1:]
+dist.init_process_group("gloo")
+rank, size, group = dist.get_rank(), dist.get_world_size(), tsckpt.torch.group()
+X = torch.linspace(-1, 1, 40).reshape(8, 5)
+
+
+def new_model(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 5), nn.Linear(5, 7), nn.Linear(7, 1))
+    model[2].weight = model[0].weight
+    return model
+
+
+def state_of(model):
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1), "step": 0}
+
+
+def train(state):
+    state["optimizer"].zero_grad()
+    state["model"](X).square().mean().backward()
+    state["optimizer"].step()
+    state["step"] += 1
+
+
+def gathered(state):
+    def whole(tensor):
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+    slots = state["optimizer"].state_dict()["state"].values()
+    tensors = [*state["model"].parameters(), *(t for slot in slots for t in slot.values())]
+    return [state["step"], *map(whole, tensors)]
+
+
+def failure_of(call):
+    try:
+        call()
+    except Exception as error:
+        return type(error).__name__, str(error)
+
+
+def save(manager):
+    """Training's own collectives go on beside each background save."""
+    state, found = state_of(fully_shard(new_model(0))), {}
+    for step in range(1, 4):
+        train(state)
+        found[step] = gathered(state)
+        manager.save(step, state, background=True)
+    manager.wait()
+    train(state)
+    found[4] = gathered(state)
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]) if rank else limits)
+    found["failed"] = failure_of(lambda: manager.save(4, state))
+    manager.save(4, state, background=True)
+    found["failed in the background"] = failure_of(manager.wait)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    wrapped = nn.parallel.DistributedDataParallel(new_model(0))
+    tsckpt.save(f"{folder}/ddp", {"model": wrapped}, group=group)
+    other = nn.parallel.DistributedDataParallel(new_model(1))
+    tsckpt.load(f"{folder}/ddp", into={"model": other}, group=group)
+    assert all(map(torch.equal, other.parameters(), wrapped.parameters()))
+    return found
+
+
+def resume(manager):
+    with warnings.catch_warnings(record=True) as caught:
+        state = manager.restore(into=state_of(fully_shard(new_model(1))))
+    found = {"restored": gathered(state), "warnings": [str(one.message) for one in caught]}
+    train(state)
+    return found | {
+        "trained": gathered(state),
+        "named": failure_of(lambda: manager.restore(3, into=state)),
+    }
+
+
+def layouts(manager):
+    """On four ranks."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    whole = torch.arange(35.0).reshape(5, 7)
+    placements = [[Shard(0), Shard(1)], [Replicate(), Shard(1)], [Shard(0), Shard(0)]]
+    tsckpt.save(
+        path := f"{folder}/m",
+        {"w": [distribute_tensor(whole, mesh, p) for p in placements]},
+        group=group,
+    )
+    targets = [distribute_tensor(0 * whole, mesh, p) for p in placements[1:] + placements[:1]]
+    tsckpt.load(path, into={"w": targets}, group=group)
+    assert all(torch.equal(target.full_tensor(), whole) for target in targets)
+
+    plain = nn.Sequential(nn.Linear(5, 8))
+    dist.broadcast_object_list(shared := [plain])
+    model = parallelize_module(copy.deepcopy(shared[0]), mesh["tensor"], {"0": ColwiseParallel()})
+    tsckpt.save(path, fully_shard(model, mesh=mesh["data"]), group=group)
+    assert all(map(torch.equal, tsckpt.torch.load(path).values(), shared[0].state_dict().values()))
+
+    pair = tsckpt.torch.group(mesh["tensor"].get_group())
+    own = distribute_tensor(whole + rank // 2, mesh["tensor"], [Shard(0)])
+    tsckpt.save(path := f"{folder}/pair{rank // 2}", {"w": own}, group=pair)
+    assert torch.equal(tsckpt.torch.load(path)["w"], whole + rank // 2)
+    partial = DTensor.from_local(whole, mesh["tensor"], [Partial()])
+    assert "redistribute()" in failure_of(lambda: tsckpt.save(path, {"w": partial}, group=pair))[1]
+
+
+def death(manager):
+    manager.save(1, {"own": {rank: 0}}, progress=lambda *_: rank and os._exit(0))
+
+
+with tsckpt.CheckpointManager(f"{folder}/run", 2, group=group) as manager:
+    if task == "death":
+        torch.save(failure_of(lambda: death(manager)), f"{folder}/death2-0.pt")
+        os._exit(0)
+    torch.save(globals()[task](manager), f"{folder}/{task}{size}-{rank}.pt")
+dist.destroy_process_group()

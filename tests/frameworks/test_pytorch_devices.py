@@ -1,0 +1,126 @@
+"""Tensors on an accelerator.
+
+Without a GPU, two stand in for it. PyTorch's lazy device is a real one that offers no memory to
+read. And CPU tensors are passed off as a device's, which lets a test watch the buffers.
+"""
+
+import pytest
+import torch
+import torch._lazy.ts_backend
+
+import tsckpt
+from tests.frameworks.support import assert_equal
+from tests.states import on_ranks
+from tests.support import flip_byte
+from tsckpt._api.states import filling
+from tsckpt._values.adapters import pytorch, pytorch_devices
+
+torch._lazy.ts_backend.init()
+RUN_BYTES, UPLOAD_BYTES = 50_000, 300_000
+
+
+@pytest.fixture
+def buffer_sizes(monkeypatch):
+    sizes, make = [], pytorch_devices.HostBuffer.__init__
+
+    def watched(buffer, size, is_pinned):
+        sizes.append(size)
+        make(buffer, size, is_pinned)
+
+    monkeypatch.setattr(pytorch_devices.HostBuffer, "__init__", watched)
+    monkeypatch.setattr(pytorch_devices, "RUN_BYTES", RUN_BYTES)
+    monkeypatch.setattr(filling, "UPLOAD_BYTES", UPLOAD_BYTES)
+    return sizes
+
+
+@pytest.fixture(params=["passed off", "lazy", "cuda"])
+def device(request, monkeypatch, buffer_sizes):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param != "passed off":
+        return request.param
+    monkeypatch.setattr(pytorch, "is_on_host", lambda _: False)
+    monkeypatch.setattr(pytorch, "is_host", lambda _: False)
+    return "cpu"
+
+
+def new_state(device, scale=1):
+    large = torch.arange(3 * 250 * 301).reshape(3, 250, 301).float() * scale
+    tensors = {"large": large, "half": large[0].half(), "small": large[0, 0], "one": large[0, 0, 1]}
+    state = {name: tensor.clone().to(device) for name, tensor in tensors.items()}
+    view = large.clone().to(device).permute(2, 0, 1)[::2]
+    return state | {"view": view, "none": torch.empty(0, 2).to(device)}
+
+
+@pytest.mark.parametrize("format", ["v2", "v1", "safetensors", "npz"])
+def test_both_ways_pass_through_bounded_buffers(tmp_path, device, buffer_sizes, format):
+    path, threads = tmp_path / f"m.{format}", 1 if device == "lazy" else 2
+    tsckpt.save(path, new_state(device), format=format, threads=threads)
+    assert set(buffer_sizes) == {RUN_BYTES}
+    buffer_sizes.clear()
+    calls, state = [], new_state(device, 0)
+    assert tsckpt.load(path, into=state, progress=lambda *call: calls.append(call)) is state
+    assert buffer_sizes == [UPLOAD_BYTES]
+    assert calls[-1] == (sum(tensor.nbytes for tensor in state.values()),) * 2
+    assert_equal(state, new_state("cpu"))
+
+
+def in_the_background(path, state):
+    with tsckpt.CheckpointManager(f"{path}-run", threads=1) as manager:
+        manager.save(1, state, background=True)
+        state["large"].zero_()
+    tsckpt.tools.convert(f"{path}-run", path)
+
+
+def by_writer(path, state):
+    with tsckpt.Writer(path, max_shard_bytes=200_000, threads=1) as writer:
+        writer.add("large", state["large"])
+        state.pop("large").zero_()
+        for name, tensor in state.items():
+            writer.add(name, tensor)
+
+
+def by_group(path, state):
+    assert on_ranks(2, lambda group: tsckpt.save(path, state, group=group, threads=1)) == [None] * 2
+
+
+@pytest.mark.parametrize("save", [in_the_background, by_writer, by_group])
+def test_other_ways_of_saving_and_a_load_onto_the_device(path, device, save):
+    save(path, new_state(device))
+    loaded = tsckpt.torch.load(path, device=device)
+    assert {tensor.device.type for tensor in loaded.values()} == {device}
+    assert_equal(loaded, new_state("cpu"))
+
+
+@pytest.mark.parametrize("ending", ["", ".safetensors"])
+def test_pieces(path, device, ending):
+    def piece(array, start):
+        return {"w": tsckpt.Piece(array.clone().to(device), shape=whole.shape, start=start)}
+
+    whole, path = new_state("cpu")["large"], path + ending
+    with tsckpt.Writer(path, threads=1) as writer:
+        for row in range(3):
+            writer.add("w", piece(whole[row : row + 1], (row, 0, 0))["w"])
+    columns = tsckpt.load(path, into=piece(0 * whole[:, :, 7:], (0, 0, 7)))["w"].array
+    assert_equal(columns, whole[:, :, 7:])
+
+
+def test_a_fresh_optimizers_state_is_made_on_its_parameters_device(path, device):
+    def new():
+        model = torch.nn.Linear(300, 200).to(device)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    (saved := new())["model"](torch.ones(300).to(device)).sum().backward()
+    saved["optimizer"].step()
+    tsckpt.save(path, saved, threads=1)
+    state = tsckpt.load(path, into=new())
+    assert state["optimizer"].state[state["model"].weight]["exp_avg"].device.type == device
+    assert_equal(state["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_damage_never_reaches_the_device(path, device):
+    tsckpt.save(path, {"w": torch.ones(9)})
+    flip_byte(f"{path}.data-00000-of-00001", 3)
+    with pytest.raises(tsckpt.errors.DataLossError, match="'w' fails its checksum"):
+        tsckpt.load(path, into={"w": (target := torch.zeros(9).to(device))})
+    assert not target.cpu().any()

@@ -1,0 +1,91 @@
+"""Jobs under `torchrun`, with Gloo."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tsckpt
+from tests.frameworks.support import (
+    JOBS,
+    ON_LOOPBACK,
+    assert_equal,
+    assert_tensorflow_reads,
+    free_port,
+)
+from tests.support import flip_byte
+
+pytestmark = pytest.mark.posix
+
+
+def torchrun(task, folder, size):
+    """What each rank found."""
+    command = [sys.executable, JOBS / "torchrun.py", f"--nproc-per-node={size}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    subprocess.run(
+        [*command, JOBS / "fsdp.py", task, folder],
+        env=os.environ | ON_LOOPBACK,
+        check=True,
+        timeout=300,
+    )
+    return list(map(torch.load, sorted(folder.glob(f"{task}{size}-*.pt"))))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return (folder := tmp_path_factory.mktemp("fsdp")), torchrun("save", folder, 2)
+
+
+def test_each_slice_is_stored_once_and_tensorflow_joins_them(tf, saved):
+    folder, _ = saved
+    listing = tsckpt.tools.ls(folder / "run", slices=True)
+    tensors = {tensor.name: tensor for tensor in listing.tensors}
+    assert list(tensors["optimizer/state/0/exp_avg"].slices) == ["0,4:-", "4,3:-"]
+    numbers = [t.nbytes for t in listing.tensors if t.name != "model/2.weight"]  # which is tied
+    assert sum(list(listing.files.values())[1:]) == sum(numbers)
+    assert "model/0.weight" in tsckpt.open(folder / "ddp")
+    assert_tensorflow_reads(tf, folder / "run")
+
+
+def test_one_ranks_failed_write_ends_the_same_way_on_all(saved):
+    folder, (first, second) = saved
+    for way in "failed", "failed in the background":
+        assert first[way] == second[way]
+        assert first[way][0] == "OSError" and "File too large" in first[way][1]
+    assert tsckpt.CheckpointManager(folder / "run").steps() == [2, 3]
+    assert not list((folder / "run").glob(".*"))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_two_ranks_state_resumes_on_another_count(saved, size):
+    folder, (expected, _) = saved
+    results = torchrun("resume", folder, size)
+    assert len(results) == size
+    for found in results:
+        assert_equal(found["restored"], expected[3])
+        torch.testing.assert_close(found["trained"], expected[4])  # a mean of 3 is rounded
+        assert (found["warnings"], found["named"]) == ([], None)
+
+
+def test_one_ranks_damaged_slice_ends_the_same_way_on_all(saved, tmp_path):
+    folder, (expected, _) = saved
+    shutil.copytree(folder / "run", tmp_path / "run")
+    flip_byte(tsckpt.tools.ls(tmp_path / "run", slices=True).tensors[1].slices["4,3:-"], 0)
+    first, second = torchrun("resume", tmp_path, 2)
+    assert_equal(first, second)
+    assert_equal(first["restored"], expected[2])
+    assert_equal(first["trained"], expected[3])
+    assert "step 3 is not intact" in first["warnings"][0]
+    assert first["named"][0] == "DataLossError" and "slice 4,3:-" in first["named"][1]
+
+
+def test_meshes_of_two_axes_and_groups_of_some_ranks(tmp_path):
+    assert torchrun("layouts", tmp_path, 4) == [None] * 4
+
+
+def test_a_rank_that_dies_leaves_none_waiting(tmp_path):
+    ((kind, _),) = torchrun("death", tmp_path, 2)
+    assert kind == "RuntimeError" and tsckpt.CheckpointManager(tmp_path / "run").steps() == []

@@ -1,0 +1,82 @@
+"""States with every kind of value, and comparing them down to their types."""
+
+import argparse
+import collections
+import dataclasses
+import struct
+import threading
+import types
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import numpy as np
+
+from tests.support import bits
+
+
+def every_kind_of_state():
+    """The sample in fixtures/states holds this, so it must stay as it is."""
+    return {
+        "array": np.arange(6, dtype=np.float32).reshape(2, 3),
+        "scalars": {"i": -7, "f": 0.1, "b": True, "c": 1j, "s": "é", "raw": b"\xff"},
+        "numpy": {"half": np.float16(1.5), "flag": np.True_, "mixed": [np.int8(1), 2.5]},
+        "constants": [None, 2**127 + 1, "\udcff", range(1, 9, 2), {1, "a"}, frozenset([(0.5,)])],
+        "paths": (Path("a/b"), PurePosixPath("/c"), PureWindowsPath("C:\\d")),
+        "lists": [[1, 2], (0, 0.5, True), [[], []], [(1, 2), [3, 4]], ["a", b"b"], bytearray(1)],
+        "keys": {1: 1, None: 2, 0.5: 3, (1, "a"): 4, b"b": 5, False: 6, "a/b": 7, 1j: 8, "": {}},
+        "ordered": collections.OrderedDict(z=1, a=2),
+        "counter": collections.Counter({30: 1, 80: 2}),
+        "recent": collections.deque([0.5, np.ones(1)], 3),
+        "record": argparse.Namespace(rate=0.1, more=types.SimpleNamespace(name=None)),
+    }
+
+
+def exactly(value):
+    """Equal for two states only if their classes, orders and bits are."""
+    if isinstance(value, np.ndarray | np.generic):
+        return type(value), bits(value)
+    if isinstance(value, Mapping):
+        return type(value), [(exactly(key), exactly(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | collections.deque):
+        return type(value), getattr(value, "maxlen", None), list(map(exactly, value))
+    if isinstance(value, set | frozenset):
+        return type(value), sorted(map(repr, map(exactly, value)))
+    if dataclasses.is_dataclass(value) or type(value).__name__.endswith("Namespace"):
+        return type(value), exactly(vars(value))
+    if isinstance(value, float | complex):
+        return type(value), struct.pack("dd", value.real, value.imag)
+    return type(value), value
+
+
+class Stateful:
+    def __init__(self, state):
+        self.state, self.loads = state, 0
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state, self.loads = state, self.loads + 1
+
+
+class ThreadRank:
+    """One rank of a group whose ranks are threads. It raises where a real one would hang."""
+
+    def __init__(self, rank, messages, barrier):
+        self.rank, self.size, self._messages, self._barrier = rank, len(messages), messages, barrier
+
+    def allgather(self, message):
+        self._messages[self.rank] = message
+        self._barrier.wait()
+        gathered = list(self._messages)
+        self._barrier.wait()
+        return gathered
+
+
+def on_ranks(size, work):
+    """What `work(group)` gives or raises on each rank."""
+    messages, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(work, ThreadRank(rank, messages, barrier)) for rank in range(size)]
+    return [future.exception() or future.result() for future in futures]

@@ -1,0 +1,94 @@
+"""Structures that tsckpt never wrote."""
+
+import json
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import tsckpt
+from fuzz import targets
+from tests.states import every_kind_of_state
+from tsckpt import errors
+from tsckpt._values import structure_json
+from tsckpt._values.tensors import Tensors
+
+
+def holding(node):
+    return {"kind": "dict", "keys": ["w"], "children": [node]}
+
+
+def save_with(monkeypatch, path, structure, array):
+    data = structure if isinstance(structure, bytes) else json.dumps(structure).encode()
+    monkeypatch.setattr(structure_json, "encode", lambda _: data)
+    tsckpt.save(path, {"w": array})
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        b"{",
+        b"\xff",
+        pytest.param(b"[" * 100_000, id="deep"),
+        {"value": 1},
+        {"kind": "os.system", "keys": []},
+        {"kind": "dict", "keys": ["absent"]},
+        {"kind": "dict", "keys": ["w", "w"]},
+        {"kind": "dict", "keys": [["set"]], "children": [{"value": 1}]},
+        {"kind": "list", "children": [{"tensor": "w", "form": "array"}] * 2},
+        {"kind": "deque", "children": [{"value": 1}], "maxlen": 0},
+        {"kind": "namespace", "keys": [1], "children": [{"value": 1}]},
+        holding("eval"),
+        holding(["list", "torch"]),
+        holding({"value": ["module", "os"]}),
+        holding({"value": ["range", 1, 2, 0]}),
+        holding({"value": ["set", *(i * sys.hash_info.modulus for i in range(200))]}),
+    ],
+)
+def test_a_malformed_one_is_damage_that_spares_the_tensors(monkeypatch, path, structure):
+    save_with(monkeypatch, path, structure, 1)
+    with pytest.raises(errors.DataLossError, match=r"model\.index: its structure is malformed"):
+        tsckpt.load(path, nested=True)
+    assert len(tsckpt.open(path).verify()) == 1
+    assert tsckpt.load(path) == {"w": 1}
+
+
+@pytest.mark.parametrize(
+    ("form", "array"),
+    [
+        ("str", np.array(2**40)),
+        ("bytearray", np.array(2**40)),
+        ("int", np.ones(2)),
+        (["list", "int", "int"], np.ones(3)),
+        (["list", ["list"]], np.empty((2**40, 0))),
+    ],
+)
+def test_a_form_that_its_tensor_does_not_have_is_damage(monkeypatch, path, form, array):
+    save_with(monkeypatch, path, holding(form), array)
+    with pytest.raises(errors.DataLossError, match="'w': it is not what the structure says"):
+        tsckpt.load(path, nested=True)
+
+
+@pytest.mark.parametrize("node", [{"value": 1}, {"kind": "list", "children": [{"value": 1}]}])
+def test_no_tensor_is_hidden_by_it(monkeypatch, path, node):
+    save_with(monkeypatch, path, holding(node), np.array(7))
+    assert tsckpt.load(path, nested=True)["w"] == 7
+
+
+def test_swapped_parts_never_raise_anything_else(tmp_path):
+    sound, rng = structure_json.encode(Tensors(every_kind_of_state()).structure), random.Random(0)
+
+    def places(value):
+        keys = value if isinstance(value, dict) else range(len(value))
+        for key in keys:
+            yield value, key
+            if isinstance(value[key], dict | list):
+                yield from places(value[key])
+
+    for _ in range(400):
+        tree = json.loads(sound.decode("utf-8", "surrogatepass"))
+        (one, key), (other, other_key) = rng.sample(list(places(tree)), 2)
+        one[key] = json.loads(json.dumps(other[other_key]))
+        with targets.refusal():
+            targets.structure(tmp_path, json.dumps(tree).encode())

@@ -16,11 +16,11 @@ x = rng.standard_normal((1000, 16), np.float32)
 y = x @ rng.standard_normal(16, np.float32) + rng.standard_normal(1000, np.float32)
 batches = iter(TensorSliceDataset((x, y)).shuffle(seed=1).batch(32).repeat())
 state = {"step": 0, "w": np.zeros(16, np.float32), "momentum": np.zeros(16, np.float32)}
+state["data"] = batches
 
 with tsckpt.CheckpointManager(folder, max_to_keep=2, keep_best="loss") as manager:
     if manager.steps():
-        state = manager.restore(like={**state, "data": batches.state_dict()})
-        batches.load_state_dict(state.pop("data"))
+        state = manager.restore(into=state)
     print("starting at step", state["step"], flush=True)
 
     while state["step"] < STEPS:
@@ -30,8 +30,7 @@ with tsckpt.CheckpointManager(folder, max_to_keep=2, keep_best="loss") as manage
         state["w"] -= 0.01 * state["momentum"]
         state["step"] += 1
         if state["step"] % 10 == 0:
-            everything = {**state, "data": batches.state_dict()}
             loss = np.mean(error**2)
-            manager.save(state["step"], everything, metrics={"loss": loss}, background=True)
+            manager.save(state["step"], state, metrics={"loss": loss}, background=True)
 
 print("final weights", hashlib.sha256(state["w"]).hexdigest(), "best step", manager.best_step())

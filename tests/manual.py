@@ -9,7 +9,8 @@ import pytest
 from tests.support import FIXTURES
 from tsckpt import cli
 
-OPTIONAL_SECTIONS = {"Dask": "dask", "Remote storage": "fsspec", "PyTorch": "torch", "JAX": "jax"}
+OPTIONAL_PACKAGES = {name: f"import {name}" for name in ("dask", "jax", "lightning", "torch")}
+OPTIONAL_PACKAGES["fsspec"] = "memory://"
 
 
 def code_blocks(text, language):
@@ -33,14 +34,16 @@ def sections(pages):
 
 def run_section(page, title):
     """A section may build on the page's earlier ones that need no optional package."""
-    if title in OPTIONAL_SECTIONS:
-        pytest.importorskip(OPTIONAL_SECTIONS[title])
+    shutil.copytree(FIXTURES / "tensorflow/objects", "tf_model")
     names = {}
     for other, code in python_by_section(page).items():
-        if other == title or other not in OPTIONAL_SECTIONS:
-            exec(code, names)
+        needed = [package for package, sign in OPTIONAL_PACKAGES.items() if sign in code]
         if other == title:
-            break
+            for package in needed:
+                pytest.importorskip(package)
+            return exec(code, names)
+        if not needed:
+            exec(code, names)
 
 
 def commands(page):

@@ -1,4 +1,4 @@
-"""Tensor checkpoints for NumPy, in TensorFlow's formats, safetensors and npz, with no framework."""
+"""Checkpoints for PyTorch, JAX and NumPy, in TensorFlow's formats, safetensors and npz."""
 
 import importlib
 from typing import TYPE_CHECKING

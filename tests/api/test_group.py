@@ -198,6 +198,27 @@ def test_another_call_waits_until_the_background_is_done_with_the_group(tmp_path
     assert_same(tsckpt.load(tmp_path / "run")["w"], -tsckpt.load(tmp_path / "best")["w"])
 
 
+def test_the_background_has_its_own_duplicate_of_an_mpi_communicator(tmp_path):
+    class Communicator:
+        def __init__(self, group, is_duplicate=False):
+            self.rank, self.size, self._group = group.rank, group.size, group
+            self._thread = None if is_duplicate else threading.current_thread()
+
+        def allgather(self, message):
+            assert self._thread in (None, threading.current_thread())
+            return self._group.allgather(message)
+
+        def Dup(self):
+            return Communicator(self._group, is_duplicate=True)
+
+    def train(group):
+        with CheckpointManager(tmp_path, group=Communicator(group)) as manager:
+            manager.save(1, {"w": rows(group)}, background=True)
+        return manager.steps()
+
+    assert on_ranks(2, train) == [[1]] * 2
+
+
 def test_a_group_saves_to_a_store(mock_store):
     def train(group):
         with CheckpointManager("mock://run", 1, group=group) as manager:

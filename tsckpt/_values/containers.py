@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt._values.adapters import jax_trees, pytorch_objects
+from tsckpt._values.adapters import jax_trees, pytorch, pytorch_objects
 from tsckpt._values.arrays import SCALAR_TYPES, Piece, is_tensor, to_brief_array
 
 SEQUENCES = (list, tuple)
@@ -36,7 +36,7 @@ def open_container(value: Any) -> Container | None:
         return None if is_one_tensor(value) else open_sequence(value)
     if isinstance(value, dict):
         return open_mapping(value)
-    if isinstance(value, _LEAF_TYPES):
+    if isinstance(value, _LEAF_TYPES) or pytorch.is_tensor(value):
         return None
     if is_stateful(value):
         return _wrapper(pytorch_objects.state_of(value), lambda values: values[0])

@@ -104,7 +104,8 @@ def _slot(
         return matching.builder.build(node, path)
     catalog, name = matching.catalog, tensor_name(node, path)
     shape, dtype = catalog.entry(name).shape, pytorch.dtype_for(catalog.dtype(name).numpy)
-    if shape and pytorch_objects.has_state_like_its_parameters(optimizer):
+    is_alike = (shape, dtype) == (parameter.shape, parameter.dtype)
+    if shape and not is_alike and pytorch_objects.has_state_like_its_parameters(optimizer):
         matching.attempt(selection_for, catalog, name, parameter, "its parameter")
     live = optimizer.state.get(parameter, {}).get(key)
     if pytorch.is_tensor(live) and (live.shape, live.dtype) == (shape, dtype):

@@ -10,12 +10,10 @@ from tsckpt._core.types import Array
 from tsckpt._values.adapters import generic, jax_arrays, pytorch, pytorch_shards, tensorflow
 from tsckpt._values.adapters.local import Local
 
-_ADAPTERS = (pytorch, tensorflow)
-
 
 def to_numpy(value: Any) -> Array:
     """Without a copy where the memory allows it. Raises whatever the framework does."""
-    adapter = next((adapter for adapter in _ADAPTERS if adapter.owns(value)), generic)
+    adapter = pytorch if pytorch.owns(value) else tensorflow if tensorflow.owns(value) else generic
     array: Array = adapter.to_numpy(value)
     return array
 

@@ -1,6 +1,6 @@
 """PyTorch's tensors."""
 
-import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -39,8 +39,9 @@ def to_numpy(value: Any) -> Array:
     """PyTorch exports no gradients, and no sign flips that it has put off."""
     if is_tensor(value) and not oddity(value):
         require_storage(value)  # before anything reads it
-        with contextlib.suppress(UnimplementedError):
-            return view(value.cpu().resolve_conj().resolve_neg())
+        if _numpy_dtype(value.dtype) is not None:
+            is_as_stored = value.is_cpu and not value.is_conj() and not value.is_neg()
+            return view(value if is_as_stored else value.cpu().resolve_conj().resolve_neg())
     return generic.to_numpy(value.detach().resolve_conj().resolve_neg())
 
 
@@ -62,6 +63,7 @@ def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
     return sys.modules["torch"].empty_like(tensor, dtype=dtype_for(dtype))
 
 
+@functools.cache
 def dtype_for(dtype: np.dtype[Any]) -> Any:
     """None for strings, and for TensorFlow's quantized types, which have no scale."""
     torch = sys.modules["torch"]
@@ -69,12 +71,19 @@ def dtype_for(dtype: np.dtype[Any]) -> Any:
     return found if isinstance(found, torch.dtype) else None
 
 
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        return dtypes.resolve(dtype).numpy
+    except UnimplementedError:
+        return None
+
+
 def writable_view(value: Any) -> Array:
     require_fillable(value)
-    try:
-        return view(value)
-    except UnimplementedError as error:
-        raise InvalidArgumentError(error.reason) from None
+    if _numpy_dtype(value.dtype) is None:
+        raise InvalidArgumentError(f"{value.dtype} is not a dtype that a checkpoint can hold")
+    return view(value)
 
 
 def require_fillable(tensor: Any) -> None:
@@ -103,7 +112,7 @@ def note_change(value: Any) -> None:
 
 def view(value: Any) -> Array:
     """Not by `numpy()`, which lacks bfloat16 and would stop the storage from being resized."""
-    dtype = dtypes.resolve(value.dtype).numpy
+    dtype = _numpy_dtype(value.dtype)
     if not value.numel():
         return np.empty(value.shape, dtype)
     return np.asarray(_Memory(value)).view(dtype)
@@ -132,12 +141,14 @@ def oddity(value: Any) -> str | None:
 
 
 def _has_lost_its_storage(value: Any) -> bool:
-    if value.device.type in _TYPES_WITHOUT_ADDRESSES:
+    if not value.is_cpu and value.device.type in _TYPES_WITHOUT_ADDRESSES:
         return False
-    last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
-    needed = (value.storage_offset() + last + 1) * value.element_size()
+    span = count = value.numel()
+    if not value.is_contiguous():
+        span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    needed = (value.storage_offset() + span) * value.element_size()
     storage = value.untyped_storage()
-    return bool(value.numel()) and (storage.nbytes() < needed or not storage.data_ptr())
+    return bool(count) and (storage.nbytes() < needed or not storage.data_ptr())
 
 
 class _Memory:
@@ -145,10 +156,11 @@ class _Memory:
 
     def __init__(self, tensor: Any) -> None:
         size, self._storage = tensor.element_size(), tensor.untyped_storage()
+        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
-            "strides": tuple(step * size for step in tensor.stride()),
+            "strides": strides,
             "typestr": f"|V{size}",
         }

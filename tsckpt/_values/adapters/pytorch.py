@@ -113,6 +113,7 @@ def note_change(value: Any) -> None:
 def view(value: Any) -> Array:
     """Not by `numpy()`, which lacks bfloat16 and would stop the storage from being resized."""
     dtype = _numpy_dtype(value.dtype)
+    assert dtype is not None
     if not value.numel():
         return np.empty(value.shape, dtype)
     return np.asarray(_Memory(value)).view(dtype)

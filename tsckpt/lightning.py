@@ -66,7 +66,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         device = torch.device("cpu" if map_location is None else map_location)
         with contextlib.closing(Handle(*connect(path), True, self._threads)) as handle:
             checkpoint: dict[str, Any] = read_nested(
-                handle, None, None, lambda form: device if form == forms.TORCH else None
+                handle, None, None, lambda form: device if form in forms.TORCH_FORMS else None
             )
         return checkpoint
 

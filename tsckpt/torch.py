@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import pickle
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -22,21 +23,27 @@ __all__ = ["group", "load"]
 
 
 class _Ranks:
-    """A process group's ranks, on a Gloo group of their own that any thread can use at any time."""
+    """A process group's ranks, with Gloo connections of their own that any thread can use.
+
+    `new_group` would want the job's other ranks too, or all of these to be in equally many groups.
+    """
 
     def __init__(self, process_group: Any) -> None:
-        self._own = dist.new_group(
-            dist.get_process_group_ranks(process_group),
-            datetime.timedelta(seconds=MEETING_SECONDS),
-            backend="gloo",
-            use_local_synchronization=process_group is not dist.group.WORLD,
-        )
-        self.rank, self.size = dist.get_rank(self._own), dist.get_world_size(self._own)
+        self.rank, self.size = process_group.rank(), process_group.size()
+        store = dist.PrefixStore("tsckpt", process_group.get_group_store())
+        timeout = datetime.timedelta(seconds=MEETING_SECONDS)
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def allgather(self, message: Any, /) -> list[Any]:
-        messages: list[Any] = [None] * self.size
-        dist.all_gather_object(messages, message, self._own)
-        return messages
+        data = bytearray(pickle.dumps(message))
+        sizes = [int(size) for size in self._gather(torch.tensor([len(data)], device="cpu"))]
+        padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
+        return [pickle.loads(one.numpy()) for one in self._gather(padded)]  # which ignores padding
+
+    def _gather(self, own: Any) -> list[Any]:
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([gathered], [own]).wait()
+        return gathered
 
     def __repr__(self) -> str:
         return f"<group: rank {self.rank} of {self.size}>"

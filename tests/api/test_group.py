@@ -1,5 +1,6 @@
 """`group=`, with threads for ranks. tests/frameworks has real processes."""
 
+import dataclasses
 import errno
 import os
 import threading
@@ -15,6 +16,7 @@ from tsckpt import CheckpointManager, Piece, errors
 
 W = np.arange(36.0).reshape(6, 6)
 LARGE = np.arange(200_000.0)
+Layers = dataclasses.make_dataclass("Layers", ["by_number"])
 
 
 def rows(group, array=W):
@@ -127,6 +129,16 @@ def test_a_mismatch_on_one_rank_changes_nothing_on_any(path):
         2, lambda group: tsckpt.load(path, into={"w": targets[group.rank]}, group=group)
     )
     assert list(map(type, results)) == [errors.InvalidArgumentError] * 2 and not targets[0].any()
+
+
+def test_a_tensor_is_left_over_only_if_no_rank_has_a_place_for_it(path):
+    def load(group):
+        stage = Layers({group.rank: 0 * W})
+        return tsckpt.load(path, into=stage, group=group).by_number[group.rank]
+
+    on_ranks(3, lambda group: tsckpt.save(path, Layers({group.rank: W + group.rank}), group=group))
+    assert_same(np.stack(on_ranks(3, load)), np.stack([W, W + 1, W + 2]))
+    assert all("'by_number/2': it is left over" in str(error) for error in on_ranks(2, load))
 
 
 def test_ranks_that_open_different_checkpoints_are_told(path):

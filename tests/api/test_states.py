@@ -164,10 +164,23 @@ def test_classes_of_the_program_come_back_as_plain_containers(path):
     )
 
 
-@pytest.mark.parametrize("root", [[(W, W), (W, W)], ({"w": W}, 1), Pair(W, W)])
+@pytest.mark.parametrize(
+    "root", [[(W, W), (W, W)], ({"w": W}, 1), Pair(W, W), Pair((2, 2), (3, 3)), (Record(W), (3, 9))]
+)
 def test_a_sequence_of_containers_can_be_the_root(path, root):
     tsckpt.save(path, root)
     assert exactly(tsckpt.load(path, into=blank(root))) == exactly(root)
+
+
+def test_any_other_iterable_is_still_a_stream_of_pairs(path):
+    @dataclasses.dataclass
+    class Source(Stateful):
+        def __iter__(self):
+            yield "w", W
+
+    for pairs in Source(), collections.deque([("w", W)]):
+        tsckpt.save(path, pairs)
+        assert_same(tsckpt.load(path), {"w": W})
 
 
 def test_a_checkpoint_with_no_structure_is_nested_at_slashes(path):
@@ -190,13 +203,17 @@ class Colour(enum.Enum):
     RED = 1
 
 
-@pytest.mark.parametrize(
-    "value", [object(), len, datetime.date.min, Colour.RED, Record, np.random.default_rng()]
-)
+@pytest.mark.parametrize("value", [object(), len, datetime.date.min, Colour.RED, Record])
 def test_anything_else_is_refused_by_name_with_the_way_out(path, value):
     with pytest.raises(errors.InvalidArgumentError, match=r"'a/0/second': .*state_dict") as caught:
         tsckpt.save(path, {"a": [Record(1, value)]})
     assert caught.value.path == path
+
+
+def test_a_random_generator_is_told_where_its_state_is(path):
+    for generator, way in (np.random.default_rng(), "bit_generator"), (random.Random(), "getstate"):
+        with pytest.raises(errors.InvalidArgumentError, match=f"'rng': .*{way}"):
+            tsckpt.save(path, {"rng": generator})
 
 
 def test_a_set_of_anything_else_is_refused_too(path):
@@ -213,20 +230,19 @@ def test_a_format_with_no_structure_refuses_what_it_would_lose(tmp_path, format,
 
 
 def test_plain_values_give_way_to_whatever_was_saved(path):
-    class Phase(enum.IntEnum):
-        FIRST, SECOND = 1, 2
-
     saved = {
         **{"best": 0.5, "loss": 0.25, "limit": None, "phase": Phase.SECOND, "mean": W},
         **{"history": [{"loss": 1.0}], "losses": [1.0, 2.0], "state": {0: {"m": W}}},
         "counts": collections.defaultdict(int, a=1),
         "arguments": argparse.Namespace(rate=1),
+        "seen": collections.Counter(a=1, b=2),
     }
     fresh = {
         **{"best": None, "loss": 0, "limit": 5, "phase": Phase.FIRST, "mean": None},
         **{"history": [], "losses": [9.0], "state": {}},
         "counts": collections.defaultdict(int),
         "arguments": argparse.Namespace(),
+        "seen": collections.Counter(a=0, c=0),
     }
     tsckpt.save(path, saved)
     assert exactly(tsckpt.load(path, into=fresh)) == exactly(saved)
@@ -271,18 +287,48 @@ def test_one_error_lists_all_mismatches_before_anything_changes(path):
     assert not state["w"].any() and not target.loads
 
 
+class Phase(enum.IntEnum):
+    FIRST, SECOND = 1, 2
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "cause"),
+    [
+        (Stateful({"mean": [W]}), Stateful({"mean": [W, W]}), "no tensor 'x/mean/1'"),
+        (Stateful({"mean": [W, W]}), Stateful({"mean": [W]}), "'x/mean/1': it is left over"),
+        (Stateful([Record(1)] * 2), Stateful([Record(1)]), "'x/1': it is left over"),
+        (argparse.Namespace(a=1, b={1}), argparse.Namespace(a=0), "'x/b': it is left over"),
+        (3, Phase.FIRST, "'x': 3 is not a valid Phase"),
+        ({1: {1}, "1": {2}}, {1: set(), "1": set()}, "into has 'x/1' twice"),
+    ],
+)
+def test_what_would_be_lost_or_stale_is_refused(path, saved, live, cause):
+    tsckpt.save(path, {"w": W, "x": saved})
+    with pytest.raises(errors.CheckpointError, match=cause):
+        tsckpt.load(path, into={"w": (target := np.zeros_like(W)), "x": live})
+    assert not target.any()
+
+
 def test_only_what_the_template_names_is_read(path):
     tsckpt.save(path, {"optimizer": W, "model": Stateful({"w": W})})
     flip_byte(f"{path}.data-00000-of-00001", 0)
     assert_same(tsckpt.load(path, into={"model": Stateful({})})["model"].state, {"w": W})
 
 
-def test_an_objects_own_arrays_are_left_alone_and_its_lists_may_grow(path):
-    tsckpt.save(path, Stateful({"a": W, "b": W + 1, "seen": [W, W], "buffer": W, "by": {"x": 1}}))
+def test_an_objects_own_arrays_are_left_alone_and_its_plain_values_may_grow(path):
+    def state(a, b, size, **counts):
+        grown = {
+            "recent": collections.deque([a] * (size + 1)),
+            "buffer": W[:size],
+            "log": [{}] * size,
+        }
+        return {"a": a, "b": b, "counts": collections.defaultdict(int, counts), **grown}
+
+    tsckpt.save(path, Stateful(saved := state(W, W + 1, 2, x=1, y=2)))
     shared = np.zeros_like(W)
-    target = Stateful({"a": shared, "b": shared, "seen": [shared], "buffer": W[:0], "by": {"y": 0}})
+    target = Stateful(state(shared, shared, 0, x=0, z=0))
     assert tsckpt.load(path, into=target) is target and not shared.any()
-    assert exactly(target.state) == exactly(tsckpt.load(path, nested=True))
+    assert exactly(target.state) == exactly(saved)
 
 
 def test_an_object_within_an_objects_state_is_restored_too(path):
@@ -326,6 +372,14 @@ def test_like_warns_of_what_an_empty_container_hides(path, empty):
     with warnings.catch_warnings(action="error"):
         like = {"none": None, "big": 0, "other": {}}
         assert tsckpt.load(path, like=like) == like | {"big": 2**70}
+
+
+def test_like_takes_any_description_of_a_tensor_but_no_misspelt_none(path):
+    tsckpt.save(path, {"w": W})
+    spec = types.SimpleNamespace(shape=W.shape, dtype=W.dtype)
+    assert_same(tsckpt.load(path, like={"w": spec}), {"w": W})
+    with pytest.raises(errors.TensorNotFoundError):
+        tsckpt.load(path, like={"typo": None})
 
 
 def test_progress_counts_all_stages(path):

@@ -130,6 +130,15 @@ def test_nnx_by_its_state_and_by_its_objects(path):
     expected = train(*saved)
     assert_equal(train(*updated), expected)
     assert_equal(train(*restored["objects"]), expected)
+    abstract = tsckpt.load(path, into={"objects": nnx.eval_shape(lambda: new(3))})
+    assert_equal(train(*abstract["objects"]), expected)
+
+
+def test_an_nnx_variable_has_one_name_whatever_it_holds(path):
+    tsckpt.save(path, {"count": nnx.Variable(jnp.asarray(3)), "frozen": freeze({"w": W})})
+    assert tsckpt.load(path, into={"count": nnx.Variable(0)})["count"][...] == 3
+    like = tsckpt.load(path, like={"count": nnx.Param(jnp.asarray(0)), "frozen": freeze({"w": W})})
+    assert list(map(type, like.values())) == [np.ndarray, dict]
 
 
 @pytest.mark.parametrize("before", [("x", "y"), ("y",), (), (None, ("x", "y"))])

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler as schedules
 
 import tsckpt
@@ -121,7 +122,12 @@ def partly_compiled(model):
     return nn.DataParallel(compiled(model))
 
 
-@pytest.mark.parametrize("wrap", [compiled, partly_compiled])
+def recomputed(model):
+    model[0] = checkpoint_wrapper(compiled(model[0]))
+    return model
+
+
+@pytest.mark.parametrize("wrap", [compiled, partly_compiled, recomputed])
 def test_wrappers_leave_no_trace_in_the_names(path, wrap):
     model = new_model()
     expected = copy.deepcopy(model.state_dict())
@@ -131,6 +137,32 @@ def test_wrappers_leave_no_trace_in_the_names(path, wrap):
     for saved in path, f"{path}-raw":
         other = tsckpt.load(saved, into={"model": wrap(new_model())})["model"]
         assert_equal(other.state_dict(), wrapped.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, partly_compiled])
+def test_a_module_is_told_the_version_that_saved_it(path, wrap):
+    def new(version):
+        model = new_model()
+        model[0]._version = version
+        model[0].register_load_state_dict_pre_hook(lambda *call: told.append(call[3]["version"]))
+        return model
+
+    told = []
+    tsckpt.save(path, wrap(new(7)))
+    tsckpt.load(path, into=wrap(new(8)))
+    new(8).load_state_dict(tsckpt.torch.load(path))
+    assert told == [7, 7]
+
+
+def test_an_optimizers_state_keeps_its_dtypes(path):
+    def new():
+        return optim.SGD([nn.Parameter(torch.ones(2, dtype=torch.bfloat16))])
+
+    saved = new()
+    slots = {"count": torch.tensor(1001), "scale": torch.tensor(1.001)}
+    saved.state[saved.param_groups[0]["params"][0]] = slots
+    tsckpt.save(path, saved)
+    assert_equal(list(tsckpt.load(path, into=new()).state.values()), [slots])
 
 
 def test_extra_state_and_lazy_parameters(path):
@@ -143,12 +175,18 @@ def test_extra_state_and_lazy_parameters(path):
         def set_extra_state(self, state):
             self.seen = state
 
-    (saved := Counting(nn.LazyLinear(2)))(X)
+    (saved := Counting(nn.LazyLinear(2)))(X).sum().backward()
     saved.seen = {"rows": [6], "last": X}
-    tsckpt.save(path, saved)
-    assert_equal(
-        tsckpt.load(path, into=Counting(nn.LazyLinear(2))).state_dict(), saved.state_dict()
+    (optimizer := optim.Adam(saved.parameters())).step()
+    tsckpt.save(path, {"model": saved, "optimizer": optimizer})
+    tsckpt.load(
+        path,
+        into={
+            "model": (fresh := Counting(nn.LazyLinear(2))),
+            "optimizer": optim.Adam(fresh.parameters()),
+        },
     )
+    assert_equal(fresh.state_dict(), saved.state_dict())
 
 
 @pytest.mark.parametrize("ending", [".safetensors", ".npz"])
@@ -178,14 +216,33 @@ def test_a_mismatch_changes_nothing(path, options, causes):
     assert_equal(train(state, 0), before)
 
 
-def test_a_fresh_optimizers_parameters_say_what_its_state_must_be(path):
+class Subclass(optim.AdamW):
+    def state_dict(self):
+        return super().state_dict()
+
+
+class Wrapper:
+    def __init__(self, parameters):
+        self.inner = optim.AdamW(parameters)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, Subclass, Wrapper])
+def test_a_fresh_optimizers_parameters_say_what_its_state_must_be(path, kind):
     train(saved := new_state(), 1)
     tsckpt.save(path, saved | {"other": {"state": 1}})
-    optimizer = optim.AdamW(new_model(5).parameters())
+    fitting = tsckpt.load(path, into={"optimizer": kind(new_model().parameters())})["optimizer"]
+    assert_equal(fitting.state_dict(), saved["optimizer"].state_dict())
+    optimizer = kind(new_model(5).parameters())
     with pytest.raises(errors.InvalidArgumentError, match=r"0/exp_avg'.*parameter has .*\(5, 4\)"):
         tsckpt.load(path, into={"optimizer": optimizer})
     with pytest.raises(errors.InvalidArgumentError, match=r"'other': .* no optimizer's state"):
-        tsckpt.load(path, into={"other": optimizer})
+        tsckpt.load(path, into={"other": saved["optimizer"]})
 
 
 def test_a_fallback_to_a_step_with_no_moments_leaves_none(tmp_path):
@@ -199,6 +256,12 @@ def test_a_fallback_to_a_step_with_no_moments_leaves_none(tmp_path):
     with pytest.warns(RuntimeWarning, match="step 1 is not intact"):
         manager.restore(into=state)
     assert_equal(train(state, 0), expected)
+
+
+def test_convert_says_that_a_cast_rounds_the_settings(path):
+    tsckpt.save(path, new_state())
+    (note,) = tsckpt.tools.convert(path, f"{path}2", cast="bfloat16").notes
+    assert "'optimizer/param_groups/0/betas'" in note
 
 
 def test_outside_a_job_the_group_is_one_process(path):

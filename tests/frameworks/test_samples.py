@@ -26,6 +26,7 @@ def test_it_is_restored_and_tensorflow_reads_it(tf):
     state, expected = tsckpt.load(STATES / "frameworks", into=new_state(False)), new_state(True)
     for name in "model", "optimizer":
         assert_equal(state[name].state_dict(), expected[name].state_dict())
+    assert tsckpt.torch.load(STATES / "frameworks")["model"]._metadata["0"] == {"version": 1}
     assert repr(state["jax"]) == repr(expected["jax"])
     for name in "frameworks", "python":
         assert_tensorflow_reads(tf, STATES / name)

@@ -18,6 +18,15 @@ from tsckpt._values.adapters import jax_arrays, pytorch_devices
 from tsckpt._values.lazy import Elements, Lazy
 
 _MIN_STAGED_BYTES = 128 << 10  # of a tensor on an accelerator; a smaller one is simply copied
+_WAYS_OUT = {  # for the random generators, by an attribute of theirs
+    "bit_generator": "save its bit_generator.state",
+    "get_state": "save what its get_state() gives",
+    "getstate": "save what its getstate() gives",
+}
+_USUAL_WAY_OUT = (
+    "leave it out, save arrays, numbers or strings in its place, or give its class state_dict() "
+    "and load_state_dict()"
+)
 
 
 class VariantBase:
@@ -138,10 +147,10 @@ def _convert(value: Any) -> Array:
             "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
         )
     if not is_tensor(value):
+        ways_out = (way for name, way in _WAYS_OUT.items() if hasattr(type(value), name))
         raise InvalidArgumentError(
             f"a value of type {type(value).__name__} is not a tensor, and nothing is pickled; "
-            "save its state as arrays, numbers and strings, or give its class state_dict() and "
-            "load_state_dict()"
+            + next(ways_out, _USUAL_WAY_OUT)
         )
     try:
         return adapters.to_numpy(value)

@@ -4,17 +4,20 @@ import copy
 import dataclasses
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt._values.adapters import jax_trees, pytorch, pytorch_objects
+from tsckpt._values.adapters import jax_trees, pytorch, pytorch_modules
 from tsckpt._values.arrays import SCALAR_TYPES, Piece, is_tensor, to_brief_array
+from tsckpt._values.structure import is_constant
 
 SEQUENCES = (list, tuple)
 WRAPPER = "wrapper"  # the kind of a container with one value, which takes the container's own name
+# The name of a method by which one of tsckpt's own objects refuses a state, and changes nothing.
+STATE_CHECK = "_tsckpt_check_state"
 
 _LEAF_TYPES = (*SCALAR_TYPES, NoneType, Piece, type)
 
@@ -39,11 +42,13 @@ def open_container(value: Any) -> Container | None:
     if isinstance(value, _LEAF_TYPES) or pytorch.is_tensor(value):
         return None
     if is_stateful(value):
-        return _wrapper(pytorch_objects.state_of(value), lambda values: values[0])
+        is_module = pytorch_modules.is_module(value)
+        state = pytorch_modules.state_of(value) if is_module else value.state_dict()
+        return _wrapper(state, lambda values: values[0])
     if node := jax_trees.open_node(value):
-        if not is_tensor(value):
+        if not is_tensor(value) and not jax_trees.is_variable(value):
             return Container("dict", node.keys, node.values, node.rebuild, is_record=True)
-        if len(node.values) == 1:  # such as a variable of Flax's NNX
+        if len(node.values) == 1:
             return _wrapper(node.values[0], node.rebuild)
     if isinstance(value, Mapping):
         return open_mapping(value)
@@ -54,6 +59,22 @@ def is_stateful(value: Any) -> bool:
     kind = type(value)
     has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     return has_methods and not isinstance(value, (Mapping, *SEQUENCES)) and not is_tensor(value)
+
+
+def is_namespace(value: Any) -> bool:
+    of_arguments = getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace)
+    return isinstance(value, SimpleNamespace | of_arguments)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether it is made of Python's own containers and scalars alone."""
+    if isinstance(value, SCALAR_TYPES) or is_constant(value):
+        return True
+    if depth > MAX_NESTING or hasattr(value, "_fields"):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, (*SEQUENCES, deque, dict))
+    return is_container and all(is_plain(item, depth + 1) for item in items)
 
 
 def is_one_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -95,7 +116,10 @@ def open_mapping(old: Mapping[Any, Any]) -> Container:
         pairs = list(old.items())  # a subclass may order or make its keys and values in any way
         keys, values = [key for key, _ in pairs], [value for _, value in pairs]
     return Container(
-        kind_of_mapping(old), keys, values, lambda new: updated(old, zip(keys, new, strict=True))
+        kind_of_mapping(old),
+        keys,
+        values,
+        lambda new: mapping_like(old, zip(keys, new, strict=True)),
     )
 
 
@@ -105,11 +129,15 @@ def kind_of_mapping(mapping: Mapping[Any, Any]) -> str:
     return "counter" if isinstance(mapping, Counter) else "dict"
 
 
-def updated(old: Mapping[Any, Any], pairs: Any) -> dict[Any, Any]:
+def mapping_like(old: Mapping[Any, Any], pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """With just those items."""
     if type(old) is dict or not isinstance(old, dict):
         return dict(pairs)
     new = copy.copy(old)  # keeps a subclass's own state, such as a default factory
-    for key, value in pairs:  # a Counter's `update` would add
+    items = dict(pairs)
+    for key in new.keys() - items.keys():
+        del new[key]
+    for key, value in items.items():  # a Counter's `update` would add
         new[key] = value
     return new
 
@@ -127,10 +155,9 @@ def _open_other(old: Any) -> Container | None:
     if dataclasses.is_dataclass(old):
         names = [field.name for field in dataclasses.fields(old) if hasattr(old, field.name)]
         return _open_record("dict", old, names)
-    if isinstance(old, SimpleNamespace):
-        return _open_record("simple namespace", old, list(vars(old)))
-    if isinstance(old, getattr(sys.modules.get("argparse"), "Namespace", ())):
-        return _open_record("namespace", old, list(vars(old)))
+    if is_namespace(old):
+        kind = "simple namespace" if isinstance(old, SimpleNamespace) else "namespace"
+        return _open_record(kind, old, list(vars(old)))
     return None
 
 

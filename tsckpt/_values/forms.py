@@ -13,18 +13,20 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._values.arrays import VariantBase
 
 Form: TypeAlias = str | tuple[Any, ...]
 
 ARRAY = "array"
 TORCH = "torch"
+SHARDED_TORCH = "torch:sharded"  # a DTensor
+TORCH_FORMS = (TORCH, SHARDED_TORCH)
 JAX = "jax"
 WEAK_JAX = "jax:weak"  # a scalar whose dtype gives way to that of the other operand
 KEY = "key:"  # and then the name of the random generator
 NUMPY = "numpy:"  # and then the dtype of a NumPy scalar
 ELEMENT = "element"  # of an array, as indexing gives it
 
+_ARRAY_FORMS = (ARRAY, *TORCH_FORMS, JAX, WEAK_JAX)
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
 
 
@@ -45,7 +47,7 @@ _PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int to
 
 
 def is_array_form(form: Form) -> bool:
-    return isinstance(form, str) and (form in (ARRAY, TORCH, JAX, WEAK_JAX) or form.startswith(KEY))
+    return isinstance(form, str) and (form in _ARRAY_FORMS or form.startswith(KEY))
 
 
 def is_known(word: str) -> bool:
@@ -89,8 +91,6 @@ def form_like(old: Any, shape: Shape, dtype: DType) -> Form:
 def _scalar_form(kind: type) -> str:
     if issubclass(kind, np.number | np.bool) or kind.__module__ == "ml_dtypes":
         return NUMPY + np.dtype(kind).name
-    if issubclass(kind, VariantBase | np.void):
-        return ELEMENT
     return next((word for word, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
 
 

@@ -1,7 +1,7 @@
 """What a checkpoint records of a state beside its tensors, so that it can be put together again."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,7 @@ class Branch:
     kind: str = "dict"
     children: dict[Any, "Structure"] = field(default_factory=dict)
     maxlen: int | None = None  # of a deque
+    versions: dict[str, Any] | None = None  # of the modules, in a PyTorch module's state
 
 
 Structure: TypeAlias = Leaf | Constant | Branch
@@ -65,6 +66,14 @@ def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
                 yield from tensors_in(child, child_name(path, key))
 
 
+def forms_in(node: Structure) -> Iterator[Form]:
+    if isinstance(node, Leaf):
+        yield node.form
+    elif isinstance(node, Branch):
+        for child in node.children.values():
+            yield from forms_in(child)
+
+
 def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Any]]:
     if set(map(type, branch.children.values())) != {Leaf}:
         for key, child in branch.children.items():
@@ -89,7 +98,8 @@ def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConfli
         elif own != child and repr(own) != repr(child):  # a NaN is not equal to itself
             on_conflict(child_name(path, key), own, child)
     kind = first.kind if first.kind == other.kind or has_positions else "dict"
-    return Branch(kind, children, first.maxlen)
+    versions = first.versions and (other.versions or {}) | first.versions
+    return Branch(kind, children, first.maxlen, versions)
 
 
 def add_child(branch: Branch, key: Any, child: Structure) -> None:
@@ -187,4 +197,4 @@ def selected(branch: Branch, paths: list[str], parent: str | None = None) -> Bra
 def with_children(branch: Branch, children: dict[Any, Structure]) -> Branch:
     """For some of its children. Their keys are in the tensors' names, and so must stay."""
     has_gaps = branch.kind in SEQUENCE_KINDS and len(children) < len(branch.children)
-    return Branch("dict", children) if has_gaps else Branch(branch.kind, children, branch.maxlen)
+    return Branch("dict", children) if has_gaps else replace(branch, children=children)

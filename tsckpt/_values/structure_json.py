@@ -3,11 +3,12 @@
     node     = form                                         a tensor, named by the keys on the way
              | {"tensor": name, "form": form}               a tensor with some other name
              | {"value": constant}
-             | {"kind": kind, "keys": [constant], "children": [node], "maxlen": number}
+             | {"kind": kind, "keys": [constant], "children": [node]}
     form     = word | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
 
-A sequence has no "keys", and a mapping of NumPy arrays alone has no "children".
+A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". A deque may have a
+"maxlen", and a PyTorch module's state has "versions", which is its `_metadata`.
 """
 
 import json
@@ -21,6 +22,7 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_NESTING
+from tsckpt._core.metadata import checked_metadata
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
 from tsckpt._values.keys import name_of_key
@@ -58,6 +60,8 @@ def _encode_node(node: Structure) -> Any:
         fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
         fields["maxlen"] = node.maxlen
+    if node.versions:
+        fields["versions"] = node.versions
     return fields
 
 
@@ -135,7 +139,10 @@ class _Decoder:
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
             raise ValueError("a deque has an impossible limit")
-        branch = Branch(kind, {}, maxlen)
+        versions = checked_metadata(fields["versions"]) if "versions" in fields else None
+        if versions and not all(isinstance(one, dict) for one in versions.values()):
+            raise ValueError("a module's version is no JSON object")
+        branch = Branch(kind, {}, maxlen, versions)
         children = _listed(fields.get("children", [forms.ARRAY] * len(keys)))
         for key, child in zip(keys, children, strict=True):
             self._names.append(name_of_key(key))

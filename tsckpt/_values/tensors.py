@@ -1,7 +1,7 @@
 """What a caller gives to be saved, as named tensors and the structure around them."""
 
 import functools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._values import adapters, forms
-from tsckpt._values.adapters import jax_trees
+from tsckpt._values.adapters import jax_trees, pytorch_modules
 from tsckpt._values.arrays import SCALAR_TYPES, Piece, Tie, is_tensor
 from tsckpt._values.containers import (
     SEQUENCES,
+    STATE_CHECK,
     WRAPPER,
     Container,
-    is_stateful,
     kind_of_mapping,
     open_container,
 )
@@ -100,7 +100,9 @@ class Tensors:
         for pair in given.items() if is_mapping else given:
             if not isinstance(pair, SEQUENCES) or len(pair) != 2:
                 kind = type(pair).__name__
-                raise InvalidArgumentError(f"expected a (name, value) pair, got {kind}")
+                raise InvalidArgumentError(
+                    f"expected a (name, value) pair, got {kind}; put a state in a dict"
+                )
             key = pair[0]
             name = child_name(parent, key if is_mapping else to_name(key), escape)
             if type(pair[1]) is np.ndarray and not finish:  # there is nothing to walk
@@ -190,25 +192,27 @@ def _branch(visit: Visit, children: list[Structure]) -> Structure:
     container = visit.container
     if container.kind == WRAPPER:
         return children[0]
+    by_key = dict(zip(container.keys, children, strict=True))
     return Branch(
-        container.kind, dict(zip(container.keys, children, strict=True)), container.maxlen
+        container.kind, by_key, container.maxlen, pytorch_modules.versions_in(visit.value)
     )
 
 
 def _are_pairs(given: Any) -> bool:
-    """A list or tuple is, unless it is plainly a nest of its own, as an optax state is."""
-    if not isinstance(given, SEQUENCES):
+    """Whatever is iterable counts, unless it is plainly a state, such as a model."""
+    if isinstance(given, Mapping) or not _is_iterable(given) or hasattr(given, "_fields"):
         return False
-    if any(isinstance(item, SEQUENCES) and len(item) == 2 and is_name(item[0]) for item in given):
-        return True
-    return not hasattr(given, "_fields") and all(
-        is_tensor(item) or isinstance(item, SCALAR_TYPES) for item in given
-    )
+    if isinstance(given, (*SEQUENCES, deque)):
+        first = next(iter(given), None)
+        is_pair = isinstance(first, SEQUENCES) and len(first) == 2 and is_name(first[0])
+        return is_pair or all(is_tensor(item) or isinstance(item, SCALAR_TYPES) for item in given)
+    is_known = pytorch_modules.is_module(given) or hasattr(given, STATE_CHECK)
+    return not is_known and jax_trees.open_node(given) is None
 
 
 def _is_iterable(given: Any) -> bool:
     is_one_value = isinstance(given, str | bytes) or hasattr(given, "__array__")
-    return isinstance(given, Iterable) and not is_one_value and not is_stateful(given)
+    return isinstance(given, Iterable) and not is_one_value
 
 
 def _open_if_held(value: Any) -> Container | None:

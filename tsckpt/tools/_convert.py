@@ -91,6 +91,7 @@ def convert(
             notes += _update_graph(rewrite, output)
         if target:
             _require_no_overflow(original, names, target, progress)
+            notes += _warn_of_rounded_settings(original, names, target)
         notes += fit(rewrite, output, _hints.EXCLUDE_OR_CAST)
         if not dry_run:
             output.write(rewrite, progress)
@@ -155,6 +156,16 @@ def _warn_of_lost_weights(source: Checkpoint, names: list[str]) -> list[str]:
     return [
         f"the model's weights are left out, since Keras gave them keys such as {min(weights)!r}",
         _hints.STRIP_INSTEAD,
+    ]
+
+
+def _warn_of_rounded_settings(source: Checkpoint, names: list[str], target: DType) -> list[str]:
+    """In bfloat16, Adam's 0.999 is 1, with which it stops learning."""
+    settings = [name for name in names if "param_groups/" in name and source[name].dtype == float]
+    if not settings or target.itemsize == 8:
+        return []
+    return [
+        f"an optimizer's settings are rounded too, such as {settings[0]!r}; do not resume from it"
     ]
 
 

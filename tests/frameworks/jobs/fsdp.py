@@ -23,6 +23,17 @@ rank, size, group = dist.get_rank(), dist.get_world_size(), tsckpt.torch.group()
 X = torch.linspace(-1, 1, 40).reshape(8, 5)
 
 
+class Stateful:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def new_model(seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 5), nn.Linear(5, 7), nn.Linear(7, 1))
@@ -114,6 +125,14 @@ def layouts(manager):
     model = parallelize_module(copy.deepcopy(shared[0]), mesh["tensor"], {"0": ColwiseParallel()})
     tsckpt.save(path, fully_shard(model, mesh=mesh["data"]), group=group)
     assert all(map(torch.equal, tsckpt.torch.load(path).values(), shared[0].state_dict().values()))
+
+    first_two, _ = dist.new_group([0, 1]), dist.new_group([1, 2])  # so rank 1 is in more than 0
+    if rank < 2:
+        assert tsckpt.torch.group(first_two).allgather("x" * rank) == ["", "x"]
+
+    tsckpt.save(path, Stateful({"lazy": {"w": targets[0]}}), group=group)
+    unshaped = failure_of(lambda: tsckpt.load(path, into=Stateful({"lazy": {}}), group=group))
+    assert "how to shard them" in unshaped[1]
 
     pair = tsckpt.torch.group(mesh["tensor"].get_group())
     own = distribute_tensor(whole + rank // 2, mesh["tensor"], [Shard(0)])

@@ -1,7 +1,7 @@
 """Loads a checkpoint into the caller's own state. Nothing changes until all has been checked."""
 
 import operator
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +15,6 @@ from tsckpt._api.states.matching import Matching
 from tsckpt._api.states.objects import restore_object
 from tsckpt._api.team import Team
 from tsckpt._core.errors import InvalidArgumentError, note_overwritten
-from tsckpt._core.limits import MAX_NESTING
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
 from tsckpt._values.adapters import jax_arrays
@@ -23,7 +22,9 @@ from tsckpt._values.arrays import SCALAR_TYPES
 from tsckpt._values.containers import (
     SEQUENCES,
     Container,
+    is_namespace,
     is_one_tensor,
+    is_plain,
     is_stateful,
     open_container,
 )
@@ -32,23 +33,26 @@ from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Leaf, Structure, is
 
 
 def read_into(handle: Handle, team: Team, state: Any, progress: Progress | None) -> Any:
-    matching = Matching(handle)
+    matching, finishers = Matching(handle, team), []
 
-    def prepare() -> Later:
-        finish = _Template(matching, state).match()
+    def match() -> list[str]:
+        finishers.append(_Template(matching, state).match())
+        return list(matching.left_over)
+
+    def prepare() -> None:
         matching.raise_problems()
         matching.filling.read_new(progress)
         for check in matching.checks:
             matching.attempt(check)
         matching.raise_problems()
-        return finish
 
-    finish = team.each("load: check", prepare)
+    matching.settle_left_over(team.gather("load: match", match))
+    team.each("load: check", prepare)
     has_changed = bool(matching.filling.targets)
     try:
         team.each("load: read", matching.filling.read_in_place)
         has_changed = True
-        return team.each("load: finish", finish)
+        return team.each("load: finish", finishers[0])
     except BaseException as error:
         if has_changed:
             note_overwritten(error)
@@ -68,7 +72,7 @@ class _Template:
         if nest.has_unnamed_leaf:
             return self._match_root()
         paths, names = saved.paths_of(nest.names), saved.tensors_of(nest.names)
-        require_distinct(saved.catalog, names, nest.leaves, "into")
+        require_distinct(saved.catalog, names, "into")
         self._matching.claimed.update(names)
         replacements = list(map(self._match_leaf, nest.leaves, paths, names))
         self._note_left_over()
@@ -94,11 +98,11 @@ class _Template:
         """Whether it holds nothing to fill, and so gives way to whatever was saved in its place."""
         if isinstance(value, SCALAR_TYPES) or is_constant(value):
             return True
-        if not isinstance(value, (*SEQUENCES, deque)):
+        if not isinstance(value, (*SEQUENCES, deque, Counter, defaultdict)):
             return _is_empty(value)
         if self._saved.is_recorded:
-            return _is_plain(value)
-        return isinstance(value, SEQUENCES) and is_one_tensor(value)
+            return is_plain(value)
+        return is_one_tensor(value) if isinstance(value, SEQUENCES) else _is_empty(value)
 
     def _match_root(self) -> Later:
         if not is_stateful(self._state):
@@ -159,22 +163,11 @@ class _Template:
             within = f"{name}/"
 
 
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether it is made of Python's own containers and scalars alone."""
-    if isinstance(value, SCALAR_TYPES) or is_constant(value):
-        return True
-    if depth > MAX_NESTING or hasattr(value, "_fields"):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    is_container = isinstance(value, (*SEQUENCES, deque, dict))
-    return is_container and all(_is_plain(item, depth + 1) for item in items)
-
-
 def _is_empty(value: Any) -> bool:
     """As the state of a fresh optimizer is, or a namespace that is to take the saved arguments."""
     if isinstance(value, Mapping):
         return isinstance(value, dict) and not value
-    return type(value).__name__.endswith("Namespace") and not vars(value)
+    return is_namespace(value) and not vars(value)
 
 
 def _leaves_no_trace(leaf: Any) -> bool:

@@ -1,6 +1,7 @@
 """Loads a checkpoint as new NumPy arrays, in the nesting of a template."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from tsckpt._api.handle import Handle
@@ -11,18 +12,24 @@ from tsckpt._formats.catalog import Catalog
 from tsckpt._kernels._plan import Request
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.arrays import is_tensor
-from tsckpt._values.containers import SEQUENCES, open_container
+from tsckpt._values.containers import (
+    SEQUENCES,
+    Container,
+    is_stateful,
+    open_container,
+    open_mapping,
+)
 from tsckpt._values.nests import Nest
 from tsckpt._values.structure import Branch, Constant, is_constant, tensors_in
 
 
 def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
     catalog, saved = handle.catalog, Saved(handle.catalog)
-    nest = Nest(like, open_container, saved.escape)
+    nest = Nest(like, _open, saved.escape)
     if nest.has_unnamed_leaf:
         raise InvalidArgumentError(f"expected a mapping of tensors, got {type(like).__name__}")
     paths, names = saved.paths_of(nest.names), saved.tensors_of(nest.names)
-    require_distinct(catalog, names, nest.leaves, "like")
+    require_distinct(catalog, names, "like")
     empty = saved.paths_of([at for at, _, inner in nest.visits if at and not inner.keys])
     requests, others = [], {}
     for i, (name, template) in enumerate(zip(names, nest.leaves, strict=True)):
@@ -32,7 +39,9 @@ def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
             requests.append(Request(name, selection))
         elif isinstance(node := saved.find(paths[i]), Constant) and not is_tensor(template):
             others[i] = node.value
-        elif template is None or (isinstance(node, Branch) and _is_empty_sequence(template)):
+        elif (template is None and (node or not saved.is_recorded)) or (
+            isinstance(node, Branch) and _is_empty_sequence(template)
+        ):
             others[i] = template
             empty.append(paths[i])
         else:
@@ -42,12 +51,20 @@ def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
     return nest.rebuild(others[i] if i in others else next(arrays) for i in range(len(names)))
 
 
-def require_distinct(catalog: Catalog, names: list[str], leaves: list[Any], whose: str) -> None:
+def require_distinct(catalog: Catalog, names: list[str], whose: str) -> None:
     if len(set(names)) < len(names):
-        tensors = (name for name, leaf in zip(names, leaves, strict=True) if not is_constant(leaf))
-        for name, count in Counter(tensors).most_common(1):
-            if count > 1:
-                raise InvalidArgumentError(f"{whose} has {name!r} twice", path=catalog.prefix)
+        ((name, _),) = Counter(names).most_common(1)
+        raise InvalidArgumentError(f"{whose} has {name!r} twice", path=catalog.prefix)
+
+
+def _open(value: Any) -> Container | None:
+    """Any mapping gives a dict, and whatever has a shape and a dtype stands for a tensor."""
+    if isinstance(value, Mapping):
+        return open_mapping(value)
+    is_spec = (
+        not isinstance(value, SEQUENCES) and hasattr(value, "shape") and hasattr(value, "dtype")
+    )
+    return None if is_spec and not is_stateful(value) else open_container(value)
 
 
 def _is_empty_sequence(template: Any) -> bool:

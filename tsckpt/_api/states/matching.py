@@ -1,5 +1,7 @@
 """What one `into=` has found so far: the reads that it needs, and all that does not match."""
 
+import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from tsckpt._api.states.filling import Filling, Later
 from tsckpt._api.states.leaves import Leaves
 from tsckpt._api.states.nested import NativeBuilder
 from tsckpt._api.states.saved import Saved
+from tsckpt._api.team import Team
 from tsckpt._core.errors import (
     REASON_ONLY,
     CheckpointError,
@@ -18,21 +21,23 @@ from tsckpt._core.errors import (
 )
 from tsckpt._values import forms
 from tsckpt._values.arrays import SCALAR_TYPES
-from tsckpt._values.containers import SEQUENCES, updated
-from tsckpt._values.structure import Leaf, Structure, tensor_name, tensors_in
+from tsckpt._values.containers import SEQUENCES, mapping_like
+from tsckpt._values.structure import Branch, Leaf, Structure, constants_in, tensor_name, tensors_in
 
+LEFT_OVER = "it is left over, as into has no place for it"
 _MAX_LISTED = 10
 
 
 class Matching:
     """A mismatch is only noted, so that one error can list them all."""
 
-    def __init__(self, handle: Handle) -> None:
-        self.handle, self.catalog = handle, handle.catalog
+    def __init__(self, handle: Handle, team: Team) -> None:
+        self.handle, self.catalog, self.team = handle, handle.catalog, team
         self.saved, self.filling = Saved(self.catalog), Filling(handle)
         self.leaves = Leaves(self.catalog, self.filling)
         self.builder = NativeBuilder(self.catalog, self.filling)
-        self.claimed: set[str] = set()  # the tensors that the template has a place for
+        self.claimed: set[str] = set()  # the saved values that the template has a place for
+        self.left_over: dict[str, None] = {}  # an ordered set, of which other ranks may claim some
         self.checks: list[Callable[[], object]] = []  # of new values, before anything changes
         self._problems: list[CheckpointError] = []
         self._unlisted = 0
@@ -45,6 +50,9 @@ class Matching:
             self._problems.append(error)
             return None
 
+    def claim(self, node: Structure, path: str | None) -> None:
+        self.claimed.update([path or "", *_values_in(node, path)])
+
     def note(self, path: str | None, reason: str) -> None:
         error = InvalidArgumentError(reason, path=self.catalog.prefix, tensor=path)
         self._problems.append(error)
@@ -56,10 +64,17 @@ class Matching:
             self.note(name, "it is stored as one tensor, but into has an object there")
 
     def note_left_over(self, node: Structure, path: str | None) -> None:
-        for name in tensors_in(node, path):
-            if name not in self.claimed:
-                self.claimed.add(name)
-                self.note(name, "it is left over, as into has no place for it")
+        self.left_over.update(
+            (name, None) for name in _values_in(node, path) if name not in self.claimed
+        )
+
+    def settle_left_over(self, of_all_ranks: list[list[str]]) -> None:
+        """Each rank of a pipeline has only some of a model's layers."""
+        if names := {name for own in of_all_ranks for name in own}:
+            claimed = set().union(*self.team.gather("load: claim", lambda: names & self.claimed))
+            for name in self.left_over:
+                if name not in claimed:
+                    self.note(name, LEFT_OVER)
 
     def raise_problems(self) -> None:
         if not self._problems:
@@ -81,7 +96,7 @@ class Matching:
 
     def replacement(self, node: Structure, path: str | None, old: Any) -> Later:
         """All that was saved in the place of a plain value."""
-        self.claimed.update(tensors_in(node, path))
+        self.claim(node, path)
         if isinstance(node, Leaf) and node.form == forms.ARRAY:
             name = tensor_name(node, path)
             shape, dtype = self.catalog.entry(name).shape, self.catalog.dtype(name)
@@ -89,13 +104,29 @@ class Matching:
             if is_listed or (isinstance(old, SCALAR_TYPES) and not shape):
                 node = Leaf(forms.form_like(old, shape, dtype), name)
         new = self.builder.build(node, path)
-        return lambda: _in_class_of(old, new())
+
+        @functools.cache
+        def convert() -> Any:
+            try:
+                return in_class_of(old, new())
+            except ValueError as error:
+                raise InvalidArgumentError(error, path=self.catalog.prefix, tensor=path) from None
+
+        if isinstance(old, enum.Enum):  # it may have no such member any more
+            self.checks.append(convert)
+        return convert
 
 
-def _in_class_of(old: Any, new: Any) -> Any:
+def _values_in(node: Structure, path: str | None) -> list[str]:
+    """The names of its tensors, and of its constants but for None, which holds nothing."""
+    constants = constants_in(node, path) if isinstance(node, Branch) else ()
+    return [*tensors_in(node, path), *(name for name, value in constants if value is not None)]
+
+
+def in_class_of(old: Any, new: Any) -> Any:
     """A checkpoint names no class, so an enum, a `torch.Size` or a defaultdict is the caller's."""
-    if isinstance(old, dict) and isinstance(new, dict) and not old:
-        return new if type(old) is dict else updated(old, new.items())
+    if isinstance(old, dict) and isinstance(new, dict):
+        return new if type(old) is dict else mapping_like(old, new.items())
     is_own_class = type(old).__module__ != "builtins" and not isinstance(old, np.generic)
     if is_own_class and type(new) in (int, float, str, list, tuple) and isinstance(old, type(new)):
         return type(old)(new)

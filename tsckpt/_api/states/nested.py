@@ -16,7 +16,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
-from tsckpt._values.adapters import jax_arrays, pytorch
+from tsckpt._values.adapters import jax_arrays, pytorch, pytorch_modules
 from tsckpt._values.keys import child_name
 from tsckpt._values.structure import Branch, Constant, Leaf, Structure, selected, tensor_name
 
@@ -96,11 +96,13 @@ class NativeBuilder(Builder):
     def __init__(self, catalog: Catalog, filling: Filling) -> None:
         has_torch = "torch" in sys.modules
         super().__init__(
-            catalog, filling, lambda form: "cpu" if has_torch and form == forms.TORCH else None
+            catalog,
+            filling,
+            lambda form: "cpu" if has_torch and form in forms.TORCH_FORMS else None,
         )
 
     def _array(self, name: str, form: str) -> Later:
-        if form in (forms.ARRAY, forms.TORCH) or "jax" not in sys.modules:
+        if form in (forms.ARRAY, *forms.TORCH_FORMS) or "jax" not in sys.modules:
             return self._filling.array(name)
         generator = form.removeprefix(forms.KEY) if form.startswith(forms.KEY) else None
 
@@ -126,6 +128,9 @@ def container_of(branch: Branch, values: list[Any]) -> Any:
         namespace = Namespace() if branch.kind == "namespace" else SimpleNamespace()
         vars(namespace).update(items)
         return namespace
-    if branch.kind == "dict":
-        return items
-    return Counter(items) if branch.kind == "counter" else OrderedDict(items)
+    if branch.kind != "ordered dict":
+        return Counter(items) if branch.kind == "counter" else items
+    ordered = OrderedDict(items)
+    if branch.versions:
+        pytorch_modules.set_versions(ordered, branch.versions)
+    return ordered

@@ -4,14 +4,21 @@ import copy
 import functools
 from typing import Any
 
-from tsckpt._api.states.filling import Filling, Later
-from tsckpt._api.states.leaves import selection_for
-from tsckpt._api.states.matching import Matching
-from tsckpt._api.states.nested import NativeBuilder, container_of
+from tsckpt._api.states.filling import Later
+from tsckpt._api.states.matching import LEFT_OVER, Matching, in_class_of
+from tsckpt._api.states.nested import container_of
+from tsckpt._api.states.optimizers import optimizer_for, optimizer_state
 from tsckpt._values import forms
-from tsckpt._values.adapters import jax_arrays, pytorch, pytorch_objects
+from tsckpt._values.adapters import jax_arrays, pytorch, pytorch_modules, pytorch_optimizers
 from tsckpt._values.arrays import SCALAR_TYPES, is_tensor
-from tsckpt._values.containers import WRAPPER, Container, is_stateful, open_container
+from tsckpt._values.containers import (
+    STATE_CHECK,
+    WRAPPER,
+    Container,
+    is_plain,
+    is_stateful,
+    open_container,
+)
 from tsckpt._values.keys import child_name, name_of_key
 from tsckpt._values.structure import (
     SEQUENCE_KINDS,
@@ -19,6 +26,7 @@ from tsckpt._values.structure import (
     Constant,
     Leaf,
     Structure,
+    forms_in,
     tensor_name,
     tensors_in,
 )
@@ -28,17 +36,20 @@ _EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_stat
 
 def restore_object(matching: Matching, node: Structure, path: str | None, target: Any) -> Later:
     """What it gives calls `load_state_dict`, and gives the object."""
-    if pytorch_objects.is_module(target):
+    optimizer = None
+    if pytorch_modules.is_module(target):
         state = _module_state(matching, node, path, target)
-    elif pytorch_objects.is_optimizer(target):
-        state = _optimizer_state(matching, node, path, target)
+    elif (optimizer := optimizer_for(node, target)) is not None:
+        state = optimizer_state(matching, node, path, optimizer)
     else:
         state = functools.cache(_like(matching, node, path, target.state_dict(), is_record=True))
-        if check := getattr(target, "_tsckpt_check_state", None):
+        if check := getattr(target, STATE_CHECK, None):
             matching.checks.append(lambda: check(state()))
 
     def load() -> Any:
-        target.load_state_dict(state())
+        target.load_state_dict(loaded := state())
+        if optimizer is not None:
+            pytorch_optimizers.undo_casts(optimizer, loaded)
         return target
 
     return load
@@ -46,13 +57,12 @@ def restore_object(matching: Matching, node: Structure, path: str | None, target
 
 def _module_state(matching: Matching, node: Structure, path: str | None, module: Any) -> Later:
     """Its tensors are filled in place, which leaves `load_state_dict` nothing to copy."""
-    live, saved = module.state_dict(), matching.saved
-    plain_keys, others = pytorch_objects.names_without_wrappers(module, live), {}
+    live, bare, others = module.state_dict(), pytorch_modules.BareNames(module), {}
     for key, value in live.items():
         own_path = child_name(path, key)
-        if key in plain_keys and saved.find(own_path) is None:  # unless saved with the wrappers
-            own_path = child_name(path, plain_keys[key])
-        if (own := saved.find(own_path)) is None:
+        if bare and matching.saved.find(own_path) is None:  # unless saved with the wrappers
+            own_path = child_name(path, bare.of(key))
+        if (own := matching.saved.find(own_path)) is None:
             matching.note_missing(own_path)
         elif key.endswith(_EXTRA_STATE) or not _has_elements(value):
             others[key] = matching.replacement(own, own_path, value)
@@ -61,60 +71,15 @@ def _module_state(matching: Matching, node: Structure, path: str | None, module:
     matching.note_left_over(node, path)
 
     def state() -> Any:
-        new = copy.copy(live)  # with the versions of the submodules
+        new = copy.copy(live)
         new.update((key, value()) for key, value in others.items())
+        saved = node.versions if isinstance(node, Branch) else None
+        if saved and (own := pytorch_modules.versions_in(live)):
+            versions = {at: saved.get(at, saved.get(bare.of(at), own[at])) for at in own}
+            pytorch_modules.set_versions(new, versions)
         return new
 
     return state
-
-
-def _optimizer_state(matching: Matching, node: Structure, path: str | None, target: Any) -> Later:
-    """A fresh optimizer has no state yet, so its parameters say where each tensor belongs."""
-    matching.claimed.update(tensors_in(node, path))
-    children = node.children if isinstance(node, Branch) else {}
-    states, groups = children.get("state"), None
-    if isinstance(states, Branch) and "param_groups" in children:
-        groups = _read_now(matching, children["param_groups"], child_name(path, "param_groups"))
-    if fault := pytorch_objects.fault_of_groups(target, groups):
-        matching.note(path, fault)
-        return dict
-    assert isinstance(node, Branch) and isinstance(states, Branch) and groups is not None
-    parameters = pytorch_objects.parameters_by_key(target, groups)
-
-    def of_parameter(key: Any, own: Structure, own_path: str) -> Later:
-        if key not in parameters or not isinstance(own, Branch):
-            return matching.builder.build(own, own_path)
-        return _each(own, own_path, functools.partial(_slot, matching, target, parameters[key]))
-
-    def of_part(key: Any, own: Structure, own_path: str) -> Later:
-        if key == "param_groups":
-            return lambda: groups
-        if key == "state":
-            return _each(states, own_path, of_parameter)
-        return matching.builder.build(own, own_path)
-
-    return _each(node, path, of_part)
-
-
-def _slot(
-    matching: Matching, optimizer: Any, parameter: Any, key: Any, node: Structure, path: str
-) -> Later:
-    """One value that an optimizer keeps for a parameter, such as its momentum."""
-    if not isinstance(node, Leaf) or not forms.is_array_form(node.form):
-        return matching.builder.build(node, path)
-    catalog, name = matching.catalog, tensor_name(node, path)
-    shape, dtype = catalog.entry(name).shape, pytorch.dtype_for(catalog.dtype(name).numpy)
-    is_alike = (shape, dtype) == (parameter.shape, parameter.dtype)
-    if shape and not is_alike and pytorch_objects.has_state_like_its_parameters(optimizer):
-        matching.attempt(selection_for, catalog, name, parameter, "its parameter")
-    live = optimizer.state.get(parameter, {}).get(key)
-    if pytorch.is_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
-        matching.attempt(matching.leaves.fill, name, live)
-        return lambda: live
-    if shape == parameter.shape and dtype is not None and key != "step":
-        new: Later = matching.attempt(matching.leaves.new_tensor, name, parameter)
-        return new
-    return matching.builder.leaf(name, forms.TORCH)
 
 
 def _like(
@@ -129,7 +94,7 @@ def _like(
         return lambda: container.rebuild([inner()])
     if container and container.keys:
         if isinstance(node, Branch):
-            return _like_container(matching, node, path, container, is_record)
+            return _like_container(matching, node, path, live, container, is_record)
         if is_record or container.is_record:
             matching.note(path, "it is one value, but into has a container there")
     elif _has_elements(live) and node != Constant(None):
@@ -138,58 +103,64 @@ def _like(
             return new
     elif container and container.is_record and not list(tensors_in(node, path)):
         return lambda: live  # such as optax's EmptyState
-    return matching.replacement(node, path, live)
+    return _as_saved(matching, node, path, live)
 
 
 def _like_container(
-    matching: Matching, node: Branch, path: str | None, container: Container, is_record: bool
+    matching: Matching,
+    node: Branch,
+    path: str | None,
+    old: Any,
+    container: Container,
+    is_record: bool,
 ) -> Later:
-    """A list may have grown or shrunk, and so may a dict of plain values within the state."""
-    is_record |= container.is_record
-    is_fixed = is_record or container.kind not in SEQUENCE_KINDS
+    """Plain values may have come or gone, unless it is a record, and so may any item of a deque."""
     live = dict(zip(map(name_of_key, container.keys), container.values, strict=True))
-    values = {}
+    if len(live) < len(container.keys):  # such as 1 and "1"
+        return _as_saved(matching, node, path, old)
+    is_record, is_free = is_record or container.is_record, container.kind == "deque"
+    has_fixed_length = container.kind in SEQUENCE_KINDS and not is_plain(old)
+    values = []
     for key, child in node.children.items():
         name, own_path = name_of_key(key), child_name(path, key)
         if name in live:
-            values[name] = _like(matching, child, own_path, live[name])
-            continue
-        if is_record or (is_fixed and _has_arrays(child)):
-            matching.note_left_over(child, own_path)
-        values[name] = matching.replacement(child, own_path, None)
-    for name, value in live.items():
-        if name not in values and _is_needed(matching, value, is_record, is_fixed):
+            values.append(_like(matching, child, own_path, live[name]))
+        elif is_record or (not is_free and (has_fixed_length or _has_arrays(child))):
+            matching.note(own_path, LEFT_OVER)
+        else:
+            values.append(_as_saved(matching, child, own_path, None))
+    names = list(map(name_of_key, node.children))
+    for name in sorted(live.keys() - names):
+        has_no_trace = not matching.saved.is_recorded and live[name] is None
+        if not has_no_trace and (is_record or not (is_free or is_plain(live[name]))):
             matching.note_missing(child_name(path, name))
-    if values.keys() <= live.keys() and (is_record or len(values) == len(live)):
-        return lambda: container.rebuild([values[n]() if n in values else live[n] for n in live])
-    return lambda: container_of(node, [value() for value in values.values()])
+
+    def rebuild() -> Any:
+        new = dict(zip(names, (value() for value in values), strict=True))
+        if is_record or new.keys() == live.keys():
+            return container.rebuild([new.get(name, value) for name, value in live.items()])
+        return in_class_of(old, container_of(node, list(new.values())))
+
+    return rebuild
 
 
-def _is_needed(matching: Matching, value: Any, is_in_record: bool, is_fixed: bool) -> bool:
-    if not matching.saved.is_recorded and value is None:
-        return False
-    return is_in_record or (is_fixed and _has_elements(value))
-
-
-def _each(branch: Branch, path: str | None, restore: Any) -> Later:
-    """The container of what `restore(key, child, its path)` gives."""
-    values = [restore(key, child, child_name(path, key)) for key, child in branch.children.items()]
-    return lambda: container_of(branch, [value() for value in values])
+def _as_saved(matching: Matching, node: Structure, path: str | None, old: Any) -> Later:
+    """On several ranks, a whole tensor in the place of a DTensor would only fail later."""
+    if matching.team.size > 1 and forms.SHARDED_TORCH in forms_in(node):
+        matching.note(
+            path,
+            "it holds DTensors, but the object's own state has none there to show how to shard "
+            "them; for an optimizer, put the optimizer itself in the state",
+        )
+    return matching.replacement(node, path, old)
 
 
 def _claim_tensor(matching: Matching, node: Structure, path: str | None) -> str | None:
-    matching.claimed.update(tensors_in(node, path))
+    matching.claim(node, path)
     if isinstance(node, Leaf):
         return tensor_name(node, path)
     matching.note(path, "what is saved there is no tensor, but into has one")
     return None
-
-
-def _read_now(matching: Matching, node: Structure, path: str) -> Any:
-    filling = Filling(matching.handle)
-    value = NativeBuilder(matching.catalog, filling).build(node, path)
-    filling.read_new()
-    return value()
 
 
 def _has_elements(value: Any) -> bool:
@@ -202,6 +173,4 @@ def _has_elements(value: Any) -> bool:
 
 
 def _has_arrays(node: Structure) -> bool:
-    if isinstance(node, Branch):
-        return any(map(_has_arrays, node.children.values()))
-    return isinstance(node, Leaf) and forms.is_array_form(node.form)
+    return any(map(forms.is_array_form, forms_in(node)))

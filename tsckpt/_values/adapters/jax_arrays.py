@@ -10,6 +10,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
+from tsckpt._values import forms
 from tsckpt._values.adapters.local import Local
 
 
@@ -34,8 +35,8 @@ def localise(array: Any) -> Local:
     if array.is_deleted():
         raise InvalidArgumentError("it has been deleted, as a donated argument is")
     if is_key(array):
-        return localise(jax.random.key_data(array))._replace(form=f"key:{generator_of(array)}")
-    form = "jax:weak" if array.weak_type and not array.ndim else "jax"
+        return localise(jax.random.key_data(array))._replace(form=forms.KEY + generator_of(array))
+    form = forms.WEAK_JAX if array.weak_type and not array.ndim else forms.JAX
     if array.is_fully_addressable and (array.is_fully_replicated or not _can_be_sliced(array)):
         return Local([(None, array)], form=form)
     shards = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}

@@ -24,6 +24,11 @@ def open_node(value: Any) -> TreeNode | None:
     return TreeNode(list(map(_key_of, entries)), [c for _, c in children], definition.unflatten)
 
 
+def is_variable(value: Any) -> bool:
+    """One of Flax's NNX, which passes for an array only while it holds one."""
+    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
 def _key_of(entry: Any) -> Any:
     """A class may register keys of any type, though JAX has four of its own."""
     field = next((name for name in ("name", "key", "idx") if hasattr(entry, name)), None)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from tsckpt._core.slices import Shape
+from tsckpt._values import forms
 
 
 class Local(NamedTuple):
@@ -11,5 +12,5 @@ class Local(NamedTuple):
 
     arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
     shape: Shape = ()  # of the whole, if there are starts
-    form: str = "array"
+    form: str = forms.ARRAY
     identity: Hashable = None  # the same for tied weights, which are stored once

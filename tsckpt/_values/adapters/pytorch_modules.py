@@ -1,0 +1,72 @@
+"""The state of PyTorch's modules: its names without any wrappers, and its versions."""
+
+import contextlib
+import copy
+import sys
+from collections import OrderedDict
+from typing import Any
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.metadata import checked_metadata
+
+# By module and class, the attribute under which a wrapper keeps the real module.
+_WRAPPERS = {
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.nn.parallel", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel", "DataParallel"): "module",
+}
+_HIDDEN_SCOPES = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # by their own wrappers
+
+
+def is_module(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+class BareNames:
+    """Takes out of a module's keys what `torch.compile` or data parallelism has put in."""
+
+    def __init__(self, module: Any) -> None:
+        attributes = {
+            getattr(sys.modules[home], name): attribute
+            for (home, name), attribute in _WRAPPERS.items()
+            if home in sys.modules
+        }
+        self._wrapped = {
+            (*(name for name in path.split(".") if name and name not in _HIDDEN_SCOPES), attribute)
+            for path, inner in module.named_modules(remove_duplicate=False)
+            for kind, attribute in attributes.items()
+            if isinstance(inner, kind)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._wrapped)
+
+    def of(self, key: str) -> str:
+        names = tuple(key.split("."))
+        return ".".join(name for i, name in enumerate(names) if names[: i + 1] not in self._wrapped)
+
+
+def state_of(module: Any) -> Any:
+    """As it is saved: under the same names, however the module is wrapped."""
+    state = module.state_dict()
+    if not (bare := BareNames(module)):
+        return state
+    renamed = copy.copy(state)
+    renamed.clear()
+    renamed.update((bare.of(key), value) for key, value in state.items())
+    if versions := versions_in(state):  # a real module comes after its wrapper, and so wins
+        set_versions(renamed, {bare.of(path): version for path, version in versions.items()})
+    return renamed
+
+
+def versions_in(state: Any) -> dict[str, Any] | None:
+    """What tells each submodule, on loading, whether the state is of an older version of it."""
+    if isinstance(state, OrderedDict) and hasattr(state, "_metadata"):
+        with contextlib.suppress(InvalidArgumentError):
+            versions = checked_metadata(state._metadata)
+            return versions if all(isinstance(one, dict) for one in versions.values()) else None
+    return None
+
+
+def set_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = OrderedDict(versions)

@@ -22,7 +22,15 @@ from tsckpt._core.errors import (
 from tsckpt._values import forms
 from tsckpt._values.arrays import SCALAR_TYPES
 from tsckpt._values.containers import SEQUENCES, mapping_like
-from tsckpt._values.structure import Branch, Leaf, Structure, constants_in, tensor_name, tensors_in
+from tsckpt._values.structure import (
+    Branch,
+    Leaf,
+    Structure,
+    constants_in,
+    forms_in,
+    tensor_name,
+    tensors_in,
+)
 
 LEFT_OVER = "it is left over, as into has no place for it"
 _MAX_LISTED = 10
@@ -97,6 +105,12 @@ class Matching:
     def replacement(self, node: Structure, path: str | None, old: Any) -> Later:
         """All that was saved in the place of a plain value."""
         self.claim(node, path)
+        if self.team.size > 1 and forms.SHARDED_TORCH in forms_in(node):
+            self.note(  # whole tensors in their place would only fail later
+                path,
+                "it holds DTensors, but into has none there to show how to shard them; for an "
+                "optimizer, give the optimizer itself",
+            )
         if isinstance(node, Leaf) and node.form == forms.ARRAY:
             name = tensor_name(node, path)
             shape, dtype = self.catalog.entry(name).shape, self.catalog.dtype(name)

@@ -103,7 +103,7 @@ def _like(
             return new
     elif container and container.is_record and not list(tensors_in(node, path)):
         return lambda: live  # such as optax's EmptyState
-    return _as_saved(matching, node, path, live)
+    return matching.replacement(node, path, live)
 
 
 def _like_container(
@@ -117,7 +117,7 @@ def _like_container(
     """Plain values may have come or gone, unless it is a record, and so may any item of a deque."""
     live = dict(zip(map(name_of_key, container.keys), container.values, strict=True))
     if len(live) < len(container.keys):  # such as 1 and "1"
-        return _as_saved(matching, node, path, old)
+        return matching.replacement(node, path, old)
     is_record, is_free = is_record or container.is_record, container.kind == "deque"
     has_fixed_length = container.kind in SEQUENCE_KINDS and not is_plain(old)
     values = []
@@ -128,7 +128,7 @@ def _like_container(
         elif is_record or (not is_free and (has_fixed_length or _has_arrays(child))):
             matching.note(own_path, LEFT_OVER)
         else:
-            values.append(_as_saved(matching, child, own_path, None))
+            values.append(matching.replacement(child, own_path, None))
     names = list(map(name_of_key, node.children))
     for name in sorted(live.keys() - names):
         has_no_trace = not matching.saved.is_recorded and live[name] is None
@@ -142,17 +142,6 @@ def _like_container(
         return in_class_of(old, container_of(node, list(new.values())))
 
     return rebuild
-
-
-def _as_saved(matching: Matching, node: Structure, path: str | None, old: Any) -> Later:
-    """On several ranks, a whole tensor in the place of a DTensor would only fail later."""
-    if matching.team.size > 1 and forms.SHARDED_TORCH in forms_in(node):
-        matching.note(
-            path,
-            "it holds DTensors, but the object's own state has none there to show how to shard "
-            "them; for an optimizer, put the optimizer itself in the state",
-        )
-    return matching.replacement(node, path, old)
 
 
 def _claim_tensor(matching: Matching, node: Structure, path: str | None) -> str | None:

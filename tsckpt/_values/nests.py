@@ -1,5 +1,6 @@
 """The one walker of nests: containers within containers, whose keys join into the leaves' names."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -92,8 +93,9 @@ def fold(root: Node | None, values: Iterator[_T], combine: Callable[[Node, list[
     """Puts a value in each leaf's place, and combines each node's values from the inside out."""
     if root is None:
         return next(values)
-    inner = [fold(child, values, combine) if child else next(values) for child in root.children]
-    return combine(root, inner)
+    if not any(root.children):  # the usual case, with no Python for each tensor
+        return combine(root, list(itertools.islice(values, len(root.children))))
+    return combine(root, [fold(child, values, combine) for child in root.children])
 
 
 def check_depth(name: str, depth: int) -> None:

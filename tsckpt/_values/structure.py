@@ -62,7 +62,9 @@ def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
         yield tensor_name(node, path)
     elif isinstance(node, Branch):
         for key, child in node.children.items():
-            if not isinstance(child, Constant):
+            if child is ARRAY and path is None and type(key) is str:  # the usual case
+                yield key
+            elif not isinstance(child, Constant):
                 yield from tensors_in(child, child_name(path, key))
 
 

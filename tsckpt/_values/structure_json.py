@@ -55,7 +55,7 @@ def _encode_node(node: Structure) -> Any:
     fields: dict[str, Any] = {"kind": node.kind}
     keys, children = list(node.children), list(node.children.values())
     if node.kind not in SEQUENCE_KINDS:
-        fields["keys"] = keys if set(map(type, keys)) == {str} else list(map(encode_constant, keys))
+        fields["keys"] = keys if _are_strings(keys) else list(map(encode_constant, keys))
     if node.kind in SEQUENCE_KINDS or children.count(ARRAY) < len(children):
         fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
@@ -96,7 +96,7 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
 def decode(data: bytes, tensors: Collection[str]) -> Branch:
     """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
     try:
-        root = _Decoder(tensors).node(json.loads(data.decode("utf-8", "surrogatepass")))
+        root = _Decoder(tensors).root(json.loads(data.decode("utf-8", "surrogatepass")))
     except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
     if not isinstance(root, Branch):
@@ -119,6 +119,17 @@ class _Decoder:
         if "value" in encoded:
             return Constant(_decode_constant(encoded["value"]))
         return self._branch(encoded)
+
+    def root(self, encoded: Any) -> Structure:
+        """A dict of named arrays is the usual case, and takes no Python for each."""
+        keys = encoded.get("keys") if isinstance(encoded, dict) else None
+        if isinstance(keys, list) and encoded == {"kind": "dict", "keys": keys}:
+            children: dict[Any, Structure] = (
+                dict.fromkeys(keys, ARRAY) if _are_strings(keys) else {}
+            )
+            if len(children) == len(keys) and self._unused.issuperset(children):
+                return Branch("dict", children)
+        return self.node(encoded)
 
     def _use(self, name: str) -> None:
         if name not in self._unused:
@@ -169,6 +180,10 @@ def _decode_constant(encoded: Any, depth: int = 0) -> Any:
     if tag not in _CONSTANTS or depth > MAX_NESTING:
         raise ValueError(f"it has a value of the unknown kind {tag!r:.100}, or one nested too deep")
     return _CONSTANTS[tag](*(_decode_constant(argument, depth + 1) for argument in arguments))
+
+
+def _are_strings(keys: list[Any]) -> bool:
+    return set(map(type, keys)) == {str}
 
 
 def _listed(encoded: Any) -> list[Any]:

@@ -39,6 +39,11 @@ def save_with(monkeypatch, path, structure, array):
         {"kind": "list", "children": [{"tensor": "w", "form": "array"}] * 2},
         {"kind": "deque", "children": [{"value": 1}], "maxlen": 0},
         {"kind": "namespace", "keys": [1], "children": [{"value": 1}]},
+        {
+            "kind": "dict",
+            "keys": ["x" * 10**6],
+            "children": [{"kind": "list", "children": [{"value": 1}] * 1000}],
+        },
         holding("eval"),
         holding(["list", "torch"]),
         holding({"value": ["module", "os"]}),

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_NESTING
+from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
@@ -39,6 +39,7 @@ from tsckpt._values.structure import (
 
 _DOUBLE = struct.Struct(">d")
 _MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time for those
+_MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
 
 
@@ -96,7 +97,7 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
 def decode(data: bytes, tensors: Collection[str]) -> Branch:
     """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
     try:
-        root = _Decoder(tensors).root(json.loads(data.decode("utf-8", "surrogatepass")))
+        root = _Decoder(tensors, len(data)).root(json.loads(data.decode("utf-8", "surrogatepass")))
     except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
     if not isinstance(root, Branch):
@@ -105,9 +106,10 @@ def decode(data: bytes, tensors: Collection[str]) -> Branch:
 
 
 class _Decoder:
-    def __init__(self, tensors: Collection[str]) -> None:
+    def __init__(self, tensors: Collection[str], size: int) -> None:
         self._unused = set(tensors)
-        self._names: list[str] = []  # joined only for a tensor, as the index bounds their length
+        self._names: list[str] = []
+        self._letters_left = max(MAX_KEY_EXPANSION * size, _MIN_LETTERS)  # for all paths
 
     def node(self, encoded: Any) -> Structure:
         if not isinstance(encoded, dict):
@@ -150,6 +152,9 @@ class _Decoder:
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
             raise ValueError("a deque has an impossible limit")
+        self._letters_left -= sum(map(len, self._names)) * len(keys)
+        if self._letters_left < 0:
+            raise ValueError(f"its paths are over {MAX_KEY_EXPANSION} times as long as it is")
         versions = checked_metadata(fields["versions"]) if "versions" in fields else None
         if versions and not all(isinstance(one, dict) for one in versions.values()):
             raise ValueError("a module's version is no JSON object")

@@ -331,6 +331,12 @@ def test_an_objects_own_arrays_are_left_alone_and_its_plain_values_may_grow(path
     assert exactly(target.state) == exactly(saved)
 
 
+def test_the_order_of_keys_within_an_objects_state_is_the_saved_one(path):
+    tsckpt.save(path, Stateful({"cache": collections.OrderedDict(b=W, a=W)}))
+    target = tsckpt.load(path, into=Stateful({"cache": collections.OrderedDict(a=W, b=W)}))
+    assert list(target.state["cache"]) == ["b", "a"]
+
+
 def test_an_object_within_an_objects_state_is_restored_too(path):
     tsckpt.save(path, {"outer": Stateful({"inner": Stateful([1, 2])})})
     outer = Stateful({"inner": (inner := Stateful([]))})

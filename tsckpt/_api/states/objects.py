@@ -137,7 +137,9 @@ def _like_container(
 
     def rebuild() -> Any:
         new = dict(zip(names, (value() for value in values), strict=True))
-        if is_record or new.keys() == live.keys():
+        # The order of a dict's keys can be state too, as in a cache.
+        is_alike = names == list(live) if matching.saved.is_recorded else new.keys() == live.keys()
+        if is_record or is_alike:
             return container.rebuild([new.get(name, value) for name, value in live.items()])
         return in_class_of(old, container_of(node, list(new.values())))
 

@@ -35,7 +35,7 @@ def test_we_read_the_librarys(file):
 @pytest.mark.posix
 def test_metadata_is_kept_or_noted(path, file):
     safetensors.numpy.save_file(TENSORS, file, {"format": "pt"})
-    assert "'format': 'pt'" in tools.convert(file, f"{path}.npz").notes[0]
+    assert "'format': 'pt'" in tools.convert(file, f"{path}.npz", include="bool*").notes[0]
     assert tools.convert(file, path).notes == []
     assert tsckpt.open(path).metadata == tsckpt.open(file).metadata == {"format": "pt"}
     tools.convert(file, file, include="bool*", force=True)

@@ -134,10 +134,8 @@ def mapping_like(old: Mapping[Any, Any], pairs: Iterable[tuple[Any, Any]]) -> di
     if type(old) is dict or not isinstance(old, dict):
         return dict(pairs)
     new = copy.copy(old)  # keeps a subclass's own state, such as a default factory
-    items = dict(pairs)
-    for key in new.keys() - items.keys():
-        del new[key]
-    for key, value in items.items():  # a Counter's `update` would add
+    new.clear()
+    for key, value in pairs:  # a Counter's `update` would add
         new[key] = value
     return new
 

@@ -35,15 +35,20 @@ class _Ranks:
         self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def allgather(self, message: Any, /) -> list[Any]:
-        data = bytearray(pickle.dumps(message))
-        sizes = [int(size) for size in self._gather(torch.tensor([len(data)], device="cpu"))]
-        padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
-        return [pickle.loads(one.numpy()) for one in self._gather(padded)]  # which ignores padding
+        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        sizes = self._exchange(torch.tensor([len(data)], device="cpu"), [1] * self.size)
+        return [pickle.loads(one.numpy()) for one in self._exchange(data, list(map(int, sizes)))]
 
-    def _gather(self, own: Any) -> list[Any]:
-        gathered = [torch.empty_like(own) for _ in range(self.size)]
-        self._gloo.allgather([gathered], [own]).wait()
-        return gathered
+    def _exchange(self, own: Any, sizes: list[int]) -> list[Any]:
+        """A collective would free the tensors in a thread that aborts a process that is exiting."""
+        tensors = [own] * self.size
+        pending: list[Any] = []
+        for rank in set(range(self.size)) - {self.rank}:
+            tensors[rank] = own.new_empty(sizes[rank])
+            pending += self._gloo.recv([tensors[rank]], rank, 0), self._gloo.send([own], rank, 0)
+        for transfer in pending:
+            transfer.wait()
+        return tensors
 
     def __repr__(self) -> str:
         return f"<group: rank {self.rank} of {self.size}>"

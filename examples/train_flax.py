@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 import tsckpt
 from tsckpt.data import TensorSliceDataset
 
-STEPS = 400
+STEPS = 1000
 
 
 class Model(nn.Module):

@@ -7,7 +7,7 @@ import torch
 import tsckpt
 from tsckpt.data import TensorSliceDataset
 
-STEPS = 400
+STEPS = 1000
 
 folder = sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__)
 torch.manual_seed(0)

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tsckpt
@@ -95,6 +95,7 @@ def test_a_generated_state_comes_back_with_no_template(path, value, object_graph
 
 
 @settings(max_examples=300)
+@example(random_tensor("string", (2,)), False)
 @given(st.recursive(leaves, records, max_leaves=12), st.booleans())
 def test_a_generated_state_comes_back_into_a_blank_one(path, value, object_graph):
     state = {"plain": value, "object": Stateful({"inner": value})}

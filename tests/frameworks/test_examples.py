@@ -30,7 +30,7 @@ def test_a_run_ends_the_same_however_often_it_is_killed(tf, tmp_path, name):
                 time.sleep(0.002)
             time.sleep(rng.uniform(0, 0.03))
             process.kill()
-    assert 0 < starts[1] < starts[2] < 400
+    assert 0 < starts[1] < starts[2] < 1000
     assert run(name, rough)[-1] == expected
     states = [exactly(tsckpt.load(folder, nested=True)) for folder in (rough, tmp_path / "calm")]
     assert states[0] == states[1]

@@ -14,7 +14,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.catalog import Catalog
 from tsckpt._values import adapters, forms
 from tsckpt._values.adapters import jax_arrays, pytorch, pytorch_devices, pytorch_shards
-from tsckpt._values.arrays import Piece, array_in, box_of_piece, describe
+from tsckpt._values.arrays import Piece, array_in, box_of_piece, describe, with_array
 
 _JAX_TAKES = {"bool": "b", "int": "iu", "float": "f"}  # the kinds of dtype, by a number's form
 
@@ -57,7 +57,7 @@ class Leaves:
         """With the template's framework, device, sharding and strides."""
         if jax_arrays.is_template(template):
             return self._new_jax_array(name, template, form)
-        selection_for(self._catalog, name, template, "into")
+        selection_for(self._catalog, name, _emptied(template), "into")
         return (
             self.new_tensor(name, template)
             if pytorch.is_tensor(template)
@@ -102,12 +102,7 @@ class Leaves:
             self._filling.in_place(name, self._selection_for_view(name, target, out), out)
 
     def _selection_for_view(self, name: str, target: Any, out: Array) -> Selection | None:
-        # Whatever an array of objects holds now says nothing about what it can take.
-        template: Any = (
-            np.broadcast_to(np.array(b"", object), out.shape) if out.dtype == object else out
-        )
-        if isinstance(target, Piece):
-            template = Piece(template, shape=target.shape, start=target.start)
+        template = with_array(target, _emptied(out))
         selection = selection_for(self._catalog, name, template, "into")
         if out.dtype != (stored := self._catalog.dtype(name).numpy):
             reason = f"an array of {out.dtype.str} cannot be filled in place; give one of {stored}"
@@ -136,6 +131,12 @@ class Leaves:
         if saved != (own := jax_arrays.generator_of(template)):
             reason = f"it is a key of {saved!r}, but into has one of {own!r}"
             raise InvalidArgumentError(reason, path=self._catalog.prefix, tensor=name)
+
+
+def _emptied(template: Any) -> Any:
+    """Whatever an array of objects holds now says nothing about what it can take."""
+    has_objects = isinstance(template, np.ndarray) and template.dtype == object
+    return np.broadcast_to(np.array(b"", object), template.shape) if has_objects else template
 
 
 def _number_as(dtype: np.dtype[Any], number: Array) -> Array:

@@ -27,8 +27,8 @@ STATE = {"model": MODEL, "optimizer": OPTIMIZER, "seed": 2**99}
 )
 @pytest.mark.parametrize("object_graph", [False, True])
 def test_convert(path, options, expected, object_graph):
-    tsckpt.save(path, STATE, metadata={"n": [1]}, object_graph=object_graph)
-    assert tools.convert(path, path, force=True, **options).notes == []
+    tsckpt.save(old := f"{path}0", STATE, metadata={"n": [1]}, object_graph=object_graph)
+    assert tools.convert(old, path, **options).notes == []
     assert exactly(tsckpt.load(path, nested=True)) == exactly(expected)
     assert tsckpt.open(path).metadata == {"n": [1]}
 

@@ -34,7 +34,7 @@ def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
     requests, others = [], {}
     for i, (name, template) in enumerate(zip(names, nest.leaves, strict=True)):
         if name in catalog.entries and template is not None:
-            is_typed = is_tensor(template) or not is_constant(template)
+            is_typed = not is_constant(template)
             selection = selection_for(catalog, name, template, "like") if is_typed else None
             requests.append(Request(name, selection))
         elif isinstance(node := saved.find(paths[i]), Constant) and not is_tensor(template):

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tsckpt
+from tests.api.test_states import leaves, records
 from tests.support import (
     FORMATS_AND_DTYPES,
     assert_same,
@@ -13,6 +16,7 @@ from tests.support import (
     to_tensorflow,
 )
 from tsckpt._core import dtypes
+from tsckpt._core.names import encode_name
 from tsckpt._values.arrays import to_array
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -40,6 +44,14 @@ def test_tensorflow_reads_every_dtype(tf, path, format, dtype):
     tsckpt.save(path, tensors, format=format, durable=False)
     for name, expected in tensors.items():
         assert_same(restore(tf, path, name, dtype), expected)
+
+
+@given(st.recursive(leaves, records, max_leaves=12))
+def test_tensorflow_reads_every_tensor_of_a_generated_state(tf, path, value):
+    tsckpt.save(path, {"state": value, "step": 1}, metadata={"a": 1}, durable=False)
+    with tsckpt.open(path) as checkpoint:
+        for name, tensor in checkpoint.items():
+            assert_same(restore(tf, path, encode_name(name), tensor.dtype_name), tensor.read())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "float16", "string"])

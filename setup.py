@@ -23,7 +23,12 @@ setup(
     ext_modules=cythonize(
         kernels,
         build_dir="build",
-        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+        compiler_directives={
+            "language_level": 3,
+            "cdivision": True,
+            "auto_pickle": False,
+            "binding": False,  # or every module would carry its own type of function
+        },
     ),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -5,6 +5,7 @@ Any error but a CheckpointError is a finding, and so are two readings of one fil
 
 import contextlib
 import functools
+import shutil
 import warnings
 import zipfile
 from pathlib import Path
@@ -16,8 +17,12 @@ from tests import forge
 from tests.states import every_kind_of_state
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
 from tsckpt import tensor_util, tools
+from tsckpt._api.reader import handle_of
 from tsckpt._core import messages
+from tsckpt._formats.dcp import catalog as dcp_catalog
 from tsckpt._formats.npz import payload as npz_payload
+from tsckpt._formats.pytorch import payload as pytorch_payload
+from tsckpt._formats.pytorch import storages
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.table import reader as table_reader
@@ -28,6 +33,7 @@ from tsckpt._kernels import _crc32c
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import Source
 from tsckpt._values import structure_json
+from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import Tensors
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizer import optimizer_state
@@ -58,6 +64,10 @@ def open_the_way(patch):
     patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
     patch(zipfile, "crc32", lambda *_: AnyCrc())
     patch(npz_payload, "_HELD_BYTES", 32)
+    patch(storages.ZipStorage, "_judge", lambda *_: None)
+    patch(pytorch_payload, "_MAX_SPAN_BYTES", 32)
+    for module in pytorch_payload, dcp_catalog:
+        patch(module, "MAX_REPEATED_BYTES", MAX_FILL)
     patch(table_reader, "_HEAD_BYTES", 128)
     patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
     patch(v1_segments, "_SEGMENT_BYTES", 32)
@@ -133,6 +143,46 @@ def npz(folder, data):
     read_with_tools(folder / "fuzzed.npz", data)
 
 
+def pytorch(folder, data):
+    read_with_tools(folder / "fuzzed.pt", data)
+    with warnings.catch_warnings(action="ignore"):
+        read_every_way(folder / "fuzzed.pt")
+    require_storable(folder / "fuzzed.pt")
+
+
+def pytorch_pickle(folder, data):
+    """In an archive that is sound, so that no time goes on getting past zipfile."""
+    forge.pytorch(path := folder / "pickled.pt", data, sound_storages())
+    pytorch(folder, path.read_bytes())
+
+
+@functools.cache
+def sound_storages():
+    with zipfile.ZipFile(FIXTURES / "pytorch/zip.pt") as archive:
+        names = (name for name in archive.namelist() if "/data/" in name)
+        return {name.rpartition("/")[2]: archive.read(name) for name in names}
+
+
+def dcp(folder, data):
+    shutil.copytree(FIXTURES / "pytorch/dcp", folder / "dcp", dirs_exist_ok=True)
+    read_with_tools(folder / "dcp/.metadata", data)
+    with warnings.catch_warnings(action="ignore"):
+        read_every_way(folder / "dcp")
+    require_storable(folder / "dcp")
+
+
+def require_storable(path):
+    """Whatever structure a pickle gives, V2 must be able to hold it and read it back."""
+    with tsckpt.open(path) as checkpoint:
+        structure = handle_of(checkpoint).catalog.read_structure() or Branch()
+        structure_json.decode(structure_json.encode(structure), checkpoint)
+
+
+def shard_list(folder, data):
+    tsckpt.save(folder / "set.safetensors", {"a": 1, "b": 2}, max_shard_bytes=8, durable=False)
+    read_with_tools(folder / "set.safetensors.index.json", data)
+
+
 def object_graph(folder, data):
     try:
         graph = Graph(data)
@@ -167,7 +217,10 @@ def structure(folder, data):
         structure_json.decode(structure_json.encode(moved), new_names.values())
 
 
-TARGETS = [v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, structure]
+TARGETS = [
+    *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, structure),
+    *(pytorch, pytorch_pickle, dcp, shard_list),
+]
 
 
 def try_input(folder, data):
@@ -205,6 +258,11 @@ def starting_inputs(folder):
     yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
     yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
     yield tagged(structure, structure_json.encode(Tensors(every_kind_of_state()).structure))
+    for name in "zip.pt", "legacy.pt":
+        yield tagged(pytorch, (FIXTURES / "pytorch" / name).read_bytes())
+    yield tagged(pytorch_pickle, zipfile.ZipFile(FIXTURES / "pytorch/zip.pt").read("zip/data.pkl"))
+    yield tagged(dcp, (FIXTURES / "pytorch/dcp/.metadata").read_bytes())
+    yield tagged(shard_list, b'{"weight_map": {"a": "set-00001-of-00002.safetensors"}}')
     yield tagged(slice_spec, b"0,2:-:13,4")
     yield tagged(object_graph, tsckpt.load(FIXTURES / "tensorflow/objects")[GRAPH_KEY].item())
     np.savez_compressed(

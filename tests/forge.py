@@ -1,6 +1,7 @@
 """Builds checkpoint files by hand, with right checksums, in ways that tsckpt never would."""
 
 import struct
+import zipfile
 from pathlib import Path
 
 import cramjam
@@ -67,3 +68,11 @@ def v1(path, dtype, shape, protos, version=b"\x08\x01", snappy=False):
             data = field(1, b"w") + slice_field(2, extents) + field(3, proto)
             entries[slice_key(b"w", extents)] = field(2, data)
     Path(path).write_bytes(table(entries, snappy))
+
+
+def pytorch(path, pickled, storages=(), **members):
+    """An archive of `torch.save`, with any bytes for its pickle."""
+    members |= {f"data/{key}": data for key, data in dict(storages).items()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in {"data.pkl": pickled, **members}.items():
+            archive.writestr(f"archive/{name}", data)

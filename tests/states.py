@@ -32,6 +32,26 @@ def every_kind_of_state():
     }
 
 
+def pytorch_sample():
+    """What the files in fixtures/pytorch hold, with arrays for their tensors."""
+    grid = np.arange(24, dtype=np.float32).reshape(4, 6)
+    model = {"w": grid, "tied": grid, "turned": grid.T, "row": grid[2], "corner": grid[1::2, 3:5]}
+    return {
+        "model": collections.OrderedDict(model),
+        "others": [np.int16([1, -2]), np.array(1j, np.complex64), np.zeros((0, 2))],
+        "repeated": np.broadcast_to(np.arange(3), (2, 3)),
+        "optimizer": {"state": {0: {"step": 4}}, "param_groups": [{"betas": (0.5, 0.25)}]},
+        "plain": [None, 2**70, [0.5, "é", b"\xff"], bytearray(1), {1}, range(3), 1j],
+        "arrays": {
+            "numbers": np.arange(6, dtype=np.uint16).reshape(2, 3),
+            "words": np.array(["é"]),
+            "best": np.float32(0.5),
+        },
+        "args": argparse.Namespace(out=PurePosixPath("/runs"), seen=collections.Counter(a=1)),
+        "recent": collections.deque([0.5], 3),
+    }
+
+
 def exactly(value):
     """Equal for two states only if their classes, orders and bits are."""
     if isinstance(value, np.ndarray | np.generic):

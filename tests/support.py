@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
 CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
 CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []
-V2_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.name != "variant"]
+V2_DTYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.name != "variant"]
 V1_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.v1_cost]
 _NUMPY_DTYPES = [
     *["bool", "float16", "float32", "float64", "complex64"],
@@ -33,6 +33,7 @@ HOLDS = {  # the dtypes, apart from variant
     "safetensors": [
         *_NUMPY_DTYPES,
         *["bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"],
+        "float4_e2m1fn",
     ],
     "npz": [
         *_NUMPY_DTYPES,

@@ -11,6 +11,7 @@ import numpy as np
 from tsckpt._api import parts, reader
 from tsckpt._api.destination import choose_format
 from tsckpt._api.reader import Checkpoint
+from tsckpt._api.scopes import tensors_named
 from tsckpt._api.writing import walk
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.names import decode_name
@@ -102,7 +103,8 @@ def load(
     for name in chunks if is_by_name else ():
         checkpoint[name]  # a misspelt name raises
     arrays = {}
-    for name in checkpoint if names is None else to_names(names):
+    catalog = reader.handle_of(checkpoint).catalog
+    for name in tensors_named(catalog, None if names is None else to_names(names)):
         tensor = _Tensor(checkpoint, pickled, name)
         wanted = chunks.get(name, "auto") if is_by_name else chunks
         # Dask cannot size chunks of objects by itself.

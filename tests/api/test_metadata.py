@@ -43,9 +43,9 @@ def test_what_json_would_change_is_refused(path, metadata, cause):
 
 
 def test_other_formats_keep_what_they_can_and_refuse_the_rest(path):
-    tsckpt.save(file := f"{path}.safetensors", {"w": 1}, metadata={"format": "pt"})
-    assert tsckpt.open(file).metadata == {"format": "pt"}
-    for other, format in (file, "safetensors"), (path, "v1"), (f"{path}.npz", "npz"):
+    tsckpt.save(file := f"{path}.safetensors", {"w": 1}, metadata=NOTES)
+    assert tsckpt.open(file).metadata == NOTES
+    for other, format in (path, "v1"), (f"{path}.npz", "npz"):
         with pytest.raises(errors.UnimplementedError, match="the metadata 'n'; use V2"):
             tsckpt.save(other, {"w": 1}, format=format, metadata={"n": 1})
 

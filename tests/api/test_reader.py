@@ -83,3 +83,29 @@ def test_many_strings_are_verified_and_sampled_in_bounded_memory(path, format, m
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("scope", "expected"),
+    [
+        ("enc", ["enc.b", "enc/w"]),
+        ("enc/", ["enc/w"]),
+        ("step", ["step"]),
+        (["enc/w", "enc"], ["enc.b", "enc/w"]),
+    ],
+)
+def test_a_name_may_be_a_scope(path, scope, expected):
+    tsckpt.save(path, dict.fromkeys(["enc/w", "enc.b", "encoder/w", "step", "step/more"], 1))
+    assert sorted(tsckpt.load(path, scope)) == expected
+    with pytest.raises(KeyError, match="no tensor 'en'"):
+        tsckpt.load(path, "en")
+
+
+def test_a_dotted_scope_is_nested_as_it_was_saved(path):
+    tsckpt.save(path, {"model": {"enc.w": 1, "head.w": 2}})
+    assert tsckpt.load(path, "model/enc", nested=True) == {"model": {"enc.w": 1}}
+
+
+def test_ipython_is_given_the_names(path):
+    tsckpt.save(path, {"b": 1, "a": {"w": 2}})
+    assert tsckpt.open(path)._ipython_key_completions_() == ["a/w", "b"]

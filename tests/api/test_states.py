@@ -222,7 +222,7 @@ def test_a_set_of_anything_else_is_refused_too(path):
         tsckpt.save(path, {"a": {datetime.date.min}})
 
 
-@pytest.mark.parametrize("format", ["v1", "safetensors", "npz"])
+@pytest.mark.parametrize("format", ["v1", "npz"])
 @pytest.mark.parametrize("given", [dict, lambda state: iter(state.items())])
 def test_a_format_with_no_structure_refuses_what_it_would_lose(tmp_path, format, given):
     with pytest.raises(errors.InvalidArgumentError, match=r"'a/b': .*only tensors.*use V2"):

@@ -1,13 +1,15 @@
 import pickle
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tsckpt
-from tests.support import assert_same, random_tensor
+from tests.support import assert_same, pieces, random_boxes, random_tensor, through_python
 from tsckpt import errors, ops
 from tsckpt._formats import cache
+from tsckpt._storage.local.file import LocalFile
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -59,7 +61,11 @@ def test_unfit_buffer_is_refused(w, out):
 
 
 @pytest.mark.parametrize(
-    "index", [4, -5, (0, 0, 0), [0, 1], True, 1.0, "a", np.s_[::0], (..., ...)]
+    "index",
+    [
+        *[4, -5, (0, 0, 0), True, 1.0, "a", np.s_[::0], (..., ...)],
+        *[[4], [0.5], ["a"], [True], [[0], [0, 1]], ([0], [0]), ([0], 6), ([0], 0, 0), [2**64]],
+    ],
 )
 def test_bad_index_is_an_index_error_that_names_the_tensor(w, index):
     with pytest.raises(IndexError, match="tensor 'w'"):
@@ -87,3 +93,42 @@ def test_parts_of_many_v1_tensors_do_not_pile_up(path, monkeypatch, dtype, size)
         assert tracemalloc.get_traced_memory()[0] < 3 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *[[3, 1, 1, -1], [], [[0, 1], [4, 0]], np.uint8([2]), range(1, 4), np.arange(5) % 2 == 0],
+        *np.s_[([4, 0], ...), (..., [2, 0]), (None, [1], -1)],
+        np.s_[[1, 2], ::-2],
+        np.s_[0, :, [2, 1]],
+        np.s_[1:1, [0]],
+    ],
+    ids=repr,
+)
+def test_a_list_gathers_as_in_numpy(path, format, index):
+    cube = np.arange(60.0).reshape(5, 4, 3)
+    tsckpt.save(
+        path,
+        pieces("w", cube, random_boxes(cube.shape, np.random.default_rng(0), 5)),
+        format=format,
+    )
+    assert_same(tsckpt.open(path)["w"][index], cube[index])
+
+
+def test_gathering_passes_once_over_a_tensor_with_one_checksum(path, monkeypatch):
+    table = np.arange(2**20, dtype=np.float32).reshape(-1, 64)
+    ops.SaveV2(path, ["w"], [""], [table])
+    stored, sizes, read = tsckpt.open(path)["w"], [], LocalFile.read_some
+    through_python(monkeypatch)
+    monkeypatch.setattr(LocalFile, "read_some", lambda *a: sizes.append(n := read(*a)) or n)
+    assert_same(stored[rows := list(range(0, len(table), 1000))], table[rows])
+    assert sum(sizes) < 1.5 * table.nbytes
+
+
+def test_one_element_is_a_number(path):
+    tsckpt.save(path, {"half": np.array([[1.5]], ml_dtypes.bfloat16), "step": 7, "w": W})
+    half, step, w = tsckpt.open(path).values()
+    assert (float(half), int(step), complex(step), float(step)) == (1.5, 7, 7, 7)
+    with pytest.raises(TypeError, match="'w' has 24 elements"):
+        float(w)

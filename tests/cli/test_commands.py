@@ -186,3 +186,39 @@ def test_closed_pipe_is_quiet(path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ls_verify_and_diff_choose_tensors(run):
+    tsckpt.save("other", MODEL | {"step": 8, "extra": 1})
+    flip_byte("model.data-00000-of-00001", 0)
+    assert run("ls", "model", "--include=enc/*", "--exclude=*b")[-1].startswith(
+        "1 tensor, 600 values"
+    )
+    assert run("verify", "model", "--exclude=enc/w") == ["model: OK, 2 tensors"]
+    assert run("diff", "model", "other", "--include=*/b") == ["no differences in 1 tensor"]
+    assert run("diff", "model", "other", "--include=extra", status=1)[0] == "+ extra"
+    for command in ["ls"], ["verify"], ["diff", "other"]:
+        assert "no tensor matches 'enc'" in run(*command, "model", "--include=enc", status=2)[0]
+
+
+def test_a_port_is_checked_and_made(run):
+    tsckpt.save("port.safetensors", {"enc.weight": MODEL["enc"]["w"].T})
+    changes = ["--include=enc/w", "--rename", "/w$", ".weight"]
+    assert run("diff", "model", "port.safetensors", *changes, status=1)[0].split()[:2] == [
+        "~",
+        "enc.weight",
+    ]
+    for glob in "*/w", "*.weight":
+        run("diff", "model", "port.safetensors", *changes, "--transpose", glob)
+    run("convert", "model", "made", *changes, "--transpose=*/w")
+    run("diff", "made", "port.safetensors")
+    assert "no tensor matches" in run("convert", "model", "x", "--transpose=w", status=2)[0]
+
+
+def test_ls_in_a_pipe_has_one_line_for_each_tensor(tmp_path):
+    tsckpt.save(tmp_path / "m", {"a" * 300: np.ones((2, 3)), "b": 1})
+    command = [sys.executable, "-m", "tsckpt", "ls", tmp_path]
+    lines = subprocess.check_output(
+        command, text=True, env=os.environ | {"COLUMNS": "30"}
+    ).splitlines()
+    assert [line.split()[:2] for line in lines[1:3]] == [["a" * 300, "float64"], ["b", "int64"]]

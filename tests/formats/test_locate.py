@@ -201,3 +201,36 @@ def test_export_is_found_among_other_frameworks_files_and_despite_a_stale_state_
         (tmp_path / "checkpoint").write_text(stale)
         with pytest.warns(RuntimeWarning, match=r"model\.safetensors'; opening that instead"):
             assert tsckpt.load(tmp_path) == {"w": 1}
+
+
+@pytest.mark.parametrize("format", ["v1", "safetensors", "npz"])
+@pytest.mark.parametrize(
+    "name",
+    ["0123abcd", "m.sft", "m.bin", "m.safetensors", "m.NPZ", "m.index", "m.data-00000-of-00001"],
+)
+def test_a_file_is_known_by_its_content(tmp_path, format, name):
+    save(tmp_path / f"old.{format}", format=format)
+    (tmp_path / f"old.{format}").rename(tmp_path / name)
+    assert (tsckpt.open(tmp_path / name).format, step_at(tmp_path / name)) == (format, 1)
+    if not name.startswith(("m.index", "m.data")):  # which a folder takes for parts of V2
+        assert step_at(tmp_path) == step_at(tmp_path / "*") == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [
+        ({"_METADATA": b"{}", "d/0a": b"x"}, "this folder is an Orbax checkpoint"),
+        ({"_METADATA": b"{}", "checkpoint": b"\x81\xa1w"}, "this folder is an Orbax checkpoint"),
+        ({"100/_CHECKPOINT_METADATA": b"{}"}, "'100' in this folder is an Orbax checkpoint"),
+        ({"config.json": b"{}", "model.weights.h5": b"\x89HDF"}, "Keras"),
+        ({"README.md": b"#", "q4.gguf": b"GGUF\3"}, "'q4.gguf' in this folder is a GGUF model"),
+        ({"model.onnx": b"\x08\x07"}, "ONNX"),
+        ({"flax_model.msgpack": b"\x81\xa1w"}, "Flax"),
+    ],
+)
+def test_a_folder_of_another_kind_is_named(tmp_path, files, kind):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(errors.CheckpointError, match=f"{kind}.*which tsckpt does not read"):
+        tsckpt.open(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, flip_byte, random_tensor
 from tsckpt import errors, tools
-from tsckpt._formats.npz.member import Member
+from tsckpt._formats.archive.members import Member
 
 LARGE = random_tensor("int32", (1100, 1000)) >> 28
 
@@ -37,9 +37,8 @@ def test_we_read_numpys_whole_and_in_part(file, savez):
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
 def test_reading_members_in_turns_passes_over_each_once(file, savez, monkeypatch):
     savez(file, a=LARGE, b=LARGE, c=LARGE[:99])
-    checkpoint, segments, array, passes = tsckpt.open(file), Member.segments, Member.array, []
-    monkeypatch.setattr(Member, "segments", lambda member: passes.append(1) or segments(member))
-    monkeypatch.setattr(Member, "array", lambda member: passes.append(1) or array(member))
+    checkpoint, segments, passes = tsckpt.open(file), Member.segments, []
+    monkeypatch.setattr(Member, "segments", lambda *given: passes.append(1) or segments(*given))
     for row in range(5):
         assert_same([tensor[row] for tensor in checkpoint.values()], LARGE[[row] * 3])
     assert len(passes) == 3
@@ -92,3 +91,28 @@ def test_changed_shape_of_an_empty_member_is_found(file):
     file.write_bytes(file.read_bytes().replace(b"(0, 3)", b"(0, 2)"))
     with pytest.raises(errors.DataLossError, match="tensor 'empty' is damaged"):
         tsckpt.load(file)
+
+
+def test_other_members_and_a_header_in_utf_8(file):
+    np.savez(file, a=[1])
+    with zipfile.ZipFile(file, "a") as archive:
+        with archive.open("b.npy", "w") as member:
+            np.lib.format.write_array(member, np.arange(2), version=(3, 0))
+        for name in "config.json", "folder/", "__MACOSX/._a.npy":
+            archive.writestr(name, "")
+    with pytest.warns(RuntimeWarning, match="no arrays are left out: 'config.json'"):
+        assert_same(tsckpt.load(file), {"a": np.array([1]), "b": np.arange(2)})
+    assert tools.verify(file).ok
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+@pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+def test_a_dtype_that_we_lack_verifies_and_is_copied_to_another_npz(file, savez):
+    odd = {"days": np.arange(6).reshape(2, 3).astype("M8[D]").T, "rows": np.ones(2, [("名", "f4")])}
+    savez(file, **odd)
+    assert tools.verify(file).ok
+    tools.convert(file, copy := file.with_stem("copy"))
+    assert_same(dict(np.load(copy)), odd)
+    assert tools.diff(file, copy).same
+    copy.write_bytes(copy.read_bytes().replace(odd["rows"].tobytes(), bytes(8)))
+    assert tools.verify(copy).damaged == ["rows"]

@@ -42,20 +42,6 @@ def test_metadata_is_kept_or_noted(path, file):
     assert safetensors.safe_open(file, "np").metadata() == {"format": "pt"}
 
 
-@pytest.mark.parametrize("name", ["", "model.safetensors.index.json", "model-*.safetensors"])
-def test_shards_are_read_as_one(tmp_path, name):
-    files = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
-    for tensor, file in files.items():
-        safetensors.numpy.save_file({tensor: np.ones(2)}, tmp_path / file)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    np.savez(tmp_path / "filters.npz", other=1)
-    assert list(tsckpt.load(tmp_path / name)) == ["a", "b"]
-    (tmp_path / files["b"]).unlink()
-    for path in tmp_path, tmp_path / "*":
-        with pytest.raises(errors.NotFoundError, match=files["b"]):
-            tsckpt.load(path)
-
-
 def write(file, header, data=bytes(8)):
     text = (header if isinstance(header, str) else json.dumps(header)).encode()
     file.write_bytes(len(text).to_bytes(8, "little") + text + data)
@@ -87,9 +73,113 @@ def test_lies_are_damage(file, header):
         tsckpt.load(file)
 
 
-def test_unknown_dtype_is_listed_and_can_be_left_out(path, file):
-    write(file, {"odd": entry(dtype="F6_E2M3"), "w": entry(data_offsets=[8, 16])}, bytes(16))
-    assert tools.ls(file).tensors[0].dtype == "F6_E2M3"
-    with pytest.raises(errors.UnimplementedError, match=r"'odd'.*F6_E2M3"):
+@pytest.mark.parametrize(("dtype", "shape"), [("F6_E2M3", [2, 4]), ("F3_NOVEL", [4, 4])])
+def test_unknown_dtype_verifies_and_is_copied_only_to_safetensors(path, file, dtype, shape):
+    odd = entry(dtype=dtype, shape=shape, data_offsets=[0, 6])
+    write(file, {"odd": odd, "w": entry(data_offsets=[6, 14])}, b"abcdef" + bytes(8))
+    assert tools.ls(file).tensors[0].dtype == dtype
+    assert tools.verify(file, finite=True).ok
+    with pytest.raises(errors.UnimplementedError, match=f"'odd'.*{dtype}.*exclude"):
         tools.convert(file, path)
-    assert tools.convert(file, path, exclude="odd").dropped == ["odd"]
+    for way in {"exclude": "odd"}, {"salvage": True}:
+        assert tools.convert(file, path, force=True, **way).dropped == ["odd"]
+    tools.convert(file, copy := file.with_stem("copy"), rename={"odd": "new"}, cast="float16")
+    assert copy.read_bytes().endswith(b"abcdef")
+    assert [(t.dtype, list(t.shape)) for t in tools.ls(copy, include="new").tensors] == [
+        (dtype, shape)
+    ]
+    assert tools.diff(file, copy, rename={"odd": "new"}, include="new").same
+    copy.write_bytes(copy.read_bytes()[:-1] + b"F")
+    assert not tools.diff(file, copy, rename={"odd": "new"}, include="new").same
+    copy.write_bytes(copy.read_bytes()[:-1])
+    assert tools.verify(copy).damaged == ["new"]
+
+
+def test_microscaling_dtypes(path, file):
+    values = entry(dtype="F4", shape=[2, 3], data_offsets=[0, 3])
+    scale = entry(dtype="F8_E8M0", shape=[3], data_offsets=[3, 6])
+    write(file, {"scale": scale, "values": values}, bytes([0x21, 0x43, 0xF7, 126, 128, 255]))
+    loaded = tsckpt.load(file)
+    assert loaded["values"].astype("f4").tolist() == [[0.5, 1, 1.5], [2, 6, -6]]
+    assert loaded["scale"].astype("f4").tolist()[:2] == [0.5, 2]
+    assert tools.verify(file, finite=True).damaged == ["scale"]
+    tools.convert(file, copy := file.with_stem("copy"))
+    assert copy.read_bytes().endswith(bytes([126, 128, 255, 0x21, 0x43, 0xF7]))
+    with pytest.raises(errors.UnimplementedError, match="V2 cannot hold float8_e8m0fnu"):
+        tools.convert(file, path)
+    assert len(tools.convert(file, path, cast="float32").written) == 2
+
+
+@pytest.mark.parametrize("shape", [(6, 7, 3), (1201, 1002)])
+def test_parts_of_float4(file, shape):
+    tsckpt.save(file, iter([("w", array := random_tensor("float4_e2m1fn", shape))]))
+    for index in np.s_[..., 1, -1], np.s_[1::2, ::-3], np.s_[...], np.s_[3]:
+        assert_same(tsckpt.open(file)["w"][index], array[index])
+    with pytest.raises(errors.UnimplementedError, match="an odd number"):
+        tsckpt.save(file, {"w": array.reshape(-1)[:3]})
+
+
+SOUND = json.dumps({"w": entry()})
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        SOUND,
+        f" {SOUND}\n",
+        "\ufeff" + SOUND,
+        SOUND + "\0",
+        SOUND.replace('"w"', '"\\ud800"'),
+        SOUND.replace("[0, 8]", "[-0, 8]"),
+        *(
+            pytest.param(SOUND.replace('"F32"', f'"F32", "x": {extra}'), id=extra[:9])
+            for extra in [
+                "1",
+                "NaN",
+                "1e999",
+                "9" * 400,
+                "[" * 125 + "]" * 125,
+                "[" * 126 + "]" * 126,
+            ]
+        ),
+        *(
+            {"w": entry(), "__metadata__": one}
+            for one in [None, {}, {"a": 3}, {"a": None}, [], "a"]
+        ),
+        {"w": entry(shape=[True, 2])},
+        {"w": entry(data_offsets=[False, 8])},
+        {"w": entry(shape="", dtype="F64")},
+        {"w": entry(shape={}, dtype="F64")},
+        {"w": entry(shape=[1], data_offsets=[0, 4])},
+        {"w": entry(shape=[1], data_offsets=[4, 8])},
+        {},
+    ],
+    ids=ascii,
+)
+def test_verify_agrees_with_the_library(file, header):
+    write(file, header)
+    try:
+        safetensors.safe_open(file, "np")
+    except safetensors.SafetensorError:
+        assert not tools.verify(file).ok
+    else:
+        assert tools.verify(file).ok
+
+
+def test_a_header_says_the_format_and_no_more_than_it_must(file):
+    tsckpt.save(file, {"enc": {"w": np.ones(2)}}, metadata={"format": "mlx"})
+    assert safetensors.safe_open(file, "np").metadata() == {"format": "mlx"}
+    tsckpt.save(file, {"w": np.ones(2)}, metadata={"epoch": 3})
+    assert safetensors.safe_open(file, "np").metadata().items() > {("format", "pt"), ("epoch", "3")}
+    assert tsckpt.open(file).metadata == {"epoch": 3}
+    with pytest.raises(errors.UnimplementedError, match="the metadata 'tsckpt'"):
+        tsckpt.save(file, {}, metadata={"tsckpt": "mine"})
+
+
+def test_a_structure_that_another_program_has_outdated_is_ignored(file):
+    tsckpt.save(file, {"layers": [np.ones(2)], "best": None})
+    kept = safetensors.safe_open(file, "np").metadata()
+    safetensors.numpy.save_file({"other": np.ones(2)}, file, kept)
+    with pytest.warns(RuntimeWarning, match="does not fit its tensors"):
+        assert list(tsckpt.load(file, nested=True)) == ["other"]
+    assert tools.verify(file).ok

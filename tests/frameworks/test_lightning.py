@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import lightning
 import pytest
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 BATCHES = torch.utils.data.DataLoader(torch.linspace(-1, 1, 48).reshape(12, 4), 4)
 
 
-def fit(package, folder, epochs, save_last=True, resume=None):
+def fit(package, folder, epochs, save_last=True, resume=None, plugins=CheckpointIO):
     class Model(package.LightningModule):
         def __init__(self, rate, sizes):
             super().__init__()
@@ -34,7 +35,7 @@ def fit(package, folder, epochs, save_last=True, resume=None):
     keeper = callback.ModelCheckpoint(folder, "{epoch}", "score", save_last=save_last, save_top_k=2)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = package.Trainer(
-        accelerator="cpu", max_epochs=epochs, callbacks=keeper, plugins=CheckpointIO(), **quiet
+        accelerator="cpu", max_epochs=epochs, callbacks=keeper, plugins=plugins(), **quiet
     )
     trainer.fit(model := Model(0.1, (4, 2)), BATCHES, ckpt_path=resume)
     return model, keeper
@@ -85,3 +86,13 @@ def test_a_url(mock_store):
     assert plugin.load_checkpoint(url) == {"epoch": 2}
     plugin.remove_checkpoint(url)
     assert not mock_store.objects
+
+
+def test_a_run_goes_on_from_lightnings_own_file(tmp_path):
+    expected, _ = fit(lightning, tmp_path / "calm", 6)
+    fit(lightning, tmp_path / "old", 3, plugins=lambda: None)
+    old = tmp_path / "old/last.ckpt"
+    assert zipfile.is_zipfile(old)
+    model, _ = fit(lightning, tmp_path / "old", 6, resume=old)
+    assert model.epochs[0] == 3
+    assert_equal(model.state_dict(), expected.state_dict())

@@ -50,6 +50,16 @@ def test_each_slice_is_stored_once_and_tensorflow_joins_them(tf, saved):
     assert_tensorflow_reads(tf, folder / "run")
 
 
+def test_pytorchs_own_distributed_checkpoint_of_that_step_holds_the_same(saved, path):
+    folder, _ = saved
+    assert len(tsckpt.open(folder / "dcp")["optimizer.state.0.exp_avg"].slices) == 2
+    tsckpt.tools.convert(folder / "dcp", joined := f"{path}.safetensors")
+    plain = "optimizer.param_groups.*", "step"
+    difference = tsckpt.tools.diff(folder / "run", joined, rename={"/": "."}, exclude=plain)
+    assert difference.same and difference.unchanged_count == 8 + 7 * 3
+    assert tsckpt.load(joined, nested=True)["step"] == 3
+
+
 def test_one_ranks_failed_write_ends_the_same_way_on_all(saved):
     folder, (first, second) = saved
     for way in "failed", "failed in the background":

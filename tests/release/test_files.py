@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tsckpt
-from tests.states import every_kind_of_state, exactly
+from tests.states import every_kind_of_state, exactly, pytorch_sample
 from tests.support import FIXTURES, assert_same, flip_byte, pieces
 from tsckpt.data import TensorSliceDataset
 
@@ -18,6 +18,7 @@ V1 = {"grid": GRID, "step": np.array(-7), "words": np.array([b"", b"\xff"], obje
 V2 = V1 | {"half": np.array([0.5, -2], ml_dtypes.bfloat16), "empty": np.zeros((0, 2))}
 NUMBERS = {"grid": GRID, "step": V1["step"], "empty": V2["empty"]}
 EXPORTS = ["export.safetensors", "export.npz"]
+SHARDED_STATE = {"layers": [GRID, GRID + 1], "step": 3, "best": None}
 CHUNKED = (np.arange((128 << 10) + 1) % 251).astype(np.uint8)
 
 
@@ -77,6 +78,16 @@ def test_the_tensors_of_a_state_of_pytorch_and_jax():
     state = tsckpt.load(STATES / "frameworks", nested=True)
     assert_same(dict(state["model"]), dict.fromkeys(["0.weight", "1.weight"], GRID[:2, :2]))
     assert state["optimizer"]["param_groups"][0]["betas"] == (0.9, 0.999)
+
+
+def test_a_state_in_safetensors_shards():
+    file = STATES / "shards/model.safetensors"
+    assert exactly(tsckpt.load(file, nested=True)) == exactly(SHARDED_STATE)
+    assert tsckpt.open(file).metadata == {"note": "é", "epoch": 3}
+
+
+def test_the_plain_values_of_a_converted_pickle():
+    assert exactly(tsckpt.load(STATES / "converted", nested=True)) == exactly(pytorch_sample())
 
 
 def test_run_goes_on(folder):

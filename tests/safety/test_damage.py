@@ -3,6 +3,7 @@ import io
 import os
 import pickle
 import re
+import zipfile
 
 import numpy as np
 import pytest
@@ -75,8 +76,10 @@ def test_verify_sees_damage_to_the_index_after_opening(path, format):
     assert "the index fails its checksum" in str(*checkpoint.verify())
 
 
-def npz():
-    np.savez(buffer := io.BytesIO(), w=W)
+def archive(*names):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as file:
+        for name in names:
+            file.writestr(name, "text")
     return buffer.getvalue()
 
 
@@ -90,10 +93,14 @@ def npz():
         ),
         ("model.ckpt", b"", "empty"),
         ("model.ckpt.index", b"\0\0\6\x08\1" + bytes(99), "cut off"),
-        ("model.ckpt", npz(), "PyTorch"),
+        ("model.ckpt", archive("notes.txt"), "zip archive"),
+        ("model.keras", archive("metadata.json"), "Keras"),
         ("model.ckpt", pickle.dumps({}, 2), "PyTorch"),
         ("model.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),
-        ("model.ckpt", b"\2" + bytes(7) + b"{}", "safetensors format"),
+        ("model.bin", b"GGUF" + bytes(99), "GGUF"),
+        ("model.pt", archive("m/data.pkl", "m/constants.pkl"), "TorchScript"),
+        ("model.safetensors", b"GGUF" + bytes(99), "GGUF"),
+        ("model.safetensors", b"<html>", "web page"),
         ("model.ckpt", gzip.compress(b"data"), "gzip"),
         ("model.ckpt.index", b"<!DOCTYPE html><title>404</title>", "web page"),
         ("model.ckpt.meta", b"\n\x05graph", "graph"),

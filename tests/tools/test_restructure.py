@@ -18,7 +18,8 @@ STATE = {"model": MODEL, "optimizer": OPTIMIZER, "seed": 2**99}
     [
         ({}, STATE),
         ({"cast": "float64", "max_shard_bytes": 8}, STATE),
-        ({"include": "model/*"}, {"model": MODEL, "seed": 2**99}),
+        ({"include": "model/*"}, {"model": MODEL}),
+        ({"include": ["model/*", "seed"]}, {"model": MODEL, "seed": 2**99}),
         ({"exclude": "*/layers/0"}, STATE | {"model": {"enc.w": W, "layers": {1: W + 2}}}),
         ({"rename": {"^optimizer": "a/b"}}, {"model": MODEL, "seed": 2**99, "a": {"b": OPTIMIZER}}),
         ({"rename": {"^model/": ""}}, {"optimizer": OPTIMIZER, "seed": 2**99, **MODEL}),
@@ -35,9 +36,29 @@ def test_convert(path, options, expected, object_graph):
 
 def test_notes_say_what_another_format_loses(path):
     tsckpt.save(path, STATE, metadata={"n": [1], "text": "kept"})
-    metadata, values = tools.convert(path, file := f"{path}.safetensors").notes
-    assert metadata.endswith("{'n': [1]}") and "['optimizer/groups/0/fused', 'seed']" in values
-    assert tsckpt.open(file).metadata == {"text": "kept"}
+    metadata, values = tools.convert(path, f"{path}.npz").notes
+    assert metadata.endswith("{'n': [1], 'text': 'kept'}")
+    assert values.endswith("left out: 'optimizer/groups/0/fused', 'seed'")
+    (note,) = tools.convert(path, f"{path}1.npz", include="model/*").notes[1:]
+    assert "holds no structure" in note
+
+
+@pytest.mark.parametrize("max_shard_bytes", [None, 24])
+def test_safetensors_keeps_all_of_it(path, max_shard_bytes):
+    tsckpt.save(path, STATE, metadata={"n": [1], "text": "kept"})
+    file = f"{path}.safetensors"
+    assert tools.convert(path, file, max_shard_bytes=max_shard_bytes).notes == []
+    assert exactly(tsckpt.load(file, nested=True)) == exactly(STATE)
+    assert tsckpt.open(file).metadata == {"n": [1], "text": "kept"}
+
+
+@pytest.mark.parametrize("format", ["v2", "npz"])
+def test_a_pytorch_optimizer_is_stripped_with_its_settings(path, format):
+    adam = {"state": {0: {"exp_avg": W}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+    state = {"model": {"state.w": W}, "optimizer_states": [adam], "disc": adam}
+    tsckpt.save(old := f"{path}0.{format}", state)
+    tools.convert(old, path, strip_optimizer=True)
+    assert exactly(tsckpt.load(path, nested=True)) == exactly({"model": state["model"]})
 
 
 def test_average_has_the_last_ones(path):

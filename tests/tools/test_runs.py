@@ -19,7 +19,7 @@ from tsckpt._storage.local.file import LocalFile
 from tsckpt.tools._distances import Measure
 from tsckpt.tools._finite import _non_finite_bits
 
-FLOATS = [dtype for dtype in dtypes.ALL if dtype.is_float]
+FLOATS = [dtype for dtype in dtypes.TENSORFLOWS if dtype.is_float]
 COMMANDS = {
     "verify": lambda path, out: tools.verify(path, finite=True).ok,
     "convert": lambda path, out: tools.convert(path, out).written,
@@ -138,7 +138,9 @@ def test_one_pass_finds_both_damage_and_nan(path):
     assert all(map(str.__contains__, verdict.problems, causes))
 
 
-@pytest.mark.parametrize("dtype", [d for d in dtypes.ALL if d.is_inexact], ids=lambda d: d.name)
+@pytest.mark.parametrize(
+    "dtype", [d for d in dtypes.TENSORFLOWS if d.is_inexact], ids=lambda d: d.name
+)
 def test_the_bits_of_nan_and_inf_are_known(dtype):
     values = random_tensor(dtype.name, (6000, 1))
     with np.errstate(all="ignore"):

@@ -48,7 +48,7 @@ class Draft:
         if options.max_shard_bytes is not None and not format.can_shard:
             raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
         _require_held(format, options, prefix)
-        staging.inherit_access(lambda fs: files.paths_at(fs, prefix))
+        staging.inherit_access(lambda fs: files.paths_at(fs, prefix) + format.paths_at(fs, prefix))
         self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
         self._ledger, self._format, self._options = Ledger(), format, options
         self.structure: Branch | None = None  # of the state, for a caller that has one
@@ -163,7 +163,7 @@ def _require_held(format: Format, options: WriteOptions, prefix: str) -> None:
     if options.object_graph and not format.holds_object_graph:
         raise InvalidArgumentError(f"{format.name} cannot hold an object graph", path=prefix)
     for key, value in (options.metadata or {}).items():
-        if not format.holds_metadata(value):
+        if not format.holds_metadata(key, value):
             reason = f"{format.name} cannot hold {value!r:.60} as the metadata {key!r}; use V2"
             raise UnimplementedError(reason, path=prefix)
 

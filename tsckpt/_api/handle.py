@@ -44,6 +44,12 @@ class Handle:
         self._closed = True
         self.catalog.close()
 
+    def seen_through(self, catalog: Catalog) -> "Handle":
+        """For a catalog that shows the same files in another way."""
+        other = object.__new__(Handle)  # a copy would be made by opening them again
+        vars(other).update(vars(self), catalog=catalog)
+        return other
+
     def require_open(self) -> Catalog:
         if self._closed:
             raise InvalidArgumentError("the checkpoint is closed", path=self.catalog.prefix)

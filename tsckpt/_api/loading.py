@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tsckpt._api.handle import Handle
+from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.into import read_into
 from tsckpt._api.states.like import read_like
 from tsckpt._api.states.nested import no_device, read_nested
 from tsckpt._api.team import Team
-from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError
+from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._kernels._plan import whole_requests
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.keys import to_names
@@ -41,7 +42,7 @@ def load_together(
         def open_and_identify() -> list[int] | None:
             handles.append(handle := stack.enter_context(contextlib.closing(open_handle())))
             # Without checksums a fingerprint has the file's place on a disk, which hosts differ in.
-            return handle.fingerprint() if team.size > 1 and handle.format.has_checksums else None
+            return handle.fingerprint() if team.size > 1 and handle.catalog.has_checksums else None
 
         first, *others = team.gather("load: open", open_and_identify)
         (handle,) = handles
@@ -61,5 +62,7 @@ def _read_new(handle: Handle, wanted: Wanted, progress: Progress | None) -> Any:
         return read_like(handle, wanted.like, progress)
     if wanted.nested:
         return read_nested(handle, wanted.names, progress, no_device)
-    chosen = handle.catalog.entries if wanted.names is None else wanted.names
+    chosen = tensors_named(handle.catalog, wanted.names)
+    for note in handle.catalog.listing_notes() if wanted.names is None else ():
+        warn(f"{handle.catalog.prefix}: {note}")
     return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))

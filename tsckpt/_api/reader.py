@@ -9,7 +9,7 @@ from tsckpt._api.handle import Handle
 from tsckpt._api.loading import Wanted, load_together
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._api.team import Group, Team
-from tsckpt._core.errors import CheckpointError
+from tsckpt._core.errors import CheckpointError, warn, without_frames
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
 from tsckpt._storage.connect import connect
@@ -36,7 +36,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     @property
     def format(self) -> str:
-        """One of "v1", "v2", "safetensors" and "npz"."""
+        """One of "v1", "v2", "safetensors", "npz", "pytorch" and "dcp"."""
         return self._handle.format.name
 
     @property
@@ -53,7 +53,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
         catalog = self._handle.require_open()
         meter = Meter(progress, self._handle.array_bytes(self) if progress else None)
-        problems = list(catalog.index_problems())
+        problems = [*map(without_frames, catalog.losses), *catalog.index_problems()]
         for found in self._handle.find_problems(self._entries, meter).values():
             problems += found
         meter.finish()
@@ -112,6 +112,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
             lines.append(f"  ... and {len(self) - len(rows):,} more")
         return "\n".join(lines)
 
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._entries)
+
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
@@ -138,13 +141,16 @@ def open(
     threads: int | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """Opens a checkpoint in V1, V2, safetensors or npz, reading only its index.
+    """Opens a checkpoint of any format that tsckpt reads, reading only its index.
 
     `path` is its prefix, any of its files, a pattern of shards, or a folder: one with a state file,
     a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
     of tensor data. `threads` defaults to the usable CPUs, up to 8.
     """
-    return Checkpoint(Handle(*connect(path, storage_options), verify, threads))
+    handle = Handle(*connect(path, storage_options), verify, threads)
+    for loss in handle.catalog.losses[:1]:
+        warn(f"only the tensors that are there are listed: {loss}")
+    return Checkpoint(handle)
 
 
 def load(
@@ -162,6 +168,7 @@ def load(
 ) -> Any:
     """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
 
+    A name may be that of a scope: "enc" stands for "enc/w" and "enc.w".
     With `nested`, gives the state as it was saved, and `names` may also name its containers.
     With `like`, gives the same nesting as `like`, after checking each shape and dtype against it; a
     `Piece` in it stands for just that box.

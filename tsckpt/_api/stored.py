@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.gathering import gather, has_array
 from tsckpt._api.handle import Handle
 from tsckpt._core import dtypes
+from tsckpt._core.casts import computable
 from tsckpt._core.errors import (
     AS_SENTENCE,
     InvalidArgumentError,
@@ -117,11 +119,14 @@ class StoredTensor:
                 wording=AS_SENTENCE,
             )
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)
-        if catalog.verify and self._handle.format.has_checksums:
+        if catalog.verify and catalog.has_checksums:
             reading.run(payloads[0][1].verify(), True, self._handle.threads)
         return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
+        if has_array(index):
+            with about(self._path, self._name):
+                return gather(self._handle, self._name, index)
         selection = self._select(index)
         array = self._read(selection)
         return array[()] if selection.is_element else array
@@ -135,6 +140,15 @@ class StoredTensor:
                 wording=AS_SENTENCE,
             )
         return np.asarray(self.read(), dtype)
+
+    def __float__(self) -> float:
+        return float(self._only_element())
+
+    def __int__(self) -> int:
+        return int(self._only_element())
+
+    def __complex__(self) -> complex:
+        return complex(self._only_element())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -160,6 +174,12 @@ class StoredTensor:
     @property
     def _path(self) -> str:
         return self._handle.catalog.prefix
+
+    def _only_element(self) -> Any:
+        if self.size != 1:
+            raise TypeError(f"{self._path}: tensor {self._name!r} has {self.size} elements, not 1")
+        array = self.read()
+        return computable(array, self._handle.catalog.dtype(self._name)).item()
 
     def _read(self, selection: Selection | None, out: Array | None = None) -> Array:
         return self._handle.read([Request(self._name, selection, out)])[0]

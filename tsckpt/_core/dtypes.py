@@ -1,4 +1,4 @@
-"""TensorFlow's element types, and how each maps to NumPy and to V1 and V2."""
+"""The element types, and how each maps to NumPy and to V1 and V2."""
 
 import functools
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ class DType(NamedTuple):
         return self.itemsize // 2 if self.kind == "c" else self.itemsize
 
 
-ALL = (
+TENSORFLOWS = (
     DType(1, "float32", "f", 4, 5, 4, True),
     DType(2, "float64", "f", 8, 6, 8, True),
     DType(3, "int32", "i", 4, 7, 10, True),
@@ -89,9 +89,13 @@ ALL = (
     DType(32, "uint2", "u", 1, 7),
     DType(33, "float4_e2m1fn", "u", 1, 18),
 )
+# The scale of the microscaling formats. TensorFlow lacks it, and can never use this code.
+E8M0 = DType(100, "float8_e8m0fnu", "u", 1, 0)
+ALL = (*TENSORFLOWS, E8M0)
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 NUMBERS = {dtype.code: dtype for dtype in ALL if dtype.kind != "O"}
+BYTE = BY_NAME["uint8"]
 
 _QUANTIZED = {
     "qint8": qint8,

@@ -19,6 +19,8 @@ AS_SENTENCE = "{subject} {reason}"
 REASON_ONLY = "{reason}"  # for a reason that names the tensor itself
 WHILE_SAVING = "cannot save {subject}: {reason}"
 
+OUT_OF_RANGE = 11  # the error code for a file that is cut off
+
 _MAX_QUOTED_LETTERS = 1000
 _OVERWRITTEN = "the target was partly overwritten"
 
@@ -27,12 +29,13 @@ class CheckpointError(Exception):
     """The base of all of tsckpt's errors.
 
     `path` is the file or checkpoint at fault and `tensor` the tensor's name, each None where there
-    is none. `reason` is the cause, in words.
+    is none. `reason` is the cause, in words. `error_code` is TensorFlow's number for the kind.
     """
 
     path: str | None
     tensor: str | None
     reason: str
+    error_code = 2
 
     def __init__(
         self,
@@ -60,6 +63,8 @@ class CheckpointError(Exception):
 class NotFoundError(CheckpointError):
     """A checkpoint, one of its files or a tensor is not there."""
 
+    error_code = 5
+
 
 class CheckpointNotFoundError(NotFoundError, FileNotFoundError):
     """A checkpoint or one of its files is not there."""
@@ -72,13 +77,19 @@ class TensorNotFoundError(NotFoundError, KeyError):
 class InvalidArgumentError(CheckpointError, ValueError):
     """The request is malformed or ambiguous, or does not match what is stored."""
 
+    error_code = 3
+
 
 class DataLossError(CheckpointError, ValueError):
     """A file is damaged, or is not a checkpoint."""
 
+    error_code = 15
+
 
 class UnimplementedError(CheckpointError, NotImplementedError):
     """The request is sound, but the format or tsckpt cannot serve it."""
+
+    error_code = 12
 
 
 class MissingFileError(CheckpointNotFoundError):

@@ -14,3 +14,7 @@ MAX_STATE_FILE_BYTES = 64 << 20
 MAX_JSON_BYTES = 100_000_000  # of metadata, and as in their library, of a safetensors header
 MAX_DEFLATE_EXPANSION = 1040  # Deflate itself cannot pass 1032
 MAX_PADDED_STRING_BYTES = 2**31  # of one tensor in an .npz, whose strings all have one length
+MAX_PICKLE_BYTES = 2**30  # of what a PyTorch file holds beside its tensors' elements
+MAX_PICKLE_EXPANSION = 64  # from a zip archive, and again into names and values, which may repeat
+MIN_PICKLE_ALLOWANCE = 16 << 20  # to which even the smallest pickle may expand
+MAX_REPEATED_BYTES = 2**31  # of a tensor whose elements share their bytes, as an expanded one's do

@@ -47,6 +47,10 @@ class Window(NamedTuple):
     def is_whole(self) -> bool:
         return self.out.shape == self.shape
 
+    def transposed(self) -> "Window":
+        """The same, of a slice that is stored with its axes reversed."""
+        return Window(self.shape[::-1], self.ranges[::-1], self.out.T)
+
     def pick(self, elements: Array) -> Array:
         """The wanted part of all of the stored slice's elements."""
         return view(elements.reshape(self.shape), self.ranges)
@@ -71,7 +75,7 @@ def select(index: Any, shape: Shape) -> Selection:
     ranges: list[range] = []
     result: list[int] = []
     to_axes: list[Any] = []
-    for item in _without_ellipsis(items, len(shape)):
+    for item in without_ellipsis(items, len(shape)):
         if item is None:
             result.append(1)
             to_axes.append(0)
@@ -89,7 +93,7 @@ def select(index: Any, shape: Shape) -> Selection:
     return Selection(tuple(ranges), tuple(result), (*to_axes, ...), is_element)
 
 
-def _without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+def without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
     ellipses = [i for i, item in enumerate(items) if item is ...]
     used = sum(item is not None and item is not ... for item in items)
     if len(ellipses) > 1:
@@ -116,7 +120,7 @@ def _position(item: Any, dim: int, axis: int) -> int:
     except TypeError:
         raise BadIndexError(
             f"an index is made of integers, slices, ... and None, not {type(item).__name__}; "
-            "for advanced indexing, read the tensor first"
+            "only t[...] also takes a list"
         ) from None
     if not -dim <= position < dim:
         raise BadIndexError(f"index {position} is out of range for axis {axis} of size {dim}")

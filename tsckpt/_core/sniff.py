@@ -1,6 +1,16 @@
 """Names the things that people mistake for checkpoints."""
 
+import os
+
 SNIFF_BYTES = 64
+
+_PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_KINDS_BY_START = {
+    b"GGUF": "a GGUF model",
+    b"\x89HDF": "HDF5, such as Keras's .h5 weights",
+    b"././@PaxHeader": "a tar archive, such as one from the first releases of PyTorch",
+}
+_KINDS_BY_ENDING = {".onnx": "an ONNX model", ".msgpack": "MessagePack, such as Flax's weights"}
 
 
 def is_lfs_pointer(head: bytes) -> bool:
@@ -12,30 +22,64 @@ def may_be_damaged_table(head: bytes) -> bool:
     return len(head) < 2 or head.startswith(b"\0\0") or is_lfs_pointer(head)
 
 
+def is_zip(head: bytes) -> bool:
+    return head.startswith(b"PK\x03\x04")
+
+
+def is_safetensors(head: bytes) -> bool:
+    """The size of a header, which is far below 4 GiB, and the start of a JSON object."""
+    return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
+
+
+def is_legacy_pytorch(head: bytes) -> bool:
+    """Its first pickle is a magic number, in binary or, with protocol 1, in decimal."""
+    binary = b"\x8a\x0a" + _PYTORCH_MAGIC.to_bytes(10, "little")
+    return (head[:1] == b"\x80" and binary in head[:24]) or head.startswith(b"L%d" % _PYTORCH_MAGIC)
+
+
+def is_no_data(head: bytes) -> bool:
+    """Whether the file is what a download or a clone leaves when it fails."""
+    return not head or is_lfs_pointer(head) or _is_web_page(head)
+
+
+def other_kind(head: bytes, path: str) -> str | None:
+    """What the file is, if it holds a model in a format that tsckpt does not read."""
+    if is_zip(head) and head[30:].startswith((b"metadata.json", b"config.json")):
+        return "a Keras model, a zip archive of HDF5 weights"
+    for start, kind in _KINDS_BY_START.items():
+        if head.startswith(start):
+            return kind
+    if head[4:8] == b"TFL3":
+        return "a TensorFlow Lite model"
+    return _KINDS_BY_ENDING.get(os.path.splitext(path)[1].lower())
+
+
 def what_is(head: bytes, path: str) -> str:
-    """Describes a file, which begins with `head`, that does not end the way a table does."""
+    """Describes a file, which begins with `head`, that is not what it was taken for."""
     if not head:
         return "the file is empty, perhaps from a failed download or copy"
     if is_lfs_pointer(head):
         return "the file is a Git LFS pointer, not the data; run `git lfs pull` to get it"
-    if head.startswith(b"PK\x03\x04"):
-        return "the file is a zip archive, such as a PyTorch checkpoint, an .npz or a .keras file"
+    if _is_web_page(head):
+        return "the file is a web page, perhaps from a failed download"
+    if kind := other_kind(head, path):
+        return f"the file is {kind}, which tsckpt does not read"
+    if is_zip(head):
+        return "the file is a zip archive; tsckpt.open reads those that PyTorch and NumPy write"
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
-        return "the file is a Python pickle, such as an older PyTorch checkpoint"
-    if head.startswith(b"\x89HDF"):
-        return "the file is HDF5, such as Keras's .h5 weights"
+        return "the file is a Python pickle; tsckpt.open reads those that PyTorch's save writes"
     if head.startswith(b"\x93NUMPY"):
         return "the file is a NumPy .npy array"
-    if head[4:9] == b"\0\0\0\0{":
-        if path.lower().endswith(".safetensors"):
-            return "the file is in the safetensors format; read it with tsckpt.open or tsckpt.load"
-        return "the file is in the safetensors format; it needs the ending .safetensors"
+    if is_safetensors(head):
+        return "the file is in the safetensors format; read it with tsckpt.open or tsckpt.load"
     if head.startswith(b"\x1f\x8b"):
         return "the file is gzip-compressed; unpack it first"
-    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return "the file is a web page, perhaps from a failed download"
     if path.endswith((".meta", ".pb", ".pbtxt")):
         return "the file is a TensorFlow graph, and the weights are in other files"
     if may_be_damaged_table(head):
         return "the file has no table footer; it is cut off or damaged"
-    return "the file is not a TensorFlow checkpoint (it has no table footer)"
+    return "the file is not a TensorFlow checkpoint (it has no table footer), nor any other kind"
+
+
+def _is_web_page(head: bytes) -> bool:
+    return head.lstrip().lower().startswith((b"<!doctype html", b"<html"))

@@ -1,5 +1,7 @@
 """Text for people to read."""
 
+_MAX_LISTED = 10
+
 
 def printable(text: str) -> str:
     """Control characters, and bytes that were not UTF-8, become escapes."""
@@ -10,3 +12,8 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listing(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + more

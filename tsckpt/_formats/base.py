@@ -9,10 +9,12 @@ from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
+from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.workers import Meter
 
 ONE_FILE = 2  # the precedence of a checkpoint that is a single file with an ending
+BY_CONTENT = 5  # and that of a file whose name says nothing
 
 
 class Location(NamedTuple):
@@ -22,6 +24,7 @@ class Location(NamedTuple):
     prefix: str  # the path by which it is known
     files: tuple[str, ...]  # those that opening it begins with
     precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
+    is_list: bool = False  # whether its one file only lists the shards
 
     @property
     def is_export(self) -> bool:
@@ -37,8 +40,8 @@ class Format(abc.ABC):
 
     name: str
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
-    has_checksums = False
-    holds_structure = False  # and tied weights
+    holds_structure = False
+    holds_ties = False
     holds_object_graph = False  # whether TensorFlow could make use of one
     can_write = False
     can_shard = False  # on writing
@@ -52,9 +55,25 @@ class Format(abc.ABC):
         """Needs `can_write`."""
         raise UnimplementedError(f"tsckpt cannot write the format {self.name}", path=prefix)
 
-    def holds_metadata(self, value: Any) -> bool:
-        """Whether it can keep that JSON value under a key of the metadata."""
+    def holds_metadata(self, key: str, value: Any) -> bool:
+        """Whether it can keep that JSON value under that key of the metadata."""
         return False
+
+    def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
+        """Beside TensorFlow's, the files that writing to the prefix may replace."""
+        return [prefix]
+
+    def has_content(self, source: Source, head: bytes) -> bool:
+        """Whether a file that begins with `head` is of this format, whatever its name."""
+        return False
+
+    def around(self, fs: FileSystem, path: str) -> Location:
+        """The checkpoint that a file with such content is, or is a part of."""
+        return Location(self.name, path, (path,), ONE_FILE)
+
+    def precedence_of(self, name: str) -> int:
+        """Of a file that is known only by its content, among others in its folder."""
+        return BY_CONTENT
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         """The checkpoint that has this path as its prefix, or as one of its files."""

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import near_names
 from tsckpt._core.selection import select, window
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
+from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.layout import Layout
 from tsckpt._formats.small import Decoder, SmallTensors
@@ -44,6 +45,14 @@ _ITEMSIZES = bytes(
 _MAX_ITEMSIZE = max(_ITEMSIZES)
 
 
+class Foreign(NamedTuple):
+    """A tensor of a dtype that tsckpt lacks, whose bytes can be checked, compared and copied."""
+
+    label: Any  # with which a sink of the same format describes them
+    size: int
+    payload: Payload
+
+
 class Catalog(abc.ABC):
     """The tensors of one open checkpoint. A subclass says where its format keeps their payloads.
 
@@ -53,9 +62,14 @@ class Catalog(abc.ABC):
 
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
+    has_checksums = False
 
     def __init__(self, prefix: str, verify: bool) -> None:
         self.prefix, self.verify = prefix, verify
+        # What is known to be missing from `entries`: a tensor, or if not even its name, a shard.
+        self.losses: list[CheckpointError] = []
+        self.unlisted_arrays: list[str] = []  # the paths of those that are plain values
+        self._notes: list[str] = []
         self._layouts: dict[str, Layout] = {}
         self._payloads: dict[tuple[str, int], Payload] = {}
         self._entry_planner: EntryPlanner | None = None
@@ -88,13 +102,45 @@ class Catalog(abc.ABC):
         """A new copy each time, or None if none is recorded."""
         return None
 
+    def salvage_structure(self) -> tuple[Branch | None, list[CheckpointError]]:
+        """As much of it as is intact, and the problems of the rest."""
+        try:
+            return self.read_structure(), []
+        except DataLossError as error:
+            return None, [error]
+
     def ties(self) -> dict[str, str]:
         """For each tensor whose bytes an earlier name has too, that name."""
         return {}
 
+    def notes(self) -> list[str]:
+        """About what the files hold that is left out or changed, though it is not damaged."""
+        return list(self._notes)
+
+    def listing_notes(self) -> list[str]:
+        """With one more, for whoever takes only the tensors."""
+        arrays, notes = self.unlisted_arrays, self.notes()
+        if arrays:
+            notes.append(f"NumPy arrays are plain values here, and no tensors: {listing(arrays)}")
+        return notes
+
+    def require_whole(self, starts: tuple[str, ...] = ("",)) -> None:
+        """Raises if a tensor whose name has one of those starts is missing, or may be."""
+        for loss in self.losses:
+            if loss.tensor is None or loss.tensor.startswith(starts):
+                raise without_frames(loss)
+
+    def foreign(self, name: str) -> Foreign | None:
+        """None for an ordinary tensor, and for one whose bytes mean nothing by themselves."""
+        return None
+
     def index_problems(self) -> Iterator[CheckpointError]:
-        """Reads the index again, if it has checksums of its own."""
+        """Reads the index again, if there is more to check than opening has."""
         return iter(())
+
+    def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
+        """What there is to check of a tensor that tsckpt cannot read, unless that is a fault."""
+        return [foreign.payload] if (foreign := self.foreign(name)) else None
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         """Whether the files have room for that many elements, which slices could lie about."""
@@ -134,6 +180,11 @@ class Catalog(abc.ABC):
         except KeyError:
             near = near_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+        for loss in self.losses:
+            if loss.tensor == name:
+                raise without_frames(loss)
+            if loss.tensor is None:
+                hint = f", unless it is in {loss.path}: {loss.reason}"
         raise TensorNotFoundError(
             f"there is no tensor {name!r}{hint}",
             path=self.prefix,
@@ -161,7 +212,8 @@ class Catalog(abc.ABC):
         for request in requests:
             entry = self.entry(request.name)
             count = math.prod(request.selection.shape if request.selection else entry.shape)
-            total += count * dtypes.BY_CODE.get(entry.dtype, dtypes.STRING).itemsize
+            if dtype := dtypes.BY_CODE.get(entry.dtype):
+                total += count * dtype.itemsize
         return total
 
     def small_among(self, names: Iterable[str]) -> dict[str, int]:
@@ -234,7 +286,7 @@ class Catalog(abc.ABC):
         """Plans one batch of those that are for the whole of a small tensor, and gives the rest."""
         names = (requests[i].name for i in positions if not requests[i].selection)
         sizes = self.small_among(filter(self.entries.__contains__, names))
-        if not self._can_hold(sum(sizes.values()) // _MAX_ITEMSIZE, dtypes.BY_NAME["uint8"]):
+        if not self._can_hold(sum(sizes.values()) // _MAX_ITEMSIZE, dtypes.BYTE):
             return positions  # the index lies, and nothing is to be allocated on its word
         tensors, left = [], []
         for i in positions:
@@ -275,6 +327,12 @@ class Catalog(abc.ABC):
 
     def _plan_check(self, name: str, plan: Plan) -> Iterator[CheckpointError]:
         try:
+            if (
+                not self.entry(name).dtype
+                and (found := self._payloads_of_unreadable(name)) is not None
+            ):
+                plan.extracts.extend(Extract(name, payload, None, 0) for payload in found)
+                return
             dtype, layout = self.dtype(name), self._layout(name)
         except CheckpointError as error:
             yield error

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.text import listing
 from tsckpt._formats.base import Format, Location
 from tsckpt._storage.base import FileSystem
-
-_MAX_LISTED = 10
 
 
 def recognised(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | None:
@@ -40,8 +39,3 @@ def names_of(found: list[Location]) -> str:
     prefixes = [location.prefix for location in found]
     is_unique = len(set(prefixes)) == len(prefixes)
     return listing(prefixes if is_unique else [location.files[0] for location in found])
-
-
-def listing(paths: list[str]) -> str:
-    more = f" and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else ""
-    return ", ".join(map(repr, paths[:_MAX_LISTED])) + more

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import AS_SENTENCE, DataLossError, Subject
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without_frames
 from tsckpt._core.slices import Box
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.raw import RawPayload
@@ -22,25 +22,31 @@ class FlatCatalog(Catalog):
     def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
         super().__init__(prefix, verify)
         self.sources = Source.many(fs, list(paths))
-        self._unknown_dtypes: dict[str, str] = {}  # the file's own words, by tensor
+        self._unknown_dtypes: dict[Entry, str] = {}  # in the file's own words
+        self._refusals: dict[Entry, CheckpointError] = {}  # where there is more to say than that
 
     @abc.abstractmethod
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
         """An entry's dtype code is 0 if tsckpt has no such dtype."""
 
     def read_index(self) -> None:
-        entries: dict[str, Entry] = {}
-        for shard, source in enumerate(self.sources):
-            source.require(0, 0, Subject("some of the tensors"))
-            for name, entry in self._read_entries(source, shard).items():
-                if entries.setdefault(name, entry) is not entry:
-                    raise DataLossError(
-                        "is in another file too", path=source.path, tensor=name, wording=AS_SENTENCE
-                    )
-        self.entries = dict(sorted(entries.items()))
+        (source,) = self.sources
+        source.require(0, 0, Subject("the tensors"))
+        self.entries = dict(sorted(self._read_entries(source, 0).items()))
+
+    def dtype(self, name: str) -> DType:
+        if refusal := self._refusals.get(self.entry(name)):
+            raise without_frames(refusal)
+        return super().dtype(name)
 
     def dtype_name(self, name: str) -> str:
-        return self._unknown_dtypes.get(name) or super().dtype_name(name)
+        return self._unknown_dtypes.get(self.entry(name)) or super().dtype_name(name)
+
+    def _damaged_entry(self, error: CheckpointError, shard: int = 0) -> Entry:
+        """For a tensor of which no more than the name is left."""
+        entry = Entry(0, (), shard)
+        self._unknown_dtypes[entry], self._refusals[entry] = "damaged", without_frames(error)
+        return entry
 
     def stored_bytes(self, name: str) -> int:
         return self.entries[name].size

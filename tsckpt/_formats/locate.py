@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError
 from tsckpt._core.sniff import is_lfs_pointer, may_be_damaged_table
+from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format, Location
-from tsckpt._formats.choosing import listing, names_of, only, recognised
+from tsckpt._formats.choosing import names_of, only, recognised
+from tsckpt._formats.other_kinds import kind_of_folder
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
@@ -20,6 +22,7 @@ from tsckpt._storage.paths import folder_of, join, name_of
 from tsckpt._storage.source import Source
 
 _MODEL_SUFFIXES = (
+    ".bin",
     ".ckpt",
     ".h5",
     ".hdf5",
@@ -35,7 +38,8 @@ _MAX_STEPS_FOLLOWED = 1000
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
     """Among those formats, or by default, all."""
-    return _Search(fs, formats or registry.FORMATS).locate(path)
+    search = _Search(fs, formats or registry.FORMATS)
+    return search.corrected(search.locate(path), path)
 
 
 class _Search:
@@ -63,6 +67,35 @@ class _Search:
             raise self._not_found(path)
         return location or self._from_state(path)
 
+    def corrected(self, location: Location, path: str) -> Location:
+        """A file's content counts for more than the ending by which it was found."""
+        format, (file, *others) = registry.named(location.format), location.files
+        if others or not (format.has_ending(file) or location.prefix != path == file):
+            return location
+        source = Source(self._fs, file)
+        if not source.exists or format.has_content(source, source.head()):
+            return location
+        return self._by_content(file) or location
+
+    def _by_content(self, path: str) -> Location | None:
+        format = self._format_of(path)
+        return format.around(self._fs, path) if format else None
+
+    def _format_of(self, path: str) -> Format | None:
+        if not (source := Source(self._fs, path)).exists:
+            return None
+        head = source.head()
+        return next((one for one in self._formats if one.has_content(source, head)), None)
+
+    def _by_contents(self, paths: list[str]) -> list[Location]:
+        found = []
+        for path in filter(self._fs.is_file, paths):
+            with contextlib.suppress(PermissionError):
+                if not name_of(path).startswith(".") and (format := self._format_of(path)):
+                    precedence = format.precedence_of(name_of(path))
+                    found.append(Location(format.name, path, (path,), precedence))
+        return found
+
     def _is_run(self, path: str) -> bool:
         """A server that lists nothing does not show that a path is a folder."""
         with contextlib.suppress(PermissionError):
@@ -70,8 +103,10 @@ class _Search:
         return False
 
     def _from_file(self, path: str) -> Location | None:
-        if V2_SUFFIX.search(path):  # its index is missing
-            return None
+        if location := self._by_content(path):
+            return location
+        if V2_SUFFIX.search(path) and not files.is_renamed_v1(self._fs, path):
+            return None  # its index is missing
         if name_of(path) == STATE_FILE:
             return self._from_state(folder_of(path))
         return signposts.from_graph(self._fs, path) or files.v1_at(path, [path])
@@ -84,6 +119,8 @@ class _Search:
         found = [at for format in self._formats for at in format.find_among(fs, pattern, matches)]
         if any(map(self._is_tensorflows_data, matches)):  # an export must not stand in for that
             found = [location for location in found if not location.is_export]
+        elif not found:
+            found = self._by_contents(matches)
         if found or not matches or any(map(V2_SUFFIX.search, matches)):
             return only(pattern, found)
         return files.v1_at(pattern, matches)
@@ -98,7 +135,7 @@ class _Search:
             # Converting a run and deleting its checkpoints leaves the state file behind.
             export = self._export_in(folder, self._all_in(folder))
             if export is None:
-                raise
+                raise self._other_kind(folder) or error from None
             warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
             return export
 
@@ -129,9 +166,26 @@ class _Search:
             return self.locate(path)
         if fs.is_folder(variables):
             return self._from_folder(variables)
+        if error := self._other_kind(folder):
+            raise error
         below = [name for name in names if fs.is_folder(join(folder, name))]
+        if location := self._set_below(folder, below):
+            return location
         hint = f"; its subfolders are {listing(below)}" if below else ""
         raise CheckpointNotFoundError(f"there is no checkpoint in this folder{hint}", path=folder)
+
+    def _other_kind(self, folder: str) -> CheckpointNotFoundError | None:
+        if kind := kind_of_folder(self._fs, folder):
+            return CheckpointNotFoundError(f"{kind}, which tsckpt does not read", path=folder)
+        return None
+
+    def _set_below(self, folder: str, subfolders: list[str]) -> Location | None:
+        """A set of shards that is all that a folder's only subfolder holds, as a download is."""
+        if len(shown := [name for name in subfolders if not name.startswith(".")]) != 1:
+            return None
+        found = self._all_in(join(folder, shown[0]))
+        is_set = len(found) == 1 and (found[0].is_list or len(found[0].files) > 1)
+        return found[0] if is_set and found[0].is_export else None
 
     def _from_state(self, folder: str) -> Location:
         """The step that it names may be pruned meanwhile, but then it names a newer one."""
@@ -144,7 +198,8 @@ class _Search:
                 raise DataLossError(reason, path=error.path) from None
             if location := signposts.resolve_stated(fs, folder, stated):
                 if location.files == (location.prefix,):  # one file, which may not be V1 after all
-                    return recognised(fs, location.prefix, self._formats) or location
+                    known = recognised(fs, location.prefix, self._formats)
+                    return known or self._by_content(location.prefix) or location
                 return location
             if stated == missed:
                 break
@@ -161,6 +216,7 @@ class _Search:
     def _all_in(self, folder: str) -> list[Location]:
         names = self._names_in(folder)
         found = [at for format in self._formats for at in format.find_in(self._fs, folder, names)]
+        found = found or self._by_contents([join(folder, name) for name in names])
         return sorted(found, key=lambda location: location.prefix)
 
     def _is_tensorflows_data(self, path: str) -> bool:

@@ -2,13 +2,15 @@
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format
+from tsckpt._formats.dcp.format import DcpFormat
 from tsckpt._formats.npz.format import NpzFormat
+from tsckpt._formats.pytorch.format import PytorchFormat
 from tsckpt._formats.safetensors.format import SafetensorsFormat
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
 
 # Where several recognise a path, the first has it.
-FORMATS: list[Format] = [V2, V1, SafetensorsFormat(), NpzFormat()]
+FORMATS: list[Format] = [V2, V1, SafetensorsFormat(), DcpFormat(), PytorchFormat(), NpzFormat()]
 DEFAULT: Format = V2
 
 

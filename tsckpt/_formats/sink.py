@@ -1,8 +1,8 @@
 """What writes a checkpoint of one format, and the options that it is given."""
 
 import abc
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
@@ -26,6 +26,7 @@ class WriteOptions(NamedTuple):
     max_shard_bytes: int | None = None
     metadata: Metadata | None = None
     object_graph: bool = False  # for tensors that are all named by `object_graph.key_for`
+    foreign_labels: Mapping[str, Any] | None = None  # of the tensors that come as bytes, by name
     borrow_arrays: bool = False  # they stay unchanged until the commit, so need no copy
     allow_gaps: bool = False  # between the slices of a tensor
     replace_other_formats: bool = True  # remove a checkpoint of another format at that prefix

@@ -4,6 +4,7 @@ import functools
 import mmap
 
 from tsckpt._core.errors import (
+    OUT_OF_RANGE,
     DataLossError,
     InvalidArgumentError,
     MissingFileError,
@@ -119,7 +120,9 @@ class Source:
 
     def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"
-        return self.damage(subject, fault, offset, size)
+        error = self.damage(subject, fault, offset, size)
+        error.error_code = OUT_OF_RANGE
+        return error
 
     def file(self) -> ReadableFile:
         """If it is not held, it is opened for as long as the caller refers to it."""

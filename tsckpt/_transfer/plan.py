@@ -29,6 +29,10 @@ class Payload(abc.ABC):
         """The elements, if the file holds them just as a little-endian array in C order would."""
         return None
 
+    def stored_order(self, rank: int) -> list[int]:
+        """Its axes, from the one whose steps are the longest in the file."""
+        return list(range(rank))
+
     def as_copy(self, window: Window | None) -> Copy | None:
         """Reading the window, or with none, verifying, if that is known to need no decoding."""
         return None

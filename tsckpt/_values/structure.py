@@ -1,6 +1,7 @@
 """What a checkpoint records of a state beside its tensors, so that it can be put together again."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
@@ -22,10 +23,12 @@ class Leaf(NamedTuple):
     tensor: str | None = None  # its name, if that is not simply the keys on the way to it
 
 
-class Constant(NamedTuple):
-    """A value that no tensor can hold, and so lies in the structure itself."""
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A value that lies in the structure itself: no tensor can hold it, or a pickle held it."""
 
     value: Any
+    form: str = forms.ARRAY  # if it is an array
 
 
 @dataclass
@@ -83,6 +86,34 @@ def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str,
                 yield child_name(path, key), child.value
             elif isinstance(child, Branch):
                 yield from constants_in(child, child_name(path, key))
+
+
+def is_nested_at_slashes(branch: Branch, path: str | None = None) -> bool:
+    """Whether the tensors' names alone give the same containers, but for the order of the keys."""
+    if branch.kind not in ("dict", "ordered dict") or not (branch.children or path is None):
+        return False
+    for key, child in branch.children.items():
+        if not isinstance(key, str) or isinstance(child, Constant):
+            return False
+        if isinstance(child, Branch):
+            if not is_nested_at_slashes(child, child_name(path, key)):
+                return False
+        elif child.tensor is not None and child.tensor != child_name(path, key):
+            return False
+    return True
+
+
+def copied(branch: Branch) -> Branch:
+    """It shares nothing that can change."""
+    children = {
+        key: copied(child) if isinstance(child, Branch) else _copied_leaf(child)
+        for key, child in branch.children.items()
+    }
+    return Branch(branch.kind, children, branch.maxlen, copy.deepcopy(branch.versions))
+
+
+def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
+    return node if isinstance(node, Leaf) else Constant(copy.copy(node.value), node.form)
 
 
 def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
@@ -182,21 +213,40 @@ def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
     return root
 
 
-def selected(branch: Branch, paths: list[str], parent: str | None = None) -> Branch:
-    """Only what lies under those paths. A sequence that loses any item becomes a dict."""
-    children, exact, scopes = {}, set(paths), tuple(f"{path}/" for path in paths)
-    for key, child in branch.children.items():
-        path = child_name(parent, key)
-        if path in exact or path.startswith(scopes):
-            children[key] = child
-        elif isinstance(child, Branch):
-            deeper = [wanted for wanted in paths if wanted.startswith(f"{path}/")]
-            if deeper and (inner := selected(child, deeper, path)).children:
+def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch:
+    """Only those tensors, and what lies under those paths."""
+    exact, scopes = set(paths), tuple(f"{path}/" for path in paths)
+
+    def within(branch: Branch, parent: str | None) -> Branch:
+        children = {}
+        for key, child in branch.children.items():
+            path = child_name(parent, key)
+            is_wanted = isinstance(child, Leaf) and tensor_name(child, path) in tensors
+            if is_wanted or path in exact or path.startswith(scopes):
+                children[key] = child
+            elif isinstance(child, Branch) and (inner := within(child, path)).children:
                 children[key] = inner
+        return with_children(branch, children)
+
+    return within(root, None)
+
+
+def without(
+    branch: Branch, is_dropped: Callable[[Structure, str], bool], parent: str | None = None
+) -> Branch:
+    """The function is given a node and its path. A container that loses all goes too."""
+    children = {}
+    for key, child in branch.children.items():
+        if is_dropped(child, path := child_name(parent, key)):
+            continue
+        if not isinstance(child, Branch) or not child.children:
+            children[key] = child
+        elif (rest := without(child, is_dropped, path)).children:
+            children[key] = rest
     return with_children(branch, children)
 
 
 def with_children(branch: Branch, children: dict[Any, Structure]) -> Branch:
-    """For some of its children. Their keys are in the tensors' names, and so must stay."""
+    """For some of its children. Their keys must stay, so a sequence that loses any is a dict."""
     has_gaps = branch.kind in SEQUENCE_KINDS and len(children) < len(branch.children)
     return Branch("dict", children) if has_gaps else replace(branch, children=children)

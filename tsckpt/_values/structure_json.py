@@ -2,7 +2,7 @@
 
     node     = form                                         a tensor, named by the keys on the way
              | {"tensor": name, "form": form}               a tensor with some other name
-             | {"value": constant}
+             | {"value": constant}                          an array may have a "form" too
              | {"kind": kind, "keys": [constant], "children": [node]}
     form     = word | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
@@ -11,7 +11,9 @@ A sequence has no "keys", and a mapping of NumPy arrays alone has no "children".
 "maxlen", and a PyTorch module's state has "versions", which is its `_metadata`.
 """
 
+import base64
 import json
+import re
 import struct
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -20,9 +22,11 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._core import dtypes
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
+from tsckpt._core.types import Array
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
 from tsckpt._values.keys import name_of_key
@@ -52,7 +56,10 @@ def _encode_node(node: Structure) -> Any:
     if isinstance(node, Leaf):
         return node.form if node.tensor is None else {"tensor": node.tensor, "form": node.form}
     if isinstance(node, Constant):
-        return {"value": encode_constant(node.value)}
+        value = {"value": encode_constant(node.value)}
+        if isinstance(node.value, np.generic):
+            value = {"value": ["element", encode_constant(np.asarray(node.value))]}
+        return value if node.form == forms.ARRAY else value | {"form": node.form}
     fields: dict[str, Any] = {"kind": node.kind}
     keys, children = list(node.children), list(node.children.values())
     if node.kind not in SEQUENCE_KINDS:
@@ -80,15 +87,20 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
         return ["complex", encode_constant(value.real), encode_constant(value.imag)]
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
+    if isinstance(value, bytearray):
+        return ["bytearray", value.hex()]
+    if isinstance(value, np.ndarray):
+        word = value.dtype.str if value.dtype.kind in "SU" else value.dtype.name
+        return ["array", word, base64.b64encode(value.tobytes()).decode(), *value.shape]
     if isinstance(value, range):
         return ["range", *map(encode_constant, (value.start, value.stop, value.step))]
     if isinstance(value, PurePath):
         pure = "windows path" if isinstance(value, PureWindowsPath) else "posix path"
         return ["path" if isinstance(value, Path) else pure, value.as_posix()]
-    for kind in tuple, set, frozenset:
+    for kind in tuple, list, set, frozenset:
         if isinstance(value, kind) and depth < MAX_NESTING:
             items = [encode_constant(item, depth + 1) for item in value]
-            return [kind.__name__, *(items if kind is tuple else sorted(items, key=repr))]
+            return [kind.__name__, *(items if kind in (tuple, list) else sorted(items, key=repr))]
     raise InvalidArgumentError(
         f"a set or a key cannot hold a {type(value).__name__}; use strings, numbers and tuples"
     )
@@ -119,7 +131,9 @@ class _Decoder:
             self._use(encoded["tensor"])
             return Leaf(_decode_form(encoded["form"]), encoded["tensor"])
         if "value" in encoded:
-            return Constant(_decode_constant(encoded["value"]))
+            if (form := encoded.get("form", forms.ARRAY)) not in (forms.ARRAY, forms.TORCH):
+                raise ValueError(f"it has a value of the unknown form {form!r:.100}")
+            return Constant(_decode_constant(encoded["value"]), form)
         return self._branch(encoded)
 
     def root(self, encoded: Any) -> Structure:
@@ -147,7 +161,7 @@ class _Decoder:
         if kind in SEQUENCE_KINDS:
             keys = list(range(len(_listed(fields["children"]))))
         else:
-            keys = _hashable(list(map(_decode_constant, _listed(fields["keys"]))))
+            keys = with_distinct_hashes(list(map(_decode_constant, _listed(fields["keys"]))))
         if kind in NAMESPACE_KINDS and not all(isinstance(key, str) for key in keys):
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
@@ -197,7 +211,14 @@ def _listed(encoded: Any) -> list[Any]:
     return encoded
 
 
-def _hashable(items: Any) -> Any:
+def _array(word: str, elements: str, *shape: int) -> Array:
+    is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", word)
+    dtype = np.dtype(word) if is_text else dtypes.BY_NAME[word].numpy
+    return np.frombuffer(base64.b64decode(elements), dtype).reshape(shape).copy()
+
+
+def with_distinct_hashes(items: Any) -> Any:
+    """Raises ValueError if a set or a dict of them would take too long to make."""
     if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
         raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")
     return items
@@ -208,11 +229,15 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
     "float": lambda bits: _DOUBLE.unpack(bytes.fromhex(bits))[0],
     "complex": lambda real, imag: complex(real, imag),
     "bytes": bytes.fromhex,
+    "bytearray": bytearray.fromhex,
+    "array": _array,
+    "element": lambda array: np.ndarray.reshape(array, ())[()],
+    "list": lambda *items: list(items),
     "range": range,
     "path": lambda text: Path(text),
     "posix path": lambda text: PurePosixPath(text),
     "windows path": lambda text: PureWindowsPath(text),
     "tuple": lambda *items: items,
-    "set": lambda *items: set(_hashable(items)),
-    "frozenset": lambda *items: frozenset(_hashable(items)),
+    "set": lambda *items: set(with_distinct_hashes(items)),
+    "frozenset": lambda *items: frozenset(with_distinct_hashes(items)),
 }

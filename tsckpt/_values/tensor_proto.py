@@ -25,6 +25,8 @@ _SUB_BYTE_INTEGERS = ("int4", "uint4", "int2", "uint2")
 
 
 def encode(array: Array, dtype: DType, as_content: bool) -> bytes:
+    if dtype is dtypes.E8M0:
+        raise UnimplementedError(f"a TensorProto cannot hold {dtype.name}")
     if dtype.kind != "O":  # refuses early; a varint takes at least a byte
         _check_size(array.nbytes if as_content or dtype.is_raw_in_proto else array.size)
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
@@ -56,7 +58,7 @@ def encode_field(flat: Array, dtype: DType) -> bytes:
 
 
 def dtype_of(proto: Any) -> DType:
-    if proto.dtype not in dtypes.BY_CODE:
+    if dtypes.BY_CODE.get(proto.dtype) not in dtypes.TENSORFLOWS:
         raise UnimplementedError(
             f"NumPy has no dtype for a TensorProto of {dtypes.name_of(proto.dtype)}"
         )

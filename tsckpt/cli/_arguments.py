@@ -16,7 +16,8 @@ _OVERVIEW = """\
 Look inside, check, compare and rewrite tensor checkpoints.
 
 A checkpoint is given by its prefix, any of its files or its folder. It may be
-TensorFlow's V1 or V2, a SavedModel, a .safetensors or an .npz file.
+TensorFlow's V1 or V2, a SavedModel, a file of torch.save, a folder of
+torch.distributed.checkpoint, safetensors or .npz. No framework is needed.
 """
 _EXAMPLES = """\
 examples:
@@ -28,7 +29,8 @@ exit status:
   0 for success, 1 for damage or a difference, 2 if the command could not run
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_FLOAT_TYPES = [dtype.name for dtype in dtypes.ALL if dtype.is_float]
+_MANY: dict[str, Any] = {"action": "append", "default": []}
+_FLOAT_TYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.is_float]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -60,6 +62,7 @@ def parser() -> argparse.ArgumentParser:
         _commands.ls, "list the tensors", "run/", "run/model --tree --depth 2", "model.safetensors"
     )
     add("path", metavar="PATH")
+    _add_choice(add)
     add("--tree", action="store_true", help="group by scope, with each scope's size")
     add("--depth", type=_count, metavar="N", help="show only N levels of the tree")
     add("--keys", action="store_true", help="show TensorFlow 2's keys in full")
@@ -85,6 +88,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(_commands.verify, "check every checksum", "run/", "run/model --finite")
     add("path", metavar="PATH")
+    _add_choice(add)
     add("--finite", action="store_true", help="also find NaN and Inf")
 
     add = command(
@@ -92,9 +96,12 @@ def parser() -> argparse.ArgumentParser:
         "compare two checkpoints",
         "run/ckpt-1 run/ckpt-2",
         "run/ model.npz --atol 1e-6",
+        "tf/model port.pt --rename /kernel .weight --transpose '*/kernel'",
     )
     add("a", metavar="A")
     add("b", metavar="B")
+    _add_choice(add)
+    _add_changes(add, "A")
     add("--rtol", type=float, default=0.0, help="the tolerance relative to B (default: 0)")
     add("--atol", type=float, default=0.0, help="the absolute tolerance (default: 0)")
 
@@ -102,25 +109,18 @@ def parser() -> argparse.ArgumentParser:
         _commands.convert,
         "change the format, names or dtypes, or drop tensors",
         "run/ model.safetensors --strip-optimizer --plain-names",
+        "pytorch_model.bin out/model.safetensors --max-shard-size 5GB",
         "run/ small/model --cast bfloat16",
         "run/model new/model --exclude 'head/*' --rename '^enc/' body/",
         "damaged/model rescued/model --salvage",
     )
     add("source", metavar="SRC")
     add("destination", metavar="DST", help="a prefix, or a .safetensors or .npz file")
-    many: dict[str, Any] = {"action": "append", "default": []}
-    add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **many)
-    add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **many)
+    _add_choice(add)
     add(
         "--plain-names", action="store_true", help="use TensorFlow 2's variable names, not its keys"
     )
-    add(
-        "--rename",
-        nargs=2,
-        metavar=("PATTERN", "REPLACEMENT"),
-        help="substitute a regular expression (repeatable)",
-        **many,
-    )
+    _add_changes(add, "SRC")
     add(
         "--cast",
         choices=_FLOAT_TYPES,
@@ -141,6 +141,27 @@ def parser() -> argparse.ArgumentParser:
     return main
 
 
+def _add_choice(add: Callable[..., object]) -> None:
+    add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **_MANY)
+    add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **_MANY)
+
+
+def _add_changes(add: Callable[..., object], whose: str) -> None:
+    add(
+        "--rename",
+        nargs=2,
+        metavar=("PATTERN", "REPLACEMENT"),
+        help=f"substitute a regular expression in the names of {whose} (repeatable)",
+        **_MANY,
+    )
+    add(
+        "--transpose",
+        metavar="GLOB",
+        help=f"reverse the axes of the tensors of {whose} that match (repeatable)",
+        **_MANY,
+    )
+
+
 def _add_output_options(add: Callable[..., object]) -> None:
     add(
         "--format",
@@ -151,7 +172,7 @@ def _add_output_options(add: Callable[..., object]) -> None:
         "--max-shard-size",
         type=_size,
         metavar="SIZE",
-        help="split V1 or V2 data into files of this size, such as 500MB or 2GiB",
+        help="split the data into files of this size, such as 500MB or 2GiB",
     )
     add("--force", action="store_true", help="replace DST if it exists")
 

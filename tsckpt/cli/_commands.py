@@ -20,11 +20,13 @@ _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
 def ls(options: Namespace) -> int:
     """Lists each tensor's name, dtype, shape and size, without reading its values."""
-    listing = tools.ls(options.path, slices=options.slices or options.shards)
+    listing = tools.ls(options.path, slices=options.slices or options.shards, **_choice(options))
     if options.json:
         print_json(listing, **_listing.totals(listing))
     else:
         print_lines(_listing.lines(listing, options))
+        sys.stdout.flush()
+        print_lines((f"tsckpt: {note}" for note in listing.notes), sys.stderr)
     return 0
 
 
@@ -54,7 +56,9 @@ def show(options: Namespace) -> int:
 def verify(options: Namespace) -> int:
     """Checks every checksum, and that slices cover their tensors. Lists all damage."""
     with progress_bar() as progress:
-        verdict = tools.verify(options.path, finite=options.finite, progress=progress)
+        verdict = tools.verify(
+            options.path, finite=options.finite, progress=progress, **_choice(options)
+        )
     if options.json:
         print_json(verdict, ok=verdict.ok)
     else:
@@ -66,7 +70,14 @@ def diff(options: Namespace) -> int:
     """Lists the tensors that B adds (+), removes (-) and changes (~), whatever the formats."""
     with progress_bar() as progress:
         difference = tools.diff(
-            options.a, options.b, rtol=options.rtol, atol=options.atol, progress=progress
+            options.a,
+            options.b,
+            rename=options.rename,
+            transpose=options.transpose,
+            rtol=options.rtol,
+            atol=options.atol,
+            progress=progress,
+            **_choice(options),
         )
     if options.json:
         print_json(difference, same=difference.same)
@@ -76,20 +87,20 @@ def diff(options: Namespace) -> int:
 
 
 def convert(options: Namespace) -> int:
-    """Copies a checkpoint between V1, V2, .safetensors and .npz, changing it on the way."""
+    """Copies any checkpoint to V1, V2, .safetensors or .npz, changing it on the way."""
     with progress_bar() as progress:
         conversion = tools.convert(
             options.source,
             options.destination,
-            include=options.include,
-            exclude=options.exclude,
             plain_names=options.plain_names,
             rename=options.rename,
+            transpose=options.transpose,
             cast=options.cast,
             strip_optimizer=options.strip_optimizer,
             salvage=options.salvage,
             dry_run=options.dry_run,
             progress=progress,
+            **_choice(options),
             **_output_options(options),
         )
     return _report_conversion(conversion, options.json, options.dry_run)
@@ -102,6 +113,10 @@ def average(options: Namespace) -> int:
             options.sources, options.out, progress=progress, **_output_options(options)
         )
     return _report_conversion(conversion, options.json, dry_run=False)
+
+
+def _choice(options: Namespace) -> dict[str, Any]:
+    return {"include": options.include, "exclude": options.exclude}
 
 
 def _output_options(options: Namespace) -> dict[str, Any]:

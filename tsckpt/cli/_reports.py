@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from tsckpt._core.text import counted
-from tsckpt._formats import registry
 from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width
 from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
@@ -72,8 +71,7 @@ def verdict(found: Verdict, finite: bool) -> Iterator[str]:
         yield f"{found.path}: {problems}, in {len(found.damaged):,} of {count}"
     else:
         yield f"{found.path}: OK, {count}, all finite" if finite else f"{found.path}: OK, {count}"
-    if found.format and not registry.named(found.format).has_checksums:
-        yield f"({found.format} has no checksums, so altered values cannot be found)"
+    yield from (f"({note})" for note in found.notes)
 
 
 def difference(found: Difference) -> Iterator[str]:
@@ -96,7 +94,7 @@ def _change(change: Change) -> str:
         words.append(f"{change.count:,} of {math.prod(shapes[0]):,} differ")
     if change.max_difference is not None:
         words.append(f"max {_number(change.max_difference, 4)}")
-    return ", ".join(words)
+    return ", ".join(words) or "the bytes differ"
 
 
 def conversion(done: Conversion, dry_run: bool) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """TensorFlow's names for reading and writing checkpoints: `from tsckpt import compat as tf`."""
 
 import sys
-from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from tsckpt.compat import errors, raw_ops, train
-from tsckpt.compat._tensors import DType, Tensor, as_dtype, constant
+from tsckpt.compat._absent import refusing
+from tsckpt.compat._installing import install, module_of, reader_module
+from tsckpt.compat._tensors import DType, Tensor, as_dtype, cast, constant, device
 
 __all__ = [
     "DType",
@@ -12,10 +14,12 @@ __all__ = [
     "as_dtype",
     "bfloat16",
     "bool",
+    "cast",
     "compat",
     "complex64",
     "complex128",
     "constant",
+    "device",
     "double",
     "dtypes",
     "errors",
@@ -23,10 +27,12 @@ __all__ = [
     "float32",
     "float64",
     "half",
+    "install",
     "int8",
     "int16",
     "int32",
     "int64",
+    "pywrap_tensorflow",
     "qint8",
     "qint16",
     "qint32",
@@ -43,7 +49,8 @@ __all__ = [
 ]
 
 dtypes = sys.modules[__name__]
-compat = SimpleNamespace(v1=dtypes, v2=dtypes)  # TensorFlow's other namespaces are all this one
+compat = module_of("tensorflow.compat", v1=dtypes, v2=dtypes)  # both are this one
+pywrap_tensorflow = reader_module("tensorflow.python.pywrap_tensorflow")
 
 float16 = half = as_dtype("float16")
 bfloat16 = as_dtype("bfloat16")
@@ -55,3 +62,6 @@ uint8, uint16, uint32, uint64 = map(as_dtype, ["uint8", "uint16", "uint32", "uin
 qint8, qint16, qint32 = map(as_dtype, ["qint8", "qint16", "qint32"])
 quint8, quint16 = map(as_dtype, ["quint8", "quint16"])
 bool, string, variant = map(as_dtype, ["bool", "string", "variant"])
+
+if not TYPE_CHECKING:  # or every name would seem to be here
+    __getattr__ = refusing("tensorflow")

@@ -1,11 +1,12 @@
 """Just enough of TensorFlow's dtypes and tensors to pass values in and out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from tsckpt._core import casts, dtypes
-from tsckpt._core.errors import CheckpointError
+from tsckpt._core.errors import CheckpointError, UnimplementedError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
 
@@ -153,6 +154,25 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Cons
             np.broadcast_to(array.reshape(()), shape) if array.size == 1 else array.reshape(shape)
         )
     return Tensor(array.copy(), DType(wanted.code))
+
+
+def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
+    """The values in another dtype. As in TensorFlow, they are rounded or cut off to fit it."""
+    array, source = to_array(to_saved(x))
+    target = dtypes.resolve(as_dtype(dtype))
+    if source is not target and "O" in (source.kind, target.kind):
+        raise UnimplementedError(f"{source.name} cannot be cast to {target.name}")
+    numbers = casts.computable(array, source)
+    if source.kind == "c" and target.kind not in "cb":
+        numbers = numbers.real
+    with np.errstate(all="ignore"):
+        result = numbers.astype(target.numpy[0] if target.numpy.names else target.numpy)
+    return Tensor(result.view(target.numpy), DType(target.code))
+
+
+def device(device_name: str | None) -> AbstractContextManager[None]:
+    """A context that does nothing, since all tensors here are in the host's memory."""
+    return nullcontext()
 
 
 def _has_own_dtype(value: Any) -> bool:

@@ -1,5 +1,9 @@
 """`tf.errors`. These are tsckpt's own classes, or Python's."""
 
+from typing import TYPE_CHECKING
+
+from tsckpt._core.errors import OUT_OF_RANGE
+from tsckpt.compat._absent import refusing
 from tsckpt.errors import (
     CheckpointError,
     DataLossError,
@@ -9,6 +13,13 @@ from tsckpt.errors import (
 )
 
 __all__ = [
+    "DATA_LOSS",
+    "INTERNAL",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "UNKNOWN",
     "DataLossError",
     "InternalError",
     "InvalidArgumentError",
@@ -19,6 +30,10 @@ __all__ = [
     "UnimplementedError",
 ]
 
+UNKNOWN, INVALID_ARGUMENT = CheckpointError.error_code, InvalidArgumentError.error_code
+NOT_FOUND, DATA_LOSS = NotFoundError.error_code, DataLossError.error_code
+UNIMPLEMENTED, INTERNAL = UnimplementedError.error_code, 13
+
 OpError = CheckpointError
 OutOfRangeError = DataLossError  # TensorFlow's error for a data file that is cut off
 PermissionDeniedError = PermissionError
@@ -26,3 +41,9 @@ PermissionDeniedError = PermissionError
 
 class InternalError(UnimplementedError):
     """The tensor is a variant, which TensorFlow's reader does not give. `tsckpt.load` does."""
+
+    error_code = INTERNAL
+
+
+if not TYPE_CHECKING:  # or every name would seem to be here
+    __getattr__ = refusing("tensorflow.errors")

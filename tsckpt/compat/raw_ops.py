@@ -1,9 +1,10 @@
 """`tf.raw_ops`: the functions of `tsckpt.ops`, taking and giving tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tsckpt import ops
+from tsckpt.compat._absent import refusing
 from tsckpt.compat._tensors import Tensor, as_dtype, to_saved
 from tsckpt.ops import MergeV2Checkpoints
 
@@ -75,3 +76,7 @@ def RestoreV2(
     """Reads tensors or slices from a V1 or V2 checkpoint."""
     types = list(map(as_dtype, dtypes))
     return list(map(Tensor, ops.RestoreV2(prefix, tensor_names, shape_and_slices, types), types))
+
+
+if not TYPE_CHECKING:  # or every name would seem to be here
+    __getattr__ = refusing("tensorflow.raw_ops")

@@ -1,17 +1,20 @@
 """`tf.train`, and `tf.compat.v1.train`: the functions that deal with checkpoint files."""
 
 import contextlib
+import functools
+import glob
 import os
 import re
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tsckpt._core import messages
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
-from tsckpt._formats.tensorflow import commit, files
+from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.signposts import resolve_stated
 from tsckpt._formats.tensorflow.state import (
     READ_BYTES,
@@ -22,9 +25,11 @@ from tsckpt._formats.tensorflow.state import (
 )
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
-from tsckpt._storage.paths import folder_of, is_relative, join
+from tsckpt._storage.paths import is_relative, join
 from tsckpt._storage.staging import new_staging, replace_file
+from tsckpt._storage.staging.base import Transaction
 from tsckpt.compat import _reader
+from tsckpt.compat._absent import refusing
 from tsckpt.compat._reader import CheckpointReader
 
 __all__ = [
@@ -42,7 +47,7 @@ __all__ = [
 ]
 
 _POLL_SECONDS = 1
-_SHARD_ENDING = re.compile(r"-[0-9?]{5}-of-[0-9]{5}\Z")
+_SHARD_ENDING = re.compile(r"-[0-9?]+-of-[0-9]+\Z")
 
 
 def NewCheckpointReader(filepattern: Path) -> CheckpointReader:
@@ -127,16 +132,35 @@ def checkpoint_exists(checkpoint_prefix: Path) -> bool:
 def remove_checkpoint(
     checkpoint_prefix: Path, checkpoint_format_version: int = 2, meta_graph_suffix: str = "meta"
 ) -> None:
-    """Removes the checkpoint of that format, 1 or 2, and the graph beside it."""
+    """Removes the checkpoints of that format, 1 or 2, that match, and the graphs beside them.
+
+    For V1 it removes just the files that match, so give shards as `model-?????-of-00004`.
+    """
     fs, prefix = connect(checkpoint_prefix)
-    version = 2 if checkpoint_format_version == 2 else 1
-    base = prefix if version == 2 else _SHARD_ENDING.sub("", prefix)
+    graph = f"{_SHARD_ENDING.sub('', prefix)}.{meta_graph_suffix}"
+    endings = [".index", ".data-?????-of-?????"] if checkpoint_format_version == 2 else [""]
+    start = glob.escape(prefix) if _is_literal(fs, prefix) else prefix
+    paths = [path for ending in endings for path in fs.glob(start + ending)]
+    paths += [graph] if start != prefix or fs.is_file(graph) else fs.glob(graph)
+    by_prefix = defaultdict(list)
+    for path in filter(fs.is_file, paths):
+        name = path.removesuffix(f".{meta_graph_suffix}")
+        by_prefix[_SHARD_ENDING.sub("", files.V2_SUFFIX.sub("", name))].append(path)
     _reader.forget()
-    if fs.is_folder(folder_of(prefix)):
-        with contextlib.closing(new_staging(fs, base)) as staging:
-            staging.commit(
-                lambda transaction: commit.remove(transaction, base, [version], meta_graph_suffix)
-            )
+    for one, own_paths in by_prefix.items():
+        with contextlib.closing(new_staging(fs, one)) as staging:
+            staging.commit(functools.partial(_remove_in_turn, own_paths))
+
+
+def _is_literal(fs: FileSystem, prefix: str) -> bool:
+    """Whether a name such as `g[1]` means itself."""
+    return fs.is_file(prefix) or fs.is_file(files.index_path(prefix))
+
+
+def _remove_in_turn(paths: list[str], transaction: Transaction) -> None:
+    for path in paths:
+        transaction.remove(path)
+        transaction.sync()  # so that no index outlives its data
 
 
 def checkpoints_iterator(
@@ -201,3 +225,7 @@ def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
         if location := resolve_stated(fs, folder, stated):
             return fs.address(stated_path(location, as_in=stated))
     return None
+
+
+if not TYPE_CHECKING:  # or every name would seem to be here
+    __getattr__ = refusing("tensorflow.train")

@@ -41,6 +41,9 @@ class Aliases:
                 return graph_in(self.checkpoint).variables()
         return {}
 
+    def of(self, key: str) -> tuple[str, str, str]:
+        return key, self.short_name(key), self.variables.get(key, key)
+
     def find(self, name: str) -> StoredTensor:
         """A tensor, given by any name that `ls` shows for it."""
         for key in name, name + VALUE_SUFFIX:

@@ -17,7 +17,9 @@ from tsckpt._core.types import Array, Path
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import Progress
 from tsckpt.tools import _hints
+from tsckpt.tools._carrying import carry
 from tsckpt.tools._convert import Conversion, fit, report
+from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination
 from tsckpt.tools._reading import dtype_of, open_checkpoint
 from tsckpt.tools._rewrite import Recipe, Rewrite
@@ -43,15 +45,22 @@ def average(
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
     with contextlib.ExitStack() as stack:
         inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
+        for one in inputs:
+            handle_of(one).catalog.require_whole()
         last = inputs[-1]
+        catalog = handle_of(last).catalog
+        for name, entry in catalog.entries.items():
+            if entry.dtype not in dtypes.BY_CODE:
+                catalog.dtype(name)  # raises, since it may be a float
         for other in inputs[:-1]:
             _require_alike(other, last)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         recipes = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}
         rewrite = Rewrite(inputs, {name: name for name in last}, recipes)
-        notes = fit(rewrite, output, _hints.AVERAGE_INTO_V2)
+        notes = catalog.listing_notes() + fit(rewrite, output, _hints.AVERAGE_INTO_V2)
+        notes += carry(last, catalog.read_structure(), rewrite, output)
         output.write(rewrite, progress)
-        return report(rewrite, output, [], notes)
+        return report(rewrite, output, Damage({}), notes)
 
 
 def _require_alike(one: Checkpoint, other: Checkpoint) -> None:

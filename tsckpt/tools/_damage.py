@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.errors import CheckpointError, MissingFileError
@@ -11,11 +11,21 @@ from tsckpt.tools._reading import array_bytes
 
 
 class Damage:
-    """The problems of some tensors, from their errors by name."""
+    """The problems of some tensors, and of their files."""
 
-    def __init__(self, errors: dict[str, list[CheckpointError]]) -> None:
-        self.tensors = errors.keys()
-        self.problems = _one_for_each_missing_file([*itertools.chain(*errors.values())])
+    def __init__(self, errors: Mapping[str, list[CheckpointError]]) -> None:
+        self.tensors = dict.fromkeys(errors)  # an ordered set
+        self._errors = [*itertools.chain(*errors.values())]
+
+    def add(self, errors: Iterable[CheckpointError]) -> None:
+        for error in errors:
+            self._errors.append(error)
+            if error.tensor is not None:
+                self.tensors[error.tensor] = None
+
+    @property
+    def problems(self) -> list[str]:
+        return _one_for_each_missing_file(self._errors)
 
 
 def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:

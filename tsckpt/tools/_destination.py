@@ -51,7 +51,8 @@ class Destination:
                 hint=_hints.USE_AS_PREFIX,
             )
         self._new_draft(Meter()).close()  # refuses bad options now
-        if not force and (self._fs.is_file(self.path) or files.find(self._fs, self.path)):
+        own_paths = self.format.paths_at(self._fs, self.path)
+        if not force and (any(map(self._fs.is_file, own_paths)) or files.find(self._fs, self.path)):
             raise DestinationExistsError(
                 errno.EEXIST, f"It exists already; {_hints.REPLACE}", self.path
             )
@@ -81,14 +82,16 @@ class Destination:
 
     def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
         meter = Meter(progress, rewrite.array_bytes)
-        with contextlib.closing(self._new_draft(meter)) as draft:
+        with contextlib.closing(self._new_draft(meter, rewrite.foreign_labels)) as draft:
             draft.structure = self.structure
             draft.add(rewrite.tensors())
             draft.commit()
         meter.finish()
 
-    def _new_draft(self, meter: Meter) -> Draft:
-        options = WriteOptions(max_shard_bytes=self._max_shard_bytes, metadata=self.metadata)
+    def _new_draft(self, meter: Meter, labels: Mapping[str, Any] | None = None) -> Draft:
+        options = WriteOptions(
+            max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, foreign_labels=labels
+        )
         return Draft.at(self._fs, self.path, self.format, options, meter)
 
 

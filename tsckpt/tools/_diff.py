@@ -11,15 +11,20 @@ import numpy as np
 
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.dtypes import NUMBERS
-from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError, without_frames
 from tsckpt._core.slices import Shape, whole_box
 from tsckpt._core.types import Path
+from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Progress, Task
+from tsckpt.tools._aliases import Aliases
+from tsckpt.tools._choice import Choice, Patterns
 from tsckpt.tools._distances import Distances, Measure
+from tsckpt.tools._names import Rules, renamed
 from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, portions, read_box
-from tsckpt.tools._runs import Runs, batches, visits
+from tsckpt.tools._runs import Runs, as_bytes, batches, visits
+from tsckpt.tools._transposing import transposed
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,10 @@ def diff(
     a: Path,
     b: Path,
     *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Rules = (),
+    transpose: Patterns = (),
     rtol: float = 0.0,
     atol: float = 0.0,
     progress: Progress | None = None,
@@ -60,17 +69,25 @@ def diff(
     """Compares two checkpoints, whatever their formats and slices.
 
     Numbers are alike if `|a - b| <= atol + rtol * |b|`, or if both are NaN.
+    `rename` and `transpose` apply to `a`, as in `convert`, and the result has the new names.
+    `include` and `exclude` are globs that choose tensors by their names on either side.
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
     with open_checkpoint(a, storage_options) as old, open_checkpoint(b, storage_options) as new:
+        first, second = Aliases(old), Aliases(new)
+        new_names = renamed(old.path, {name: name for name in old}, rename)
+        before, after = {name: was for was, name in new_names.items()}, dict.fromkeys(new)
+        turned = transposed(first, transpose, new_names)
+        for name in _left_out(Choice(include, exclude), first, second, before):
+            before.pop(name, None)
+            after.pop(name, None)
         # An export is complete without the object graph, which only TensorFlow has a use for.
         could_have_graphs = all(handle_of(one).format.holds_object_graph for one in (old, new))
         ignored = set() if could_have_graphs else {GRAPH_KEY}
-        before, after = (handle_of(one).catalog.entries for one in (old, new))
-        shared = [name for name in before if name in after]
+        shared = {was: name for name, was in before.items() if name in after}
         meter = Meter(progress, array_bytes(old, shared) if progress else None)
-        changes = _Comparison(old, new, rtol, atol, meter).changes(shared)
+        changes = _Comparison(turned, new, shared, meter).changes(rtol, atol)
         meter.finish()
         return Difference(
             added=[name for name in after if name not in before and name not in ignored],
@@ -80,31 +97,41 @@ def diff(
         )
 
 
+def _left_out(choice: Choice, first: Aliases, second: Aliases, before: dict[str, str]) -> list[str]:
+    """Raises if a tensor that is not left out lies in a missing shard."""
+    for loss in (*choice.losses(first), *choice.losses(second)):
+        raise without_frames(loss)
+    names = before.keys() | second.checkpoint.keys() if choice else ()
+    left_out = [n for n in names if not choice.takes(*first.of(before.get(n, n)), *second.of(n))]
+    choice.require_used(first.checkpoint.path)
+    return left_out
+
+
 class _Comparison:
-    """Of the tensors that two checkpoints share."""
+    """Of the tensors that two checkpoints share. It goes by their names in the first."""
 
     def __init__(
-        self, old: Checkpoint, new: Checkpoint, rtol: float, atol: float, meter: Meter
+        self, old: Checkpoint, new: Checkpoint, new_names: dict[str, str], meter: Meter
     ) -> None:
-        self._old, self._new, self._meter = old, new, meter
-        self._runs = Runs(old), Runs(new)
-        self._before, self._after = (runs.catalog.entries for runs in self._runs)
-        self._rtol, self._atol = rtol, atol
+        self._old, self._new, self._new_names, self._meter = old, new, new_names, meter
+        self._first, self._second = Runs(old), Runs(new)
+        self._before, self._after = self._first.catalog.entries, self._second.catalog.entries
         self._changes: dict[str, Change] = {}
 
-    def changes(self, names: list[str]) -> dict[str, Change]:
+    def changes(self, rtol: float, atol: float) -> dict[str, Change]:
         numbers = defaultdict(list)  # by their two dtypes
-        for name in names:
-            a, b = self._before[name], self._after[name]
+        for name, new_name in self._new_names.items():
+            a, b = self._before[name], self._after[new_name]
             if a.shape == b.shape and a.dtype in NUMBERS and b.dtype in NUMBERS:
                 numbers[a.dtype, b.dtype].append(name)
             else:
-                self._compare_others(name)
+                self._compare_others(name, new_name)
         for (first, second), alike in numbers.items():
-            measure = Measure(NUMBERS[first], NUMBERS[second], self._rtol, self._atol)
-            small = self._runs[0].catalog.small_among(alike)
+            measure = Measure(NUMBERS[first], NUMBERS[second], rtol, atol)
+            small = self._first.catalog.small_among(alike)
             for batch, size in batches(small):
-                self._note(batch, map(measure, *(runs.read(batch) for runs in self._runs)), measure)
+                seconds = self._second.read(list(map(self._new_names.__getitem__, batch)))
+                self._note(batch, map(measure, self._first.read(batch), seconds), measure)
                 self._meter.advance(size)
             self._compare_large([name for name in alike if name not in small], measure)
         return self._changes
@@ -113,29 +140,43 @@ class _Comparison:
         found: list[list[Distances]] = [[] for _ in names]
 
         def tasks(name: str, results: list[Distances]) -> Iterator[Task]:
-            tensors = [runs.lazy(name) for runs in self._runs]
+            tensors = self._first.lazy(name), self._second.lazy(self._new_names[name])
             return visits(tensors, lambda _, a, b: results.append(measure(a, b)))
 
-        threads = max(runs.threads.for_cpu for runs in self._runs)
+        threads = max(self._first.threads.for_cpu, self._second.threads.for_cpu)
         workers.run(itertools.chain.from_iterable(map(tasks, names, found)), threads, self._meter)
         totals = ((sum(n for n, _ in runs), max(most for _, most in runs)) for runs in found)
         self._note(names, totals, measure)
 
-    def _compare_others(self, name: str) -> None:
-        old, new = self._old[name], self._new[name]
-        first, second = dtype_of(self._old, name), dtype_of(self._new, name)
+    def _compare_others(self, name: str, new_name: str) -> None:
+        old, new = self._old[name], self._new[new_name]
+        kinds, shapes = (old.dtype_name, new.dtype_name), (old.shape, new.shape)
+        first, second = self._first.catalog.foreign(name), self._second.catalog.foreign(new_name)
         count = None
-        if old.shape == new.shape and first == second:
-            boxes = portions(whole_box(old.shape))
-            count = sum(int(np.sum(read_box(old, box) != read_box(new, box))) for box in boxes)
+        if first and second:
+            if first.label == second.label and _have_the_same_bytes(first, second):
+                count = 0
+        elif not first and not second:
+            dtypes = dtype_of(self._old, name), dtype_of(self._new, new_name)  # or it raises
+            if old.shape == new.shape and dtypes[0] == dtypes[1]:
+                boxes = portions(whole_box(old.shape))
+                count = sum(int(np.sum(read_box(old, box) != read_box(new, box))) for box in boxes)
         if count != 0:
-            kinds, shapes = (first.name, second.name), (old.shape, new.shape)
-            self._changes[name] = Change(name, kinds, shapes, count, None)
+            self._changes[name] = Change(new_name, kinds, shapes, count, None)
         self._meter.advance(array_bytes(self._old, [name]))
 
     def _note(self, names: list[str], found: Iterable[Distances], measure: Measure) -> None:
         kinds, pair_of = measure.dtype_names, functools.cache(lambda shape: (shape, shape))
         for name, (count, largest) in zip(names, found, strict=True):
             if count or kinds[0] != kinds[1]:
-                shapes = pair_of(self._before[name].shape)
-                self._changes[name] = Change(name, kinds, shapes, count, largest if count else None)
+                shapes, most = pair_of(self._before[name].shape), largest if count else None
+                self._changes[name] = Change(self._new_names[name], kinds, shapes, count, most)
+
+
+def _have_the_same_bytes(first: Foreign, second: Foreign) -> bool:
+    if first.size != second.size:
+        return False
+    alike: list[bool] = []
+    tensors = as_bytes(first), as_bytes(second)
+    workers.run(visits(tensors, lambda _, a, b: alike.append(np.array_equal(a, b))))
+    return all(alike)

@@ -117,6 +117,8 @@ def _non_finite_bits(code: int) -> tuple[int, int, int]:
     unit = dtype.swap_unit
     if dtype.name == "float4_e2m1fn":  # has neither
         return unit, 0, 1
+    if dtype is dtypes.E8M0:  # has one NaN, and no sign
+        return unit, 0xFF, 0xFF
     if dtype.name.endswith("fnuz"):  # has one NaN, in the place of negative zero
         return unit, 0xFF, 0x80
     if dtype.name.endswith("fn"):  # has two NaNs, with all other bits set

@@ -9,6 +9,8 @@ from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt.tools._aliases import Aliases
+from tsckpt.tools._choice import Choice, Patterns
+from tsckpt.tools._damage import Damage
 from tsckpt.tools._reading import open_checkpoint
 
 
@@ -30,22 +32,47 @@ class Listing:
     """What `ls` found."""
 
     path: str
-    format: str  # "v1", "v2", "safetensors" or "npz"
+    format: str
     files: dict[str, int | None]  # each one's size, or None if it is missing
     tensors: list[TensorInfo]
     metadata: dict[str, Any] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)  # the tensors that only a list of shards has
+    notes: list[str] = field(default_factory=list)  # about anything that is not among the tensors
 
 
 def ls(
-    path: Path, *, slices: bool = False, storage_options: dict[str, Any] | None = None
+    path: Path,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    slices: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> Listing:
-    """Lists a checkpoint's files, tensors and metadata, and with `slices`, where each is stored."""
+    """Lists a checkpoint's files, tensors and metadata, and with `slices`, where each is stored.
+
+    `include` and `exclude` are globs that choose the tensors.
+    """
     with open_checkpoint(path, storage_options) as source:
-        files = handle_of(source).catalog.sources
-        sizes = {file.path: file.size if file.exists else None for file in files}
-        aliases = Aliases(source)
-        tensors = [_describe(aliases, tensor, slices) for _, tensor in source.items()]
-        return Listing(source.path, source.format, sizes, tensors, source.metadata)
+        catalog, aliases, choice = (
+            handle_of(source).catalog,
+            Aliases(source),
+            Choice(include, exclude),
+        )
+        sizes = {file.path: file.size if file.exists else None for file in catalog.sources}
+        tensors = [_describe(aliases, source[name], slices) for name in choice.tensors(aliases)]
+        missing = Damage({})
+        missing.add(choice.losses(aliases))
+        choice.require_used(source.path)
+        notes = missing.problems + catalog.listing_notes()
+        return Listing(
+            source.path,
+            source.format,
+            sizes,
+            tensors,
+            source.metadata,
+            list(missing.tensors),
+            notes,
+        )
 
 
 def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> TensorInfo:

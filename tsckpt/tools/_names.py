@@ -1,41 +1,15 @@
-"""Which tensors a conversion takes, and what it calls them."""
+"""The new names that a command gives to tensors."""
 
-import fnmatch
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, split_key
 from tsckpt.tools._aliases import Aliases
 
-
-def choose(aliases: Aliases, include: list[str], exclude: list[str]) -> list[str]:
-    """The object graph comes along unless it is excluded."""
-    source = aliases.checkpoint
-    included = _matching(aliases, include) | {GRAPH_KEY} if include else source
-    excluded = _matching(aliases, exclude)
-    return [name for name in source if name in included and name not in excluded]
-
-
-def _matching(aliases: Aliases, globs: list[str]) -> set[str]:
-    found: set[str] = set()
-    for glob in globs:
-        matches = re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}").match
-        names = [
-            name
-            for name in aliases.checkpoint
-            if matches(name)
-            or matches(aliases.short_name(name))
-            or matches(aliases.variables.get(name, name))
-        ]
-        if not names:
-            raise InvalidArgumentError(
-                f"no tensor matches {glob!r}; a pattern must match a whole name",
-                path=aliases.checkpoint.path,
-            )
-        found.update(names)
-    return found
+Rules: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 
 
 def plain(aliases: Aliases, names: list[str]) -> dict[str, str]:
@@ -46,8 +20,11 @@ def plain(aliases: Aliases, names: list[str]) -> dict[str, str]:
     return {name: new if counts[new] == 1 else short_names[name] for name, new in wanted.items()}
 
 
-def renamed(path: str, names: dict[str, str], rules: Iterable[tuple[str, str]]) -> dict[str, str]:
+def renamed(path: str, names: dict[str, str], rename: Rules) -> dict[str, str]:
     """`names` has the name so far for each old one, and so has the result."""
+    rules = list(rename.items() if isinstance(rename, Mapping) else rename)
+    if not all(isinstance(rule, tuple | list) and len(rule) == 2 for rule in rules):
+        raise InvalidArgumentError("rename must be a list of (pattern, replacement), or a mapping")
     new_names = {old: new for old, new in names.items() if old != GRAPH_KEY}
     for pattern, replacement in rules:
         try:

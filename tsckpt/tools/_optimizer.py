@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from tsckpt._formats.tensorflow.object_graph import Graph
+from tsckpt._values.structure import Branch, Structure
 from tsckpt.tools._surgery import tensors_by_attribute
 
 _TF1_OPTIMIZERS = (
@@ -21,6 +22,12 @@ _STATE_NAME = re.compile(
     r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
     r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
 )
+_PYTORCH_SLOTS = "step|exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg|grad_avg|sum|exp_inf"
+_PYTORCH_STATE_NAME = re.compile(
+    r"(^|[/.])(opt|optim\w*|\w+_optim(izer)?\w*)([/.][0-9]+)?[/.](state|param_groups)[/.]"
+    rf"|(^|/)state/[0-9]+/({_PYTORCH_SLOTS})$"
+    r"|(^|/)param_groups/[0-9]+/"
+)
 _STEP_COUNTERS = {b"iterations", b"_iterations"}
 # All that an older Keras optimizer holds, if it has no slots.
 _SETTINGS = {b"iter", b"learning_rate", b"decay", b"momentum", b"rho", b"beta_1", b"beta_2"}
@@ -29,12 +36,22 @@ _MODEL_WEIGHTS = b"_trainable_variables"
 
 def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     """Goes by what the model can reach, as Keras 3 files its weights under the optimizer's keys."""
-    state = {name for name in names if _STATE_NAME.search(name)}
+    state = {name for name in names if _STATE_NAME.search(name) or _PYTORCH_STATE_NAME.search(name)}
     if graph is not None:
         model = _reachable_without_optimizers(graph)
         for (number, _), tensors in tensors_by_attribute(graph, names).items():
             (state.difference_update if number in model else state.update)(tensors)
     return state
+
+
+def is_pytorch_optimizer(node: Structure, _: str = "") -> bool:
+    """DCP drops a container that is empty, as the state of plain SGD is."""
+    groups = node.children.get("param_groups") if isinstance(node, Branch) else None
+    return (
+        isinstance(node, Branch)
+        and isinstance(groups, Branch)
+        and ("state" in node.children or len(node.children) == 1)
+    )
 
 
 def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:

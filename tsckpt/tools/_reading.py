@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tsckpt._api import reader
+from tsckpt._api.handle import Handle
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._api.stored import StoredTensor, read_selection
 from tsckpt._core.boxes import cut, volume
@@ -11,13 +11,14 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._core.types import Array, Path
-from tsckpt._storage.connect import options_for
+from tsckpt._storage.connect import connect, options_for
 
 _PORTION_ELEMENTS = 512 << 10
 
 
 def open_checkpoint(path: Path, storage_options: dict[str, Any] | None) -> Checkpoint:
-    return reader.open(path, storage_options=options_for(path, storage_options))
+    """With no warning of missing shards, as each tool has its own way to report those."""
+    return Checkpoint(Handle(*connect(path, options_for(path, storage_options)), True, None))
 
 
 def array_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> int:

@@ -23,6 +23,8 @@ from tsckpt.tools._runs import Runs, batches, visits
 def float_type(spec: Any) -> DType:
     if not (dtype := dtypes.resolve(spec)).is_float:
         raise InvalidArgumentError(f"only floats are cast, and {dtype.name} is no float type")
+    if dtype is dtypes.E8M0:
+        raise InvalidArgumentError(f"{dtype.name} is only for scales, as it has no sign and no 0")
     return dtype
 
 

@@ -68,8 +68,9 @@ class _Mover:
         if isinstance(node, Constant):
             return None
         if isinstance(node, Leaf):
-            new = self._new_names.get(tensor_name(node, path))
-            return {} if new is None else {path: self._path_of(new)}
+            if (new := self._new_names.get(old := tensor_name(node, path))) is None:
+                return {}
+            return {path: path if new == old else self._path_of(new)}
         found = [self._new_paths(c, child_name(path, key)) for key, c in node.children.items()]
         known = [paths for paths in found if paths is not None]
         return {old: new for paths in known for old, new in paths.items()} if known else None

@@ -18,7 +18,7 @@ from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._values.arrays import Tie
 from tsckpt._values.lazy import Lazy
-from tsckpt.tools._runs import Runs, batches
+from tsckpt.tools._runs import Runs, as_bytes, batches
 
 _BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time
 
@@ -46,6 +46,7 @@ class Rewrite:
     def __init__(
         self, sources: list[Checkpoint], new_names: dict[str, str], recipes: dict[int, Recipe]
     ) -> None:
+        self.foreign_labels: dict[str, Any] = {}  # by new name, of those that go as mere bytes
         self.new_names = dict(new_names)  # by old name
         self.source, self._recipes = sources[-1], recipes
         self._runs = [Runs(source) for source in sources]
@@ -70,11 +71,11 @@ class Rewrite:
     def tensors(self) -> Iterator[tuple[str, Any]]:
         made = (self._made(names) for names, _ in batches(self._small))
         pairs = self._with_small(itertools.chain.from_iterable(made))
-        if not (ties := self._ties()):
+        if not (ties := self.ties()):
             return pairs
         return ((name, Tie(ties[name], value) if name in ties else value) for name, value in pairs)
 
-    def _ties(self) -> dict[str, str]:
+    def ties(self) -> dict[str, str]:
         """By their new names, the tensors that are tied to an earlier one in every source."""
         first, *others = (runs.catalog.ties() for runs in self._runs)
         shared = {n: to for n, to in first.items() if all(one.get(n) == to for one in others)}
@@ -118,6 +119,9 @@ class Rewrite:
         return np.broadcast_to(np.zeros((), self._new_dtype(code).numpy), shape)
 
     def _unread(self, name: str) -> Any:
+        if foreign := self._runs[-1].catalog.foreign(name):
+            self.foreign_labels[self.new_names[name]] = foreign.label
+            return as_bytes(foreign)
         dtype = self._runs[-1].catalog.dtype(name)
         if dtype.kind == "O":
             return self.source[name]

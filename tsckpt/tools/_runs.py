@@ -13,17 +13,21 @@ import numpy as np
 from tsckpt._api.handle import Handle
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.boxes import cut, parts_of_run, volume
-from tsckpt._core.selection import Selection
+from tsckpt._core.dtypes import BYTE, DType
+from tsckpt._core.selection import Selection, Window
 from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
+from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
+from tsckpt._transfer import reading
+from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Task
+from tsckpt._transfer.workers import ONE_THREAD, Task
 from tsckpt._values.lazy import Lazy
 
 _RUN_BYTES = 4 << 20
@@ -61,9 +65,15 @@ class Runs:
         Raises now if the files cannot back it, before a writer reserves the disk for it.
         """
         shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
-        boxes = [box for box, _ in self.catalog.payloads(name, whole_box(shape))]
+        stored = self.catalog.payloads(name, whole_box(shape))
+        boxes = [box for box, _ in stored]
         tensor = Lazy(shape, dtype, functools.partial(self._read_run, name, boxes))
-        if (columns := count_columns(boxes)) > FEW_COLUMNS and tensor.nbytes > LONG_BAND_BYTES:
+        columns = count_columns(boxes)
+        if tensor.nbytes <= LONG_BAND_BYTES:
+            return tensor, columns
+        if any(itertools.starmap(_is_transposed, stored)):
+            columns = max(count_columns(_parts_as_stored(stored, dtype)), FEW_COLUMNS + 1)
+        if columns > FEW_COLUMNS:
             tensor = Lazy(shape, dtype, lambda start, out: self._spooled(name).fill(start, out))
         return tensor, columns
 
@@ -93,8 +103,7 @@ def _spool(handle: Handle, name: str) -> Lazy:
     Its file is removed at once, and lasts for as long as it is held open.
     """
     shape, dtype = handle.catalog.entries[name].shape, handle.catalog.dtype(name)
-    stored = handle.catalog.payloads(name, whole_box(shape))
-    boxes = [part for box, _ in stored for part in cut(box, LONG_BAND_BYTES // dtype.itemsize)]
+    boxes = _parts_as_stored(handle.catalog.payloads(name, whole_box(shape)), dtype)
     with contextlib.closing(temporary_staging()) as staging:
         spool = Spool(staging)
         slices: list[Array | Spooled] = []
@@ -102,6 +111,31 @@ def _spool(handle: Handle, name: str) -> Lazy:
             (array,) = handle.read([_request(name, box)])
             slices.append(spool.put(raw_stream(array, dtype)))
         return joined(shape, dtype, boxes, slices)
+
+
+def _is_transposed(box: Box, payload: Payload) -> bool:
+    """Then each run of it in C order is spread over all of its bytes."""
+    axes = [axis for axis in payload.stored_order(len(box)) if len(box[axis]) > 1]
+    return bool(axes) and axes[0] != min(axes)
+
+
+def _parts_as_stored(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Box]:
+    """Boxes of a bounded size, each of which lies together in its file."""
+    parts = []
+    for box, payload in stored:
+        order = payload.stored_order(len(box))
+        for part in cut(tuple(box[axis] for axis in order), LONG_BAND_BYTES // dtype.itemsize):
+            parts.append(tuple(part[order.index(axis)] for axis in range(len(box))))
+    return parts
+
+
+def as_bytes(foreign: Foreign) -> Lazy:
+    def make(start: int, out: Array) -> None:
+        if len(out):
+            wanted = Window((foreign.size,), (range(start, start + len(out)),), out)
+            reading.run(foreign.payload.read(wanted, True), True, ONE_THREAD)
+
+    return Lazy((foreign.size,), BYTE, make)
 
 
 def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:

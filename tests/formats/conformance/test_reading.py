@@ -28,6 +28,8 @@ W = np.arange(12, dtype=np.float32).reshape(3, 4)
 @pytest.mark.parametrize("dtype", V2_DTYPES)
 def test_every_dtype_round_trips_whole_and_in_pieces_or_is_refused(path, format, dtype):
     shapes = {"scalar": (), "empty": (3, 0), "vector": (17,), "cube": (3, 4, 5)}
+    if (format, dtype) == ("safetensors", "float4_e2m1fn"):  # it holds them only in pairs
+        shapes |= {"scalar": (2,), "vector": (18,)}
     tensors = {name: storable(dtype, shape, format) for name, shape in shapes.items()}
     sliced = pieces("sliced", tensors["cube"], random_boxes((3, 4, 5), np.random.default_rng(1), 6))
     if dtype not in HOLDS[format]:

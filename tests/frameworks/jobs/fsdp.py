@@ -9,6 +9,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -76,6 +77,7 @@ def save(manager):
         found[step] = gathered(state)
         manager.save(step, state, background=True)
     manager.wait()
+    dcp.save(state, checkpoint_id=f"{folder}/dcp")
     train(state)
     found[4] = gathered(state)
 

@@ -18,7 +18,7 @@ from tsckpt._core.errors import InvalidArgumentError, note_overwritten
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
 from tsckpt._values.adapters import jax_arrays
-from tsckpt._values.arrays import SCALAR_TYPES
+from tsckpt._values.arrays import SCALAR_TYPES, is_tensor
 from tsckpt._values.containers import (
     SEQUENCES,
     Container,
@@ -29,13 +29,14 @@ from tsckpt._values.containers import (
     open_container,
 )
 from tsckpt._values.nests import Nest
-from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Leaf, Structure, is_constant
+from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Constant, Leaf, Structure, is_constant
 
 
 def read_into(handle: Handle, team: Team, state: Any, progress: Progress | None) -> Any:
     matching, finishers = Matching(handle, team), []
 
     def match() -> list[str]:
+        handle.catalog.require_whole()
         finishers.append(_Template(matching, state).match())
         return list(matching.left_over)
 
@@ -116,6 +117,8 @@ class _Template:
         if type(leaf) is not np.ndarray and (is_stateful(leaf) or self._is_replaced(leaf)):
             return self._match_saved(leaf, path, name)
         if name not in matching.catalog.entries:
+            if isinstance(node := self._saved.find(path), Constant) and is_tensor(node.value):
+                return matching.replacement(node, path, leaf)
             matching.note_missing(name)
         elif jax_arrays.is_template(leaf):
             form = node.form if isinstance(node := self._saved.find(path), Leaf) else forms.ARRAY

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tsckpt._api.handle import Handle
 from tsckpt._api.states.leaves import selection_for
 from tsckpt._api.states.saved import Saved
@@ -37,7 +39,9 @@ def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
             is_typed = not is_constant(template)
             selection = selection_for(catalog, name, template, "like") if is_typed else None
             requests.append(Request(name, selection))
-        elif isinstance(node := saved.find(paths[i]), Constant) and not is_tensor(template):
+        elif isinstance(node := saved.find(paths[i]), Constant) and (
+            not is_tensor(template) or is_tensor(node.value) or isinstance(template, np.generic)
+        ):
             others[i] = node.value
         elif (template is None and (node or not saved.is_recorded)) or (
             isinstance(node, Branch) and _is_empty_sequence(template)

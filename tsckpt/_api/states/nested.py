@@ -7,7 +7,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tsckpt._api.handle import Handle
+from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.filling import Filling, Later
 from tsckpt._api.states.saved import Saved
 from tsckpt._core.errors import DataLossError
@@ -29,10 +32,12 @@ def read_nested(
 ) -> Any:
     """With `paths`, only what lies under those, in the containers that lead to it."""
     saved, filling = Saved(handle.catalog), Filling(handle)
-    for path in paths or ():
-        if saved.find(path) is None:
-            handle.catalog.entry(path)  # raises, with the names that are near
-    root = saved.root if paths is None else selected(saved.root, paths)
+    if paths is None or not handle.catalog.entries.keys() >= set(paths):
+        handle.catalog.require_whole()
+    root = saved.root
+    if paths is not None:
+        others = [path for path in paths if saved.find(path) is None]
+        root = selected(root, paths, set(tensors_named(handle.catalog, others)))
     state = Builder(handle.catalog, filling, device_of).build(root, None)
     filling.read_new(progress)
     filling.read_in_place()
@@ -52,7 +57,7 @@ class Builder:
 
     def build(self, node: Structure, path: str | None) -> Later:
         if isinstance(node, Constant):
-            return lambda: node.value
+            return lambda: self._constant(node)
         if isinstance(node, Leaf):
             return self.leaf(tensor_name(node, path), node.form)
         values = [self.build(child, child_name(path, key)) for key, child in node.children.items()]
@@ -66,6 +71,12 @@ class Builder:
         if (key := (self._ties.get(name, name), device)) not in self._tensors:
             self._tensors[key] = self._tensor(name, device)
         return self._tensors[key]
+
+    def _constant(self, node: Constant) -> Any:
+        if not isinstance(node.value, np.ndarray) or (device := self._device_of(node.form)) is None:
+            return node.value
+        tensor = pytorch.from_numpy(node.value)
+        return tensor if tensor is node.value else tensor.to(device)
 
     def _array(self, name: str, form: str) -> Later:
         return self._filling.array(name)

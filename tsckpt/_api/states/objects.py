@@ -4,6 +4,8 @@ import copy
 import functools
 from typing import Any
 
+import numpy as np
+
 from tsckpt._api.states.filling import Later
 from tsckpt._api.states.matching import LEFT_OVER, Matching, in_class_of
 from tsckpt._api.states.nested import container_of
@@ -97,7 +99,7 @@ def _like(
             return _like_container(matching, node, path, live, container, is_record)
         if is_record or container.is_record:
             matching.note(path, "it is one value, but into has a container there")
-    elif _has_elements(live) and node != Constant(None):
+    elif _has_elements(live) and not _is_none_or_array(node):
         if (name := _claim_tensor(matching, node, path)) and isinstance(node, Leaf):
             new: Later = matching.attempt(matching.leaves.new_like, name, live, node.form)
             return new
@@ -161,6 +163,10 @@ def _has_elements(value: Any) -> bool:
     if pytorch.is_tensor(value) and pytorch.is_uninitialised(value):
         return False
     return 0 not in getattr(value, "shape", (0,))
+
+
+def _is_none_or_array(node: Structure) -> bool:
+    return isinstance(node, Constant) and isinstance(node.value, np.ndarray | None)
 
 
 def _has_arrays(node: Structure) -> bool:

@@ -2,9 +2,10 @@
 
 import functools
 
+from tsckpt._core.errors import warn
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape, unescape
-from tsckpt._values.structure import Branch, Finder, Structure, with_tensors
+from tsckpt._values.structure import Branch, Finder, Leaf, Structure, with_tensors
 
 
 class Saved:
@@ -35,14 +36,22 @@ class Saved:
 
     def tensors_of(self, names: list[str]) -> list[str]:
         """Likewise, what their tensors are called, if there are such."""
-        if not self._has_graph:
-            return names
         entries = self.catalog.entries
-        return [n + VALUE_SUFFIX if n + VALUE_SUFFIX in entries else unescape(n) for n in names]
+        if self._has_graph:
+            return [n + VALUE_SUFFIX if n + VALUE_SUFFIX in entries else unescape(n) for n in names]
+        return [name if name in entries else self._tensor_at(name) for name in names]
+
+    def _tensor_at(self, path: str) -> str:
+        """A distributed checkpoint, for one, joins the keys with dots."""
+        node = self.find(path)
+        return node.tensor or path if isinstance(node, Leaf) else path
 
     @functools.cached_property
     def _recorded(self) -> Branch | None:
-        return self.catalog.read_structure()
+        structure = self.catalog.read_structure()
+        for note in self.catalog.notes():
+            warn(f"{self.catalog.prefix}: {note}")
+        return structure
 
     @functools.cached_property
     def _finder(self) -> Finder:

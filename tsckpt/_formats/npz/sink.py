@@ -18,12 +18,15 @@ from tsckpt._formats.export import ExportSink
 from tsckpt._formats.joining import Kept
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import as_streams
+from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._kernels._item import Item
+from tsckpt._storage.staging.base import Changes
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._values.structure import Branch
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 
@@ -54,14 +57,14 @@ class NpzSink(ExportSink):
         else:
             self._write_numbers(item, raw_stream(item.array, item.dtype))
 
-    def _finish_file(self) -> str:
+    def finish(self, structure: Branch | None) -> Changes:
         for tensor in self._keeper:
             if tensor.dtype is STRING:
                 self._write_strings(tensor.name, tensor.objects())
             else:
                 self._write_numbers(tensor, next(as_streams([tensor.content()])))
         self._archive.close()
-        return self._archive.output.finish()
+        return commit.publishing_file(self._prefix, self._archive.output.finish())
 
     @functools.cached_property
     def _archive(self) -> "_Archive":
@@ -75,9 +78,9 @@ class NpzSink(ExportSink):
 
     def _write_numbers(self, tensor: Item | Kept, stream: Stream) -> None:
         """zipfile checksums and then writes, so it is given copies, which cannot change."""
-        reported = 0
+        reported, foreign = 0, self._options.foreign_labels or {}
         with self._archive.new_member(tensor.name) as member:
-            member.write(_header(tensor.dtype, tensor.shape))
+            member.write(foreign.get(tensor.name.decode()) or _header(tensor.dtype, tensor.shape))
             for start in range(0, stream.size, stream.segment_bytes):
                 data = self._scratch.take(min(stream.segment_bytes, stream.size - start))
                 stream.fill(start, data, self._scratch.second)

@@ -1,40 +1,89 @@
 """Finds the payloads of safetensors files, which have no checksums."""
 
-import math
-import os
+from collections.abc import Iterator
 from typing import Any
 
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
-from tsckpt._core.slices import checked_shape
-from tsckpt._core.sniff import is_lfs_pointer, what_is
-from tsckpt._formats.flat import FlatCatalog
-from tsckpt._formats.safetensors.header import BY_SPELLING, METADATA_KEY, read_json
+from tsckpt._core.slices import Box, checked_shape
+from tsckpt._core.sniff import is_no_data, is_safetensors, other_kind, what_is
+from tsckpt._formats.catalog import Foreign
+from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.safetensors import header, metadata
+from tsckpt._formats.safetensors.float4 import Float4Payload
+from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
+from tsckpt._formats.safetensors.objections import objections
+from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.plan import Payload
+from tsckpt._values import structure_json
+from tsckpt._values.structure import Branch
 
 
-class SafetensorsCatalog(FlatCatalog):
+class SafetensorsCatalog(ShardSetCatalog):
     """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
 
     def read_index(self) -> None:
         self._metadata: Metadata = {}
+        self._structure = b""
+        self._readable: list[Source] = []
         super().read_index()
         self._entries_point_at_elements(self.sources, has_crcs=False)
 
     def read_metadata(self) -> Metadata:
         return checked_metadata(self._metadata)
 
-    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
-        if not (head := source.head()) or is_lfs_pointer(head):
-            raise DataLossError(what_is(head, source.path), path=source.path)
-        size = int.from_bytes(head[:8], "little")
+    def read_structure(self) -> Branch | None:
+        """One that no longer fits is no damage: a program has changed the tensors, and kept it."""
         try:
-            header = read_json(source, 8, size)
-            self._metadata |= checked_metadata(header.pop(METADATA_KEY, None))
-            entries = {name: self._entry(name, shard, 8 + size, header[name]) for name in header}
-            end = 8 + size
+            return structure_json.decode(self._structure, self.entries) if self._structure else None
+        except ValueError:
+            return None
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if self._structure and not self.losses and self.read_structure() is None:
+            notes.append("the structure in its metadata does not fit its tensors, and is ignored")
+        return notes
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        for source in self._readable:
+            try:
+                for objection in objections(header.read_text(source), source.size):
+                    reason = f"the safetensors library refuses this file, since {objection}"
+                    yield DataLossError(reason, path=source.path)
+            except CheckpointError as error:
+                yield error
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                yield DataLossError("its header has changed since it was opened", path=source.path)
+
+    def foreign(self, name: str) -> Foreign | None:
+        if (entry := self.entries[name]).dtype:
+            return None
+        label = Label(self._unknown_dtypes[entry], entry.shape)
+        return Foreign(label, entry.size, RawPayload(self._bytes_of(name)))
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        stored = self._bytes_of(name)
+        return Float4Payload(stored) if dtype is FLOAT4 else RawPayload(stored)
+
+    def _bytes_of(self, name: str) -> ByteRange:
+        entry = self.entries[name]
+        source = self.sources[entry.shard]
+        return ByteRange(source, entry.offset, entry.size, None, self.subject(name, 0))
+
+    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+        head = source.head()
+        if is_no_data(head) or (not is_safetensors(head) and other_kind(head, source.path)):
+            raise DataLossError(what_is(head, source.path), path=source.path)
+        try:
+            fields = header.parse(text := header.read_text(source))
+            stated = checked_metadata(fields.pop(header.METADATA_KEY, None))
+            end = header.SIZE_BYTES + len(text)
+            entries = {name: self._entry(name, shard, end, fields[name]) for name in fields}
             for offset, length in sorted((entry.offset, entry.size) for entry in entries.values()):
                 if offset != end:
                     raise ValueError(f"its tensors overlap or leave a gap at byte {end}")
@@ -45,25 +94,21 @@ class SafetensorsCatalog(FlatCatalog):
             raise DataLossError(
                 f"this is not a sound safetensors file: {error!s:.200}", path=source.path
             ) from None
+        own, structure = metadata.decode(stated)
+        self._metadata |= own
+        self._structure = self._structure or structure
+        self._readable.append(source)
         return entries
 
     def _entry(self, name: str, shard: int, base: int, fields: dict[str, Any]) -> Entry:
         shape, (start, stop) = checked_shape(fields["shape"]), fields["data_offsets"]
-        dtype = BY_SPELLING.get(fields["dtype"])
+        if not isinstance(word := fields["dtype"], str):
+            raise ValueError(f"tensor {name!r} has the dtype {word!r}")
         if not isinstance(start + stop, int) or stop < start:
             raise ValueError(f"tensor {name!r} has the offsets {start} and {stop}")
-        if dtype is None:
-            self._unknown_dtypes[name] = fields["dtype"]
-        elif stop - start != math.prod(shape) * dtype.itemsize:
+        if (dtype := BY_SPELLING.get(word)) and not fits(word, shape, stop - start):
             raise ValueError(f"tensor {name!r} has {stop - start} bytes for the shape {shape}")
-        return Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
-
-
-def listed_shards(source: Source) -> tuple[str, ...]:
-    try:
-        names = set(map(os.path.basename, read_json(source, 0, source.size)["weight_map"].values()))
-        if not names or any("\0" in name for name in names):
-            raise ValueError("it names no usable file")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise DataLossError(f"this is not a list of shards: {error}", path=source.path) from None
-    return tuple(join(folder_of(source.path), name) for name in sorted(names))
+        entry = Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
+        if dtype is None:
+            self._unknown_dtypes[entry] = word
+        return entry

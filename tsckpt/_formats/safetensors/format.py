@@ -1,49 +1,46 @@
-"""safetensors: one file, or shards that a JSON file lists or a pattern matches."""
+"""safetensors: one file, or a set of shards."""
 
 from typing import Any
 
-from tsckpt._formats.base import ONE_FILE, Format, Location
+from tsckpt._core.sniff import is_safetensors
+from tsckpt._formats.base import ONE_FILE, Location
 from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.safetensors.metadata import OWN_KEY
+from tsckpt._formats.shard_sets.format import ShardSetFormat
+from tsckpt._formats.shard_sets.names import list_path
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.workers import Meter
 
-_SHARD_LIST_ENDING = ".safetensors.index.json"
-_LISTED = ONE_FILE - 1  # a list of shards goes before the shards themselves
 
-
-class SafetensorsFormat(Format):
-    """Its catalog and sink are imported on use, since json is slow to import."""
+class SafetensorsFormat(ShardSetFormat):
+    """Its catalog and sink are imported on use, to keep `import tsckpt` quick."""
 
     name = "safetensors"
     ending = ".safetensors"
+    usual_name = "model.safetensors"
+    list_precedence = ONE_FILE - 1
+    holds_structure = True
     can_write = True
+    can_shard = True
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.safetensors.catalog import SafetensorsCatalog, listed_shards
+        from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
 
-        paths = location.files
-        if paths[0].endswith(_SHARD_LIST_ENDING):
-            paths = listed_shards(Source(fs, paths[0]))
-        return SafetensorsCatalog(fs, location.prefix, paths, verify)
+        return SafetensorsCatalog(fs, location, verify)
 
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
         from tsckpt._formats.safetensors.sink import SafetensorsSink
 
         return SafetensorsSink(staging, prefix, options, meter)
 
-    def holds_metadata(self, value: Any) -> bool:
-        return isinstance(value, str)
+    def holds_metadata(self, key: str, value: Any) -> bool:
+        return key != OWN_KEY and key.encode(errors="replace").decode() == key
 
-    def recognise(self, fs: FileSystem, path: str) -> Location | None:
-        if path.endswith(_SHARD_LIST_ENDING) and fs.is_file(path):
-            return Location(self.name, path, (path,), _LISTED)
-        return super().recognise(fs, path)
+    def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
+        return [*super().paths_at(fs, prefix), list_path(prefix)]
 
-    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
-        if lists := [path for path in matches if path.endswith(_SHARD_LIST_ENDING)]:
-            return [Location(self.name, path, (path,), _LISTED) for path in lists]
-        shards = tuple(filter(self.has_ending, matches))
-        return [Location(self.name, pattern, shards, ONE_FILE)] if shards else []
+    def has_content(self, source: Source, head: bytes) -> bool:
+        return is_safetensors(head)

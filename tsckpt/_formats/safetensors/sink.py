@@ -1,6 +1,8 @@
-"""Writes a safetensors file. Its header comes first, so all tensors wait for the commit."""
+"""Writes safetensors files. A header comes first, so all tensors wait for the commit."""
 
 import json
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from tsckpt._core.dtypes import DType
@@ -8,53 +10,106 @@ from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.export import ExportSink
 from tsckpt._formats.joining import Kept
-from tsckpt._formats.safetensors.header import METADATA_KEY, SPELLINGS
+from tsckpt._formats.safetensors import float4, metadata
+from tsckpt._formats.safetensors.header import FLOAT4, METADATA_KEY, SIZE_BYTES, SPELLINGS, Label
+from tsckpt._formats.shard_sets import commit
+from tsckpt._formats.shard_sets.shard_list import encode_list
+from tsckpt._formats.shards import check_shard_count
 from tsckpt._formats.spool import as_streams
 from tsckpt._kernels._item import Item
+from tsckpt._storage.staging.base import Changes, Place
+from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._values.structure import Branch
 
 
 class SafetensorsSink(ExportSink):
     """The safetensors library would have to hold all tensors in memory."""
 
+    _is_one_file = True
+
     def max_unprepared_bytes(self, dtype: DType) -> int:
-        return SMALL_BYTES if dtype.name in SPELLINGS else -1
+        return SMALL_BYTES if dtype.name in SPELLINGS and dtype is not FLOAT4 else -1
 
     def _check(self, item: Item) -> None:
         if item.dtype.name not in SPELLINGS:
             raise UnimplementedError(f"safetensors cannot hold the dtype {item.dtype.name}")
+        if item.dtype is FLOAT4 and math.prod(item.shape) % 2:
+            raise UnimplementedError(f"safetensors cannot hold an odd number of {FLOAT4.name}")
         if item.name.decode() == METADATA_KEY:
             raise UnimplementedError("safetensors reserves that name")
 
     def _write_item(self, item: Item) -> None:
         self._keeper.add(item)
 
-    def _finish_file(self) -> str:
+    def finish(self, structure: Branch | None) -> Changes:
+        shards = list(self._divided())
+        check_shard_count(len(shards))
+        self._is_one_file = len(shards) == 1
+        output, staged = self._new_output(), []
+        for number, tensors in enumerate(shards):
+            if number:
+                output.move_on(self._new_file())
+            self._write_file(output, tensors, None if number else structure)
+            staged.append(output.file.path)
+        output.finish()
+        if self._is_one_file:
+            return commit.publishing_one_file(self._prefix, staged[0])
+
+        def list_for(files: list[str]) -> bytes:
+            pairs = zip(shards, files, strict=True)
+            places = {tensor.name.decode(): file for tensors, file in pairs for tensor in tensors}
+            return encode_list(places, sum(map(_size, self._keeper)))
+
+        return commit.publishing_set(self._staging, self._prefix, staged, list_for)
+
+    def _find_places(self) -> list[Place]:
+        return super()._find_places() if self._is_one_file else []
+
+    def _divided(self) -> Iterator[list[Kept]]:
+        """In the order in which they came. One that is over the limit has a shard to itself."""
+        tensors: list[Kept] = []
+        limit, size = self._options.max_shard_bytes or math.inf, 0
+        for tensor in self._keeper:
+            if tensors and size + _size(tensor) > limit:
+                yield tensors
+                tensors, size = [], 0
+            tensors.append(tensor)
+            size += _size(tensor)
+        yield tensors
+
+    def _write_file(self, output: Output, tensors: list[Kept], structure: Branch | None) -> None:
         # With the widest elements first, every tensor is aligned.
-        tensors = sorted(self._keeper, key=lambda tensor: (-tensor.dtype.itemsize, tensor.name))
-        header = self._header(tensors)
-        output = self._new_output()
-        output.write(len(header).to_bytes(8, "little") + header)
-        for stream in as_streams(tensor.content() for tensor in tensors):
-            if stream.size < SMALL_BYTES:
+        tensors = sorted(tensors, key=lambda tensor: (-tensor.dtype.itemsize, tensor.name))
+        header = self._header(tensors, structure)
+        output.write(len(header).to_bytes(SIZE_BYTES, "little") + header)
+        streams = as_streams(tensor.content() for tensor in tensors)
+        for tensor, elements in zip(tensors, streams, strict=True):
+            stream = float4.packed(elements) if tensor.dtype is FLOAT4 else elements
+            if elements.size < SMALL_BYTES:
                 output.stream(stream)
             else:
                 output.queue(stream)
-        return output.finish()
 
-    def _header(self, tensors: list[Kept]) -> bytes:
-        metadata = self._options.metadata
-        fields: dict[str, Any] = {METADATA_KEY: metadata} if metadata else {}
-        start = 0
+    def _header(self, tensors: list[Kept], structure: Branch | None) -> bytes:
+        strings = metadata.encode(self._options.metadata or {}, structure)
+        fields: dict[str, Any] = {METADATA_KEY: strings}
+        start, foreign = 0, self._options.foreign_labels or {}
         for tensor in tensors:
-            fields[tensor.name.decode()] = {
-                "dtype": SPELLINGS[tensor.dtype.name],
-                "shape": tensor.shape,
-                "data_offsets": [start, start + tensor.nbytes],
-            }
-            start += tensor.nbytes
+            name, stop = tensor.name.decode(), start + _size(tensor)
+            dtype, shape = foreign.get(name) or Label(SPELLINGS[tensor.dtype.name], tensor.shape)
+            fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+            start = stop
         header = json.dumps(fields, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         if len(header) > MAX_JSON_BYTES:
-            raise UnimplementedError("safetensors cannot list that many tensors", path=self._prefix)
+            raise UnimplementedError(
+                f"safetensors allows {MAX_JSON_BYTES:,} bytes for its list of tensors, the "
+                f"metadata and the values that are no tensors, and those take {len(header):,}",
+                path=self._prefix,
+            )
         return header
+
+
+def _size(tensor: Kept) -> int:
+    return tensor.nbytes // 2 if tensor.dtype is FLOAT4 else tensor.nbytes

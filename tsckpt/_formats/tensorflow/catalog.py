@@ -12,6 +12,7 @@ from tsckpt._storage.source import Source
 class TableCatalog(Catalog):
     """A catalog whose index has checksums, which also serve as its fingerprint."""
 
+    has_checksums = True
     _tables: list[Table]
 
     @abc.abstractmethod

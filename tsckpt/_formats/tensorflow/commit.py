@@ -6,7 +6,7 @@ live under other names first. files.py says which checkpoint is live when severa
 """
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.sniff import may_be_damaged_table
@@ -65,7 +65,7 @@ def publishing_v1(
 
     def publish(transaction: Transaction) -> None:
         if replace_others:
-            _require_no_foreign_index(transaction.fs, prefix)
+            require_no_foreign_index(transaction.fs, prefix)
         if len(tables) == 1:
             transaction.put(tables[0], prefix)
         else:
@@ -84,13 +84,17 @@ def publishing_file(path: str, staged: str) -> Changes:
     """For a file of another format, which TensorFlow's files with that prefix would hide."""
 
     def publish(transaction: Transaction) -> None:
-        _require_no_foreign_index(transaction.fs, path)
+        require_no_foreign_index(transaction.fs, path)
         transaction.put(staged, path)
         transaction.sync()
-        _remove_all_v1_shards(transaction, path)
-        _remove_v2(transaction, path)
+        remove_what_hides(transaction, path)
 
     return publish
+
+
+def remove_what_hides(transaction: Transaction, path: str) -> None:
+    _remove_all_v1_shards(transaction, path)
+    _remove_v2(transaction, path)
 
 
 def places_of_v2_shards(fs: FileSystem, prefix: str, count: int) -> list[Place]:
@@ -141,19 +145,12 @@ def _replace_v1_shards(
     transaction.remove(files.replacing_mark(prefix))
 
 
-def remove(
-    transaction: Transaction,
-    prefix: str,
-    versions: Collection[int] = (1, 2),
-    graph_suffix: str = "meta",
-) -> None:
-    """Removes a checkpoint in V1, V2 or both, with the graph that TensorFlow 1 saves beside it."""
-    if 1 in versions:
-        _remove_all_v1_shards(transaction, prefix)
-        _remove_v1_file(transaction, prefix)
-    if 2 in versions:
-        _remove_v2(transaction, prefix)
-    transaction.remove(f"{prefix}.{graph_suffix}")
+def remove(transaction: Transaction, prefix: str) -> None:
+    """Removes a checkpoint in V1 or V2, with the graph that TensorFlow 1 saves beside it."""
+    _remove_all_v1_shards(transaction, prefix)
+    _remove_v1_file(transaction, prefix)
+    _remove_v2(transaction, prefix)
+    transaction.remove(f"{prefix}.meta")
     transaction.sync()
 
 
@@ -176,7 +173,7 @@ def _live_v1_shard_count(fs: FileSystem, prefix: str) -> int:
     return len(sets[0]) if sets else 0
 
 
-def _require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
+def require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
     index = Source(fs, files.index_path(prefix))
     if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
         raise InvalidArgumentError(

@@ -10,12 +10,14 @@ While V1 shards are being replaced, two complete sets can be there. An empty fil
 then says that either will do.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from tsckpt._core.errors import CheckpointError
 from tsckpt._formats.base import Location
-from tsckpt._formats.tensorflow.table.reader import is_table
+from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 from tsckpt._storage.source import Source
@@ -80,6 +82,15 @@ def is_readable_table(fs: FileSystem, path: str) -> bool:
 
 def is_v1_file(fs: FileSystem, path: str) -> bool:
     return not path.endswith(".index") and holds_table(fs, path)
+
+
+def is_renamed_v1(fs: FileSystem, path: str) -> bool:
+    """For a name of V2's. V1's first value begins with a message, and V2's with a number."""
+    with contextlib.suppress(CheckpointError):
+        if holds_table(fs, path):
+            first = Table(Source(fs, path)).get(b"", INDEX) or b""
+            return (first if isinstance(first, bytes) else first.peek(0, 1))[:1] == b"\x0a"
+    return False
 
 
 def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:

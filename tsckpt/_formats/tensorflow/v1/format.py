@@ -3,9 +3,10 @@
 import re
 
 from tsckpt._core.errors import CheckpointNotFoundError
+from tsckpt._core.text import listing
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.choosing import listing, only
+from tsckpt._formats.choosing import only
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
@@ -24,7 +25,6 @@ class V1Format(Format):
     """Its files have no ending, so they are known by the way that a table ends."""
 
     name = "v1"
-    has_checksums = True
     holds_object_graph = True
     can_write = True
     can_shard = True

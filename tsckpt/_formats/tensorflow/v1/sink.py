@@ -7,7 +7,7 @@ all tensors are known. Until then an array is borrowed, or else spooled.
 import functools
 from collections.abc import Iterator
 
-from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.dtypes import E8M0, STRING, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import whole_extents
 from tsckpt._formats.shards import check_shard_count, split
@@ -47,7 +47,8 @@ class V1Sink(Sink):
 
     def prepare(self, item: Item) -> list[Item]:
         if not item.dtype.v1_cost:
-            raise UnimplementedError(f"V1 cannot hold {item.dtype.name}; use V2")
+            other = "safetensors" if item.dtype is E8M0 else "V2"
+            raise UnimplementedError(f"V1 cannot hold {item.dtype.name}; use {other}")
         try:
             item.name.decode()
         except UnicodeDecodeError:

@@ -19,8 +19,8 @@ class V2Format(Format):
     """The default format. An index hides any V1 files that have its prefix."""
 
     name = "v2"
-    has_checksums = True
     holds_structure = True
+    holds_ties = True
     holds_object_graph = True
     can_write = True
     can_shard = True
@@ -32,7 +32,7 @@ class V2Format(Format):
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
         return V2Sink(staging, prefix, options, meter)
 
-    def holds_metadata(self, value: Any) -> bool:
+    def holds_metadata(self, key: str, value: Any) -> bool:
         return True
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
@@ -44,7 +44,7 @@ class V2Format(Format):
             if prefix == path:
                 raise
         is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
-        return files.v2_at(prefix) if is_own_file else None
+        return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if V2_SUFFIX.search(name)]

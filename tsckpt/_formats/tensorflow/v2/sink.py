@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tsckpt._core.dtypes import STRING, VARIANT, DType
-from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.dtypes import E8M0, STRING, VARIANT, DType
+from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
 from tsckpt._formats.raw import raw_stream
@@ -51,11 +51,13 @@ class V2Sink(Sink):
         self._put_off: list[Item] | None = [] if puts_off else None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
-        return self._max_shard_bytes or SMALL_BYTES
+        return -1 if dtype is E8M0 else self._max_shard_bytes or SMALL_BYTES
 
     def prepare(self, item: Item) -> list[Item]:
         if not item.name:
             raise InvalidArgumentError("V2 needs a name that is not empty")
+        if item.dtype is E8M0:
+            raise UnimplementedError(f"V2 cannot hold {E8M0.name}, which TensorFlow lacks")
         if item.extents is not None and item.array.shape == item.shape:
             item = item.part(None, item.array)
         if self._max_shard_bytes is None or not _tensorflow_can_join(item):

@@ -1,0 +1,181 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tsckpt
+from tests.safety.crashes import Watcher, write_state
+from tests.support import assert_same
+from tsckpt import errors, tools
+
+TENSORS = {name: np.full(2, i, np.float32) for i, name in enumerate("abc")}
+USUAL = "model-{:05}-of-00003.safetensors"
+LIST = "model.safetensors.index.json"
+
+
+def publish(folder, pattern=USUAL, list_name=LIST, first=1, **more):
+    """Gives each tensor's file."""
+    files = {name: pattern.format(i) for i, name in enumerate(TENSORS, first)}
+    for name, file in files.items():
+        (folder / file).parent.mkdir(exist_ok=True, parents=True)
+        safetensors.numpy.save_file({name: TENSORS[name]}, folder / file)
+    if list_name:
+        (folder / list_name).write_text(json.dumps({"weight_map": files | more}), "utf-8-sig")
+    return {name: folder / file for name, file in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "list_name", "first"),
+    [
+        (USUAL, LIST, 1),
+        (USUAL, None, 1),
+        (USUAL, None, 0),
+        (USUAL, "weights.index.json", 1),
+        ("model-{:05}-of-00002.safetensors", None, 0),
+        ("model-{:05}-of-000003.safetensors", None, 1),
+        ("model-{}-of-3.safetensors", None, 1),
+        ("model.safetensors-{:05}-of-00003.safetensors", None, 1),
+        ("model.fp16-{:05}-of-00003.safetensors", "model.safetensors.index.fp16.json", 1),
+        ("model-{:05}-of-00003.fp16.safetensors", "model.safetensors.fp16.index.json", 1),
+        ("model-{:05}-of-00003.fp16.safetensors", None, 1),
+        ("layers-{}.safetensors", LIST, 1),
+        (f"weights/{USUAL}", LIST, 1),
+        (f"weights/{USUAL}", None, 1),
+        ("part{}/model.safetensors", LIST, 1),
+    ],
+)
+def test_it_opens_by_its_folder_its_list_or_any_shard(tmp_path, pattern, list_name, first):
+    files = publish(folder := tmp_path / "m [1]", pattern, list_name, first)
+    (folder / "model_index.json").write_text("{}")
+    for path in folder, folder / (list_name or ""), *files.values():
+        assert_same(tsckpt.load(path), TENSORS)
+        assert_same(tsckpt.load(tsckpt.open(path).path), TENSORS)
+        assert tools.verify(path).ok
+
+
+def test_the_list_decides(tmp_path):
+    files = publish(tmp_path)
+    safetensors.numpy.save_file(
+        {"a": TENSORS["a"], "b": np.zeros(9), "more": np.ones(1)}, files["a"]
+    )
+    safetensors.numpy.save_file({"other": np.ones(1)}, tmp_path / "consolidated.safetensors")
+    with pytest.warns(RuntimeWarning, match="the list of shards lacks 'more'"):
+        assert_same(tsckpt.load(tmp_path), TENSORS | {"more": np.ones(1)})
+    assert list(tsckpt.load(tmp_path / "consolidated.safetensors")) == ["other"]
+
+
+def test_variants_side_by_side_are_told_apart(tmp_path):
+    publish(tmp_path)
+    half = publish(
+        tmp_path, "model.fp16-{:05}-of-00003.safetensors", "model.safetensors.index.fp16.json"
+    )
+    assert all("fp16" in os.path.basename(file) for file in tsckpt.open(half["b"]).files)
+    with pytest.raises(errors.InvalidArgumentError, match="2 checkpoints could be meant"):
+        tsckpt.open(tmp_path)
+
+
+@pytest.mark.parametrize("stated", ["../{}", "/etc/{}", "C:\\model\\{}", "./{}", "gone/{}"])
+def test_a_list_leads_only_into_its_folder(tmp_path, stated):
+    publish(tmp_path, list_name=None)
+    files = publish(tmp_path / "m", b=stated.format(USUAL.format(2)))
+    assert str(files["b"]) in tsckpt.open(tmp_path / "m").files
+
+
+@pytest.mark.parametrize("list_name", [LIST, None])
+@pytest.mark.parametrize("content", [None, b"", b"version https://git-lfs.github.com/spec/v1"])
+def test_what_is_there_is_listed_and_salvaged_but_never_taken_for_all(tmp_path, list_name, content):
+    files = publish(folder := tmp_path / "m", list_name=list_name)
+    files["b"].unlink() if content is None else files["b"].write_bytes(content)
+    with pytest.warns(RuntimeWarning, match=files["b"].name):
+        assert list(tsckpt.open(folder)) == ["a", "c"]
+    listing, verdict = tools.ls(files["a"]), tools.verify(folder)
+    assert listing.missing == verdict.damaged == (["b"] if list_name else [])
+    assert listing.notes == verdict.problems and files["b"].name in verdict.problems[0]
+    assert_same(tsckpt.load(folder, "c"), {"c": TENSORS["c"]})
+    for call in (
+        lambda: tsckpt.load(folder),
+        lambda: tsckpt.load(folder, "b"),
+        lambda: tsckpt.load(folder / "model-*"),
+        lambda: tsckpt.load(folder, nested=True),
+        lambda: tsckpt.load(folder, into={}),
+        lambda: tools.diff(folder, folder),
+        lambda: tools.average([folder], tmp_path / "out"),
+        lambda: tools.convert(folder, tmp_path / "out"),
+    ):
+        with pytest.raises(errors.CheckpointError, match=files["b"].name):
+            call()
+    done = tools.convert(folder, tmp_path / "out", salvage=True)
+    assert (list(done.written), done.problems) == (["a", "c"], verdict.problems)
+    assert tools.verify(folder, include="a").ok == bool(list_name)
+
+
+def test_a_tensor_that_only_the_list_has_is_named(tmp_path):
+    publish(tmp_path, head=USUAL.format(3))
+    assert tools.verify(tmp_path).damaged == ["head"]
+    assert tools.convert(tmp_path, tmp_path / "out/model", exclude="head").problems == []
+
+
+def test_files_that_only_look_like_a_set(tmp_path):
+    for rank in 1, 2:
+        tsckpt.save(tmp_path / f"rank-0000{rank}-of-00002.safetensors", {"w": rank})
+    with pytest.warns(RuntimeWarning, match="other checkpoints"):
+        assert tsckpt.load(tmp_path / "rank-00002-of-00002.safetensors") == {"w": 2}
+    with pytest.raises(errors.DataLossError, match="several checkpoints"):
+        tsckpt.open(tmp_path)
+
+
+def test_a_list_that_was_left_behind_gives_way(tmp_path):
+    safetensors.numpy.save_file(TENSORS, tmp_path / "model.safetensors")
+    (tmp_path / LIST).write_text(json.dumps({"weight_map": {"a": USUAL.format(1)}}))
+    assert_same(tsckpt.load(tmp_path), TENSORS)
+
+
+def test_what_is_written(tmp_path):
+    tensors = TENSORS | {"large": np.ones(9), "last": np.ones(1)}
+    tsckpt.save(tmp_path / "model.safetensors", tensors, max_shard_bytes=24)
+    listed = json.loads((tmp_path / LIST).read_text())
+    assert listed["metadata"] == {"total_size": 104}
+    numbers = {"a": 1, "b": 1, "c": 1, "large": 2, "last": 3}
+    assert listed["weight_map"] == {name: USUAL.format(n) for name, n in numbers.items()}
+    for name, file in listed["weight_map"].items():
+        with safetensors.safe_open(tmp_path / file, "np") as shard:
+            assert shard.metadata()["format"] == "pt"
+            assert_same(shard.get_tensor(name), tensors[name])
+    with pytest.raises(FileExistsError):
+        tools.convert(tmp_path, tmp_path / "model.safetensors")
+
+
+def save(path, generation, count):
+    tensors = dict.fromkeys("abcdef", np.full(1, generation))
+    tsckpt.save(path, tensors, max_shard_bytes=48 // count, threads=1)
+
+
+def generation_at(path):
+    loaded = tsckpt.load(path)
+    (generation,) = {int(loaded[name][0]) for name in "abcdef"}
+    return generation
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 2), (2, 3), (3, 2)])
+def test_a_crash_at_any_step_leaves_one_whole_generation(tmp_path_factory, tmp_path, before, after):
+    def generations(states):
+        for state in states:
+            write_state(folder := tmp_path_factory.mktemp("crash") / "state", state)
+            yield from map(generation_at, (folder, folder / "model.safetensors"))
+
+    save(tmp_path / "model.safetensors", 1, before)
+    with Watcher(tmp_path) as watcher:
+        save(tmp_path / "model.safetensors", 2, after)
+    assert set(generations(watcher.killed_states | watcher.power_loss_states)) == {1, 2}
+    assert set(generations(watcher.final_power_loss_states)) == {2}
+    assert sorted(map(str, tmp_path.iterdir())) == sorted(tsckpt.open(tmp_path).files)
+
+
+def test_on_a_store(mock_store, all_files_are_large):
+    for generation, count in enumerate([2, 2, 1, 3]):
+        save("mock://bucket/model.safetensors", generation, count)
+        assert generation_at("mock://bucket") == generation
+        assert len(mock_store.objects) == count + (count > 1)

@@ -1,0 +1,1 @@
+"""Reads zip archives, in which NumPy and PyTorch keep their arrays."""

@@ -1,0 +1,1 @@
+"""The folders of `torch.distributed.checkpoint`, read without PyTorch."""

@@ -1,0 +1,166 @@
+"""Finds the chunks of a distributed checkpoint. Each is what `torch.save` writes for one tensor."""
+
+import functools
+import zlib
+from collections.abc import Iterable, Iterator
+
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import (
+    CheckpointError,
+    DataLossError,
+    Subject,
+    UnimplementedError,
+    without_frames,
+)
+from tsckpt._core.limits import MAX_REPEATED_BYTES
+from tsckpt._core.slices import Box, shape_of
+from tsckpt._formats.archive.members import as_damage
+from tsckpt._formats.archive.unpacked import Unpacked
+from tsckpt._formats.base import Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.dcp.metadata import Contents, Place, Sliced
+from tsckpt._formats.dcp.nesting import nested
+from tsckpt._formats.dcp.values import Values
+from tsckpt._formats.pytorch.files import Saved, read_saved
+from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload
+from tsckpt._formats.pytorch.tensors import View, as_tensor
+from tsckpt._formats.pytorch.unpickling import Inert
+from tsckpt._formats.raw import RawPayload
+from tsckpt._kernels._entry import Entry
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import folder_of, join
+from tsckpt._storage.source import Source
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.plan import Payload, Plan
+from tsckpt._values import forms
+from tsckpt._values.structure import Branch, Leaf, copied
+
+
+class DcpCatalog(Catalog):
+    """Opening reads only the metadata. A plain value is read when the structure is."""
+
+    has_checksums = True
+
+    def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
+        super().__init__(location.prefix, verify)
+        self._indexes, self._contents = Source.many(fs, list(location.files)), Contents()
+        for source in self._indexes:
+            self._contents.add(source)
+        values = self._contents.values
+        self._tensors = {name: one for name, one in values.items() if isinstance(one, Sliced)}
+        self._chunks = {name: list(one.chunks.values()) for name, one in self._tensors.items()}
+        places = [*values.values(), *(c.place for some in self._chunks.values() for c in some)]
+        names = sorted({place.file for place in places if isinstance(place, Place)})
+        paths = [join(folder_of(location.files[0]), *name.split("/")) for name in names]
+        self._files = dict(zip(names, Source.many(fs, paths), strict=True))
+        self.sources = [*self._indexes, *self._files.values()]
+        self._data_bytes = sum(source.size for source in self._files.values())
+        self._unpacked = Unpacked()
+        self._opened: dict[tuple[str, int], Payload] = {}
+
+    def read_index(self) -> None:
+        self.entries = {name: self._entry(name) for name in sorted(self._tensors)}
+
+    @property
+    def has_found_its_files(self) -> bool:
+        return True  # the metadata names its files, so a missing one is damage
+
+    @property
+    def index_sources(self) -> list[Source]:
+        return self._indexes
+
+    def close(self) -> None:
+        super().close()
+        self._opened.clear()
+        self._unpacked.clear()
+
+    def fingerprint(self) -> list[int]:
+        """Each save gives the metadata an id of its own."""
+        subject = Subject("the metadata")
+        return [zlib.crc32(source.read(0, source.size, subject)) for source in self._indexes]
+
+    def dtype_name(self, name: str) -> str:
+        self.entry(name)
+        return dtype if isinstance(dtype := self._tensors[name].dtype, str) else dtype.name
+
+    def stored_bytes(self, name: str) -> int:
+        return sum(chunk.place.size for chunk in self._chunks[name] if chunk.place)
+
+    def file_of(self, name: str, number: int) -> str:
+        chunks = self._chunks[name]
+        place = chunks[number].place if chunks else None
+        return (self._files[place.file] if place else self._indexes[0]).path
+
+    def read_structure(self) -> Branch:
+        for problem in self._values.problems:
+            raise without_frames(problem)
+        return self.salvage_structure()[0]
+
+    def salvage_structure(self) -> tuple[Branch, list[CheckpointError]]:
+        keys, nodes = self._contents.keys, copied(Branch("dict", self._values.nodes)).children
+        flat = (
+            (name, keys.get(name, (name,)), nodes.get(name) or Leaf(forms.TORCH, name))
+            for name in self._contents.values
+        )
+        return nested(flat), self._values.problems
+
+    def notes(self) -> list[str]:
+        return self._values.notes()
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        vars(self).pop("_values", None)
+        return iter(self._values.problems)
+
+    def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
+        self._opened.clear()  # with what their storages have been found to be
+        return super().plan_checks(names)
+
+    @functools.cached_property
+    def _values(self) -> Values:
+        places = self._contents.values.items()
+        plain = {name: place for name, place in places if not isinstance(place, Sliced)}
+        return Values(self.prefix, plain, self._saved_at)
+
+    def _entry(self, name: str) -> Entry:
+        tensor = self._tensors[name]
+        slices = tuple(
+            tuple(zip(chunk.start, chunk.shape, strict=True)) for chunk in self._chunks[name]
+        )
+        if slices == (tuple((0, dim) for dim in tensor.shape),):
+            slices = ()
+        code = 0 if isinstance(tensor.dtype, str) else tensor.dtype.code
+        return Entry(code, tensor.shape, slices=slices)
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        if (payload := self._opened.get((name, number))) is None:
+            payload = self._opened[name, number] = self._open_chunk(name, dtype, number, box)
+        return payload
+
+    def _open_chunk(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        subject, chunks = self.subject(name, number), self._chunks[name]
+        if 0 in shape_of(box):
+            return RawPayload(ByteRange(self._indexes[0], 0, 0, None, subject))
+        saved = self._saved_at(chunks[number].place if chunks else None, subject)
+        path = self.file_of(name, number)
+        with as_damage(path, "is malformed", subject):
+            view = as_tensor(saved.root) if isinstance(saved.root, Inert) else None
+            if not isinstance(view, View) or (view.dtype, view.shape) != (dtype, shape_of(box)):
+                raise ValueError("its chunk is not of the dtype and shape that the metadata gives")
+        return ViewPayload(view, saved, subject, path)
+
+    def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
+        subject = Subject(tensor=name)
+        chunks = (self._saved_at(chunk.place, subject) for chunk in self._chunks[name])
+        return [StoragePayload(one, subject) for saved in chunks for one in saved.storages.values()]
+
+    def _saved_at(self, place: Place | None, subject: Subject) -> Saved:
+        if place is None:
+            raise subject.error(DataLossError, self._indexes[0].path, "has no place in any file")
+        source = self._files[place.file]
+        if place.is_transformed:
+            fault = "cannot be read: it was saved through an extension, such as for compression"
+            raise subject.error(UnimplementedError, source.path, fault)
+        return read_saved(source, place.offset, place.offset + place.size, subject, self._unpacked)
+
+    def _can_hold(self, count: int, dtype: DType) -> bool:
+        return count * dtype.itemsize <= max(self._data_bytes, MAX_REPEATED_BYTES)

@@ -1,0 +1,50 @@
+"""`torch.distributed.checkpoint`: a folder with `.metadata`, and data files from each rank."""
+
+import re
+
+from tsckpt._formats.base import Format, Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join, split
+
+_METADATA = ".metadata"
+_RANKS_METADATA = re.compile(r"__[0-9]+\.metadata")  # of a save without collectives
+_DATA_ENDING = ".distcp"
+
+
+class DcpFormat(Format):
+    """Its catalog is imported on use, since zipfile is slow to import."""
+
+    name = "dcp"
+
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        from tsckpt._formats.dcp.catalog import DcpCatalog
+
+        return DcpCatalog(fs, location, verify)
+
+    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+        folder, name = split(path)
+        is_own = name == _METADATA or name.endswith(_DATA_ENDING) or _RANKS_METADATA.fullmatch(name)
+        if not is_own or not fs.is_file(path):
+            return None
+        return self._at(folder, [name] if name == _METADATA else fs.names_in(folder))
+
+    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+        has_data = any(name.endswith(_DATA_ENDING) for name in names)
+        if has_data or (_METADATA in names and _is_metadata(fs, join(folder, _METADATA))):
+            return [self._at(folder, names)]
+        return []
+
+    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+        folders = {split(path)[0] for path in matches if path.endswith(_DATA_ENDING)}
+        return [self._at(folder, fs.names_in(folder)) for folder in sorted(folders)]
+
+    def _at(self, folder: str, names: list[str]) -> Location:
+        of_ranks = [] if _METADATA in names else sorted(filter(_RANKS_METADATA.fullmatch, names))
+        files = tuple(join(folder, name) for name in of_ranks or [_METADATA])
+        return Location(self.name, folder or ".", files)
+
+
+def _is_metadata(fs: FileSystem, path: str) -> bool:
+    """Other programs have files of that name too."""
+    return b"Metadata" in (fs.read_start(path, 256) or b"")[:256] and fs.is_file(path)

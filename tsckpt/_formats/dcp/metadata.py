@@ -1,0 +1,126 @@
+"""A folder's `.metadata`: a pickle that says where each chunk of each tensor lies."""
+
+import io
+import re
+from typing import Any, NamedTuple
+
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import DataLossError, MissingFileError, Subject
+from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_BYTES
+from tsckpt._core.slices import Shape
+from tsckpt._core.sniff import is_no_data, what_is
+from tsckpt._formats.archive.members import as_damage
+from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance, refusing
+from tsckpt._formats.pytorch.tensors import dtype_named, shape_in
+from tsckpt._formats.pytorch.unpickling import pairs_in, unpickle
+from tsckpt._storage.source import Source
+
+_SUBJECT = Subject("this file")
+
+
+class Place(NamedTuple):
+    """Where what `torch.save` made of a chunk or of a plain value lies."""
+
+    file: str  # within the folder
+    offset: int
+    size: int
+    is_transformed: bool  # such as by compression
+
+
+class Chunk(NamedTuple):
+    start: Shape
+    shape: Shape
+    place: Place | None
+
+
+class Sliced(NamedTuple):
+    """A tensor."""
+
+    dtype: DType | str  # the name of one that tsckpt lacks
+    shape: Shape
+    chunks: dict[Shape, Chunk]  # by their starts
+
+
+class Contents:
+    """What one metadata file says, or those of all ranks together."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Sliced | Place | None] = {}  # in the order of the state
+        self.keys: dict[str, tuple[str | int, ...]] = {}  # on the way to each, before flattening
+        self._allowance = Allowance(0)
+
+    def add(self, source: Source) -> None:
+        if not source.exists:
+            reason = "this file is missing, and the data files beside it cannot be read without it"
+            raise MissingFileError(reason, path=source.path)
+        if is_no_data(head := source.head()):
+            raise DataLossError(what_is(head, source.path), path=source.path)
+        self._allowance.add(source.size)
+        with refusing(source.path), as_damage(source.path, "is not sound metadata", _SUBJECT):
+            if source.size > MAX_PICKLE_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
+            try:
+                self._add(self._fields(unpickle(io.BytesIO(source.read(0, source.size, _SUBJECT)))))
+            except (AttributeError, KeyError) as error:
+                raise ValueError(f"it lacks a field ({error})") from None
+
+    def _add(self, fields: dict[str, Any]) -> None:
+        places = dict(self._place(*pair) for pair in fields["storage_data"].pairs)
+        for name, record in self._fields(fields["state_dict_metadata"]).items():
+            self._allowance.spend(len(name))
+            if record.name.endswith(".BytesStorageMetadata"):
+                self.values[name] = self.values.get(name) or places.get((name, None))
+            else:
+                self._add_tensor(name, self._fields(record), places)
+        for name, keys in self._fields(fields.get("planner_data")).items():
+            if isinstance(keys, tuple) and 0 < len(keys) <= MAX_NESTING and all(map(_is_key, keys)):
+                self._allowance.spend(sum(VALUE_COST + len(str(key)) for key in keys))
+                self.keys[name] = keys
+
+    def _add_tensor(
+        self, name: str, fields: dict[str, Any], places: dict[tuple[str, Shape | None], Place]
+    ) -> None:
+        properties = fields["properties"]
+        is_listed = isinstance(properties.state, tuple)
+        dtype = dtype_named(properties.state[0] if is_listed else self._fields(properties)["dtype"])
+        shape = self._shape(fields["size"])
+        tensor = self.values.setdefault(name, Sliced(dtype, shape, {}))
+        if not isinstance(tensor, Sliced) or (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise ValueError(f"another rank has another dtype or shape for {name!r:.200}")
+        for chunk in map(self._fields, list(fields["chunks"])):
+            start, size = self._shape(chunk["offsets"]), self._shape(chunk["sizes"])
+            if len(start) != len(shape) or len(size) != len(shape):
+                raise ValueError(f"a chunk of {name!r:.200} has another number of axes")
+            known = tensor.chunks.get(start)
+            if 0 not in size and (known is None or known.place is None):
+                tensor.chunks[start] = Chunk(start, size, places.get((name, start)))
+
+    def _place(self, index: Any, info: Any) -> tuple[tuple[str, Shape | None], Place]:
+        wanted, found = self._fields(index), self._fields(info)
+        name, start, file = wanted["fqn"], wanted.get("offset"), found["relative_path"]
+        if not isinstance(name, str) or not isinstance(file, str):
+            raise ValueError("a name in it is no string")
+        self._allowance.spend(len(file))
+        offset, size = (self._shape((found[field],))[0] for field in ("offset", "length"))
+        place = Place(_within_folder(file), offset, size, bool(found.get("transform_descriptors")))
+        return (name, None if start is None else self._shape(start)), place
+
+    def _shape(self, stated: Any) -> Shape:
+        shape = shape_in(stated)
+        self._allowance.spend(8 * len(shape))
+        return shape
+
+    def _fields(self, record: Any) -> dict[str, Any]:
+        self._allowance.spend(VALUE_COST + 8 * len(pairs := pairs_in(record)))
+        return {key: value for key, value in pairs if isinstance(key, str)}
+
+
+def _is_key(key: Any) -> bool:
+    return isinstance(key, str) or (type(key) is int and 0 <= key < 2**31)
+
+
+def _within_folder(stated: str) -> str:
+    parts = [part for part in re.split(r"[/\\]", stated) if part != "."]
+    if not parts or any(part in ("", "..") or ":" in part or "\0" in part for part in parts):
+        raise ValueError(f"it names {stated!r:.200}, which is not within its folder")
+    return "/".join(parts)

@@ -1,0 +1,85 @@
+"""One .npy array in a zip archive."""
+
+import copy
+import functools
+import io
+import zipfile
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from tsckpt._core.errors import Subject
+from tsckpt._core.slices import Shape, checked_shape
+from tsckpt._core.types import Array
+from tsckpt._formats.archive.files import ReadAhead
+from tsckpt._formats.archive.members import Member, as_damage
+from tsckpt._storage.source import Source
+from tsckpt._values.arrays import to_array
+
+_MAX_HEADER_BYTES = 10_000  # as in NumPy
+
+
+class Npy(NamedTuple):
+    """What the archive's directory and the array's header say."""
+
+    member: Member  # without the header
+    header: bytes
+    shape: Shape
+    dtype: np.dtype[Any]
+    is_fortran: bool
+    subject: Subject
+
+    def as_bytes(self) -> "Npy":
+        """The same member, whatever its elements are."""
+        return self._replace(shape=(self.member.size,), dtype=np.dtype("u1"), is_fortran=False)
+
+    def plain_elements(self, file: ReadAhead, verify: bool) -> Array | None:
+        """All of a small one, if it needs no unpacking or rearranging, and is sound."""
+        member, info = self.member, self.member.info
+        if member.is_compressed or self.is_fortran:
+            return None
+        data = file.read(member.start(self.subject, file), info.file_size, self.subject)
+        if info.compress_size != info.file_size or (verify and zlib.crc32(data) != info.CRC):
+            return None
+        return np.frombuffer(data, self.dtype, offset=member.skipped)
+
+    def array(self) -> Array:
+        """All of it, checked, with the dtype that reading gives."""
+        data = b"".join(self.member.segments(self.subject))
+        with as_damage(self.member.source.path, "is damaged", self.subject):
+            order: Any = "F" if self.is_fortran else "C"
+            array, dtype = to_array(np.ndarray(self.shape, self.dtype, data, order=order))
+        return np.asarray(array, dtype.numpy, order="C")
+
+
+def read_header(
+    subject: Subject, source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo
+) -> Npy | None:
+    """None if the member is some other file, of which NumPy too takes no notice."""
+    is_named_as_array = info.filename.endswith(".npy")
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("NumPy does not compress in that way")
+    unchecked: Any = copy.copy(info)
+    unchecked.CRC = None  # or reading ahead would check a small member now, whatever `verify` says
+    with archive.open(unchecked) as file:
+        magic = file.read(npy.MAGIC_LEN)
+        if not is_named_as_array and not magic.startswith(npy.MAGIC_PREFIX):
+            return None
+        version = npy.read_magic(io.BytesIO(magic))
+        length = file.read(2 if version == (1, 0) else 4)
+        text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+    shape, is_fortran, dtype = _parse_header(version, text)
+    member = Member(source, info, skipped=len(header := magic + length + text))
+    if not member.size:  # no read will come to check it
+        list(member.segments(subject))
+    return Npy(member, header, checked_shape(shape), dtype, is_fortran, subject)
+
+
+@functools.lru_cache(256)
+def _parse_header(version: tuple[int, int], text: bytes) -> tuple[Any, bool, np.dtype[Any]]:
+    """Slow, but many members have the same. The versions differ only in their encodings."""
+    encoding = {(1, 0): "latin-1", (2, 0): "latin-1", (3, 0): "utf-8"}[version]
+    text = text.decode(encoding).encode("ascii", "backslashreplace")
+    return npy.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text))

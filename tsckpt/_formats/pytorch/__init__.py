@@ -1,0 +1,1 @@
+"""The files of `torch.save`, read without PyTorch. docs/format.md describes them."""

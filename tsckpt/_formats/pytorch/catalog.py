@@ -1,0 +1,126 @@
+"""Lists the tensors of `torch.save` files: one, or a set of shards."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject
+from tsckpt._core.slices import Box
+from tsckpt._formats.archive.unpacked import Unpacked
+from tsckpt._formats.pytorch.allowance import Allowance, refusing
+from tsckpt._formats.pytorch.files import Saved, read_saved
+from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
+from tsckpt._formats.pytorch.tensors import Unreadable, View
+from tsckpt._formats.pytorch.walking import Tensor, Walk
+from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
+from tsckpt._kernels._entry import Entry
+from tsckpt._storage.source import Source
+from tsckpt._transfer.plan import Payload, Plan
+from tsckpt._values.structure import Branch, Leaf, Structure, copied, tensor_name, without
+
+_FILE = Subject("this file")
+
+
+class _Shard(NamedTuple):
+    saved: Saved
+    state: Branch
+
+
+class PytorchCatalog(ShardSetCatalog):
+    """Holds the pickles' structure and plain values in memory."""
+
+    def read_index(self) -> None:
+        self._unpacked = Unpacked()
+        self._files: dict[int, _Shard] = {}
+        self._tensors: dict[Entry, View | Unreadable] = {}
+        super().read_index()
+        self.has_checksums = all(file.saved.crc is not None for file in self._files.values())
+
+    def close(self) -> None:
+        super().close()
+        self._unpacked.clear()
+
+    def fingerprint(self) -> list[int]:
+        crcs = [file.saved.crc or 0 for file in self._files.values()]
+        return crcs if self.has_checksums else super().fingerprint()
+
+    def read_structure(self) -> Branch:
+        if len(self._files) == 1 == len(self.sources):
+            return copied(self._files[0].state)
+        states = list(map(self._own_state, self._files))
+        children = {key: child for state in states for key, child in state.children.items()}
+        versions = {key: one for state in states for key, one in (state.versions or {}).items()}
+        kind = "ordered dict" if states[0].kind == "ordered dict" else "dict"
+        return copied(Branch(kind, children, None, versions or None))
+
+    def ties(self) -> dict[str, str]:
+        first_names: dict[tuple[int, View], str] = {}
+        found = {
+            name: first_names.setdefault((entry.shard, view), name)
+            for name, entry in self.entries.items()
+            if isinstance(view := self._tensors.get(entry), View) and view.reach
+        }
+        return {name: first for name, first in found.items() if name != first}
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        for number in self._files:
+            source = self.sources[number]
+            try:
+                read_saved(source, 0, source.size, _FILE, self._unpacked)
+            except CheckpointError as error:
+                yield error
+
+    def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
+        for file in self._files.values():
+            for storage in file.saved.storages.values():
+                storage.forget()
+        return super().plan_checks(names)
+
+    def _own_state(self, shard: int) -> Branch:
+        """Without the tensors that the list of shards takes from another."""
+
+        def is_elsewhere(node: Structure, path: str) -> bool:
+            entry = self.entries.get(tensor_name(node, path)) if isinstance(node, Leaf) else None
+            return isinstance(node, Leaf) and (entry is None or entry.shard != shard)
+
+        return without(self._files[shard].state, is_elsewhere)
+
+    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+        saved = read_saved(source, 0, source.size, _FILE, self._unpacked)
+        walk = Walk(Allowance(saved.pickle_bytes))
+        with refusing(source.path):
+            state = walk.state(saved.root)
+        self._files[shard] = _Shard(saved._replace(root=None), state)
+        self._notes += walk.notes()
+        self.unlisted_arrays += walk.arrays
+        return {name: self._entry(name, shard, tensor) for name, tensor in walk.tensors.items()}
+
+    def _entry(self, name: str, shard: int, tensor: Tensor) -> Entry:
+        if isinstance(tensor, ValueError):
+            path, fault = self.sources[shard].path, f"is malformed: {tensor}"
+            return self._damaged_entry(
+                Subject(tensor=name).error(DataLossError, path, fault), shard
+            )
+        if isinstance(tensor, View):
+            size = math.prod(tensor.shape) * tensor.dtype.itemsize
+            entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, min(size, tensor.reach, 2**62))
+        else:
+            entry = Entry(0, tensor.shape, shard)
+            self._unknown_dtypes[entry] = tensor.kind
+            self._refusals[entry] = self._unreadable(name, tensor.cause)
+        self._tensors[entry] = tensor
+        return entry
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        view = self._tensors[entry := self.entries[name]]
+        assert isinstance(view, View)
+        saved = self._files[entry.shard].saved
+        return ViewPayload(view, saved, Subject(tensor=name), self.file_of(name, 0))
+
+    def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
+        if not isinstance(tensor := self._tensors.get(entry := self.entries[name]), Unreadable):
+            return None
+        saved, subject = self._files[entry.shard].saved, Subject(tensor=name)
+        storages = (storage_in(saved, k, subject, self.file_of(name, 0)) for k in tensor.storages)
+        return [StoragePayload(storage, subject) for storage in storages]

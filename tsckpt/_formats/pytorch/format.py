@@ -1,0 +1,32 @@
+"""`torch.save`: one file under any name, or a set of shards as transformers wrote them."""
+
+from tsckpt._core.sniff import is_legacy_pytorch, is_zip
+from tsckpt._formats.base import ONE_FILE, Location
+from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.shard_sets.format import ShardSetFormat
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.source import Source
+
+_MARKS = ("data.pkl", "archive_format", "extern_modules")  # the catalog names the last two's kind
+
+
+class PytorchFormat(ShardSetFormat):
+    """Its catalog is imported on use, since zipfile is slow to import."""
+
+    name = "pytorch"
+    usual_name = "pytorch_model.bin"
+    list_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
+
+    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+        from tsckpt._formats.pytorch.catalog import PytorchCatalog
+
+        return PytorchCatalog(fs, location, verify)
+
+    def has_content(self, source: Source, head: bytes) -> bool:
+        if not is_zip(head):
+            return is_legacy_pytorch(head)
+        from tsckpt._formats.archive.members import member_names
+
+        return b"/data.pkl" in head or any(
+            name.rpartition("/")[2] in _MARKS for name in member_names(source)
+        )

@@ -1,0 +1,56 @@
+"""Fits the user's metadata and a state's structure into a header, which holds only strings.
+
+What takes more than those is a JSON object under the key "tsckpt", with any of these fields:
+
+    "added"       the keys that are there only for other programs
+    "json"        the keys whose strings are JSON for some other value
+    "structure"   the structure
+"""
+
+import contextlib
+import json
+from typing import Any
+
+from tsckpt._core.metadata import Metadata, checked_metadata
+from tsckpt._values import forms, structure_json
+from tsckpt._values.structure import Branch, forms_in, is_nested_at_slashes
+
+OWN_KEY = "tsckpt"
+_FOR_OTHERS = {"format": "pt"}  # without which transformers refuses the file
+
+
+def encode(metadata: Metadata, structure: Branch | None) -> dict[str, str]:
+    own: dict[str, Any] = {
+        "added": [key for key in _FOR_OTHERS if key not in metadata],
+        "json": [key for key, value in metadata.items() if not _is_text(value)],
+    }
+    if structure is not None and _says_more_than_the_names(structure):
+        own["structure"] = structure_json.encode(structure).decode("utf-8", "surrogatepass")
+    strings = _FOR_OTHERS | metadata | {key: json.dumps(metadata[key]) for key in own["json"]}
+    own = {field: value for field, value in own.items() if value}
+    return strings | {OWN_KEY: json.dumps(own, separators=(",", ":"))} if own else strings
+
+
+def decode(stated: Metadata) -> tuple[Metadata, bytes]:
+    """The metadata and any encoded structure. Other programs may have edited what we wrote."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        own = json.loads(stated[OWN_KEY])
+        metadata = {key: value for key, value in stated.items() if key != OWN_KEY}
+        for key in own.get("added", ()):
+            if metadata.get(key) == _FOR_OTHERS[key]:
+                del metadata[key]
+        for key in own.get("json", ()):
+            with contextlib.suppress(KeyError, ValueError):
+                metadata[key] = json.loads(stated[key])
+        return checked_metadata(metadata), own.get("structure", "").encode("utf-8", "surrogatepass")
+    return stated, b""
+
+
+def _says_more_than_the_names(structure: Branch) -> bool:
+    """A published model's header is not to have all of its names twice."""
+    has_only_arrays = set(forms_in(structure)) <= {forms.ARRAY, forms.JAX, *forms.TORCH_FORMS}
+    return not has_only_arrays or not is_nested_at_slashes(structure)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value

@@ -1,0 +1,80 @@
+"""The names of a set's files. For `model.safetensors`, they are usually these:
+
+model.safetensors.index.json             the list, which says which shard has each tensor
+model-00001-of-00003.safetensors, ...    the shards
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tsckpt._core.limits import MAX_SHARDS
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join, split
+
+LIST_NAME = re.compile(r"(.*[._-])?index(\.[^.]+)?\.json", re.DOTALL)  # perhaps with a variant
+_NUMBERED = re.compile(r"(|.*\D)([0-9]{1,9})-of-([0-9]{1,9})(\.[^-]*)", re.DOTALL)
+_USUAL_DIGITS = 5
+
+
+class Numbered(NamedTuple):
+    """What the names of all shards in a set have in common."""
+
+    folder: str
+    stem: str  # before a shard's own number
+    count_text: str
+    tail: str  # the ending, and any variant before it
+
+    @property
+    def base(self) -> str:
+        """The path that the checkpoint would have as one file."""
+        return join(self.folder, self.stem.rstrip("-_.").removesuffix(self.tail) + self.tail)
+
+    def path(self, number: int, digits: int = _USUAL_DIGITS) -> str:
+        return join(self.folder, f"{self.stem}{number:0{digits}}-of-{self.count_text}{self.tail}")
+
+    def paths(self, present: Iterable[str]) -> tuple[str, ...]:
+        """Of all its shards, given some. A few programs count from 0, and then maybe too far."""
+        numbers = {
+            shard[1]: path for path in present if (shard := _parse(path)) and shard[0] == self
+        }
+        known = {int(text): path for text, path in numbers.items()}
+        first, digits = 0 if 0 in known else 1, min(map(len, numbers))
+        wanted = sorted({*range(first, first + int(self.count_text)), *known})
+        return tuple(known.get(number) or self.path(number, digits) for number in wanted)
+
+
+def set_of(path: str) -> Numbered | None:
+    """For a path that is named like a shard."""
+    return shard[0] if (shard := _parse(path)) else None
+
+
+def _parse(path: str) -> tuple[Numbered, str] | None:
+    folder, name = split(path)
+    if not (match := _NUMBERED.fullmatch(name)):
+        return None
+    stem, number, count, tail = match.groups()
+    is_shard = len(number) > 3 or stem[:-1].endswith("model")  # unlike "epoch-3-of-10"
+    if is_shard and int(number) <= int(count) <= MAX_SHARDS:
+        return Numbered(folder, stem, count, tail), number
+    return None
+
+
+def list_path(base: str) -> str:
+    return f"{base}.index.json"
+
+
+def shard_paths(base: str, count: int) -> list[str]:
+    """As tsckpt names them."""
+    folder, name = split(base)
+    stem, dot, ending = name.rpartition(".")
+    numbered = Numbered(folder, f"{stem}-", f"{count:0{_USUAL_DIGITS}}", dot + ending)
+    return [numbered.path(number) for number in range(1, count + 1)]
+
+
+def paths_in(fs: FileSystem, folder: str) -> list[str]:
+    """None if the folder may not be listed, as on a web server."""
+    with contextlib.suppress(PermissionError):
+        return [join(folder, name) for name in sorted(fs.names_in(folder)) if name[:1] != "."]
+    return []

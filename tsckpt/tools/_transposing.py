@@ -1,0 +1,88 @@
+"""Shows an open checkpoint with the axes of some tensors reversed."""
+
+from collections.abc import Mapping
+
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._core.dtypes import DType
+from tsckpt._core.selection import Window
+from tsckpt._core.slices import Box
+from tsckpt._formats.catalog import Catalog, Foreign
+from tsckpt._kernels._entry import Entry
+from tsckpt._kernels._plan import Copy
+from tsckpt._transfer.plan import Payload, Work
+from tsckpt.tools._aliases import Aliases
+from tsckpt.tools._choice import Globs, Patterns
+
+
+def transposed(aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str]) -> Checkpoint:
+    """For the tensors in `new_names` that match by an old name or the new one.
+
+    It lasts for as long as the original is open.
+    """
+    if not (globs := Globs(patterns)):
+        return aliases.checkpoint
+    names = {old for old, new in new_names.items() if globs.match(*aliases.of(old), new)}
+    globs.require_used(aliases.checkpoint.path)
+    handle = handle_of(aliases.checkpoint)
+    return Checkpoint(handle.seen_through(_Transposed(handle.catalog, names)))
+
+
+class _Transposed(Catalog):
+    def __init__(self, original: Catalog, names: set[str]) -> None:
+        super().__init__(original.prefix, original.verify)
+        self._original, self._names, self.sources = original, names, original.sources
+        self.read_index()
+
+    def read_index(self) -> None:
+        self.entries = dict(self._original.entries)
+        for name in self._names:
+            entry, code = self.entries[name], self._original.dtype(name).code
+            slices = tuple(extents[::-1] for extents in entry.slices)
+            self.entries[name] = Entry(code, entry.shape[::-1], slices=slices)
+
+    def fingerprint(self) -> list[int]:
+        return self._original.fingerprint()
+
+    def stored_bytes(self, name: str) -> int:
+        return self._original.stored_bytes(name)
+
+    def file_of(self, name: str, number: int) -> str:
+        return self._original.file_of(name, number)
+
+    def dtype(self, name: str) -> DType:
+        return self._original.dtype(name)
+
+    def dtype_name(self, name: str) -> str:
+        return self._original.dtype_name(name)
+
+    def foreign(self, name: str) -> Foreign | None:
+        return self._original.foreign(name)
+
+    def ties(self) -> dict[str, str]:
+        ties = self._original.ties().items()
+        return {a: b for a, b in ties if (a in self._names) == (b in self._names)}
+
+    def _can_hold(self, count: int, dtype: DType) -> bool:
+        return self._original._can_hold(count, dtype)
+
+    def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
+        if name not in self._names:
+            return self._original._open_payload(name, dtype, number, box)
+        return _Reversed(self._original._open_payload(name, dtype, number, box[::-1]))
+
+
+class _Reversed(Payload):
+    def __init__(self, original: Payload) -> None:
+        self._original = original
+
+    def read(self, window: Window, verify: bool) -> Work:
+        return self._original.read(window.transposed(), verify)
+
+    def verify(self) -> Work:
+        return self._original.verify()
+
+    def as_copy(self, window: Window | None) -> Copy | None:
+        return self._original.as_copy(window and window.transposed())
+
+    def stored_order(self, rank: int) -> list[int]:
+        return [rank - 1 - axis for axis in self._original.stored_order(rank)]

@@ -15,7 +15,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle
+test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle $(VENV)/transformers-4
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/built $(VENV)/group-lint
@@ -72,6 +72,12 @@ $(VENV)/built: pyproject.toml setup.py $(KERNELS) | $(VENV)/made
 $(VENV)/group-%: pyproject.toml | $(VENV)/made
 	$(BIN)/pip install --quiet --group $*
 	touch $@
+
+# It cannot share an environment with today's transformers, so its test builds one from this folder.
+$(VENV)/transformers-4: pyproject.toml | $(VENV)/made
+	rm -rf $@ $@.new
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@.new --group transformers-4
+	mv $@.new $@
 
 # Only a missing wheel is excused. Any other failure must not turn into skipped tests.
 $(VENV)/oracle: pyproject.toml | $(VENV)/made

@@ -129,6 +129,63 @@ def test_state_file(assert_alike, is_absolute):
     assert_alike(script)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "version"),
+    [
+        *[("m-*", 2), ("m-?", 2), ("m-1", 2), ("m", 2), ("*/m-1", 2), ("none/m", 2), ("m-1", 1)],
+        *[("s-?????-of-00002", 1), ("s-00000-of-00002", 1), ("s-*", 1), ("s", 1), ("one", 1)],
+    ],
+)
+def test_remove_checkpoint_takes_patterns(assert_alike, pattern, version):
+    def script(tf):
+        for prefix in "m-1", "m-2", "m-10", "below/m-1":
+            save(tf, prefix)
+        shards = "s-00000-of-00002", "s-00001-of-00002", "s-00000-of-00003"
+        for name in *shards, "one":
+            tf.raw_ops.Save(filename=name, tensor_names=["w"], data=[1.5])
+        for name in "m-1", "m-10", "s", "one":
+            Path(f"{name}.meta").touch()
+        tf.compat.v1.train.remove_checkpoint(pattern, version)
+        yield sorted(map(str, Path().rglob("*")))
+
+    assert_alike(script)
+
+
+def test_error_codes(assert_alike):
+    def script(tf):
+        def code_of(function, *arguments):
+            with pytest.raises(tf.errors.OpError) as failure:
+                function(*arguments)
+            return failure.value.error_code
+
+        def restore(name, dtype):
+            tf.raw_ops.RestoreV2(
+                prefix="m", tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
+            )
+
+        save(tf, "m")
+        yield code_of(tf.train.load_checkpoint, "none"), tf.errors.NOT_FOUND
+        yield code_of(restore, "none", tf.float32), code_of(restore, "w", tf.int8)
+        for content in b"four", b"":
+            Path("m.data-00000-of-00001").write_bytes(content)
+            yield code_of(restore, "w", tf.float32)
+        names = "UNKNOWN INVALID_ARGUMENT OUT_OF_RANGE UNIMPLEMENTED INTERNAL DATA_LOSS"
+        yield [getattr(tf.errors, name) for name in names.split()]
+
+    assert_alike(script)
+
+
+def test_cast_and_device(assert_alike):
+    def script(tf):
+        with tf.device("/cpu:0"):
+            for value in [1.75, -2.5, 0], np.int32([300, 0]), np.complex64([1 + 2j]), True:
+                for dtype in tf.int32, tf.bfloat16, tf.float64, tf.bool, "int8":
+                    result = tf.dtypes.cast(value, dtype)
+                    yield result.numpy(), result.dtype.name
+
+    assert_alike(script)
+
+
 def test_raw_ops(assert_alike):
     def script(tf):
         ops, names = tf.raw_ops, ["ints", "floats", "words", "w"]

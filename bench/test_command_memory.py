@@ -2,26 +2,15 @@
 
 import re
 import shutil
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 
 import tsckpt
+from bench.commands import measured
 from bench.race import record
-from bench.report import Result
 
 pytestmark = pytest.mark.large
-
-MAX_MEMORY = 256 << 20
-# The child reports its own peak, since `wait4` would count the memory of this process too.
-COMMAND = """
-import sys, tsckpt.cli
-status = tsckpt.cli.main(sys.argv[1:])
-print(open("/proc/self/status").read(), "exit", status)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +39,9 @@ def inputs(tmp_path_factory):
     ],
 )
 def test_memory(inputs, words, status):
-    command = [sys.executable, "-c", COMMAND, *words.split()]
-    start = time.perf_counter()
-    output = subprocess.check_output(command, cwd=inputs, text=True)
-    seconds = time.perf_counter() - start
-    assert output.endswith(f"exit {status}\n")
+    result = measured(words, inputs, status)
     if written := re.search(r"out/\S+", words):
         last_row = tsckpt.tools.show(inputs / written[0], "large", -1)
         assert last_row.mean == pytest.approx(0.5, abs=0.01)
         shutil.rmtree(inputs / "out")
-    peak = int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) << 10
-    record(Result(f"`tsckpt {words}`", seconds, [], peak, MAX_MEMORY))
+    record(result)

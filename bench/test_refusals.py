@@ -7,7 +7,9 @@ import pytest
 import tsckpt
 from bench.race import record
 from bench.report import Result
+from tests import forge
 from tests.safety.lies import LIES
+from tests.safety.pickles import HOSTILE_PICKLES
 
 MAX_SECONDS = 1
 
@@ -27,4 +29,12 @@ def test_slowest_refusal(path):
     for each, write in zip(paths, LIES.values(), strict=True):
         write(each)
     work = f"Refuse the slowest of {len(LIES)} lying files"
+    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS, 1)], None))
+
+
+def test_slowest_refusal_of_a_pickle(path):
+    paths = [f"{path}{number}" for number in range(len(HOSTILE_PICKLES))]
+    for each, (opcodes, _) in zip(paths, HOSTILE_PICKLES.values(), strict=True):
+        forge.pytorch(each, opcodes)
+    work = f"Refuse the slowest of {len(paths)} hostile pickles"
     record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS, 1)], None))

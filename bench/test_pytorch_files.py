@@ -1,8 +1,10 @@
 """1 GiB as PyTorch saves it: 256 tensors of 2 MiB, and one of 512 MiB."""
 
+import compileall
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +36,8 @@ def inputs(tmp_path_factory):
 
 
 def test_list(inputs):
+    compileall.compile_dir(Path(tsckpt.__file__).parent, quiet=1)  # as pip does on installing
+
     def python(*words):
         command = [sys.executable, *words, inputs / "model.pt"]
         return lambda: subprocess.check_output(command, text=True)

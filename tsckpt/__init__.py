@@ -1,19 +1,9 @@
-"""Checkpoints for PyTorch, JAX and NumPy, in TensorFlow's formats, safetensors and npz."""
+"""Saves the states of PyTorch, JAX and NumPy, and opens checkpoints without their frameworks."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from tsckpt import _kernels, errors, ops  # noqa: F401
-from tsckpt._api.copy_slice import copy_slice
-from tsckpt._api.parts import Part, commit_parts, save_part
-from tsckpt._api.reader import Checkpoint, load, open
-from tsckpt._api.stored import StoredTensor
-from tsckpt._api.writer import Writer, save
-from tsckpt._core.dtypes import qint8, qint16, qint32, quint8, quint16
-from tsckpt._core.slices import TensorSlice
-from tsckpt._training.manager import CheckpointManager
-from tsckpt._values.arrays import Piece
-from tsckpt._values.variant import Variant
+from tsckpt import _kernels, errors  # noqa: F401
+from tsckpt._core.on_demand import importing_on_demand
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,13 +36,36 @@ if TYPE_CHECKING:
     from tsckpt import data as data
     from tsckpt import jax as jax
     from tsckpt import lightning as lightning
+    from tsckpt import ops
     from tsckpt import tensor_util as tensor_util
     from tsckpt import tools as tools
     from tsckpt import torch as torch
+    from tsckpt._api.copy_slice import copy_slice
+    from tsckpt._api.loading import load
+    from tsckpt._api.parts import Part, commit_parts, save_part
+    from tsckpt._api.reader import Checkpoint, open
+    from tsckpt._api.stored import StoredTensor
+    from tsckpt._api.writer import Writer, save
+    from tsckpt._core.dtypes import qint8, qint16, qint32, quint8, quint16
+    from tsckpt._core.slices import TensorSlice
+    from tsckpt._training.manager import CheckpointManager
+    from tsckpt._values.arrays import Piece
+    from tsckpt._values.variant import Variant
 else:
-
-    def __getattr__(name):
-        """Imports the modules with heavier dependencies on first use."""
-        if name in ("compat", "dask", "data", "jax", "lightning", "tensor_util", "tools", "torch"):
-            return importlib.import_module(f"tsckpt.{name}")
-        raise AttributeError(f"module 'tsckpt' has no attribute {name!r}")
+    __getattr__, __dir__ = importing_on_demand(
+        __name__,
+        {
+            "_api.copy_slice": "copy_slice",
+            "_api.loading": "load",
+            "_api.parts": "Part commit_parts save_part",
+            "_api.reader": "Checkpoint open",
+            "_api.stored": "StoredTensor",
+            "_api.writer": "Writer save",
+            "_core.dtypes": "qint8 qint16 qint32 quint8 quint16",
+            "_core.slices": "TensorSlice",
+            "_training.manager": "CheckpointManager",
+            "_values.arrays": "Piece",
+            "_values.variant": "Variant",
+        },
+        "compat dask data jax lightning ops tensor_util tools torch",
+    )

@@ -1,7 +1,7 @@
-"""What `load` and a manager's `restore` do, on one rank or on all."""
+"""`load`, and what a manager's `restore` shares with it, on one rank or on all."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tsckpt._api.handle import Handle
@@ -9,11 +9,46 @@ from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.into import read_into
 from tsckpt._api.states.like import read_like
 from tsckpt._api.states.nested import no_device, read_nested
-from tsckpt._api.team import Team
+from tsckpt._api.team import Group, Team
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
+from tsckpt._core.types import Path
 from tsckpt._kernels._plan import whole_requests
+from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.keys import to_names
+
+
+def load(
+    path: Path,
+    names: Iterable[str] | str | None = None,
+    *,
+    like: Any = None,
+    into: Any = None,
+    nested: bool = False,
+    group: Group | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
+
+    A name may be that of a scope: "enc" stands for "enc/w" and "enc.w".
+    With `nested`, gives the state as it was saved, and `names` may also name its containers.
+    With `like`, gives the same nesting as `like`, after checking each shape and dtype against it; a
+    `Piece` in it stands for just that box.
+    With `into`, gives the state as the caller has it. After the same checks, arrays and PyTorch
+    tensors are filled in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and
+    other leaves are replaced in the nest that is returned.
+    With `group`, every rank makes this same call, and a failure on one raises on all.
+    `progress(done_bytes, total_bytes)` is called in this thread. The rest are as for `open`.
+    """
+    wanted = Wanted.checked(names, like, into, nested)
+
+    def open_handle() -> Handle:
+        return Handle(*connect(path, storage_options), verify, threads)
+
+    return load_together(Team(group), open_handle, wanted, progress)
 
 
 class Wanted(NamedTuple):

@@ -1,14 +1,11 @@
-"""`open` and `load`, the same for every format."""
+"""`open`, the same for every format."""
 
-import html
 import itertools
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt._api.handle import Handle
-from tsckpt._api.loading import Wanted, load_together
 from tsckpt._api.stored import StoredTensor, stored_tensor
-from tsckpt._api.team import Group, Team
 from tsckpt._core.errors import CheckpointError, warn, without_frames
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
@@ -116,6 +113,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return list(self._entries)
 
     def _repr_html_(self) -> str:
+        import html  # slow to import
+
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
@@ -151,36 +150,3 @@ def open(
     for loss in handle.catalog.losses[:1]:
         warn(f"only the tensors that are there are listed: {loss}")
     return Checkpoint(handle)
-
-
-def load(
-    path: Path,
-    names: Iterable[str] | str | None = None,
-    *,
-    like: Any = None,
-    into: Any = None,
-    nested: bool = False,
-    group: Group | None = None,
-    verify: bool = True,
-    threads: int | None = None,
-    progress: Progress | None = None,
-    storage_options: dict[str, Any] | None = None,
-) -> Any:
-    """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
-
-    A name may be that of a scope: "enc" stands for "enc/w" and "enc.w".
-    With `nested`, gives the state as it was saved, and `names` may also name its containers.
-    With `like`, gives the same nesting as `like`, after checking each shape and dtype against it; a
-    `Piece` in it stands for just that box.
-    With `into`, gives the state as the caller has it. After the same checks, arrays and PyTorch
-    tensors are filled in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and
-    other leaves are replaced in the nest that is returned.
-    With `group`, every rank makes this same call, and a failure on one raises on all.
-    `progress(done_bytes, total_bytes)` is called in this thread. The rest are as for `open`.
-    """
-    wanted = Wanted.checked(names, like, into, nested)
-
-    def open_handle() -> Handle:
-        return Handle(*connect(path, storage_options), verify, threads)
-
-    return load_together(Team(group), open_handle, wanted, progress)

@@ -104,6 +104,10 @@ class NotACheckpointError(DataLossError, InvalidArgumentError):
     """A file is of some other kind. That is a mix-up, for all that TensorFlow calls it damage."""
 
 
+class DestinationExistsError(FileExistsError):
+    """Nothing is wrong but that a checkpoint would be replaced."""
+
+
 _Error = TypeVar("_Error", bound=CheckpointError)
 
 

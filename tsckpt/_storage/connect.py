@@ -8,8 +8,6 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import URL, is_relative
-from tsckpt._storage.remote.address import Address
-from tsckpt._storage.remote.filesystem import RemoteFileSystem
 
 _CUT_DOWN_URL = re.compile(r"(?<![^/\\])([a-zA-Z][a-zA-Z0-9+:]+):(?=[/\\])")
 _COMMON_PROTOCOLS = {"abfs", "az", "file", "gcs", "gs", "hf", "http", "https", "memory", "s3"}
@@ -19,6 +17,9 @@ def connect(path: Any, storage_options: dict[str, Any] | None = None) -> tuple[F
     """The file system that holds `path`, and the path on it, to which endings can be added."""
     text = _as_text(path)
     if URL.match(text):
+        from tsckpt._storage.remote.address import Address  # slow to import
+        from tsckpt._storage.remote.filesystem import RemoteFileSystem
+
         address, own_path = Address.of(text)
         return RemoteFileSystem(address, own_path, storage_options or {}), own_path
     if storage_options:

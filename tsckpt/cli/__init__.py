@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tsckpt._core.errors import (
     CheckpointError,
     DataLossError,
+    DestinationExistsError,
     MissingFileError,
     NotACheckpointError,
     hint_of,
@@ -17,7 +18,6 @@ from tsckpt._core.errors import (
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
 from tsckpt.cli._hints import with_flags
-from tsckpt.tools._destination import DestinationExistsError
 from tsckpt.tools._hints import REPLACE
 
 __all__ = ["main"]

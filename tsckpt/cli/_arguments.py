@@ -4,7 +4,6 @@ import argparse
 import re
 import textwrap
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from tsckpt import __version__
@@ -186,6 +185,8 @@ def _count(text: str) -> int:
 def _size(text: str) -> int:
     if match := _SIZE.fullmatch(text):
         power = " kmgt".index((match[2] or " ").lower())
-        if size := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
+        whole, _, fraction = match[1].partition(".")
+        unit: int = (1024 if match[3] else 1000) ** power
+        if size := int(int(whole + fraction) * unit // 10 ** len(fraction)):
             return size
     raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 2GiB, not {text!r}")

@@ -3,6 +3,8 @@
 Their docstrings are the descriptions in `--help`.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import re
 import sys

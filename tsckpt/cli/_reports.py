@@ -1,17 +1,22 @@
 """What the commands other than `ls` print."""
 
+from __future__ import annotations
+
 import math
 import reprlib
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tsckpt._core.text import counted
 from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width
-from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
-from tsckpt.tools._show import EDGE_ITEMS
+from tsckpt.tools._reading import EDGE_ITEMS
+
+if TYPE_CHECKING:
+    from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
 
 _BAR_COLUMNS = 36
 _LEAST_FOR_HISTOGRAM = 10

@@ -3,12 +3,9 @@
 Tensors of numbers pass through in portions, so memory does not grow with their size.
 """
 
-from tsckpt.tools._average import average
-from tsckpt.tools._convert import Conversion, convert
-from tsckpt.tools._diff import Change, Difference, diff
-from tsckpt.tools._ls import Listing, TensorInfo, ls
-from tsckpt.tools._show import Summary, show
-from tsckpt.tools._verify import Verdict, verify
+from typing import TYPE_CHECKING
+
+from tsckpt._core.on_demand import importing_on_demand
 
 __all__ = [
     "Change",
@@ -25,3 +22,23 @@ __all__ = [
     "show",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from tsckpt.tools._average import average
+    from tsckpt.tools._convert import Conversion, convert
+    from tsckpt.tools._diff import Change, Difference, diff
+    from tsckpt.tools._ls import Listing, TensorInfo, ls
+    from tsckpt.tools._show import Summary, show
+    from tsckpt.tools._verify import Verdict, verify
+else:
+    __getattr__, __dir__ = importing_on_demand(
+        __name__,
+        {
+            "_average": "average",
+            "_convert": "Conversion convert",
+            "_diff": "Change Difference diff",
+            "_ls": "Listing TensorInfo ls",
+            "_show": "Summary show",
+            "_verify": "Verdict verify",
+        },
+    )

@@ -8,7 +8,12 @@ from typing import Any
 
 from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft
-from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, UnimplementedError
+from tsckpt._core.errors import (
+    REASON_ONLY,
+    DestinationExistsError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
@@ -22,10 +27,6 @@ from tsckpt.tools._rewrite import Rewrite
 
 _MAX_NAMED = 20
 _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
-
-
-class DestinationExistsError(FileExistsError):
-    """Nothing is wrong but that a checkpoint would be replaced."""
 
 
 class Destination:

@@ -13,6 +13,7 @@ from tsckpt._core.slices import Box, shape_of
 from tsckpt._core.types import Array, Path
 from tsckpt._storage.connect import connect, options_for
 
+EDGE_ITEMS = 3  # that are shown at each end of a long axis
 _PORTION_ELEMENTS = 512 << 10
 
 

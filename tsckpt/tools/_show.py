@@ -17,9 +17,8 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools._aliases import Aliases
-from tsckpt.tools._reading import dtype_of, open_checkpoint, portions, read_box
+from tsckpt.tools._reading import EDGE_ITEMS, dtype_of, open_checkpoint, portions, read_box
 
-EDGE_ITEMS = 3
 _MAX_EDGE_VALUES = 20_000
 _BINS = 10
 

@@ -13,7 +13,7 @@ _DATA_ENDING = ".distcp"
 
 
 class DcpFormat(Format):
-    """Its catalog is imported on use, since zipfile is slow to import."""
+    """Its folder is its prefix."""
 
     name = "dcp"
 

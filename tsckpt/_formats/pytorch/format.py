@@ -11,7 +11,7 @@ _MARKS = ("data.pkl", "archive_format", "extern_modules")  # the catalog names t
 
 
 class PytorchFormat(ShardSetFormat):
-    """Its catalog is imported on use, since zipfile is slow to import."""
+    """It has no ending, since `.pt`, `.bin` and `.ckpt` are used for much else."""
 
     name = "pytorch"
     usual_name = "pytorch_model.bin"

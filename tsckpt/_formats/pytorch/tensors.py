@@ -1,6 +1,5 @@
 """What PyTorch's own functions would rebuild from the records in a pickle."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
@@ -38,14 +37,12 @@ _UNREADABLE: dict[str, tuple[str, str, int | None]] = {
 }
 
 
-@dataclass(frozen=True)
 class StorageId:
-    """How a pickle refers to a storage."""
+    """How a pickle refers to a storage. It is no tuple, which a pickle could take apart."""
 
-    key: str
-    dtype: DType
-    count: int
-    first: int  # element that it begins with, if it is itself a view, as in early files
+    def __init__(self, key: str, dtype: DType, count: int, first: int) -> None:
+        self.key, self.dtype, self.count = key, dtype, count
+        self.first = first  # element that it begins with, if it is itself a view, as in early files
 
 
 class View(NamedTuple):

@@ -168,7 +168,7 @@ class Walk:
 
     def _constant(self, value: Any, depth: int) -> Any:
         """Raises ValueError unless it is plain all through."""
-        self._allowance.spend(VALUE_COST // 8 + _size(value), depth)
+        self._allowance.spend(VALUE_COST // 2 + _size(value), depth)
         if type(value) in _SCALARS:
             return value
         if isinstance(value, tuple):

@@ -1,22 +1,26 @@
 """safetensors: one file, or a set of shards."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from tsckpt._core.sniff import is_safetensors
 from tsckpt._formats.base import ONE_FILE, Location
 from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.safetensors.metadata import OWN_KEY
+from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import list_path
-from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+
+if TYPE_CHECKING:
+    from tsckpt._formats.sink import Sink, WriteOptions
+    from tsckpt._storage.staging.base import Staging
+    from tsckpt._transfer.workers import Meter
 
 
 class SafetensorsFormat(ShardSetFormat):
-    """Its catalog and sink are imported on use, to keep `import tsckpt` quick."""
+    """It holds a structure and any metadata as text in its header."""
 
     name = "safetensors"
     ending = ".safetensors"

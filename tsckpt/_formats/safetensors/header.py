@@ -15,6 +15,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._storage.source import Source
 
 METADATA_KEY = "__metadata__"
+OWN_KEY = "tsckpt"  # within the metadata
 SIZE_BYTES = 8
 SPELLINGS = {
     "bool": "BOOL",

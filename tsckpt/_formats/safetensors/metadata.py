@@ -12,10 +12,10 @@ import json
 from typing import Any
 
 from tsckpt._core.metadata import Metadata, checked_metadata
+from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._values import forms, structure_json
 from tsckpt._values.structure import Branch, forms_in, is_nested_at_slashes
 
-OWN_KEY = "tsckpt"
 _FOR_OTHERS = {"format": "pt"}  # without which transformers refuses the file
 
 

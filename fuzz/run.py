@@ -1,5 +1,7 @@
 """Runs the targets under atheris, which follows coverage in both the Python and the kernels."""
 
+import importlib
+import pkgutil
 import sys
 import tempfile
 from functools import partial
@@ -9,6 +11,11 @@ import atheris
 
 with atheris.instrument_imports(include=["tsckpt"]):
     from fuzz import targets
+
+    # What is imported only on use would otherwise go without coverage.
+    for package in map(importlib.import_module, ["tsckpt._api", "tsckpt._formats", "tsckpt.tools"]):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
 
 if __name__ == "__main__":
     corpus = Path("corpus")

@@ -123,7 +123,9 @@ def test_manual_mentions_every_name_and_flag():
     assert flags - words_in_code("cli.md") == set()
 
 
-@pytest.mark.parametrize("use", ["pass", "tsckpt.save(path, {'w': 1.0}), tsckpt.load(path)"])
+@pytest.mark.parametrize(
+    "use", ["from tsckpt import *", "tsckpt.save(path, {'w': 1.0}), tsckpt.load(path)"]
+)
 def test_heavy_packages_are_not_imported_unless_needed(path, use):
     loaded = run_python(f"import sys, tsckpt; path = sys.argv[1]; {use}; print(*sys.modules)", path)
     assert "numpy" in loaded.split()

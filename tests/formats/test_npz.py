@@ -116,3 +116,9 @@ def test_a_dtype_that_we_lack_verifies_and_is_copied_to_another_npz(file, savez)
     assert tools.diff(file, copy).same
     copy.write_bytes(copy.read_bytes().replace(odd["rows"].tobytes(), bytes(8)))
     assert tools.verify(copy).damaged == ["rows"]
+
+
+def test_text_that_is_not_unicode_is_damage(file):
+    np.savez(file, text=np.uint32([0x110000]).view("U1"))
+    with pytest.raises(errors.DataLossError, match=r"'text' is damaged.*not Unicode"):
+        tsckpt.load(file)

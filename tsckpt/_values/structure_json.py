@@ -28,6 +28,7 @@ from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._values import forms
+from tsckpt._values.arrays import with_sound_text
 from tsckpt._values.forms import Form
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.structure import (
@@ -214,7 +215,7 @@ def _listed(encoded: Any) -> list[Any]:
 def _array(word: str, elements: str, *shape: int) -> Array:
     is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", word)
     dtype = np.dtype(word) if is_text else dtypes.BY_NAME[word].numpy
-    return np.frombuffer(base64.b64decode(elements), dtype).reshape(shape).copy()
+    return with_sound_text(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
 
 
 def with_distinct_hashes(items: Any) -> Any:

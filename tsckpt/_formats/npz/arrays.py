@@ -16,7 +16,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
 from tsckpt._formats.archive.members import Member, as_damage
 from tsckpt._storage.source import Source
-from tsckpt._values.arrays import to_array
+from tsckpt._values.arrays import to_array, with_sound_text
 
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
 
@@ -50,7 +50,8 @@ class Npy(NamedTuple):
         data = b"".join(self.member.segments(self.subject))
         with as_damage(self.member.source.path, "is damaged", self.subject):
             order: Any = "F" if self.is_fortran else "C"
-            array, dtype = to_array(np.ndarray(self.shape, self.dtype, data, order=order))
+            stored = np.ndarray(self.shape, self.dtype, data, order=order)
+            array, dtype = to_array(with_sound_text(stored))
         return np.asarray(array, dtype.numpy, order="C")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.tensors import shape_in
 from tsckpt._formats.pytorch.unpickling import Inert
+from tsckpt._values.arrays import with_sound_text
 
 _SIMPLE_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][0-9]{1,8}")
 _MAX_PATH_PARTS = 1000
@@ -52,9 +53,7 @@ def _elements(stated_dtype: Any, data: Any) -> Array:
     if stated_dtype.name != "numpy.dtype" or not _SIMPLE_DTYPE.fullmatch(code):
         raise ValueError("its dtype is unusual")
     elements = np.frombuffer(_bytes(data), np.dtype(code).newbyteorder(order))
-    if elements.dtype.kind == "U" and elements.view(f"{order}u4").max(initial=0) > 0x10FFFF:
-        raise ValueError("it has letters that are not Unicode")
-    return elements.astype(elements.dtype.newbyteorder("="))
+    return with_sound_text(elements).astype(elements.dtype.newbyteorder("="))
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Array:

@@ -1,6 +1,7 @@
 """Finds a set by its list, its folder, any of its shards, or the name that it has as one file."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from tsckpt._core.errors import CheckpointError
@@ -70,7 +71,8 @@ class ShardSetFormat(Format):
     def _list_with(self, fs: FileSystem, shard: str) -> Location | None:
         for path in self._possible_lists(fs, shard):
             with contextlib.suppress(PermissionError):
-                if self._is_list(fs, path) and shard in _shards_in(fs, path):
+                listed = _shards_in(fs, path) if self._is_list(fs, path) else ()
+                if os.path.normpath(shard) in map(os.path.normpath, listed):
                     return self._listed(path)
         return None
 

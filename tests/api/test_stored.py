@@ -132,3 +132,12 @@ def test_one_element_is_a_number(path):
     assert (float(half), int(step), complex(step), float(step)) == (1.5, 7, 7, 7)
     with pytest.raises(TypeError, match="'w' has 24 elements"):
         float(w)
+
+
+def test_gathering_many_columns_passes_over_the_tensor_once(path, monkeypatch):
+    tsckpt.save(path, {"w": (table := np.arange(2**20, dtype=np.float32).reshape(-1, 256))})
+    stored, sizes, read = tsckpt.open(path)["w"], [], LocalFile.read_some
+    through_python(monkeypatch)
+    monkeypatch.setattr(LocalFile, "read_some", lambda *a: sizes.append(n := read(*a)) or n)
+    assert_same(stored[:, columns := list(range(3, 256, 2))], table[:, columns])
+    assert sum(sizes) <= table.nbytes

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,7 +63,8 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
 
     def run(*words, folder=None):
         command = [sys.executable, "-m", "tsckpt.compat", *words]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        environment = os.environ | {"PYTHONPATH": str(Path(tsckpt.__file__).parents[1])}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         return done.returncode, (done.stdout + done.stderr).splitlines()[-1]
 
     expected = 3, "__main__ tsckpt.compat --help"

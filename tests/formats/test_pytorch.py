@@ -269,3 +269,43 @@ def test_on_a_store(name):
         assert tools.diff(SAMPLES / name, f"memory://samples/{name}").same
     finally:
         fs.rm("/samples", recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"", "empty"), (b"version https://git-lfs.github.com/spec/v1", "LFS")]
+)
+def test_no_other_file_stands_in_for_a_failed_download(tmp_path, content, cause):
+    forge.pytorch(tmp_path / "training_args.bin", state_of())
+    with pytest.raises(errors.NotFoundError, match="no checkpoint"):
+        tsckpt.open(tmp_path)
+    forge.pytorch(tmp_path / "optimizer.pt", state_of(w=W), SIX)
+    (tmp_path / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(errors.DataLossError, match=f"pytorch_model.bin: .*{cause}"):
+        tsckpt.open(tmp_path)
+
+
+def test_a_file_that_our_own_checkpoint_hides_is_named(tmp_path):
+    tsckpt.save(file := tmp_path / "m.pt", {"ours": 1})
+    forge.pytorch(file, state_of(w=W), SIX)
+    with pytest.warns(RuntimeWarning, match=r"m\.pt\.index, and not the other checkpoint"):
+        assert list(tsckpt.load(file)) == ["ours"]
+
+
+def test_a_long_list_of_plain_values_is_within_the_limits(path):
+    buffer = [(1, 2.0), *[None] * 500_000]
+    forge.pytorch(path, state_of(**{"replay_buffer_" * 9: pickled(buffer)}, w=W), SIX)
+    assert list(tsckpt.open(path)) == ["w"]
+
+
+def test_every_command_says_what_it_has_left_out(path):
+    forge.pytorch(path, state_of(w=W, trap=pickled(Trap())), SIX)
+    results = (
+        tools.ls(path),
+        tools.verify(path),
+        tools.diff(path, path),
+        tools.convert(path, f"{path}2"),
+    )
+    assert all("'trap': left out" in result.notes[0] for result in results)
+    forge.pytorch(path, state_of(trap=pickled(Trap())))
+    with pytest.raises(errors.InvalidArgumentError, match="no tensor to write; 'trap': left out"):
+        tools.convert(path, f"{path}3")

@@ -147,6 +147,8 @@ SOUND = json.dumps({"w": entry()})
             for one in [None, {}, {"a": 3}, {"a": None}, [], "a"]
         ),
         {"w": entry(shape=[True, 2])},
+        {"w": entry(dtype="f32")},
+        {"w": entry(dtype="F6_E2M3")},
         {"w": entry(data_offsets=[False, 8])},
         {"w": entry(shape="", dtype="F64")},
         {"w": entry(shape={}, dtype="F64")},

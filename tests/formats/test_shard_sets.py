@@ -61,7 +61,7 @@ def test_the_list_decides(tmp_path):
         {"a": TENSORS["a"], "b": np.zeros(9), "more": np.ones(1)}, files["a"]
     )
     safetensors.numpy.save_file({"other": np.ones(1)}, tmp_path / "consolidated.safetensors")
-    with pytest.warns(RuntimeWarning, match="the list of shards lacks 'more'"):
+    with pytest.warns(RuntimeWarning, match="the index lacks 'more'"):
         assert_same(tsckpt.load(tmp_path), TENSORS | {"more": np.ones(1)})
     assert list(tsckpt.load(tmp_path / "consolidated.safetensors")) == ["other"]
 
@@ -72,8 +72,30 @@ def test_variants_side_by_side_are_told_apart(tmp_path):
         tmp_path, "model.fp16-{:05}-of-00003.safetensors", "model.safetensors.index.fp16.json"
     )
     assert all("fp16" in os.path.basename(file) for file in tsckpt.open(half["b"]).files)
-    with pytest.raises(errors.InvalidArgumentError, match="2 checkpoints could be meant"):
-        tsckpt.open(tmp_path)
+    assert tsckpt.open(tmp_path).path == str(tmp_path / LIST)
+    for file in [*tmp_path.glob("model*-of-*"), tmp_path / LIST]:
+        file.unlink()
+    safetensors.numpy.save_file(TENSORS, tmp_path / "model.safetensors")
+    assert_same(tsckpt.load(tmp_path), TENSORS)
+
+
+def test_a_file_that_an_index_hides_is_named(tmp_path):
+    publish(tmp_path)
+    safetensors.numpy.save_file({}, tmp_path / "model.safetensors")
+    with pytest.warns(
+        RuntimeWarning, match=r"not the other checkpoint .*model\.safetensors beside"
+    ):
+        assert_same(tsckpt.load(tmp_path), TENSORS)
+
+
+def test_shard_to_shard_means_just_those_files(tmp_path):
+    files = publish(tmp_path / "old")
+    for file in files.values():
+        tools.convert(file, tmp_path / "new" / file.name, cast="float16")
+    assert_same(tsckpt.load(tmp_path / "new"), {n: a.astype("f2") for n, a in TENSORS.items()})
+    difference = tools.diff(files["a"], files["b"])
+    assert (difference.removed, difference.added) == (["a"], ["b"])
+    assert len(tools.convert(files["a"], tmp_path / "whole").written) == 3
 
 
 @pytest.mark.parametrize("stated", ["../{}", "/etc/{}", "C:\\model\\{}", "./{}", "gone/{}"])
@@ -159,6 +181,7 @@ def generation_at(path):
 
 
 @pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*not the other checkpoint")
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 2), (2, 3), (3, 2)])
 def test_a_crash_at_any_step_leaves_one_whole_generation(tmp_path_factory, tmp_path, before, after):
     def generations(states):

@@ -231,7 +231,31 @@ def test_numpys_values(path, protocol):
     state = {"c": grid, "f": grid.T, "best": np.float32(0.5), "rng": np.random.get_state()}
     torch.save(state | {np.int64(3): grid.astype(">f4")}, path, pickle_protocol=protocol)
     assert exactly(tsckpt.load(path, nested=True)) == exactly(state | {3: grid.astype("f4")})
-    assert "NumPy arrays are plain values" in tools.ls(path).notes[0]
+    assert list(tsckpt.open(path)) == ["3", "c", "f", "rng/1"]
+
+
+@pytest.mark.parametrize("count", [10, 10_000])
+def test_numpys_arrays_beside_tensors_are_listed_unless_they_are_small(path, count):
+    torch.save(state := {"array": np.arange(count, dtype="f8"), "w": torch.ones(1)}, path)
+    listing = tools.ls(path)
+    assert (len(listing.tensors), len(listing.notes)) == ((1, 1) if count == 10 else (2, 0))
+    tools.convert(path, file := f"{path}.safetensors")
+    assert exactly(tsckpt.load(file, nested=True)) == exactly(as_arrays(state))
+    assert tools.diff(path, file).same
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
+def test_a_named_tuple_keeps_its_tensors_and_a_quantized_module_is_refused(path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+    torch.save(
+        {"m": torch.ao.quantization.quantize_dynamic(model), "p": Pair(torch.ones(1), 2)}, path
+    )
+    assert_equal(tsckpt.torch.load(path, "p"), {"p": (torch.ones(1), 2)})
+    with pytest.raises(errors.UnimplementedError, match=r"'m/0\._packed_params' cannot be read"):
+        tsckpt.load(path)
 
 
 def test_a_file_that_was_saved_without_checksums(path):

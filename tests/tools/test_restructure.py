@@ -47,7 +47,8 @@ def test_notes_say_what_another_format_loses(path):
 def test_safetensors_keeps_all_of_it(path, max_shard_bytes):
     tsckpt.save(path, STATE, metadata={"n": [1], "text": "kept"})
     file = f"{path}.safetensors"
-    assert tools.convert(path, file, max_shard_bytes=max_shard_bytes).notes == []
+    (note,) = tools.convert(path, file, max_shard_bytes=max_shard_bytes).notes
+    assert note.endswith("kept in the header, for all to read: 'seed'")
     assert exactly(tsckpt.load(file, nested=True)) == exactly(STATE)
     assert tsckpt.open(file).metadata == {"n": [1], "text": "kept"}
 
@@ -55,7 +56,9 @@ def test_safetensors_keeps_all_of_it(path, max_shard_bytes):
 @pytest.mark.parametrize("format", ["v2", "npz"])
 def test_a_pytorch_optimizer_is_stripped_with_its_settings(path, format):
     adam = {"state": {0: {"exp_avg": W}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
-    state = {"model": {"state.w": W}, "optimizer_states": [adam], "disc": adam}
+    state = {"model": {"opt.state.w": W}, "optimizer_states": [adam], "disc": adam}
+    if format == "v2":
+        state["optimizer"] = {"inner": adam, "master_weights": [W]}
     tsckpt.save(old := f"{path}0.{format}", state)
     tools.convert(old, path, strip_optimizer=True)
     assert exactly(tsckpt.load(path, nested=True)) == exactly({"model": state["model"]})

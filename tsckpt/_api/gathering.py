@@ -1,5 +1,6 @@
 """Reads the rows, or other positions along one axis, that an array of indices picks."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ from tsckpt._core.selection import BadIndexError, select, without_ellipsis
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._kernels._plan import Request
+
+_WIDE_READ_BYTES = 32 << 20
 
 
 def has_array(index: Any) -> bool:
@@ -28,35 +31,51 @@ def gather(handle: Handle, name: str, index: Any) -> Array:
     wanted, places = np.unique(positions.reshape(-1), return_inverse=True)
     axes[axis] = slice(None)
     select(tuple(axes), shape)  # refuses what is out of range
-    axes = [item if isinstance(item, slice) else slice(item, item + 1 or None) for item in axes]
-    sizes = list(select(tuple(axes), shape).shape)
-    sizes[axis] = len(wanted)
-    if math.prod(sizes):  # nothing is allocated on an index's word
-        first = select((*axes[:axis], int(wanted[0]), *axes[axis + 1 :]), shape)
-        catalog.payloads(name, first.ranges)
-    picked = np.empty(sizes, catalog.dtype(name).numpy)
-
-    def request(first: int, stop: int) -> Request:
-        axes[axis] = slice(int(wanted[first]), int(wanted[stop - 1]) + 1)
-        out = picked[(slice(None),) * axis + (slice(first, stop),)]
-        return Request(name, select(tuple(axes), shape), out)
-
-    firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)  # of the runs of neighbours
-    runs = list(map(request, firsts.tolist(), [*firsts[1:].tolist(), len(wanted)]))
-    for requests in _in_two_rounds(runs, axis, catalog.entry(name).slices):
-        handle.read(requests)
+    slices = [item if isinstance(item, slice) else slice(item, item + 1 or None) for item in axes]
+    picked = _read(handle, name, slices, axis, wanted)
     arranged = (places.reshape(positions.shape) if _is_array(i) else _of_picked(i) for i in given)
     result: Array = picked[tuple(arranged)]
     return result
 
 
+def _read(handle: Handle, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
+    """Those slices, but along one axis, only the wanted positions, which ascend."""
+    catalog, entry = handle.catalog, handle.catalog.entry(name)
+
+    def request(start: int, stop: int, out: Array | None = None) -> Request:
+        index = (*slices[:axis], slice(int(start), int(stop)), *slices[axis + 1 :])
+        return Request(name, select(index, entry.shape), out)
+
+    sizes = list(select(tuple(slices), entry.shape).shape)
+    sizes[axis] = len(wanted)
+    if not math.prod(sizes):
+        return np.empty(sizes, catalog.dtype(name).numpy)
+    stored = catalog.payloads(name, request(wanted[0], wanted[0] + 1).selection.ranges)
+    picked = np.empty(sizes, catalog.dtype(name).numpy)  # now that the files can back it
+    outermost = next((a for a in stored[0][1].stored_order(len(sizes)) if sizes[a] > 1), axis)
+    if outermost == axis:
+        firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)  # of the runs of neighbours
+    else:  # each read passes over all of the tensor, so it takes in many positions
+        per_read = max(_WIDE_READ_BYTES * len(wanted) // picked.nbytes, 1)
+        firsts = np.flatnonzero(np.diff((wanted - wanted[0]) // per_read, prepend=-1))
+    runs = []
+    for first, stop in itertools.pairwise([*firsts, len(wanted)]):
+        out, own = picked[(slice(None),) * axis + (slice(first, stop),)], wanted[first:stop]
+        if own[-1] - own[0] < len(own):
+            runs.append(request(own[0], own[-1] + 1, out))
+        else:
+            out[...] = handle.read([request(own[0], own[-1] + 1)])[0].take(own - own[0], axis)
+    for requests in _in_two_rounds(runs, axis, entry.slices):
+        handle.read(requests)
+    return picked
+
+
 def _in_two_rounds(runs: list[Request], axis: int, slices: Any) -> list[list[Request]]:
     """The first read of a stored slice may check all of it, which the later ones then need not."""
     starts = np.unique([0, *(extents[axis][0] for extents in slices)])
-    ends = (run.selection.ranges[axis][-1] for run in runs)
-    numbers = np.searchsorted(starts, list(ends), "right")
+    numbers = np.searchsorted(starts, [run.selection.ranges[axis][-1] for run in runs], "right")
     is_first = np.diff(numbers, prepend=0) > 0
-    return [[run for run, first in zip(runs, is_first, strict=True) if first == b] for b in (1, 0)]
+    return [list(itertools.compress(runs, flags)) for flags in (is_first, ~is_first)]
 
 
 def _positions(item: Any, shape: Shape, axis: int) -> Array:

@@ -153,7 +153,7 @@ def hint_of(error: CheckpointError) -> str:
 def warn(message: str) -> None:
     """Points at the user's own line, however deep in the package this is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tsckpt."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tsckpt.", "functools")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 

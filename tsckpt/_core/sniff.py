@@ -10,7 +10,11 @@ _KINDS_BY_START = {
     b"\x89HDF": "HDF5, such as Keras's .h5 weights",
     b"././@PaxHeader": "a tar archive, such as one from the first releases of PyTorch",
 }
-_KINDS_BY_ENDING = {".onnx": "an ONNX model", ".msgpack": "MessagePack, such as Flax's weights"}
+_KINDS_BY_ENDING = {
+    ".ocdbt": "a part of an Orbax checkpoint",
+    ".onnx": "an ONNX model",
+    ".msgpack": "MessagePack, such as Flax's weights",
+}
 
 
 def is_lfs_pointer(head: bytes) -> bool:

@@ -32,7 +32,7 @@ class Location(NamedTuple):
 
     @property
     def is_export(self) -> bool:
-        """Such a file may lie beside a V1 or V2 checkpoint, and is then not what is meant."""
+        """Such a file may lie beside a V1, V2 or DCP checkpoint, and is then not what is meant."""
         return self.precedence > 0
 
 
@@ -45,6 +45,7 @@ class Format(abc.ABC):
 
     name: str
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
+    usual_endings: tuple[str, ...] = ()  # that other files have too, so that they prove nothing
     holds_structure = False
     holds_ties = False
     holds_object_graph = False  # whether TensorFlow could make use of one
@@ -76,8 +77,8 @@ class Format(abc.ABC):
         """The checkpoint that a file with such content is, or is a part of."""
         return Location(self.name, path, (path,), ONE_FILE)
 
-    def precedence_of(self, name: str) -> int:
-        """Of a file that is known only by its content, among others in its folder."""
+    def precedence_of(self, name: str) -> int | None:
+        """Of a file that is known only by its content, in its folder. None if it is never meant."""
         return BY_CONTENT
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
@@ -99,6 +100,10 @@ class Format(abc.ABC):
         """The checkpoints among the files that match a pattern."""
         paths = filter(self.has_ending, matches)
         return [Location(self.name, pattern, (path,), ONE_FILE) for path in paths]
+
+    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+        """Another checkpoint that this one hides, and that other programs would open instead."""
+        return None
 
     def has_ending(self, path: str) -> bool:
         return os.path.splitext(path)[1].lower() == self.ending

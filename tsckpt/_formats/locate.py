@@ -6,8 +6,8 @@ import os
 import warnings
 from collections.abc import Sequence
 
-from tsckpt._core.errors import CheckpointNotFoundError, DataLossError
-from tsckpt._core.sniff import is_lfs_pointer, may_be_damaged_table
+from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, warn
+from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format, Location
@@ -39,7 +39,12 @@ _MAX_STEPS_FOLLOWED = 1000
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
     """Among those formats, or by default, all."""
     search = _Search(fs, formats or registry.FORMATS)
-    return search.corrected(search.locate(path), path)
+    location = search.corrected(search.locate(path), path)
+    if path not in location.files:
+        with contextlib.suppress(PermissionError):
+            if other := registry.named(location.format).namesake_of(fs, location):
+                warn(f"opening {location.files[0]}, and not the other checkpoint {other} beside it")
+    return location
 
 
 class _Search:
@@ -85,6 +90,8 @@ class _Search:
         if not (source := Source(self._fs, path)).exists:
             return None
         head = source.head()
+        if is_no_data(head):  # a failed download, for which no other file is to stand in
+            return next((one for one in self._formats if path.endswith(one.usual_endings)), None)
         return next((one for one in self._formats if one.has_content(source, head)), None)
 
     def _by_contents(self, paths: list[str]) -> list[Location]:
@@ -92,9 +99,8 @@ class _Search:
         for path in filter(self._fs.is_file, paths):
             with contextlib.suppress(PermissionError):
                 if not name_of(path).startswith(".") and (format := self._format_of(path)):
-                    precedence = format.precedence_of(name_of(path))
-                    found.append(Location(format.name, path, (path,), precedence))
-        return found
+                    found.append((format, path, format.precedence_of(name_of(path))))
+        return [Location(one.name, path, (path,), rank) for one, path, rank in found if rank]
 
     def _is_run(self, path: str) -> bool:
         """A server that lists nothing does not show that a path is a folder."""
@@ -229,7 +235,7 @@ class _Search:
 
     def _is_mix_up(self, path: str) -> bool:
         """Whether the user may have taken the file for a checkpoint."""
-        if not self._fs.is_file(path):
+        if not self._fs.is_file(path) or self._format_of(path):  # then it has been passed over
             return False
         return path.endswith(_MODEL_SUFFIXES) or is_lfs_pointer(Source(self._fs, path).head())
 

@@ -15,6 +15,7 @@ _KINDS_BY_NAME = {
     "_sharding": _ORBAX,
     "manifest.ocdbt": _ORBAX,
     "model.weights.h5": "a Keras model",
+    "data.pkl": "an unzipped file of torch.save",
     ".zarray": "a Zarr array",
     ".zgroup": "a Zarr store",
     "zarr.json": "a Zarr store",

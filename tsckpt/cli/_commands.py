@@ -27,8 +27,7 @@ def ls(options: Namespace) -> int:
         print_json(listing, **_listing.totals(listing))
     else:
         print_lines(_listing.lines(listing, options))
-        sys.stdout.flush()
-        print_lines((f"tsckpt: {note}" for note in listing.notes), sys.stderr)
+        _print_notes(listing.notes)
     return 0
 
 
@@ -85,6 +84,7 @@ def diff(options: Namespace) -> int:
         print_json(difference, same=difference.same)
     else:
         print_lines(_reports.difference(difference))
+        _print_notes(difference.notes)
     return 0 if difference.same else 1
 
 
@@ -117,6 +117,11 @@ def average(options: Namespace) -> int:
     return _report_conversion(conversion, options.json, dry_run=False)
 
 
+def _print_notes(notes: list[str]) -> None:
+    sys.stdout.flush()
+    print_lines((f"tsckpt: {note}" for note in notes), sys.stderr)
+
+
 def _choice(options: Namespace) -> dict[str, Any]:
     return {"include": options.include, "exclude": options.exclude}
 
@@ -131,7 +136,7 @@ def _output_options(options: Namespace) -> dict[str, Any]:
 
 def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: bool) -> int:
     conversion = dataclasses.replace(conversion, notes=list(map(with_flags, conversion.notes)))
-    print_lines((f"tsckpt: {line}" for line in conversion.problems + conversion.notes), sys.stderr)
+    _print_notes(conversion.problems + conversion.notes)
     if as_json:
         print_json(conversion)
     else:

@@ -17,7 +17,7 @@ def main(words: list[str]) -> int:
         print(_USAGE)
         return 0
     is_module = words[:1] == ["-m"]
-    sys.argv = words[is_module:]
+    sys.argv = words[1:] if is_module else words
     if not sys.argv or not (is_module or os.path.exists(sys.argv[0])):
         cause = f"\n\nThere is no script {sys.argv[0]!r}." if sys.argv else ""
         print(_USAGE + cause, file=sys.stderr)

@@ -33,6 +33,9 @@ def _carry_metadata(source: Checkpoint, destination: Destination) -> list[str]:
 def _carry_structure(structure: Branch, destination: Destination) -> list[str]:
     if destination.format.holds_structure:
         destination.structure = structure
+        plain = [path for path, value in constants_in(structure) if value is not None]
+        if plain and destination.format.ending:  # such a file is likely to be published
+            return [f"plain values are kept in the header, for all to read: {listing(plain)}"]
         return []
     if is_nested_at_slashes(structure):
         return []

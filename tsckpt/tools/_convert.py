@@ -15,7 +15,7 @@ from tsckpt.tools._carrying import carry
 from tsckpt.tools._choice import Choice, Patterns
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination, enumerated
-from tsckpt.tools._reading import open_checkpoint
+from tsckpt.tools._reading import open_checkpoint, open_one_shard, set_of_shard
 from tsckpt.tools._rewrite import Rewrite
 from tsckpt.tools._taking import Taken
 from tsckpt.tools._transposing import transposed
@@ -64,7 +64,10 @@ def convert(
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
-    with open_checkpoint(source, storage_options) as original:
+    open_source = (
+        open_one_shard if set_of_shard(source) and set_of_shard(destination) else open_checkpoint
+    )
+    with open_source(source, storage_options) as original:
         aliases = Aliases(original)
         taken = Taken(aliases, Choice(include, exclude), salvage, progress)
         if strip_optimizer:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,15 @@ from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._choice import Choice, Patterns
 from tsckpt.tools._distances import Distances, Measure
 from tsckpt.tools._names import Rules, renamed
-from tsckpt.tools._reading import array_bytes, dtype_of, open_checkpoint, portions, read_box
+from tsckpt.tools._reading import (
+    array_bytes,
+    dtype_of,
+    open_checkpoint,
+    open_one_shard,
+    portions,
+    read_box,
+    set_of_shard,
+)
 from tsckpt.tools._runs import Runs, as_bytes, batches, visits
 from tsckpt.tools._transposing import transposed
 
@@ -46,6 +54,7 @@ class Difference:
     removed: list[str]  # only in the first
     changed: list[Change]
     unchanged_count: int
+    notes: list[str] = field(default_factory=list)  # about what either holds that was not compared
 
     @property
     def same(self) -> bool:
@@ -74,7 +83,9 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
-    with open_checkpoint(a, storage_options) as old, open_checkpoint(b, storage_options) as new:
+    are_of_one_set = a != b and set_of_shard(a) is not None and set_of_shard(a) == set_of_shard(b)
+    open_one = open_one_shard if are_of_one_set else open_checkpoint
+    with open_one(a, storage_options) as old, open_one(b, storage_options) as new:
         first, second = Aliases(old), Aliases(new)
         new_names = renamed(old.path, {name: name for name in old}, rename)
         before, after = {name: was for was, name in new_names.items()}, dict.fromkeys(new)
@@ -94,6 +105,11 @@ def diff(
             removed=[name for name in before if name not in after and name not in ignored],
             changed=[changes[name] for name in shared if name in changes],
             unchanged_count=len(shared) - len(changes),
+            notes=[
+                f"{one.path}: {note}"
+                for one in (old, new)
+                for note in handle_of(one).catalog.listing_notes()
+            ],
         )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from tsckpt._formats.tensorflow.object_graph import Graph
-from tsckpt._values.structure import Branch, Structure
+from tsckpt._values.structure import Branch, Structure, without
 from tsckpt.tools._surgery import tensors_by_attribute
 
 _TF1_OPTIMIZERS = (
@@ -22,11 +22,14 @@ _STATE_NAME = re.compile(
     r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
     r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
 )
-_PYTORCH_SLOTS = "step|exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg|grad_avg|sum|exp_inf"
+_PYTORCH_OPTIMIZER = r"(\w+_)?opt(im(izer)?s?)?(_\w+)?"
+_PYTORCH_SLOT = (
+    "step|(max_)?exp_avg(_sq)?|momentum_buffer|square_avg|grad_avg|sum|exp_inf|acc_delta"
+)
 _PYTORCH_STATE_NAME = re.compile(
-    r"(^|[/.])(opt|optim\w*|\w+_optim(izer)?\w*)([/.][0-9]+)?[/.](state|param_groups)[/.]"
-    rf"|(^|/)state/[0-9]+/({_PYTORCH_SLOTS})$"
-    r"|(^|/)param_groups/[0-9]+/"
+    rf"(^|[/.]){_PYTORCH_OPTIMIZER}([/.][0-9]+)?[/.]state([/.].*)?[/.]({_PYTORCH_SLOT})($|[/.])"
+    rf"|(^|/)state/[0-9]+/({_PYTORCH_SLOT})$"
+    r"|(^|[/.])param_groups[/.][0-9]+[/.]"
 )
 _STEP_COUNTERS = {b"iterations", b"_iterations"}
 # All that an older Keras optimizer holds, if it has no slots.
@@ -36,7 +39,7 @@ _MODEL_WEIGHTS = b"_trainable_variables"
 
 def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     """Goes by what the model can reach, as Keras 3 files its weights under the optimizer's keys."""
-    state = {name for name in names if _STATE_NAME.search(name) or _PYTORCH_STATE_NAME.search(name)}
+    state = {name for name in names if _STATE_NAME.search(name)}
     if graph is not None:
         model = _reachable_without_optimizers(graph)
         for (number, _), tensors in tensors_by_attribute(graph, names).items():
@@ -44,14 +47,31 @@ def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     return state
 
 
-def is_pytorch_optimizer(node: Structure, _: str = "") -> bool:
+def without_pytorch_optimizers(root: Branch) -> Branch:
+    """A container that is named as an optimizer and holds one goes too, with its master weights."""
+
+    def is_dropped(node: Structure, path: str) -> bool:
+        is_named = re.fullmatch(_PYTORCH_OPTIMIZER, path.rpartition("/")[2])
+        return _has_pytorch_optimizer(node) if is_named else _is_pytorch_optimizer(node)
+
+    return Branch() if _is_pytorch_optimizer(root) else without(root, is_dropped)
+
+
+def pytorch_optimizer_state(names: Collection[str]) -> set[str]:
+    """For a checkpoint whose structure shows no optimizer."""
+    return set(filter(_PYTORCH_STATE_NAME.search, names))
+
+
+def _is_pytorch_optimizer(node: Structure) -> bool:
     """DCP drops a container that is empty, as the state of plain SGD is."""
-    groups = node.children.get("param_groups") if isinstance(node, Branch) else None
-    return (
-        isinstance(node, Branch)
-        and isinstance(groups, Branch)
-        and ("state" in node.children or len(node.children) == 1)
-    )
+    if not isinstance(node, Branch) or not isinstance(node.children.get("param_groups"), Branch):
+        return False
+    return "state" in node.children or len(node.children) == 1
+
+
+def _has_pytorch_optimizer(node: Structure) -> bool:
+    children = node.children.values() if isinstance(node, Branch) else ()
+    return _is_pytorch_optimizer(node) or any(map(_has_pytorch_optimizer, children))
 
 
 def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:

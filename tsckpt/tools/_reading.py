@@ -11,7 +11,11 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._core.types import Array, Path
-from tsckpt._storage.connect import connect, options_for
+from tsckpt._formats.base import Location
+from tsckpt._formats.locate import locate
+from tsckpt._formats.shard_sets.names import Numbered, set_of
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import absolute, connect, options_for
 
 EDGE_ITEMS = 3  # that are shown at each end of a long axis
 _PORTION_ELEMENTS = 512 << 10
@@ -38,3 +42,18 @@ def portions(box: Box) -> Iterator[Box]:
 def read_box(tensor: StoredTensor, box: Box) -> Array:
     shape = shape_of(box)
     return read_selection(tensor, None if shape == tensor.shape else Selection(box, shape))
+
+
+def open_one_shard(path: Path, storage_options: dict[str, Any] | None) -> Checkpoint:
+    """Without the rest of its set."""
+
+    def alone(fs: FileSystem, file: str) -> Location:
+        found = locate(fs, file)
+        return Location(found.format, file, (file,)) if found.is_export else found
+
+    return Checkpoint(Handle(*connect(path, options_for(path, storage_options)), True, None, alone))
+
+
+def set_of_shard(path: Path) -> Numbered | None:
+    """Going by its name alone."""
+    return set_of(absolute(path))

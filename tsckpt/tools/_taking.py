@@ -17,9 +17,10 @@ from tsckpt.tools._aliases import Aliases, graph_in
 from tsckpt.tools._choice import Choice
 from tsckpt.tools._damage import find_damage
 from tsckpt.tools._optimizer import (
-    is_pytorch_optimizer,
     optimizer_state,
+    pytorch_optimizer_state,
     weights_filed_under_optimizers,
+    without_pytorch_optimizers,
 )
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
@@ -48,9 +49,10 @@ class Taken:
         has_graph = GRAPH_KEY in self._source and GRAPH_KEY not in self.damage.tensors
         state = optimizer_state(self._source, graph_in(self._source) if has_graph else None)
         if (whole := self.structure) is not None:
-            rest = Branch() if is_pytorch_optimizer(whole) else without(whole, is_pytorch_optimizer)
+            self.structure = rest = without_pytorch_optimizers(whole)
             state |= set(tensors_in(whole)) - set(tensors_in(rest))
-            self.structure = rest
+        if self.structure == whole:
+            state |= pytorch_optimizer_state(self._source)
         self.names = [name for name in self.names if name not in state]
         if not state and self.structure == whole:
             self.notes.append("found no optimizer state to strip")
@@ -65,8 +67,9 @@ class Taken:
             raise without_frames(problems[0])
         self.damage.add(problems)
         self.names = [name for name in self.names if name not in damaged]
-        if set(self.names) <= _BOOKKEEPING and not self._source.keys() <= _BOOKKEEPING:
-            cause = next(iter(self.damage.problems), "all are left out")
+        causes = [*self.damage.problems, *([] if entries else self._catalog.notes())]
+        if set(self.names) <= _BOOKKEEPING and (causes or not entries.keys() <= _BOOKKEEPING):
+            cause = next(iter(causes), "all are left out")
             reason = f"there is no tensor to write; {cause}"
             raise InvalidArgumentError(reason, path=self._source.path)
 

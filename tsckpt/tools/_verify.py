@@ -61,7 +61,7 @@ def verify(
         choice.require_used(source.path)
         damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
         damage.add([*losses, *catalog.index_problems()])
-        notes = catalog.notes()
+        notes = catalog.listing_notes()
         odd = [n for n in names if not catalog.entries[n].dtype and n not in damage.tensors]
         if odd:
             notes.append(f"tsckpt cannot give the values of {listing(odd)}")

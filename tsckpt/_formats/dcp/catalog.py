@@ -4,6 +4,7 @@ import functools
 import zlib
 from collections.abc import Iterable, Iterator
 
+from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import (
     CheckpointError,
@@ -108,8 +109,7 @@ class DcpCatalog(Catalog):
         return self._values.notes()
 
     def index_problems(self) -> Iterator[CheckpointError]:
-        vars(self).pop("_values", None)
-        return iter(self._values.problems)
+        return iter(self._read_values().problems)
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         self._opened.clear()  # with what their storages have been found to be
@@ -117,6 +117,9 @@ class DcpCatalog(Catalog):
 
     @functools.cached_property
     def _values(self) -> Values:
+        return self._read_values()
+
+    def _read_values(self) -> Values:
         places = self._contents.values.items()
         plain = {name: place for name, place in places if not isinstance(place, Sliced)}
         return Values(self.prefix, plain, self._saved_at)
@@ -140,7 +143,10 @@ class DcpCatalog(Catalog):
         subject, chunks = self.subject(name, number), self._chunks[name]
         if 0 in shape_of(box):
             return RawPayload(ByteRange(self._indexes[0], 0, 0, None, subject))
-        saved = self._saved_at(chunks[number].place if chunks else None, subject)
+        place = chunks[number].place if chunks else None
+        if place and place.size == volume(box) * dtype.itemsize:  # so no archive is around it
+            raise self._unreadable(name, "it was serialised as safetensors, and not by torch.save")
+        saved = self._saved_at(place, subject)
         path = self.file_of(name, number)
         with as_damage(path, "is malformed", subject):
             view = as_tensor(saved.root) if isinstance(saved.root, Inert) else None

@@ -4,14 +4,19 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.slices import Box
+from tsckpt._core.types import Array
 from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.pytorch.allowance import Allowance, refusing
+from tsckpt._formats.pytorch.arrays import ArrayPayload, arrays_to_list, with_leaves_for
 from tsckpt._formats.pytorch.files import Saved, read_saved
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
-from tsckpt._formats.pytorch.tensors import Unreadable, View
+from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
 from tsckpt._formats.pytorch.walking import Tensor, Walk
 from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
 from tsckpt._kernels._entry import Entry
@@ -33,7 +38,7 @@ class PytorchCatalog(ShardSetCatalog):
     def read_index(self) -> None:
         self._unpacked = Unpacked()
         self._files: dict[int, _Shard] = {}
-        self._tensors: dict[Entry, View | Unreadable] = {}
+        self._tensors: dict[Entry, View | Unreadable | Array] = {}
         super().read_index()
         self.has_checksums = all(file.saved.crc is not None for file in self._files.values())
 
@@ -91,18 +96,24 @@ class PytorchCatalog(ShardSetCatalog):
         walk = Walk(Allowance(saved.pickle_bytes))
         with refusing(source.path):
             state = walk.state(saved.root)
-        self._files[shard] = _Shard(saved._replace(root=None), state)
+        arrays = arrays_to_list(walk.arrays, has_tensors=bool(walk.tensors))
+        self._files[shard] = _Shard(saved._replace(root=None), with_leaves_for(arrays, state))
         self._notes += walk.notes()
-        self.unlisted_arrays += walk.arrays
-        return {name: self._entry(name, shard, tensor) for name, tensor in walk.tensors.items()}
+        self.unlisted_arrays += [name for name in walk.arrays if name not in arrays]
+        return {
+            name: self._entry(name, shard, tensor)
+            for name, tensor in (walk.tensors | arrays).items()
+        }
 
-    def _entry(self, name: str, shard: int, tensor: Tensor) -> Entry:
-        if isinstance(tensor, ValueError):
-            path, fault = self.sources[shard].path, f"is malformed: {tensor}"
+    def _entry(self, name: str, shard: int, tensor: Tensor | Array) -> Entry:
+        if isinstance(tensor, Malformed):
+            path, fault = self.sources[shard].path, f"is malformed: {tensor.fault}"
             return self._damaged_entry(
                 Subject(tensor=name).error(DataLossError, path, fault), shard
             )
-        if isinstance(tensor, View):
+        if isinstance(tensor, np.ndarray):
+            entry = Entry(dtypes.resolve(tensor.dtype).code, tensor.shape, shard, 0, tensor.nbytes)
+        elif isinstance(tensor, View):
             size = math.prod(tensor.shape) * tensor.dtype.itemsize
             entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, min(size, tensor.reach, 2**62))
         else:
@@ -114,6 +125,8 @@ class PytorchCatalog(ShardSetCatalog):
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         view = self._tensors[entry := self.entries[name]]
+        if isinstance(view, np.ndarray):
+            return ArrayPayload(view)
         assert isinstance(view, View)
         saved = self._files[entry.shard].saved
         return ViewPayload(view, saved, Subject(tensor=name), self.file_of(name, 0))

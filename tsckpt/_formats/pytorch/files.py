@@ -16,7 +16,7 @@ from tsckpt._core.limits import (
     MAX_PICKLE_EXPANSION,
     MIN_PICKLE_ALLOWANCE,
 )
-from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip, what_is
+from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip, may_be_damaged_table, what_is
 from tsckpt._formats.archive.files import SeekableSource
 from tsckpt._formats.archive.members import Member, as_damage, open_archive
 from tsckpt._formats.archive.unpacked import Unpacked
@@ -55,7 +55,8 @@ def read_saved(
         if is_legacy_pytorch(head):
             return _read_legacy(source, start, stop, subject)
     if subject.tensor is None:
-        raise DataLossError(what_is(head, source.path), path=source.path)
+        kind = DataLossError if may_be_damaged_table(head) else NotACheckpointError
+        raise kind(what_is(head, source.path), path=source.path)
     raise source.damage(subject, "is not what PyTorch saves", start, stop - start)
 
 

@@ -1,7 +1,7 @@
 """`torch.save`: one file under any name, or a set of shards as transformers wrote them."""
 
 from tsckpt._core.sniff import is_legacy_pytorch, is_zip
-from tsckpt._formats.base import ONE_FILE, Location
+from tsckpt._formats.base import BY_CONTENT, ONE_FILE, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._storage.base import FileSystem
@@ -15,12 +15,19 @@ class PytorchFormat(ShardSetFormat):
 
     name = "pytorch"
     usual_name = "pytorch_model.bin"
+    usual_endings = (".bin", ".pt", ".pth")
     list_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
         from tsckpt._formats.pytorch.catalog import PytorchCatalog
 
         return PytorchCatalog(fs, location, verify)
+
+    def precedence_of(self, name: str) -> int | None:
+        """A trainer leaves its optimizer and its arguments beside the model."""
+        if name == "training_args.bin":
+            return None
+        return BY_CONTENT - 1 if name.endswith("model.bin") else BY_CONTENT
 
     def has_content(self, source: Source, head: bytes) -> bool:
         if not is_zip(head):

@@ -74,6 +74,12 @@ class Unreadable(NamedTuple):
     storages: tuple[str, ...]
 
 
+class Malformed(NamedTuple):
+    """A tensor whose record cannot be right."""
+
+    fault: str
+
+
 def storage_id(stated: Any) -> StorageId | Any:
     """For a pickle's persistent id. Legacy files give the class of a module in that way too."""
     if stated[0] == "module":
@@ -155,7 +161,8 @@ def _view(
         if isinstance(named := dtype_named(rest[2]), str):
             return Unreadable(named, f"tsckpt has no dtype for {named}", shape, (storage.key,))
         dtype, flags = named, rest[3:]
-    signs = [key for key, is_set in pairs_in(flags and flags[0])[:8] if is_set is True]
+    pairs = pairs_in(flags[0]) if flags else []
+    signs = [key for key, is_set in pairs[:8] if is_set is True]
     is_conjugated, is_negated = "conj" in signs, "neg" in signs
     if is_negated and dtype.kind == "b":
         raise ValueError("it is the negative of a bool")

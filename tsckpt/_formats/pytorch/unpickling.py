@@ -29,10 +29,11 @@ class Inert:
     It only notes what the pickle does to it.
     """
 
-    __slots__ = ("arguments", "items", "name", "pairs", "state")
+    __slots__ = ("arguments", "is_new", "items", "name", "pairs", "state")
 
     def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
         self.name, self.arguments = name, arguments
+        self.is_new = False  # whether the arguments are for `__new__`, as a named tuple's are
         self.state: Any = None
         self.pairs: list[tuple[Any, Any]] = []  # as of a dict
         self.items: list[Any] = []  # as of a list or a set
@@ -97,6 +98,10 @@ class _InertUnpickler(pickle._Unpickler):
             raise TypeError("its arguments are not a tuple")
         self._instantiate(self.stack.pop(), arguments)
 
+    def _new(self) -> None:
+        self._call()
+        self.stack[-1].is_new = True
+
     def _call_with_keywords(self) -> None:
         self.stack.pop()
         self._call()
@@ -128,7 +133,7 @@ class _InertUnpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **{k: load for k, load in pickle._Unpickler.dispatch.items() if k not in _REFUSED_OPCODES},
         pickle.REDUCE[0]: _call,
-        pickle.NEWOBJ[0]: _call,
+        pickle.NEWOBJ[0]: _new,
         pickle.NEWOBJ_EX[0]: _call_with_keywords,
         pickle.BUILD[0]: _build,
         pickle.EMPTY_DICT[0]: _empty_dict,

@@ -9,16 +9,17 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
+from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
 from tsckpt._formats.pytorch.plain import plain_value
-from tsckpt._formats.pytorch.tensors import Unreadable, View, as_tensor
+from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._values import forms
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.structure import Branch, Constant, Leaf, Structure
 from tsckpt._values.structure_json import with_distinct_hashes
 
-Tensor: TypeAlias = View | Unreadable | ValueError  # the last says how its record is malformed
+Tensor: TypeAlias = View | Unreadable | Malformed
 
 _BARE_TENSOR, _BARE_VALUE = "tensor", "value"  # the names of what is in no container
 _SCALARS = {type(None), bool, int, float, str, bytes}
@@ -38,7 +39,7 @@ class Walk:
 
     def __init__(self, allowance: Allowance) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.arrays: list[str] = []  # NumPy's, which are plain values
+        self.arrays: dict[str, Array] = {}  # NumPy's, which are constants in the structure
         self._allowance = allowance
         self._open: set[int] = set()  # the containers on the way to the present value
         self._remarks: dict[str, list[str]] = defaultdict(list)  # the names that each is about
@@ -64,7 +65,9 @@ class Walk:
         return Branch("dict", {_BARE_TENSOR if isinstance(node, Leaf) else _BARE_VALUE: node})
 
     def node(self, value: Any, name: str | None, depth: int) -> Structure:
-        self._allowance.spend(VALUE_COST + len(name or "") + _size(value), depth)
+        self._allowance.spend(VALUE_COST + len(name or "") // 2 + _size(value), depth)
+        if isinstance(value, Unreadable):
+            return self._leaf(value, name or _BARE_TENSOR)
         if type(value) in _SCALARS or isinstance(value, bytearray):
             return Constant(value)
         if id(value) in self._open:
@@ -86,7 +89,7 @@ class Walk:
         try:
             tensor: Tensor | None = as_tensor(record)
         except ValueError as error:
-            tensor = ValueError(str(error))
+            tensor = Malformed(str(error))
         if tensor is not None:
             return self._leaf(tensor, _BARE_TENSOR if name is None else name)
         if record.name in _MAPPINGS and record.arguments is not None:
@@ -99,20 +102,21 @@ class Walk:
             return self._mapping(_NAMESPACES[record.name], pairs, name, depth)
         if record.name == "collections.deque" and record.arguments is not None:
             branch = self._sequence("deque", _items_of(record), name, depth)
-            if type(limit := record.arguments[-1:] and record.arguments[-1]) is int:
-                branch.maxlen = limit if len(branch.children) <= limit < 2**63 else None
+            limit = record.arguments[-1] if record.arguments else None
+            if type(limit) is int and len(branch.children) <= limit < 2**63:
+                branch.maxlen = limit
             return branch
         with contextlib.suppress(ValueError):
             value = self._constant(record, depth)
             if isinstance(value, np.ndarray):
-                self.arrays.append(_BARE_VALUE if name is None else name)
+                self.arrays[self._unused(_BARE_VALUE if name is None else name)] = value
             return Constant(value)
         return self._unknown(record, name, depth)
 
     def _unknown(self, record: Inert, name: str | None, depth: int) -> Structure:
         """Its class is never run, but what a module, a dict or a list holds is plain to see."""
         if self._fields(record.state).keys() >= {"_parameters", "_buffers", "_modules"}:
-            self._note(name, f"the module {record.name} is read as its state_dict")
+            self._note(name, f"the module {record.name} is read as its parameters and buffers")
             return self._mapping(
                 "ordered dict", list(self._weights(record, "", depth)), name, depth
             )
@@ -122,11 +126,19 @@ class Walk:
         if record.items and record.name not in _SETS:
             self._note(name, f"the class {record.name} is read as a list")
             return self._sequence("list", record.items, name, depth)
+        if record.is_new and record.state is None and len(fields := record.arguments or ()) > 1:
+            self._note(name, f"the class {record.name} is read as a tuple")
+            return self._sequence("tuple", fields, name, depth)
+        if record.name.startswith("numpy."):
+            return self.lost(name, "it is a NumPy value that is not made of numbers or text")
         return self.lost(name, f"it needs {record.name}, which tsckpt does not run")
 
     def _weights(self, module: Any, scope: str, depth: int) -> Iterator[tuple[str, Any]]:
         self._allowance.spend(VALUE_COST + len(scope), depth)
         fields = self._fields(getattr(module, "state", None))
+        if isinstance(module, Inert) and ("_modules" not in fields or "_packed_params" in fields):
+            cause = f"the module {module.name} keeps its weights in a way of its own"
+            yield scope.rstrip("."), Unreadable("packed", f"{cause}; save its state_dict()", (), ())
         unsaved = fields.get("_non_persistent_buffers_set")
         left_out = {key for key in self._listed(unsaved) if isinstance(key, str)}
         for kind in "_parameters", "_buffers", "_modules":
@@ -139,15 +151,23 @@ class Walk:
 
     def _leaf(self, tensor: Tensor, name: str) -> Leaf:
         self._allowance.spend(VALUE_COST + 8 * len(getattr(tensor, "shape", ())))
-        if name in self.tensors:
-            self._note(name, "a later tensor would have this name too, so a number is added")
-            while name in self.tensors:
-                name = f"{name}~{len(self.tensors)}"
-        self.tensors[name] = tensor
+        self.tensors[name := self._unused(name)] = tensor
         return Leaf(forms.TORCH, name)
 
+    def _unused(self, name: str) -> str:
+        while name in self.tensors or name in self.arrays:
+            self._note(name, "a later tensor would have this name too, so a number is added")
+            name = f"{name}~{len(self.tensors) + len(self.arrays)}"
+        return name
+
+    def _child(self, value: Any, parent: str | None, key: Any, depth: int) -> Structure:
+        if type(value) not in _SCALARS:
+            return self.node(value, _within(parent, key), depth + 1)
+        self._allowance.spend(VALUE_COST // 4 + len(parent or "") // 8 + _own_size(value))
+        return Constant(value)  # there may be millions, and they need no names
+
     def _sequence(self, kind: str, items: Any, name: str | None, depth: int) -> Branch:
-        nodes = (self.node(item, _within(name, i), depth + 1) for i, item in enumerate(items))
+        nodes = (self._child(item, name, i, depth) for i, item in enumerate(items))
         return Branch(kind, dict(enumerate(nodes)))
 
     def _mapping(
@@ -155,10 +175,13 @@ class Walk:
     ) -> Branch:
         keys = [self._key(key, i, name, depth) for i, (key, _) in enumerate(pairs)]
         values = dict(zip(with_distinct_hashes(keys), (value for _, value in pairs), strict=True))
-        nodes = (self.node(value, _within(name, key), depth + 1) for key, value in values.items())
+        nodes = (self._child(value, name, key, depth) for key, value in values.items())
         return Branch(kind, dict(zip(values, nodes, strict=True)))
 
     def _key(self, stated: Any, position: int, name: str | None, depth: int) -> Any:
+        if type(stated) is str:
+            self._allowance.spend(len(stated))
+            return stated
         with contextlib.suppress(ValueError, TypeError):
             key = self._constant(stated, depth + 1)
             hash(key), name_of_key(key)
@@ -206,7 +229,7 @@ class Walk:
         return items
 
     def lost(self, name: str | None, cause: str) -> Constant:
-        self._note(name, f"left out, with any tensors in it, since {cause}")
+        self._note(name, f"left out, with all that it holds, since {cause}")
         return Constant(None)
 
     def _note(self, name: str | None, remark: str) -> None:

@@ -16,11 +16,14 @@ from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
 from tsckpt._formats.safetensors.objections import objections
 from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
 from tsckpt._kernels._entry import Entry
+from tsckpt._storage.paths import name_of
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
 from tsckpt._values import structure_json
 from tsckpt._values.structure import Branch
+
+_DCP_OFFSETS = "DCP_SHARDING_INFO"
 
 
 class SafetensorsCatalog(ShardSetCatalog):
@@ -47,6 +50,8 @@ class SafetensorsCatalog(ShardSetCatalog):
         notes = super().notes()
         if self._structure and not self.losses and self.read_structure() is None:
             notes.append("the structure in its metadata does not fit its tensors, and is ignored")
+        if _DCP_OFFSETS in self._metadata and name_of(self.sources[0].path).startswith("shard-"):
+            notes.append("its tensors are only one rank's pieces; consolidate them with DCP first")
         return notes
 
     def index_problems(self) -> Iterator[CheckpointError]:
@@ -64,6 +69,8 @@ class SafetensorsCatalog(ShardSetCatalog):
         if (entry := self.entries[name]).dtype:
             return None
         label = Label(self._unknown_dtypes[entry], entry.shape)
+        if not fits(*label, entry.size):
+            return None
         return Foreign(label, entry.size, RawPayload(self._bytes_of(name)))
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from tsckpt._formats.safetensors.header import METADATA_KEY, SIZE_BYTES, fits
 
+_DTYPE_WORD = re.compile("[A-Z][A-Z0-9_]*")
 _MAX_DEPTH = 127  # of the library's JSON parser
 
 
@@ -29,6 +31,8 @@ def objections(text: bytes, file_size: int) -> Iterator[str]:
         shape, (start, stop) = fields["shape"], fields["data_offsets"]
         if not all(map(_are_whole_numbers, (shape, fields["data_offsets"]))):
             yield f"the shape or the offsets of tensor {name!r} are not lists of whole numbers"
+        elif not _DTYPE_WORD.fullmatch(fields["dtype"]):
+            yield f"tensor {name!r} has the dtype {fields['dtype']!r:.60}"
         elif not fits(fields["dtype"], shape, stop - start):
             yield f"the bytes of tensor {name!r} do not fit its shape"
     end = max((fields["data_offsets"][1] for fields in header.values()), default=0)

@@ -16,6 +16,7 @@ from tsckpt._kernels._entry import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 
+_OPEN_A_SHARD = "if that index is stale, give one of the files that are there"
 _Entries = dict[str, Entry]
 
 
@@ -39,7 +40,11 @@ class ShardSetCatalog(FlatCatalog):
             except (DataLossError, MissingFileError) as error:
                 failures[source.path] = without_frames(error)
         if not found:
-            raise min(failures.values(), key=lambda error: isinstance(error, MissingFileError))
+            first = min(failures.values(), key=lambda error: isinstance(error, MissingFileError))
+            if self._places and isinstance(first, MissingFileError):
+                reason = f"this file is missing, as are all that {self.prefix} names"
+                raise MissingFileError(reason, path=first.path, hint=_OPEN_A_SHARD)
+            raise first
         entries = self._by_list(found, failures) if self._places else self._joined(found, failures)
         self.entries = dict(sorted(entries.items()))
 
@@ -72,10 +77,10 @@ class ShardSetCatalog(FlatCatalog):
         for path, own in found.items():
             for name in own.keys() - self._places.keys():
                 if unlisted.setdefault(name, own[name]) is not own[name]:
-                    reason = "is in another file too, and the list of shards lacks it"
+                    reason = "is in another file too, and the index lacks it"
                     raise DataLossError(reason, path=path, tensor=name, wording=AS_SENTENCE)
         if unlisted:
-            self._notes.append(f"the list of shards lacks {listing(sorted(unlisted))}")
+            self._notes.append(f"the index lacks {listing(sorted(unlisted))}")
         return entries | unlisted
 
 

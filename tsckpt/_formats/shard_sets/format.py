@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from tsckpt._core.errors import CheckpointError
-from tsckpt._formats.base import BY_CONTENT, Format, Location
+from tsckpt._formats.base import Format, Location
 from tsckpt._formats.choosing import only
 from tsckpt._formats.shard_sets.names import LIST_NAME, list_path, paths_in, set_of
 from tsckpt._formats.shard_sets.shard_list import read_list
@@ -38,11 +38,14 @@ class ShardSetFormat(Format):
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if not name.startswith(".")]
         lists = [path for path in paths if self._is_list(fs, path) and not _is_stale(fs, path)]
-        if lists:
-            return list(map(self._listed, lists))
+        if usual := [path for path in lists if path.endswith(list_path(self._shard_ending))]:
+            return list(map(self._listed, usual))
+        if variants := [path for path in lists if any(map(fs.is_file, _shards_in(fs, path)))]:
+            return list(map(self._listed, variants))
         singles = [path for path in paths if self.has_ending(path) and not set_of(path)]
         found = [self._unlisted(path, path) for path in singles if fs.is_file(path)]
-        return found + [at for at in self._sets_among(paths) if at.prefix not in singles]
+        found += [at for at in self._sets_among(paths) if at.prefix not in singles]
+        return found or list(map(self._listed, lists))
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
         """The files that match are one checkpoint. If they are all of a set, so are its missing."""
@@ -64,9 +67,10 @@ class ShardSetFormat(Format):
         is_shard = self._is_numbered(path)
         return self._unlisted(path, *self._unlisted_set(fs, path) if is_shard else [path])
 
-    def precedence_of(self, name: str) -> int:
-        """A trainer leaves its optimizer and its arguments beside the model."""
-        return BY_CONTENT - 1 if name.endswith(f"model{self._shard_ending}") else BY_CONTENT
+    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+        joined = location.prefix.removesuffix(list_path(""))
+        is_there = location.is_list and joined != location.prefix and fs.is_file(joined)
+        return joined if is_there and joined not in _shards_in(fs, location.prefix) else None
 
     def _list_with(self, fs: FileSystem, shard: str) -> Location | None:
         for path in self._possible_lists(fs, shard):
@@ -123,7 +127,7 @@ class ShardSetFormat(Format):
 
 
 def _shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
-    """None, unless that is a sound list."""
+    """There are none unless that is a sound list."""
     with contextlib.suppress(CheckpointError):
         return tuple(set(read_list(fs, Source(fs, path)).values()))
     return ()

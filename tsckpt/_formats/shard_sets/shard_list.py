@@ -15,7 +15,7 @@ from tsckpt._storage.source import Source
 
 def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
     """The path of each tensor's shard."""
-    source.require(0, 0, subject := Subject("the list of shards"))
+    source.require(0, 0, subject := Subject("the index"))
     if is_no_data(head := source.head()):
         raise DataLossError(what_is(head, source.path), path=source.path)
     try:
@@ -27,7 +27,7 @@ def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
         path_of = functools.cache(functools.partial(_path_of, fs, folder_of(source.path)))
         return {tensor: path_of(shard) for tensor, shard in stated.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        reason = f"this is not a list of shards: {error!s:.200}"
+        reason = f"this is no sound index of shards ({error!s:.200}); a shard opens without it"
         raise DataLossError(reason, path=source.path) from None
 
 

@@ -52,6 +52,10 @@ class V2Format(Format):
         is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
         return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
+    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+        is_pytorchs_name = location.prefix.endswith((".pt", ".pth"))
+        return location.prefix if is_pytorchs_name and fs.is_file(location.prefix) else None
+
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if V2_SUFFIX.search(name)]
         # Other programs have .index files too.

@@ -127,8 +127,8 @@ class ShardSetFormat(Format):
 
 
 def _shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
-    """There are none unless that is a sound list."""
-    with contextlib.suppress(CheckpointError):
+    """There are none unless that is a sound list, and not some other user's file."""
+    with contextlib.suppress(CheckpointError, PermissionError):
         return tuple(set(read_list(fs, Source(fs, path)).values()))
     return ()
 

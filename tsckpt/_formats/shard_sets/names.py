@@ -74,7 +74,7 @@ def shard_paths(base: str, count: int) -> list[str]:
 
 
 def paths_in(fs: FileSystem, folder: str) -> list[str]:
-    """None if the folder may not be listed, as on a web server."""
+    """There are none if the folder may not be listed, as on a web server."""
     with contextlib.suppress(PermissionError):
         return [join(folder, name) for name in sorted(fs.names_in(folder)) if name[:1] != "."]
     return []

@@ -14,7 +14,9 @@ def run() -> int:
 
     gc.freeze()  # modules are no garbage, so no collection need look at them
     gc.enable()
-    return main()
+    status = main()
+    gc.freeze()  # nor need the last one look at what the command has left
+    return status
 
 
 if __name__ == "__main__":

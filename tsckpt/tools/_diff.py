@@ -87,22 +87,23 @@ def diff(
     open_one = open_one_shard if are_of_one_set else open_checkpoint
     with open_one(a, storage_options) as old, open_one(b, storage_options) as new:
         first, second = Aliases(old), Aliases(new)
-        new_names = renamed(old.path, {name: name for name in old}, rename)
-        before, after = {name: was for was, name in new_names.items()}, dict.fromkeys(new)
+        new_names = {name: name for name in old}
+        new_names = renamed(old.path, new_names, rename) if rename else new_names
         turned = transposed(first, transpose, new_names)
-        for name in _left_out(Choice(include, exclude), first, second, before):
-            before.pop(name, None)
-            after.pop(name, None)
+        left_out = _left_out(Choice(include, exclude), first, second, new_names)
         # An export is complete without the object graph, which only TensorFlow has a use for.
         could_have_graphs = all(handle_of(one).format.holds_object_graph for one in (old, new))
-        ignored = set() if could_have_graphs else {GRAPH_KEY}
-        shared = {was: name for name, was in before.items() if name in after}
+        ignored = left_out if could_have_graphs else {GRAPH_KEY, *left_out}
+        after = handle_of(new).catalog.entries
+        removed = [name for name in new_names.values() if name not in after and name not in ignored]
+        added = after.keys() - new_names.values() - ignored
+        shared = {was: n for was, n in new_names.items() if n in after and n not in left_out}
         meter = Meter(progress, array_bytes(old, shared) if progress else None)
         changes = _Comparison(turned, new, shared, meter).changes(rtol, atol)
         meter.finish()
         return Difference(
-            added=[name for name in after if name not in before and name not in ignored],
-            removed=[name for name in before if name not in after and name not in ignored],
+            added=[name for name in after if name in added],
+            removed=removed,
             changed=[changes[name] for name in shared if name in changes],
             unchanged_count=len(shared) - len(changes),
             notes=[
@@ -113,12 +114,20 @@ def diff(
         )
 
 
-def _left_out(choice: Choice, first: Aliases, second: Aliases, before: dict[str, str]) -> list[str]:
-    """Raises if a tensor that is not left out lies in a missing shard."""
+def _left_out(
+    choice: Choice, first: Aliases, second: Aliases, new_names: dict[str, str]
+) -> set[str]:
+    """By their new names. Raises if a tensor that is not left out lies in a missing shard."""
     for loss in (*choice.losses(first), *choice.losses(second)):
         raise without_frames(loss)
-    names = before.keys() | second.checkpoint.keys() if choice else ()
-    left_out = [n for n in names if not choice.takes(*first.of(before.get(n, n)), *second.of(n))]
+    if not choice:
+        return set()
+    old_names = {name: name for name in second.checkpoint} | {
+        n: was for was, n in new_names.items()
+    }
+    left_out = {
+        n for n, was in old_names.items() if not choice.takes(*first.of(was), *second.of(n))
+    }
     choice.require_used(first.checkpoint.path)
     return left_out
 

@@ -1,5 +1,7 @@
 """Changes of dtype that the user asked for. Only a float type may round a value."""
 
+import sys
+
 import numpy as np
 
 from tsckpt._core.dtypes import DType
@@ -35,6 +37,15 @@ def computable(array: Array, dtype: DType) -> Array:
         return array.view(array.dtype[0])
     if dtype.is_from_ml_dtypes:
         return array.astype(np.float32 if dtype.is_inexact else np.int8)
+    return array
+
+
+def with_sound_text(array: Array) -> Array:
+    """Raises ValueError for text that is not Unicode, on which NumPy would fail later."""
+    if array.dtype.kind == "U":
+        letters = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if letters.max(initial=0) > sys.maxunicode:
+            raise ValueError("it has letters that are not Unicode")
     return array
 
 

@@ -1,7 +1,6 @@
 """Turns whatever users save into NumPy arrays, without copying where the memory allows it."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -138,15 +137,6 @@ def describe(value: Any) -> tuple[Shape, DType]:
             return checked_shape(value.shape), dtypes.resolve(value.dtype)
     array, dtype = to_brief_array(value)
     return array.shape, dtype
-
-
-def with_sound_text(array: Array) -> Array:
-    """Raises ValueError for text that is not Unicode, on which NumPy would fail later."""
-    if array.dtype.kind == "U":
-        letters = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
-        if letters.max(initial=0) > sys.maxunicode:
-            raise ValueError("it has letters that are not Unicode")
-    return array
 
 
 def _convert(value: Any) -> Array:

@@ -1,6 +1,7 @@
 """The keys of containers, and the names of tensors that they join into."""
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from tsckpt._core.errors import InvalidArgumentError
 
 Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
 
+_MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time for those
 _MAX_DECIMAL_BITS = 2048  # Python refuses to print much longer numbers in decimal
 
 
@@ -42,6 +44,13 @@ def name_of_key(key: Any, parent: str = "") -> str:
     place = f" in {parent!r}" if parent else ""
     way_out = "its name" if isinstance(key, enum.Enum) else "a string, a number or a tuple of those"
     raise InvalidArgumentError(f"the key {key!r:.200}{place} cannot be a name; use {way_out}")
+
+
+def with_distinct_hashes(items: Any) -> Any:
+    """Raises ValueError if a set or a dict of them would take too long to make."""
+    if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
+        raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")
+    return items
 
 
 def is_name(value: Any) -> bool:

@@ -15,7 +15,6 @@ import base64
 import json
 import re
 import struct
-from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -23,14 +22,14 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
+from tsckpt._core.casts import with_sound_text
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._values import forms
-from tsckpt._values.arrays import with_sound_text
 from tsckpt._values.forms import Form
-from tsckpt._values.keys import name_of_key
+from tsckpt._values.keys import name_of_key, with_distinct_hashes
 from tsckpt._values.structure import (
     ARRAY,
     KINDS,
@@ -43,7 +42,6 @@ from tsckpt._values.structure import (
 )
 
 _DOUBLE = struct.Struct(">d")
-_MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time for those
 _MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
 
@@ -216,13 +214,6 @@ def _array(word: str, elements: str, *shape: int) -> Array:
     is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", word)
     dtype = np.dtype(word) if is_text else dtypes.BY_NAME[word].numpy
     return with_sound_text(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
-
-
-def with_distinct_hashes(items: Any) -> Any:
-    """Raises ValueError if a set or a dict of them would take too long to make."""
-    if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
-        raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")
-    return items
 
 
 _CONSTANTS: dict[str, Callable[..., Any]] = {

@@ -21,8 +21,7 @@ _MAX_NAME_COLUMNS = 200
 
 
 def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
-    for line in lines:
-        print(printable(line), file=file)
+    (file or sys.stdout).writelines(f"{printable(line)}\n" for line in lines)
 
 
 def print_json(result: Any, **extra: Any) -> None:

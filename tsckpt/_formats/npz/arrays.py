@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from tsckpt._core.casts import with_sound_text
 from tsckpt._core.errors import Subject
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
 from tsckpt._formats.archive.members import Member, as_damage
 from tsckpt._storage.source import Source
-from tsckpt._values.arrays import to_array, with_sound_text
+from tsckpt._values.arrays import to_array
 
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
 

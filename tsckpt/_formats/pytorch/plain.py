@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._core.casts import with_sound_text
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.tensors import shape_in
 from tsckpt._formats.pytorch.unpickling import Inert
-from tsckpt._values.arrays import with_sound_text
 
 _SIMPLE_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][0-9]{1,8}")
 _MAX_PATH_PARTS = 1000

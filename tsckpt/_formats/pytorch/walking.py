@@ -15,9 +15,8 @@ from tsckpt._formats.pytorch.plain import plain_value
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._values import forms
-from tsckpt._values.keys import name_of_key
+from tsckpt._values.keys import name_of_key, with_distinct_hashes
 from tsckpt._values.structure import Branch, Constant, Leaf, Structure
-from tsckpt._values.structure_json import with_distinct_hashes
 
 Tensor: TypeAlias = View | Unreadable | Malformed
 

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from tsckpt._api.reader import Checkpoint, open
     from tsckpt._api.stored import StoredTensor
     from tsckpt._api.writer import Writer, save
-    from tsckpt._core.dtypes import qint8, qint16, qint32, quint8, quint16
+    from tsckpt._core.quantized import qint8, qint16, qint32, quint8, quint16
     from tsckpt._core.slices import TensorSlice
     from tsckpt._training.manager import CheckpointManager
     from tsckpt._values.arrays import Piece
@@ -61,7 +61,7 @@ else:
             "_api.reader": "Checkpoint open",
             "_api.stored": "StoredTensor",
             "_api.writer": "Writer save",
-            "_core.dtypes": "qint8 qint16 qint32 quint8 quint16",
+            "_core.quantized": "qint8 qint16 qint32 quint8 quint16",
             "_core.slices": "TensorSlice",
             "_training.manager": "CheckpointManager",
             "_values.arrays": "Piece",

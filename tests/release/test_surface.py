@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import pickle
 import pkgutil
 import re
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import tsckpt
+from tests import forge
 from tests.support import FIXTURES, run_python
 from tsckpt.cli._arguments import parser
 
@@ -131,6 +133,12 @@ def test_heavy_packages_are_not_imported_unless_needed(path, use):
     assert "numpy" in loaded.split()
     heavy = {"ml_dtypes", "google.protobuf", "fsspec", "dask", "cramjam", "torch", "jax"}
     assert not heavy & set(loaded.split())
+
+
+def test_listing_a_pytorch_file_does_not_wait_for_numpy(path):
+    forge.pytorch(path, pickle.dumps({"state": {0: [{"step": 1}]}}))
+    script = "import sys, tsckpt.cli; tsckpt.cli.main(['ls', sys.argv[1]]); print(*sys.modules)"
+    assert {"zipfile", "numpy"} & set(run_python(script, path).split()) == {"zipfile"}
 
 
 def test_unbuilt_checkout_says_how_to_build(tmp_path):

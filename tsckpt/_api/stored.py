@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tsckpt._api.gathering import gather, has_array
 from tsckpt._api.handle import Handle
 from tsckpt._core import dtypes
@@ -18,9 +16,10 @@ from tsckpt._core.errors import (
     about,
     add_context,
 )
+from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
-from tsckpt._core.types import Array
+from tsckpt._core.types import Array, NumpyDType
 from tsckpt._kernels._entry import Entry
 from tsckpt._kernels._plan import Request
 from tsckpt._transfer import reading, workers
@@ -55,7 +54,7 @@ class StoredTensor:
         return math.prod(self._entry.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> NumpyDType:
         """The dtype of the arrays that reading gives: `object` for strings and variants."""
         return self._handle.catalog.dtype(self._name).numpy
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Box, Shape, shape_of
 from tsckpt._core.types import Array
 

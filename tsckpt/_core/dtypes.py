@@ -3,15 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tsckpt._core.errors import UnimplementedError
-
-qint8 = np.dtype([("qint8", "i1")])
-quint8 = np.dtype([("quint8", "u1")])
-qint16 = np.dtype([("qint16", "i2")])
-quint16 = np.dtype([("quint16", "u2")])
-qint32 = np.dtype([("qint32", "i4")])
+from tsckpt._core.late_numpy import np
+from tsckpt._core.types import NumpyDType
 
 
 class DType(NamedTuple):
@@ -29,7 +23,7 @@ class DType(NamedTuple):
         return resolve, (self.code,)  # so that a copy is the same object
 
     @property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> NumpyDType:
         return numpy_dtype(self.code)
 
     @property
@@ -97,14 +91,6 @@ BY_NAME = {dtype.name: dtype for dtype in ALL}
 NUMBERS = {dtype.code: dtype for dtype in ALL if dtype.kind != "O"}
 BYTE = BY_NAME["uint8"]
 
-_QUANTIZED = {
-    "qint8": qint8,
-    "quint8": quint8,
-    "qint16": qint16,
-    "quint16": quint16,
-    "qint32": qint32,
-}
-
 
 def name_of(code: int) -> str:
     """A name for any code that a file may hold, so that every tensor can be listed."""
@@ -120,12 +106,12 @@ def enum_name_of(code: int) -> str:
 
 
 @functools.cache
-def numpy_dtype(code: int) -> np.dtype[Any]:
+def numpy_dtype(code: int) -> NumpyDType:
     dtype = BY_CODE[code]
     if dtype.kind == "O":
         return np.dtype(object)
-    if dtype.name in _QUANTIZED:
-        return _QUANTIZED[dtype.name]
+    if dtype.name.startswith("q"):  # one field with its name, as in TensorFlow
+        return np.dtype([(dtype.name, f"{dtype.kind}{dtype.itemsize}")])
     if dtype.is_from_ml_dtypes:
         import ml_dtypes  # slow to import, and seldom needed
 
@@ -135,7 +121,7 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def from_numpy(numpy_dtype: np.dtype[Any]) -> DType | None:
+def from_numpy(numpy_dtype: NumpyDType) -> DType | None:
     """The type that stores arrays of this dtype. Object arrays count as strings."""
     if numpy_dtype.kind in "OSUT":
         return STRING

@@ -3,8 +3,8 @@
 import os
 from typing import TypeAlias
 
-from tsckpt._kernels.types import Array, Buffer
+from tsckpt._kernels.types import Array, Buffer, NumpyDType
 
-__all__ = ["Array", "Buffer", "Path"]
+__all__ = ["Array", "Buffer", "NumpyDType", "Path"]
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]

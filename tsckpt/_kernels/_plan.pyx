@@ -3,8 +3,6 @@
 Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
 """
 
-import numpy as np
-
 cimport cython
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
@@ -118,7 +116,9 @@ cdef class EntryPlanner:
         cdef PyObject* value
         cdef bint is_whole
         cdef int last_code = 0
-        empty, dtype = np.empty, None
+        from numpy import empty  # here, since listing a checkpoint needs no NumPy
+
+        dtype = None
         for i in range(len(requests)):
             request = <Request?>requests[i]
             # Requests often come in the entries' own order, and following it beats looking up.
@@ -198,7 +198,9 @@ cdef by_source(list copies):
 
 
 cdef list by_offset(list copies):
-    offsets = np.empty(len(copies), np.int64)
+    from numpy import empty
+
+    offsets = empty(len(copies), "int64")
     cdef View view = writable(offsets)
     cdef Py_ssize_t i
     for i in range(len(copies)):

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
 from tsckpt._kernels._plan import Copy, by_file, needing_a_swap
 from tsckpt._kernels._port import Port

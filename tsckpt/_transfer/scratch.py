@@ -3,12 +3,10 @@
 import contextlib
 import mmap
 import sys
-from typing import Any
-
-import numpy as np
 
 from tsckpt import _copy
-from tsckpt._core.types import Array
+from tsckpt._core.late_numpy import np
+from tsckpt._core.types import Array, NumpyDType
 
 
 class Scratch:
@@ -26,7 +24,7 @@ class Scratch:
             self._memory = array[-_copy.bounds(array)[0] % self._alignment :].data
         return self._memory[:size]
 
-    def array(self, count: int, dtype: np.dtype[Any]) -> Array:
+    def array(self, count: int, dtype: NumpyDType) -> Array:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
     @property

@@ -7,10 +7,9 @@ all items have the same form, that is given once.
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
+from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 

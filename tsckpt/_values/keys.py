@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.late_numpy import np
 
 Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
 
@@ -27,6 +26,8 @@ def name_of_key(key: Any, parent: str = "") -> str:
         return str.__str__(key)  # the text itself, also of an enum member
     if isinstance(key, bytes):
         return key.decode("utf-8", "surrogateescape")
+    if type(key) is int and key.bit_length() <= _MAX_DECIMAL_BITS:  # a position, most often
+        return str(key)
     if key is None or isinstance(key, bool | np.bool):
         return str(key)
     if isinstance(key, int | np.integer):

@@ -10,9 +10,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-import numpy as np
-
+from tsckpt._core.late_numpy import np
 from tsckpt._core.text import printable
+from tsckpt._core.types import Array
 from tsckpt._transfer.workers import Progress
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -47,7 +47,7 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, float) and math.isfinite(value) else str(value)
 
 
-def as_printable(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def as_printable(array: Array) -> Array:
     return array.view(array.dtype[0]) if array.dtype.names else array
 
 

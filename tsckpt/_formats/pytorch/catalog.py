@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
+from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.unpacked import Unpacked
@@ -111,11 +110,11 @@ class PytorchCatalog(ShardSetCatalog):
             return self._damaged_entry(
                 Subject(tensor=name).error(DataLossError, path, fault), shard
             )
-        if isinstance(tensor, np.ndarray):
-            entry = Entry(dtypes.resolve(tensor.dtype).code, tensor.shape, shard, 0, tensor.nbytes)
-        elif isinstance(tensor, View):
+        if isinstance(tensor, View):
             size = math.prod(tensor.shape) * tensor.dtype.itemsize
             entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, min(size, tensor.reach, 2**62))
+        elif isinstance(tensor, np.ndarray):
+            entry = Entry(dtypes.resolve(tensor.dtype).code, tensor.shape, shard, 0, tensor.nbytes)
         else:
             entry = Entry(0, tensor.shape, shard)
             self._unknown_dtypes[entry] = tensor.kind

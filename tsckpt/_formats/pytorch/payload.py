@@ -3,10 +3,8 @@
 import functools
 import math
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 from tsckpt._core.errors import DataLossError, Subject, UnimplementedError
+from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
@@ -150,7 +148,7 @@ def _gather(stored: ByteRange, start: int, steps: list[int], out: Array, scratch
         not lengths or steps[axis] - span + lengths[axis] < _MAX_GAP_BYTES
     ):
         stored.source.read_into(stored.offset + start, data := scratch.take(span), stored.subject)
-        out[...] = as_strided(np.frombuffer(data, out.dtype), out.shape, steps)
+        out[...] = np.ndarray(out.shape, out.dtype, data, strides=steps)
         return
     half = out.shape[axis] // 2
     first, second = np.split(out, [half], axis)

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.late_numpy import np
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
@@ -178,8 +177,8 @@ class Walk:
         return Branch(kind, dict(zip(values, nodes, strict=True)))
 
     def _key(self, stated: Any, position: int, name: str | None, depth: int) -> Any:
-        if type(stated) is str:
-            self._allowance.spend(len(stated))
+        if type(stated) in (str, int):
+            self._allowance.spend(_own_size(stated))
             return stated
         with contextlib.suppress(ValueError, TypeError):
             key = self._constant(stated, depth + 1)

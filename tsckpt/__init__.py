@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tsckpt import _kernels, errors  # noqa: F401
-from tsckpt._core.on_demand import importing_on_demand
+from tsckpt._core.on_demand import importing_on_demand, is_the_command
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,3 +69,7 @@ else:
         },
         "compat dask data jax lightning ops tensor_util tools torch",
     )
+    # A program may later save in a signal's handler, or give up the right to read these files. So
+    # only the command, which is soon over, waits until it needs them.
+    if not is_the_command():
+        from tsckpt import _eager  # noqa: F401

@@ -1,7 +1,4 @@
-"""The one path by which tensors are written, whatever the format and whoever the caller.
-
-A manager's sinks are imported now, or a signal's handler that saves could find one half done.
-"""
+"""The one path by which tensors are written, whatever the format and whoever the caller."""
 
 import contextlib
 from collections import deque
@@ -21,8 +18,6 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files, object_graph
-from tsckpt._formats.tensorflow.v1 import sink as _v1_sink  # noqa: F401
-from tsckpt._formats.tensorflow.v2 import sink as _v2_sink  # noqa: F401
 from tsckpt._kernels._item import Item
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging

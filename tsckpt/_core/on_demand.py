@@ -1,6 +1,7 @@
-"""A package's public names, each imported on first use, so that listing a file starts quickly."""
+"""A package's public names, each imported on first use, so that the command starts quickly."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,3 +23,9 @@ def importing_on_demand(
         return namespace[name]
 
     return get, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+def is_the_command() -> bool:
+    """Whether this process is `tsckpt` or `python -m tsckpt`."""
+    program = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
+    return program == "tsckpt" or sys.orig_argv[1:3] == ["-m", "tsckpt"]

@@ -17,3 +17,8 @@ def counted(count: int, noun: str) -> str:
 def listing(names: list[str]) -> str:
     more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     return ", ".join(map(repr, names[:_MAX_LISTED])) + more
+
+
+def is_unicode(text: str) -> bool:
+    """Whether UTF-8 can hold it, as it cannot half of a surrogate pair."""
+    return text.isascii() or text.encode(errors="replace").decode() == text

@@ -12,7 +12,7 @@ from tsckpt._core.errors import (
     UnimplementedError,
     was_replaced,
 )
-from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, what_is
+from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, is_no_data, what_is
 from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
 from tsckpt._storage.paths import split
 
@@ -117,6 +117,12 @@ class Source:
     def head(self) -> bytes:
         """Its first bytes, to tell what it is. Unlike `read`, it takes whatever is there."""
         return self.file().read_start(SNIFF_BYTES)
+
+    def checked_head(self) -> bytes:
+        """Raises if the file is only what a failed download or clone leaves."""
+        if is_no_data(head := self.head()):
+            raise DataLossError(what_is(head, self.path), path=self.path)
+        return head
 
     def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"

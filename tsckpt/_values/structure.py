@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
 from tsckpt._core.limits import MAX_NESTING
+from tsckpt._core.text import is_unicode
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
 from tsckpt._values.keys import child_name, name_of_key
@@ -51,7 +52,7 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, int):
         return not -(2**63) <= value < 2**64
     if isinstance(value, str):  # UTF-8 has no lone surrogates, which names of files can have
-        return not value.isascii() and value.encode(errors="replace").decode() != value
+        return not is_unicode(value)
     return value is None or isinstance(value, PurePath | set | frozenset | range)
 
 

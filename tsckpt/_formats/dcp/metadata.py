@@ -5,10 +5,9 @@ import re
 from typing import Any, NamedTuple
 
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import DataLossError, MissingFileError, Subject
+from tsckpt._core.errors import MissingFileError, Subject
 from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_BYTES
 from tsckpt._core.slices import Shape
-from tsckpt._core.sniff import is_no_data, what_is
 from tsckpt._formats.archive.members import as_damage
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance, refusing
 from tsckpt._formats.pytorch.tensors import dtype_named, shape_in
@@ -53,8 +52,7 @@ class Contents:
         if not source.exists:
             reason = "this file is missing, and the data files beside it cannot be read without it"
             raise MissingFileError(reason, path=source.path)
-        if is_no_data(head := source.head()):
-            raise DataLossError(what_is(head, source.path), path=source.path)
+        source.checked_head()
         self._allowance.add(source.size)
         with refusing(source.path), as_damage(source.path, "is not sound metadata", _SUBJECT):
             if source.size > MAX_PICKLE_BYTES:

@@ -10,7 +10,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, NotACheckpointError, Subject
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
 from tsckpt._core.slices import Box
-from tsckpt._core.sniff import is_no_data, what_is
+from tsckpt._core.sniff import what_is
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
@@ -52,8 +52,7 @@ class NpzCatalog(FlatCatalog):
         return Foreign(npy.header, npy.member.size, payload)
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
-        if is_no_data(head := source.head()):
-            raise DataLossError(what_is(head, source.path), path=source.path)
+        head = source.checked_head()
         with as_damage(source.path, "is not a sound .npz file", Subject("this")):
             archive = open_archive(source, 0, source.size)
         self._directory = [(info.filename, info.CRC) for info in archive.infolist()]

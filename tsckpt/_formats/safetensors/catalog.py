@@ -7,7 +7,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import Box, checked_shape
-from tsckpt._core.sniff import is_no_data, is_safetensors, other_kind, what_is
+from tsckpt._core.sniff import is_safetensors, other_kind, what_is
 from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.safetensors import header, metadata
@@ -83,8 +83,8 @@ class SafetensorsCatalog(ShardSetCatalog):
         return ByteRange(source, entry.offset, entry.size, None, self.subject(name, 0))
 
     def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
-        head = source.head()
-        if is_no_data(head) or (not is_safetensors(head) and other_kind(head, source.path)):
+        head = source.checked_head()
+        if not is_safetensors(head) and other_kind(head, source.path):
             raise DataLossError(what_is(head, source.path), path=source.path)
         try:
             fields = header.parse(text := header.read_text(source))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tsckpt._core.sniff import is_safetensors
+from tsckpt._core.text import is_unicode
 from tsckpt._formats.base import ONE_FILE, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.safetensors.header import OWN_KEY
@@ -41,7 +42,7 @@ class SafetensorsFormat(ShardSetFormat):
         return SafetensorsSink(staging, prefix, options, meter)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
-        return key != OWN_KEY and key.encode(errors="replace").decode() == key
+        return key != OWN_KEY and is_unicode(key)
 
     def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
         return [*super().paths_at(fs, prefix), list_path(prefix)]

@@ -12,6 +12,7 @@ import json
 from typing import Any
 
 from tsckpt._core.metadata import Metadata, checked_metadata
+from tsckpt._core.text import is_unicode
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._values import forms, structure_json
 from tsckpt._values.structure import Branch, forms_in, is_nested_at_slashes
@@ -53,4 +54,4 @@ def _says_more_than_the_names(structure: Branch) -> bool:
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+    return isinstance(value, str) and is_unicode(value)

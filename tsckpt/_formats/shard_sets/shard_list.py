@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_SHARDS
-from tsckpt._core.sniff import is_no_data, what_is
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source
@@ -16,8 +15,7 @@ from tsckpt._storage.source import Source
 def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
     """The path of each tensor's shard."""
     source.require(0, 0, subject := Subject("the index"))
-    if is_no_data(head := source.head()):
-        raise DataLossError(what_is(head, source.path), path=source.path)
+    source.checked_head()
     try:
         if source.size > MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {MAX_JSON_BYTES} bytes")

@@ -18,6 +18,7 @@ from tsckpt._core import dtypes
 from tsckpt._storage.local.file import LocalFile
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = FIXTURES / "released"
 HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
 CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
 CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []

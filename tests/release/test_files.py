@@ -1,4 +1,4 @@
-"""What each release wrote must always open. Run this module to add the current version's."""
+"""What each release wrote must always open. `freeze.py` calls `write` to add a version's."""
 
 import shutil
 
@@ -8,10 +8,9 @@ import pytest
 
 import tsckpt
 from tests.states import every_kind_of_state, exactly, pytorch_sample
-from tests.support import FIXTURES, assert_same, flip_byte, pieces
+from tests.support import FIXTURES, RELEASED, assert_same, flip_byte, pieces
 from tsckpt.data import TensorSliceDataset
 
-RELEASED = FIXTURES / "released"
 STATES = FIXTURES / "states"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 V1 = {"grid": GRID, "step": np.array(-7), "words": np.array([b"", b"\xff"], object)}
@@ -100,7 +99,3 @@ def test_run_goes_on(folder):
     ]
     manager.save(5, {"data": batches.state_dict()})
     assert manager.steps() == [2, 5]
-
-
-if __name__ == "__main__":
-    write(RELEASED / tsckpt.__version__)

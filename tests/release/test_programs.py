@@ -19,6 +19,16 @@ EXAMPLES = {
     "train.py": (["run"], r"final weights \w+ best step 120"),
     "with_dask.py": (["model"], r"chunks \(4000, 200\) equal True"),
 }
+FRAMEWORK_EXAMPLES = ["train_pytorch.py", "train_flax.py"]  # tests/frameworks runs these
+
+
+def examples(names):
+    """Parameters for a test of those examples. One that releases share is run only once."""
+    paths = [path for name in names for path in sorted(PROGRAMS.glob(f"*/examples/{name}"))]
+    return [
+        pytest.param(path, id=f"{path.parents[1].name}-{path.name}")
+        for path in {path.read_text(): path for path in paths}.values()
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +46,12 @@ def test_commands_of_the_manual(page):
     assert set(manual.run_commands(page).values()) == {0}
 
 
-@pytest.mark.parametrize("example", sorted(PROGRAMS.glob("*/examples/*.py")), ids=lambda p: p.name)
+def test_no_example_is_left_out():
+    names = {path.name for path in PROGRAMS.glob("*/examples/*.py")}
+    assert names == {*EXAMPLES, *FRAMEWORK_EXAMPLES}
+
+
+@pytest.mark.parametrize("example", examples(EXAMPLES))
 def test_examples(example, tmp_path):
     if example.name == "with_dask.py":
         pytest.importorskip("distributed")

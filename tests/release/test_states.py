@@ -1,0 +1,167 @@
+"""States of Python's own classes, as each release saved them, restore to the same values.
+
+The functions in `SAMPLES` say what the stored files hold, so they must stay as they are.
+"""
+
+import collections
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tsckpt
+from tests.release.samples import each_release, saving
+from tests.states import exactly
+from tests.support import assert_same
+
+W = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+class Train(NamedTuple):
+    params: np.ndarray
+    ema: np.ndarray
+    step: int
+
+
+class Size(NamedTuple):
+    width: int
+    scale: float
+
+
+class Averages(dict):
+    updates = 0
+
+    def state_dict(self):
+        return {"items": dict(self), "updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.update(state["items"])
+        self.updates = state["updates"]
+
+
+class Buffer(list):
+    position = 0
+
+    def state_dict(self):
+        return {"items": list(self), "position": self.position}
+
+    def load_state_dict(self, state):
+        self[:], self.position = state["items"], state["position"]
+
+
+@dataclasses.dataclass
+class Config:
+    w: np.ndarray
+    rate: float
+
+    def __post_init__(self):
+        self.experts = 7  # no field
+
+
+class Phase(enum.IntEnum):
+    WARMUP = 1
+    DECAY = 2
+
+
+class Split(enum.StrEnum):
+    TRAIN = "train"
+    TEST = "test"
+
+
+class Mode(str, enum.Enum):  # noqa: UP042 (its `str` is not its value)
+    MIN = "min"
+    MAX = "max"
+
+
+def zeros():
+    return np.zeros_like(W)
+
+
+def named_tuples():
+    return {"train": Train(W, W + 10, 3), "size": Size(4, 0.5)}
+
+
+def plain_values():
+    return {
+        "recent": collections.deque([0.5, 2, "é", None, (1, 2)], 8),
+        "losses": collections.deque([0.5, 0.25, 0.125]),
+        "stats": {"seen": 7, "rate": 0.1, "name": "a", "best": None, 3: True, "in": {"x": [1, 2]}},
+    }
+
+
+def subclasses():
+    return {"averages": Averages(w=W, n=2), "ids": Buffer([1, 2, 3]), "rows": Buffer([W, W + 10])}
+
+
+def enums():
+    return {"phase": Phase.DECAY, "split": Split.TEST, "mode": Mode.MAX, "by": {Phase.DECAY: 0.5}}
+
+
+def exported():
+    return {"train": Train(W, W + 10, 3), "layers": [{"w": W}], "rate": 0.1, "best": None, 1: ()}
+
+
+SAMPLES = {
+    "named_tuples": saving(named_tuples),
+    "plain_values": saving(plain_values),
+    "subclasses": saving(subclasses),
+    "dataclass": saving(lambda: {"config": Config(W, 0.5)}),
+    "enums": saving(enums),
+    "safetensors": saving(exported, "state.safetensors", metadata={"note": "é", "epoch": 3}),
+}
+
+
+def assert_nested(sample, expected):
+    assert exactly(tsckpt.load(sample, nested=True)) == exactly(expected)
+
+
+@each_release("named_tuples")
+def test_named_tuples(sample):
+    template = {"train": Train(zeros(), zeros(), 0), "size": Size(0, 0.0)}
+    assert exactly(tsckpt.load(sample, into=template)) == exactly(named_tuples())
+    assert_nested(sample, {"train": (W, W + 10, 3), "size": (4, 0.5)})
+    assert list(tsckpt.open(sample)) == ["size/0", "size/1", "train/0", "train/1", "train/2"]
+
+
+@each_release("plain_values")
+@pytest.mark.parametrize("items", [[], [9.0]])
+def test_deques_and_dicts_of_plain_values(sample, items):
+    stats = {"seen": 0, "rate": 0.0, "name": "", "best": None, 3: False, "in": {"x": []}}
+    template = {"recent": collections.deque(items, 8), "losses": collections.deque(items)}
+    assert exactly(tsckpt.load(sample, into=template | {"stats": stats})) == exactly(plain_values())
+    assert_nested(sample, plain_values())
+
+
+@each_release("subclasses")
+def test_subclasses_of_dict_and_list_with_a_state_dict(sample):
+    template = {"averages": Averages(w=zeros(), n=0), "ids": Buffer()}
+    restored = tsckpt.load(sample, into=template | {"rows": Buffer([zeros(), zeros()])})
+    assert exactly(restored) == exactly(subclasses())
+    assert_nested(sample, {"averages": {"w": W, "n": 2}, "ids": [1, 2, 3], "rows": [W, W + 10]})
+
+
+@each_release("dataclass")
+def test_a_dataclass_with_a_further_attribute(sample):
+    restored = tsckpt.load(sample, into={"config": Config(zeros(), 0.0)})
+    assert exactly(restored) == exactly({"config": Config(W, 0.5)})
+    assert_nested(sample, {"config": {"w": W, "rate": 0.5}})
+
+
+@each_release("enums")
+def test_enums_of_integers_and_strings(sample):
+    template = {"phase": Phase.WARMUP, "split": Split.TRAIN, "mode": Mode.MIN}
+    restored = tsckpt.load(sample, into=template | {"by": {Phase.DECAY: 0.0}})
+    assert exactly(restored) == exactly(enums())
+    assert_nested(sample, {"phase": 2, "split": "test", "mode": "max", "by": {2: 0.5}})
+
+
+@each_release("safetensors")
+def test_a_safetensors_file_with_a_structure(sample):
+    template = {"train": Train(zeros(), zeros(), 0), "layers": [{"w": (w := zeros())}]}
+    restored = tsckpt.load(sample, into=template | {"rate": 0.0, "best": None, 1: ()})
+    assert exactly(restored) == exactly(exported())
+    assert_same(w, W)
+    assert_nested(sample, exported() | {"train": (W, W + 10, 3)})
+    assert tsckpt.open(sample).metadata == {"note": "é", "epoch": 3}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tsckpt import _kernels, errors  # noqa: F401
 from tsckpt._core.on_demand import importing_on_demand, is_the_command
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "CheckpointManager",

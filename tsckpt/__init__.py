@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from tsckpt._core.quantized import qint8, qint16, qint32, quint8, quint16
     from tsckpt._core.slices import TensorSlice
     from tsckpt._training.manager import CheckpointManager
-    from tsckpt._values.arrays import Piece
+    from tsckpt._values.pieces import Piece
     from tsckpt._values.variant import Variant
 else:
     __getattr__, __dir__ = importing_on_demand(
@@ -64,7 +64,7 @@ else:
             "_core.quantized": "qint8 qint16 qint32 quint8 quint16",
             "_core.slices": "TensorSlice",
             "_training.manager": "CheckpointManager",
-            "_values.arrays": "Piece",
+            "_values.pieces": "Piece",
             "_values.variant": "Variant",
         },
         "compat dask data jax lightning ops tensor_util tools torch",

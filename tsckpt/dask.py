@@ -19,8 +19,8 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._values.arrays import Piece
 from tsckpt._values.keys import to_names
+from tsckpt._values.pieces import Piece
 from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
 

@@ -64,9 +64,13 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         if not isinstance(map_location, str | int | torch.device | None):
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
         device = torch.device("cpu" if map_location is None else map_location)
+        wanted = f"{forms.TORCH}:{device}"
         with contextlib.closing(Handle(*connect(path), True, self._threads)) as handle:
             checkpoint: dict[str, Any] = read_nested(
-                handle, None, None, lambda form: device if form in forms.TORCH_FORMS else None
+                handle,
+                None,
+                None,
+                lambda form: wanted if forms.is_torch_form(form) else forms.ARRAY,
             )
         return checkpoint
 

@@ -17,6 +17,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
+from tsckpt._values import forms
 from tsckpt._values.keys import to_names
 
 __all__ = ["group", "load"]
@@ -90,6 +91,7 @@ def load(
 
     Tied weights are one tensor again. An array whose dtype PyTorch lacks stays NumPy's.
     """
-    paths, place = None if names is None else to_names(names), torch.device(device)
+    paths = None if names is None else to_names(names)
+    wanted = f"{forms.TORCH}:{torch.device(device)}"
     with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
-        return read_nested(handle, paths, progress, lambda form: place)
+        return read_nested(handle, paths, progress, lambda form: wanted)

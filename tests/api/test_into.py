@@ -1,13 +1,18 @@
 """`load(into=)` with NumPy arrays. tests/frameworks has PyTorch's tensors."""
 
+import argparse
+import contextlib
 import errno
+import gc
 import tracemalloc
+import weakref
 from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import tsckpt
+from tests.states import Stateful
 from tests.support import (
     HOLDS,
     assert_same,
@@ -59,7 +64,7 @@ def test_other_leaves_come_back_in_their_own_types(path):
     restored = tsckpt.load(path, into=given)
     assert repr(restored) == repr(state(3))
     assert restored["net"].first[0] is given["net"].first[0]
-    assert given["step"] == 0
+    assert restored is not given and repr(given) == repr(state(3))
 
 
 def test_pieces_and_slices_and_an_object_graph(path):
@@ -134,14 +139,84 @@ def test_a_later_error_says_that_the_target_was_overwritten(path, monkeypatch):
         tsckpt.load(path, into=state)
 
 
-def test_arrays_that_share_memory_take_the_last_value(path):
-    size = 3_000_000
-    tsckpt.save(path, {name: np.full(size, i, np.uint8) for i, name in enumerate("abcd", 1)})
-    memory = np.zeros(2 * size, np.uint8)
-    tied, shifted = memory[:size], memory[size // 2 :][:size]
-    tsckpt.load(path, into={"b": tied, "c": shifted, "a": tied, "d": memory[1::2]}, threads=4)
-    assert memory[::2].tolist()[:: size // 4] == [1, 1, 3, 0]
-    assert (memory[1::2] == 4).all()
+VIEWS = {
+    "tied": lambda memory: (memory, memory[:]),
+    "shifted": lambda memory: (memory[:-5], memory[5:]),
+    "part": lambda memory: (memory, memory[::-3]),
+    "turned": lambda memory: (memory.reshape(6, -1), memory.reshape(6, -1).T),
+    "other dtype": lambda memory: (memory.view(np.uint8), memory),
+}
+
+
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("ending", ["", ".safetensors"])
+def test_arrays_that_share_memory_must_have_been_saved_with_the_same_values(path, views, ending):
+    values, memory = np.arange(600_000, dtype=np.float32), np.zeros(600_000, np.float32)
+    values[7] = np.nan
+    state, (a, b) = dict(zip("ab", views(memory), strict=True)), views(values)
+    (changed := b.copy()).flat[b.size // 2] += 1
+    tsckpt.save(path := path + ending, {"a": a, "b": changed})
+    with pytest.raises(errors.InvalidArgumentError, match=r"'a': .*shares memory with 'b'"):
+        tsckpt.load(path, into=state)
+    assert not memory.any()
+    tsckpt.save(path, {"a": a, "b": b})
+    tsckpt.load(path, into=state, threads=4)
+    assert_same(memory, values)
+
+
+def test_arrays_that_are_interleaved_or_hold_strings_share_memory_or_not(path):
+    tsckpt.save(path, {"a": W, "b": -W, "x": np.array([b"x", b"y"]), "y": np.array([b"y", b"z"])})
+    numbers, texts = np.zeros((3, 8), np.float32), np.zeros(3, object)
+    columns = {"a": numbers[:, ::2], "b": numbers[:, 1::2]}
+    tsckpt.load(path, into=columns | {"x": texts[:2], "y": texts[1:]})
+    assert_same(columns, {"a": W, "b": -W})
+    assert texts.tolist() == [b"x", b"y", b"z"]
+    with pytest.raises(errors.InvalidArgumentError, match="shares memory"):
+        tsckpt.load(path, into={"y": texts[:2], "x": texts[1:]})
+
+
+def test_the_templates_containers_get_the_new_values_too(path):
+    def state(n):
+        progress = argparse.Namespace(epoch=n, seen={n}, log=[{"loss": n}] * n)
+        return {"w": W * n, "progress": progress, "pair": Pair(n, [n]), "best": {"loss": n}}
+
+    for n in 1, 2:
+        tsckpt.save(f"{path}{n}", state(n))
+    given = state(0)
+    log, seen, best = given["progress"].log, given["progress"].seen, given["best"]
+    first = tsckpt.load(f"{path}1", into=given)
+    assert repr(given) == repr(first) == repr(state(1))
+    tsckpt.load(f"{path}2", into=given)
+    assert repr(given) == repr(state(2))
+    assert (log, seen, best) == ([{"loss": 2}] * 2, {2}, {"loss": 2})
+    assert repr(first | {"w": W}) == repr(state(1))
+
+
+def test_a_container_in_two_places_of_the_template_gets_no_value_of_the_other(path):
+    tsckpt.save(path, {"w": W, "train": [1], "test": [2]})
+    tsckpt.load(path, into=(given := {"w": W.copy(), "train": (log := []), "test": log}))
+    assert (given["train"], given["test"]) == ([1], [2])
+
+
+def test_a_template_with_nothing_to_fill_is_left_alone(path):
+    tsckpt.save(path, {"step": 1, "log": [1]})
+    assert tsckpt.load(path, into=(given := {"step": 0, "log": []})) == {"step": 1, "log": [1]}
+    assert given == {"step": 0, "log": []}
+
+
+@pytest.mark.parametrize("saved_size", [4, 5], ids=["restored", "refused"])
+def test_a_template_is_freed_as_soon_as_it_is_dropped(path, saved_size):
+    tsckpt.save(path, {"w": np.ones(saved_size), "object": Stateful({"w": W}), "log": {"a": 1}})
+    state = {"w": np.zeros(4), "object": Stateful({"w": W}), "log": {"a": 0}}
+    references = [weakref.ref(state[key]) for key in ("w", "object")]
+    gc.disable()
+    try:
+        with contextlib.suppress(errors.InvalidArgumentError):
+            tsckpt.load(path, into=state)
+        del state
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_manager_leaves_nothing_of_a_damaged_step(tmp_path):

@@ -5,7 +5,6 @@ import collections
 import dataclasses
 import datetime
 import enum
-import random
 import types
 import warnings
 from pathlib import PurePosixPath
@@ -144,19 +143,6 @@ def test_the_structure_does_not_show_among_the_tensors(path):
     assert_same(tsckpt.load(path), {"a/w": W})
 
 
-def test_generators_go_on_where_they_were(path):
-    rng, generator = random.Random(1), np.random.default_rng(1)
-    rng.gauss()
-    tsckpt.save(path, {"python": rng.getstate(), "numpy": generator.bit_generator.state})
-    others = random.Random(), np.random.default_rng()
-    fresh = {"python": others[0].getstate(), "numpy": others[1].bit_generator.state}
-    expected = rng.gauss(), rng.random(), generator.random()
-    for state in tsckpt.load(path, nested=True), tsckpt.load(path, into=fresh):
-        others[0].setstate(state["python"])
-        others[1].bit_generator.state = state["numpy"]
-        assert (others[0].gauss(), others[0].random(), others[1].random()) == expected
-
-
 def test_classes_of_the_program_come_back_as_plain_containers(path):
     tsckpt.save(path, Record(Pair(W, 1), collections.defaultdict(list, a=[1])))
     assert list(tsckpt.load(path)) == ["first/0", "first/1", "second/a"]
@@ -175,7 +161,7 @@ def test_a_sequence_of_containers_can_be_the_root(path, root):
 
 def test_any_other_iterable_is_still_a_stream_of_pairs(path):
     @dataclasses.dataclass
-    class Source(Stateful):
+    class Source:
         def __iter__(self):
             yield "w", W
 
@@ -200,21 +186,11 @@ def test_names_choose_containers_too(path):
         tsckpt.load(path, "abb", nested=True)
 
 
-class Colour(enum.Enum):
-    RED = 1
-
-
-@pytest.mark.parametrize("value", [object(), len, datetime.date.min, Colour.RED, Record])
+@pytest.mark.parametrize("value", [object(), len, datetime.date.min, Record])
 def test_anything_else_is_refused_by_name_with_the_way_out(path, value):
     with pytest.raises(errors.InvalidArgumentError, match=r"'a/0/second': .*state_dict") as caught:
         tsckpt.save(path, {"a": [Record(1, value)]})
     assert caught.value.path == path
-
-
-def test_a_random_generator_is_told_where_its_state_is(path):
-    for generator, way in (np.random.default_rng(), "bit_generator"), (random.Random(), "getstate"):
-        with pytest.raises(errors.InvalidArgumentError, match=f"'rng': .*{way}"):
-            tsckpt.save(path, {"rng": generator})
 
 
 def test_a_set_of_anything_else_is_refused_too(path):
@@ -295,9 +271,8 @@ class Phase(enum.IntEnum):
 @pytest.mark.parametrize(
     ("saved", "live", "cause"),
     [
-        (Stateful({"mean": [W]}), Stateful({"mean": [W, W]}), "no tensor 'x/mean/1'"),
-        (Stateful({"mean": [W, W]}), Stateful({"mean": [W]}), "'x/mean/1': it is left over"),
-        (Stateful([Record(1)] * 2), Stateful([Record(1)]), "'x/1': it is left over"),
+        (Stateful([Stateful(1)] * 2), Stateful([Stateful(0)]), "'x/1': it is left over"),
+        (Stateful([argparse.Namespace(first=1)]), Stateful([Record(1)]), "no tensor 'x/0/second'"),
         (argparse.Namespace(a=1, b={1}), argparse.Namespace(a=0), "'x/b': it is left over"),
         (3, Phase.FIRST, "'x': 3 is not a valid Phase"),
         ({1: {1}, "1": {2}}, {1: set(), "1": set()}, "into has 'x/1' twice"),

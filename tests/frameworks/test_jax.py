@@ -2,7 +2,9 @@ import dataclasses
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import equinox
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -152,8 +154,12 @@ def test_a_sharded_array_restores_onto_another_mesh(monkeypatch, tf, path, befor
     assert os.path.getsize(stored.files[1]) == W.nbytes
     assert_tensorflow_reads(tf, path)
 
-    shapes, new, wanted = [], Filling.new, sharding(*after)
-    monkeypatch.setattr(Filling, "new", lambda *call: (shapes.append(call[2].shape), new(*call)))
+    def watched(filling, name, box, take):
+        shapes.append(tuple(map(len, box)))
+        read(filling, name, box, take)
+
+    shapes, read, wanted = [], Filling.read, sharding(*after)
+    monkeypatch.setattr(Filling, "read", watched)
     for template in (
         jax.device_put(0 * W, wanted),
         jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=wanted),
@@ -204,6 +210,65 @@ def test_nothing_is_cast(path):
     ]:
         with pytest.raises(errors.InvalidArgumentError, match=cause):
             tsckpt.load(path, into=template)
+
+
+@pytest.mark.parametrize("ending", ["", ".safetensors", ".npz"])
+def test_weak_types_survive(path, ending):
+    def tree(n):
+        weak = jnp.full((8, 2), n / 2)
+        return {"weak": weak, "sharded": jax.device_put(weak, sharding((4, 1), "x")), "w": n * W}
+
+    tsckpt.save(path := path + ending, jax.tree.map(jnp.asarray, tree(1)))
+    restored = tsckpt.load(path, into=jax.tree.map(jnp.asarray, tree(0)))
+    assert [restored[key].weak_type for key in tree(1)] == [True, True, False]
+    assert restored["sharded"].sharding == sharding((4, 1), "x")
+    assert_equal(restored, jax.tree.map(jnp.asarray, tree(1)))
+    if ending != ".npz":
+        assert tsckpt.load(path, into={"weak": None})["weak"].weak_type
+
+
+def test_a_template_of_jax_values_is_left_alone_unless_something_is_filled_in_place(path):
+    def state(n):
+        train = TrainState.create(apply_fn=None, params={"w": jnp.full(2, n)}, tx=TRANSFORMS[0])
+        return {"train": train, "key": jax.random.key(n), "step": n}
+
+    tsckpt.save(path, state(1) | {"buffer": W})
+    given = state(0)
+    assert tsckpt.load(path, into=given)["step"] == 1
+    assert given["step"] == 0 and not given["train"].params["w"].any()
+    old = given["train"]
+    tsckpt.load(path, into=(given := given | {"buffer": 0 * W}))
+    assert (given["step"], given["train"].params["w"][0], old.params["w"][0]) == (1, 1, 0)
+
+
+def test_functions_in_a_tree_come_from_the_template(path):
+    def new(seed, activation=jax.nn.relu):
+        model = equinox.nn.MLP(2, 1, 2, 1, activation, key=jax.random.key(seed))
+        return {"model": model, "loss": optax.l2_loss, "dtype": jnp.bfloat16}
+
+    tsckpt.save(path, new(0))
+    assert equinox.tree_equal(tsckpt.load(path, into=new(1)), new(0))
+    assert tsckpt.load(path, into=new(1, jnp.tanh))["model"].activation is jnp.tanh
+    assert tsckpt.load(path, like=new(1))["model"].activation is jax.nn.relu
+    assert tsckpt.load(path, nested=True)["loss"] is None
+    assert b"relu" not in Path(f"{path}.index").read_bytes()
+    with pytest.raises(errors.InvalidArgumentError, match="'loss': it is a function"):
+        tsckpt.load(path, into={"loss": None})
+
+
+@pytest.mark.parametrize("transform", [optax.adamw(0.1), optax.sgd(0.1)], ids=["adamw", "sgd"])
+def test_an_nnx_optimizer_and_its_state_restore_into_each_other(path, transform):
+    def new(steps):
+        model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, transform, wrt=nnx.Param)
+        for _ in range(steps):
+            optimizer.update(model, nnx.grad(lambda model: (model(X) ** 2).mean())(model))
+        return optimizer
+
+    tsckpt.save(path, {"state": nnx.state(new(2)), "object": new(2)})
+    restored = tsckpt.load(path, into={"state": new(0), "object": nnx.state(new(0))})
+    assert_equal(nnx.state(restored["state"]), nnx.state(new(2)))
+    assert_equal(restored["object"], nnx.state(new(2)))
 
 
 def test_two_processes_save_one_array_together(tf, tmp_path):

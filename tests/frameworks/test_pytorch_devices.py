@@ -10,7 +10,7 @@ import torch._lazy.ts_backend
 
 import tsckpt
 from tests.frameworks.support import assert_equal
-from tests.states import on_ranks
+from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
 from tsckpt._api.states import filling
 from tsckpt._values.adapters import pytorch, pytorch_devices
@@ -116,6 +116,57 @@ def test_a_fresh_optimizers_state_is_made_on_its_parameters_device(path, device)
     state = tsckpt.load(path, into=new())
     assert state["optimizer"].state[state["model"].weight]["exp_avg"].device.type == device
     assert_equal(state["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+@pytest.fixture(params=["lazy", "cuda"])
+def real_device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+def test_a_new_tensor_goes_to_its_templates_device_or_else_to_its_own(path, real_device):
+    def new():
+        weight, rate = (torch.full(shape, 0.5).to(real_device) for shape in ((2,), ()))
+        optimizer = torch.optim.SGD([torch.nn.Parameter(weight)], rate)
+        return {"optimizer": optimizer, "object": Stateful({"empty": weight[:0]})}
+
+    on_both = {"best": torch.ones(2).to(real_device), "rng": torch.ones(2)}
+    tsckpt.save(path, new() | on_both | {"object": Stateful({"empty": torch.ones(2)})}, threads=1)
+    state = tsckpt.load(path, into=new() | dict.fromkeys(on_both))
+    rate, grown = state["optimizer"].param_groups[0]["lr"], state["object"].state["empty"]
+    assert [one.device.type for one in (rate, grown, state["best"])] == [real_device] * 3
+    assert state["rng"].is_cpu and tsckpt.torch.load(path)["best"].is_cpu
+    assert_equal([rate, grown, state["best"]], [torch.tensor(0.5), torch.ones(2), torch.ones(2)])
+
+
+def test_a_tensor_of_a_device_that_is_not_there_comes_to_the_cpu(path, monkeypatch):
+    monkeypatch.setattr(pytorch_devices, "form_of", lambda tensor: "torch:cuda:99")
+    tsckpt.save(path, {"w": torch.ones(2)})
+    assert tsckpt.load(path, into={"w": None})["w"].is_cpu
+
+
+with_addresses = pytest.mark.parametrize("device", ["passed off", "cuda"], indirect=True)
+
+
+@with_addresses
+def test_shared_memory_on_a_device_must_have_one_value(path, device):
+    target = torch.zeros(4).to(device)
+    tsckpt.save(path, {"a": torch.ones(4), "b": torch.ones(2), "c": torch.zeros(4)})
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match="shares memory"):
+        tsckpt.load(path, into={"a": target, "c": target.detach()})
+    assert not target.any()
+    tsckpt.load(path, into={"a": target, "b": target[1:3]})
+    assert target.all()
+
+
+@with_addresses
+def test_a_storage_that_is_freed_during_a_save_from_a_device_is_an_error(path, device):
+    tensor = torch.ones(8 << 20).to(device)
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match="storage"):
+        tsckpt.save(
+            path, {"w": tensor}, progress=lambda *_: tensor.untyped_storage().resize_(0), threads=1
+        )
 
 
 def test_damage_never_reaches_the_device(path, device):

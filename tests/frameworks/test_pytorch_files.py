@@ -221,8 +221,10 @@ def test_a_pickled_module_gives_its_state_dict_and_a_dicts_subclass_its_items(pa
     )
     with pytest.warns(RuntimeWarning) as warned:
         state = tsckpt.torch.load(path)
-    assert_equal(state, {"model": model.state_dict(), "options": {"w": torch.ones(1)}, "to": None})
-    assert len(warned) == 3
+    assert_equal(
+        state, {"model": model.state_dict(), "options": {"w": torch.ones(1)}, "to": torch.half}
+    )
+    assert len(warned) == 2
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

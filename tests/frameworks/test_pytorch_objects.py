@@ -200,10 +200,13 @@ def test_a_module_takes_a_file_of_bare_weights(path, ending):
     [
         ({"model": new_model(5)}, ["'model/0.weight': it is stored as float32 (3, 4)", "more"]),
         ({"model": new_model().double()}, ["into has float64"]),
-        ({"model": new_model()[:2]}, ["'model/2.bias': it is left over", "[6] parameters"]),
+        (
+            {"model": new_model()[:2]},
+            ["'model/2.bias': it is left over", "saved one has 'model/2.weight'"],
+        ),
         ({"model": new_model().append(nn.Linear(1, 1))}, ["no tensor 'model/3.weight'"]),
         ({"optimizer": optim.SGD}, ["another kind of optimizer than SGD"]),
-        ({"schedule": lambda o: schedules.StepLR(o, 1)}, ["'schedule/T_max': it is left over"]),
+        ({"schedule": lambda o: schedules.StepLR(o, 1)}, ["another kind of scheduler"]),
     ],
 )
 def test_a_mismatch_changes_nothing(path, options, causes):

@@ -175,6 +175,79 @@ def test_saving_leaves_a_pytorch_tensors_storage_resizable(tmp_path, dtype):
     assert (tsckpt.load(tmp_path / "m.safetensors")["w"] == 1).all()
 
 
+@pytest.mark.parametrize("ending", ["", ".safetensors"])
+def test_a_storage_may_be_freed_during_its_save_and_is_usable_afterwards(path, ending):
+    def free(*_):
+        if tensor.untyped_storage().nbytes():
+            tensor.untyped_storage().resize_(0)
+            litter.append(torch.zeros(8 << 20))
+
+    tensor, litter = torch.ones(8 << 20), []
+    tsckpt.save(path + ending, {"w": tensor}, progress=free, threads=1, durable=False)
+    assert litter and (tsckpt.load(path + ending)["w"] == 1).all()
+    tensor.untyped_storage().resize_(32 << 20)
+    assert tensor.fill_(2).mean() == 2
+
+
+def test_a_save_leaves_a_tensor_at_its_address_and_writable(path):
+    tensor = torch.ones(4, 100_000)
+    address, shared = tensor.data_ptr(), torch.ones(100_000).share_memory_()
+    tsckpt.save(path, {"a": tensor[:2], "b": tensor[1:], "c": tensor.T, "shared": shared})
+    assert not torch._C._is_cow_tensor(tensor) and tensor.data_ptr() == address
+    assert all(array.all() for array in tsckpt.load(path).values())
+
+
+SPARSE = {
+    "coo": lambda dense: dense.to_sparse(),
+    "uncoalesced": lambda dense: dense.to_sparse() + dense.flip(0).to_sparse(),
+    "hybrid": lambda dense: dense.to_sparse(1),
+    "csr": lambda dense: dense.to_sparse_csr(),
+    "bsc": lambda dense: dense.to_sparse_bsc(2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
+@pytest.mark.parametrize("sparse", SPARSE.values(), ids=SPARSE)
+@pytest.mark.parametrize("ending", ["", ".npz"])
+def test_sparse_tensors(path, sparse, ending):
+    tsckpt.save(path := path + ending, {"w": (saved := sparse(torch.ones(4, 4).triu()))})
+    for pattern in torch.eye(4), torch.ones(4, 4).tril():
+        tsckpt.load(path, into={"w": (target := sparse(pattern))})
+        assert torch.equal(target.to_dense(), saved.to_dense())
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match=r"\(4, 4\), but into has"):
+        tsckpt.load(path, into={"w": sparse(torch.eye(6))})
+    if not ending:
+        for new in tsckpt.torch.load(path)["w"], tsckpt.load(path, into={"w": None})["w"]:
+            assert new.layout == saved.layout and torch.equal(new.to_dense(), saved.to_dense())
+        assert tsckpt.load(path, nested=True)["w"]["size"] == (4, 4)
+
+
+def test_a_sparse_tensor_whose_indices_are_out_of_range_is_damage(path):
+    wrong = torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False)
+    tsckpt.save(path, {"w": wrong})
+    with pytest.raises(tsckpt.errors.DataLossError, match="'w': it is no valid sparse tensor"):
+        tsckpt.torch.load(path)
+
+
+@pytest.mark.parametrize("save", [tsckpt.save, lambda path, state: torch.save(state, path)])
+def test_dtypes_and_devices(path, save):
+    saved = {"dtypes": [torch.bfloat16, torch.bool], "device": torch.device("cuda", 1)}
+    save(path, saved | {"w": torch.ones(1)})
+    assert tsckpt.load(path, into={"dtypes": [torch.half], "device": torch.device("cpu")}) == saved
+    assert tsckpt.torch.load(path, ["dtypes", "device"]) == saved
+
+
+def test_a_generator_goes_on_in_place_or_is_refused(path):
+    (saved := torch.Generator()).manual_seed(1)
+    tsckpt.save(path, {"rng": saved, "global": saved.get_state(), "other": torch.ones(3)})
+    expected = torch.rand(3, generator=saved)
+    for key in "rng", "global":
+        tsckpt.load(path, into={key: (generator := torch.Generator())})
+        assert torch.equal(torch.rand(3, generator=generator), expected)
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match="no state for this Generator"):
+        tsckpt.load(path, into={"other": torch.Generator()})
+
+
 def test_a_dataset_keeps_a_pytorch_tensors_memory_from_being_freed():
     dataset = TensorSliceDataset({"x": (tensor := torch.ones(9, dtype=torch.bfloat16))})
     with pytest.raises(RuntimeError, match="not resizable"):

@@ -18,7 +18,8 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import Tie, array_in, to_elements
+from tsckpt._values.arrays import to_elements
+from tsckpt._values.pieces import Tie, array_in
 from tsckpt._values.lazy import Lazy
 
 cdef object ndarray = np.ndarray

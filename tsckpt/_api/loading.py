@@ -8,7 +8,7 @@ from tsckpt._api.handle import Handle
 from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.into import read_into
 from tsckpt._api.states.like import read_like
-from tsckpt._api.states.nested import no_device, read_nested
+from tsckpt._api.states.nested import read_nested
 from tsckpt._api.team import Group, Team
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
@@ -96,7 +96,7 @@ def _read_new(handle: Handle, wanted: Wanted, progress: Progress | None) -> Any:
     if wanted.like is not None:
         return read_like(handle, wanted.like, progress)
     if wanted.nested:
-        return read_nested(handle, wanted.names, progress, no_device)
+        return read_nested(handle, wanted.names, progress)
     chosen = tensors_named(handle.catalog, wanted.names)
     for note in handle.catalog.listing_notes() if wanted.names is None else ():
         warn(f"{handle.catalog.prefix}: {note}")

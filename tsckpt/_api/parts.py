@@ -33,7 +33,7 @@ from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.arrays import Piece, Tie
+from tsckpt._values.pieces import Piece, Tie
 from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
 

@@ -11,8 +11,9 @@ from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels import _crc32c
 from tsckpt._values import structure_json
-from tsckpt._values.arrays import Piece, Tie, array_in, box_of_piece, to_elements, with_array
+from tsckpt._values.arrays import to_elements
 from tsckpt._values.lazy import Elements, Lazy
+from tsckpt._values.pieces import Piece, Tie, array_in, box_of_piece, with_array
 from tsckpt._values.structure import Branch, merged, tensors_in
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare

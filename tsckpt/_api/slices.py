@@ -10,8 +10,9 @@ from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import Sink
 from tsckpt._kernels._item import Item
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.arrays import Piece, box_of_piece, is_copy, to_elements
+from tsckpt._values.arrays import is_copy, to_elements
 from tsckpt._values.lazy import Elements
+from tsckpt._values.pieces import Piece, box_of_piece
 
 
 class Sliced:

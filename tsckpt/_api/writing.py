@@ -8,13 +8,14 @@ from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, about
 from tsckpt._formats.base import Format
 from tsckpt._formats.sink import WriteOptions
-from tsckpt._formats.tensorflow.object_graph import escape, key_for
+from tsckpt._formats.tensorflow.object_graph import escape, key_for, unescape
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values.arrays import array_in, describe
+from tsckpt._values.arrays import describe
+from tsckpt._values.pieces import array_in
 from tsckpt._values.tensors import PLAIN, Naming, Tensors
 
-_BESIDE_A_GRAPH = Naming(escape, key_for)
+_BESIDE_A_GRAPH = Naming(escape, key_for, unescape)
 
 
 def walk(prefix: str, state: Any, object_graph: bool) -> Tensors:

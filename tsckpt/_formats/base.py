@@ -47,6 +47,7 @@ class Format(abc.ABC):
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
     usual_endings: tuple[str, ...] = ()  # that other files have too, so that they prove nothing
     holds_structure = False
+    flattens_states = False  # its structure keeps no empty dicts, and no versions of modules
     holds_ties = False
     holds_object_graph = False  # whether TensorFlow could make use of one
     can_write = False

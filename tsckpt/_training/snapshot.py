@@ -12,8 +12,9 @@ from tsckpt._kernels._clones import Clones
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import SMALL_BYTES, Task, Threads
-from tsckpt._values.arrays import Tie, array_in, is_copy, to_elements, with_array
+from tsckpt._values.arrays import is_copy, to_elements
 from tsckpt._values.lazy import Lazy
+from tsckpt._values.pieces import Tie, array_in, with_array
 from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare

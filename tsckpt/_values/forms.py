@@ -4,6 +4,7 @@ A form is a word, or for a list or tuple of scalars, its kind and then the forms
 all items have the same form, that is given once.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,16 +17,29 @@ from tsckpt._core.types import Array
 Form: TypeAlias = str | tuple[Any, ...]
 
 ARRAY = "array"
-TORCH = "torch"
+TORCH = "torch"  # on the CPU; for any other device, ":" and the device follow
 SHARDED_TORCH = "torch:sharded"  # a DTensor
-TORCH_FORMS = (TORCH, SHARDED_TORCH)
 JAX = "jax"
-WEAK_JAX = "jax:weak"  # a scalar whose dtype gives way to that of the other operand
+WEAK_JAX = "jax:weak"  # its dtype gives way to that of the other operand
 KEY = "key:"  # and then the name of the random generator
 NUMPY = "numpy:"  # and then the dtype of a NumPy scalar
 ELEMENT = "element"  # of an array, as indexing gives it
+# Each is followed by "Class.MEMBER", which is only compared with the classes in a template.
+ENUM = "enum:"  # stored as the member's name
+SCALAR_ENUM = "scalar enum:"  # a member that is also a number or a string, and is stored as that
 
-_ARRAY_FORMS = (ARRAY, *TORCH_FORMS, JAX, WEAK_JAX)
+# The forms of constants. The first three are stored by name, and the others as None.
+TORCH_DTYPE = "torch.dtype"
+TORCH_DEVICE = "torch.device"
+NUMPY_DTYPE = "numpy.dtype"
+FUNCTION = "function"
+UNKNOWN = "unknown"  # a pickled object that was not run
+
+# These two are never stored. They name the handlers of lists of scalars, and of other constants.
+LIST = "scalars"
+CONSTANT = "constant"
+
+_TORCH_FORM = re.compile(r"torch(:[a-z_]{1,30}(:[0-9]{1,3})?)?")
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
 
 
@@ -43,14 +57,28 @@ _PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int to
     "bytes": (bytes, bytes.__bytes__),
     "bytearray": (bytearray, lambda text: bytearray(bytes.__bytes__(text))),
 }
+SCALAR_WORDS = (*_PYTHON, NUMPY, ELEMENT)
 
 
 def is_array_form(form: Form) -> bool:
-    return isinstance(form, str) and (form in _ARRAY_FORMS or form.startswith(KEY))
+    return form == ARRAY or is_torch_form(form) or is_jax_form(form)
+
+
+def is_jax_form(form: Form) -> bool:
+    return isinstance(form, str) and (form in (JAX, WEAK_JAX) or form.startswith(KEY))
+
+
+def is_torch_form(form: Form) -> bool:
+    return isinstance(form, str) and _TORCH_FORM.fullmatch(form) is not None
+
+
+def word_of(form: Form) -> str:
+    """Return the part of a form that says which kind of value it is, with any colon."""
+    return "".join(form.partition(":")[:2]) if isinstance(form, str) else LIST
 
 
 def is_known(word: str) -> bool:
-    return is_array_form(word) or is_scalar_form(word)
+    return is_array_form(word) or is_scalar_form(word) or word_of(word) in (ENUM, SCALAR_ENUM)
 
 
 def is_scalar_form(word: str) -> bool:
@@ -88,6 +116,8 @@ def form_like(old: Any, shape: Shape, dtype: DType) -> Form:
 
 
 def _scalar_form(kind: type) -> str:
+    if kind in (int, float, str):
+        return kind.__name__
     if issubclass(kind, np.number | np.bool) or kind.__module__ == "ml_dtypes":
         return NUMPY + np.dtype(kind).name
     return next((word for word, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
@@ -106,10 +136,26 @@ def in_form(array: Array, form: Form) -> Any:
         raise ValueError(str(error)) from None
 
 
+def python_values(items: list[Any], words: list[str]) -> list[Any]:
+    """Convert numbers and bytes, each to its form. Raises ValueError if one is of another kind."""
+    if (
+        set(words) == {type(item).__name__ for item in items[:1]}
+        and len(set(map(type, items))) == 1
+    ):
+        return items
+    try:
+        return [_PYTHON[word][1](item) for word, item in zip(words, items, strict=True)]
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(str(error)) from None
+
+
 def _in_form(array: Array, form: Form) -> Any:
     if isinstance(form, str):
         if array.ndim:
             raise ValueError("it has too many axes")
+        if word_of(form) in (ENUM, SCALAR_ENUM):
+            form = form_like("", (), dtypes.resolve(array.dtype))
+            assert isinstance(form, str)
         return _scalars(array.reshape(1), form)[0]
     kind, *forms = form
     if not array.ndim or not (len(forms) == len(array) or (len(forms) == 1 and array.size)):

@@ -1,13 +1,16 @@
 """The keys of containers, and the names of tensors that they join into."""
 
 import enum
+import functools
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.late_numpy import np
+from tsckpt._core.limits import MAX_NESTING
 
 Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
 
@@ -15,9 +18,53 @@ _MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time
 _MAX_DECIMAL_BITS = 2048  # Python refuses to print much longer numbers in decimal
 
 
+class TooDeepError(InvalidArgumentError):
+    """Containers nest beyond the limit. A walk must stop at once, as they may form a cycle."""
+
+
+class EnumName(str):
+    """The name of an enum's member, as a checkpoint holds it, with the name of its class."""
+
+    class_name: str
+
+    @classmethod
+    def parse(cls, qualified: str) -> "EnumName":
+        """Make one from "Class.MEMBER"."""
+        class_name, _, member = qualified.partition(".")
+        name = cls(member)
+        name.class_name = class_name
+        return name
+
+    @classmethod
+    def of(cls, member: enum.Enum) -> "EnumName":
+        """Make one from a member. The name of combined flags has "|" between theirs."""
+        return cls.parse(f"{type(member).__name__}.{member.name or ''}")
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.class_name}.{self}"
+
+    def member_of(self, kind: type[enum.Enum]) -> Any:
+        """Return the member of that class which has this name."""
+        members = kind.__members__
+        if self in members:
+            return members[self]
+        if issubclass(kind, enum.Flag) and members.keys() >= (flags := set(self.split("|")) - {""}):
+            return functools.reduce(operator.or_, (members[flag] for flag in flags), kind(0))
+        raise InvalidArgumentError(f"{kind.__name__} has no member {str(self)!r:.100}")
+
+
 def child_name(parent: str | None, key: Any, escape: Escape = str) -> str:
     own = escape(key if type(key) is str else name_of_key(key, parent or ""))
     return own if parent is None else f"{parent}/{own}"
+
+
+def child_names(prefix: str, keys: Collection[Any]) -> list[str]:
+    """Return the prefix joined with the name of each key. A container may have 100,000."""
+    kinds = set(map(type, keys))
+    if kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**64):
+        return [f"{prefix}{key}" for key in keys]
+    return [prefix + name_of_key(key, prefix[:-1]) for key in keys]
 
 
 def name_of_key(key: Any, parent: str = "") -> str:
@@ -42,9 +89,12 @@ def name_of_key(key: Any, parent: str = "") -> str:
         return f"({','.join(name_of_key(item, parent) for item in key)})"
     if isinstance(key, frozenset):
         return f"{{{','.join(sorted(name_of_key(item, parent) for item in key))}}}"
+    if isinstance(key, enum.Enum):
+        return str(EnumName.of(key))
     place = f" in {parent!r}" if parent else ""
-    way_out = "its name" if isinstance(key, enum.Enum) else "a string, a number or a tuple of those"
-    raise InvalidArgumentError(f"the key {key!r:.200}{place} cannot be a name; use {way_out}")
+    raise InvalidArgumentError(
+        f"the key {key!r:.200}{place} cannot be a name; use a string, a number or a tuple of those"
+    )
 
 
 def with_distinct_hashes(items: Any) -> Any:
@@ -69,3 +119,11 @@ def to_names(names: Any) -> list[str]:
     """The distinct names among one or several."""
     is_one = not isinstance(names, Iterable) or isinstance(names, str | bytes)
     return list(dict.fromkeys(map(to_name, [names] if is_one else names)))
+
+
+def check_depth(name: str, depth: int) -> None:
+    """Refuse a container that lies within too many others. The outermost does not count."""
+    if depth - 1 > MAX_NESTING:
+        raise TooDeepError(
+            f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"
+        )

@@ -1,7 +1,7 @@
 """What a checkpoint records of a state beside its tensors, so that it can be put together again."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
@@ -10,11 +10,13 @@ from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.text import is_unicode
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
-from tsckpt._values.keys import child_name, name_of_key
+from tsckpt._values.keys import child_name, child_names, name_of_key
 
 SEQUENCE_KINDS = ("list", "tuple", "deque")  # whose keys are their positions
 NAMESPACE_KINDS = ("namespace", "simple namespace")
-KINDS = ("dict", "ordered dict", "counter", *SEQUENCE_KINDS, *NAMESPACE_KINDS)
+MAPPING_KINDS = ("dict", "ordered dict", "counter")
+SPARSE_KINDS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")  # PyTorch's
+KINDS = (*MAPPING_KINDS, *SEQUENCE_KINDS, *NAMESPACE_KINDS, *SPARSE_KINDS)
 
 
 class Leaf(NamedTuple):
@@ -29,7 +31,7 @@ class Constant:
     """A value that lies in the structure itself: no tensor can hold it, or a pickle held it."""
 
     value: Any
-    form: str = forms.ARRAY  # if it is an array
+    form: str = forms.ARRAY  # if it is an array, or stands for a value such as a dtype
 
 
 @dataclass
@@ -40,12 +42,21 @@ class Branch:
     children: dict[Any, "Structure"] = field(default_factory=dict)
     maxlen: int | None = None  # of a deque
     versions: dict[str, Any] | None = None  # of the modules, in a PyTorch module's state
+    fields: tuple[str, ...] | None = None  # of a named tuple, by position
+    attributes: tuple[str, ...] | None = None  # the keys of a dataclass that are not its fields
+    # Of a PyTorch optimizer's state: all names of each parameter, in the order of its groups.
+    parameters: tuple[tuple[str, ...], ...] | None = None
+    is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 
 Structure: TypeAlias = Leaf | Constant | Branch
 OnConflict: TypeAlias = Callable[[str, Structure, Structure], object]  # is given the path too
 
 ARRAY = Leaf()
+# The leaves of Python's usual scalars, by class.
+SIMPLE_LEAVES: dict[type, Leaf] = {
+    kind: Leaf(kind.__name__) for kind in (bool, int, float, str, bytes)
+}
 
 
 def is_constant(value: Any) -> bool:
@@ -65,11 +76,26 @@ def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
     if isinstance(node, Leaf):
         yield tensor_name(node, path)
     elif isinstance(node, Branch):
+        if has_only_leaves(node):
+            yield from child_names("" if path is None else f"{path}/", node.children)
+            return
         for key, child in node.children.items():
-            if child is ARRAY and path is None and type(key) is str:  # the usual case
-                yield key
-            elif not isinstance(child, Constant):
+            if not isinstance(child, Constant):
                 yield from tensors_in(child, child_name(path, key))
+
+
+def has_only_leaves(branch: Branch) -> bool:
+    """Whether each child is a tensor that is named by its key, so that all can be taken at once."""
+    leaves: Any = branch.children.values()
+    return set(map(type, leaves)) == {Leaf} and all(leaf.tensor is None for leaf in set(leaves))
+
+
+def count_tensors(node: Structure) -> int:
+    if not isinstance(node, Branch):
+        return isinstance(node, Leaf)
+    if set(map(type, node.children.values())) == {Leaf}:
+        return len(node.children)
+    return sum(map(count_tensors, node.children.values()))
 
 
 def forms_in(node: Structure) -> Iterator[Form]:
@@ -93,6 +119,8 @@ def is_nested_at_slashes(branch: Branch, path: str | None = None) -> bool:
     """Whether the tensors' names alone give the same containers, but for the order of the keys."""
     if branch.kind not in ("dict", "ordered dict") or not (branch.children or path is None):
         return False
+    if branch.attributes or branch.is_state_dict:
+        return False
     for key, child in branch.children.items():
         if not isinstance(key, str) or isinstance(child, Constant):
             return False
@@ -110,7 +138,7 @@ def copied(branch: Branch) -> Branch:
         key: copied(child) if isinstance(child, Branch) else _copied_leaf(child)
         for key, child in branch.children.items()
     }
-    return Branch(branch.kind, children, branch.maxlen, copy.deepcopy(branch.versions))
+    return replace(branch, children=children, versions=copy.deepcopy(branch.versions))
 
 
 def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
@@ -120,7 +148,8 @@ def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
 def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
     """With the keys of both. Where they disagree, it has what the first has."""
     has_positions = first.kind in SEQUENCE_KINDS or other.kind in SEQUENCE_KINDS
-    if has_positions and first.children.keys() != other.children.keys():
+    are_aligned = first.children.keys() == other.children.keys() and first.fields == other.fields
+    if has_positions and not are_aligned:
         on_conflict(path or "", first, other)
         return first
     children = dict(first.children)
@@ -129,11 +158,22 @@ def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConfli
             continue
         if isinstance(own, Branch) and isinstance(child, Branch):
             children[key] = merged(own, child, child_name(path, key), on_conflict)
-        elif own != child and repr(own) != repr(child):  # a NaN is not equal to itself
+        elif own != child and not _are_alike(own, child):
             on_conflict(child_name(path, key), own, child)
     kind = first.kind if first.kind == other.kind or has_positions else "dict"
     versions = first.versions and (other.versions or {}) | first.versions
-    return Branch(kind, children, first.maxlen, versions)
+    return replace(first, kind=kind, children=children, versions=versions)
+
+
+def _are_alike(first: Structure, other: Structure) -> bool:
+    """Whether two nodes differ only in a device, of which each rank has its own, or in a NaN."""
+    if isinstance(first, Leaf) and isinstance(other, Leaf):
+        both = first.form, other.form
+        are_whole_tensors = all(map(forms.is_torch_form, both)) and forms.SHARDED_TORCH not in both
+        return are_whole_tensors and first.tensor == other.tensor
+    if isinstance(first, Constant) and isinstance(other, Constant):
+        return first.form == other.form == forms.TORCH_DEVICE or repr(first) == repr(other)
+    return False
 
 
 def add_child(branch: Branch, key: Any, child: Structure) -> None:
@@ -185,8 +225,8 @@ class Finder:
                 self._add(branch, child_name(name, inner_key), inner)
 
     def _add(self, branch: Branch, name: str, node: Structure) -> None:
-        if branch.kind in SEQUENCE_KINDS:
-            branch.kind, branch.maxlen = "dict", None
+        if branch.kind in (*SEQUENCE_KINDS, *SPARSE_KINDS):
+            branch.kind, branch.maxlen, branch.fields = "dict", None, None
         branch.children[name], self._keys_of(branch)[name] = node, name
 
     def _find_in(self, branch: Branch, path: str) -> Structure | None:
@@ -206,8 +246,10 @@ class Finder:
         return self._keys[id(branch)]
 
 
-def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
+def with_tensors(root: Branch, names: Collection[str]) -> Branch:
     """Adds to it those that it lacks, nested at "/"."""
+    if count_tensors(root) == len(names):  # it names no tensor twice, and none that is not there
+        return root
     finder, known = Finder(root), set(tensors_in(root))
     for name in sorted(name for name in names if name not in known):
         finder.graft(name, Leaf(tensor=name))
@@ -249,5 +291,6 @@ def without(
 
 def with_children(branch: Branch, children: dict[Any, Structure]) -> Branch:
     """For some of its children. Their keys must stay, so a sequence that loses any is a dict."""
-    has_gaps = branch.kind in SEQUENCE_KINDS and len(children) < len(branch.children)
+    needs_all = branch.kind in (*SEQUENCE_KINDS, *SPARSE_KINDS)
+    has_gaps = needs_all and len(children) < len(branch.children)
     return Branch("dict", children) if has_gaps else replace(branch, children=children)

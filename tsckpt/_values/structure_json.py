@@ -2,17 +2,22 @@
 
     node     = form                                         a tensor, named by the keys on the way
              | {"tensor": name, "form": form}               a tensor with some other name
-             | {"value": constant}                          an array may have a "form" too
+             | {"value": constant}                          it may have a "form" too
              | {"kind": kind, "keys": [constant], "children": [node]}
     form     = word | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
 
 A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". A deque may have a
-"maxlen", and a PyTorch module's state has "versions", which is its `_metadata`.
+"maxlen". A branch may also have these, of which `Branch` has the meanings:
+
+    "versions": {module: object}    "fields": [string]    "attributes": [string]
+    "parameters": [[string]]        "is_state_dict": true
 """
 
 import base64
+import enum
 import json
+import operator
 import re
 import struct
 from collections.abc import Callable, Collection
@@ -29,7 +34,7 @@ from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._values import forms
 from tsckpt._values.forms import Form
-from tsckpt._values.keys import name_of_key, with_distinct_hashes
+from tsckpt._values.keys import EnumName, child_names, name_of_key, with_distinct_hashes
 from tsckpt._values.structure import (
     ARRAY,
     KINDS,
@@ -39,8 +44,16 @@ from tsckpt._values.structure import (
     Constant,
     Leaf,
     Structure,
+    has_only_leaves,
 )
 
+_NOTES = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
+_TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
+    **dict.fromkeys((forms.ARRAY, forms.TORCH), object),
+    **dict.fromkeys((forms.TORCH_DTYPE, forms.TORCH_DEVICE, forms.NUMPY_DTYPE), str),
+    **dict.fromkeys((forms.FUNCTION, forms.UNKNOWN), type(None)),
+}
+_FORM = operator.attrgetter("form")
 _DOUBLE = struct.Struct(">d")
 _MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
@@ -62,20 +75,23 @@ def _encode_node(node: Structure) -> Any:
     fields: dict[str, Any] = {"kind": node.kind}
     keys, children = list(node.children), list(node.children.values())
     if node.kind not in SEQUENCE_KINDS:
-        fields["keys"] = keys if _are_strings(keys) else list(map(encode_constant, keys))
+        fields["keys"] = keys if _need_no_tags(keys) else list(map(encode_constant, keys))
     if node.kind in SEQUENCE_KINDS or children.count(ARRAY) < len(children):
-        fields["children"] = list(map(_encode_node, children))
+        if has_only_leaves(node):
+            fields["children"] = list(map(_FORM, children))
+        else:
+            fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
         fields["maxlen"] = node.maxlen
-    if node.versions:
-        fields["versions"] = node.versions
-    return fields
+    return fields | {name: value for name in _NOTES if (value := getattr(node, name))}
 
 
 def encode_constant(value: Any, depth: int = 0) -> Any:
     """Raises `InvalidArgumentError` for what is none."""
     if isinstance(value, np.bool | np.number):
         value = value.item()
+    if isinstance(value, EnumName):
+        return ["enum", value.qualified]
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, int):
@@ -96,6 +112,8 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
     if isinstance(value, PurePath):
         pure = "windows path" if isinstance(value, PureWindowsPath) else "posix path"
         return ["path" if isinstance(value, Path) else pure, value.as_posix()]
+    if isinstance(value, enum.Enum):
+        return encode_constant(EnumName.of(value))
     for kind in tuple, list, set, frozenset:
         if isinstance(value, kind) and depth < MAX_NESTING:
             items = [encode_constant(item, depth + 1) for item in value]
@@ -108,7 +126,7 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
 def decode(data: bytes, tensors: Collection[str]) -> Branch:
     """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
     try:
-        root = _Decoder(tensors, len(data)).root(json.loads(data.decode("utf-8", "surrogatepass")))
+        root = _Decoder(tensors, len(data)).node(json.loads(data.decode("utf-8", "surrogatepass")))
     except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
     if not isinstance(root, Branch):
@@ -130,26 +148,31 @@ class _Decoder:
             self._use(encoded["tensor"])
             return Leaf(_decode_form(encoded["form"]), encoded["tensor"])
         if "value" in encoded:
-            if (form := encoded.get("form", forms.ARRAY)) not in (forms.ARRAY, forms.TORCH):
+            value, form = _decode_constant(encoded["value"]), encoded.get("form", forms.ARRAY)
+            if not isinstance(value, _TYPES_OF_CONSTANTS.get(form, ())):
                 raise ValueError(f"it has a value of the unknown form {form!r:.100}")
-            return Constant(_decode_constant(encoded["value"]), form)
+            return Constant(value, form)
         return self._branch(encoded)
-
-    def root(self, encoded: Any) -> Structure:
-        """A dict of named arrays is the usual case, and takes no Python for each."""
-        keys = encoded.get("keys") if isinstance(encoded, dict) else None
-        if isinstance(keys, list) and encoded == {"kind": "dict", "keys": keys}:
-            children: dict[Any, Structure] = (
-                dict.fromkeys(keys, ARRAY) if _are_strings(keys) else {}
-            )
-            if len(children) == len(keys) and self._unused.issuperset(children):
-                return Branch("dict", children)
-        return self.node(encoded)
 
     def _use(self, name: str) -> None:
         if name not in self._unused:
             raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
         self._unused.remove(name)
+
+    def _leaves(self, keys: list[Any], words: list[str]) -> dict[Any, Structure]:
+        """Decode children that are all bare forms. That is the usual case."""
+        names, count = (
+            child_names("".join(f"{name}/" for name in self._names), keys),
+            len(self._unused),
+        )
+        if self._unused.issuperset(names):
+            self._unused.difference_update(names)
+        if len(self._unused) != count - len(names):
+            raise ValueError(
+                f"it has a tensor beside {names[0]!r:.200} twice, or the index lacks one"
+            )
+        leaves = {word: Leaf(_decode_form(word)) for word in set(words)} | {forms.ARRAY: ARRAY}
+        return dict(zip(keys, map(leaves.__getitem__, words), strict=True))
 
     def _branch(self, fields: dict[str, Any]) -> Branch:
         kind, maxlen = fields["kind"], fields.get("maxlen")
@@ -160,7 +183,9 @@ class _Decoder:
         if kind in SEQUENCE_KINDS:
             keys = list(range(len(_listed(fields["children"]))))
         else:
-            keys = with_distinct_hashes(list(map(_decode_constant, _listed(fields["keys"]))))
+            keys = _listed(fields["keys"])
+            if not _need_no_tags(keys):
+                keys = with_distinct_hashes(list(map(_decode_constant, keys)))
         if kind in NAMESPACE_KINDS and not all(isinstance(key, str) for key in keys):
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
@@ -168,18 +193,41 @@ class _Decoder:
         self._letters_left -= sum(map(len, self._names)) * len(keys)
         if self._letters_left < 0:
             raise ValueError(f"its paths are over {MAX_KEY_EXPANSION} times as long as it is")
-        versions = checked_metadata(fields["versions"]) if "versions" in fields else None
-        if versions and not all(isinstance(one, dict) for one in versions.values()):
-            raise ValueError("a module's version is no JSON object")
-        branch = Branch(kind, {}, maxlen, versions)
+        branch = Branch(kind, {}, maxlen, **_decode_notes(fields, kind, len(keys)))
         children = _listed(fields.get("children", [forms.ARRAY] * len(keys)))
-        for key, child in zip(keys, children, strict=True):
-            self._names.append(name_of_key(key))
-            branch.children[key] = self.node(child)
-            self._names.pop()
+        if _are_strings(children):
+            branch.children = self._leaves(keys, children)
+        else:
+            for key, child in zip(keys, children, strict=True):
+                self._names.append(name_of_key(key))
+                branch.children[key] = self.node(child)
+                self._names.pop()
         if len(branch.children) < len(keys):
             raise ValueError("a container has a key twice")
         return branch
+
+
+def _decode_notes(encoded: dict[str, Any], kind: str, length: int) -> dict[str, Any]:
+    notes: dict[str, Any] = {"is_state_dict": encoded.get("is_state_dict") is True}
+    if "versions" in encoded:
+        notes["versions"] = versions = checked_metadata(encoded["versions"])
+        if not all(isinstance(one, dict) for one in versions.values()):
+            raise ValueError("a module's version is no JSON object")
+    if "fields" in encoded:
+        notes["fields"] = fields = _strings(encoded["fields"])
+        if kind != "tuple" or not len(set(fields)) == len(fields) == length:
+            raise ValueError("a named tuple's fields do not fit its items")
+    if "attributes" in encoded:
+        notes["attributes"] = _strings(encoded["attributes"])
+    if "parameters" in encoded:
+        notes["parameters"] = tuple(map(_strings, _listed(encoded["parameters"])))
+    return notes
+
+
+def _strings(encoded: Any) -> tuple[str, ...]:
+    if _listed(encoded) and not _are_strings(encoded):
+        raise ValueError(f"it has {encoded!r:.100} in the place of names")
+    return tuple(encoded)
 
 
 def _decode_form(encoded: Any, depth: int = 0) -> Form:
@@ -204,6 +252,12 @@ def _are_strings(keys: list[Any]) -> bool:
     return set(map(type, keys)) == {str}
 
 
+def _need_no_tags(keys: list[Any]) -> bool:
+    """Whether JSON holds the keys as they are. Such keys cannot be made to share a hash."""
+    kinds = set(map(type, keys))
+    return kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**53)
+
+
 def _listed(encoded: Any) -> list[Any]:
     if not isinstance(encoded, list):
         raise ValueError(f"it has {encoded!r:.100} in the place of a list")
@@ -224,6 +278,7 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
     "bytearray": bytearray.fromhex,
     "array": _array,
     "element": lambda array: np.ndarray.reshape(array, ())[()],
+    "enum": lambda qualified: EnumName.parse(str(qualified)),
     "list": lambda *items: list(items),
     "range": range,
     "path": lambda text: Path(text),

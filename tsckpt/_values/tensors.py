@@ -1,38 +1,34 @@
-"""What a caller gives to be saved, as named tensors and the structure around them."""
+"""Flattens what a caller gives to be saved into named tensors and the structure around them."""
 
 import functools
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
-from tsckpt._values import adapters, forms
-from tsckpt._values.adapters import jax_trees, pytorch_modules
-from tsckpt._values.arrays import SCALAR_TYPES, Piece, Tie, is_tensor
-from tsckpt._values.containers import (
-    SEQUENCES,
-    STATE_CHECK,
-    WRAPPER,
-    Container,
-    kind_of_mapping,
-    open_container,
-)
-from tsckpt._values.keys import Escape, child_name, is_name, to_name
-from tsckpt._values.nests import Nest, Visit, check_depth
+from tsckpt._values import forms
+from tsckpt._values.adapters.local import Local
+from tsckpt._values.handlers import HANDLERS
+from tsckpt._values.handlers.base import Container, NamedValues, Streamed, Wrapper, is_tensor
+from tsckpt._values.handlers.containers import Sequences
+from tsckpt._values.handlers.plain import Scalars
+from tsckpt._values.handlers.records import Dataclasses
+from tsckpt._values.keys import Escape, check_depth, child_name, child_names, is_name, to_name
+from tsckpt._values.pieces import Piece, Tie
+from tsckpt._values.scalars import SCALAR_TYPES
 from tsckpt._values.structure import (
     ARRAY,
+    SIMPLE_LEAVES,
     Branch,
     Constant,
     Leaf,
     Structure,
     add_child,
-    is_constant,
 )
-from tsckpt._values.structure_json import encode_constant
 
-_PYTHON_TYPES = (*SCALAR_TYPES, *SEQUENCES)
+_LEAVES: dict[type, Leaf] = {np.ndarray: ARRAY, **SIMPLE_LEAVES}
+_PYTHON_TYPES = (*SCALAR_TYPES, list, tuple)
 
 
 class Naming(NamedTuple):
@@ -40,6 +36,7 @@ class Naming(NamedTuple):
 
     escape: Escape = str
     finish: Callable[[str], str] | None = None
+    unescape: Callable[[str], str] = str  # of a whole path
 
 
 PLAIN = Naming()
@@ -56,49 +53,48 @@ class Tensors:
     structure: Branch
 
     def __init__(self, given: Any, naming: Naming = PLAIN) -> None:
-        self._given, self._naming = given, naming
-        self._walked: _Walked | None = None
-        if not _are_pairs(given):
-            nest = Nest(given, _open_if_held, naming.escape)
-            if not nest.has_unnamed_leaf:
-                self._walked = _Walked(nest, naming)
-                assert isinstance(self._walked.structure, Branch)
-                self.structure = self._walked.structure
-                return
-            self._given = nest.leaves[0]
-        if isinstance(self._given, Mapping):
-            self.structure = Branch(kind_of_mapping(self._given))
-        elif _is_iterable(self._given):
+        self._naming, self._walk = naming, _Walk(naming)
+        if _are_pairs(given):
             self.structure = Branch()
+            self._walk.add(None, Streamed(self.structure, given))
+        elif isinstance(root := self._walk.run(given, None, 0), Branch):
+            self.structure = root
         else:
             raise InvalidArgumentError(
-                f"expected a mapping or (name, value) pairs, got {type(self._given).__name__}"
+                f"expected a mapping or (name, value) pairs, got {type(given).__name__}"
             )
 
     @functools.cached_property
     def in_memory(self) -> list[Any] | None:
         """All the tensors, if they exist already, so that holding on to them costs nothing."""
-        if self._walked is None:
-            return None
-        values = self._walked.values
+        values = self._walk.values
         kinds = set(map(type, values))
         if any(issubclass(kind, Piece) for kind in kinds):
             kinds = {type(value.array if isinstance(value, Piece) else value) for value in values}
         return values if all(map(_holds_its_elements, kinds)) else None
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        if self._walked is None:
-            return self._one_at_a_time(self._given, self.structure, None, depth=1)
         if self.in_memory is not None:
-            return zip(self._walked.names, self._walked.values, strict=True)
-        return self._with_mappings_opened(self._walked, depth=1)
+            return zip(self._walk.names, self._walk.values, strict=True)
+        return self._with_streams(self._walk, depth=1)
+
+    def _with_streams(self, walk: "_Walk", depth: int) -> Iterator[tuple[str, Any]]:
+        for name, value in zip(walk.names, walk.values, strict=True):
+            if not isinstance(value, Streamed):
+                yield name, value
+            elif name is None:
+                yield from self._one_at_a_time(value, None, depth)
+            else:
+                check_depth(name, depth)
+                yield from self._one_at_a_time(value, name, depth + 1)
 
     def _one_at_a_time(
-        self, given: Any, branch: Branch, parent: str | None, depth: int
+        self, stream: Streamed, parent: str | None, depth: int
     ) -> Iterator[tuple[str, Any]]:
-        is_mapping, (escape, finish) = isinstance(given, Mapping), self._naming
+        branch, given = stream
+        is_mapping, (escape, finish, _) = isinstance(given, Mapping), self._naming
         for pair in given.items() if is_mapping else given:
-            if not isinstance(pair, SEQUENCES) or len(pair) != 2:
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
                 kind = type(pair).__name__
                 raise InvalidArgumentError(
                     f"expected a (name, value) pair, got {kind}; put a state in a dict"
@@ -109,19 +105,11 @@ class Tensors:
                 add_child(branch, key, ARRAY)
                 yield name, pair[1]
             else:
-                walked = _Walked(Nest(pair[1], _open_if_held, escape, name, depth), self._naming)
-                yield from self._with_mappings_opened(walked, depth)
-                add_child(branch, key, walked.structure)
-                del walked
+                node = (walk := _Walk(self._naming)).run(pair[1], name, depth)
+                yield from self._with_streams(walk, depth)
+                add_child(branch, key, node)
+                del walk
             del pair  # so that the next need not fit in memory beside this one
-
-    def _with_mappings_opened(self, walked: "_Walked", depth: int) -> Iterator[tuple[str, Any]]:
-        for name, value in zip(walked.names, walked.values, strict=True):
-            if not isinstance(value, _Unopened):
-                yield name, value
-            else:
-                check_depth(name, depth)
-                yield from self._one_at_a_time(value.mapping, value.branch, name, depth + 1)
 
 
 class HeldTensors(Tensors):
@@ -135,97 +123,124 @@ class HeldTensors(Tensors):
         return iter(self._pairs)
 
 
-class _Unopened(NamedTuple):
-    """A mapping that may make its values on demand, and the branch that is to describe them."""
+class _Walk:
+    """Flattens one value with the handlers, into `names` and `values` and a structure."""
 
-    mapping: Mapping[Any, Any]
-    branch: Branch
-
-
-class _Walked:
-    """Sorts a nest's leaves into what is stored as tensors and what lies in the structure."""
-
-    def __init__(self, nest: Nest, naming: Naming) -> None:
-        self._finish = naming.finish
-        self._first_names: dict[Any, str] = {}  # by the identity of a tensor that can be tied
-        self.names: list[str] = []
+    def __init__(self, naming: Naming) -> None:
+        self._escape, self._finish, self._unescape = naming
+        self.names: list[Any] = []  # None for a root that is streamed
         self.values: list[Any] = []
-        nodes: list[Structure]
-        if nest.leaf_types == {np.ndarray} and not naming.finish:
-            self.names, self.values, nodes = nest.names, nest.leaves, [ARRAY] * len(nest.names)
-        else:
-            nodes = list(map(self._take, nest.names, nest.leaves))
-        self.structure = nest.fold(nodes, _branch)
+        self._first_names: dict[Any, str] = {}  # by the identity of a tensor that can be tied
+        self._visited: NamedValues = []
+        self._annotations: list[tuple[Branch, Callable[[Branch, NamedValues], None]]] = []
+        self._functions: list[tuple[str | None, Any]] = []
+        self._has_jax = False
 
-    def _take(self, path: str, leaf: Any) -> Structure:
-        try:
-            if is_constant(leaf):
-                encode_constant(leaf)  # refuses now what it could not store later
-                return Constant(set(leaf) if isinstance(leaf, set) else leaf)
-            if isinstance(leaf, Mapping):
-                self._add(path, _Unopened(leaf, branch := Branch(kind_of_mapping(leaf))))
-                return branch
-            name = self._finish(path) if self._finish else path
-            form = self._take_tensor(name, leaf)
-        except CheckpointError as error:
-            add_context(error, None, path, WHILE_SAVING)
-            raise
-        return Leaf(form, name if self._finish else None)
+    def run(self, value: Any, path: str | None, depth: int) -> Structure:
+        node = self._node(value, path, depth)
+        for branch, annotate in self._annotations:
+            annotate(branch, self._visited)
+        if self._functions and not self._has_jax:
+            # Outside JAX's trees, a function is more likely a mistake than part of the model.
+            path, function = self._functions[0]
+            raise InvalidArgumentError(
+                f"a {type(function).__name__} is code, and nothing is pickled; leave it out, save "
+                "its name, or give its owner state_dict() and load_state_dict()",
+                tensor=path,
+                wording=WHILE_SAVING,
+            )
+        self._visited, self._annotations = [], []
+        return node
 
-    def _take_tensor(self, name: str, leaf: Any) -> forms.Form:
-        if isinstance(leaf, _PYTHON_TYPES):
-            self._add(name, leaf)
-            return forms.form_of(leaf)
-        local = adapters.localise(leaf)
-        first = self._first_names.setdefault(local.identity, name) if local.identity else name
-        for start, array in local.arrays:
-            value = array if start is None else Piece(array, shape=local.shape, start=start)
-            self._add(name, value if first == name else Tie(first, value))
-        return local.form
-
-    def _add(self, name: str, value: Any) -> None:
+    def add(self, name: str | None, value: Any) -> None:
         self.names.append(name)
         self.values.append(value)
 
+    def _node(self, value: Any, path: str | None, depth: int) -> Structure:
+        if type(value) is np.ndarray and not self._finish:
+            self.add(path, value)
+            return ARRAY
+        try:
+            flat = HANDLERS.for_value(value).flatten(value)
+            if isinstance(flat, Local):
+                if flat.form != forms.ARRAY and forms.is_array_form(flat.form):
+                    self._note(path, value)
+                return self._add_leaf(flat, path)
+        except CheckpointError as error:
+            add_context(error, None, path, WHILE_SAVING)
+            raise
+        if isinstance(flat, Constant):
+            if flat.form == forms.FUNCTION:
+                self._functions.append((path, value))
+            return flat
+        if isinstance(flat, Streamed):
+            self.add(path, flat)
+            return flat.branch
+        check_depth(path or "", depth)
+        if isinstance(flat, Container):
+            return self._branch(flat, path, depth)
+        return self._unwrapped(flat, value, path, depth)
 
-def _branch(visit: Visit, children: list[Structure]) -> Structure:
-    container = visit.container
-    if container.kind == WRAPPER:
-        return children[0]
-    by_key = dict(zip(container.keys, children, strict=True))
-    return Branch(
-        container.kind, by_key, container.maxlen, pytorch_modules.versions_in(visit.value)
-    )
+    def _unwrapped(self, wrapper: Wrapper, value: Any, path: str | None, depth: int) -> Structure:
+        self._note(path, value)
+        node = self._node(wrapper.inner, path, depth + 1)
+        if isinstance(node, Branch) and wrapper.is_state_dict:
+            node.is_state_dict = True
+        return node
+
+    def _branch(self, container: Container, path: str | None, depth: int) -> Branch:
+        branch, children = container.branch, container.children
+        self._has_jax |= container.is_jax_node
+        if container.annotate:
+            self._annotations.append((branch, container.annotate))
+        if not self._finish and (arrays := _as_arrays(values := list(children.values()))):
+            # The usual cases, with no Python for each tensor.
+            self.names += child_names("" if path is None else f"{path}/", children)
+            self.values += arrays
+            branch.children = dict(
+                zip(children, map(_LEAVES.__getitem__, map(type, values)), strict=True)
+            )
+            return branch
+        for key, child in children.items():
+            branch.children[key] = self._node(child, child_name(path, key, self._escape), depth + 1)
+        return branch
+
+    def _add_leaf(self, local: Local, path: str | None) -> Leaf:
+        name = self._finish(path or "") if self._finish else path or ""
+        first = self._first_names.setdefault(local.identity, name) if local.identity else name
+        for start, array in local.arrays:
+            value = array if start is None else Piece(array, shape=local.shape, start=start)
+            self.add(name, value if first == name else Tie(first, value))
+        self._has_jax |= forms.is_jax_form(local.form)
+        return Leaf(local.form, name if self._finish else None)
+
+    def _note(self, path: str | None, value: Any) -> None:
+        self._visited.append((path and self._unescape(path), value))
+
+
+def _as_arrays(values: list[Any]) -> list[Any] | None:
+    """Return an array for each value, if all are NumPy's arrays or Python's usual numbers."""
+    kinds = set(map(type, values))
+    if kinds == {np.ndarray}:
+        return values
+    if not kinds <= {bool, int, float}:
+        return None
+    arrays = list(map(np.array, values))
+    return None if int in kinds and any(array.dtype.hasobject for array in arrays) else arrays
 
 
 def _are_pairs(given: Any) -> bool:
-    """Whatever is iterable counts, unless it is plainly a state, such as a model."""
-    if isinstance(given, Mapping) or not _is_iterable(given) or hasattr(given, "_fields"):
-        return False
-    if isinstance(given, (*SEQUENCES, deque)):
+    """Whether it is a stream of (name, value) pairs, as any iterable of an unknown class is."""
+    handler = HANDLERS.for_value(given)
+    if isinstance(handler, Sequences):
         first = next(iter(given), None)
-        is_pair = isinstance(first, SEQUENCES) and len(first) == 2 and is_name(first[0])
+        is_pair = isinstance(first, list | tuple) and len(first) == 2 and is_name(first[0])
         return is_pair or all(is_tensor(item) or isinstance(item, SCALAR_TYPES) for item in given)
-    is_known = pytorch_modules.is_module(given) or hasattr(given, STATE_CHECK)
-    return not is_known and jax_trees.open_node(given) is None
-
-
-def _is_iterable(given: Any) -> bool:
-    is_one_value = isinstance(given, str | bytes) or hasattr(given, "__array__")
-    return isinstance(given, Iterable) and not is_one_value
-
-
-def _open_if_held(value: Any) -> Container | None:
-    return None if isinstance(value, Mapping) and not _is_held(value) else open_container(value)
-
-
-def _is_held(mapping: Mapping[Any, Any]) -> bool:
-    """A class with an `items` of its own may make its values on demand."""
-    if isinstance(mapping, dict):
-        return type(mapping).items in (dict.items, OrderedDict.items)
-    return jax_trees.open_node(mapping) is not None
+    is_unknown = handler.holds_elements or isinstance(handler, Dataclasses | Scalars)
+    is_one_value = isinstance(given, SCALAR_TYPES) or is_tensor(given)
+    return is_unknown and isinstance(given, Iterable) and not is_one_value
 
 
 def _holds_its_elements(kind: type) -> bool:
-    is_python = issubclass(kind, (*_PYTHON_TYPES, Tie)) and kind is not _Unopened
+    is_python = issubclass(kind, (*_PYTHON_TYPES, Tie)) and kind is not Streamed
     return is_python or hasattr(kind, "__dlpack__")

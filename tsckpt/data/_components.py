@@ -15,9 +15,9 @@ from tsckpt._core.dtypes import VARIANT
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
-from tsckpt._values.containers import Container, has_only_scalars, open_mapping, open_sequence
-from tsckpt._values.nests import Nest, Node, fold
+from tsckpt._values.scalars import has_only_scalars
 from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
+from tsckpt.data._nest import Node, flatten, fold
 
 _GAP_WORTH_READING_BYTES = 64 << 10
 _MAX_READ_BYTES = 8 << 20
@@ -86,9 +86,9 @@ class Components:
     """Components of one length, in the containers that they came in."""
 
     def __init__(self, structure: Any) -> None:
-        nest = Nest(structure, _open_container)
-        self.all = list(map(Component, nest.names, nest.leaves))
-        self._structure = nest.root
+        leaves: list[tuple[str, Any]] = []
+        self._structure = flatten(structure, leaves)
+        self.all = list(itertools.starmap(Component, leaves))
         if not self.all:
             raise InvalidArgumentError("a dataset needs at least one component")
         first = self.all[0]
@@ -139,13 +139,6 @@ def _stacked(items: list[Any]) -> Array:
             "for several components, use a tuple"
         )
     return np.stack([array for array, _ in rows])
-
-
-def _open_container(value: Any) -> Container | None:
-    """Unlike in `save`, and as in tf.data, a list is one tensor, and a tuple never is."""
-    if isinstance(value, tuple):
-        return open_sequence(value)
-    return open_mapping(value) if isinstance(value, Mapping) else None
 
 
 def _zip_node(node: Node, columns: list[Iterator[Any]]) -> Iterator[Any]:

@@ -16,8 +16,8 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import Bands, band_bytes
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._values.arrays import Tie
 from tsckpt._values.lazy import Lazy
+from tsckpt._values.pieces import Tie
 from tsckpt.tools._runs import Runs, as_bytes, batches
 
 _BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time

@@ -1,24 +1,27 @@
 """Gathers all the reads of one load, so that the caller's memory changes only in the last stage."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tsckpt import _copy
 from tsckpt._api.handle import Handle
-from tsckpt._core.boxes import cut
+from tsckpt._api.states import sharing
+from tsckpt._core.boxes import cut, volume
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import DataLossError
 from tsckpt._core.selection import Selection
-from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.slices import Box, Shape, shape_of, whole_box
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values import adapters
-from tsckpt._values.adapters import pytorch_devices
-from tsckpt._values.adapters.pytorch_devices import HostBuffer
-
-Later: TypeAlias = Callable[[], Any]  # gives a value once the reads are done
+from tsckpt._values.reader import HOST, DeviceArray, Later, Memory, Reader
 
 UPLOAD_BYTES = 64 << 20  # of pinned memory, through which all passes to an accelerator
 _NEW_BYTES = 256 << 20  # that are read before they are handed on, and perhaps copied and freed
@@ -29,47 +32,88 @@ class _Round(NamedTuple):
     """Reads that are made together, and the copies to an accelerator that follow them."""
 
     plan: Plan
-    uploads: list[tuple[Any, Any]]  # each a part of a tensor there, and its values on the host
+    uploads: list[Callable[[], object]]
 
 
 class Filling:
-    """First ask for all that is wanted. Then call `read_new`, and then `read_in_place`."""
+    """The `Reader` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
 
     def __init__(self, handle: Handle) -> None:
-        self._handle, self._catalog = handle, handle.catalog
+        self._handle, self._catalog, self.path = handle, handle.catalog, handle.catalog.prefix
         self._new: list[tuple[Request, Callable[[Array], object]]] = []
+        self._scalars: list[tuple[list[str], list[Any]]] = []
         self._in_place: list[Request] = []
-        self._on_devices: list[tuple[str, Box, Any]] = []
+        self._on_devices: list[tuple[str, Box, DeviceArray]] = []
+        self._other_targets: list[sharing.Target] = []  # beside those of `_in_place`
+        self._uploaded: set[Memory] = set()
         self._rounds: list[_Round] = []
         self._meter = Meter()
-        self.targets: list[Any] = []  # the caller's own tensors among those
 
-    def new(self, name: str, selection: Selection | None, take: Callable[[Array], object]) -> None:
-        self._new.append((Request(name, selection), take))
+    def describe(self, name: str) -> tuple[Shape, DType]:
+        return self._catalog.entry(name).shape, self._catalog.dtype(name)
+
+    def first_name(self, name: str) -> str:
+        return self._ties.get(name, name)
+
+    def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
+        self._new.append((Request(name, selection_of(box)), take))
 
     def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Later:
-        """A whole tensor, as a new array."""
         values: list[Any] = []
-        self.new(name, None, lambda array: values.append(convert(array) if convert else array))
+        self.read(name, None, lambda array: values.append(convert(array) if convert else array))
         return lambda: values[0]
 
-    def in_place(self, name: str, selection: Selection | None, out: Array) -> None:
-        self._in_place.append(Request(name, selection, out))
+    def scalars(self, names: list[str]) -> Later:
+        values: list[Any] = []
+        if names:
+            self._scalars.append((names, values))
+        return lambda: values
 
-    def on_device(self, name: str, selection: Selection | None, tensor: Any) -> None:
-        box = selection.ranges if selection else whole_box(tuple(tensor.shape))
-        self._on_devices.append((name, box, tensor))
+    def fill(self, name: str, box: Box | None, out: Array) -> None:
+        self._in_place.append(Request(name, selection_of(box), out))
+
+    def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
+        if memory not in self._uploaded:  # tied weights are read once
+            self._on_devices.append((name, whole_box(out.shape) if box is None else box, out))
+        if memory is not None:
+            self._uploaded.add(memory)
+            self.will_copy(name, box, memory)
+
+    def will_copy(self, name: str, box: Box | None, memory: Memory) -> None:
+        box = whole_box(memory.shape) if box is None else box
+        self._other_targets.append(sharing.Target(name, box, memory))
+
+    def require_stored(self, name: str) -> None:
+        self._catalog.payloads(name, whole_box(self._catalog.entry(name).shape))
+
+    def at_once(self, plan: Callable[[Reader], Later]) -> Any:
+        value = plan(filling := Filling(self._handle))
+        filling.read_new()
+        filling.read_in_place()
+        return value()
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Yield a name and a reason wherever shared memory would be given two values."""
+        for group in self._overlapping:
+            yield from sharing.conflicts(self._handle, list(map(self._target, group)), self._ties)
+
+    def total_bytes(self) -> int:
+        """Return the size of all that is read."""
+        requests = [request for request, _ in self._new] + list(itertools.chain(*self._turns))
+        requests += (request for names, _ in self._scalars for request in whole_requests(names))
+        on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
+        return self._catalog.array_bytes(requests) + on_devices
 
     def read_new(self, progress: Progress | None = None) -> None:
-        """Also plans the other reads, and so raises now for a file that is too short for them."""
-        catalog, turns = self._catalog, _turns(self._in_place)
-        self._rounds = [_Round(catalog.plan(some), []) for some in turns] + list(self._uploads())
-        sizes = [catalog.array_bytes([request]) for request, _ in self._new]
+        """Read into new memory. Plans the other reads too, and so raises now for a short file."""
+        catalog = self._catalog
+        self._rounds = [_Round(catalog.plan(some), []) for some in self._turns] + list(
+            self._uploads()
+        )
         if progress:
-            on_devices = sum(tensor.nbytes for _, _, tensor in self._on_devices)
-            total = sum(sizes) + sum(map(catalog.array_bytes, turns)) + on_devices
-            self._meter = Meter(progress, total)
-        ends = itertools.accumulate(sizes)
+            self._meter = Meter(progress, self.total_bytes())
+        self._read_scalars()
+        ends = itertools.accumulate(catalog.array_bytes([request]) for request, _ in self._new)
         for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _NEW_BYTES):
             requests, takers = zip(*batch, strict=True)
             self._run(plan := catalog.plan(list(requests)))
@@ -78,68 +122,90 @@ class Filling:
             del plan, array
 
     def read_in_place(self) -> None:
-        for target in self.targets:
-            adapters.note_change(target)
         for plan, uploads in self._rounds:
             self._run(plan)
-            for part, values in uploads:
-                part.copy_(values)  # which returns once the buffer is free again
+            for upload in uploads:
+                upload()
         self._meter.finish()
+
+    def _read_scalars(self) -> None:
+        if not self._scalars:
+            return
+        names = [name for some, _ in self._scalars for name in some]
+        self._run(plan := self._catalog.plan(whole_requests(names)))
+        if any(array.ndim for array in plan.arrays):
+            name = next(name for name, array in zip(names, plan.arrays, strict=True) if array.ndim)
+            reason = "it is not what the structure says, a scalar: it has too many axes"
+            raise DataLossError(reason, path=self.path, tensor=name)
+        items = map(np.ndarray.item, plan.arrays)
+        for some, values in self._scalars:
+            values += itertools.islice(items, len(some))
 
     def _run(self, plan: Plan) -> None:
         reading.fill(plan, self._catalog.verify, self._handle.threads, self._meter)
 
+    @functools.cached_property
+    def _ties(self) -> dict[str, str]:
+        return self._catalog.ties()
+
+    @functools.cached_property
+    def _overlapping(self) -> list[list[int]]:
+        """Groups of targets that may share memory, numbered through `_in_place` and the others."""
+        spans = [
+            (HOST, *_copy.bounds(request.out), number)
+            for number, request in enumerate(self._in_place)
+            if request.out is not None and request.out.size
+        ]
+        others = enumerate(self._other_targets, len(self._in_place))
+        spans += ((one.memory.device, *one.memory.bounds(), number) for number, one in others)
+        return sharing.overlapping(spans)
+
+    def _target(self, number: int) -> sharing.Target:
+        if number >= len(self._in_place):
+            return self._other_targets[number - len(self._in_place)]
+        request = self._in_place[number]
+        assert request.out is not None
+        box = request.selection.ranges if request.selection else whole_box(request.out.shape)
+        return sharing.Target(request.name, box, Memory.of(request.out))
+
+    @functools.cached_property
+    def _turns(self) -> list[list[Request]]:
+        """The reads in place, in rounds. Threads must not fill the same memory at once."""
+        turn_of: dict[int, int | None] = {}
+        for group in self._overlapping:
+            own = [number for number in group if number < len(self._in_place)]
+            distinct = {self._target(number).memory: number for number in own}  # ties are read once
+            turn_of |= dict.fromkeys(own) | {n: turn for turn, n in enumerate(distinct.values())}
+        if not turn_of:
+            return [self._in_place]
+        turns: dict[int | None, list[Request]] = {}
+        for number, request in enumerate(self._in_place):
+            turns.setdefault(turn_of.get(number, 0), []).append(request)
+        return [requests for turn, requests in turns.items() if turn is not None]
+
     def _uploads(self) -> Iterator[_Round]:
-        """All rounds share one buffer."""
-        if not (tensors := [tensor for _, _, tensor in self._on_devices]):
+        """Yield the rounds for the arrays on accelerators, which all share one buffer."""
+        if not (arrays := [out for _, _, out in self._on_devices]):
             return
-        size = min(sum(tensor.nbytes + _ALIGNMENT for tensor in tensors), UPLOAD_BYTES)
-        buffer = HostBuffer(size, any(map(pytorch_devices.can_pin, tensors)))
+        size = min(
+            sum(math.prod(out.shape) * out.itemsize + _ALIGNMENT for out in arrays), UPLOAD_BYTES
+        )
+        buffer = max(arrays, key=lambda out: out.can_pin).new_buffer(size)
         requests: list[Request] = []
-        uploads: list[tuple[Any, Any]] = []
+        uploads: list[Callable[[], object]] = []
         used = 0
-        for name, outer, tensor in self._on_devices:
-            for box in cut(whole_box(shape_of(outer)), size // tensor.element_size()):
-                part = pytorch_devices.part_of(tensor, box)
-                if used + part.nbytes > size:
+        for name, outer, out in self._on_devices:
+            for box in cut(whole_box(out.shape), size // out.itemsize):
+                if used + (nbytes := volume(box) * out.itemsize) > size:
                     yield _Round(self._catalog.plan(requests), uploads)
                     requests, uploads, used = [], [], 0
-                values, out = buffer.take(used, part)
+                staged, upload = out.stage(box, buffer, used)
                 ranges = tuple(a[b.start : b.stop] for a, b in zip(outer, box, strict=True))
-                requests.append(Request(name, Selection(ranges, out.shape), out))
-                uploads.append((part, values))
-                used = min(used + part.nbytes + -part.nbytes % _ALIGNMENT, size)
+                requests.append(Request(name, selection_of(ranges), staged))
+                uploads.append(upload)
+                used = min(used + nbytes + -nbytes % _ALIGNMENT, size)
         yield _Round(self._catalog.plan(requests), uploads)
 
 
-def _turns(requests: list[Request]) -> list[list[Request]]:
-    """Threads must not fill the same memory at once, so arrays that may overlap take turns.
-
-    Of those that are one and the same, as tied weights are, only the last is read.
-    """
-    spans = sorted(
-        (*_copy.bounds(request.out), number)
-        for number, request in enumerate(requests)
-        if request.out is not None and request.out.size
-    )
-    groups: list[list[int]] = []
-    end = 0
-    for low, high, number in spans:
-        if low >= end:
-            groups.append([])
-        groups[-1].append(number)
-        end = max(end, high)
-    if len(groups) == len(spans):
-        return [requests]
-    turns: dict[int, list[Request]] = {}
-    for group in groups:
-        members = [requests[number] for number in sorted(group)]
-        last_of_each = {_layout(request.out): request for request in members}
-        kept = (request for request in members if last_of_each[_layout(request.out)] is request)
-        for turn, request in enumerate(kept):
-            turns.setdefault(turn, []).append(request)
-    return list(turns.values())
-
-
-def _layout(array: Any) -> tuple[Any, ...]:
-    return _copy.bounds(array), array.shape, array.strides
+def selection_of(box: Box | None) -> Selection | None:
+    return None if box is None else Selection(box, shape_of(box))

@@ -10,7 +10,7 @@ from tsckpt._core.late_numpy import np
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
-from tsckpt._formats.pytorch.plain import plain_value
+from tsckpt._formats.pytorch.plain import dtype_or_device, plain_value
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._values import forms
@@ -104,6 +104,8 @@ class Walk:
             if type(limit) is int and len(branch.children) <= limit < 2**63:
                 branch.maxlen = limit
             return branch
+        if named := dtype_or_device(record):
+            return named
         with contextlib.suppress(ValueError):
             value = self._constant(record, depth)
             if isinstance(value, np.ndarray):
@@ -228,7 +230,7 @@ class Walk:
 
     def lost(self, name: str | None, cause: str) -> Constant:
         self._note(name, f"left out, with all that it holds, since {cause}")
-        return Constant(None)
+        return Constant(None, forms.UNKNOWN)
 
     def _note(self, name: str | None, remark: str) -> None:
         self._remarks[remark].append("the state" if name is None else name)

@@ -49,7 +49,10 @@ def decode(stated: Metadata) -> tuple[Metadata, bytes]:
 
 def _says_more_than_the_names(structure: Branch) -> bool:
     """A published model's header is not to have all of its names twice."""
-    has_only_arrays = set(forms_in(structure)) <= {forms.ARRAY, forms.JAX, *forms.TORCH_FORMS}
+    has_only_arrays = all(
+        form in (forms.ARRAY, forms.JAX) or forms.is_torch_form(form)
+        for form in set(forms_in(structure))
+    )
     return not has_only_arrays or not is_nested_at_slashes(structure)
 
 

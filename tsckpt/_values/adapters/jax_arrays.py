@@ -4,23 +4,12 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from tsckpt._core import dtypes
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._values import forms
 from tsckpt._values.adapters.local import Local
-
-
-def is_array(value: Any) -> bool:
-    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
-
-
-def is_template(value: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
 def is_key(template: Any) -> bool:
@@ -36,7 +25,7 @@ def localise(array: Any) -> Local:
         raise InvalidArgumentError("it has been deleted, as a donated argument is")
     if is_key(array):
         return localise(jax.random.key_data(array))._replace(form=forms.KEY + generator_of(array))
-    form = forms.WEAK_JAX if array.weak_type and not array.ndim else forms.JAX
+    form = forms.WEAK_JAX if array.weak_type else forms.JAX
     if array.is_fully_addressable and (array.is_fully_replicated or not _can_be_sliced(array)):
         return Local([(None, array)], form=form)
     shards = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
@@ -110,10 +99,6 @@ class Assembly:
 
     def finish(self, is_weak: bool) -> Any:
         jax, sharding = self._jax, self._sharding
-        if is_weak:  # only a Python number can make it so again
-            array = jax.device_put(np.asarray(self._shards[0]).item(), sharding)
-            if array.dtype == self.stored.dtype:
-                return array
         array = self._shards[0] if self._shards else None
         if sharding is not None:
             array = jax.make_array_from_single_device_arrays(
@@ -121,7 +106,7 @@ class Assembly:
             )
         if is_key(self._template):
             return jax.random.wrap_key_data(array, impl=generator_of(self._template))
-        return array
+        return _weakened(array) if is_weak else array
 
 
 def from_numpy(array: Array, generator: str | None, is_weak: bool) -> Any:
@@ -131,4 +116,10 @@ def from_numpy(array: Array, generator: str | None, is_weak: bool) -> Any:
         return array
     if generator:
         return jax.random.wrap_key_data(array, impl=generator)
-    return jax.device_put(array.item() if is_weak else array)
+    return _weakened(jax.device_put(array)) if is_weak else jax.device_put(array)
+
+
+def _weakened(array: Any) -> Any:
+    """Return the same values, weakly typed. No public function does that for a whole array."""
+    convert = sys.modules["jax"].lax.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -12,5 +12,5 @@ class Local(NamedTuple):
 
     arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
     shape: Shape = ()  # of the whole, if there are starts
-    form: str = forms.ARRAY
+    form: forms.Form = forms.ARRAY
     identity: Hashable = None  # the same for tied weights, which are stored once

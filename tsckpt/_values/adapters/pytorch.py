@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
-from tsckpt._values.adapters import generic
+from tsckpt._values.adapters import generic, pytorch_storages
+from tsckpt._values.reader import Memory
 
 _TYPES_WITHOUT_ADDRESSES = ("lazy", "xla")
 
 
-def owns(value: Any) -> bool:
-    return hasattr(value, "resolve_conj")
-
-
 def is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_sparse(tensor: Any) -> bool:
+    layout = tensor.layout
+    return layout is not sys.modules["torch"].strided and "sparse" in str(layout)
 
 
 def is_on_host(tensor: Any) -> bool:
@@ -36,23 +39,34 @@ def is_uninitialised(tensor: Any) -> bool:
 
 
 def to_numpy(value: Any) -> Array:
-    """PyTorch exports no gradients, and no sign flips that it has put off."""
-    if is_tensor(value) and not oddity(value):
+    """Return its elements for reading. PyTorch exports no gradients, and no lazy sign flips."""
+    if not oddity(value):
         require_storage(value)  # before anything reads it
         if _numpy_dtype(value.dtype) is not None:
-            is_as_stored = value.is_cpu and not value.is_conj() and not value.is_neg()
-            return view(value if is_as_stored else value.cpu().resolve_conj().resolve_neg())
+            if not value.is_cpu or value.is_conj() or value.is_neg():
+                return view(value.cpu().resolve_conj().resolve_neg())
+            return view(value, pytorch_storages.hold(value))
     return generic.to_numpy(value.detach().resolve_conj().resolve_neg())
 
 
-def from_numpy(array: Array) -> Any:
-    """A tensor with the memory of an array in C order, or the array if PyTorch lacks its dtype."""
+def from_numpy(array: Array, device: Any = "cpu") -> Any:
+    """Make a tensor of an array in C order, or return the array if PyTorch lacks its dtype.
+
+    On the CPU it has the array's memory.
+    """
     torch = sys.modules["torch"]
     if (dtype := dtype_for(array.dtype)) is None:
         return array
     if not array.size:
-        return empty(array.shape, array.dtype, "cpu")
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+        return empty(array.shape, array.dtype, device)
+    tensor = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+    return tensor if device == "cpu" else tensor.to(device)
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copy into a tensor, even a parameter or one that was made for inference."""
+    with sys.modules["torch"].inference_mode():
+        target.copy_(source)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Any) -> Any:
@@ -79,16 +93,34 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
         return None
 
 
-def writable_view(value: Any) -> Array:
-    require_fillable(value)
-    if _numpy_dtype(value.dtype) is None:
-        raise InvalidArgumentError(f"{value.dtype} is not a dtype that a checkpoint can hold")
-    return view(value)
+def dtype_of(tensor: Any) -> DType:
+    if _numpy_dtype(tensor.dtype) is None:
+        raise InvalidArgumentError(f"{tensor.dtype} is not a dtype that a checkpoint can hold")
+    return dtypes.resolve(tensor.dtype)
 
 
 def require_fillable(tensor: Any) -> None:
     if obstacle := _obstacle(tensor):
         raise InvalidArgumentError(f"this tensor cannot be filled in place, since it {obstacle}")
+    if _numpy_dtype(tensor.dtype) is None:
+        dtype_of(tensor)
+
+
+def memory_of(tensor: Any) -> Memory | None:
+    """Describe where its elements lie, if it has any and its device has addresses."""
+    dtype = _numpy_dtype(tensor.dtype)
+    if dtype is None or oddity(tensor) or not tensor.numel() or not (address := address_of(tensor)):
+        return None
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    return Memory(str(tensor.device), address, tuple(tensor.shape), strides, dtype)
+
+
+def address_of(tensor: Any) -> int:
+    """Return `data_ptr()`, or 0 if it has none, without copying a copy-on-write storage."""
+    if not tensor.is_cpu:
+        return 0 if tensor.device.type in _TYPES_WITHOUT_ADDRESSES else int(tensor.data_ptr())
+    start = pytorch_storages.address_of(tensor)
+    return start and start + tensor.storage_offset() * tensor.element_size()
 
 
 def require_storage(tensor: Any) -> None:
@@ -99,24 +131,21 @@ def require_storage(tensor: Any) -> None:
 
 
 def pin(value: Any) -> None:
-    """Stops its storage from being resized, which would leave a view of it dangling."""
-    if is_tensor(value) and not oddity(value) and is_on_host(value):
-        value.new_empty(0, dtype=sys.modules["torch"].uint8).set_(value.untyped_storage()).numpy()
+    """Stop its storage from ever being resized, which would leave a view of it dangling."""
+    if not oddity(value) and is_on_host(value):
+        pytorch_storages.as_bytes(value.untyped_storage()).numpy()
 
 
-def note_change(value: Any) -> None:
-    """So that autograd refuses a backward pass that needs the old values."""
-    if not value.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(value)
+def view(value: Any, hold: object = None) -> Array:
+    """Return a NumPy view of a CPU tensor's memory, which keeps `hold` alive.
 
-
-def view(value: Any) -> Array:
-    """Not by `numpy()`, which lacks bfloat16 and would stop the storage from being resized."""
+    `numpy()` lacks bfloat16, and would stop the storage from being resized.
+    """
     dtype = _numpy_dtype(value.dtype)
     assert dtype is not None
     if not value.numel():
         return np.empty(value.shape, dtype)
-    return np.asarray(_Memory(value)).view(dtype)
+    return np.asarray(_ArrayInterface(value, hold)).view(dtype)
 
 
 def _obstacle(value: Any) -> str | None:
@@ -135,7 +164,7 @@ def oddity(value: Any) -> str | None:
     if value.is_meta:
         return "is on the device meta, which has no memory; call to_empty() on its module first"
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-        return "is sparse, nested or quantized"
+        return "is nested or quantized, or has no strides"
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(value).__name__}, which keeps its values elsewhere"
     return None
@@ -148,19 +177,18 @@ def _has_lost_its_storage(value: Any) -> bool:
     if not value.is_contiguous():
         span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
     needed = (value.storage_offset() + span) * value.element_size()
-    storage = value.untyped_storage()
-    return bool(count) and (storage.nbytes() < needed or not storage.data_ptr())
+    return bool(count) and (value.untyped_storage().nbytes() < needed or not address_of(value))
 
 
-class _Memory:
+class _ArrayInterface:
     """A tensor's elements as NumPy takes them, with no type but their size."""
 
-    def __init__(self, tensor: Any) -> None:
-        size, self._storage = tensor.element_size(), tensor.untyped_storage()
+    def __init__(self, tensor: Any, hold: object) -> None:
+        size, self._owners = tensor.element_size(), (tensor.untyped_storage(), hold)
         strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.data_ptr(), False),
+            "data": (address_of(tensor) if hold else tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
             "strides": strides,
             "typestr": f"|V{size}",

@@ -19,7 +19,7 @@ _HIDDEN_SCOPES = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # by th
 
 
 def is_module(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 class BareNames:
@@ -29,10 +29,10 @@ class BareNames:
         attributes = {
             getattr(sys.modules[home], name): attribute
             for (home, name), attribute in _WRAPPERS.items()
-            if home in sys.modules
+            if sys.modules.get(home)
         }
         self._wrapped = {
-            (*(name for name in path.split(".") if name and name not in _HIDDEN_SCOPES), attribute)
+            (*_visible(path), attribute)
             for path, inner in module.named_modules(remove_duplicate=False)
             for kind, attribute in attributes.items()
             if isinstance(inner, kind)
@@ -44,6 +44,20 @@ class BareNames:
     def of(self, key: str) -> str:
         names = tuple(key.split("."))
         return ".".join(name for i, name in enumerate(names) if names[: i + 1] not in self._wrapped)
+
+
+def scope_of(path: str) -> str:
+    """Return what the keys of a submodule begin with, for its path in `named_modules`."""
+    return "".join(f"{name}." for name in _visible(path))
+
+
+def without_wrappers(name: str) -> str:
+    """Take out of a parameter's name whatever may be a wrapper's, where the module is unknown."""
+    return ".".join(part for part in _visible(name) if part not in _WRAPPERS.values())
+
+
+def _visible(path: str) -> list[str]:
+    return [name for name in path.split(".") if name and name not in _HIDDEN_SCOPES]
 
 
 def state_of(module: Any) -> Any:
@@ -68,5 +82,8 @@ def versions_in(state: Any) -> dict[str, Any] | None:
     return None
 
 
-def set_versions(state: Any, versions: dict[str, Any]) -> None:
-    state._metadata = OrderedDict(versions)
+def set_versions(state: Any, versions: dict[str, Any] | None) -> None:
+    if versions:
+        state._metadata = OrderedDict(versions)
+    else:
+        vars(state).pop("_metadata", None)

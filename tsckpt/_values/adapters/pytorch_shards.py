@@ -10,7 +10,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values import forms
-from tsckpt._values.adapters import pytorch
+from tsckpt._values.adapters import pytorch, pytorch_devices
 from tsckpt._values.adapters.local import Local
 
 
@@ -20,7 +20,9 @@ def is_sharded(value: Any) -> bool:
 
 def localise(tensor: Any) -> Local:
     if not is_sharded(tensor):
-        return Local([(None, tensor)], form=forms.TORCH, identity=identity_of(tensor))
+        return Local(
+            [(None, tensor)], form=pytorch_devices.form_of(tensor), identity=identity_of(tensor)
+        )
     local, start = shard_of(tensor)
     identity = identity_of(local)
     arrays = [] if start is None else [(start, local)]
@@ -30,7 +32,7 @@ def localise(tensor: Any) -> Local:
 
 def identity_of(tensor: Any) -> Hashable:
     """The same for two tensors if they are the same view of the same memory."""
-    if pytorch.oddity(tensor) or not tensor.numel() or not (address := tensor.data_ptr()):
+    if pytorch.oddity(tensor) or not tensor.numel() or not (address := pytorch.address_of(tensor)):
         return None
     signs = tensor.is_conj(), tensor.is_neg()
     return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), signs

@@ -1,0 +1,98 @@
+"""Finds the targets of a restore that share memory, and checks that their saved values agree."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tsckpt._api.handle import Handle
+from tsckpt._core.boxes import cut
+from tsckpt._core.selection import Selection
+from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.text import listing
+from tsckpt._core.types import Array
+from tsckpt._kernels._plan import Request
+from tsckpt._values.reader import Memory
+
+_COMPARED_BYTES = 16 << 20  # that are read at a time
+
+
+class Target(NamedTuple):
+    """Memory that is to get a box of a stored tensor."""
+
+    name: str
+    box: Box
+    memory: Memory
+
+
+def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
+    """Return the numbers of (device, low, high, number) spans, in groups that overlap."""
+    groups: list[list[int]] = []
+    last_device, end = None, 0
+    for device, low, high, number in sorted(spans):
+        if low >= end or device != last_device:
+            groups.append([])
+            last_device, end = device, high
+        groups[-1].append(number)
+        end = max(end, high)
+    return [sorted(group) for group in groups if len(group) > 1]
+
+
+def conflicts(
+    handle: Handle, targets: list[Target], ties: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Yield the name and a reason for each target that another would overwrite."""
+    # Tensors that are stored once need no comparing.
+    distinct = list({(ties.get(one.name, one.name), *one[1:]): one for one in targets}.values())
+    *others, last = distinct
+    if all(one.memory == last.memory for one in others):
+        differing = [one for one in others if not _have_same_values(handle, one, last)]
+    else:
+        views = _views_of_a_trial(handle, distinct)
+        pairs = zip(others, views, strict=False)
+        differing = [one for one, view in pairs if not _have_same_values(handle, one, view)]
+    for one in differing:
+        names = listing([other.name for other in distinct if other is not one])
+        yield one.name, f"in into it shares memory with {names}, but was saved with other values"
+
+
+def _views_of_a_trial(handle: Handle, targets: list[Target]) -> list[Array]:
+    """Read all targets in turn into scratch memory that is laid out like theirs."""
+    lows, highs = zip(*(one.memory.bounds() for one in targets), strict=True)
+    low, dtype = min(lows), targets[0].memory.dtype
+    unit = dtype if dtype.hasobject else np.dtype(np.uint8)
+    scratch = np.zeros((max(highs) - low) // unit.itemsize, unit)
+    views = []
+    for name, box, memory in targets:
+        offset = memory.address - low
+        if unit.hasobject:
+            view = as_strided(scratch[offset // unit.itemsize :], memory.shape, memory.strides)
+        else:
+            view = np.ndarray(memory.shape, memory.dtype, scratch, offset, memory.strides)
+        views.append(view)
+        handle.read([Request(name, Selection(box, memory.shape), view)])
+    return views
+
+
+def _have_same_values(handle: Handle, target: Target, other: Target | Array) -> bool:
+    """Compare a target's saved values, bit by bit, with another's or with an array."""
+    for part in cut(
+        whole_box(target.memory.shape), _COMPARED_BYTES // target.memory.dtype.itemsize
+    ):
+        index: Any = (*(slice(axis.start, axis.stop) for axis in part), ...)
+        expected = _read(handle, other, part) if isinstance(other, Target) else other[index]
+        if _bits(_read(handle, target, part)) != _bits(expected):
+            return False
+    return True
+
+
+def _read(handle: Handle, target: Target, part: Box) -> Array:
+    ranges = tuple(
+        outer[axis.start : axis.stop] for outer, axis in zip(target.box, part, strict=True)
+    )
+    return handle.read([Request(target.name, Selection(ranges, shape_of(ranges)))])[0]
+
+
+def _bits(array: Array) -> Any:
+    return array.tolist() if array.dtype.hasobject else array.tobytes()

@@ -1,0 +1,131 @@
+"""Builds new values from a checkpoint's structure alone, with no template."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tsckpt._core.errors import DataLossError
+from tsckpt._core.types import Array
+from tsckpt._values import forms
+from tsckpt._values.keys import EnumName, child_names
+from tsckpt._values.reader import Later, Reader
+from tsckpt._values.saved import Saved
+from tsckpt._values.structure import SIMPLE_LEAVES, Branch, Constant, Leaf
+
+if TYPE_CHECKING:
+    from tsckpt._values.handlers.base import Registry
+
+_SIMPLE_LEAVES = frozenset(SIMPLE_LEAVES.values())
+_FORM = operator.attrgetter("form")
+
+
+class Builder:
+    """Asks a reader for the tensors at a place, and returns what puts the value together.
+
+    `array_form` maps the form that an array was saved with to the one that is wanted. Without it,
+    each array goes back to its framework and device, as far as this process has those.
+    """
+
+    def __init__(
+        self, reader: Reader, handlers: Registry, array_form: Callable[[str], str] | None
+    ) -> None:
+        self.reader, self.handlers, self.array_form = reader, handlers, array_form
+        self.tied: dict[Hashable, Later] = {}  # so that tied weights come back as one tensor
+
+    def new(self, saved: Saved) -> Later:
+        """Build all that is saved at a place."""
+        node = saved.node
+        assert node is not None
+        form = node.kind if isinstance(node, Branch) else self._wanted(node)
+        return self.handlers.for_form(form).new(self, saved, form)
+
+    def new_children(self, saved: Saved, keys: Collection[Any]) -> Later:
+        """Build the children with those keys, as a dict in the same order."""
+        # A history may have 100,000 numbers, so scalars are read in bulk.
+        assert saved.branch is not None
+        children = saved.branch.children
+        simple, others = list(keys), {}
+        nodes = list(map(children.__getitem__, keys))
+        if set(map(type, nodes)) != {Leaf} or not _SIMPLE_LEAVES.issuperset(nodes):
+            simple = [key for key in keys if is_simple_leaf(children[key])]
+            nodes = list(map(children.__getitem__, simple))
+            rest = (key for key in keys if not is_simple_leaf(children[key]))
+            others = {key: self.new(saved.exact_child(key)) for key in rest}
+        scalars = self._scalars(child_names(saved.prefix, simple), list(map(_FORM, nodes)))
+
+        def build() -> dict[Any, Any]:
+            values = dict(zip(simple, scalars(), strict=True))
+            if not others:
+                return values
+            return {key: others[key]() if key in others else values[key] for key in keys}
+
+        return build
+
+    def scalar(self, name: str, form: forms.Form) -> Later:
+        """Build a scalar, or a list of them, from a tensor."""
+        return self.reader.array(name, functools.partial(_in_form, self.reader.path, name, form))
+
+    def with_members(self, value: Any, saved: Saved) -> Any:
+        """Return a key or a constant, with a member for each name of an enum's in it."""
+        if type(value) is EnumName:
+            return self.member(value, saved)
+        if type(value) in (tuple, list, set, frozenset):
+            return type(value)(self.with_members(item, saved) for item in value)
+        return value
+
+    def with_member_keys(self, children: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
+        if set(map(type, children)) <= {int, str}:
+            return children
+        return {self.with_members(key, saved): value for key, value in children.items()}
+
+    def member(self, name: EnumName, saved: Saved, value: Any = None) -> Any:
+        """Return an enum's member. With no template to give its class, that is a plain value."""
+        return str(name) if value is None else value
+
+    def placeholder(self, constant: Constant, saved: Saved) -> Any:
+        """Return what stands for a function, or for a pickled object that was not run."""
+        return None
+
+    def claim(self, names: Collection[str]) -> None:
+        """Note that these saved values have been taken."""
+
+    def _wanted(self, node: Leaf | Constant) -> forms.Form:
+        if not forms.is_array_form(node.form):
+            return node.form
+        if isinstance(node, Constant) and not isinstance(node.value, np.ndarray):
+            return forms.CONSTANT
+        return self.array_form(str(node.form)) if self.array_form else node.form
+
+    def _scalars(self, names: list[str], words: list[str]) -> Later:
+        self.claim(names)
+        values, path = self.reader.scalars(names), self.reader.path
+
+        def convert() -> list[Any]:
+            try:
+                return forms.python_values(values(), words)
+            except ValueError as error:
+                raise _contradiction(path, names[0], words[0], error) from None
+
+        return convert
+
+
+def is_simple_leaf(node: Any) -> bool:
+    """Whether a node is a Python scalar that is stored under its own path."""
+    return type(node) is Leaf and node in _SIMPLE_LEAVES
+
+
+def _in_form(path: str, name: str, form: forms.Form, array: Array) -> Any:
+    try:
+        return forms.in_form(array, form)
+    except ValueError as error:
+        raise _contradiction(path, name, form, error) from None
+
+
+def _contradiction(path: str, name: str, form: forms.Form, error: Exception) -> DataLossError:
+    reason = f"it is not what the structure says, {form!r:.100}: {error}"
+    return DataLossError(reason, path=path, tensor=name)

@@ -1,0 +1,45 @@
+"""One handler for each kind of value that a state can hold. `base.Handler` is their protocol.
+
+No handler imports its framework: a value can only be of one that the user's program has imported.
+"""
+
+from tsckpt._values.handlers.base import Registry, TensorHandler
+from tsckpt._values.handlers.containers import Mappings, Sequences
+from tsckpt._values.handlers.jax_values import JaxArrays, JaxNodes, JaxVariables
+from tsckpt._values.handlers.numpy_arrays import NumpyArrays, Pieces, TensorflowTensors
+from tsckpt._values.handlers.objects import (
+    NumpyGenerators,
+    NumpyRandomStates,
+    Objects,
+    PythonGenerators,
+)
+from tsckpt._values.handlers.omegaconf import Configs
+from tsckpt._values.handlers.plain import Enums, Functions, NumpyDtypes, Scalars
+from tsckpt._values.handlers.pytorch_modules import Modules
+from tsckpt._values.handlers.pytorch_optimizers import OptimizerStates
+from tsckpt._values.handlers.pytorch_tensors import (
+    DtypesAndDevices,
+    Generators,
+    SparseTensors,
+    Tensors,
+)
+from tsckpt._values.handlers.pytorch_training import OptimizerHolders
+from tsckpt._values.handlers.records import Dataclasses, NamedTuples, Namespaces
+
+# A value goes to the first handler that accepts it.
+HANDLERS = Registry(
+    [
+        Tensors(),  # first only for speed
+        # `state_dict()` counts before any base class.
+        *(Modules(), OptimizerHolders(), Objects(), OptimizerStates()),
+        *(Enums(), Scalars(), NumpyDtypes(), DtypesAndDevices()),
+        *(NumpyArrays(), Pieces(), SparseTensors(), JaxArrays()),
+        # A class that is registered with JAX is taken apart as JAX does it.
+        *(NamedTuples(), JaxVariables(), JaxNodes(), Configs(), Mappings()),
+        *(TensorflowTensors(), TensorHandler()),
+        *(Dataclasses(), Namespaces(), Sequences()),
+        *(Generators(), NumpyGenerators(), NumpyRandomStates(), PythonGenerators()),
+        Functions(),
+    ],
+    fallback=TensorHandler(),
+)

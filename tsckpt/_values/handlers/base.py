@@ -1,0 +1,227 @@
+"""The protocol that each kind of value implements, and the registry that finds its handler."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.slices import Shape, checked_shape
+from tsckpt._core.types import Array
+from tsckpt._values import forms
+from tsckpt._values.adapters import generic
+from tsckpt._values.adapters.local import Local
+from tsckpt._values.building import Builder
+from tsckpt._values.changes import Undo
+from tsckpt._values.lazy import Lazy
+from tsckpt._values.pieces import Piece
+from tsckpt._values.reader import Later, difference
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
+from tsckpt._values.structure import Branch, Constant, Leaf
+
+NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, by their paths
+
+
+class Container(NamedTuple):
+    """A value that holds others, taken apart."""
+
+    branch: Branch  # describes it, but has no children yet
+    children: dict[Any, Any]
+    rebuild: Callable[[dict[Any, Any]], Any]  # makes a new one like it, with other children
+    find: Callable[[Saved, Any], Saved] = Saved.child  # gives a key's place in a saved one
+    # Adds to the branch what depends on the rest of the state.
+    annotate: Callable[[Branch, NamedValues], None] | None = None
+    is_jax_node: bool = False
+
+
+class Wrapper(NamedTuple):
+    """A value that is saved as another one, under the same name."""
+
+    inner: Any
+    rebuild: Callable[[Any], Any] = lambda inner: inner
+    is_state_dict: bool = False  # see `Branch`
+
+
+class Streamed(NamedTuple):
+    """A mapping that may load each value on demand, and so is saved one value at a time."""
+
+    branch: Branch
+    mapping: Any
+
+
+Flat: TypeAlias = Container | Wrapper | Streamed | Local | Constant
+
+
+class Handler:
+    """Saves and restores one kind of value.
+
+    The restoring methods change nothing themselves. They plan reads and changes on the `Restore`,
+    and raise `InvalidArgumentError` for a mismatch.
+    """
+
+    types: tuple[type, ...] = ()  # that it takes without being asked, though not their subclasses
+    words: tuple[
+        str, ...
+    ] = ()  # the forms and kinds that `new` builds, as `forms.word_of` has them
+    holds_elements = False  # whether its values are tensors
+
+    def accepts(self, value: Any) -> bool:
+        """Whether a value is of this kind. The registry asks its handlers in order."""
+        return False
+
+    def open(self, value: Any) -> Container | Wrapper | None:
+        """Take a value apart, or return None for a leaf."""
+        return None
+
+    def flatten(self, value: Any) -> Flat:
+        """Say how a value is saved."""
+        return self.open(value) or Local([(None, value)])
+
+    def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
+        """Whether a value is made of Python's scalars and containers alone."""
+        return False
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        """Plan to restore a value of a template. Returns None if it is restored in place."""
+        return restore.replace(saved, template)
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        """Plan a new value that is to take the place of `like`, which must not change."""
+        return restore.new(saved)
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        """Plan a new value where there is no template, for one of `words`."""
+        raise NotImplementedError
+
+    def update(self, restore: Restore, template: Any, new: Any) -> Any:
+        """Write a restored value into a mutable template. Returns what its parent is to hold."""
+        return restore.copy_containers(new)
+
+    def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
+        """Copy a value, as far as it can change."""
+        return value
+
+
+class TensorHandler(Handler):
+    """Handles a kind of tensor. As it stands, it saves whatever NumPy can convert."""
+
+    holds_elements = True
+
+    def accepts(self, value: Any) -> bool:
+        return is_tensor(value) and not isinstance(value, type)
+
+    def to_numpy(self, value: Any) -> Array:
+        """Return its elements, without a copy where the memory allows it."""
+        if isinstance(value, (*SCALAR_TYPES, list, tuple)):
+            return from_python(value)
+        if not is_tensor(value):
+            raise InvalidArgumentError(
+                f"a value of type {type(value).__name__} is not a tensor, and nothing is pickled; "
+                "leave it out, save arrays, numbers or strings in its place, or give its class "
+                "state_dict() and load_state_dict()"
+            )
+        return generic.to_numpy(value)
+
+    def to_lazy(self, value: Any) -> Lazy | None:
+        """Return its elements a run at a time, if a copy of the whole should be avoided."""
+        return None
+
+    def pin(self, value: Any) -> None:
+        """Keep its memory in place for good, so that a view of it can outlive the call."""
+
+    def describe(self, value: Any) -> tuple[Shape, DType]:
+        """Return the shape and dtype that it is stored with, if possible without reading it."""
+        if hasattr(value, "dtype_name"):
+            return value.shape, dtypes.resolve(value.dtype_name)
+        # If this fails, converting it gives either the answer or the better message.
+        with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+            if value.dtype != np.dtype(object):
+                return checked_shape(value.shape), dtypes.resolve(value.dtype)
+        array, dtype = with_dtype(self.to_numpy(value))
+        return array.shape, dtype
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if (name := saved.tensor) is None:
+            if isinstance(node := saved.node, Constant) and is_tensor(node.value):
+                return restore.replace(saved, template)  # a small array in a pickle
+            restore.mismatches.add_missing(saved.path)
+            restore.claim(list(saved.values()))
+            return None
+        restore.occupy(saved)
+        restore.claimed.add(name)
+        self.fill(restore, name, template, None)
+        return None
+
+    def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
+        """Plan to read a tensor, or the box that a piece stands for, into the target's memory."""
+        raise InvalidArgumentError(
+            f"a value of type {type(target).__name__} cannot be filled in place; "
+            "give a NumPy array, a PyTorch tensor or a JAX array, or use like="
+        )
+
+    def announce_fill(self, target: Any) -> None:
+        """Tell the framework that the target's memory is about to be written."""
+
+    def back_up(self, target: Any) -> Undo:
+        """Copy a target's values, and return the function that puts them back."""
+        raise NotImplementedError
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        name = self.array_for(restore, saved, like)
+        if name is None or 0 in getattr(like, "shape", (0,)):  # an empty one takes anything
+            return restore.new(saved)
+        return restore.reader.array(name)
+
+    def array_for(self, restore: Restore, saved: Saved, like: Any) -> str | None:
+        """Claim the saved array that is to replace `like`, and note any doubt about its fit."""
+        node, has_elements = saved.node, 0 not in getattr(like, "shape", (0,))
+        if not isinstance(node, Leaf) or not forms.is_array_form(node.form):
+            if has_elements and node is not None:
+                restore.doubts.add(saved.path, "what is saved there is no array, but into has one")
+            return None
+        name = saved.tensor or ""
+        restore.claimed.add(name)
+        is_typed = has_elements and getattr(like, "dtype", None) != np.dtype(object)
+        if is_typed and (stored := restore.reader.describe(name)) != (own := self.describe(like)):
+            restore.doubts.add(name, difference(stored, own))
+        return name
+
+
+class Registry:
+    """Finds the handler for a live value, or for a saved one."""
+
+    def __init__(self, handlers: Sequence[Handler], fallback: TensorHandler) -> None:
+        """The fallback refuses its values, but only when they are converted or filled."""
+        self._handlers, self._fallback = handlers, fallback
+        self._by_type = {kind: one for one in handlers for kind in one.types}
+        self._by_word = {word: one for one in handlers for word in one.words}
+
+    def for_value(self, value: Any) -> Handler:
+        return self._by_type.get(type(value)) or self._first(self._handlers, value)
+
+    def for_tensor(self, value: Any) -> TensorHandler:
+        """Return the handler that converts a value to one array."""
+        handler = self.for_value(value)
+        return handler if isinstance(handler, TensorHandler) else self._fallback
+
+    def after(self, handler: Handler, value: Any) -> Handler:
+        """Return the handler that a value would have if that one declined it."""
+        return self._first(self._handlers[self._handlers.index(handler) + 1 :], value)
+
+    def for_form(self, form: forms.Form) -> Handler:
+        return self._by_word[forms.word_of(form)]
+
+    def _first(self, handlers: Sequence[Handler], value: Any) -> Handler:
+        for handler in handlers:
+            if handler.accepts(value):
+                return handler
+        return self._fallback
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")

@@ -1,0 +1,106 @@
+"""Pairs the items of a live sequence or mapping with those of a saved one."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tsckpt._values.adapters import pytorch, pytorch_shards
+from tsckpt._values.building import is_simple_leaf
+from tsckpt._values.handlers.plain import SIMPLE_TYPES
+from tsckpt._values.keys import name_of_key
+from tsckpt._values.mismatches import LEFT_OVER
+from tsckpt._values.reader import Later
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+
+
+class Items:
+    """Plans the live items with `match` or `build`, and any further saved ones with `take`."""
+
+    def __init__(self, restore: Restore, saved: Saved, live: dict[Any, Any]) -> None:
+        assert saved.branch is not None
+        self._restore, self._saved, self._live = restore, saved, live
+        self._children = children = saved.branch.children
+        # Where a scalar replaces a scalar, there is nothing to learn from the live one.
+        self._simple = [
+            key
+            for key, value in live.items()
+            if type(value) in SIMPLE_TYPES
+            and type(key) in (int, str)
+            and is_simple_leaf(children.get(key))
+        ]
+        simple = set(self._simple)
+        self._guided = [key for key in live if key not in simple]
+        own_keys = {name_of_key(key): key for key in self._guided}
+        self._own_keys = {}  # by the saved key of the same name
+        self.surplus = []  # the saved keys that no live one has the name of
+        for key in children if not simple else (key for key in children if key not in simple):
+            if own_keys and (name := name_of_key(key)) in own_keys:
+                self._own_keys[key] = own_keys[name]
+            else:
+                self.surplus.append(key)
+        # Such as 1 and "1".
+        self.has_ambiguous_keys = len(own_keys) < len(self._guided) or (
+            len(set(self._own_keys.values())) < len(self._own_keys)
+        )
+        self.missing: list[Any] = []  # the live keys that `build` found nothing for
+        self._planned: dict[Any, Later | None] = {}
+        self._in_bulk: list[Later] = []
+
+    def match(self) -> None:
+        """Plan the live items as a template's."""
+        self.take(self._simple)
+        for key in self._guided:
+            self._planned[key] = self._restore.match(self._saved.child(key), self._live[key])
+
+    def build(self) -> None:
+        """Plan a new value like each live item that was saved."""
+        self.take(self._simple)
+        restore, seen = self._restore, set()
+        for key in self._guided:
+            place, like = self._saved.child(key), self._live[key]
+            if place.node is None and not _leaves_no_trace(place, like):
+                self.missing.append(key)
+                continue
+            loads = len(restore.changes.loads)
+            self._planned[key] = restore.build(place, like)
+            if len(restore.changes.loads) > loads and id(like) in seen:
+                restore.mismatches.add(place.path, LEFT_OVER)  # one object cannot hold two states
+            seen.add(id(like))
+
+    def take(self, keys: Collection[Any]) -> Collection[Any]:
+        """Plan those saved items with no template, and return their keys."""
+        if keys:
+            self._in_bulk.append(self._restore.new_children(self._saved, keys))
+        return keys
+
+    def values(self) -> dict[Any, Any]:
+        """Return the planned items, once they are read. The order of keys can be state too."""
+        values = {key: new() if new else self._live[key] for key, new in self._planned.items()}
+        for new in self._in_bulk:
+            values.update(new())
+        if self._saved.tree.is_recorded:
+            own = self._own_keys
+            order = [own.get(key, key) for key in self._children] if own else self._children
+        else:
+            order = self._live
+        if list(order) != list(values):
+            values = {key: values[key] for key in order if key in values} | values
+        return self._restore.with_member_keys(values, self._saved)
+
+
+def _leaves_no_trace(saved: Saved, value: Any) -> bool:
+    """Whether a value could have been saved there, though the checkpoint has nothing."""
+    if value is None:
+        return not saved.tree.is_recorded
+    return isinstance(value, dict) and not value and not saved.tree.is_exact
+
+
+def tied_keys(live: dict[Any, Any], find: Callable[[Any], Saved]) -> dict[Any, Any]:
+    """Map each key that the checkpoint lacks to one that it has, if both hold the same tensor."""
+    tensors = {key: value for key, value in live.items() if pytorch.is_tensor(value)}
+    absent = {key for key in tensors if find(key).tensor is None and find(key).node is None}
+    if not absent:
+        return {}
+    identities = {key: pytorch_shards.localise(one).identity for key, one in tensors.items()}
+    present = {identities[key]: key for key in tensors if key not in absent and identities[key]}
+    return {key: present[identities[key]] for key in absent if identities[key] in present}

@@ -1,0 +1,136 @@
+"""Handlers for NumPy's arrays, for pieces, and for TensorFlow's tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.types import Array
+from tsckpt._values import forms
+from tsckpt._values.building import Builder
+from tsckpt._values.changes import Load, Undo
+from tsckpt._values.handlers.base import TensorHandler
+from tsckpt._values.pieces import Piece
+from tsckpt._values.reader import Later, require_match
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+from tsckpt._values.structure import Constant, Structure
+
+
+class NumpyArrays(TensorHandler):
+    types = (np.ndarray,)
+    words = (forms.ARRAY,)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def to_numpy(self, value: Any) -> Array:
+        if hasattr(value, "mask"):
+            raise InvalidArgumentError(
+                "a masked array would lose its mask; save `.filled()`, or `.data` and `.mask`"
+            )
+        return np.asarray(value)
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if saved.tensor is not None or not _is_constant_like(saved.node, template):
+            return super().match(restore, saved, template)
+        restore.claim(list(saved.values()))
+        run = functools.partial(np.copyto, template, saved.constant.value)
+        restore.changes.loads.append(Load(saved.path, run, lambda: self.back_up(template), False))
+        return None
+
+    def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
+        if type(target) is not np.ndarray and hasattr(target, "mask"):
+            return super().fill(restore, name, target, piece)
+        fill_array(restore, name, np.asarray(target), piece)
+        return restore.changes.filled.append((self, target))
+
+    def back_up(self, target: Any) -> Undo:
+        return functools.partial(np.copyto, target, target.copy())
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        return new_array(builder, saved)
+
+    def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
+        return value.copy()
+
+
+def _is_constant_like(node: Structure | None, template: Array) -> bool:
+    """Whether a node is a small array from a pickle, which can be copied into the template."""
+    if not isinstance(node, Constant) or not isinstance(value := node.value, np.ndarray):
+        return False
+    return (value.shape, value.dtype) == (
+        template.shape,
+        template.dtype,
+    ) and template.flags.writeable
+
+
+def new_array(
+    builder: Builder, saved: Saved, convert: Callable[[Array], Any] | None = None
+) -> Later:
+    """Plan a new array, from a tensor or from a constant."""
+    if isinstance(node := saved.node, Constant):
+        return lambda: convert(node.value) if convert else node.value
+    return builder.reader.array(saved.tensor or "", convert)
+
+
+def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> None:
+    """Check an array against a stored tensor, and plan to read into it."""
+    if not out.flags.writeable:
+        raise InvalidArgumentError("its array is read-only; use like= for a new one")
+    if not out.flags.forc:
+        require_no_overlap(out.strides, out.shape, out.itemsize)
+    shape, stored = restore.reader.describe(name)
+    box = None
+    if piece is not None or out.shape != shape or out.dtype != stored.numpy:
+        # Whatever an array of objects holds now says nothing about what it can take.
+        dtype = dtypes.STRING if out.dtype == object else dtypes.resolve(out.dtype)
+        box = require_match(restore.reader, name, out.shape, dtype, piece)
+        if out.dtype != stored.numpy:
+            raise InvalidArgumentError(
+                f"an array of {out.dtype.str} cannot be filled in place; give one of {stored.numpy}"
+            )
+    restore.reader.fill(name, box, out)
+
+
+def require_no_overlap(strides: tuple[int, ...], shape: tuple[int, ...], itemsize: int) -> None:
+    """Refuse an array whose elements share memory. No slice or transpose has such."""
+    reach = itemsize
+    for step, count in sorted(zip(map(abs, strides), shape, strict=True)):
+        if count > 1 and step < reach and 0 not in shape:
+            raise InvalidArgumentError(
+                "its elements share memory, as those of an expanded tensor do"
+            )
+        reach += step * (count - 1)
+
+
+class Pieces(TensorHandler):
+    """A `Piece` is filled with its box of the stored tensor."""
+
+    types = (Piece,)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, Piece)
+
+    def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
+        restore.handlers.for_tensor(target.array).fill(restore, name, target.array, target)
+
+
+class TensorflowTensors(TensorHandler):
+    """TensorFlow's tensors and variables, which can be saved but not filled."""
+
+    def accepts(self, value: Any) -> bool:
+        dtype = getattr(value, "dtype", None)
+        return hasattr(dtype, "as_datatype_enum") and hasattr(value, "numpy")
+
+    def to_numpy(self, value: Any) -> Array:
+        """Its `__array__` drops quantized types, and fails for some scalars."""
+        if value.dtype.name in ("variant", "resource"):
+            raise ValueError("TensorFlow does not export its values")
+        dtype = dtypes.resolve(value.dtype).numpy
+        if dtype.hasobject:
+            return np.array(value.numpy(), object)
+        return np.asarray(value.numpy()).view(dtype)

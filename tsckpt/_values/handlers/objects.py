@@ -1,0 +1,187 @@
+"""Handlers for objects that are given their state by a call: stateful objects and generators."""
+
+import copy
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._values.changes import Load, Undo
+from tsckpt._values.handlers.base import Container, Handler, Wrapper
+from tsckpt._values.keys import name_of_key
+from tsckpt._values.mismatches import LEFT_OVER
+from tsckpt._values.reader import Later
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+
+# The name of a method by which one of tsckpt's own objects refuses a state, and changes nothing.
+STATE_CHECK = "_tsckpt_check_state"
+
+
+def is_stateful(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+
+class Objects(Handler):
+    """Anything with `state_dict()` and `load_state_dict()`, whatever its base class.
+
+    An object gets new values, since the memory of its state need not be its own. Whether they fit
+    is for its `load_state_dict` to say.
+    """
+
+    def accepts(self, value: Any) -> bool:
+        return is_stateful(value)
+
+    def state_of(self, target: Any) -> Any:
+        return target.state_dict()
+
+    def load(self, target: Any, state: Any) -> None:
+        target.load_state_dict(state)
+
+    def check(self, target: Any, state: Any) -> None:
+        """Raise for a state that `load` would refuse, as far as that can be known beforehand."""
+        if check := getattr(target, STATE_CHECK, None):
+            check(state)
+
+    def may_refuse(self, target: Any) -> bool:
+        """Whether `load` can raise for a state that `check` has passed."""
+        return not hasattr(target, STATE_CHECK)
+
+    def open(self, value: Any) -> Container | Wrapper | None:
+        return Wrapper(self.state_of(value), is_state_dict=_is_collection(value))
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if self._was_saved_by_its_items(saved, template):
+            return restore.handlers.after(self, template).match(restore, saved, template)
+        if saved.node is not None:
+            self.plan_load(restore, saved, template)
+        elif saved.tree.is_exact or self.state_of(template) != {}:  # else it leaves no trace
+            restore.mismatches.add_missing(saved.path)
+        return None
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        if self._was_saved_by_its_items(saved, like):
+            return restore.handlers.after(self, like).build(restore, saved, like)
+        self.match(restore, saved, like)
+        return lambda: like
+
+    def plan_load(self, restore: Restore, saved: Saved, target: Any) -> None:
+        """Plan the reads for an object's state, and the call that loads it."""
+        live = self.state_of(target)
+        self.compare_keys(restore, saved, target, live)
+        self.add_load(restore, saved, target, restore.build(saved, live))
+
+    def compare_keys(self, restore: Restore, saved: Saved, target: Any, live: Any) -> None:
+        """Note a doubt for each key that only one of the states has."""
+        if saved.branch and isinstance(live, Mapping) and live:
+            own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
+            for name in sorted(own - names):
+                restore.doubts.add_missing(saved.child(name).path)
+            for name in sorted(names - own):
+                restore.doubts.add(saved.child(name).path, LEFT_OVER)
+
+    def add_load(self, restore: Restore, saved: Saved, target: Any, new: Later) -> None:
+        """Have the state checked before anything changes, and loaded after all reads."""
+
+        def checked() -> Any:
+            self.check(target, state := new())
+            return state
+
+        state = restore.checked(saved, checked)
+        restore.changes.loads.append(
+            Load(
+                saved.path,
+                lambda: self.load(target, state()),
+                lambda: self.back_up(restore, target),
+                self.may_refuse(target),
+            )
+        )
+
+    def back_up(self, restore: Restore, target: Any) -> Undo:
+        old = restore.copy(self.state_of(target))
+        return lambda: self.load(target, old)
+
+    def _was_saved_by_its_items(self, saved: Saved, target: Any) -> bool:
+        """Whether a checkpoint of format 2 or before holds a list's or a mapping's own items."""
+        if not _is_collection(target) or saved.node is None:
+            return False
+        if saved.branch and saved.branch.is_state_dict:
+            return False
+        state = self.state_of(target)
+        return isinstance(state, Mapping) and any(saved.child(key).node is None for key in state)
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple)
+
+
+class GeneratorHandler(Objects):
+    """A kind of random generator. A copy is cheap, so a state is tried on one first."""
+
+    def check(self, target: Any, state: Any) -> None:
+        try:
+            self.load(self.spare(target), state)
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            reason = f"it is no state for this {type(target).__name__}: {error}"
+            raise InvalidArgumentError(reason) from None
+
+    def spare(self, target: Any) -> Any:
+        """Return another generator that takes the same states."""
+        return copy.deepcopy(target)
+
+    def may_refuse(self, target: Any) -> bool:
+        return False
+
+    def compare_keys(self, restore: Restore, saved: Saved, target: Any, live: Any) -> None:
+        """`check` decides."""
+
+
+class PythonGenerators(GeneratorHandler):
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+
+    def state_of(self, target: Any) -> Any:
+        return target.getstate()
+
+    def load(self, target: Any, state: Any) -> None:
+        version, words, gauss = state
+        target.setstate((version, tuple(words), gauss))
+
+
+class NumpyGenerators(GeneratorHandler):
+    """`Generator`s and bit generators, with the seed sequence that `spawn()` goes on from."""
+
+    def accepts(self, value: Any) -> bool:
+        module = sys.modules.get("numpy.random")
+        return module is not None and isinstance(value, module.Generator | module.BitGenerator)
+
+    def state_of(self, target: Any) -> Any:
+        bits = getattr(target, "bit_generator", target)
+        if not isinstance(bits.seed_seq, np.random.SeedSequence):
+            return bits.state
+        return bits.state | {"seed_sequence": bits.seed_seq.state}
+
+    def load(self, target: Any, state: Any) -> None:
+        bits, sequence = getattr(target, "bit_generator", target), state.get("seed_sequence")
+        if sequence and sequence["pool_size"] > _MAX_POOL_SIZE:
+            raise ValueError("its seed sequence has an impossible size")
+        seeds = np.random.SeedSequence(**sequence) if sequence else bits.seed_seq
+        bits.__setstate__((state, seeds))  # the only way to set the seed sequence
+
+
+_MAX_POOL_SIZE = 1024  # NumPy's default is 4, and its time grows with the square
+
+
+class NumpyRandomStates(GeneratorHandler):
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get("numpy.random"), "RandomState", ()))
+
+    def state_of(self, target: Any) -> Any:
+        return target.get_state(legacy=False)
+
+    def load(self, target: Any, state: Any) -> None:
+        target.set_state(state)

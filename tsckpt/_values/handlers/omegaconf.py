@@ -1,0 +1,92 @@
+"""The handler for OmegaConf's configs, which are saved as the values that they resolve to."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._values.handlers.base import Container, Handler, Wrapper
+from tsckpt._values.reader import Later
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+
+
+class Configs(Handler):
+    """A config copies and validates what it is given, so it is rebuilt as a whole."""
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
+
+    def open(self, value: Any) -> Container | Wrapper | None:
+        return Wrapper(_resolved(value))
+
+    def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
+        return True
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        new = restore.match(saved, _resolved(template))
+        return new and restore.checked(saved, lambda: _rebuilt(template, new()))
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        new = restore.build(saved, _resolved(like))
+        return lambda: _rebuilt(like, new())
+
+    def update(self, restore: Restore, template: Any, new: Any) -> Any:
+        if type(new) is not type(template) or sys.modules["omegaconf"].OmegaConf.is_readonly(
+            template
+        ):
+            return restore.copy_containers(new)
+        restore.mark_updated(template)
+        _assign(template, _resolved(new))
+        return template
+
+    def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
+        return copy.deepcopy(value)
+
+
+def _resolved(config: Any) -> Any:
+    with _as_refusal():
+        return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=True)
+
+
+def _rebuilt(old: Any, values: Any) -> Any:
+    """Make a config with the schema and flags of the old one."""
+    if not _can_hold(old, values):
+        return values
+    with _as_refusal():
+        _assign(new := copy.deepcopy(old), values)
+    return new
+
+
+def _can_hold(config: Any, values: Any) -> bool:
+    omegaconf = sys.modules["omegaconf"]
+    if isinstance(config, omegaconf.DictConfig):
+        return isinstance(values, dict)
+    return isinstance(config, omegaconf.ListConfig) and isinstance(values, list)
+
+
+def _assign(config: Any, values: Any) -> None:
+    omegaconf = sys.modules["omegaconf"]
+    with omegaconf.flag_override(config, ["readonly", "struct"], False):
+        if isinstance(values, list):
+            config.clear()
+            config.extend(values)
+            return
+        for key in config.keys() - values.keys():
+            del config[key]
+        for key, value in values.items():
+            is_own = key in config and not omegaconf.OmegaConf.is_interpolation(config, key)
+            if is_own and _can_hold(config[key], value):
+                _assign(config[key], value)
+            else:
+                config[key] = value
+
+
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:
+        raise InvalidArgumentError(f"OmegaConf refuses it: {str(error).splitlines()[0]}") from error

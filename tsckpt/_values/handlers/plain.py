@@ -1,0 +1,246 @@
+"""Handlers for Python's scalars and constants, and for enums, dtypes and functions."""
+
+import copy
+import enum
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.errors import DataLossError, InvalidArgumentError
+from tsckpt._values import forms
+from tsckpt._values.adapters.local import Local
+from tsckpt._values.building import Builder
+from tsckpt._values.handlers.base import Flat, Handler
+from tsckpt._values.keys import EnumName
+from tsckpt._values.reader import Later, require_match
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Saved
+from tsckpt._values.scalars import SCALAR_TYPES
+from tsckpt._values.structure import Branch, Constant, Leaf, is_constant
+from tsckpt._values.structure_json import encode_constant
+
+SIMPLE_TYPES: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, NoneType})
+
+
+class PlainHandler(Handler):
+    """A kind of value that is replaced by whatever was saved."""
+
+    def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
+        return True
+
+
+class Scalars(PlainHandler):
+    """Numbers and text, which are stored as tensors, and constants, which lie in the structure."""
+
+    types = tuple(SIMPLE_TYPES)
+    words = (*forms.SCALAR_WORDS, forms.LIST, forms.CONSTANT)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, SCALAR_TYPES) or is_constant(value)
+
+    def flatten(self, value: Any) -> Flat:
+        if not is_constant(value):
+            return Local([(None, value)], form=forms.form_of(value))
+        encode_constant(value)  # refuses now what it could not store later
+        return Constant(set(value) if isinstance(value, set) else value)
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if template is None and saved.node is None and not saved.tree.is_recorded:
+            return None  # it leaves no trace in such a checkpoint
+        if isinstance(template, SCALAR_TYPES):
+            _require_scalar(restore, saved, template)
+        return restore.replace(saved, template)
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        if like is None and saved.node is None and not saved.tree.is_recorded:
+            return lambda: None
+        new = isinstance(like, SCALAR_TYPES) and read_untyped(restore, saved, like, is_listed=False)
+        return in_class_of(like, new or restore.new(saved))
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        if isinstance(node := saved.node, Constant):
+            return lambda: builder.with_members(node.value, saved)
+        return builder.scalar(saved.tensor or "", form)
+
+    def update(self, restore: Restore, template: Any, new: Any) -> Any:
+        if isinstance(template, set) and isinstance(new, set):
+            template.clear()
+            template.update(new)
+        elif isinstance(template, bytearray) and isinstance(new, bytearray):
+            template[:] = new
+        else:
+            return restore.copy_containers(new)
+        restore.mark_updated(template)
+        return template
+
+    def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
+        return copy.copy(value) if isinstance(value, set | bytearray) else value
+
+
+def _require_scalar(restore: Restore, saved: Saved, template: Any) -> None:
+    """Refuse all but one value. A Python number has no dtype to keep: a loss may begin as 0."""
+    if isinstance(node := saved.node, Branch):
+        raise InvalidArgumentError(f"it is saved as a {node.kind}, but into has {template!r:.60}")
+    if (name := saved.tensor) is not None:
+        has_dtype = isinstance(template, np.generic) and not isinstance(template, str | bytes)
+        if has_dtype or restore.reader.describe(name)[0]:
+            shape, dtype = restore.handlers.for_tensor(template).describe(template)
+            require_match(restore.reader, name, shape, dtype, None)
+
+
+def read_untyped(restore: Restore, saved: Saved, like: Any, is_listed: bool) -> Later | None:
+    """Plan to read a plain array as the scalar or the list that `like` is, if its rank suits."""
+    if not isinstance(node := saved.node, Leaf) or node.form != forms.ARRAY:
+        return None
+    shape, dtype = restore.reader.describe(name := saved.tensor or "")
+    if bool(shape) != is_listed:
+        return None
+    restore.claim([name])
+    return restore.scalar(name, forms.form_like(like, shape, dtype))
+
+
+def in_class_of(like: Any, new: Later) -> Later:
+    """Convert a new value to the subclass that `like` has, such as `torch.Size`."""
+    if type(like).__module__ == "builtins" or isinstance(like, np.generic):
+        return new
+
+    def convert() -> Any:
+        value = new()
+        if type(value) not in (int, float, str, list, tuple) or not isinstance(like, type(value)):
+            return value
+        try:
+            return type(like)(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(error) from None
+
+    return convert
+
+
+class Enums(PlainHandler):
+    """Members of enums, which go by name. Their classes come from the template."""
+
+    words = (forms.ENUM, forms.SCALAR_ENUM)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, enum.Enum)
+
+    def flatten(self, value: Any) -> Flat:
+        name, is_named = EnumName.of(value), _has_its_name(value)
+        if not isinstance(value, SCALAR_TYPES):
+            if not is_named:
+                raise InvalidArgumentError(f"{value!r} has bits with no name; save its value")
+            return Local([(None, str(name))], form=forms.ENUM + name.qualified)
+        if is_constant(value) or not is_named:
+            return Scalars().flatten(value)
+        return Local([(None, value)], form=forms.SCALAR_ENUM + name.qualified)
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        _require_scalar(
+            restore, saved, template if isinstance(template, SCALAR_TYPES) else template.name
+        )
+        return restore.replace(saved, template)
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        node, kind = saved.node, type(like)
+        if isinstance(node, Leaf) and forms.word_of(node.form) in self.words:
+            name = _name_in(node.form)
+            if name.class_name == kind.__name__ or name in kind.__members__:
+                member = name.member_of(kind)
+                restore.claim([saved.tensor or ""])
+                return lambda: member
+        new = read_untyped(restore, saved, "", is_listed=False) or restore.new(saved)
+        return lambda: member_for(kind, new())
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        value, name = builder.scalar(saved.tensor or "", form), _name_in(form)
+        is_scalar = forms.word_of(form) == forms.SCALAR_ENUM
+        return lambda: builder.member(name, saved, value() if is_scalar else None)
+
+
+def member_for(kind: type[enum.Enum], value: Any) -> Any:
+    """Return the member for a value that was saved without its class, or for its bare name."""
+    if value is None or isinstance(value, enum.Enum):
+        return value
+    if isinstance(value, str) and not issubclass(kind, str) and value in kind.__members__:
+        return kind[value]
+    try:
+        return kind(value)
+    except ValueError as error:
+        raise InvalidArgumentError(error) from None
+
+
+def _name_in(form: forms.Form) -> EnumName:
+    return EnumName.parse(str(form).partition(":")[2])
+
+
+def _has_its_name(member: enum.Enum) -> bool:
+    """Flags may have bits that no member stands for."""
+    if not isinstance(member, enum.Flag):
+        return True
+    return bool(member.value == functools.reduce(operator.or_, (one.value for one in member), 0))
+
+
+class NumpyDtypes(PlainHandler):
+    """NumPy's dtypes, by name."""
+
+    words = (forms.NUMPY_DTYPE,)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, np.dtype)
+
+    def flatten(self, value: Any) -> Flat:
+        dtype = dtypes.from_numpy(value)
+        if dtype is None or dtype.numpy != value:
+            raise InvalidArgumentError(f"the dtype {value} is none that a checkpoint can name")
+        return Constant(dtype.name, forms.NUMPY_DTYPE)
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        node = saved.constant
+        if node.value not in dtypes.BY_NAME:
+            reason = f"it is the unknown dtype {node.value!r:.100}"
+            raise DataLossError(reason, path=builder.reader.path, tensor=saved.path)
+        return lambda: dtypes.BY_NAME[node.value].numpy
+
+
+class Functions(Handler):
+    """Functions and classes as leaves of JAX's trees. They are code, and come from the template."""
+
+    words = (forms.FUNCTION, forms.UNKNOWN)
+
+    def accepts(self, value: Any) -> bool:
+        return is_function(value)
+
+    def flatten(self, value: Any) -> Flat:
+        return Constant(None, forms.FUNCTION)
+
+    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if self._stays(saved):
+            return None
+        raise InvalidArgumentError("a value is saved there, but into has a function")
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        return (lambda: like) if self._stays(saved) else restore.new(saved)
+
+    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+        node = saved.constant
+        return lambda: builder.placeholder(node, saved)
+
+    def _stays(self, saved: Saved) -> bool:
+        node = saved.node
+        return node is None or (isinstance(node, Constant) and node.form in self.words)
+
+
+def is_function(value: Any) -> bool:
+    """Whether a value is code. Any other callable object may have a state to lose."""
+    is_from_jax = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    return callable(value) and (
+        inspect.isroutine(value)
+        or isinstance(value, type | functools.partial | np.ufunc)
+        or is_from_jax
+    )

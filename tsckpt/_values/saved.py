@@ -1,0 +1,237 @@
+"""Looks up the saved state by the keys of a template."""
+
+import bisect
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tsckpt._values.keys import Escape, check_depth, name_of_key
+from tsckpt._values.structure import (
+    Branch,
+    Constant,
+    Finder,
+    Leaf,
+    Structure,
+    constants_in,
+    tensor_name,
+    tensors_in,
+    with_tensors,
+)
+
+
+class ObjectGraph(NamedTuple):
+    """How a checkpoint with TensorFlow's object graph names its tensors."""
+
+    key: str  # of the graph itself
+    escape: Escape
+    suffix: str
+
+
+class SavedTree:
+    """The state in a checkpoint. Its structure is read on first use.
+
+    A template that holds only dicts of arrays finds them by name, and so never reads it.
+    """
+
+    def __init__(
+        self,
+        tensors: Collection[str],
+        read_structure: Callable[[], Branch | None],
+        graph: ObjectGraph | None,
+        is_flattened: bool,
+    ) -> None:
+        """A format that `is_flattened` keeps no empty dicts and no versions of modules."""
+        self.tensors, self.graph = tensors, graph
+        self._read_structure, self._is_flattened = read_structure, is_flattened
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the checkpoint has a structure. If not, its names are nested at "/"."""
+        return self._recorded is not None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether whatever the structure lacks was absent from the saved state too."""
+        return self.is_recorded and not self._is_flattened
+
+    @functools.cached_property
+    def finder(self) -> Finder:
+        """Its root has every tensor, even one that the recorded structure lacks."""
+        if self._recorded is None:
+            return Finder(with_tensors(Branch(), self.tensors))
+        names = set(self.tensors) - {self.graph.key} if self.graph else self.tensors
+        return Finder(with_tensors(self._recorded, names))
+
+    @functools.cached_property
+    def _recorded(self) -> Branch | None:
+        return self._read_structure()
+
+
+class _Found(NamedTuple):
+    node: Structure | None
+    path: str | None  # as the structure spells it
+    prefix: str  # of the paths of its children
+
+
+class Saved:
+    """A place in the saved state, at which there may be nothing.
+
+    `path` is the template's keys on the way to it, joined with "/".
+    """
+
+    __slots__ = ("_escaped", "_found", "_keys", "_name", "_parent", "depth", "path", "tree")
+
+    def __init__(self, tree: SavedTree, parent: "Saved | None" = None, name: str = "") -> None:
+        self.tree, self._parent, self._name = tree, parent, name
+        self._found: _Found | None = None
+        self._keys: _Keys | None = None
+        self.path: str | None = None
+        self.depth: int = 0
+        self._escaped: str = tree.graph.escape(name) if tree.graph else name
+        if parent is not None:
+            self.path, self.depth = name, parent.depth + 1
+            if parent.path is not None:
+                self.path = f"{parent.path}/{name}"
+                self._escaped = f"{parent._escaped}/{self._escaped}" if tree.graph else self.path
+
+    def holding(self, node: Branch) -> "Saved":
+        """Return the root, as if it held only that node."""
+        root = Saved(self.tree)
+        root._found = _Found(node, None, "")
+        return root
+
+    def child(self, key: Any) -> "Saved":
+        check_depth(self.path or "", self.depth)
+        return Saved(self.tree, self, key if type(key) is str else name_of_key(key))
+
+    def exact_child(self, key: Any) -> "Saved":
+        """Return the place of one of the saved keys, even if another has the same name."""
+        child, (node, _, prefix) = Saved(self.tree, self, name_of_key(key)), self._find()
+        assert isinstance(node, Branch)
+        path = prefix + child._name
+        child._found = _Found(node.children[key], path, f"{path}/")
+        return child
+
+    @property
+    def tensor(self) -> str | None:
+        """The name of the tensor that is stored here, if there is one."""
+        if self._found is None and (name := self._tensor_by_name()):
+            return name
+        node, path, _ = self._find()
+        return tensor_name(node, path) if isinstance(node, Leaf) else None
+
+    @property
+    def node(self) -> Structure | None:
+        return self._find().node
+
+    @property
+    def branch(self) -> Branch | None:
+        """The node, if it is a container."""
+        return node if isinstance(node := self.node, Branch) else None
+
+    @property
+    def constant(self) -> Constant:
+        """The node, for a caller that knows it to be a constant."""
+        node = self.node
+        assert isinstance(node, Constant)
+        return node
+
+    @property
+    def stored_path(self) -> str | None:
+        """The path as the checkpoint has it, which may join some keys with dots."""
+        return self._find().path
+
+    @property
+    def prefix(self) -> str:
+        """What the stored paths of its children begin with."""
+        return self._find().prefix
+
+    def values(self, keys: Iterable[Any] | None = None) -> Iterator[str]:
+        """Yield the names of the tensors and constants here, or under just those keys.
+
+        None holds nothing, and so is left out.
+        """
+        node, path, prefix = self._find()
+        if not isinstance(node, Branch):
+            return _values_in(node, path)
+        children = node.children
+        return (
+            name
+            for key in (children if keys is None else keys)
+            for name in _values_in(children[key], prefix + name_of_key(key))
+        )
+
+    def _tensor_by_name(self) -> str | None:
+        tensors, graph = self.tree.tensors, self.tree.graph
+        if graph and self._escaped + graph.suffix in tensors:
+            return self._escaped + graph.suffix
+        return self.path if self.path in tensors else None
+
+    def _find(self) -> _Found:
+        if self._found is None:
+            self._found = self._look_up()
+        return self._found
+
+    def _look_up(self) -> _Found:
+        if self._parent is None:
+            return _Found(self.tree.finder.root, None, "")
+        keys, name = self._parent._saved_keys(), self._name
+        node, path = keys.find(name)
+        if node is None:  # it may be split into keys otherwise, as "a/b" and {"a": {"b": ...}} are
+            node = self.tree.finder.find(path)
+        if not isinstance(node, Leaf) and (tensor := self._tensor_by_name()):
+            node = Leaf(tensor=tensor)
+        for separator in "/." if node is None else "":
+            if scope := keys.scope(name + separator):
+                return _Found(scope, path, path + separator)
+        return _Found(node, path, f"{path}/")
+
+    def _saved_keys(self) -> "_Keys":
+        if self._keys is None:
+            self._keys = _Keys(self.branch or Branch(), self.prefix)
+        return self._keys
+
+
+class _Keys:
+    """A branch's children, by the names of their keys."""
+
+    def __init__(self, branch: Branch, prefix: str) -> None:
+        self._branch, self._prefix = branch, prefix
+        self._keys = {name_of_key(key): key for key in branch.children}
+        self._keys.update(zip(branch.fields or (), branch.children, strict=False))
+
+    def find(self, name: str) -> tuple[Structure | None, str]:
+        """Return the child with that key or field, if any, and its path."""
+        if name not in self._keys:
+            return None, self._prefix + name
+        key = self._keys[name]
+        return self._branch.children[key], self._prefix + name_of_key(key)
+
+    def scope(self, start: str) -> Branch | None:
+        """Return a branch of the children whose names begin so, under the rest of their names."""
+        names, cut = self._sorted, len(start)
+        first = bisect.bisect_left(names, start)
+        last = bisect.bisect_right(names, start, key=lambda name: name[:cut])
+        if first == last:
+            return None
+        children = {n[cut:]: self._branch.children[self._keys[n]] for n in names[first:last]}
+        versions = {
+            f"{module}."[cut:].removesuffix("."): version
+            for module, version in (self._branch.versions or {}).items()
+            if f"{module}.".startswith(start)
+        }
+        return Branch("dict", children, versions=versions or None)
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self._keys)
+
+
+def _values_in(node: Structure | None, path: str | None) -> Iterator[str]:
+    if isinstance(node, Branch):
+        yield from tensors_in(node, path)
+        yield from (name for name, value in constants_in(node, path) if value is not None)
+    elif isinstance(node, Leaf):
+        yield tensor_name(node, path)
+    elif isinstance(node, Constant) and node.value is not None:
+        yield path or ""

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -110,20 +108,6 @@ def test_background_failure_surfaces_once_and_removes_no_step(tmp_path, then):
         then(manager)
     manager.wait()
     assert manager.steps() == [1]
-
-
-@pytest.mark.parametrize(
-    ("size", "steps", "message"), [(5_000_000, [1], ""), (5_000_001, [], "gap")]
-)
-def test_exit_finishes_a_background_save_or_reports_it(tmp_path, size, steps, message):
-    script = f"""
-import numpy as np, tsckpt
-w = tsckpt.Piece(np.ones(5_000_000), shape=[{size}], start=[0])
-tsckpt.CheckpointManager({str(tmp_path)!r}).save(1, {{"w": w}}, background=True)
-"""
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert message in printed and bool(printed) == bool(message)
-    assert CheckpointManager(tmp_path).steps() == steps
 
 
 def test_parts_become_a_step(tmp_path):

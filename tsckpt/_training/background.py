@@ -1,6 +1,5 @@
 """Runs saves while training goes on."""
 
-import atexit
 import contextlib
 import os
 import threading
@@ -9,17 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tsckpt._core.errand import Errand
+from tsckpt._training.exit_status import ExitReport
 
 
 @dataclass(eq=False)
 class _InFlight:
     errand: Errand
+    report: ExitReport
     process: int
     has_thread: bool = False
 
 
 class Background:
-    """A save's failure is raised, once, by whoever waits for it.
+    """A save's failure is raised, once, by whoever waits for it, or else fails the process at exit.
 
     A signal can come between any two lines here, and its handler may raise, wait or save. So a save
     is noted before it starts and stays noted until it is done, and no lock is held.
@@ -31,10 +32,10 @@ class Background:
     def __reduce__(self) -> tuple[Any, ...]:
         return Background, ()  # the saves in flight stay with the original
 
-    def start(self, work: Callable[[], None]) -> None:
-        """If it can have no thread, or Python would not wait for one, it is done at once."""
-        self._saves.append(save := _InFlight(Errand(work), os.getpid()))
-        atexit.register(self.wait)  # to report a failure
+    def start(self, work: Callable[[], None], path: str) -> None:
+        """Runs the save of `path` in a thread, or at once if Python cannot run or await one."""
+        report = ExitReport(f"the background save of {path}")
+        self._saves.append(save := _InFlight(Errand(lambda: report.run(work)), report, os.getpid()))
         if threading.main_thread().is_alive():
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=save.errand.run, name="tsckpt save", daemon=False).start()
@@ -56,8 +57,10 @@ class Background:
                 save.errand.wait()
                 if not save.errand.is_done:
                     continue
-                save.errand.raise_failure()
+                try:
+                    save.errand.raise_failure()
+                except BaseException:
+                    save.report.withdraw()
+                    raise
             with contextlib.suppress(ValueError):
                 self._saves.remove(save)
-        if not self._saves:
-            atexit.unregister(self.wait)

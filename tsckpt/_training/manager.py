@@ -126,7 +126,7 @@ class CheckpointManager:
             finally:
                 self._snapshots.recycle(snapshot)
 
-        self._background.start(write_and_recycle)
+        self._background.start(write_and_recycle, writer.prefix)
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Writes one rank's share of a step, as `tsckpt.save_part` does."""

@@ -122,6 +122,7 @@ class CheckpointManager:
 
         def write_and_recycle() -> None:
             try:
+                snapshot.require_same_process(writer.prefix)
                 writer.write(other_team, snapshot)
             finally:
                 self._snapshots.recycle(snapshot)

@@ -1,14 +1,15 @@
 """Copies a step's tensors, so that training can go on while they are saved."""
 
 import functools
-from collections import defaultdict
-from typing import Any, TypeAlias
+import os
+from typing import Any
 
 import numpy as np
 
-from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
+from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.types import Array
 from tsckpt._kernels._clones import Clones
+from tsckpt._training.buffers import Buffers
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import SMALL_BYTES, Task, Threads
@@ -18,18 +19,22 @@ from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare
 
-_MIN_KEPT_BYTES = 16 << 10  # for less, NumPy's own copy is quicker than finding a buffer
+_MIN_BUFFER_BYTES = 1 << 10  # a smaller copy takes about as much memory as its array object
+_MIN_ENGINE_BYTES = 16 << 10  # for less, NumPy's own copy is quicker
 _DOWNLOAD_BYTES = 16 << 20  # that one thread takes from an accelerator at a time
-
-_Buffers: TypeAlias = dict[int, list[Array]]  # by size
 
 
 class Snapshot(HeldTensors):
-    """Copies of tensors, and the buffers that the large ones lie in."""
+    """Copies of tensors, and the buffers that they lie in."""
 
-    def __init__(self, pairs: list[tuple[str, Any]], structure: Branch, buffers: _Buffers) -> None:
+    def __init__(self, pairs: list[tuple[str, Any]], structure: Branch, buffers: Buffers) -> None:
         super().__init__(pairs, structure)
         self.buffers = buffers
+
+    def require_same_process(self, path: str) -> None:
+        """Raises in a child that was forked during the copy, whose buffers hold only zeros."""
+        if self.buffers.process != os.getpid():
+            raise InvalidArgumentError("a forked child cannot finish its parent's save", path=path)
 
 
 class Snapshots:
@@ -37,15 +42,15 @@ class Snapshots:
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
-        self._spare: _Buffers = {}
+        self._spare: Buffers | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshots, (self._threads,)  # the buffers stay with the original
 
     def take(self, path: str, tensors: Tensors) -> Snapshot:
         """Copies of the tensors as they are now."""
-        copier = _Copier(self._spare, Threads.chosen(self._threads).for_cpu)
-        self._spare = {}
+        spare, self._spare = self._spare, None
+        copier = _Copier(buffers := Buffers(spare), Threads.chosen(self._threads).for_cpu)
         pairs: list[tuple[str, Any]] = []
         copies: dict[str, Array] = {}
         for name, value in tensors:
@@ -60,22 +65,22 @@ class Snapshots:
                 raise
             pairs.append((name, with_array(value, copies[name])))
             del value
-        return Snapshot(pairs, tensors.structure, copier.finish())
+        copier.finish()
+        return Snapshot(pairs, tensors.structure, buffers)
 
     def recycle(self, snapshot: Snapshot) -> None:
         """Once nothing reads it any more."""
         self._spare = snapshot.buffers
 
     def free(self) -> None:
-        self._spare = {}
+        self._spare = None
 
 
 class _Copier:
     """Hands out the copies at once, and fills the large ones together when it must."""
 
-    def __init__(self, spare: _Buffers, threads: int) -> None:
-        self._spare, self._threads = spare, threads
-        self._used: _Buffers = defaultdict(list)
+    def __init__(self, buffers: Buffers, threads: int) -> None:
+        self._buffers, self._threads = buffers, threads
         self._job = Clones()
         self._downloads: list[Task] = []
 
@@ -83,8 +88,12 @@ class _Copier:
         elements, dtype = to_elements(value)
         if isinstance(elements, Lazy):
             copy = self._download(elements)
-        elif dtype.kind == "O" or elements.nbytes < _MIN_KEPT_BYTES:
+        elif dtype.kind == "O" or elements.nbytes < _MIN_BUFFER_BYTES:
             return unshare(elements.copy(order="K"))
+        elif elements.nbytes < _MIN_ENGINE_BYTES:
+            copy = np.ndarray(elements.shape, elements.dtype, self._buffers.take(elements.nbytes))
+            copy[...] = elements
+            return copy
         else:
             copy = self._clone(elements)
         # A temporary array is not to pile up.
@@ -92,14 +101,13 @@ class _Copier:
             self._fill()
         return copy
 
-    def finish(self) -> _Buffers:
-        self._spare.clear()  # before the new buffers are touched
+    def finish(self) -> None:
+        self._buffers.free_spare()  # before the new buffers are touched
         self._fill()
-        return self._used
 
     def _clone(self, array: Array) -> Array:
         """The copy keeps the order of the axes."""
-        buffer = self._buffer(array.nbytes)
+        buffer = self._buffers.take(array.nbytes)
         axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         in_memory_order = array.transpose(axes)
         self._job.add(buffer, in_memory_order)
@@ -107,7 +115,7 @@ class _Copier:
         return copy.transpose(sorted(range(array.ndim), key=axes.__getitem__))
 
     def _download(self, elements: Lazy) -> Array:
-        flat = self._buffer(elements.nbytes).view(elements.dtype.numpy)
+        flat = self._buffers.take(elements.nbytes).view(elements.dtype.numpy)
         step = _DOWNLOAD_BYTES // flat.itemsize
 
         def fill(start: int, _: Scratch) -> int:
@@ -116,11 +124,6 @@ class _Copier:
 
         self._downloads += (functools.partial(fill, start) for start in range(0, len(flat), step))
         return flat.reshape(elements.shape)
-
-    def _buffer(self, size: int) -> Array:
-        fitting = self._spare.get(size)
-        self._used[size].append(buffer := fitting.pop() if fitting else np.empty(size, np.uint8))
-        return buffer
 
     def _fill(self) -> None:
         job, downloads, self._job, self._downloads = self._job, self._downloads, Clones(), []

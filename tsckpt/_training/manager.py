@@ -12,7 +12,7 @@ from tsckpt._api.parts import Part, require_mergeable, write_part
 from tsckpt._api.shares import share_of
 from tsckpt._api.team import Group, Team
 from tsckpt._api.writing import walk
-from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, warn
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
@@ -210,14 +210,24 @@ class CheckpointManager:
         return next(reversed(self._history().in_order_of_saving()), None)
 
     def best_step(self) -> int | None:
-        """The step that `keep_best` favours."""
+        """The step with the best value of the metric `keep_best`, or None if there is no step.
+
+        It raises if there is no such metric to go by, since `restore(None)` loads the latest step.
+        """
+        if (metric := self._retention.keep_best) is None:
+            reason = "best_step() has no metric to go by; make the manager with keep_best=<name>"
+            raise InvalidArgumentError(reason, path=self._run.folder)
         history = self._history()
         for _ in range(_MAX_LOOKS):  # the best may be pruned for a better one before it is read
             metrics_of = functools.partial(step_metrics.read, self._run, history.listing.fs)
-            best = self._retention.best(history.in_order_of_saving(), metrics_of)
+            best = self._retention.best(steps := history.in_order_of_saving(), metrics_of)
             earlier, history = history, self._run.look()
             if history.listed == earlier.listed:
                 break
+        if steps and best is None:
+            reason = f"no step has a number for the metric {metric!r}"
+            latest = f"step {steps[-1]} has {dict(metrics_of(steps[-1]))}"
+            raise NotFoundError(f"{reason}; {latest}", path=self._run.folder)
         return best
 
     def metrics(self, step: int) -> dict[str, float]:
@@ -264,11 +274,10 @@ class CheckpointManager:
             self._run, self._saver, save, self._format, options, progress or self._progress
         )
 
-    def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
-        try:
-            scores = {str(name): float(value) for name, value in (metrics or {}).items()}
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"metrics must map names to numbers: {error}") from None
+    def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> step_metrics.Metrics | None:
+        if metrics is None:
+            return None
+        scores = step_metrics.to_floats(metrics, self._run.folder)
         if scores and (wanted := self._retention.keep_best) not in (None, *scores):
             message = f"keep_best is {wanted!r}, but the metrics are {list(scores)}"
             warn(message)

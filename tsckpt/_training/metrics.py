@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from tsckpt._api.handle import Handle
-from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, ReplacedFileError
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+    ReplacedFileError,
+)
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging.base import Staging, Transaction
@@ -18,6 +23,22 @@ from tsckpt._training.run_folder import RunFolder
 
 Metrics: TypeAlias = dict[str, float]
 MetricsOf: TypeAlias = Callable[[int], Mapping[str, float]]
+
+
+def to_floats(given: Any, path: str) -> Metrics:
+    """Converts a caller's metrics, each of which may be any framework's tensor of one element."""
+    if not hasattr(given, "items"):
+        reason = f"metrics must map names to numbers, which a {type(given).__name__} does not"
+        raise InvalidArgumentError(reason, path=path)
+    metrics = {}
+    for name, value in given.items():
+        try:
+            # PyTorch warns if float() is given a tensor that requires grad.
+            metrics[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            reason = f"the metric {name!r} is not one real number: {error}"
+            raise InvalidArgumentError(reason, path=path) from None
+    return metrics
 
 
 def read(run: RunFolder, fs: FileSystem, step: int) -> Metrics:
@@ -43,14 +64,22 @@ def write(
         transaction.remove(file_of(run, step))
 
 
-def write_ahead(
-    run: RunFolder, staging: Staging, transaction: Transaction, step: int, metrics: Metrics
-) -> None:
-    """For a step that is about to be replaced. `write` must follow, and then the mark can go."""
+@contextlib.contextmanager
+def replacing(
+    run: RunFolder, staging: Staging, transaction: Transaction, step: int, metrics: Metrics | None
+) -> Iterator[None]:
+    """Changes a step's metrics along with its checkpoint, which the block replaces.
+
+    With None, the step keeps its metrics if its checkpoint stays the same, and otherwise has none.
+    """
     settle(run, staging, transaction, step)
-    if metrics or transaction.fs.is_file(file_of(run, step)):
-        mark = {"replaces": _fingerprint(transaction.fs, run.prefix(step)), "metrics": metrics}
+    fs, prefix, replaced = transaction.fs, run.prefix(step), None
+    if metrics or fs.is_file(file_of(run, step)):
+        mark = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
         transaction.put(staging.create_with(json.dumps(mark).encode()), run.mark(step, "again"))
+    yield
+    if metrics is not None or replaced is None or _fingerprint(fs, prefix) != replaced:
+        write(run, staging, transaction, step, metrics or {})
 
 
 def settle(run: RunFolder, staging: Staging, transaction: Transaction, step: int) -> None:

@@ -37,8 +37,14 @@ class Retention:
         kept = set(steps[-self.max_to_keep :])
         if every := self.keep_every:
             kept.update([step for step in steps if step % every == 0])
-        best = self.best(steps, metrics) if len(kept) < len(steps) else None
-        return (kept if best is None else kept | {best}), best
+        if self.keep_best is None or len(kept) == len(steps):
+            return kept, None
+        if (best := self.best(steps, metrics)) is not None:
+            return kept | {best}, best
+        if not any(self.keep_best in metrics(step) for step in steps):
+            # The name may be misspelt, and then any step with other metrics could be the best.
+            kept.update(filter(metrics, steps))
+        return kept, None
 
     def best(
         self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]

@@ -28,7 +28,7 @@ class Save(NamedTuple):
     """One call to save a step."""
 
     step: int
-    metrics: Metrics
+    metrics: Metrics | None
     number: int  # of the call; a signal's handler can begin a save later, and yet end it sooner
 
 
@@ -41,7 +41,7 @@ class Saver:
         self._saved_by: dict[int, int] = {}  # for each step, the number of the call
         self._has_swept_parts = False
 
-    def begin(self, step: int, metrics: Metrics) -> Save:
+    def begin(self, step: int, metrics: Metrics | None) -> Save:
         self._calls = number = self._calls + 1
         self._run.settle_name_for_saving()
         return Save(step, metrics, number)
@@ -99,18 +99,18 @@ class Saver:
         if step in later:  # what it staged is older
             return
         history = run.history(transaction.listing)
-        if is_replaced := history.has(step):
-            metrics.write_ahead(run, staging, transaction, step, save.metrics)
+        if history.has(step):
+            with metrics.replacing(run, staging, transaction, step, save.metrics):
+                transaction.sync()
+                publish(transaction)
         else:
             if step not in history.listed and step not in history.marked("new"):
                 transaction.put(staging.create_with(b""), run.mark(step, "new"))
                 transaction.sync()
             transaction.remove(run.mark(step, "again"))
-            metrics.write(run, staging, transaction, step, save.metrics)
-        transaction.sync()
-        publish(transaction)
-        if is_replaced:
-            metrics.write(run, staging, transaction, step, save.metrics)
+            metrics.write(run, staging, transaction, step, save.metrics or {})
+            transaction.sync()
+            publish(transaction)
         content = run.state_with(history, step, later)
         transaction.put(staging.create_with(content), run.state_path)
         transaction.sync()

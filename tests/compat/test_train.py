@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,28 @@ def test_load_variable_sees_every_replacement(path):
     tf.train.remove_checkpoint(path)
     with pytest.raises(tf.errors.NotFoundError):
         tf.train.load_variable(path, "step")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists the open files in /proc")
+def test_load_variable_does_not_keep_the_space_of_pruned_steps(tmp_path, format):
+    manager = tsckpt.CheckpointManager(tmp_path, 1, format=format)
+    for step in 1, 2:
+        manager.save(step, {"step": step, "w": [step] * 100_000})
+        assert tf.train.load_variable(tmp_path, "step") == step
+        assert tf.train.load_variable(tmp_path, "w").mean() == step
+        with pytest.raises(tf.errors.NotFoundError):
+            tf.train.load_variable(tmp_path, "absent")
+    files = [os.path.realpath(f"/dev/fd/{number}") for number in os.listdir("/dev/fd")]
+    assert [file for file in files if str(tmp_path) in file] == []
+
+
+@pytest.mark.posix
+def test_load_variable_gives_the_new_value_if_a_save_overtakes_it(path, monkeypatch):
+    tsckpt.save(path, {"step": 1})
+    assert tf.train.load_variable(path, "step") == 1
+    tsckpt.save(path, {"step": 2, "more": 0})
+    monkeypatch.setattr(tf.train.CheckpointReader, "_is_current", lambda _: True)
+    assert tf.train.load_variable(path, "step") == 2
 
 
 def test_iterator_gives_each_new_checkpoint(tmp_path):

@@ -73,6 +73,10 @@ class Source:
     def _look(self) -> Stamp | None:
         return self._fs.stamp(self.path)
 
+    def release(self) -> None:
+        """Stops holding the file open. Each read then opens it, and raises if it was replaced."""
+        self._held = None
+
     def close(self) -> None:
         self._closed, self._held = True, None
 

@@ -1,11 +1,12 @@
 """TensorFlow's CheckpointReader."""
 
+import contextlib
 from typing import Any
 
 from tsckpt._api.handle import Handle
 from tsckpt._api.stored import stored_tensor
 from tsckpt._core import dtypes
-from tsckpt._core.errors import AS_SENTENCE, TensorNotFoundError
+from tsckpt._core.errors import AS_SENTENCE, ReplacedFileError, TensorNotFoundError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate_for_ops import locate_v2_or_v1
 from tsckpt._storage.connect import absolute, connect
@@ -13,8 +14,8 @@ from tsckpt._values.keys import to_name
 from tsckpt.compat._tensors import DType, as_tensorflow_gives
 from tsckpt.compat.errors import InternalError
 
-_MAX_KEPT_OPEN = 8
-_kept_open: dict[str, "CheckpointReader"] = {}
+_MAX_CACHED = 8
+_cached: dict[str, "CheckpointReader"] = {}
 
 
 class CheckpointReader:
@@ -64,24 +65,32 @@ class CheckpointReader:
         is_in_place = all(source.is_in_place() for source in handle.catalog.index_sources)
         return is_in_place and locate_v2_or_v1(self._fs, self._path) == handle.location
 
+    def _release_files(self) -> None:
+        """An open file keeps its disk space after it is deleted. An object of a store does not."""
+        if self._fs.abilities.rename:
+            for source in self._handle.catalog.sources:
+                source.release()
+
 
 def read_through_cache(prefix: Path, name: str) -> Any:
-    """Keeps the last few checkpoints open, so that a loop over their tensors is linear."""
+    """Reads one tensor. It caches the last few indexes, so that a loop over tensors is linear."""
     path = absolute(prefix)
-    reader = _kept_open.pop(path, None)
-    if reader is None or not reader._is_current():
-        reader = CheckpointReader(path)
-        forget(keep=_MAX_KEPT_OPEN - 1)
+    reader = _cached.pop(path, None)
+    if reader is not None and reader._is_current():
+        with contextlib.suppress(ReplacedFileError):
+            return _read_and_cache(path, reader, name)
+    for oldest in list(_cached)[: 1 - _MAX_CACHED]:
+        _cached.pop(oldest, None)
+    return _read_and_cache(path, CheckpointReader(path), name)
+
+
+def _read_and_cache(path: str, reader: CheckpointReader, name: str) -> Any:
     try:
         value = reader.get_tensor(name)  # after any other failure, the next call starts afresh
     except TensorNotFoundError:
-        _kept_open[path] = reader
+        _cached[path] = reader
         raise
-    _kept_open[path] = reader
+    finally:
+        reader._release_files()
+    _cached[path] = reader
     return value
-
-
-def forget(keep: int = 0) -> None:
-    """Lets go of the oldest, so that the space of deleted checkpoints is freed."""
-    for path in list(_kept_open)[: -keep or None]:
-        _kept_open.pop(path, None)

@@ -146,7 +146,6 @@ def remove_checkpoint(
     for path in filter(fs.is_file, paths):
         name = path.removesuffix(f".{meta_graph_suffix}")
         by_prefix[_SHARD_ENDING.sub("", files.V2_SUFFIX.sub("", name))].append(path)
-    _reader.forget()
     for one, own_paths in by_prefix.items():
         with contextlib.closing(new_staging(fs, one)) as staging:
             staging.commit(functools.partial(_remove_in_turn, own_paths))

@@ -54,6 +54,30 @@ def test_each_name_is_pruned_by_its_own_manager_only(tmp_path):
     assert (ema.steps(), tsckpt.load(tmp_path)) == ([20, 30], {"step": 30})
 
 
+@pytest.mark.parametrize("is_made_first", [False, True])
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_manager_without_a_name_leaves_an_open_ones_steps_alone(
+    tmp_path, is_made_first, is_restarted
+):
+    if is_restarted:
+        save_steps(tmp_path, [1], checkpoint_name="best").close()
+    early = CheckpointManager(tmp_path, 1) if is_made_first else None
+    best = save_steps(f"{tmp_path}/./", [] if is_restarted else [1], checkpoint_name="best")
+    latest = early or CheckpointManager(tmp_path, 1)
+    for step in 1, 2:
+        latest.save(step, {"step": -step})
+    assert (best.steps(), best.restore()) == ([1], {"step": 1})
+    assert tsckpt.load(tmp_path / "ckpt-2") == latest.restore() == {"step": -2}
+
+
+def test_a_manager_without_a_name_continues_a_closed_ones_run(tmp_path):
+    (first := save_steps(tmp_path, [1], checkpoint_name="model")).close()
+    second = save_steps(tmp_path, [2], max_to_keep=1)
+    reader = CheckpointManager(tmp_path, checkpoint_name="model")
+    second.save(3, {"step": 3})
+    assert first.steps() == reader.steps() == [3]
+
+
 def test_metrics_that_another_manager_changed_decide_what_is_best(tmp_path):
     first = CheckpointManager(tmp_path, 1, keep_best="loss")
     for step, loss in (1, 1), (2, 5):

@@ -200,6 +200,7 @@ class CheckpointManager:
             self.wait()
         finally:
             self._snapshots.free()
+            self._run.manager.close()
 
     def steps(self) -> list[int]:
         """The steps that are in the folder, ascending."""

@@ -20,6 +20,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import join
 from tsckpt._training.history import DEFAULT_NAME, History, Roll, stated_name, steps_by_name
+from tsckpt._training.open_managers import OpenManager
 
 _MAX_LOOKS = 20
 
@@ -31,7 +32,8 @@ class RunFolder:
         self.fs, self.folder = fs, folder
         self.state_path = join(folder, STATE_FILE)
         self._name, self.is_name_given = name, name is not None
-        self._has_seen_it_empty = False
+        self._has_seen_it_empty, self._is_name_settled = False, self.is_name_given
+        self.manager = OpenManager(fs, folder, name)
         self._last_read = b"", Roll({})  # of the state file, which is long in a long run
 
     @property
@@ -42,9 +44,15 @@ class RunFolder:
         return self._name
 
     def settle_name_for_saving(self) -> None:
-        """Steps of another name that came after this found none are another manager's."""
-        if self._has_seen_it_empty:
+        """Falls back to the default name if the steps in the folder are another manager's.
+
+        They are if they came after this found none, or if an open manager was given their name.
+        """
+        if self._has_seen_it_empty or (
+            not self._is_name_settled and self.name in self.manager.other_names
+        ):
             self._name = DEFAULT_NAME
+        self._is_name_settled = True
 
     def prefix(self, step: int) -> str:
         return join(self.folder, f"{self.name}-{step}")

@@ -20,6 +20,7 @@ class Abilities(NamedTuple):
     direct_io: bool  # past the page cache, as a rule; `direct` says for each file
     write_in_any_order: bool  # and so on several threads; as a rule, for some mounts refuse
     create_whole: bool  # a new file shows only once it is closed, over any file of that name
+    publish_by_rename: bool  # it lacks `rename`, shows uploads as they grow, but has `try_rename`
     exact_names: bool  # a file that is not listed under a name is not found under it either
     follow_paths_outside: bool  # whether a path in a file may lead out of that file's folder
     reads_at_once: int | None  # that keep it busy; None for one on each CPU
@@ -199,6 +200,10 @@ class FileSystem(Protocol):
     def rename(self, source: str, target: str) -> None:
         """Needs the ability `rename`."""
         raise UnimplementedError("this storage cannot rename a file", path=source)
+
+    def try_rename(self, source: str, target: str) -> bool:
+        """Renames a file over any of that name. Returns False if the server refuses."""
+        return False
 
     def put(self, path: str, content: bytes | bytearray) -> None:
         """Stands in for writing and renaming, where `rename` is lacking."""

@@ -24,6 +24,7 @@ class LocalFileSystem(FileSystem):
         direct_io=calls.HAS_DIRECT_IO,
         write_in_any_order=True,
         create_whole=False,
+        publish_by_rename=False,
         exact_names=False,  # a disk may ignore case
         follow_paths_outside=True,
         reads_at_once=None,

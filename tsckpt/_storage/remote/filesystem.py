@@ -52,6 +52,7 @@ class RemoteFileSystem(FileSystem):
             direct_io=False,
             write_in_any_order=False,
             create_whole=self.store.uploads_whole,
+            publish_by_rename=self.store.can_rename,
             exact_names=True,
             follow_paths_outside=False,  # the credentials may open what the file's author could not
             reads_at_once=1 if self._address.is_chain else 8,
@@ -186,6 +187,9 @@ class RemoteFileSystem(FileSystem):
             self._request(target, lambda own: self.store.copy(self._own(source), own, size))
         else:
             self._upload(target, pass_through)
+
+    def try_rename(self, source: str, target: str) -> bool:
+        return self._request(target, lambda own: self.store.try_rename(self._own(source), own))
 
     def _upload(self, path: str, write: Callable[[Upload], object]) -> None:
         def attempt() -> None:

@@ -2,8 +2,11 @@
 
 import contextlib
 import datetime
+import errno
 import os
 import posixpath
+import re
+import stat
 import zlib
 from typing import Any
 from urllib.parse import urlsplit
@@ -34,6 +37,7 @@ class Store:
 
     copies_by_itself = False  # and is done when `cp_file` returns, which Azure is not
     uploads_whole = False  # nothing shows of an upload until it is closed, and then all of it
+    can_rename = False  # as a rule, in one step
 
     def __init__(self, fs: Any) -> None:
         from fsspec import AbstractFileSystem
@@ -72,6 +76,9 @@ class Store:
     def copy(self, source: str, target: str, size: int) -> None:
         self._forget(source)
         self.fs.cp_file(source, target)
+
+    def try_rename(self, source: str, target: str) -> bool:
+        return False
 
     def prepare_part(self, stream: Any) -> None:
         """Comes before each write to an upload."""
@@ -139,6 +146,42 @@ class _Memory(Store):
     copies_by_itself = True
 
 
+class _SFTP(Store):
+    can_rename = True
+
+    def try_rename(self, source: str, target: str) -> bool:
+        """Keeps the replaced file's mode. Not every server has OpenSSH's `posix-rename`."""
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                self.fs.ftp.chmod(source, stat.S_IMODE(self.fs.ftp.stat(target).st_mode))
+            self.fs.mv(source, target)
+        except OSError as error:  # paramiko gives "unsupported" and "failure" no errno
+            if isinstance(error, TimeoutError) or error.errno not in (None, errno.EACCES):
+                raise
+            return False
+        return True
+
+
+class _FTP(Store):
+    can_rename = True
+
+    def try_rename(self, source: str, target: str) -> bool:
+        """Keeps the replaced file's mode, if the server lists it. Not every one replaces a file."""
+        import ftplib
+
+        lines: list[str] = []
+        with contextlib.suppress(ftplib.error_perm, ftplib.error_temp):  # such as "no such file"
+            self.fs.ftp.dir(target, lines.append)  # few servers give the mode in any other reply
+            if listed := re.match("-((?:[r-][w-][x-]){3})", "".join(lines)):
+                mode = int("".join("0" if right == "-" else "1" for right in listed[1]), 2)
+                self.fs.ftp.sendcmd(f"SITE CHMOD {mode:03o} {source}")
+        try:
+            self.fs.mv(source, target)
+        except ftplib.error_perm:
+            return False
+        return True
+
+
 class _Web(Store):
     def info(self, path: str) -> dict[str, Any]:
         """fsspec calls all of them files, but servers send a folder's URL on to one with a "/"."""
@@ -191,6 +234,8 @@ _BY_PROTOCOL: dict[str, type[Store]] = {
     "hf": _Hub,
     "memory": _Memory,
     "http": _Web,
+    "ftp": _FTP,
+    "sftp": _SFTP,
     **dict.fromkeys(["simplecache", "filecache", "blockcache"], _Cache),
 }
 

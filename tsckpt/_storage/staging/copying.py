@@ -8,6 +8,8 @@ A real name changes only in the writer's turn, so that is when an upload to a pl
 
 import contextlib
 import errno
+import functools
+from collections.abc import Callable
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileSystem, Stamp, WritableFile
@@ -99,10 +101,20 @@ class CopyingStaging(Staging):
         if file and file is self._incomplete:
             self._complete_upload()
         if file and file.content is not None:
-            self.fs.put(path, file.content)
+            self._publish(path, functools.partial(self.fs.put, content=file.content))
         elif (source := file.path if file else staged) != path:
-            self.fs.copy(source, path)
+            self._publish(path, functools.partial(self.fs.copy, source))
         self._placed.discard(path)
+
+    def _publish(self, path: str, write: Callable[[str], None]) -> None:
+        """Writes a file under its real name, in one step wherever the storage has a way to."""
+        if self.fs.abilities.publish_by_rename:
+            self._hidden.append(hidden := self.new_path())
+            write(hidden)
+            if self.fs.try_rename(hidden, path):
+                self._hidden.remove(hidden)
+                return
+        write(path)
 
     def _complete_upload(self) -> None:
         if self._incomplete:

@@ -103,8 +103,10 @@ class CheckpointManager:
 
         With `background`, it returns as soon as it has copied the tensors, into memory that it
         keeps for the next step until `close`. It first waits for an earlier background save, and
-        raises if that failed. A signal's handler may call it, even in the middle of another save.
-        `progress` is for this call, in place of the manager's.
+        raises if that failed. A failure that the program never catches makes it exit with 120.
+        A signal's handler may call it, even in the middle of another save. Without `metrics`, a
+        step that is saved again with the same state keeps its old ones. `progress` is for this
+        call, in place of the manager's.
         """
 
         def begin() -> tuple[StepWriter, Tensors]:
@@ -280,8 +282,7 @@ class CheckpointManager:
             return None
         scores = step_metrics.to_floats(metrics, self._run.folder)
         if scores and (wanted := self._retention.keep_best) not in (None, *scores):
-            message = f"keep_best is {wanted!r}, but the metrics are {list(scores)}"
-            warn(message)
+            warn(f"keep_best is {wanted!r}, but the metrics are {list(scores)}")
         return scores
 
 

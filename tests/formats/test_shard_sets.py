@@ -202,3 +202,36 @@ def test_on_a_store(mock_store, all_files_are_large):
         save("mock://bucket/model.safetensors", generation, count)
         assert generation_at("mock://bucket") == generation
         assert len(mock_store.objects) == count + (count > 1)
+
+
+@pytest.mark.parametrize("variant", ["fp16", "v1.5"])
+def test_a_variants_list_is_named_as_transformers_names_it(tmp_path, variant):
+    save(base := tmp_path / f"model.{variant}.safetensors", 1, 2)
+    shards = [f"model.{variant}-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    assert sorted(os.listdir(tmp_path)) == [*shards, f"model.safetensors.index.{variant}.json"]
+    assert [generation_at(path) for path in (base, tmp_path, tmp_path / shards[1])] == [1, 1, 1]
+    with pytest.raises(FileExistsError):
+        tools.convert(tmp_path, base)
+    save(base, 2, 1)
+    assert os.listdir(tmp_path) == [base.name]
+
+
+def test_a_dot_in_another_name_is_no_variant(tmp_path):
+    save(tmp_path / "llama-3.1.safetensors", 1, 2)
+    assert (tmp_path / "llama-3.1.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_variants_list_under_the_plain_name_is_read_and_replaced(tmp_path, count):
+    save(base := tmp_path / "model.fp16.safetensors", 1, 2)
+    (tmp_path / "model.safetensors.index.fp16.json").rename(f"{base}.index.json")
+    assert generation_at(base) == 1
+    save(base, 2, count)
+    assert generation_at(base) == generation_at(tmp_path) == 2
+    assert sorted(map(str, tmp_path.iterdir())) == sorted(tsckpt.open(base).files)
+
+
+def test_a_variant_does_not_hide_the_model_itself(tmp_path):
+    save(tmp_path / "model.safetensors", 1, 1)
+    save(tmp_path / "model.fp16.safetensors", 2, 2)
+    assert generation_at(tmp_path) == 1

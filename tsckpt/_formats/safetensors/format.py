@@ -10,7 +10,7 @@ from tsckpt._formats.base import ONE_FILE, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets.format import ShardSetFormat
-from tsckpt._formats.shard_sets.names import list_path
+from tsckpt._formats.shard_sets.names import list_paths
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 
@@ -45,7 +45,7 @@ class SafetensorsFormat(ShardSetFormat):
         return key != OWN_KEY and is_unicode(key)
 
     def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
-        return [*super().paths_at(fs, prefix), list_path(prefix)]
+        return [*super().paths_at(fs, prefix), *list_paths(prefix)]
 
     def has_content(self, source: Source, head: bytes) -> bool:
         return is_safetensors(head)

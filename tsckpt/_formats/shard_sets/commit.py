@@ -7,7 +7,7 @@ go live under other names first. A single file at the base hides the set from th
 import itertools
 from collections.abc import Callable, Sequence
 
-from tsckpt._formats.shard_sets.names import list_path, paths_in, set_of, shard_paths
+from tsckpt._formats.shard_sets.names import list_paths, paths_in, set_of, shard_paths
 from tsckpt._formats.tensorflow import commit
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, name_of
@@ -24,8 +24,10 @@ def publishing_set(
             transaction.put(source, path)
         transaction.sync()
         content = encode_list(list(map(name_of, paths)))
-        transaction.put(staging.create_with(content), list_path(base))
+        current, *others = list_paths(base)
+        transaction.put(staging.create_with(content), current)
         transaction.sync()
+        _remove_lists(transaction, others)
 
     def publish(transaction: Transaction) -> None:
         commit.require_no_foreign_index(transaction.fs, base)
@@ -48,8 +50,7 @@ def publishing_one_file(base: str, staged: str) -> Changes:
 
     def publish(transaction: Transaction) -> None:
         publish_file(transaction)
-        if transaction.fs.is_file(list_path(base)):
-            _remove(transaction, {list_path(base)})
+        if _remove_lists(transaction, list_paths(base)):
             _remove(transaction, _shards_at(transaction.fs, base))
 
     return publish
@@ -60,6 +61,13 @@ def _shards_at(fs: FileSystem, base: str) -> set[str]:
     own = set_of(shard_paths(base, 1)[0])
     sets = {path: set_of(path) for path in paths_in(fs, folder_of(base))}
     return {path for path, one in sets.items() if one and one._replace(count_text="00001") == own}
+
+
+def _remove_lists(transaction: Transaction, paths: list[str]) -> bool:
+    """Remove those that are there, and return whether any was."""
+    if present := set(filter(transaction.fs.is_file, paths)):
+        _remove(transaction, present)
+    return bool(present)
 
 
 def _remove(transaction: Transaction, paths: set[str]) -> None:

@@ -4,14 +4,20 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from tsckpt._core.errors import CheckpointError
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.choosing import only
-from tsckpt._formats.shard_sets.names import LIST_NAME, list_path, paths_in, set_of
-from tsckpt._formats.shard_sets.shard_list import read_list
+from tsckpt._formats.shard_sets.names import (
+    LIST_ENDING,
+    LIST_NAME,
+    base_of_list,
+    list_paths,
+    paths_in,
+    set_of,
+    without_variant,
+)
+from tsckpt._formats.shard_sets.shard_list import shards_in
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import URL, folder_of, join, name_of
-from tsckpt._storage.source import Source
 
 
 class ShardSetFormat(Format):
@@ -30,18 +36,18 @@ class ShardSetFormat(Format):
     def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
         if not self._has_shard_ending(path) or fs.stamp(path):
             return None
-        if fs.is_file(list_path(path)):
-            return self._listed(list_path(path))
+        if listed := next(filter(fs.is_file, list_paths(path)), None):
+            return self._listed(listed)
         sets = self._sets_among(paths_in(fs, folder_of(path)))
         return only(path, [location for location in sets if location.prefix == path])
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if not name.startswith(".")]
-        lists = [path for path in paths if self._is_list(fs, path) and not _is_stale(fs, path)]
-        if usual := [path for path in lists if path.endswith(list_path(self._shard_ending))]:
+        lists = [path for path in paths if self._is_list(fs, path) and not is_stale(fs, path)]
+        if usual := [path for path in lists if path.endswith(self._shard_ending + LIST_ENDING)]:
             return list(map(self._listed, usual))
-        if variants := [path for path in lists if any(map(fs.is_file, _shards_in(fs, path)))]:
-            return list(map(self._listed, variants))
+        if variants := [path for path in lists if any(map(fs.is_file, shards_in(fs, path)))]:
+            return self._beside_variants(fs, variants) or list(map(self._listed, variants))
         singles = [path for path in paths if self.has_ending(path) and not set_of(path)]
         found = [self._unlisted(path, path) for path in singles if fs.is_file(path)]
         found += [at for at in self._sets_among(paths) if at.prefix not in singles]
@@ -54,7 +60,7 @@ class ShardSetFormat(Format):
         shards = [path for path in matches if self.has_ending(path) or self._is_numbered(path)]
         if len(shards) > 1 and all(map(set_of, shards)):
             if listed := self._list_with(fs, shards[0]):
-                whole = _shards_in(fs, listed.prefix)
+                whole = shards_in(fs, listed.prefix)
             else:
                 whole = self._unlisted_set(fs, shards[0])
             if set(filter(fs.is_file, whole)) == set(shards):
@@ -68,14 +74,20 @@ class ShardSetFormat(Format):
         return self._unlisted(path, *self._unlisted_set(fs, path) if is_shard else [path])
 
     def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
-        joined = location.prefix.removesuffix(list_path(""))
-        is_there = location.is_list and joined != location.prefix and fs.is_file(joined)
-        return joined if is_there and joined not in _shards_in(fs, location.prefix) else None
+        joined = base_of_list(location.prefix) if location.is_list else None
+        is_there = joined is not None and fs.is_file(joined)
+        return joined if is_there and joined not in shards_in(fs, location.prefix) else None
+
+    def _beside_variants(self, fs: FileSystem, lists: list[str]) -> list[Location]:
+        """Return the single files that those lists are variants of, which transformers prefers."""
+        bases = filter(None, map(base_of_list, lists))
+        plain = {path for base in bases if (path := without_variant(base)) != base}
+        return [self._unlisted(path, path) for path in sorted(plain) if fs.is_file(path)]
 
     def _list_with(self, fs: FileSystem, shard: str) -> Location | None:
         for path in self._possible_lists(fs, shard):
             with contextlib.suppress(PermissionError):
-                listed = _shards_in(fs, path) if self._is_list(fs, path) else ()
+                listed = shards_in(fs, path) if self._is_list(fs, path) else ()
                 if os.path.normpath(shard) in map(os.path.normpath, listed):
                     return self._listed(path)
         return None
@@ -84,11 +96,11 @@ class ShardSetFormat(Format):
         """Listing a folder for each of its ordinary files would take quadratic time."""
         folder, numbered = folder_of(shard), set_of(shard)
         if numbered:
-            yield list_path(numbered.base)
+            yield from list_paths(numbered.base)
         parent = folder_of(folder)
         is_top = parent == folder or URL.fullmatch(parent)  # above it lie other servers
         for place in [folder] if is_top else [folder, parent]:
-            yield list_path(join(place, self.usual_name))
+            yield from list_paths(join(place, self.usual_name))
             yield from paths_in(fs, place) if numbered else ()
 
     def _is_list(self, fs: FileSystem, path: str) -> bool:
@@ -96,7 +108,7 @@ class ShardSetFormat(Format):
         if not LIST_NAME.fullmatch(name) or not fs.is_file(path):
             return False
         return f"{self._shard_ending}." in name or any(
-            map(self._has_shard_ending, _shards_in(fs, path))
+            map(self._has_shard_ending, shards_in(fs, path))
         )
 
     def _sets_among(self, paths: list[str]) -> list[Location]:
@@ -126,16 +138,8 @@ class ShardSetFormat(Format):
         return self.usual_name[self.usual_name.rindex(".") :]
 
 
-def _shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
-    """There are none unless that is a sound list, and not some other user's file."""
-    with contextlib.suppress(CheckpointError, PermissionError):
-        return tuple(set(read_list(fs, Source(fs, path)).values()))
-    return ()
-
-
-def _is_stale(fs: FileSystem, path: str) -> bool:
+def is_stale(fs: FileSystem, path: str) -> bool:
     """Whether the list's shards have been joined into one file, and it was left behind."""
-    joined = path.removesuffix(list_path(""))
-    if joined == path or not fs.is_file(joined):
+    if (joined := base_of_list(path)) is None or not fs.is_file(joined):
         return False
-    return not any(map(fs.is_file, _shards_in(fs, path)))
+    return not any(map(fs.is_file, shards_in(fs, path)))

@@ -2,6 +2,8 @@
 
 model.safetensors.index.json             the list, which says which shard has each tensor
 model-00001-of-00003.safetensors, ...    the shards
+
+A variant, such as `model.fp16.safetensors`, has the list `model.safetensors.index.fp16.json`.
 """
 
 import contextlib
@@ -13,7 +15,10 @@ from tsckpt._core.limits import MAX_SHARDS
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 
-LIST_NAME = re.compile(r"(.*[._-])?index(\.[^.]+)?\.json", re.DOTALL)  # perhaps with a variant
+LIST_NAME = re.compile(r"(.*[._-])?index(\..+)?\.json", re.DOTALL)  # perhaps with a variant
+_VARIANT = re.compile(r"(?P<stem>[^.]*model)\.(?P<variant>.+)(?P<ending>\.[^.]+)")
+_VARIANT_LIST = re.compile(r"(?P<stem>[^.]*model)(?P<ending>\.[^.]+)\.index\.(?P<variant>.+)\.json")
+LIST_ENDING = ".index.json"
 _NUMBERED = re.compile(r"(|.*\D)([0-9]{1,9})-of-([0-9]{1,9})(\.[^-]*)", re.DOTALL)
 _USUAL_DIGITS = 5
 
@@ -61,8 +66,30 @@ def _parse(path: str) -> tuple[Numbered, str] | None:
     return None
 
 
-def list_path(base: str) -> str:
-    return f"{base}.index.json"
+def list_paths(base: str) -> list[str]:
+    """Return the paths that a set's list may have. The first is where transformers looks."""
+    folder, name = split(base)
+    if match := _VARIANT.fullmatch(name):
+        return [
+            join(folder, match.expand(r"\g<stem>\g<ending>.index.\g<variant>.json")),
+            base + LIST_ENDING,
+        ]
+    return [base + LIST_ENDING]
+
+
+def base_of_list(path: str) -> str | None:
+    """Return the path that a list's checkpoint would have as one file, if its name tells."""
+    folder, name = split(path)
+    if match := _VARIANT_LIST.fullmatch(name):
+        return join(folder, match.expand(r"\g<stem>.\g<variant>\g<ending>"))
+    return path.removesuffix(LIST_ENDING) if name.endswith(LIST_ENDING) else None
+
+
+def without_variant(base: str) -> str:
+    """Return `model.safetensors` for `model.fp16.safetensors`."""
+    folder, name = split(base)
+    match = _VARIANT.fullmatch(name)
+    return join(folder, match["stem"] + match["ending"]) if match else base
 
 
 def shard_paths(base: str, count: int) -> list[str]:

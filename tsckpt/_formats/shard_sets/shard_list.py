@@ -1,11 +1,12 @@
 """A set's list: `{"metadata": {"total_size": bytes}, "weight_map": {tensor: shard}}`."""
 
+import contextlib
 import functools
 import json
 import re
 from collections.abc import Mapping
 
-from tsckpt._core.errors import DataLossError, Subject
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_SHARDS
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
@@ -27,6 +28,13 @@ def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = f"this is no sound index of shards ({error!s:.200}); a shard opens without it"
         raise DataLossError(reason, path=source.path) from None
+
+
+def shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
+    """Return the paths of the shards that a list names, or none if it cannot be read."""
+    with contextlib.suppress(CheckpointError, PermissionError):
+        return tuple(set(read_list(fs, Source(fs, path)).values()))
+    return ()
 
 
 def _path_of(fs: FileSystem, folder: str, stated: str) -> str:

@@ -222,3 +222,10 @@ def test_ls_in_a_pipe_has_one_line_for_each_tensor(tmp_path):
         command, text=True, env=os.environ | {"COLUMNS": "30"}
     ).splitlines()
     assert [line.split()[:2] for line in lines[1:3]] == [["a" * 300, "float64"], ["b", "int64"]]
+
+
+def test_the_tree_groups_at_dots_and_slashes_alike(run):
+    model = {f"{part}.{i}.weight": np.ones(2) for part in ("encoder", "head") for i in range(3)}
+    tsckpt.save("state", {"model": model, "step": 1, "x": {".HIDDEN": {"y": 1}}})
+    lines = [line.split()[0] for line in run("ls", "state", "--depth=2")[1:-2]]
+    assert lines == ["model/", "encoder.", "head.", "step", "x/", ".HIDDEN/"]

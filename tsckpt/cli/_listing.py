@@ -15,6 +15,8 @@ from tsckpt.tools import Listing, TensorInfo
 
 _Row = tuple[str, str, str, str, str]
 _SIZE_COLUMN = 3
+# A leading dot, as in TensorFlow's "/.ATTRIBUTES/", is a part of the scope's name.
+_SCOPE = re.compile(r"\.?+[^/.]*[/.]")
 
 
 def totals(listing: Listing) -> dict[str, int]:
@@ -28,8 +30,7 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
     named = [(t.name if options.keys else t.short_name, t) for t in listing.tensors]
     named.sort(key=lambda pair: re.sub("[0-9]+", lambda n: n[0].zfill(20), pair[0]))  # 2 before 10
     if options.tree or options.depth:
-        separator = "/" if any("/" in name for name, _ in named) else "."
-        rows = list(_tree_rows(named, separator, 0, options))
+        rows = list(_tree_rows(named, 0, options))
     else:
         rows = [row for name, tensor in named for row in _rows(name, "", tensor, options)]
     if rows:
@@ -86,12 +87,13 @@ def _rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Ite
 
 
 def _tree_rows(
-    named: list[tuple[str, TensorInfo]], separator: str, level: int, options: Namespace
+    named: list[tuple[str, TensorInfo]], level: int, options: Namespace
 ) -> Iterator[_Row]:
     scopes = defaultdict(list)
     for name, tensor in named:
-        scope, found, rest = name.partition(separator) if level < MAX_NESTING else (name, "", "")
-        scopes[scope + found, bool(found)].append((rest, tensor))
+        found = _SCOPE.match(name) if level < MAX_NESTING else None
+        scope = found[0] if found else name
+        scopes[scope, bool(found)].append((name.removeprefix(scope), tensor))
     indent = "  " * level
     for (scope, has_members), members in scopes.items():
         if not has_members:
@@ -100,4 +102,4 @@ def _tree_rows(
         size = size_text(sum(tensor.nbytes for _, tensor in members))
         yield indent + scope, "", counted(len(members), "tensor"), size, ""
         if level + 1 != options.depth:
-            yield from _tree_rows(members, separator, level + 1, options)
+            yield from _tree_rows(members, level + 1, options)

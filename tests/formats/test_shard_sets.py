@@ -208,7 +208,7 @@ def test_on_a_store(mock_store, all_files_are_large):
 def test_a_variants_list_is_named_as_transformers_names_it(tmp_path, variant):
     save(base := tmp_path / f"model.{variant}.safetensors", 1, 2)
     shards = [f"model.{variant}-0000{n}-of-00002.safetensors" for n in (1, 2)]
-    assert sorted(os.listdir(tmp_path)) == [*shards, f"model.safetensors.index.{variant}.json"]
+    assert set(os.listdir(tmp_path)) == {*shards, f"model.safetensors.index.{variant}.json"}
     assert [generation_at(path) for path in (base, tmp_path, tmp_path / shards[1])] == [1, 1, 1]
     with pytest.raises(FileExistsError):
         tools.convert(tmp_path, base)

@@ -101,3 +101,10 @@ def test_any_changed_byte_of_the_metadata_gives_sound_values_or_an_error(folder)
             refused += 1
         flip_byte(metadata, offset)
     assert refused > 500
+
+
+def test_metadata_whose_keys_contradict_a_name_is_damage(folder):
+    metadata = folder / ".metadata"
+    metadata.write_bytes(metadata.read_bytes().replace(b"\x05model", b"\x05modem"))
+    with pytest.raises(errors.DataLossError, match=r"the keys of 'model\.enc\.w' are \('modem'"):
+        tsckpt.open(folder)

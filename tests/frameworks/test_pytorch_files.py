@@ -3,6 +3,7 @@
 import collections
 import functools
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -292,3 +293,24 @@ def test_a_distributed_checkpoint_of_a_run(path, options):
         == set(tsckpt.load(f"{path}2", nested=True))
         == set(model.state_dict())
     )
+
+
+def test_verify_checks_a_storage_that_no_listed_tensor_uses(path):
+    model = torch.nn.Linear(2, 2)
+    model.grid = torch.full((16,), 1.25)  # neither a parameter nor a buffer
+    torch.save(model, path)
+    assert tools.verify(path).ok
+    sound = Path(path).read_bytes()
+    Path(path).write_bytes(sound.replace(model.grid.numpy().tobytes(), bytes(64)))
+    assert "the storage '2' fails its checksum" in tools.verify(path).problems[0]
+    Path(path).write_bytes(sound.replace(b"/data/2", b"/data/9"))
+    assert "the storage '2' is missing" in tools.verify(path).problems[0]
+
+
+def test_verify_finds_an_unlisted_storage_cut_off_in_a_legacy_file(path):
+    model = torch.nn.Identity()
+    model.grid = torch.ones(16)
+    torch.save(model, path, _use_new_zipfile_serialization=False)
+    assert tools.verify(path).ok
+    Path(path).write_bytes(Path(path).read_bytes()[:-4])
+    assert "the storage" in tools.verify(path).problems[0]

@@ -62,12 +62,14 @@ class Catalog(abc.ABC):
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
     has_checksums = False
+    _kind_of_gap: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
     def __init__(self, prefix: str, verify: bool) -> None:
         self.prefix, self.verify = prefix, verify
         # What is known to be missing from `entries`: a tensor, or if not even its name, a shard.
         self.losses: list[CheckpointError] = []
         self.unlisted_arrays: list[str] = []  # the paths of those that are plain values
+        self.other_checkpoints: list[str] = []  # files that were taken for its shards, but are not
         self._notes: list[str] = []
         self._layouts: dict[str, Layout] = {}
         self._payloads: dict[tuple[str, int], Payload] = {}
@@ -134,7 +136,7 @@ class Catalog(abc.ABC):
         return None
 
     def index_problems(self) -> Iterator[CheckpointError]:
-        """Reads the index again, if there is more to check than opening has."""
+        """Check all that belongs to no listed tensor, such as the index, by reading it again."""
         return iter(())
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
@@ -367,9 +369,9 @@ class Catalog(abc.ABC):
                 self._layouts[name] = Layout(entry)
         return self._layouts[name]
 
-    def _gap_error(self, name: str, gap: Box) -> InvalidArgumentError:
+    def _gap_error(self, name: str, gap: Box) -> CheckpointError:
         missing = format_extents(extents_for(gap, self.entries[name].shape))
-        return InvalidArgumentError(
+        return self._kind_of_gap(
             f"is only partly stored; no slice covers '{missing}'",
             path=self.prefix,
             tensor=name,

@@ -1,5 +1,6 @@
 """Finds the chunks of a distributed checkpoint. Each is what `torch.save` writes for one tensor."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from tsckpt._core.errors import (
     without_frames,
 )
 from tsckpt._core.limits import MAX_REPEATED_BYTES
-from tsckpt._core.slices import Box, shape_of
+from tsckpt._core.slices import Box, Shape, shape_of
 from tsckpt._formats.archive.members import as_damage
 from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.base import Location
@@ -22,9 +23,9 @@ from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.dcp.metadata import Contents, Place, Sliced
 from tsckpt._formats.dcp.nesting import nested
 from tsckpt._formats.dcp.values import Values
-from tsckpt._formats.pytorch.files import Saved, read_saved
+from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload
-from tsckpt._formats.pytorch.tensors import View, as_tensor
+from tsckpt._formats.pytorch.tensors import Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._formats.raw import RawPayload
 from tsckpt._kernels._entry import Entry
@@ -41,12 +42,12 @@ class DcpCatalog(Catalog):
     """Opening reads only the metadata. A plain value is read when the structure is."""
 
     has_checksums = True
+    _kind_of_gap = DataLossError  # DCP refuses to save a tensor that its chunks do not cover
 
     def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
         super().__init__(location.prefix, verify)
-        self._indexes, self._contents = Source.many(fs, list(location.files)), Contents()
-        for source in self._indexes:
-            self._contents.add(source)
+        self._indexes = Source.many(fs, list(location.files))
+        self._contents = Contents(self._indexes)
         values = self._contents.values
         self._tensors = {name: one for name, one in values.items() if isinstance(one, Sliced)}
         self._chunks = {name: list(one.chunks.values()) for name, one in self._tensors.items()}
@@ -109,7 +110,26 @@ class DcpCatalog(Catalog):
         return self._values.notes()
 
     def index_problems(self) -> Iterator[CheckpointError]:
-        return iter(self._read_values().problems)
+        problems = self._read_values().problems
+        yield from problems
+        reported = {problem.tensor for problem in problems}
+        for name, value in self._contents.values.items():
+            is_tensor, subject = isinstance(value, Sliced), Subject(tensor=name)
+            places = (
+                [one.place for one in value.chunks.values()]
+                if isinstance(value, Sliced)
+                else [value]
+            )
+            for place in places if name not in reported else ():
+                with contextlib.suppress(CheckpointError):  # checking the tensor reports that
+                    saved = self._saved_at(place, subject)
+                    yield from unlisted_problems(
+                        saved, saved.storages if is_tensor else (), subject
+                    )
+
+    def payloads(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
+        self._require_empty_as_stated(name)
+        return super().payloads(name, ranges)
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         self._opened.clear()  # with what their storages have been found to be
@@ -142,22 +162,40 @@ class DcpCatalog(Catalog):
     def _open_chunk(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         subject, chunks = self.subject(name, number), self._chunks[name]
         if 0 in shape_of(box):
+            self._require_empty_as_stated(name)
             return RawPayload(ByteRange(self._indexes[0], 0, 0, None, subject))
         place = chunks[number].place if chunks else None
         if place and place.size == volume(box) * dtype.itemsize:  # so no archive is around it
             raise self._unreadable(name, "it was serialised as safetensors, and not by torch.save")
-        saved = self._saved_at(place, subject)
-        path = self.file_of(name, number)
-        with as_damage(path, "is malformed", subject):
-            view = as_tensor(saved.root) if isinstance(saved.root, Inert) else None
-            if not isinstance(view, View) or (view.dtype, view.shape) != (dtype, shape_of(box)):
-                raise ValueError("its chunk is not of the dtype and shape that the metadata gives")
-        return ViewPayload(view, saved, subject, path)
+        saved, view = self._read_chunk(place, dtype, shape_of(box), subject)
+        assert isinstance(view, View)
+        return ViewPayload(view, saved, subject, self.file_of(name, number))
+
+    def _require_empty_as_stated(self, name: str) -> None:
+        """Check the chunk of a tensor with no elements, which no read would otherwise look at."""
+        if (chunk := self._contents.empty_chunks.get(name)) and chunk.place and chunk.place.size:
+            self._read_chunk(
+                chunk.place, self._tensors[name].dtype, chunk.shape, Subject(tensor=name)
+            )
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
-        subject = Subject(tensor=name)
-        chunks = (self._saved_at(chunk.place, subject) for chunk in self._chunks[name])
+        subject, dtype = Subject(tensor=name), self._tensors[name].dtype
+        chunks = (self._read_chunk(c.place, dtype, c.shape, subject)[0] for c in self._chunks[name])
         return [StoragePayload(one, subject) for saved in chunks for one in saved.storages.values()]
+
+    def _read_chunk(
+        self, place: Place | None, dtype: DType | str, shape: Shape, subject: Subject
+    ) -> tuple[Saved, View | Unreadable]:
+        """Read a chunk's pickle, and raise unless it agrees with the metadata."""
+        saved = self._saved_at(place, subject)
+        assert place is not None
+        with as_damage(self._files[place.file].path, "is malformed", subject):
+            tensor = as_tensor(saved.root) if isinstance(saved.root, Inert) else None
+            if isinstance(tensor, View) and (tensor.dtype, tensor.shape) == (dtype, shape):
+                return saved, tensor
+            if isinstance(tensor, Unreadable) and isinstance(dtype, str):
+                return saved, tensor
+            raise ValueError("its chunk is not of the dtype and shape that the metadata gives")
 
     def _saved_at(self, place: Place | None, subject: Subject) -> Saved:
         if place is None:

@@ -9,7 +9,7 @@ from tsckpt._storage.paths import join, split
 
 _METADATA = ".metadata"
 _RANKS_METADATA = re.compile(r"__[0-9]+\.metadata")  # of a save without collectives
-_DATA_ENDING = ".distcp"
+DATA_ENDING = ".distcp"
 
 
 class DcpFormat(Format):
@@ -24,19 +24,19 @@ class DcpFormat(Format):
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         folder, name = split(path)
-        is_own = name == _METADATA or name.endswith(_DATA_ENDING) or _RANKS_METADATA.fullmatch(name)
+        is_own = name == _METADATA or name.endswith(DATA_ENDING) or _RANKS_METADATA.fullmatch(name)
         if not is_own or not fs.is_file(path):
             return None
         return self._at(folder, [name] if name == _METADATA else fs.names_in(folder))
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
-        has_data = any(name.endswith(_DATA_ENDING) for name in names)
+        has_data = any(name.endswith(DATA_ENDING) for name in names)
         if has_data or (_METADATA in names and _is_metadata(fs, join(folder, _METADATA))):
             return [self._at(folder, names)]
         return []
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
-        folders = {split(path)[0] for path in matches if path.endswith(_DATA_ENDING)}
+        folders = {split(path)[0] for path in matches if path.endswith(DATA_ENDING)}
         return [self._at(folder, fs.names_in(folder)) for folder in sorted(folders)]
 
     def _at(self, folder: str, names: list[str]) -> Location:

@@ -3,18 +3,18 @@
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import DataLossError, NotACheckpointError, Subject
+from tsckpt._core.errors import CheckpointError, DataLossError, NotACheckpointError, Subject
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
 from tsckpt._core.slices import Box
 from tsckpt._core.sniff import what_is
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
-from tsckpt._formats.archive.members import as_damage, open_archive
+from tsckpt._formats.archive.members import Member, as_damage, open_archive
 from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.flat import FlatCatalog
@@ -35,6 +35,7 @@ class NpzCatalog(FlatCatalog):
         self.has_checksums = True
         self._arrays: dict[str, Npy] = {}
         self._directory: list[tuple[str, int]] = []  # each member's name and CRC
+        self._other_members: list[Member] = []
         self._unpacked = Unpacked()
 
     def close(self) -> None:
@@ -43,6 +44,14 @@ class NpzCatalog(FlatCatalog):
 
     def fingerprint(self) -> list[int]:
         return [zlib.crc32(repr(self._directory).encode())]
+
+    def index_problems(self) -> Iterator[CheckpointError]:
+        for member in self._other_members:
+            try:
+                for _ in member.segments(Subject(f"the member {member.info.filename!r}")):
+                    pass
+            except CheckpointError as error:
+                yield error
 
     def foreign(self, name: str) -> Foreign | None:
         if self.entries[name].dtype or name not in self._arrays:
@@ -68,6 +77,7 @@ class NpzCatalog(FlatCatalog):
                         entries[name] = self._entry(name, npy)
                     else:
                         others.append(info.filename)
+                        self._other_members.append(Member(source, info))
             except DataLossError as error:
                 if not info.filename.endswith(".npy"):  # so its very name may be damaged
                     reason = f"{info.filename!r} is not a sound .npy array"

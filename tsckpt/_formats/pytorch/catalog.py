@@ -13,7 +13,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.pytorch.allowance import Allowance, refusing
 from tsckpt._formats.pytorch.arrays import ArrayPayload, arrays_to_list, with_leaves_for
-from tsckpt._formats.pytorch.files import Saved, read_saved
+from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
 from tsckpt._formats.pytorch.walking import Tensor, Walk
@@ -68,12 +68,20 @@ class PytorchCatalog(ShardSetCatalog):
         return {name: first for name, first in found.items() if name != first}
 
     def index_problems(self) -> Iterator[CheckpointError]:
-        for number in self._files:
+        listed: dict[int, set[str]] = {number: set() for number in self._files}
+        for entry in self.entries.values():
+            if isinstance(tensor := self._tensors.get(entry), View):
+                listed[entry.shard].add(tensor.storage)
+            elif isinstance(tensor, Unreadable):
+                listed[entry.shard].update(tensor.storages)
+        for number, keys in listed.items():
             source = self.sources[number]
             try:
-                read_saved(source, 0, source.size, _FILE, self._unpacked)
+                saved = read_saved(source, 0, source.size, _FILE, self._unpacked)
             except CheckpointError as error:
                 yield error
+            else:
+                yield from unlisted_problems(saved, keys)
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         for file in self._files.values():

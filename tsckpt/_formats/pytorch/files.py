@@ -7,9 +7,16 @@ legacy    five pickles: a magic number, a version, the system, the state and the
 
 import io
 import zlib
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from tsckpt._core.errors import DataLossError, NotACheckpointError, Subject
+from tsckpt._core.errors import (
+    CheckpointError,
+    DataLossError,
+    NotACheckpointError,
+    Subject,
+    without_frames,
+)
 from tsckpt._core.limits import (
     MAX_DEFLATE_EXPANSION,
     MAX_PICKLE_BYTES,
@@ -24,6 +31,7 @@ from tsckpt._formats.pytorch.storages import COUNT_BYTES, LegacyStorage, Storage
 from tsckpt._formats.pytorch.tensors import StorageId, storage_id
 from tsckpt._formats.pytorch.unpickling import unpickle
 from tsckpt._storage.source import Source
+from tsckpt._transfer.scratch import Scratch
 
 _LEGACY_VERSION = 1001
 _OTHER_ARCHIVES = {  # by a member that only they have
@@ -39,6 +47,9 @@ class Saved(NamedTuple):
     root: Any  # in inert records
     pickle_bytes: int
     storages: dict[str, Storage]
+    path: str
+    needed_bytes: dict[str, int]  # of each storage that the pickle refers to
+    other_members: dict[str, Storage]  # that are neither storages nor read on opening
     is_big_endian: bool = False  # a legacy file never is, whatever wrote it
     crc: int | None = None  # of all of its CRCs, if it has those
 
@@ -58,6 +69,24 @@ def read_saved(
         kind = DataLossError if may_be_damaged_table(head) else NotACheckpointError
         raise kind(what_is(head, source.path), path=source.path)
     raise source.damage(subject, "is not what PyTorch saves", start, stop - start)
+
+
+def unlisted_problems(
+    saved: Saved, listed: Collection[str], subject: Subject | None = None
+) -> Iterator[CheckpointError]:
+    """Check every storage but those whose keys are `listed`, and the archive's other members."""
+    for key, size in saved.needed_bytes.items():
+        if key not in listed and (key not in saved.storages or saved.storages[key].size < size):
+            own = subject or Subject(f"the storage {key!r:.100}")
+            yield own.error(DataLossError, saved.path, "is missing, or lacks some of its bytes")
+    rest = {f"the member {name!r:.100}": one for name, one in saved.other_members.items()}
+    rest |= {f"the storage {k!r:.100}": one for k, one in saved.storages.items() if k not in listed}
+    scratch = Scratch()
+    for words, storage in rest.items():
+        try:
+            storage.check(subject or Subject(words), scratch)
+        except CheckpointError as error:
+            yield without_frames(error)
 
 
 def _read_zip(source: Source, start: int, stop: int, subject: Subject, unpacked: Unpacked) -> Saved:
@@ -89,7 +118,14 @@ def _read_zip(source: Source, start: int, stop: int, subject: Subject, unpacked:
     }
     crcs = [info.CRC for info in infos]
     crc = zlib.crc32(repr(crcs).encode()) if members["data.pkl"].info.CRC else None
-    return Saved(unpickle(io.BytesIO(data), storage_id), len(data), storages, order == b"big", crc)
+    others: dict[str, Storage] = {
+        name: ZipStorage(member, unpacked)
+        for name, member in members.items()
+        if not name.startswith("data/") and name not in ("data.pkl", "byteorder")
+    }
+    ids = _StorageIds()
+    root = unpickle(io.BytesIO(data), ids.note)
+    return Saved(root, len(data), storages, source.path, ids.sizes(), others, order == b"big", crc)
 
 
 def _read_record(member: Member, subject: Subject, unpacked: Unpacked) -> bytes:
@@ -104,17 +140,11 @@ def _read_record(member: Member, subject: Subject, unpacked: Unpacked) -> bytes:
 
 def _read_legacy(source: Source, start: int, stop: int, subject: Subject) -> Saved:
     file = _Bounded(SeekableSource(source, subject, start, min(stop, start + MAX_PICKLE_BYTES)))
-    ids: dict[str, StorageId] = {}
-
-    def note_storage(stated: Any) -> Any:
-        if isinstance(found := storage_id(stated), StorageId):
-            ids.setdefault(found.key, found)
-        return found
-
+    ids = _StorageIds()
     _magic, version, _system = (unpickle(file) for _ in range(3))
     if version != _LEGACY_VERSION:
         raise ValueError("its version is unknown")
-    root, keys = unpickle(file, note_storage), unpickle(file)
+    root, keys = unpickle(file, ids.note), unpickle(file)
     if not isinstance(keys, list) or not all(isinstance(key, str) and key in ids for key in keys):
         raise ValueError("its list of storages does not fit its pickle")
     storages: dict[str, Storage] = {}
@@ -123,7 +153,19 @@ def _read_legacy(source: Source, start: int, stop: int, subject: Subject) -> Sav
         size = ids[key].count * ids[key].dtype.itemsize
         storages[key] = LegacyStorage(source, offset, ids[key].count, size)
         offset += COUNT_BYTES + size
-    return Saved(root, file.tell(), storages)
+    return Saved(root, file.tell(), storages, source.path, ids.sizes(), {})
+
+
+class _StorageIds(dict[str, StorageId]):
+    """The storages that a pickle refers to, by their keys."""
+
+    def note(self, stated: Any) -> Any:
+        if isinstance(found := storage_id(stated), StorageId):
+            self.setdefault(found.key, found)
+        return found
+
+    def sizes(self) -> dict[str, int]:
+        return {key: found.count * found.dtype.itemsize for key, found in self.items()}
 
 
 class _Bounded(io.BufferedReader):

@@ -8,26 +8,31 @@ from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import Box, checked_shape
 from tsckpt._core.sniff import is_safetensors, other_kind, what_is
+from tsckpt._formats.base import Location
 from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.raw import RawPayload
-from tsckpt._formats.safetensors import header, metadata
+from tsckpt._formats.safetensors import header, metadata, ranks
 from tsckpt._formats.safetensors.float4 import Float4Payload
 from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
 from tsckpt._formats.safetensors.objections import objections
 from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
 from tsckpt._kernels._entry import Entry
-from tsckpt._storage.paths import name_of
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
 from tsckpt._values import structure_json
 from tsckpt._values.structure import Branch
 
-_DCP_OFFSETS = "DCP_SHARDING_INFO"
+_PIECES = "its file has only one rank's pieces; join them with DCP's consolidate_safetensors_files"
 
 
 class SafetensorsCatalog(ShardSetCatalog):
     """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
+
+    def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
+        super().__init__(fs, location, verify)
+        self._fs = fs
 
     def read_index(self) -> None:
         self._metadata: Metadata = {}
@@ -50,8 +55,8 @@ class SafetensorsCatalog(ShardSetCatalog):
         notes = super().notes()
         if self._structure and not self.losses and self.read_structure() is None:
             notes.append("the structure in its metadata does not fit its tensors, and is ignored")
-        if _DCP_OFFSETS in self._metadata and name_of(self.sources[0].path).startswith("shard-"):
-            notes.append("its tensors are only one rank's pieces; consolidate them with DCP first")
+        if ranks.is_of_one_rank(self.sources[0].path, self._metadata):
+            notes.append("it was written by one rank, so it is whole only if the job had no other")
         return notes
 
     def index_problems(self) -> Iterator[CheckpointError]:
@@ -66,12 +71,17 @@ class SafetensorsCatalog(ShardSetCatalog):
                 yield DataLossError("its header has changed since it was opened", path=source.path)
 
     def foreign(self, name: str) -> Foreign | None:
-        if (entry := self.entries[name]).dtype:
+        if (entry := self.entries[name]).dtype or entry in self._refusals:
             return None
         label = Label(self._unknown_dtypes[entry], entry.shape)
         if not fits(*label, entry.size):
             return None
         return Foreign(label, entry.size, RawPayload(self._bytes_of(name)))
+
+    def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
+        if self.entries[name] in self._refusals:
+            return [RawPayload(self._bytes_of(name))]
+        return super()._payloads_of_unreadable(name)
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         stored = self._bytes_of(name)
@@ -105,7 +115,18 @@ class SafetensorsCatalog(ShardSetCatalog):
         self._metadata |= own
         self._structure = self._structure or structure
         self._readable.append(source)
+        if ranks.holds_pieces(self._fs, source.path, own):
+            return {name: self._as_piece(name, entry) for name, entry in entries.items()}
         return entries
+
+    def _as_piece(self, name: str, entry: Entry) -> Entry:
+        """Return an entry that is listed but refuses to be read, lest it pass for the whole."""
+        piece = Entry(0, entry.shape, entry.shard, entry.offset, entry.size)
+        self._unknown_dtypes[piece], self._refusals[piece] = (
+            "piece",
+            self._unreadable(name, _PIECES),
+        )
+        return piece
 
     def _entry(self, name: str, shard: int, base: int, fields: dict[str, Any]) -> Entry:
         shape, (start, stop) = checked_shape(fields["shape"]), fields["data_offsets"]

@@ -5,6 +5,7 @@ import os
 SNIFF_BYTES = 64
 
 _PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _KINDS_BY_START = {
     b"GGUF": "a GGUF model",
     b"\x89HDF": "HDF5, such as Keras's .h5 weights",
@@ -58,6 +59,13 @@ def other_kind(head: bytes, path: str) -> str | None:
     return _KINDS_BY_ENDING.get(os.path.splitext(path)[1].lower())
 
 
+def is_foreign(head: bytes, path: str) -> bool:
+    """Return whether the file is a model or a pickle of a kind that tsckpt does not read."""
+    is_cut_legacy_pytorch = head[2:4] == b"\x8a\x0a"
+    is_pickle = head.startswith(_PICKLE_STARTS) and len(head) > 4 and not is_cut_legacy_pytorch
+    return is_pickle or other_kind(head, path) is not None
+
+
 def what_is(head: bytes, path: str) -> str:
     """Describes a file, which begins with `head`, that is not what it was taken for."""
     if not head:
@@ -70,7 +78,7 @@ def what_is(head: bytes, path: str) -> str:
         return f"the file is {kind}, which tsckpt does not read"
     if is_zip(head):
         return "the file is a zip archive; tsckpt.open reads those that PyTorch and NumPy write"
-    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+    if head.startswith(_PICKLE_STARTS):
         return "the file is a Python pickle; tsckpt.open reads those that PyTorch's save writes"
     if head.startswith(b"\x93NUMPY"):
         return "the file is a NumPy .npy array"

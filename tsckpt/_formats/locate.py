@@ -47,6 +47,24 @@ def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -
     return location
 
 
+def means_folder(fs: FileSystem, path: str) -> bool:
+    """Return whether the path stands for what is in a folder, and is no checkpoint's prefix."""
+    with contextlib.suppress(PermissionError):
+        if fs.is_file(path):
+            return False
+    search = _Search(fs, registry.FORMATS)
+    with contextlib.suppress(PermissionError):
+        if not fs.is_folder(path) and not search.is_run(path):
+            return False
+        return recognised(fs, path, registry.FORMATS) is None
+    return search.is_run(path)
+
+
+def locate_by_content(fs: FileSystem, path: str) -> Location | None:
+    """Return the checkpoint that a file's first bytes show it to be, or to be a shard of."""
+    return _Search(fs, registry.FORMATS).by_content(path)
+
+
 class _Search:
     """Asks the formats, and where they find nothing, works out what the user should be told.
 
@@ -62,13 +80,13 @@ class _Search:
             if location := recognised(self._fs, path, self._formats):
                 return location
         except PermissionError:
-            if self._is_run(path):
+            if self.is_run(path):
                 return self._from_state(path)
             raise
         if self._fs.is_folder(path):
             return self._from_folder(path)
         location = self._from_file(path) if self._fs.is_file(path) else self._from_pattern(path)
-        if location is None and not self._is_run(path):
+        if location is None and not self.is_run(path):
             raise self._not_found(path)
         return location or self._from_state(path)
 
@@ -80,9 +98,9 @@ class _Search:
         source = Source(self._fs, file)
         if not source.exists or format.has_content(source, source.head()):
             return location
-        return self._by_content(file) or location
+        return self.by_content(file) or location
 
-    def _by_content(self, path: str) -> Location | None:
+    def by_content(self, path: str) -> Location | None:
         format = self._format_of(path)
         return format.around(self._fs, path) if format else None
 
@@ -102,14 +120,14 @@ class _Search:
                     found.append((format, path, format.precedence_of(name_of(path))))
         return [Location(one.name, path, (path,), rank) for one, path, rank in found if rank]
 
-    def _is_run(self, path: str) -> bool:
+    def is_run(self, path: str) -> bool:
         """A server that lists nothing does not show that a path is a folder."""
         with contextlib.suppress(PermissionError):
             return self._fs.is_file(join(path, STATE_FILE))
         return False
 
     def _from_file(self, path: str) -> Location | None:
-        if location := self._by_content(path):
+        if location := self.by_content(path):
             return location
         if V2_SUFFIX.search(path) and not files.is_renamed_v1(self._fs, path):
             return None  # its index is missing
@@ -205,7 +223,7 @@ class _Search:
             if location := signposts.resolve_stated(fs, folder, stated):
                 if location.files == (location.prefix,):  # one file, which may not be V1 after all
                     known = recognised(fs, location.prefix, self._formats)
-                    return known or self._by_content(location.prefix) or location
+                    return known or self.by_content(location.prefix) or location
                 return location
             if stated == missed:
                 break

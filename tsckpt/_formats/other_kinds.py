@@ -25,7 +25,7 @@ _KINDS_BY_NAME = {
 def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
     """The start of a sentence, such as "this folder is an Orbax checkpoint"."""
     names = sorted(fs.names_in(folder))
-    if kind := _by_names(names):
+    if kind := kind_by_names(names):
         return f"this folder is {kind}"
     for name in names[:_MAX_LOOKED_AT]:
         path = join(folder, name)
@@ -33,11 +33,12 @@ def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
             if fs.is_file(path):
                 kind = other_kind(Source(fs, path).head(), path)
             else:
-                kind = _by_names(fs.names_in(path))
+                kind = kind_by_names(fs.names_in(path))
             if kind:
                 return f"{name!r} in this folder is {kind}"
     return None
 
 
-def _by_names(names: list[str]) -> str | None:
+def kind_by_names(names: list[str]) -> str | None:
+    """Return what a folder with those names is, such as "an Orbax checkpoint"."""
     return next((kind for name, kind in _KINDS_BY_NAME.items() if name in names), None)

@@ -55,7 +55,7 @@ def show(options: Namespace) -> int:
 
 
 def verify(options: Namespace) -> int:
-    """Checks every checksum, and that slices cover their tensors. Lists all damage."""
+    """Checks every checksum of a checkpoint, or of all in a folder, and lists all damage."""
     with progress_bar() as progress:
         verdict = tools.verify(
             options.path, finite=options.finite, progress=progress, **_choice(options)

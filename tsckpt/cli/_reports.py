@@ -67,15 +67,24 @@ def _histogram(bins: list[tuple[float, float, int]]) -> Iterator[str]:
 
 def verdict(found: Verdict, finite: bool) -> Iterator[str]:
     yield from found.problems
+    parts = found.checkpoints
+    if not parts or (len(parts) == 1 and parts[0].problems == found.problems):
+        yield _outcome(found, finite)
+    else:
+        yield from (_outcome(part, finite) for part in parts)
+        outcome = "OK" if found.ok else counted(len(found.problems), "problem")
+        yield f"{found.path}: {outcome}, {counted(len(parts), 'checkpoint')}"
+    yield from (f"({note})" for note in found.notes)
+
+
+def _outcome(found: Verdict, finite: bool) -> str:
     count = counted(found.tensor_count, "tensor")
     if found.format is None:
-        yield f"{found.path}: it cannot be opened"
-    elif not found.ok:
+        return f"{found.path}: it cannot be opened"
+    if not found.ok:
         problems = counted(len(found.problems), "problem")
-        yield f"{found.path}: {problems}, in {len(found.damaged):,} of {count}"
-    else:
-        yield f"{found.path}: OK, {count}, all finite" if finite else f"{found.path}: OK, {count}"
-    yield from (f"({note})" for note in found.notes)
+        return f"{found.path}: {problems}, in {len(found.damaged):,} of {count}"
+    return f"{found.path}: OK, {count}, all finite" if finite else f"{found.path}: OK, {count}"
 
 
 def difference(found: Difference) -> Iterator[str]:

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from tsckpt.tools._diff import Change, Difference, diff
     from tsckpt.tools._ls import Listing, TensorInfo, ls
     from tsckpt.tools._show import Summary, show
-    from tsckpt.tools._verify import Verdict, verify
+    from tsckpt.tools._verdict import Verdict
+    from tsckpt.tools._verify import verify
 else:
     __getattr__, __dir__ = importing_on_demand(
         __name__,
@@ -39,6 +40,7 @@ else:
             "_diff": "Change Difference diff",
             "_ls": "Listing TensorInfo ls",
             "_show": "Summary show",
-            "_verify": "Verdict verify",
+            "_verdict": "Verdict",
+            "_verify": "verify",
         },
     )

@@ -54,7 +54,11 @@ class ShardSetCatalog(FlatCatalog):
             if shared := entries.keys() & own.keys():
                 if self.prefix in found:  # they only look like a set, and one of them was asked for
                     self._notes.append("the files that are numbered like it are other checkpoints")
+                    others = (one.path for one in self._shards if one.exists)
+                    self.other_checkpoints = [other for other in others if other != self.prefix]
                     return found[self.prefix]
+                if self.prefix in failures:
+                    raise failures[self.prefix]
                 reason = "is in another file too, so these are several checkpoints; choose one"
                 raise DataLossError(reason, path=path, tensor=min(shared), wording=AS_SENTENCE)
             entries |= own

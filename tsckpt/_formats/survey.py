@@ -1,0 +1,184 @@
+"""Finds every checkpoint in a folder and its subfolders, whole or damaged."""
+
+import json
+import os
+import re
+
+from tsckpt._core.errors import (
+    CheckpointError,
+    DataLossError,
+    MissingFileError,
+    Subject,
+    without_frames,
+)
+from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
+from tsckpt._core.sniff import is_foreign, what_is
+from tsckpt._formats import registry
+from tsckpt._formats.base import Location
+from tsckpt._formats.dcp.format import DATA_ENDING
+from tsckpt._formats.locate import locate, locate_by_content
+from tsckpt._formats.other_kinds import kind_by_names
+from tsckpt._formats.shard_sets.format import is_stale
+from tsckpt._formats.shard_sets.names import LIST_NAME, paths_in
+from tsckpt._formats.shard_sets.shard_list import shards_in
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
+from tsckpt._formats.tensorflow.signposts import resolve_stated
+from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join, name_of
+from tsckpt._storage.source import Source
+
+# A file with such a name is a checkpoint, however little of one is left in it.
+_CHECKPOINT_NAME = re.compile(
+    r".*\.(pt|pth|ckpt|safetensors|npz)"
+    r"|(.*pytorch_model|adapter_model|training_args|optimizer|scheduler).*\.bin"
+    r"|random_states_[0-9]+\.pkl",
+    re.DOTALL,
+)
+_TRAINER_STATE = "trainer_state.json"
+
+
+class Survey:
+    """The checkpoints under a folder, and the damage that shows without opening any of them.
+
+    Hidden files and folders are passed over, since writers stage their files in those.
+    """
+
+    def __init__(self, fs: FileSystem, folder: str) -> None:
+        self.locations: list[Location] = []
+        self.steps: list[Location] = []  # those that a state file lists
+        self.problems: list[CheckpointError] = []
+        self.notes: list[str] = []  # about what cannot be checked
+        self._fs = fs
+        self._known: set[str] = set()  # the files that are accounted for
+        self._look_in([folder])
+
+    def _look_in(self, folders: list[str]) -> None:
+        """Survey the last of the folders. The others are those on the way to it."""
+        fs, folder, first = self._fs, folders[-1], len(self.locations)
+        is_run = self._add_listed_steps(folder)
+        try:
+            names = sorted(name for name in fs.names_in(folder) if not name.startswith("._"))
+        except PermissionError:
+            self.notes.append(f"{folder}: it may not be listed, so its other files are not checked")
+            return
+        if kind := kind_by_names(names):
+            self.notes.append(f"{folder}: this folder is {kind}, which tsckpt does not read")
+        for format in registry.FORMATS:
+            for location in format.find_in(fs, folder, names):
+                if not location.is_export:
+                    self._add(location)
+        shown = (name for name in names if not name.startswith("."))
+        # A set's list comes first, as it accounts for the shards.
+        paths = [join(folder, n) for n in sorted(shown, key=lambda n: not LIST_NAME.fullmatch(n))]
+        below = [path for path in paths if not self._is_known(path) and self._visit(path, is_run)]
+        self.locations[first:] = sorted(self.locations[first:], key=lambda one: one.precedence)
+        for path in below:
+            # A link that leads back up would make the walk endless.
+            is_loop = any(fs.is_within(join(above, "_"), path) for above in folders)
+            if not is_loop and len(folders) < MAX_NESTING:
+                self._look_in([*folders, path])
+
+    def _add_listed_steps(self, folder: str) -> bool:
+        """Add what the folder's state file lists, and return whether it has one."""
+        fs, path = self._fs, join(folder, STATE_FILE)
+        try:
+            if not fs.is_file(path) or files.holds_table(fs, path) or locate_by_content(fs, path):
+                return False
+        except PermissionError:
+            if STATE_FILE in map(name_of, paths_in(fs, folder)):
+                raise
+            return False
+        self._known.add(os.path.normpath(path))
+        try:
+            state = read_state(fs, path)
+        except CheckpointError as error:
+            self.problems.append(without_frames(error))
+            return True
+        for stated in dict.fromkeys([*state.saved_at, state.current]):
+            try:
+                self._add_step(folder, stated)
+            except CheckpointError as error:
+                self.problems.append(without_frames(error))
+        return True
+
+    def _add_step(self, folder: str, stated: str) -> None:
+        if (location := resolve_stated(self._fs, folder, stated)) is None:
+            reason = f"this state file lists {stated!r}, whose files are missing or incomplete"
+            raise MissingFileError(reason, path=join(folder, STATE_FILE))
+        if location.files == (location.prefix,):  # one file, which may not be V1 after all
+            location = locate(self._fs, location.prefix)
+        self.steps.append(location)
+        self._add(location)
+
+    def _visit(self, path: str, is_run: bool) -> bool:
+        """Account for a file, or return True for a folder."""
+        try:
+            if (stamp := self._fs.stamp(path)) and stamp.is_folder:
+                return True
+            if stamp and stamp.is_file:
+                self._add_file(path, is_run)
+            elif _CHECKPOINT_NAME.fullmatch(name_of(path)):
+                raise MissingFileError("this file is missing, or is a broken link", path=path)
+        except CheckpointError as error:
+            self.problems.append(without_frames(error))
+        except PermissionError:
+            if _CHECKPOINT_NAME.fullmatch(name_of(path)):
+                raise
+            self.notes.append(f"{path}: it may not be read, so it is not checked")
+        return False
+
+    def _add_file(self, path: str, is_run: bool) -> None:
+        fs, name = self._fs, name_of(path)
+        if name.endswith(DATA_ENDING):
+            return  # DCP's, whose folder has been added
+        if V2_SUFFIX.search(name) and not files.is_renamed_v1(fs, path):
+            if SHARD_NAME.fullmatch(name) and not fs.is_file(
+                files.index_path(V2_SUFFIX.sub("", path))
+            ):
+                self._add_remains(path, is_run)
+        elif SHARD_NAME.fullmatch(name) and files.holds_table(fs, path):
+            self._add_remains(path, is_run)
+        elif LIST_NAME.fullmatch(name):
+            found = (format.recognise(fs, path) for format in registry.FORMATS)
+            if (location := next(filter(None, found), None)) and not is_stale(fs, path):
+                self._add(location)
+        elif name == _TRAINER_STATE:
+            _require_json(Source(fs, path))
+        elif location := locate_by_content(fs, path):
+            self._add(location)
+        elif files.holds_table(fs, path):
+            self._add(files.v1_at(path, [path]))
+        elif is_foreign(head := Source(fs, path).head(), path):
+            self.notes.append(f"{path}: it is not checked, since {what_is(head, path)}")
+        elif _CHECKPOINT_NAME.fullmatch(name) and (head or not fs.is_file(files.index_path(path))):
+            # An empty file at a V2 prefix is only there for scripts that want the path to exist.
+            raise DataLossError(what_is(head, path), path=path)
+
+    def _add_remains(self, path: str, is_run: bool) -> None:
+        """Report a shard of V1 or V2 whose other files are missing."""
+        if is_run:  # a save that is under way or was killed leaves such files, but lists none
+            self.notes.append(f"{path}: it belongs to no whole step, so it is not checked")
+            return
+        base = SHARD_NAME.sub(r"\g<base>", path)
+        shards = files.shards_by_count(self._fs, base).values()
+        self._known.update(os.path.normpath(shard) for some in shards for shard in some)
+        self._add(locate(self._fs, path))  # which raises, and says what is missing
+
+    def _add(self, location: Location) -> None:
+        if not self._is_known(location.files[0]):
+            self.locations.append(location)
+        shards = shards_in(self._fs, location.prefix) if location.is_list else ()
+        self._known.update(map(os.path.normpath, (*location.files, *shards)))
+
+    def _is_known(self, path: str) -> bool:
+        return os.path.normpath(path) in self._known
+
+
+def _require_json(source: Source) -> None:
+    try:
+        json.loads(source.read(0, min(source.size, MAX_JSON_BYTES), Subject("this file")))
+    except (ValueError, RecursionError) as error:
+        if source.size <= MAX_JSON_BYTES:
+            raise DataLossError(f"this is not sound JSON: {error}", path=source.path) from None

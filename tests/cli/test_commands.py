@@ -106,7 +106,7 @@ def test_convert_then_diff(run):
     assert run("diff", "model", "out.npz", status=1)[:3] == [
         "- step",
         "+ n",
-        "~ enc/b  float64 -> float16, 0 of 1 differ",
+        "~ enc/w  float32 -> float16, 0 of 600 differ",
     ]
     run("average", "model", "model", "--out", "mean", "--max-shard-size", "1KiB")
     assert len(tsckpt.open("mean").files) == 4

@@ -96,7 +96,7 @@ def test_into_and_like_take_plain_values_too(sample):
 
 @pytest.mark.parametrize("ending", ["", ".safetensors"])
 def test_conversion_keeps_the_state(sample, path, ending):
-    done = tools.convert(sample, path + ending)
+    done = tools.convert(sample, path + ending, keep_text=True)
     assert exactly(tsckpt.load(path + ending, nested=True)) == exactly(STATE)
     assert tools.diff(sample, path + ending).same
     assert any("cannot tie" in note for note in done.notes) == bool(ending)

@@ -142,3 +142,19 @@ def test_table_and_iterator_survive_a_rename(tf, path, out):
     tools.convert(path, out, rename=[("^old", "new")])
     tf.train.Checkpoint(new=fresh).read(out).assert_consumed()
     assert (int(fresh["table"].lookup(tf.constant("a"))), int(next(fresh["rows"]))) == (5, 1)
+
+
+def test_cast_and_average_leave_an_optimizers_slots_alone(tf, tmp_path):
+    model = tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
+    optimizer, saved = tf.keras.optimizers.Adam(0.1), []
+    for step in range(2):
+        weights = model.trainable_variables
+        optimizer.apply_gradients((tf.ones_like(w), w) for w in weights)
+        checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
+        saved.append(checkpoint.write(str(tmp_path / f"ckpt-{step}")))
+    tools.convert(saved[1], tmp_path / "cast", cast="float16")
+    tools.average(saved, tmp_path / "mean")
+    kept = tools.convert(saved[1], tmp_path / "bare", strip_optimizer=True).written
+    for out in "cast", "mean":
+        changed = tools.diff(saved[1], tmp_path / out).changed
+        assert len(changed) == 2 and all(change.name in kept for change in changed)

@@ -15,7 +15,9 @@ def saved(path, *checkpoints):
 
 def test_floats_are_averaged_and_the_rest_is_the_last_ones(path):
     w = np.random.default_rng(0).random((3, 700, 500), np.float32)
-    sources = saved(path, *({"w": w[i], "z": i * 1j, "step": i, "s": str(i)} for i in range(3)))
+    sources = saved(
+        path, *({"w": w[i], "z": np.array(i * 1j), "step": i, "s": str(i)} for i in range(3))
+    )
     tools.average(sources, path)
     mean = w.mean(0, np.float64).astype(np.float32)
     assert_same(tsckpt.load(path), {"w": mean, "z": 1j, "step": 2, "s": np.array(b"2", object)})

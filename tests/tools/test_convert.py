@@ -115,7 +115,8 @@ def test_cast_changes_only_floats(path, out):
 @pytest.mark.parametrize("target", ["float16", "float8_e4m3fn"])
 @pytest.mark.parametrize("others", [1, np.nan])
 def test_cast_names_every_tensor_that_would_overflow(path, out, target, others):
-    tsckpt.save(path, {"a": [others, 1e5], "fine": [others], "c": [-1e5, others]})
+    rows = {"a": [others, 1e5], "fine": [others], "c": [-1e5, others]}
+    tsckpt.save(path, {name: np.array(values) for name, values in rows.items()})
     with pytest.raises(errors.InvalidArgumentError, match=r"overflow in 'a' [^']*, 'c' "):
         tools.convert(path, out, cast=target)
 
@@ -123,7 +124,7 @@ def test_cast_names_every_tensor_that_would_overflow(path, out, target, others):
 @pytest.mark.parametrize(
     ("format", "value", "cause"),
     [
-        ("safetensors", "text", "string"),
+        ("safetensors", np.array(["text"]), "string"),
         ("safetensors", 1j, "complex128"),
         ("npz", np.ones(2, ml_dtypes.bfloat16), "bfloat16"),
         ("npz", b"ends\0", "zero byte"),

@@ -70,6 +70,6 @@ def test_average_has_the_last_ones(path):
             f"{path}{n}", {"w": W * n, "mixed": [n, 0.5], "seed": n << 99}, metadata={"n": n}
         )
     tools.average([f"{path}1", f"{path}2"], path)
-    expected = {"w": W * 1.5, "mixed": [1.5, 0.5], "seed": 2 << 99}
+    expected = {"w": W * 1.5, "mixed": [2, 0.5], "seed": 2 << 99}
     assert exactly(tsckpt.load(path, nested=True)) == exactly(expected)
     assert tsckpt.open(path).metadata == {"n": 2}

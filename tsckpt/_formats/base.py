@@ -46,9 +46,12 @@ class Format(abc.ABC):
     name: str
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
     usual_endings: tuple[str, ...] = ()  # that other files have too, so that they prove nothing
+    separator = "/"  # that joins a state's keys into a tensor's name
     holds_structure = False
+    holds_strings = True
     holds_ties = False
     holds_object_graph = False  # whether TensorFlow could make use of one
+    is_for_publishing = False  # so the commands keep a state's text out of it
     can_write = False
     can_shard = False  # on writing
     can_merge = False  # parts that were written separately

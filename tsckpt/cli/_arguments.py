@@ -124,7 +124,7 @@ def parser() -> argparse.ArgumentParser:
         "--cast",
         choices=_FLOAT_TYPES,
         metavar="DTYPE",
-        help="store floats as this type, such as float16 or bfloat16; overflow is refused",
+        help="store float weights as this type, such as bfloat16; overflow is refused",
     )
     add("--strip-optimizer", action="store_true", help="leave out the optimizer's state")
     add("--salvage", action="store_true", help="keep what is intact, and list the rest")
@@ -166,6 +166,11 @@ def _add_output_options(add: Callable[..., object]) -> None:
         "--format",
         choices=sorted(registry.writable_names()),
         help="the default is what DST's ending says, or else v2",
+    )
+    add(
+        "--keep-text",
+        action="store_true",
+        help="keep a state's strings, bytes and paths, which may hold secrets",
     )
     add(
         "--max-shard-size",

@@ -68,7 +68,7 @@ def verify(options: Namespace) -> int:
 
 
 def diff(options: Namespace) -> int:
-    """Lists the tensors that B adds (+), removes (-) and changes (~), whatever the formats."""
+    """Lists the values that B adds (+), removes (-) and changes (~), whatever the formats."""
     with progress_bar() as progress:
         difference = tools.diff(
             options.a,
@@ -109,7 +109,7 @@ def convert(options: Namespace) -> int:
 
 
 def average(options: Namespace) -> int:
-    """Writes the mean of each float tensor. Other tensors come from the last checkpoint."""
+    """Writes the mean of the float weights. All else comes from the last checkpoint."""
     with progress_bar() as progress:
         conversion = tools.average(
             options.sources, options.out, progress=progress, **_output_options(options)
@@ -129,6 +129,7 @@ def _choice(options: Namespace) -> dict[str, Any]:
 def _output_options(options: Namespace) -> dict[str, Any]:
     return {
         "format": options.format,
+        "keep_text": options.keep_text,
         "max_shard_bytes": options.max_shard_size,
         "force": options.force,
     }

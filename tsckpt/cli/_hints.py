@@ -9,9 +9,12 @@ _WITH_FLAGS = {
     _hints.EXCLUDE_OR_SALVAGE: "--exclude leaves it out, and --salvage all that cannot be read",
     _hints.DROP_THE_GRAPH: "--plain-names leaves the graph out",
     _hints.USE_PLAIN_NAMES: "--plain-names would give the tensors their variables' names",
+    _hints.KEEP_TEXT: "--keep-text would keep them",
     _hints.STRIP_INSTEAD: "--strip-optimizer would keep the weights",
 }
 
 
 def with_flags(hint: str) -> str:
-    return _WITH_FLAGS.get(hint, hint)
+    """Reword a hint, or a note that ends in one."""
+    start, separator, end = hint.rpartition("; ")
+    return _WITH_FLAGS.get(hint) or start + separator + _WITH_FLAGS.get(end, end)

@@ -25,8 +25,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tsckpt.tools._average import average
+    from tsckpt.tools._changes import Change
     from tsckpt.tools._convert import Conversion, convert
-    from tsckpt.tools._diff import Change, Difference, diff
+    from tsckpt.tools._diff import Difference, diff
     from tsckpt.tools._ls import Listing, TensorInfo, ls
     from tsckpt.tools._show import Summary, show
     from tsckpt.tools._verdict import Verdict
@@ -36,8 +37,9 @@ else:
         __name__,
         {
             "_average": "average",
+            "_changes": "Change",
             "_convert": "Conversion convert",
-            "_diff": "Change Difference diff",
+            "_diff": "Difference diff",
             "_ls": "Listing TensorInfo ls",
             "_show": "Summary show",
             "_verdict": "Verdict",

@@ -23,6 +23,10 @@ def graph_in(checkpoint: Checkpoint) -> Graph:
         ) from None
 
 
+def graph_if_any(checkpoint: Checkpoint) -> Graph | None:
+    return graph_in(checkpoint) if GRAPH_KEY in checkpoint else None
+
+
 class Aliases:
     """A tensor has a key, a short name without the key's ending, and perhaps a variable's name."""
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,22 @@ from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.structure import Branch, Constant, Structure
 from tsckpt.tools import _hints
+from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._carrying import carry
+from tsckpt.tools._choice import Choice
 from tsckpt.tools._convert import Conversion, fit, report
-from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination
-from tsckpt.tools._reading import dtype_of, open_checkpoint
-from tsckpt.tools._rewrite import Recipe, Rewrite
+from tsckpt.tools._likeness import Weights, require_alike
+from tsckpt.tools._plain_values import with_leaves
+from tsckpt.tools._reading import open_checkpoint
+from tsckpt.tools._rewrite import Recipe, Rewrite, recipes_by_name
+from tsckpt.tools._taking import Taken
 
 
 def average(
@@ -30,15 +36,17 @@ def average(
     destination: Path,
     *,
     format: str | None = None,
+    keep_text: bool = False,
     max_shard_bytes: int | None = None,
     force: bool = False,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Conversion:
-    """Writes the mean of each float or complex tensor, and the last source's other tensors.
+    """Writes the mean of the float and complex weights, and takes all else from the last source.
 
-    Sums are made in higher precision, and dtypes are kept. All sources must have the same names,
-    and floats of the same dtypes and shapes. The options are those of `convert`.
+    That includes the state of optimizers and schedulers, and Python's numbers. Sums are made in
+    higher precision, and dtypes are kept. All sources must have the same weights, with floats of
+    the same dtypes and shapes. The options are those of `convert`.
     """
     if isinstance(sources, str | bytes | os.PathLike) or not (paths := list(sources)):
         raise InvalidArgumentError("expected a list of the checkpoints to average")
@@ -47,49 +55,48 @@ def average(
         inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
         for one in inputs:
             handle_of(one).catalog.require_whole()
-        last = inputs[-1]
-        catalog = handle_of(last).catalog
-        for name, entry in catalog.entries.items():
-            if entry.dtype not in dtypes.BY_CODE:
-                catalog.dtype(name)  # raises, since it may be a float
-        for other in inputs[:-1]:
-            _require_alike(other, last)
+        last, weights = inputs[-1], list(map(Weights, inputs))
+        _require_known_dtypes(last)
+        spared = set().union(*(one.others for one in weights))
+        for other in weights[:-1]:
+            require_alike(other, weights[-1], spared)
+
+        taken = Taken(Aliases(last), Choice((), ()), salvage=False, progress=None)
+        if not keep_text and output.format.is_for_publishing:
+            taken.strip_text()
+        elif not output.format.holds_strings:
+            taken.inline_text()
+        taken.settle(copies_foreign=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
-        recipes = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}
-        rewrite = Rewrite(inputs, {name: name for name in last}, recipes)
-        notes = catalog.listing_notes() + fit(rewrite, output, _hints.AVERAGE_INTO_V2)
-        notes += carry(last, catalog.read_structure(), rewrite, output)
+        means = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}
+        recipes = recipes_by_name(last, (n for n in taken.names if n not in spared), means)
+        rewrite = Rewrite(inputs, {name: name for name in taken.names}, recipes)
+        structure = taken.structure and _with_mean_arrays(taken.structure, weights)
+        notes = taken.notes + fit(rewrite, output, _hints.AVERAGE_INTO_V2)
+        notes += carry(last, structure, rewrite, output, keep_text)
         output.write(rewrite, progress)
-        return report(rewrite, output, Damage({}), notes)
+        return report(rewrite, output, taken, notes)
 
 
-def _require_alike(one: Checkpoint, other: Checkpoint) -> None:
-    for has, lacks in (one, other), (other, one):
-        if missing := sorted(set(has) - set(lacks)):
-            raise InvalidArgumentError(
-                f"there is no tensor {missing[0]!r}, which {has.path} has",
-                path=lacks.path,
-                tensor=missing[0],
-                wording=REASON_ONLY,
-            )
-    mine, theirs = (handle_of(source).catalog.entries for source in (one, other))
-    for name, entry in mine.items():
-        twin = theirs[name]
-        if (
-            entry.dtype == twin.dtype
-            and entry.shape == twin.shape
-            and entry.dtype in dtypes.BY_CODE
-        ):
-            continue
-        kinds = [f"{source[name].dtype_name} {source[name].shape}" for source in (one, other)]
-        is_averaged = any(dtype_of(source, name).is_inexact for source in (one, other))
-        if is_averaged and kinds[0] != kinds[1]:
-            raise InvalidArgumentError(
-                f"is {kinds[0]}, but {kinds[1]} in {other.path}",
-                path=one.path,
-                tensor=name,
-                wording=AS_SENTENCE,
-            )
+def _require_known_dtypes(source: Checkpoint) -> None:
+    catalog = handle_of(source).catalog
+    for name, entry in catalog.entries.items():
+        if entry.dtype not in dtypes.BY_CODE:
+            catalog.dtype(name)  # raises, since it may be a float
+
+
+def _with_mean_arrays(structure: Branch, sources: list[Weights]) -> Branch:
+    """Average the weights that a pickle holds as constants, such as small NumPy arrays."""
+
+    def averaged(node: Structure, path: str) -> Structure:
+        if not isinstance(node, Constant) or path not in sources[-1].arrays:
+            return node
+        out = np.empty(node.value.size, node.value.dtype)
+        runs = (source.arrays[path].reshape(-1) for source in sources)
+        _mean(dtypes.resolve(out.dtype), runs, out, Scratch())
+        return replace(node, value=out.reshape(node.value.shape))
+
+    return with_leaves(structure, averaged) if sources[-1].arrays else structure
 
 
 @np.errstate(all="ignore")

@@ -13,10 +13,9 @@ from tsckpt.tools import _hints, _names, _recast, _surgery
 from tsckpt.tools._aliases import Aliases, graph_in
 from tsckpt.tools._carrying import carry
 from tsckpt.tools._choice import Choice, Patterns
-from tsckpt.tools._damage import Damage
 from tsckpt.tools._destination import Destination, enumerated
 from tsckpt.tools._reading import open_checkpoint, open_one_shard, set_of_shard
-from tsckpt.tools._rewrite import Rewrite
+from tsckpt.tools._rewrite import Rewrite, recipes_by_name
 from tsckpt.tools._taking import Taken
 from tsckpt.tools._transposing import transposed
 
@@ -46,6 +45,7 @@ def convert(
     transpose: Patterns = (),
     cast: Any = None,
     strip_optimizer: bool = False,
+    keep_text: bool = False,
     max_shard_bytes: int | None = None,
     salvage: bool = False,
     dry_run: bool = False,
@@ -58,9 +58,12 @@ def convert(
     `include` and `exclude` are globs. `plain_names` replaces TensorFlow 2's keys and object graph
     with the variables' own names. `rename` has patterns and replacements for `re.sub`, as pairs or
     a mapping, applied in turn. `transpose` has globs for the tensors whose axes are to be reversed.
-    `cast` is the dtype for all floats. `salvage` drops the tensors that cannot be read instead of
-    raising. A destination that exists, which may be the source, raises `FileExistsError` unless
-    `force` is set. The structure, the metadata and an object graph are kept in step.
+    `cast` is the dtype for the float weights; optimizer state and Python's numbers keep theirs.
+    `salvage` drops the tensors that cannot be read instead of raising.
+
+    A state's strings, bytes and paths are left out of safetensors, and with `strip_optimizer`,
+    unless `keep_text` is set. The structure, the metadata and an object graph are kept in step.
+    A destination that exists, which may be the source, raises `FileExistsError` without `force`.
     """
     target = None if cast is None else _recast.float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
@@ -72,6 +75,10 @@ def convert(
         taken = Taken(aliases, Choice(include, exclude), salvage, progress)
         if strip_optimizer:
             taken.strip_optimizer()
+        if not keep_text and (strip_optimizer or output.format.is_for_publishing):
+            taken.strip_text()
+        elif not output.format.holds_strings:
+            taken.inline_text()
         taken.settle(copies_foreign=output.format.name == original.format)
         names, notes = taken.names, taken.notes
         unchanged = {name: name for name in names}
@@ -82,26 +89,30 @@ def convert(
         if is_rearranged or target or turned is not original:
             output.require_no_saved_model()
 
-        rewrite = Rewrite([turned], new_names, _recast.recipes(target) if target else {})
+        weights = _weights(taken) if target else []
+        recipes = recipes_by_name(original, weights, _recast.recipes(target)) if target else {}
+        rewrite = Rewrite([turned], new_names, recipes)
         if GRAPH_KEY in new_names and is_rearranged:
             notes += _update_graph(rewrite, output)
         if target:
-            _require_no_overflow(original, names, target, progress)
-            notes += _warn_of_rounded_settings(original, names, target)
+            _require_no_overflow(original, weights, target, progress)
+            if not weights:
+                notes.append(
+                    "nothing is cast, as optimizer state and plain values keep their types"
+                )
         notes += fit(rewrite, output, _hints.EXCLUDE_OR_CAST)
-        notes += carry(original, taken.structure, rewrite, output)
+        notes += carry(original, taken.structure, rewrite, output, keep_text)
         if not dry_run:
             output.write(rewrite, progress)
-        return report(rewrite, output, taken.damage, notes)
+        return report(rewrite, output, taken, notes)
 
 
 def report(
-    rewrite: Rewrite, destination: Destination, damage: Damage, notes: list[str]
+    rewrite: Rewrite, destination: Destination, taken: Taken, notes: list[str]
 ) -> Conversion:
-    written = rewrite.new_names
-    dropped = [
-        name for name in {**dict.fromkeys(rewrite.source), **damage.tensors} if name not in written
-    ]
+    written, damage = rewrite.new_names | {name: name for name in rewrite.added}, taken.damage
+    known = {**dict.fromkeys(rewrite.source), **damage.tensors}
+    dropped = [name for name in known if name not in written and name not in taken.inlined]
     return Conversion(
         destination.path,
         destination.format.name,
@@ -125,16 +136,9 @@ def fit(rewrite: Rewrite, destination: Destination, way_out: str) -> list[str]:
     return notes
 
 
-def _warn_of_rounded_settings(source: Checkpoint, names: list[str], target: DType) -> list[str]:
-    """In bfloat16, Adam's 0.999 is 1, with which it stops learning."""
-    settings = [
-        name for name in names if "param_groups/" in name and source[name].dtype_name == "float64"
-    ]
-    if not settings or target.itemsize == 8:
-        return []
-    return [
-        f"an optimizer's settings are rounded too, such as {settings[0]!r}; do not resume from it"
-    ]
+def _weights(taken: Taken) -> list[str]:
+    others = taken.optimizers.non_weights()
+    return [name for name in taken.names if name not in others]
 
 
 def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:

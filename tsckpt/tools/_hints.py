@@ -7,4 +7,5 @@ EXCLUDE_OR_SALVAGE = "exclude leaves it out, and salvage=True all that cannot be
 AVERAGE_INTO_V2 = "average into V2, and convert that"
 DROP_THE_GRAPH = "plain_names=True leaves the graph out"
 USE_PLAIN_NAMES = "plain_names=True would give the tensors their variables' names"
+KEEP_TEXT = "keep_text=True would keep them"
 STRIP_INSTEAD = "strip_optimizer=True would keep the weights"

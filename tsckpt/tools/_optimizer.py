@@ -1,65 +1,122 @@
-"""Tells an optimizer's state from the model's."""
+"""Tells the state of optimizers and schedulers from the weights, in any framework."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Iterator
 
-from tsckpt._formats.tensorflow.object_graph import Graph
-from tsckpt._values.structure import Branch, Structure, without
-from tsckpt.tools._surgery import tensors_by_attribute
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, Graph
+from tsckpt._values import forms
+from tsckpt._values.keys import child_name
+from tsckpt._values.structure import (
+    Branch,
+    Constant,
+    Structure,
+    forms_in,
+    tensors_in,
+    with_tensors,
+    without,
+)
+from tsckpt.tools import _tensorflow_optimizers
+from tsckpt.tools._optax import is_optax_state
+from tsckpt.tools._plain_values import plain_tensors
 
-_TF1_OPTIMIZERS = (
-    "Adam|AdamW|AdamWeightDecay|AdamWeightDecayOptimizer|Adamax|AdaMax|Nadam|LazyAdam|AMSGrad|LAMB"
-    "|Adadelta|Adagrad|AdagradDA|ProximalAdagrad|Adafactor|Ftrl|Momentum|MomentumW|LARSOptimizer"
-    "|RMSProp|RMSprop|SGD|AddSign|PowerSign"
-)
-_STATE_NAME = re.compile(
-    rf"/({_TF1_OPTIMIZERS}|adam_[mv]|lamb_[mv]|adafactor_(m|v|vr|vc))(_[0-9]+)?$"  # a slot
-    rf"|(^|/)({_TF1_OPTIMIZERS})(_[0-9]+)?/"  # Keras's slots
-    r"(iter|iterations|decay|lr|learning_rate|beta_[12]|rho|momentum"
-    r"|.*/(m|v|vhat|rms|mg|momentum|accumulator|linear|accum_grad|accum_var))$"
-    r"|(^|/)beta[12]_power(_[0-9]+)?$"
-    r"|_slot_(m|v|vr|vc)$"  # Mesh TensorFlow's Adafactor
-    r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
-    r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
-)
-_PYTORCH_OPTIMIZER = r"(\w+_)?opt(im(izer)?s?)?(_\w+)?"
+# "opt" may also be a model or its options, so such a key alone proves nothing.
+_OPTIMIZER_KEY = re.compile(r"(\w+_)?opt(im(izer)?s?)?(_\w+)?")
+_OPTAX_KEY = re.compile(r"(\w+_)?opt(im(izer)?s?)?|optim(izer)?_\w+")
+_KEYS_OF_WEIGHTS = {"model", "params", "target", "_trainable_variables"}
 _PYTORCH_SLOT = (
     "step|(max_)?exp_avg(_sq)?|momentum_buffer|square_avg|grad_avg|sum|exp_inf|acc_delta"
 )
-_PYTORCH_STATE_NAME = re.compile(
-    rf"(^|[/.]){_PYTORCH_OPTIMIZER}([/.][0-9]+)?[/.]state([/.].*)?[/.]({_PYTORCH_SLOT})($|[/.])"
+_OPTIMIZER_NAME = re.compile(
+    rf"(^|[/.]){_OPTIMIZER_KEY.pattern}([/.][0-9]+)?[/.]state([/.].*)?[/.]({_PYTORCH_SLOT})($|[/.])"
     rf"|(^|/)state/[0-9]+/({_PYTORCH_SLOT})$"
-    r"|(^|[/.])param_groups[/.][0-9]+[/.]"
+    r"|(^|[/.])param_(groups|states)[/.]"
+    r"|(^|[/._])opt(im|imizer|ax)?_states?(_\w+)?($|[/.])"
 )
-_STEP_COUNTERS = {b"iterations", b"_iterations"}
-# All that an older Keras optimizer holds, if it has no slots.
-_SETTINGS = {b"iter", b"learning_rate", b"decay", b"momentum", b"rho", b"beta_1", b"beta_2"}
-_MODEL_WEIGHTS = b"_trainable_variables"
+_SCHEDULER_NAME = re.compile(r"(^|[/.])(base_lrs|_last_lr|(\w+_)?lr_schedulers?)($|[/.])")
+_SCHEDULER_KEYS = [{"last_epoch", "base_lrs"}, {"_last_lr"}, {"fin_steps", "scale"}]
 
 
-def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
-    """Goes by what the model can reach, as Keras 3 files its weights under the optimizer's keys."""
-    state = {name for name in names if _STATE_NAME.search(name)}
-    if graph is not None:
-        model = _reachable_without_optimizers(graph)
-        for (number, _), tensors in tensors_by_attribute(graph, names).items():
-            (state.difference_update if number in model else state.update)(tensors)
-    return state
+class Optimizers:
+    """Finds the optimizer state in one checkpoint, by its structure, its graph and its names."""
+
+    def __init__(self, source: Checkpoint, structure: Branch | None, graph: Graph | None) -> None:
+        self._entries, self._graph = handle_of(source).catalog.entries, graph
+        if structure is None:  # TensorFlow 2's keys say too little of what belongs to what
+            nested = () if GRAPH_KEY in source else (name for name in source if "/" in name)
+            structure = with_tensors(Branch(), nested)
+        self._structure = structure
+        self._optimizers = dict(_outermost(structure, None, self._is_optimizer))
+        self._schedulers = dict(_outermost(structure, None, _is_scheduler))
+
+    def tensors(self) -> set[str]:
+        """Return the names of the optimizers' tensors."""
+        found = _tensors_under(self._optimizers)
+        # Every such name has one of these words, and looking for those is far quicker.
+        named = (name for name in self._entries if "state" in name or "param_groups" in name)
+        found.update(filter(_OPTIMIZER_NAME.search, named))
+        found -= _tensorflow_optimizers.weights_filed_under_optimizers(found)
+        return found | _tensorflow_optimizers.optimizer_state(self._entries, self._graph)
+
+    def stripped(self, root: Branch) -> Branch:
+        """Return the structure, or any part that was chosen of it, without the optimizers."""
+
+        def is_dropped(node: Structure, path: str) -> bool:
+            is_setting = isinstance(node, Constant) and _OPTIMIZER_NAME.search(path) is not None
+            return is_setting or path in self._optimizers
+
+        return Branch() if None in self._optimizers else without(root, is_dropped)
+
+    def non_weights(self) -> set[str]:
+        """Return the tensors that hold optimizer state, a scheduler's state or Python's values."""
+        named = (name for name in self._entries if "lr" in name)
+        return {
+            *self.tensors(),
+            *_tensors_under(self._schedulers),
+            *filter(_SCHEDULER_NAME.search, named),
+            *plain_tensors(self._structure),
+        }
+
+    def holds(self, path: str) -> bool:
+        """Return whether a constant at that path belongs to an optimizer or a scheduler."""
+        scopes = (*self._optimizers, *self._schedulers)
+        is_within = any(scope is None or path.startswith(f"{scope}/") for scope in scopes)
+        return is_within or _OPTIMIZER_NAME.search(path) is not None
+
+    def _is_optimizer(self, branch: Branch, path: str | None) -> bool:
+        if _is_pytorch_optimizer(branch) or is_optax_state(branch, path, self._entries):
+            return True
+        if path is None:
+            return False
+        key = path.rpartition("/")[2]
+        if _OPTIMIZER_KEY.fullmatch(key) and _has_pytorch_optimizer(branch):
+            return True  # a wrapper, which goes too, with its master weights
+        if "state" in path and _OPTIMIZER_NAME.search(path):
+            return True
+        is_named = (branch.kind == "tuple" and _OPTAX_KEY.fullmatch(key)) or path == "optimizer"
+        is_named = is_named and branch.children.keys().isdisjoint(_KEYS_OF_WEIGHTS)
+        return bool(is_named) and any(map(forms.is_array_form, forms_in(branch)))
 
 
-def without_pytorch_optimizers(root: Branch) -> Branch:
-    """A container that is named as an optimizer and holds one goes too, with its master weights."""
+def _outermost(
+    branch: Branch, path: str | None, is_wanted: Callable[[Branch, str | None], bool]
+) -> Iterator[tuple[str | None, Branch]]:
+    """Yield the wanted containers that lie in no other such, with their paths."""
+    if is_wanted(branch, path):
+        yield path, branch
+        return
+    for key, child in branch.children.items():
+        if isinstance(child, Branch):
+            yield from _outermost(child, child_name(path, key), is_wanted)
 
-    def is_dropped(node: Structure, path: str) -> bool:
-        is_named = re.fullmatch(_PYTORCH_OPTIMIZER, path.rpartition("/")[2])
-        return _has_pytorch_optimizer(node) if is_named else _is_pytorch_optimizer(node)
 
-    return Branch() if _is_pytorch_optimizer(root) else without(root, is_dropped)
+def _tensors_under(branches: dict[str | None, Branch]) -> set[str]:
+    return {name for path, branch in branches.items() for name in tensors_in(branch, path)}
 
 
-def pytorch_optimizer_state(names: Collection[str]) -> set[str]:
-    """For a checkpoint whose structure shows no optimizer."""
-    return set(filter(_PYTORCH_STATE_NAME.search, names))
+def _is_scheduler(branch: Branch, _: str | None) -> bool:
+    """Return whether it is the state of a PyTorch scheduler, or of Flax's loss scaling."""
+    return any(branch.children.keys() >= own for own in _SCHEDULER_KEYS)
 
 
 def _is_pytorch_optimizer(node: Structure) -> bool:
@@ -72,28 +129,3 @@ def _is_pytorch_optimizer(node: Structure) -> bool:
 def _has_pytorch_optimizer(node: Structure) -> bool:
     children = node.children.values() if isinstance(node, Branch) else ()
     return _is_pytorch_optimizer(node) or any(map(_has_pytorch_optimizer, children))
-
-
-def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:
-    return {name for name in names if f"/{_MODEL_WEIGHTS.decode()}/" in name}
-
-
-def _is_optimizer(graph: Graph, number: int) -> bool:
-    """A counter and a rate are no proof, since a model may have its own."""
-    names = graph.edges[number].keys()
-    is_keras = b"_variables" in names and not names.isdisjoint(_STEP_COUNTERS)
-    return bool(graph.nodes[number].slots) or is_keras or {b"iter", b"decay"} <= names <= _SETTINGS
-
-
-def _reachable_without_optimizers(graph: Graph) -> set[int]:
-    optimizers = {number for number in range(len(graph.nodes)) if _is_optimizer(graph, number)}
-    optimizers |= {edges[b"optimizer"] for edges in graph.edges if b"optimizer" in edges}
-    seen, pending = {0}, [0]
-    while pending:
-        number = pending.pop()
-        for name, child in graph.edges[number].items():
-            is_open = not number or number not in optimizers or name == _MODEL_WEIGHTS
-            if is_open and child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return seen

@@ -5,12 +5,13 @@ import itertools
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.dtypes import NUMBERS, STRING, DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
@@ -23,8 +24,12 @@ from tsckpt.tools._runs import Runs, as_bytes, batches
 _BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time
 
 
-class Recipe(NamedTuple):
-    """`make(runs, out, scratch)` fills a flat array from the same elements of each source."""
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to compute tensors from sources of one dtype.
+
+    `make(runs, out, scratch)` fills a flat array from the same elements of each source.
+    """
 
     dtype: DType
     make: Callable[[Iterator[Array], Array, Scratch], None]
@@ -38,16 +43,17 @@ class _Scratches(threading.local):
 
 
 class Rewrite:
-    """A tensor is copied from the last source, unless there is a recipe for its dtype.
+    """A tensor is copied from the last source, unless there is a recipe for its name.
 
     Making one reads no tensor, but raises for any that the indexes show to be unreadable.
     """
 
     def __init__(
-        self, sources: list[Checkpoint], new_names: dict[str, str], recipes: dict[int, Recipe]
+        self, sources: list[Checkpoint], new_names: dict[str, str], recipes: Mapping[str, Recipe]
     ) -> None:
         self.foreign_labels: dict[str, Any] = {}  # by new name, of those that go as mere bytes
         self.new_names = dict(new_names)  # by old name
+        self.added: dict[str, Array] = {}  # by new name, tensors that no source lists
         self.source, self._recipes = sources[-1], recipes
         self._runs = [Runs(source) for source in sources]
         self._entries = self._runs[-1].catalog.entries
@@ -66,7 +72,8 @@ class Rewrite:
         """What `tensors` gives, with stand-ins for those that it would have to read."""
         entries = list(map(self._entries.__getitem__, self._small))
         codes, shapes = (map(operator.attrgetter(field), entries) for field in ("dtype", "shape"))
-        return self._with_small(map(functools.cache(self._stand_in), codes, shapes))
+        recipes = map(self._recipes.get, self._small)
+        return self._with_small(map(functools.cache(_stand_in), recipes, codes, shapes))
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         made = (self._made(names) for names, _ in batches(self._small))
@@ -80,43 +87,49 @@ class Rewrite:
         first, *others = (runs.catalog.ties() for runs in self._runs)
         shared = {n: to for n, to in first.items() if all(one.get(n) == to for one in others)}
         ties: dict[str, str] = {}
-        first_kept: dict[str, str] = {}
+        first_kept: dict[tuple[str, Recipe | None], str] = {}
         for old, new in self.new_names.items() if shared else ():
-            if (earlier := first_kept.setdefault(shared.get(old, old), new)) != new:
+            alike = shared.get(old, old), self._recipes.get(old)
+            if (earlier := first_kept.setdefault(alike, new)) != new:
                 ties[new] = earlier
         return ties
 
     def _with_small(self, small: Iterator[Array]) -> Iterator[tuple[str, Any]]:
         others = self.others
         values = (others[old] if old in others else next(small) for old in self.new_names)
-        return zip(self.new_names.values(), values, strict=True)
+        return itertools.chain(
+            zip(self.new_names.values(), values, strict=True), self.added.items()
+        )
 
     @property
     def nbytes(self) -> int:
         """With strings at their size on disk."""
-        others = self.others.values()
+        others = [*self.others.values(), *self.added.values()]
         return self._small_bytes + sum(len(v) if type(v) is bytes else v.nbytes for v in others)
 
     @property
     def array_bytes(self) -> int:
         """The progress that writing them makes."""
-        return self._small_bytes + sum(
-            value.nbytes if isinstance(value, Lazy) else STRING.itemsize * getattr(value, "size", 1)
-            for value in self.others.values()
+        return (
+            self._small_bytes
+            + sum(
+                value.nbytes
+                if isinstance(value, Lazy)
+                else STRING.itemsize * getattr(value, "size", 1)
+                for value in self.others.values()
+            )
+            + sum(array.nbytes for array in self.added.values())
         )
 
     @functools.cached_property
     def _small_bytes(self) -> int:
-        if all(recipe.dtype.code == code for code, recipe in self._recipes.items()):
-            return sum(self._small.values())
-        entries = map(self._entries.__getitem__, self._small)
-        return sum(math.prod(one.shape) * self._new_dtype(one.dtype).itemsize for one in entries)
-
-    def _new_dtype(self, code: int) -> DType:
-        return self._recipes[code].dtype if code in self._recipes else NUMBERS[code]
-
-    def _stand_in(self, code: int, shape: Shape) -> Array:
-        return np.broadcast_to(np.zeros((), self._new_dtype(code).numpy), shape)
+        recipes, entries = self._recipes, self._entries
+        return sum(
+            math.prod(entries[name].shape) * recipes[name].dtype.itemsize
+            if name in recipes
+            else size
+            for name, size in self._small.items()
+        )
 
     def _unread(self, name: str) -> Any:
         if foreign := self._runs[-1].catalog.foreign(name):
@@ -125,7 +138,7 @@ class Rewrite:
         dtype = self._runs[-1].catalog.dtype(name)
         if dtype.kind == "O":
             return self.source[name]
-        if (recipe := self._recipes.get(dtype.code)) is None:
+        if (recipe := self._recipes.get(name)) is None:
             return self._runs[-1].lazy(name)
         # Only the result is kept in bands, so that memory does not grow with the sources.
         tensors, counts = zip(*(runs.with_columns(name) for runs in self._runs), strict=True)
@@ -134,18 +147,17 @@ class Rewrite:
         return self._bands.of(Lazy(tensors[0].shape, recipe.dtype, make), columns)
 
     def _made(self, names: list[str]) -> Iterable[Array]:
-        """A batch of small tensors. All of one dtype go through their recipe as one run."""
+        """A batch of small tensors. All with one recipe go through it as one run."""
         if not self._recipes:
             return self._runs[-1].read(names)
-        codes = [self._entries[name].dtype for name in names]
+        recipes = list(map(self._recipes.get, names))
         made = {}
-        for code in set(codes):
-            alike = list(itertools.compress(names, map(code.__eq__, codes)))
-            recipe = self._recipes.get(code)
-            made[code] = iter(
+        for recipe in set(recipes):
+            alike = [name for name, own in zip(names, recipes, strict=True) if own is recipe]
+            made[recipe] = iter(
                 self._made_by(recipe, alike) if recipe else self._runs[-1].read(alike)
             )
-        return map(next, map(made.__getitem__, codes))
+        return map(next, map(made.__getitem__, recipes))
 
     def _made_by(self, recipe: Recipe, names: list[str]) -> list[Array]:
         shapes = [self._entries[name].shape for name in names]
@@ -153,6 +165,18 @@ class Rewrite:
         out = np.empty(ends[-1], recipe.dtype.numpy)
         recipe.make((runs.read_as_one(names) for runs in self._runs), out, self._scratches.mine)
         return [out[ends[i] : ends[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
+
+
+def recipes_by_name(
+    source: Checkpoint, names: Iterable[str], by_dtype: Mapping[int, Recipe]
+) -> dict[str, Recipe]:
+    """Return the recipe for each of those tensors whose dtype has one."""
+    entries = handle_of(source).catalog.entries
+    return {name: by_dtype[code] for name in names if (code := entries[name].dtype) in by_dtype}
+
+
+def _stand_in(recipe: Recipe | None, code: int, shape: Shape) -> Array:
+    return np.broadcast_to(np.zeros((), (recipe.dtype if recipe else NUMBERS[code]).numpy), shape)
 
 
 def _make(

@@ -1,5 +1,7 @@
 """What a conversion takes from its source."""
 
+import functools
+
 from tsckpt._api.reader import handle_of
 from tsckpt._core import dtypes
 from tsckpt._core.errors import (
@@ -9,19 +11,17 @@ from tsckpt._core.errors import (
     UnimplementedError,
     without_frames,
 )
+from tsckpt._core.text import listing
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.structure import Branch, Leaf, Structure, tensors_in, without
+from tsckpt._values.structure import Branch, Constant, Leaf, Structure, tensor_name, without
 from tsckpt.tools import _hints
-from tsckpt.tools._aliases import Aliases, graph_in
+from tsckpt.tools._aliases import Aliases, graph_if_any
 from tsckpt.tools._choice import Choice
 from tsckpt.tools._damage import find_damage
-from tsckpt.tools._optimizer import (
-    optimizer_state,
-    pytorch_optimizer_state,
-    weights_filed_under_optimizers,
-    without_pytorch_optimizers,
-)
+from tsckpt.tools._optimizer import Optimizers
+from tsckpt.tools._plain_values import is_text, plain_nodes_in, read_plain, with_leaves
+from tsckpt.tools._tensorflow_optimizers import weights_filed_under_optimizers
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
@@ -38,6 +38,8 @@ class Taken:
         if GRAPH_KEY in self._source and not choice.exclude.match(GRAPH_KEY):  # it comes along
             self.names = list(filter({GRAPH_KEY, *self.names}.__contains__, self._source))
         self.structure, problems = catalog.salvage_structure()
+        self._whole = self.structure
+        self.inlined: set[str] = set()  # the tensors whose values have moved into the structure
         self._losses += problems
         if self.structure is not None and choice:
             self.structure = without(self.structure, self._is_unwanted_value)
@@ -45,17 +47,62 @@ class Taken:
         self.notes = catalog.listing_notes() + self._warn_of_lost_weights()
         self.damage = find_damage(self._source, self.names if salvage else [], progress)
 
+    @functools.cached_property
+    def optimizers(self) -> Optimizers:
+        """Those of the whole source, as a part that was chosen may not show what it belongs to."""
+        graph = None if GRAPH_KEY in self.damage.tensors else graph_if_any(self._source)
+        return Optimizers(self._source, self._whole, graph)
+
     def strip_optimizer(self) -> None:
-        has_graph = GRAPH_KEY in self._source and GRAPH_KEY not in self.damage.tensors
-        state = optimizer_state(self._source, graph_in(self._source) if has_graph else None)
-        if (whole := self.structure) is not None:
-            self.structure = rest = without_pytorch_optimizers(whole)
-            state |= set(tensors_in(whole)) - set(tensors_in(rest))
-        if self.structure == whole:
-            state |= pytorch_optimizer_state(self._source)
+        state, before = self.optimizers.tensors(), self.structure
+        if before is not None:
+            self.structure = self.optimizers.stripped(before)
         self.names = [name for name in self.names if name not in state]
-        if not state and self.structure == whole:
+        if not state and self.structure == before:
             self.notes.append("found no optimizer state to strip")
+
+    def strip_text(self) -> None:
+        """Leave out strings, bytes and paths, which may hold tokens or tell of private files."""
+        if self.structure is not None and (texts := self._texts()):
+            self.structure = without(
+                self.structure, lambda node, path: is_text(node, path, self._source)
+            )
+            self._drop_tensors_of(texts)
+            self.notes.append(
+                f"strings, bytes and paths are left out: {listing(list(texts))}; {_hints.KEEP_TEXT}"
+            )
+
+    def inline_text(self) -> None:
+        """Move strings and bytes into the structure, for a format with no tensors of strings."""
+
+        def inlined(node: Structure, path: str) -> Structure:
+            if not isinstance(node, Leaf) or texts.get(path) is not node:
+                return node
+            return Constant(read_plain(self._source, tensor_name(node, path), node.form))
+
+        if self.structure is not None and (texts := self._texts()):
+            self.structure = with_leaves(self.structure, inlined)
+            self.inlined = self._drop_tensors_of(texts)
+
+    def _texts(self) -> dict[str, Structure]:
+        """Return the nodes of the text that is taken, by their paths."""
+        assert self.structure is not None
+        texts = {
+            at: node
+            for at, node in plain_nodes_in(self.structure)
+            if is_text(node, at, self._source)
+        }
+        readable = set(self.names).difference(self.damage.tensors) if texts else ()
+        return {
+            path: node
+            for path, node in texts.items()
+            if not isinstance(node, Leaf) or tensor_name(node, path) in readable
+        }
+
+    def _drop_tensors_of(self, nodes: dict[str, Structure]) -> set[str]:
+        names = {tensor_name(node, path) for path, node in nodes.items() if isinstance(node, Leaf)}
+        self.names = [name for name in self.names if name not in names]
+        return names
 
     def settle(self, copies_foreign: bool) -> None:
         """Drops what cannot be read, or without `salvage`, raises for it."""
@@ -72,6 +119,16 @@ class Taken:
             cause = next(iter(causes), "all are left out")
             reason = f"there is no tensor to write; {cause}"
             raise InvalidArgumentError(reason, path=self._source.path)
+        self._drop_leaves_not_taken()
+
+    def _drop_leaves_not_taken(self) -> None:
+        """Drop just those, so that the plain values beside them stay."""
+        if self.structure is not None and len(self.names) < len(self._source):
+            taken = set(self.names)
+            self.structure = without(
+                self.structure,
+                lambda node, path: isinstance(node, Leaf) and tensor_name(node, path) not in taken,
+            )
 
     def _is_unwanted_value(self, node: Structure, path: str) -> bool:
         """It is chosen as a tensor in its place would be, whose name may have dots."""

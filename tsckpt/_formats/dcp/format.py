@@ -16,6 +16,7 @@ class DcpFormat(Format):
     """Its folder is its prefix."""
 
     name = "dcp"
+    separator = "."
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
         from tsckpt._formats.dcp.catalog import DcpCatalog

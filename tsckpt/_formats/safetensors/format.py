@@ -28,6 +28,8 @@ class SafetensorsFormat(ShardSetFormat):
     usual_name = "model.safetensors"
     list_precedence = ONE_FILE - 1
     holds_structure = True
+    holds_strings = False
+    is_for_publishing = True
     can_write = True
     can_shard = True
 

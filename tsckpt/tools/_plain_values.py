@@ -1,0 +1,108 @@
+"""A state's plain values. V2 stores most as tensors, and a pickle has all in its structure."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._core.dtypes import STRING, DType
+from tsckpt._core.errors import DataLossError, InvalidArgumentError
+from tsckpt._core.types import Array
+from tsckpt._values import forms
+from tsckpt._values.arrays import to_array
+from tsckpt._values.keys import child_name
+from tsckpt._values.structure import (
+    ARRAY,
+    Branch,
+    Constant,
+    Leaf,
+    Structure,
+    tensor_name,
+    with_children,
+)
+
+SEQUENCES = (list, tuple, deque)
+
+
+def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, Structure]]:
+    """Yield the path and node of every tensor, constant and empty container."""
+    for key, child in branch.children.items():
+        if isinstance(child, Branch) and child.children:
+            yield from leaves_in(child, child_name(parent, key))
+        else:
+            yield child_name(parent, key), child
+
+
+def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, Structure]]:
+    """Yield what `leaves_in` does but for the arrays, which are most nodes and need no paths."""
+    for key, child in branch.children.items():
+        if child is ARRAY or (isinstance(child, Leaf) and forms.is_array_form(child.form)):
+            continue
+        if isinstance(child, Branch) and child.children:
+            yield from plain_nodes_in(child, child_name(parent, key))
+        else:
+            yield child_name(parent, key), child
+
+
+def with_leaves(
+    branch: Branch, change: Callable[[Structure, str], Structure], parent: str | None = None
+) -> Branch:
+    """Return the structure with `change(node, path)` in place of every tensor and constant."""
+    children = {
+        key: with_leaves(child, change, child_name(parent, key))
+        if isinstance(child, Branch)
+        else change(child, child_name(parent, key))
+        for key, child in branch.children.items()
+    }
+    return with_children(branch, children)
+
+
+def plain_tensors(root: Branch) -> dict[str, forms.Form]:
+    """Return the form of each tensor that stands for a scalar, or a list of scalars."""
+    return {
+        tensor_name(node, path): node.form
+        for path, node in plain_nodes_in(root)
+        if isinstance(node, Leaf)
+    }
+
+
+def read_plain(source: Checkpoint, name: str, form: forms.Form) -> Any:
+    """Return the Python value that a tensor stands for."""
+    array = source[name].read()
+    try:
+        return forms.in_form(array, form)
+    except ValueError as error:
+        reason = f"it is not what the structure says, {form!r:.100}: {error}"
+        raise DataLossError(reason, path=source.path, tensor=name) from None
+
+
+def as_tensor(value: Any) -> tuple[Array, DType] | None:
+    """Return the tensor that `save` would make of a plain value, if it would make one."""
+    try:
+        return to_array(value)
+    except InvalidArgumentError:
+        return None
+
+
+def is_text(node: Structure, path: str, source: Checkpoint) -> bool:
+    """Return whether a node is a string, bytes or a path, or a list or a set with any in it.
+
+    An array of strings that is stored as a tensor, such as a vocabulary, is no plain value.
+    """
+    if isinstance(node, Leaf) and not forms.is_array_form(node.form):
+        return handle_of(source).catalog.entries[tensor_name(node, path)].dtype == STRING.code
+    # A constant of another form only names something, such as a dtype.
+    return isinstance(node, Constant) and forms.is_array_form(node.form) and _has_text(node.value)
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "SUO"
+    if isinstance(value, Mapping):
+        return any(map(_has_text, value.values()))
+    if isinstance(value, (*SEQUENCES, set, frozenset)):
+        return any(map(_has_text, value))
+    return isinstance(value, str | bytes | bytearray | PurePath)

@@ -1,0 +1,79 @@
+"""Tells the state of TensorFlow's optimizers from the model's."""
+
+import re
+from collections.abc import Collection
+
+from tsckpt._formats.tensorflow.object_graph import Graph
+from tsckpt.tools._surgery import tensors_by_attribute
+
+_TF1_OPTIMIZERS = (
+    "Adam|AdamW|AdamWeightDecay|AdamWeightDecayOptimizer|Adamax|AdaMax|Nadam|LazyAdam|AMSGrad|LAMB"
+    "|Adadelta|Adagrad|AdagradDA|ProximalAdagrad|Adafactor|Ftrl|Momentum|MomentumW|LARSOptimizer"
+    "|RMSProp|RMSprop|SGD|AddSign|PowerSign"
+)
+_STATE_NAME = re.compile(
+    rf"/({_TF1_OPTIMIZERS}|adam_[mv]|lamb_[mv]|adafactor_(m|v|vr|vc))(_[0-9]+)?$"  # a slot
+    rf"|(^|/)({_TF1_OPTIMIZERS})(_[0-9]+)?/"  # Keras's slots
+    r"(iter|iterations|decay|lr|learning_rate|beta_[12]|rho|momentum"
+    r"|.*/(m|v|vhat|rms|mg|momentum|accumulator|linear|accum_grad|accum_var))$"
+    r"|(^|/)beta[12]_power(_[0-9]+)?$"
+    r"|_slot_(m|v|vr|vc)$"  # Mesh TensorFlow's Adafactor
+    r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
+    r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
+)
+# Every name that matches has one of these.
+_WORDS = (
+    *_TF1_OPTIMIZERS.split("|"),
+    "adam_",
+    "lamb_",
+    "adafactor_",
+    "_power",
+    "_slot_",
+    "OPTIMIZER",
+    "optimizer/",
+)
+_STEP_COUNTERS = {b"iterations", b"_iterations"}
+# All that an older Keras optimizer holds, if it has no slots.
+_SETTINGS = {b"iter", b"learning_rate", b"decay", b"momentum", b"rho", b"beta_1", b"beta_2"}
+_MODEL_WEIGHTS = b"_trainable_variables"
+
+
+def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
+    """Return the optimizers' tensors, which with a graph are those that the model cannot reach.
+
+    Names are not enough there, as Keras 3 files a model's weights under the optimizer's keys.
+    """
+    # One search for a telling word in all names is far quicker than the full search in each.
+    joined = "\n".join(names)
+    may_have_any = any(word in joined for word in _WORDS)
+    state = set(filter(_STATE_NAME.search, names)) if may_have_any else set()
+    if graph is not None:
+        model = _reachable_without_optimizers(graph)
+        for (number, _), tensors in tensors_by_attribute(graph, names).items():
+            (state.difference_update if number in model else state.update)(tensors)
+    return state
+
+
+def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:
+    return {name for name in names if f"/{_MODEL_WEIGHTS.decode()}/" in name}
+
+
+def _is_optimizer(graph: Graph, number: int) -> bool:
+    """A counter and a rate are no proof, since a model may have its own."""
+    names = graph.edges[number].keys()
+    is_keras = b"_variables" in names and not names.isdisjoint(_STEP_COUNTERS)
+    return bool(graph.nodes[number].slots) or is_keras or {b"iter", b"decay"} <= names <= _SETTINGS
+
+
+def _reachable_without_optimizers(graph: Graph) -> set[int]:
+    optimizers = {number for number in range(len(graph.nodes)) if _is_optimizer(graph, number)}
+    optimizers |= {edges[b"optimizer"] for edges in graph.edges if b"optimizer" in edges}
+    seen, pending = {0}, [0]
+    while pending:
+        number = pending.pop()
+        for name, child in graph.edges[number].items():
+            is_open = not number or number not in optimizers or name == _MODEL_WEIGHTS
+            if is_open and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return seen

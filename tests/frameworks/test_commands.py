@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -224,3 +225,33 @@ def test_average_has_the_last_optax_state():
     tsckpt.save("b", state.apply_gradients(grads=jax.tree.map(jnp.ones_like, PARAMS)))
     tools.average(["a", "b"], "mean")
     assert [one.name for one in tools.diff("b", "mean").changed] == ["params/b", "params/w"]
+
+
+@dataclasses.dataclass
+class Record:
+    weights: torch.Tensor
+    rate: float
+    others: tuple = ()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+@pytest.mark.filterwarnings("ignore:.*dict of its attributes")
+def test_what_a_pickled_object_holds_is_converted_and_compared():
+    for name, rate in ("a.pt", 0.5), ("b.pt", 0.25):
+        torch.save({"record": Record(torch.ones(2), rate, (Slotted(rate),))}, name)
+    tools.convert("a.pt", "out")
+    assert tsckpt.load("out")["record/weights"].tolist() == [1, 1]
+    changed = tools.diff("out", "b.pt").changed
+    assert [one.name for one in changed] == ["record/rate", "record/others/0/rate"]
+
+
+def test_a_web_of_pickled_objects_does_not_keep_a_file_from_opening():
+    record = Slotted(1)
+    for _ in range(80):
+        record = Record(None, 1, (record, record))
+    torch.save({"w": torch.ones(1), "web": record}, "a.pt")
+    assert [tensor.name for tensor in tools.ls("a.pt").tensors] == ["w"]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.late_numpy import np
+from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
@@ -40,6 +41,8 @@ class Walk:
         self.arrays: dict[str, Array] = {}  # NumPy's, which are constants in the structure
         self._allowance = allowance
         self._open: set[int] = set()  # the containers on the way to the present value
+        self._open_objects = 0  # how many of those are objects of unknown classes
+        self._opened: dict[int, Inert] = {}  # all such objects so far, by their ids
         self._remarks: dict[str, list[str]] = defaultdict(list)  # the names that each is about
 
     def notes(self) -> list[str]:
@@ -129,7 +132,27 @@ class Walk:
             return self._sequence("tuple", fields, name, depth)
         if record.name.startswith("numpy."):
             return self.lost(name, "it is a NumPy value that is not made of numbers or text")
+        if (attributes := self._attributes(record)) and self._may_open(record, depth):
+            self._note(name, f"the class {record.name} is read as a dict of its attributes")
+            self._open_objects += 1
+            try:
+                return self._mapping("dict", list(attributes.items()), name, depth)
+            finally:
+                self._open_objects -= 1
         return self.lost(name, f"it needs {record.name}, which tsckpt does not run")
+
+    def _attributes(self, record: Inert) -> dict[str, Any]:
+        """Return those of an object that is pickled in the default way, as a dataclass is."""
+        if not record.is_new and not record.name.endswith("._reconstructor"):
+            return {}
+        states = record.state[:2] if isinstance(record.state, tuple) else [record.state]  # slots
+        return {key: value for state in states for key, value in self._fields(state).items()}
+
+    def _may_open(self, record: Inert, depth: int) -> bool:
+        """Objects may refer to each other in a web, so within one, each is read only once."""
+        is_repeated = self._open_objects > 0 and id(record) in self._opened
+        self._opened[id(record)] = record
+        return not is_repeated and depth < MAX_NESTING // 2
 
     def _weights(self, module: Any, scope: str, depth: int) -> Iterator[tuple[str, Any]]:
         self._allowance.spend(VALUE_COST + len(scope), depth)

@@ -36,9 +36,9 @@ from tsckpt._values import structure_json
 from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import Tensors
 from tsckpt.errors import CheckpointError
-from tsckpt.tools._optimizer import optimizer_state
 from tsckpt.tools._restructure import following
 from tsckpt.tools._surgery import rewrite
+from tsckpt.tools._tensorflow_optimizers import optimizer_state
 
 MAX_FILL = 1 << 16
 

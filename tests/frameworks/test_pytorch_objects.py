@@ -258,10 +258,10 @@ def test_a_fallback_to_a_step_with_no_moments_leaves_none(tmp_path):
     assert_equal(train(state, 0), expected)
 
 
-def test_convert_says_that_a_cast_rounds_the_settings(path):
+def test_a_cast_does_not_round_the_settings(path):
     tsckpt.save(path, new_state())
-    (note,) = tsckpt.tools.convert(path, f"{path}2", cast="bfloat16").notes
-    assert "'optimizer/param_groups/0/betas'" in note
+    assert tsckpt.tools.convert(path, f"{path}2", cast="bfloat16").notes == []
+    assert tsckpt.tools.diff(path, f"{path}2", include="optimizer/*").same
 
 
 def test_outside_a_job_the_group_is_one_process(path):

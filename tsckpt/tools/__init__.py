@@ -25,20 +25,24 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tsckpt.tools._average import average
+    from tsckpt.tools._changes import Change
     from tsckpt.tools._convert import Conversion, convert
-    from tsckpt.tools._diff import Change, Difference, diff
+    from tsckpt.tools._diff import Difference, diff
     from tsckpt.tools._ls import Listing, TensorInfo, ls
     from tsckpt.tools._show import Summary, show
-    from tsckpt.tools._verify import Verdict, verify
+    from tsckpt.tools._verdict import Verdict
+    from tsckpt.tools._verify import verify
 else:
     __getattr__, __dir__ = importing_on_demand(
         __name__,
         {
             "_average": "average",
+            "_changes": "Change",
             "_convert": "Conversion convert",
-            "_diff": "Change Difference diff",
+            "_diff": "Difference diff",
             "_ls": "Listing TensorInfo ls",
             "_show": "Summary show",
-            "_verify": "Verdict verify",
+            "_verdict": "Verdict",
+            "_verify": "verify",
         },
     )

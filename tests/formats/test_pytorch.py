@@ -1,6 +1,7 @@
 """Files of `torch.save`, without PyTorch. tests/frameworks compares with the real one."""
 
 import json
+import os
 import pickle
 import shutil
 import struct
@@ -287,8 +288,13 @@ def test_no_other_file_stands_in_for_a_failed_download(tmp_path, content, cause)
 def test_a_file_that_our_own_checkpoint_hides_is_named(tmp_path):
     tsckpt.save(file := tmp_path / "m.pt", {"ours": 1})
     forge.pytorch(file, state_of(w=W), SIX)
+    os.utime(file, (0, 0))
     with pytest.warns(RuntimeWarning, match=r"m\.pt\.index, and not the other checkpoint"):
         assert list(tsckpt.load(file)) == ["ours"]
+    os.utime(file, (2**32, 2**32))
+    with pytest.raises(errors.InvalidArgumentError, match=r"m\.pt: this file is newer"):
+        tsckpt.load(file)
+    assert list(tsckpt.load(f"{file}.index")) == ["ours"]
 
 
 def test_a_long_list_of_plain_values_is_within_the_limits(path):

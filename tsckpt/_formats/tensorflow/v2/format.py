@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join
+from tsckpt._storage.paths import join, name_of
 
 if TYPE_CHECKING:
     from tsckpt._formats.sink import Sink, WriteOptions
@@ -53,8 +54,18 @@ class V2Format(Format):
         return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
     def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
-        is_pytorchs_name = location.prefix.endswith((".pt", ".pth"))
-        return location.prefix if is_pytorchs_name and fs.is_file(location.prefix) else None
+        """Raises if `torch.save` has written the prefix since, as that is then the latest state."""
+        prefix, index = location.prefix, location.files[0]
+        other = fs.stamp(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None
+        if other is None or not other.is_file:
+            return None
+        if (own := fs.stamp(index)) and other.modified > own.modified:
+            raise InvalidArgumentError(
+                f"this file is newer than the checkpoint {name_of(index)!r} of the same name; "
+                "rename it to read it, or give the path of that index",
+                path=prefix,
+            )
+        return prefix
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if V2_SUFFIX.search(name)]

@@ -222,6 +222,15 @@ def test_sparse_tensors(path, sparse, ending):
         assert tsckpt.load(path, nested=True)["w"]["size"] == (4, 4)
 
 
+def test_sparse_tensors_are_averaged_only_if_they_have_the_same_indices(path):
+    for name, dense in {"a": torch.eye(2), "b": 3 * torch.eye(2), "c": 1 - torch.eye(2)}.items():
+        tsckpt.save(path + name, {"w": dense.to_sparse()})
+    tsckpt.tools.average([f"{path}a", f"{path}b"], path)
+    assert torch.equal(tsckpt.torch.load(path)["w"].to_dense(), 2 * torch.eye(2))
+    with pytest.raises(tsckpt.errors.InvalidArgumentError, match="cannot be averaged"):
+        tsckpt.tools.average([f"{path}a", f"{path}c"], path, force=True)
+
+
 def test_a_sparse_tensor_whose_indices_are_out_of_range_is_damage(path):
     wrong = torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False)
     tsckpt.save(path, {"w": wrong})

@@ -62,6 +62,7 @@ class Catalog(abc.ABC):
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
     has_checksums = False
+    drops_versions = True  # without a structure, whether modules' versions may have been lost
     _kind_of_gap: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
     def __init__(self, prefix: str, verify: bool) -> None:

@@ -44,7 +44,7 @@ _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
 
 
 def _to_int(number: Any) -> Any:
-    """`average` can turn the whole numbers in a list into fractions."""
+    """Keep a fraction, which `average` wrote for a list of whole numbers in format 2."""
     return int(number.real) if number == int(number.real) else number
 
 

@@ -13,6 +13,7 @@ from tsckpt._values.structure import (
     Leaf,
     Structure,
     constants_in,
+    count_tensors,
     tensor_name,
     tensors_in,
     with_tensors,
@@ -39,8 +40,10 @@ class SavedTree:
         read_structure: Callable[[], Branch | None],
         graph: ObjectGraph | None,
         is_flattened: bool,
+        drops_versions: bool,
     ) -> None:
-        """A format that `is_flattened` keeps no empty dicts and no versions of modules."""
+        """A structure that `is_flattened` keeps no empty dicts and no versions of modules."""
+        self._drops_versions = drops_versions
         self.tensors, self.graph = tensors, graph
         self._read_structure, self._is_flattened = read_structure, is_flattened
 
@@ -54,11 +57,18 @@ class SavedTree:
         """Whether whatever the structure lacks was absent from the saved state too."""
         return self.is_recorded and not self._is_flattened
 
+    @property
+    def has_lost_versions(self) -> bool:
+        """Whether modules may have been saved with versions that the checkpoint does not keep."""
+        return self._is_flattened if self.is_recorded else self._drops_versions
+
     @functools.cached_property
     def finder(self) -> Finder:
         """Its root has every tensor, even one that the recorded structure lacks."""
         if self._recorded is None:
             return Finder(with_tensors(Branch(), self.tensors))
+        if count_tensors(self._recorded) == len(self.tensors):  # it names only those, each once
+            return Finder(self._recorded)
         names = set(self.tensors) - {self.graph.key} if self.graph else self.tensors
         return Finder(with_tensors(self._recorded, names))
 

@@ -1,7 +1,7 @@
 """What a checkpoint records of a state beside its tensors, so that it can be put together again."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
@@ -246,10 +246,8 @@ class Finder:
         return self._keys[id(branch)]
 
 
-def with_tensors(root: Branch, names: Collection[str]) -> Branch:
+def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
     """Adds to it those that it lacks, nested at "/"."""
-    if count_tensors(root) == len(names):  # it names no tensor twice, and none that is not there
-        return root
     finder, known = Finder(root), set(tensors_in(root))
     for name in sorted(name for name in names if name not in known):
         finder.graft(name, Leaf(tensor=name))

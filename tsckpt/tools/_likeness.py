@@ -8,7 +8,7 @@ from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core import dtypes
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import Branch, constants_in, tensors_in
+from tsckpt._values.structure import SPARSE_KINDS, Branch, constants_in, tensors_in
 from tsckpt.tools._aliases import graph_if_any
 from tsckpt.tools._optimizer import Optimizers
 from tsckpt.tools._reading import dtype_of
@@ -86,7 +86,7 @@ def _kinds_of_floats(
 
 
 def _in_sparse_tensors(branch: Branch, path: str | None) -> Iterator[str]:
-    if branch.kind.startswith("sparse"):
+    if branch.kind in SPARSE_KINDS:
         yield from tensors_in(branch, path)
         return
     for key, child in branch.children.items():

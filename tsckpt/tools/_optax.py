@@ -69,4 +69,4 @@ def _begins_with_a_count(branch: Branch, path: str, entries: Mapping[str, Entry]
 
 
 def _fields_of(branch: Branch) -> set[Any]:
-    return set(getattr(branch, "fields", None) or ())
+    return set(branch.fields or ())

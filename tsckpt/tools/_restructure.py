@@ -1,6 +1,7 @@
 """Makes a state's structure agree with tensors that have been dropped or renamed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, unescape
 from tsckpt._values.keys import child_name
@@ -30,7 +31,19 @@ def following(root: Branch, new_names: Mapping[str, str]) -> Branch:
         elif isinstance(node, Branch):
             for key, child in node.children.items():
                 finder.graft(child_name(None, key), child)
-    return finder.root
+    return _with_parameters_renamed(finder.root, mover.new_paths_in(root))
+
+
+def _with_parameters_renamed(branch: Branch, paths: Mapping[str, str]) -> Branch:
+    """Make each optimizer call its parameters by their new paths."""
+    children = {
+        key: _with_parameters_renamed(child, paths) if isinstance(child, Branch) else child
+        for key, child in branch.children.items()
+    }
+    parameters = branch.parameters and tuple(
+        tuple(paths.get(name, name) for name in names) for names in branch.parameters
+    )
+    return replace(branch, children=children, parameters=parameters)
 
 
 class _Mover:
@@ -39,6 +52,11 @@ class _Mover:
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
         self.moves: list[tuple[str | None, Structure]] = []
+
+    def new_paths_in(self, root: Branch) -> dict[str, str]:
+        """Return the new path of each leaf that is kept, by its old one."""
+        found = (self._new_paths(c, child_name(None, key)) for key, c in root.children.items())
+        return {old: new for paths in found for old, new in (paths or {}).items()}
 
     def children_that_stay(self, branch: Branch, path: str | None) -> Branch:
         children = {}

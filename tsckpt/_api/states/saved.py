@@ -20,4 +20,7 @@ def saved_state(handle: Handle) -> Saved:
         return structure
 
     graph = _GRAPH if GRAPH_KEY in catalog.entries else None
-    return Saved(SavedTree(catalog.entries, read_structure, graph, handle.format.flattens_states))
+    is_flattened = handle.format.flattens_states
+    return Saved(
+        SavedTree(catalog.entries, read_structure, graph, is_flattened, catalog.drops_versions)
+    )

@@ -113,6 +113,8 @@ class SafetensorsCatalog(ShardSetCatalog):
             ) from None
         own, structure = metadata.decode(stated)
         self._metadata |= own
+        if not self._readable:  # the first shard has the structure
+            self.drops_versions = metadata.may_have_dropped_versions(stated)
         self._structure = self._structure or structure
         self._readable.append(source)
         if ranks.holds_pieces(self._fs, source.path, own):

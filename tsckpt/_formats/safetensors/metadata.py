@@ -5,10 +5,12 @@ What takes more than those is a JSON object under the key "tsckpt", with any of 
     "added"       the keys that are there only for other programs
     "json"        the keys whose strings are JSON for some other value
     "structure"   the structure
+    "versions"    1, in place of a structure whose modules all have that version
 """
 
 import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from tsckpt._core.metadata import Metadata, checked_metadata
@@ -27,6 +29,8 @@ def encode(metadata: Metadata, structure: Branch | None) -> dict[str, str]:
     }
     if structure is not None and _says_more_than_the_names(structure):
         own["structure"] = structure_json.encode(structure).decode("utf-8", "surrogatepass")
+    elif structure is not None and any(_versions_in(structure)):
+        own["versions"] = 1
     strings = _FOR_OTHERS | metadata | {key: json.dumps(metadata[key]) for key in own["json"]}
     own = {field: value for field, value in own.items() if value}
     return strings | {OWN_KEY: json.dumps(own, separators=(",", ":"))} if own else strings
@@ -47,13 +51,28 @@ def decode(stated: Metadata) -> tuple[Metadata, bytes]:
     return stated, b""
 
 
+def may_have_dropped_versions(stated: Metadata) -> bool:
+    """Whether tsckpt wrote the header, but did not say which versions the modules had."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        return "versions" not in json.loads(stated[OWN_KEY])
+    return False
+
+
+def _versions_in(branch: Branch) -> Iterator[Any]:
+    yield from (branch.versions or {}).values()
+    for child in branch.children.values():
+        if isinstance(child, Branch):
+            yield from _versions_in(child)
+
+
 def _says_more_than_the_names(structure: Branch) -> bool:
     """A published model's header is not to have all of its names twice."""
     has_only_arrays = all(
         form in (forms.ARRAY, forms.JAX) or forms.is_torch_form(form)
         for form in set(forms_in(structure))
     )
-    return not has_only_arrays or not is_nested_at_slashes(structure)
+    has_later_versions = any(one != {"version": 1} for one in _versions_in(structure))
+    return not has_only_arrays or has_later_versions or not is_nested_at_slashes(structure)
 
 
 def _is_text(value: Any) -> bool:

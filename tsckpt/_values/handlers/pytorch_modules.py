@@ -162,7 +162,7 @@ class _Plan:
     def _versions(self, own: dict[str, Any]) -> dict[str, Any]:
         """Return the version that saved each submodule, or {} where it is unknown."""
         stored = self._saved.branch and self._saved.branch.versions
-        if stored or self._saved.tree.is_exact:
+        if stored or not self._saved.tree.has_lost_versions:
             stored = stored or {}
             return {at: stored.get(at, stored.get(self._bare.of(at), {})) for at in own}
         # The format keeps no versions. Where all keys fit, there is no older state to convert.

@@ -103,8 +103,8 @@ class OptimizerHolders(Objects):
         if not isinstance(target, scheduler) or not is_stock or not isinstance(live, dict):
             super().compare_keys(restore, saved, target, live)
             return
-        if saved.branch is None:
-            raise InvalidArgumentError("it is one value, but into has a scheduler there")
+        if saved.branch is None or "optimizer" in saved.branch.children:  # as a pickled one has
+            raise InvalidArgumentError("into has a scheduler there, but no state_dict() was saved")
         # Releases of PyTorch differ in private attributes, and in `verbose`.
         own, stored = (
             {name for name in map(name_of_key, keys) if name[:1] != "_" and name != "verbose"}

@@ -19,6 +19,7 @@ import pytest
 
 import tsckpt
 from tests.states import Stateful, exactly, on_ranks
+from tests.support import flip_byte
 from tsckpt import errors
 
 W = np.arange(4.0)
@@ -145,6 +146,25 @@ def test_a_rank_does_not_gain_the_keys_of_the_others(path):
 def test_plain_values_in_bulk_keep_their_types_and_their_names(path, restored, make, items):
     assert exactly(restored(make(items * 500), make(items[:1]))) == exactly(make(items * 500))
     assert "x/1" in tsckpt.open(path)
+
+
+@pytest.mark.parametrize("value", [0.5, 7, True, "é", "x" * 200, b""])
+@pytest.mark.parametrize("max_shard_bytes", [None, 3000])
+def test_many_scalars_are_stored_as_any_tensor_is_and_checked(path, value, max_shard_bytes):
+    def files(state, prefix):
+        tsckpt.save(prefix, state, max_shard_bytes=max_shard_bytes, durable=False)
+        return [Path(file).read_bytes() for file in tsckpt.open(prefix).files[1:]]
+
+    log = collections.deque([value] * 1000)
+    arrays = [np.array(value, object if isinstance(value, str | bytes) else None) for _ in log]
+    assert files({"log": log}, path) == files({"log": arrays}, f"{path}-arrays")
+    assert exactly(tsckpt.load(path, nested=True)["log"]) == exactly(log)
+    assert tsckpt.open(path).verify() == []
+    for offset in range(500, 506):
+        flip_byte(file := tsckpt.open(path).files[1], offset)
+        with pytest.raises(errors.DataLossError, match="'log/"):
+            tsckpt.load(path, into={"log": None})
+        flip_byte(file, offset)
 
 
 Phase = enum.Enum("Phase", "WARM MAIN")

@@ -13,16 +13,26 @@ from cpython.unicode cimport PyUnicode_AsEncodedString
 from tsckpt._kernels._item cimport Item, new_item
 
 from tsckpt._api.slices import SLICE_TYPES, accept_slice, is_worth_borrowing
+from tsckpt._core.dtypes import BY_NAME, STRING
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.names import encode_name
+from tsckpt._core.text import is_unicode
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import to_elements
 from tsckpt._values.pieces import Tie, array_in
 from tsckpt._values.lazy import Lazy
 
-cdef object ndarray = np.ndarray
+cdef object ndarray = np.ndarray, new_array = np.array, empty = np.empty
+cdef object INT64_MIN = np.iinfo(np.int64).min, INT64_MAX = np.iinfo(np.int64).max
+cdef dict SCALAR_DTYPES = {
+    bool: BY_NAME["bool"],
+    int: BY_NAME["int64"],
+    float: BY_NAME["float64"],
+    str: STRING,
+    bytes: STRING,
+}
 cdef Py_ssize_t max_name_bytes = MAX_NAME_BYTES, small_bytes = SMALL_BYTES
 
 
@@ -94,13 +104,15 @@ cdef class Intake:
         cdef Item item
         if type(value) is ndarray and value.dtype is self.last_numpy_dtype:
             item = new_item(key, self.last_dtype, value.shape, value, self.borrow)
+        elif type(value) in SCALAR_DTYPES:
+            item = self.scalar_item(key, value)
         elif isinstance(value, SLICE_TYPES):
             return accept_slice(key, value, self.sink, self.ledger, self.borrow)
         elif type(value) is Tie:
             return self.accept_tie(name, key, value)
         else:
             item = self.whole_item(key, value)
-        if item.dtype is self.last_dtype and item.array.nbytes <= self.last_limit:
+        if item.dtype is self.last_dtype and size_of(item) <= self.last_limit:
             if is_ordinary(name, key):
                 self.record(key)
                 return item
@@ -123,6 +135,26 @@ cdef class Intake:
         if len(self.names) == count:
             raise name_is_taken()
 
+    cdef Item scalar_item(self, bytes key, value):
+        """What `whole_item` gives, at a fraction of its cost."""
+        dtype = SCALAR_DTYPES[type(value)]
+        if dtype is STRING:
+            if type(value) is str and not is_unicode(value):
+                return self.whole_item(key, value)
+            array = empty((), object)
+            array[()] = value.encode() if type(value) is str else value
+        elif type(value) is int and not INT64_MIN <= value <= INT64_MAX:
+            return self.whole_item(key, value)
+        else:
+            array = new_array(value) if type(value) is bool else value
+            if dtype is not self.last_dtype:
+                self.note_dtype(dtype)
+        return new_item(key, dtype, (), array, self.borrow)
+
+    cdef note_dtype(self, dtype):
+        self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype
+        self.last_limit = self.sink.max_unprepared_bytes(dtype)
+
     cdef Item whole_item(self, bytes key, value):
         if isinstance(value, Lazy):
             array, dtype, is_borrowed = value, value.dtype, True
@@ -130,8 +162,7 @@ cdef class Intake:
             array, dtype = to_elements(value)
             is_borrowed = self.borrow and is_worth_borrowing(array, value)
         if dtype is not self.last_dtype and dtype.kind != "O":
-            self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype
-            self.last_limit = self.sink.max_unprepared_bytes(dtype)
+            self.note_dtype(dtype)
         return new_item(key, dtype, array.shape, array, is_borrowed)
 
 
@@ -152,6 +183,10 @@ cdef class Items:
                 return taken
             self.waiting, taken, value = taken[::-1], None, None
         return self.waiting.pop()
+
+
+cdef inline size_of(Item item):
+    return 8 if type(item.value) is float or type(item.value) is int else item.value.nbytes
 
 
 cdef bint is_ordinary(name, bytes key) except -1:

@@ -111,6 +111,10 @@ class Catalog(abc.ABC):
         except DataLossError as error:
             return None, [error]
 
+    def read_scalars(self, names: list[str]) -> list[Any]:
+        """Return the Python value of each scalar tensor that is quick to read, and else None."""
+        return [None] * len(names)
+
     def ties(self) -> dict[str, str]:
         """For each tensor whose bytes an earlier name has too, that name."""
         return {}

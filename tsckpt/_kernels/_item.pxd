@@ -7,7 +7,7 @@ cdef class Item:
     cdef readonly object dtype
     cdef readonly tuple shape
     cdef readonly tuple extents
-    cdef readonly object array
+    cdef object value  # its array, or a Python float or int that has not yet become one
     cdef readonly bint is_borrowed
 
 

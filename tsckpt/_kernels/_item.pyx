@@ -12,16 +12,21 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from tsckpt._kernels._buffer cimport View, writable
 from tsckpt._kernels._crc32c cimport extend, mask
 from tsckpt._kernels._entry cimport Entry
 from tsckpt._kernels._rows cimport Rows
+from tsckpt._kernels._scalars cimport put_number, put_string
 from tsckpt._kernels._wire cimport bytes_data
 
 cdef object ndarray = np.ndarray
+
+
+cdef enum:
+    MAX_STRING_HEAD = 14  # a varint, a CRC, and the margin that sharding allows for
 
 
 @cython.final
@@ -42,7 +47,14 @@ cdef class Item:
         bint is_borrowed,
     ):
         self.name, self.dtype, self.shape = name, dtype, shape
-        self.extents, self.array, self.is_borrowed = extents, array, is_borrowed
+        self.extents, self.value, self.is_borrowed = extents, array, is_borrowed
+
+    @property
+    def array(self):
+        """Its elements. A Python number becomes an array only if a sink asks for one."""
+        if type(self.value) is float or type(self.value) is int:
+            self.value = np.array(self.value)
+        return self.value
 
     def part(self, tuple extents, array):
         """Of the same tensor."""
@@ -52,7 +64,7 @@ cdef class Item:
 cdef Item new_item(bytes name, object dtype, tuple shape, object array, bint is_borrowed):
     """For a whole tensor. Quicker than calling the class."""
     cdef Item item = Item.__new__(Item)
-    item.name, item.dtype, item.shape, item.array = name, dtype, shape, array
+    item.name, item.dtype, item.shape, item.value = name, dtype, shape, array
     item.is_borrowed = is_borrowed
     return item
 
@@ -60,31 +72,41 @@ cdef Item new_item(bytes name, object dtype, tuple shape, object array, bint is_
 def pack(items, Py_ssize_t max_size, room, int shard, int64_t offset, Rows rows not None):
     """Copies payloads into `room`, which is bound for `offset` in a shard, and lists their entries.
 
-    It stops at an item whose array's bytes are not its payload as they lie, or are too many, or
+    It stops at an item that is neither numbers in C order nor one string, that is too large, or
     whose name could be a slice's key. Gives the bytes used, and that item, or None at the end.
     """
     cdef View target = writable(room)
-    cdef Py_ssize_t used = 0, size
+    cdef Py_ssize_t used = 0, size, room_left
+    cdef uint8_t* out
+    cdef uint32_t crc = 0
     cdef Entry entry = Entry(0, (), shard)
     cdef Item item
-    plain_dtype = None
+    plain_dtype = last_dtype = None
     for item in items:
-        if item.extents is not None or type(item.array) is not ndarray:
+        if item.extents is not None or bytes_data(item.name)[0] == 0:
             return used, item
-        if bytes_data(item.name)[0] == 0:
+        out, room_left = target.data + used, min(max_size, target.size - used)
+        value, size = item.value, -1
+        if type(value) is float or type(value) is int:
+            size = put_number(out, value, &crc) if room_left >= 8 else -1
+        elif type(value) is not ndarray:
             return used, item
-        if item.array.dtype is not plain_dtype:
-            if item.array.dtype.hasobject or not item.array.dtype.isnative:
-                return used, item
-            plain_dtype, entry.dtype = item.array.dtype, item.dtype.code
-        size = copy_if_it_fits(item.array, target.data + used, min(max_size, target.size - used))
+        elif value.dtype is plain_dtype or (value.dtype.isnative and not value.dtype.hasobject):
+            plain_dtype, size = value.dtype, copy_if_it_fits(value, out, room_left)
+            crc = extend(0, out, max(size, 0))
+        elif not len(item.shape) and type(value[()]) is bytes:
+            value = value[()]
+            if len(value) + MAX_STRING_HEAD <= room_left:
+                size = put_string(out, bytes_data(value), len(value), &crc)
         if size < 0:
             return used, item
+        if item.dtype is not last_dtype:
+            last_dtype, entry.dtype = item.dtype, item.dtype.code
         entry.shape, entry.offset, entry.size = item.shape, offset + used, size
-        entry.masked_crc = mask(extend(0, target.data + used, size))
+        entry.masked_crc = mask(crc)
         rows.add(item.name, entry)
         used += size
-        item = None  # the iterator may want the memory back
+        item = value = None  # the iterator may want the memory back
     return used, None
 
 

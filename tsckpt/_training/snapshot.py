@@ -16,7 +16,7 @@ from tsckpt._transfer.workers import SMALL_BYTES, Task, Threads
 from tsckpt._values.arrays import is_copy, to_elements
 from tsckpt._values.lazy import Lazy
 from tsckpt._values.pieces import Tie, array_in, with_array
-from tsckpt._values.structure import Branch
+from tsckpt._values.structure import SIMPLE_LEAVES, Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.variant import unshare
 
@@ -55,6 +55,9 @@ class Snapshots:
         pairs: list[tuple[str, Any]] = []
         copies: dict[str, Array] = {}
         for name, value in tensors:
+            if type(value) in SIMPLE_LEAVES:  # it cannot change
+                pairs.append((name, value))
+                continue
             try:
                 if isinstance(value, Tie):
                     copies[name] = copies[value.first]

@@ -15,7 +15,7 @@ from tsckpt._values import forms
 from tsckpt._values.keys import EnumName, child_names
 from tsckpt._values.reader import Later, Reader
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import SIMPLE_LEAVES, Branch, Constant, Leaf
+from tsckpt._values.structure import NONE, SIMPLE_LEAVES, Branch, Constant, Leaf, distinct_leaves
 
 if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry
@@ -46,25 +46,27 @@ class Builder:
 
     def new_children(self, saved: Saved, keys: Collection[Any]) -> Later:
         """Build the children with those keys, as a dict in the same order."""
-        # A history may have 100,000 numbers, so scalars are read in bulk.
+        values = self.new_values(saved, keys)
+        return lambda: dict(zip(keys, values(), strict=True))
+
+    def new_values(self, saved: Saved, keys: Collection[Any]) -> Later:
+        """Build the children with those keys, as a list. Scalars are read in bulk."""
         assert saved.branch is not None
         children = saved.branch.children
-        simple, others = list(keys), {}
-        nodes = list(map(children.__getitem__, keys))
-        if set(map(type, nodes)) != {Leaf} or not _SIMPLE_LEAVES.issuperset(nodes):
-            simple = [key for key in keys if is_simple_leaf(children[key])]
-            nodes = list(map(children.__getitem__, simple))
-            rest = (key for key in keys if not is_simple_leaf(children[key]))
-            others = {key: self.new(saved.exact_child(key)) for key in rest}
-        scalars = self._scalars(child_names(saved.prefix, simple), list(map(_FORM, nodes)))
-
-        def build() -> dict[Any, Any]:
-            values = dict(zip(simple, scalars(), strict=True))
-            if not others:
-                return values
-            return {key: others[key]() if key in others else values[key] for key in keys}
-
-        return build
+        nodes = list(children.values() if keys is children else map(children.__getitem__, keys))
+        if (leaves := distinct_leaves(nodes)) and leaves <= _SIMPLE_LEAVES:
+            words = list(map(_FORM, nodes if len(leaves) > 1 else leaves))
+            return self._scalars(child_names(saved.prefix, keys), words)
+        simple, others = [], {}
+        for key, node in zip(keys, nodes, strict=True):
+            if is_simple_leaf(node):
+                simple.append(key)
+            elif node is not NONE:
+                others[key] = self.new(saved.exact_child(key))
+        scalars = self.new_children(saved, simple) if simple else dict
+        return lambda: list(
+            map((scalars() | {key: new() for key, new in others.items()}).get, keys)
+        )
 
     def scalar(self, name: str, form: forms.Form) -> Later:
         """Build a scalar, or a list of them, from a tensor."""

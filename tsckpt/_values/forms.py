@@ -4,6 +4,7 @@ A form is a word, or for a list or tuple of scalars, its kind and then the forms
 all items have the same form, that is given once.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -137,14 +138,14 @@ def in_form(array: Array, form: Form) -> Any:
 
 
 def python_values(items: list[Any], words: list[str]) -> list[Any]:
-    """Convert numbers and bytes, each to its form. Raises ValueError if one is of another kind."""
-    if (
-        set(words) == {type(item).__name__ for item in items[:1]}
-        and len(set(map(type, items))) == 1
-    ):
+    """Convert numbers and bytes, each to its form, or all to the one form that is given.
+
+    Raises ValueError if one is of another kind.
+    """
+    if len(words) == 1 and set(map(type, items)) == {_PYTHON[words[0]][0]}:
         return items
     try:
-        return [_PYTHON[word][1](item) for word, item in zip(words, items, strict=True)]
+        return [_PYTHON[word][1](item) for word, item in zip(itertools.cycle(words), items)]
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_NESTING
+from tsckpt._kernels import _scalars
 
 Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
 
@@ -61,7 +63,11 @@ def child_name(parent: str | None, key: Any, escape: Escape = str) -> str:
 
 def child_names(prefix: str, keys: Collection[Any]) -> list[str]:
     """Return the prefix joined with the name of each key. A container may have 100,000."""
-    kinds = set(map(type, keys))
+    kinds = {int} if type(keys) is range else set(map(type, keys))
+    if kinds == {int} and (
+        keys == range(len(keys)) or all(map(operator.eq, keys, itertools.count()))
+    ):
+        return _scalars.numbered(prefix, len(keys))
     if kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**64):
         return [f"{prefix}{key}" for key in keys]
     return [prefix + name_of_key(key, prefix[:-1]) for key in keys]

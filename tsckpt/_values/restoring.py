@@ -37,9 +37,10 @@ class Restore(Builder):
         self.mismatches, self.doubts, self.changes = Mismatches(), Mismatches(), Changes()
         self.has_new_values = False  # if not, the template itself is the result
         self.visited: list[tuple[Saved, Any]] = []  # the values of the template and of its objects
-        self.claimed: set[str] = set()  # the saved values that some rank has a place for
         # By the id of an optimizer whose groups have moved, the saved group that each now has.
         self.regrouped: dict[int, tuple[list[int], int]] = {}
+        self._claimed: set[str] = set()
+        self._new_claims: list[Collection[str]] = []
         self._is_distributed = is_distributed
         self._places: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
@@ -66,7 +67,7 @@ class Restore(Builder):
         self.occupy(saved)
         self.has_new_values = True
         new = self.checked(saved, self.build(saved, template))
-        self.claimed.add(saved.stored_path or "")
+        self.claim([saved.stored_path or ""])
         return new
 
     def new(self, saved: Saved) -> Later:
@@ -80,7 +81,7 @@ class Restore(Builder):
                 "optimizer, give the optimizer itself",
             )
         if isinstance(node, Leaf | Constant):
-            self.claimed.update(saved.values())
+            self.claim(list(saved.values()))
         return super().new(saved)
 
     def update(self, template: Any, new: Any) -> Any:
@@ -126,7 +127,15 @@ class Restore(Builder):
         self._places.add(saved.path)
 
     def claim(self, names: Collection[str]) -> None:
-        self.claimed.update(names)
+        self._new_claims.append(names)  # most restores never ask for the set
+
+    @property
+    def claimed(self) -> set[str]:
+        """The saved values that some rank has a place for."""
+        if self._new_claims:
+            self._claimed.update(*self._new_claims)
+            self._new_claims.clear()
+        return self._claimed
 
     def require_whole(self, saved: Saved) -> None:
         """Refuse the restore if no rank has a place for one of the values saved here."""

@@ -53,6 +53,7 @@ Structure: TypeAlias = Leaf | Constant | Branch
 OnConflict: TypeAlias = Callable[[str, Structure, Structure], object]  # is given the path too
 
 ARRAY = Leaf()
+NONE = Constant(None)
 # The leaves of Python's usual scalars, by class.
 SIMPLE_LEAVES: dict[type, Leaf] = {
     kind: Leaf(kind.__name__) for kind in (bool, int, float, str, bytes)
@@ -86,8 +87,17 @@ def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
 
 def has_only_leaves(branch: Branch) -> bool:
     """Whether each child is a tensor that is named by its key, so that all can be taken at once."""
-    leaves: Any = branch.children.values()
-    return set(map(type, leaves)) == {Leaf} and all(leaf.tensor is None for leaf in set(leaves))
+    leaves = distinct_leaves(list(branch.children.values()))
+    return bool(leaves) and all(leaf.tensor is None for leaf in leaves)
+
+
+def distinct_leaves(nodes: list[Any]) -> set[Leaf]:
+    """Return the set of the nodes if all are leaves, and else an empty one."""
+    if not nodes or type(nodes[0]) is not Leaf:
+        return set()
+    if nodes.count(nodes[0]) == len(nodes):  # far quicker than hashing them
+        return {nodes[0]}
+    return set(nodes) if set(map(type, nodes)) == {Leaf} else set()
 
 
 def count_tensors(node: Structure) -> int:

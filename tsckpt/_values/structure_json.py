@@ -7,7 +7,8 @@
     form     = word | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
 
-A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". A deque may have a
+A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". In place of many
+children with one word for a form, there is "each": word and "length": number. A deque may have a
 "maxlen". A branch may also have these, of which `Branch` has the meanings:
 
     "versions": {module: object}    "fields": [string]    "attributes": [string]
@@ -20,7 +21,7 @@ import json
 import operator
 import re
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -39,12 +40,14 @@ from tsckpt._values.structure import (
     ARRAY,
     KINDS,
     NAMESPACE_KINDS,
+    NONE,
     SEQUENCE_KINDS,
+    SIMPLE_LEAVES,
     Branch,
     Constant,
     Leaf,
     Structure,
-    has_only_leaves,
+    distinct_leaves,
 )
 
 _NOTES = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
@@ -53,6 +56,8 @@ _TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
     **dict.fromkeys((forms.TORCH_DTYPE, forms.TORCH_DEVICE, forms.NUMPY_DTYPE), str),
     **dict.fromkeys((forms.FUNCTION, forms.UNKNOWN), type(None)),
 }
+_MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
+_SIMPLE_LEAVES = frozenset(SIMPLE_LEAVES.values())
 _FORM = operator.attrgetter("form")
 _DOUBLE = struct.Struct(">d")
 _MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
@@ -67,6 +72,8 @@ def encode(root: Branch) -> bytes:
 def _encode_node(node: Structure) -> Any:
     if isinstance(node, Leaf):
         return node.form if node.tensor is None else {"tensor": node.tensor, "form": node.form}
+    if node is NONE:
+        return {"value": None}
     if isinstance(node, Constant):
         value = {"value": encode_constant(node.value)}
         if isinstance(node.value, np.generic):
@@ -76,8 +83,11 @@ def _encode_node(node: Structure) -> Any:
     keys, children = list(node.children), list(node.children.values())
     if node.kind not in SEQUENCE_KINDS:
         fields["keys"] = keys if _need_no_tags(keys) else list(map(encode_constant, keys))
-    if node.kind in SEQUENCE_KINDS or children.count(ARRAY) < len(children):
-        if has_only_leaves(node):
+    leaves = distinct_leaves(children)
+    if node.kind in SEQUENCE_KINDS or (children and leaves != {ARRAY}):
+        if len(children) >= _MIN_REPEATS and len(leaves) == 1 and leaves <= _SIMPLE_LEAVES:
+            fields |= {"each": leaves.pop().form, "length": len(children)}
+        elif leaves and all(leaf.tensor is None for leaf in leaves):
             fields["children"] = list(map(_FORM, children))
         else:
             fields["children"] = list(map(_encode_node, children))
@@ -138,12 +148,13 @@ class _Decoder:
     def __init__(self, tensors: Collection[str], size: int) -> None:
         self._unused = set(tensors)
         self._names: list[str] = []
+        self._leaves = {forms.ARRAY: ARRAY}  # by their forms
         self._letters_left = max(MAX_KEY_EXPANSION * size, _MIN_LETTERS)  # for all paths
 
     def node(self, encoded: Any) -> Structure:
         if not isinstance(encoded, dict):
             self._use("/".join(self._names))
-            return ARRAY if encoded == forms.ARRAY else Leaf(_decode_form(encoded))
+            return Leaf(_decode_form(encoded))
         if "tensor" in encoded:
             self._use(encoded["tensor"])
             return Leaf(_decode_form(encoded["form"]), encoded["tensor"])
@@ -159,20 +170,46 @@ class _Decoder:
             raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
         self._unused.remove(name)
 
-    def _leaves(self, keys: list[Any], words: list[str]) -> dict[Any, Structure]:
-        """Decode children that are all bare forms. That is the usual case."""
-        names, count = (
-            child_names("".join(f"{name}/" for name in self._names), keys),
-            len(self._unused),
-        )
-        if self._unused.issuperset(names):
-            self._unused.difference_update(names)
+    def _child(self, key: Any, encoded: Any) -> Structure:
+        if encoded == {"value": None}:
+            return NONE
+        self._names.append(name_of_key(key))
+        child = self.node(encoded)
+        self._names.pop()
+        return child
+
+    def _use_all(self, keys: Collection[Any]) -> None:
+        """Use the tensors under those keys all at once, since there may be very many."""
+        names, count = child_names("/".join([*self._names, ""]), keys), len(self._unused)
+        self._unused.difference_update(names)
         if len(self._unused) != count - len(names):
-            raise ValueError(
-                f"it has a tensor beside {names[0]!r:.200} twice, or the index lacks one"
-            )
-        leaves = {word: Leaf(_decode_form(word)) for word in set(words)} | {forms.ARRAY: ARRAY}
-        return dict(zip(keys, map(leaves.__getitem__, words), strict=True))
+            raise ValueError(f"a tensor beside {names[0]!r:.200} is there twice, or is not stored")
+
+    def _leaf(self, word: str) -> Leaf:
+        if word not in self._leaves:
+            self._leaves[word] = Leaf(_decode_form(word))
+        return self._leaves[word]
+
+    def _keys(self, fields: dict[str, Any]) -> Sequence[Any]:
+        if fields["kind"] not in SEQUENCE_KINDS:
+            keys = _listed(fields["keys"])
+            if not _need_no_tags(keys):
+                keys = with_distinct_hashes(list(map(_decode_constant, keys)))
+            return keys
+        if "each" in fields and not 0 <= fields["length"] <= len(self._unused):
+            raise ValueError("a sequence is longer than the index")
+        return range(fields["length"] if "each" in fields else len(_listed(fields["children"])))
+
+    def _children(self, keys: Sequence[Any], fields: dict[str, Any]) -> dict[Any, Structure]:
+        if "children" not in fields:
+            self._use_all(keys)
+            return dict.fromkeys(keys, self._leaf(fields.get("each", forms.ARRAY)))
+        pairs = list(zip(keys, _listed(fields["children"]), strict=True))
+        self._use_all([key for key, child in pairs if type(child) is str])
+        return {
+            key: self._leaf(child) if type(child) is str else self._child(key, child)
+            for key, child in pairs
+        }
 
     def _branch(self, fields: dict[str, Any]) -> Branch:
         kind, maxlen = fields["kind"], fields.get("maxlen")
@@ -180,12 +217,7 @@ class _Decoder:
             raise ValueError(f"it has a container of the unknown kind {kind!r:.100}")
         if len(self._names) > _MAX_DEPTH:
             raise ValueError("its containers nest too deep")
-        if kind in SEQUENCE_KINDS:
-            keys = list(range(len(_listed(fields["children"]))))
-        else:
-            keys = _listed(fields["keys"])
-            if not _need_no_tags(keys):
-                keys = with_distinct_hashes(list(map(_decode_constant, keys)))
+        keys = self._keys(fields)
         if kind in NAMESPACE_KINDS and not all(isinstance(key, str) for key in keys):
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
@@ -193,15 +225,8 @@ class _Decoder:
         self._letters_left -= sum(map(len, self._names)) * len(keys)
         if self._letters_left < 0:
             raise ValueError(f"its paths are over {MAX_KEY_EXPANSION} times as long as it is")
-        branch = Branch(kind, {}, maxlen, **_decode_notes(fields, kind, len(keys)))
-        children = _listed(fields.get("children", [forms.ARRAY] * len(keys)))
-        if _are_strings(children):
-            branch.children = self._leaves(keys, children)
-        else:
-            for key, child in zip(keys, children, strict=True):
-                self._names.append(name_of_key(key))
-                branch.children[key] = self.node(child)
-                self._names.pop()
+        notes = _decode_notes(fields, kind, len(keys))
+        branch = Branch(kind, self._children(keys, fields), maxlen, **notes)
         if len(branch.children) < len(keys):
             raise ValueError("a container has a key twice")
         return branch

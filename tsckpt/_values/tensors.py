@@ -1,6 +1,7 @@
 """Flattens what a caller gives to be saved into named tensors and the structure around them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,20 +12,22 @@ from tsckpt._values import forms
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import Container, NamedValues, Streamed, Wrapper, is_tensor
-from tsckpt._values.handlers.containers import Sequences
 from tsckpt._values.handlers.plain import Scalars
 from tsckpt._values.handlers.records import Dataclasses
+from tsckpt._values.handlers.sequences import Sequences
 from tsckpt._values.keys import Escape, check_depth, child_name, child_names, is_name, to_name
 from tsckpt._values.pieces import Piece, Tie
 from tsckpt._values.scalars import SCALAR_TYPES
 from tsckpt._values.structure import (
     ARRAY,
+    NONE,
     SIMPLE_LEAVES,
     Branch,
     Constant,
     Leaf,
     Structure,
     add_child,
+    is_constant,
 )
 
 _LEAVES: dict[type, Leaf] = {np.ndarray: ARRAY, **SIMPLE_LEAVES}
@@ -157,9 +160,11 @@ class _Walk:
         self.values.append(value)
 
     def _node(self, value: Any, path: str | None, depth: int) -> Structure:
-        if type(value) is np.ndarray and not self._finish:
+        if value is None:
+            return NONE
+        if (leaf := _LEAVES.get(type(value))) and not self._finish and not is_constant(value):
             self.add(path, value)
-            return ARRAY
+            return leaf
         try:
             flat = HANDLERS.for_value(value).flatten(value)
             if isinstance(flat, Local):
@@ -193,16 +198,24 @@ class _Walk:
         self._has_jax |= container.is_jax_node
         if container.annotate:
             self._annotations.append((branch, container.annotate))
-        if not self._finish and (arrays := _as_arrays(values := list(children.values()))):
-            # The usual cases, with no Python for each tensor.
-            self.names += child_names("" if path is None else f"{path}/", children)
-            self.values += arrays
-            branch.children = dict(
+        prefix, values = "" if path is None else f"{path}/", list(children.values())
+        if self._finish:
+            names = [child_name(path, key, self._escape) for key in children]
+        else:
+            names = child_names(prefix, children)
+        kinds = set(map(type, values))
+        if self._finish or not _are_simple(values, kinds):
+            nodes: Iterable[Structure] = map(self._node, values, names, itertools.repeat(depth + 1))
+            branch.children = dict(zip(children, nodes, strict=True))
+            return branch
+        # The usual case, with no Python for each value.
+        self.names += names
+        self.values += values
+        branch.children = dict.fromkeys(children, _LEAVES[next(iter(kinds), np.ndarray)])
+        if len(kinds) > 1:
+            branch.children.update(
                 zip(children, map(_LEAVES.__getitem__, map(type, values)), strict=True)
             )
-            return branch
-        for key, child in children.items():
-            branch.children[key] = self._node(child, child_name(path, key, self._escape), depth + 1)
         return branch
 
     def _add_leaf(self, local: Local, path: str | None) -> Leaf:
@@ -218,15 +231,13 @@ class _Walk:
         self._visited.append((path and self._unescape(path), value))
 
 
-def _as_arrays(values: list[Any]) -> list[Any] | None:
-    """Return an array for each value, if all are NumPy's arrays or Python's usual numbers."""
-    kinds = set(map(type, values))
-    if kinds == {np.ndarray}:
-        return values
-    if not kinds <= {bool, int, float}:
-        return None
-    arrays = list(map(np.array, values))
-    return None if int in kinds and any(array.dtype.hasobject for array in arrays) else arrays
+def _are_simple(values: list[Any], kinds: set[type]) -> bool:
+    """Whether each is a NumPy array, or a Python scalar that is stored as a tensor."""
+    if not kinds <= _LEAVES.keys():
+        return False
+    if kinds == {int}:
+        values = [min(values), max(values)]
+    return kinds.isdisjoint((int, str)) or not any(map(is_constant, values))
 
 
 def _are_pairs(given: Any) -> bool:

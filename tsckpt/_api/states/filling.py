@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tsckpt import _copy
 from tsckpt._api.handle import Handle
 from tsckpt._api.states import sharing
@@ -131,13 +129,16 @@ class Filling:
     def _read_scalars(self) -> None:
         if not self._scalars:
             return
-        names = [name for some, _ in self._scalars for name in some]
-        self._run(plan := self._catalog.plan(whole_requests(names)))
-        if any(array.ndim for array in plan.arrays):
-            name = next(name for name, array in zip(names, plan.arrays, strict=True) if array.ndim)
-            reason = "it is not what the structure says, a scalar: it has too many axes"
-            raise DataLossError(reason, path=self.path, tensor=name)
-        items = map(np.ndarray.item, plan.arrays)
+        catalog, names = self._catalog, [name for some, _ in self._scalars for name in some]
+        found = catalog.read_scalars(names)
+        left = [i for i, value in enumerate(found) if value is None] if None in found else []
+        self._run(plan := catalog.plan(whole_requests(names[i] for i in left)))
+        for i, array in zip(left, plan.arrays, strict=True):
+            if array.ndim:
+                reason = "it is not what the structure says, a scalar: it has too many axes"
+                raise DataLossError(reason, path=self.path, tensor=names[i])
+            found[i] = array.item()
+        items = iter(found)
         for some, values in self._scalars:
             values += itertools.islice(items, len(some))
 

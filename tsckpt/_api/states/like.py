@@ -17,7 +17,7 @@ from tsckpt._values.arrays import describe
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import Container, Wrapper, is_tensor
-from tsckpt._values.handlers.containers import Mappings
+from tsckpt._values.handlers.mappings import Mappings
 from tsckpt._values.handlers.objects import is_stateful
 from tsckpt._values.handlers.plain import is_function
 from tsckpt._values.pieces import Piece, array_in

@@ -4,8 +4,8 @@ No handler imports its framework: a value can only be of one that the user's pro
 """
 
 from tsckpt._values.handlers.base import Registry, TensorHandler
-from tsckpt._values.handlers.containers import Mappings, Sequences
 from tsckpt._values.handlers.jax_values import JaxArrays, JaxNodes, JaxVariables
+from tsckpt._values.handlers.mappings import Mappings
 from tsckpt._values.handlers.numpy_arrays import NumpyArrays, Pieces, TensorflowTensors
 from tsckpt._values.handlers.objects import (
     NumpyGenerators,
@@ -25,6 +25,7 @@ from tsckpt._values.handlers.pytorch_tensors import (
 )
 from tsckpt._values.handlers.pytorch_training import OptimizerHolders
 from tsckpt._values.handlers.records import Dataclasses, NamedTuples, Namespaces
+from tsckpt._values.handlers.sequences import Sequences
 
 # A value goes to the first handler that accepts it.
 HANDLERS = Registry(

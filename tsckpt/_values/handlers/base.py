@@ -153,7 +153,7 @@ class TensorHandler(Handler):
             restore.claim(list(saved.values()))
             return None
         restore.occupy(saved)
-        restore.claimed.add(name)
+        restore.claim([name])
         self.fill(restore, name, template, None)
         return None
 
@@ -185,7 +185,7 @@ class TensorHandler(Handler):
                 restore.doubts.add(saved.path, "what is saved there is no array, but into has one")
             return None
         name = saved.tensor or ""
-        restore.claimed.add(name)
+        restore.claim([name])
         is_typed = has_elements and getattr(like, "dtype", None) != np.dtype(object)
         if is_typed and (stored := restore.reader.describe(name)) != (own := self.describe(like)):
             restore.doubts.add(name, difference(stored, own))

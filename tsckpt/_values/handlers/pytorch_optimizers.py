@@ -11,7 +11,8 @@ from tsckpt._values.adapters import pytorch, pytorch_modules
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers import pytorch_parameters as naming
 from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
-from tsckpt._values.handlers.containers import Mappings, container_of
+from tsckpt._values.handlers.containers import container_of
+from tsckpt._values.handlers.mappings import Mappings
 from tsckpt._values.handlers.pytorch_parameters import Names
 from tsckpt._values.handlers.pytorch_tensors import new_like, new_on
 from tsckpt._values.keys import name_of_key

@@ -78,6 +78,13 @@ class V2Catalog(TableCatalog):
     def read_structure(self) -> Branch | None:
         return v2_index.decode_structure(self.header, self.entries, self.sources[0].path)
 
+    def read_scalars(self, names: list[str]) -> list[Any]:
+        if self.header.is_big_endian:
+            return super().read_scalars(names)
+        from tsckpt._formats.tensorflow.v2.scalars import read_scalars  # a listing needs no NumPy
+
+        return read_scalars(list(map(self.entries.__getitem__, names)), self.shards)
+
     def ties(self) -> dict[str, str]:
         if len(set(map(_START, self.entries.values()))) == len(self.entries):
             return {}

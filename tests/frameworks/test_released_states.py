@@ -4,6 +4,8 @@ The functions in `SAMPLES` say what the stored files hold, so they must stay as 
 each value outright, since another version of a framework may draw or round differently.
 """
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import lightning
@@ -16,8 +18,9 @@ from flax.training.train_state import TrainState
 
 import tsckpt
 from tests.frameworks.support import assert_equal
-from tests.release.samples import each_release, saving
+from tests.release.samples import each_release, format_of, saving
 from tests.support import assert_same
+from tsckpt._values.adapters import pytorch_devices
 from tsckpt.lightning import CheckpointIO
 
 ADAM = optax.adam(0.1)
@@ -117,7 +120,25 @@ def fit(epochs, resume=None):
     return trainer
 
 
+def pytorch_values():
+    edges = torch.tensor([[0.0, 1], [2, 0]]).to_sparse()
+    return {"edges": edges, "dtype": torch.bfloat16, "device": torch.device("cuda", 1)}
+
+
+def save_from_a_gpu(folder):
+    with mock.patch.object(pytorch_devices, "form_of", lambda _: "torch:cuda:99"):
+        tsckpt.save(folder / "state", pytorch_values() | {"w": torch.ones(2)})
+
+
+def linear():
+    torch.nn.init.constant_((layer := torch.nn.Linear(1, 1, bias=False)).weight, 2)
+    return layer
+
+
 SAMPLES = {
+    "pytorch_values": save_from_a_gpu,
+    "module_versions": saving(linear, "model.safetensors"),
+    "function": saving(lambda: {"w": jnp.ones(1), "activation": jnp.tanh}),
     "flax_train_state": saving(lambda: numbered(train_state())),
     "nnx": saving(saved_nnx_objects),
     "weak_type": saving(lambda: weak_and_strong(0.5)),
@@ -155,6 +176,7 @@ def test_a_weakly_typed_array(sample):
     restored = tsckpt.load(sample, into=weak_and_strong(0.0))
     assert_same_tree(restored, weak_and_strong(0.5))
     assert not restored["strong"].weak_type
+    assert restored["weak"].weak_type == (format_of(sample) >= 3)
     expected = dict.fromkeys(restored, np.full(4, 0.5, np.float32))
     assert_same(tsckpt.load(sample, nested=True), expected)
 
@@ -170,6 +192,41 @@ def test_a_pytorch_model_with_its_optimizer_scheduler_and_scaler(sample):
     assert_equal(tsckpt.torch.load(sample), expected)
     moments = tsckpt.load(sample, nested=True)["optimizer"]["state"]
     assert [moments[index]["exp_avg"].flat[0] for index in range(4)] == [14, 10, 12, 8]
+
+
+@each_release("pytorch")
+def test_an_optimizers_groups_in_another_order(sample):
+    objects, expected = pytorch_objects(), saved_pytorch_objects()
+    objects["optimizer"].param_groups.reverse()
+    if format_of(sample) < 3:  # with no names, only the groups' sizes tell
+        with pytest.raises(tsckpt.errors.InvalidArgumentError, match="its groups have"):
+            tsckpt.load(sample, into=objects)
+    else:
+        tsckpt.load(sample, into=objects)
+        slots = [one["optimizer"].state[one["model"][0].weight] for one in (objects, expected)]
+        assert_equal(*slots)
+
+
+@each_release("pytorch_values")
+def test_a_sparse_tensor_a_dtype_and_devices(sample):
+    expected = pytorch_values() | {"w": torch.ones(2)}
+    restored = tsckpt.load(sample, into=dict.fromkeys(expected))
+    assert_equal(restored.pop("edges").to_dense(), expected.pop("edges").to_dense())
+    assert_equal(restored, expected)
+
+
+@each_release("module_versions")
+def test_safetensors_of_modules_in_their_first_version(sample):
+    told, module = [], torch.nn.Linear(1, 1, bias=False)
+    module._version = 2
+    module.register_load_state_dict_pre_hook(lambda *call: told.append(call[3].get("version", 1)))
+    assert (tsckpt.load(sample, into=module).weight.item(), told) == (2, [1])
+
+
+@each_release("function")
+def test_a_function_in_a_tree(sample):
+    restored = tsckpt.load(sample, into={"w": jnp.zeros(1), "activation": jnp.tanh})
+    assert restored == {"w": 1, "activation": jnp.tanh}
 
 
 @each_release("lightning")

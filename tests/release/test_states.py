@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tsckpt
-from tests.release.samples import each_release, saving
+from tests.release.samples import each_release, format_of, saving
 from tests.states import exactly
 from tests.support import assert_same
 
@@ -75,6 +75,11 @@ class Mode(str, enum.Enum):  # noqa: UP042 (its `str` is not its value)
     MAX = "max"
 
 
+class Colour(enum.Enum):
+    RED = (1, 0)
+    BLUE = (0, 1)
+
+
 def zeros():
     return np.zeros_like(W)
 
@@ -103,7 +108,19 @@ def exported():
     return {"train": Train(W, W + 10, 3), "layers": [{"w": W}], "rate": 0.1, "best": None, 1: ()}
 
 
+def by_name():
+    (generator := np.random.default_rng(1)).spawn(1)
+    plain = {"colour": Colour.BLUE, "by": {Colour.RED: 1}, "dtype": np.dtype("float16")}
+    return plain | {"phase": Phase.DECAY, "size": Size(4, 0.5), "rng": generator}
+
+
+def long_history():
+    return {"losses": collections.deque(n / 2 for n in range(1000))}
+
+
 SAMPLES = {
+    "by_name": saving(by_name),
+    "long_history": saving(long_history),
     "named_tuples": saving(named_tuples),
     "plain_values": saving(plain_values),
     "subclasses": saving(subclasses),
@@ -139,14 +156,19 @@ def test_subclasses_of_dict_and_list_with_a_state_dict(sample):
     template = {"averages": Averages(w=zeros(), n=0), "ids": Buffer()}
     restored = tsckpt.load(sample, into=template | {"rows": Buffer([zeros(), zeros()])})
     assert exactly(restored) == exactly(subclasses())
-    assert_nested(sample, {"averages": {"w": W, "n": 2}, "ids": [1, 2, 3], "rows": [W, W + 10]})
+    items = {"averages": {"w": W, "n": 2}, "ids": [1, 2, 3], "rows": [W, W + 10]}
+    if format_of(sample) >= 3:  # by their `state_dict()`
+        counts = {"averages": "updates", "ids": "position", "rows": "position"}
+        items = {key: {"items": items[key], count: 0} for key, count in counts.items()}
+    assert_nested(sample, items)
 
 
 @each_release("dataclass")
 def test_a_dataclass_with_a_further_attribute(sample):
     restored = tsckpt.load(sample, into={"config": Config(zeros(), 0.0)})
     assert exactly(restored) == exactly({"config": Config(W, 0.5)})
-    assert_nested(sample, {"config": {"w": W, "rate": 0.5}})
+    further = {"experts": 7} if format_of(sample) >= 3 else {}
+    assert_nested(sample, {"config": {"w": W, "rate": 0.5} | further})
 
 
 @each_release("enums")
@@ -165,3 +187,19 @@ def test_a_safetensors_file_with_a_structure(sample):
     assert_same(w, W)
     assert_nested(sample, exported() | {"train": (W, W + 10, 3)})
     assert tsckpt.open(sample).metadata == {"note": "é", "epoch": 3}
+
+
+@each_release("by_name")
+def test_enums_fields_and_a_generator_after_the_program_has_changed(sample):
+    phase = enum.IntEnum("Phase", "DECAY WARMUP")
+    size = collections.namedtuple("Size", "scale width")
+    template = {"colour": Colour.RED, "by": {}, "dtype": None, "phase": phase.WARMUP}
+    template |= {"size": size(0, 0), "rng": np.random.default_rng()}
+    restored, expected = tsckpt.load(sample, into=template), by_name()
+    assert len({state.pop("rng").spawn(1)[0].random() for state in (restored, expected)}) == 1
+    assert exactly(restored) == exactly(expected | {"phase": phase.DECAY, "size": size(0.5, 4)})
+
+
+@each_release("long_history")
+def test_a_long_history(sample):
+    assert_nested(sample, long_history())

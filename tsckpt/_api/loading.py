@@ -39,7 +39,7 @@ def load(
     `Piece` in it stands for just that box.
     With `into`, gives the state as the caller has it. After the same checks, arrays and PyTorch
     tensors are filled in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and
-    other leaves are replaced in the nest that is returned.
+    other leaves are replaced in a new tree, and if anything was filled, in `into`'s containers too.
     With `group`, every rank makes this same call, and a failure on one raises on all.
     `progress(done_bytes, total_bytes)` is called in this thread. The rest are as for `open`.
     """

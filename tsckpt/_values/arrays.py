@@ -10,7 +10,7 @@ from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values.handlers import HANDLERS
-from tsckpt._values.handlers.base import is_tensor
+from tsckpt._values.handlers.base import TensorHandler, is_tensor
 from tsckpt._values.lazy import Elements, Lazy
 from tsckpt._values.scalars import SCALAR_TYPES, has_only_scalars, with_dtype
 
@@ -20,15 +20,14 @@ def to_array(value: Any) -> tuple[Array, DType]:
 
     Strings come as an object array of bytes.
     """
-    HANDLERS.for_tensor(value).pin(value)
-    return _to_array(value)
+    (handler := HANDLERS.for_tensor(value)).pin(value)
+    return _to_array(handler, value)
 
 
 def to_elements(value: Any) -> tuple[Elements, DType]:
     """Return a value's elements for one save. A large tensor stays on its accelerator till then."""
-    if type(value) is not np.ndarray and (lazy := HANDLERS.for_tensor(value).to_lazy(value)):
-        return lazy, lazy.dtype
-    return _to_array(value)
+    handler = HANDLERS.for_tensor(value)
+    return (lazy, lazy.dtype) if (lazy := handler.to_lazy(value)) else _to_array(handler, value)
 
 
 def is_copy(array: Elements, value: Any) -> bool:
@@ -44,23 +43,25 @@ def is_copy(array: Elements, value: Any) -> bool:
 
 def describe(value: Any) -> tuple[Shape, DType]:
     """Return the shape and dtype that `to_array` would give, if possible without reading it."""
-    if not hasattr(value, "dtype") or isinstance(value, list | tuple):
-        value = _convert(value)
-    return HANDLERS.for_tensor(value).describe(value)
+    handler = HANDLERS.for_tensor(value)
+    if hasattr(value, "dtype") and not isinstance(value, list | tuple):
+        return handler.describe(value)
+    array, dtype = _to_array(handler, value)
+    return array.shape, dtype
 
 
-def _to_array(value: Any) -> tuple[Array, DType]:
-    array = value if type(value) is np.ndarray else _convert(value)
+def _to_array(handler: TensorHandler, value: Any) -> tuple[Array, DType]:
+    array = value if type(value) is np.ndarray else _convert(handler, value)
     if getattr(value, "dtype_name", None) == VARIANT.name:
         return array, VARIANT  # a stored tensor knows its type even if it is empty
     return with_dtype(array)
 
 
-def _convert(value: Any) -> Array:
+def _convert(handler: TensorHandler, value: Any) -> Array:
     if isinstance(value, list | tuple) and not has_only_scalars(value):
         value = _with_arrays(value)
     try:
-        return HANDLERS.for_tensor(value).to_numpy(value)
+        return handler.to_numpy(value)
     except CheckpointError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -70,10 +71,10 @@ def _convert(value: Any) -> Array:
 
 def _with_arrays(value: Any, depth: int = 0) -> Any:
     """Convert the tensors in nested lists, which NumPy would read without any check."""
+    if is_tensor(value) and not isinstance(value, SCALAR_TYPES):
+        return _convert(HANDLERS.for_tensor(value), value)
     if not isinstance(value, list | tuple):
-        return (
-            _convert(value) if is_tensor(value) and not isinstance(value, SCALAR_TYPES) else value
-        )
+        return value
     if depth == MAX_ARRAY_RANK:
         raise InvalidArgumentError(f"its lists nest more than {MAX_ARRAY_RANK} deep")
     return [_with_arrays(item, depth + 1) for item in value]

@@ -15,7 +15,15 @@ from tsckpt._values import forms
 from tsckpt._values.keys import EnumName, child_names
 from tsckpt._values.reader import Later, Reader
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import NONE, SIMPLE_LEAVES, Branch, Constant, Leaf, distinct_leaves
+from tsckpt._values.structure import (
+    ARRAY,
+    NONE,
+    SIMPLE_LEAVES,
+    Branch,
+    Constant,
+    Leaf,
+    distinct_leaves,
+)
 
 if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry
@@ -57,6 +65,10 @@ class Builder:
         if (leaves := distinct_leaves(nodes)) and leaves <= _SIMPLE_LEAVES:
             words = list(map(_FORM, nodes if len(leaves) > 1 else leaves))
             return self._scalars(child_names(saved.prefix, keys), words)
+        if leaves == {ARRAY} and self._wanted(ARRAY) == forms.ARRAY:
+            self.claim(names := child_names(saved.prefix, keys))
+            arrays = list(map(self.reader.array, names))
+            return lambda: [array() for array in arrays]
         simple, others = [], {}
         for key, node in zip(keys, nodes, strict=True):
             if is_simple_leaf(node):

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt._values import forms
 from tsckpt._values.building import Builder
@@ -40,7 +42,7 @@ class Restore(Builder):
         # By the id of an optimizer whose groups have moved, the saved group that each now has.
         self.regrouped: dict[int, tuple[list[int], int]] = {}
         self._claimed: set[str] = set()
-        self._new_claims: list[Collection[str]] = []
+        self._new_claims: list[str] = []
         self._is_distributed = is_distributed
         self._places: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
@@ -53,12 +55,12 @@ class Restore(Builder):
 
     def match(self, saved: Saved, template: Any) -> Later | None:
         """Plan to restore a value of the template. Returns None if that value itself stays."""
-        self.visited.append((saved, template))
+        self.note(saved, template)
         return self.attempt(saved, self.handlers.for_value(template).match, self, saved, template)
 
     def build(self, saved: Saved, like: Any) -> Later:
         """Plan a new value, with the class, device and layout of one that is left alone."""
-        self.visited.append((saved, like))
+        self.note(saved, like)
         new = self.attempt(saved, self.handlers.for_value(like).build, self, saved, like)
         return new or _nothing
 
@@ -120,6 +122,11 @@ class Restore(Builder):
             self.claim([saved.tensor] if saved.tensor else list(saved.values()))
         return None
 
+    def note(self, saved: Saved, value: Any) -> None:
+        """Add a value to `visited`, unless it is one of the many that tell nothing about others."""
+        if type(value) is not np.ndarray:
+            self.visited.append((saved, value))
+
     def occupy(self, saved: Saved) -> None:
         """Note that a leaf of the template has this path, which no other may have."""
         if saved.path in self._places:
@@ -127,13 +134,13 @@ class Restore(Builder):
         self._places.add(saved.path)
 
     def claim(self, names: Collection[str]) -> None:
-        self._new_claims.append(names)  # most restores never ask for the set
+        self._new_claims += names  # most restores never ask for the set
 
     @property
     def claimed(self) -> set[str]:
         """The saved values that some rank has a place for."""
         if self._new_claims:
-            self._claimed.update(*self._new_claims)
+            self._claimed.update(self._new_claims)
             self._new_claims.clear()
         return self._claimed
 

@@ -13,6 +13,7 @@ from tsckpt._core.types import Array
 from tsckpt._values.adapters import generic, pytorch_storages
 from tsckpt._values.reader import Memory
 
+_MAX_COPIED_BYTES = 16 << 10
 _TYPES_WITHOUT_ADDRESSES = ("lazy", "xla")
 
 
@@ -45,7 +46,10 @@ def to_numpy(value: Any) -> Array:
         if _numpy_dtype(value.dtype) is not None:
             if not value.is_cpu or value.is_conj() or value.is_neg():
                 return view(value.cpu().resolve_conj().resolve_neg())
-            return view(value, pytorch_storages.hold(value))
+            if value.nbytes <= _MAX_COPIED_BYTES and value.untyped_storage().resizable():
+                return _view(value, address_of(value), None).copy()  # quicker than a hold
+            hold = pytorch_storages.hold(value)
+            return _view(value, address_of(value), hold)
     return generic.to_numpy(value.detach().resolve_conj().resolve_neg())
 
 
@@ -136,16 +140,20 @@ def pin(value: Any) -> None:
         pytorch_storages.as_bytes(value.untyped_storage()).numpy()
 
 
-def view(value: Any, hold: object = None) -> Array:
-    """Return a NumPy view of a CPU tensor's memory, which keeps `hold` alive.
+def view(value: Any) -> Array:
+    """Return a NumPy view through which a CPU tensor can be written.
 
     `numpy()` lacks bfloat16, and would stop the storage from being resized.
     """
+    return _view(value, value.data_ptr(), None)
+
+
+def _view(value: Any, address: int, hold: object) -> Array:
     dtype = _numpy_dtype(value.dtype)
     assert dtype is not None
     if not value.numel():
         return np.empty(value.shape, dtype)
-    return np.asarray(_ArrayInterface(value, hold)).view(dtype)
+    return np.asarray(_ArrayInterface(value, address, hold)).view(dtype)
 
 
 def _obstacle(value: Any) -> str | None:
@@ -177,18 +185,19 @@ def _has_lost_its_storage(value: Any) -> bool:
     if not value.is_contiguous():
         span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
     needed = (value.storage_offset() + span) * value.element_size()
-    return bool(count) and (value.untyped_storage().nbytes() < needed or not address_of(value))
+    has_room = value.untyped_storage().nbytes() >= needed
+    return bool(count) and not (has_room and pytorch_storages.address_of(value))
 
 
 class _ArrayInterface:
     """A tensor's elements as NumPy takes them, with no type but their size."""
 
-    def __init__(self, tensor: Any, hold: object) -> None:
+    def __init__(self, tensor: Any, address: int, hold: object) -> None:
         size, self._owners = tensor.element_size(), (tensor.untyped_storage(), hold)
         strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
-            "data": (address_of(tensor) if hold else tensor.data_ptr(), False),
+            "data": (address, False),
             "shape": tuple(tensor.shape),
             "strides": strides,
             "typestr": f"|V{size}",

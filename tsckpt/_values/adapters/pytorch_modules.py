@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
@@ -25,15 +26,18 @@ def is_module(value: Any) -> bool:
 class BareNames:
     """Takes out of a module's keys what `torch.compile` or data parallelism has put in."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
+        """Takes what `named_modules` gives."""
         attributes = {
             getattr(sys.modules[home], name): attribute
             for (home, name), attribute in _WRAPPERS.items()
             if sys.modules.get(home)
         }
+        wrappers = tuple(attributes)
         self._wrapped = {
             (*_visible(path), attribute)
-            for path, inner in module.named_modules(remove_duplicate=False)
+            for path, inner in modules
+            if isinstance(inner, wrappers)
             for kind, attribute in attributes.items()
             if isinstance(inner, kind)
         }
@@ -42,13 +46,17 @@ class BareNames:
         return bool(self._wrapped)
 
     def of(self, key: str) -> str:
+        if not self._wrapped:
+            return key
         names = tuple(key.split("."))
         return ".".join(name for i, name in enumerate(names) if names[: i + 1] not in self._wrapped)
 
 
 def scope_of(path: str) -> str:
     """Return what the keys of a submodule begin with, for its path in `named_modules`."""
-    return "".join(f"{name}." for name in _visible(path))
+    if "_wrapped_module" in path:
+        path = ".".join(_visible(path))
+    return path and f"{path}."
 
 
 def without_wrappers(name: str) -> str:
@@ -63,7 +71,7 @@ def _visible(path: str) -> list[str]:
 def state_of(module: Any) -> Any:
     """As it is saved: under the same names, however the module is wrapped."""
     state = module.state_dict()
-    if not (bare := BareNames(module)):
+    if not (bare := BareNames(module.named_modules(remove_duplicate=False))):
         return state
     renamed = copy.copy(state)
     renamed.clear()
@@ -76,10 +84,17 @@ def state_of(module: Any) -> Any:
 def versions_in(state: Any) -> dict[str, Any] | None:
     """What tells each submodule, on loading, whether the state is of an older version of it."""
     if isinstance(state, OrderedDict) and hasattr(state, "_metadata"):
+        if isinstance(own := state._metadata, dict) and all(map(_is_usual, own, own.values())):
+            return {path: dict(version) for path, version in own.items()}
         with contextlib.suppress(InvalidArgumentError):
             versions = checked_metadata(state._metadata)
             return versions if all(isinstance(one, dict) for one in versions.values()) else None
     return None
+
+
+def _is_usual(path: Any, version: Any) -> bool:
+    """Whether an entry of `_metadata` is as PyTorch makes it, and so needs no further check."""
+    return type(path) is str and path.isascii() and version in ({"version": 1}, {"version": 2})
 
 
 def set_versions(state: Any, versions: dict[str, Any] | None) -> None:

@@ -13,22 +13,21 @@ from typing import Any
 class _Hold:
     """A copy-on-write clone of a storage. When it goes, the storage is an ordinary one again."""
 
-    def __init__(self, tensor: Any, storage: Any, address: int) -> None:
-        self._torch, self._storage, self._address = sys.modules["torch"], storage, address
-        self._clone = None
-        self._clone = self._torch._lazy_clone(tensor.detach())
+    def __init__(self, tensor: Any, address: int) -> None:
+        self._torch, self._address, self._clone = sys.modules["torch"], address, None
+        self._tensor = tensor.detach()  # keeps this storage, whatever the original is given
+        self._clone = self._torch._lazy_clone(self._tensor)
 
     def __del__(self) -> None:
         if self._clone is None:
             return
-        self._clone = None
+        self._clone, storage = None, self._tensor.untyped_storage()
         # A storage that is resized while it is marked copy-on-write keeps the mark, and then fails
         # at every write (PyTorch 2.13). Cloning it again mends that, though the call raises.
-        whole = as_bytes(self._storage, self._torch)
-        if self._torch._C._data_address(whole) != self._address:
+        if self._torch._C._data_address(self._tensor) != self._address:
             with contextlib.suppress(RuntimeError):
-                self._torch._lazy_clone(whole)
-        self._storage.data_ptr()  # takes the mark off; with no clone left, that copies nothing
+                self._torch._lazy_clone(as_bytes(storage))
+        storage.data_ptr()  # takes the mark off; with no clone left, that copies nothing
 
 
 # Views of one storage share a hold, since letting go of one of two would copy the memory.
@@ -42,7 +41,7 @@ def hold(tensor: Any) -> object:
         return None
     if (found := _holds.get(key := (storage._cdata, address))) is None:
         with contextlib.suppress(RuntimeError):  # shared memory cannot be cloned so
-            found = _holds[key] = _Hold(tensor, storage, address)
+            found = _holds[key] = _Hold(tensor, address)
     return found
 
 
@@ -51,7 +50,7 @@ def address_of(tensor: Any) -> int:
     return int(sys.modules["torch"]._C._data_address(tensor))
 
 
-def as_bytes(storage: Any, torch: Any = None) -> Any:
+def as_bytes(storage: Any) -> Any:
     """Return a tensor of all of a storage's bytes."""
-    torch = torch or sys.modules["torch"]
+    torch = sys.modules["torch"]
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

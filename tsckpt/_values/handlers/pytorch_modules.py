@@ -61,9 +61,10 @@ class _Plan:
 
     def __init__(self, restore: Restore, saved: Saved, module: Any) -> None:
         self._restore, self._saved = restore, saved
-        self._live, self._bare = module.state_dict(), pytorch_modules.BareNames(module)
+        named = list(module.named_modules(remove_duplicate=False))
+        self._live, self._bare = module.state_dict(), pytorch_modules.BareNames(named)
         self._modules: dict[str, list[Any]] = {}  # by scope, which a hidden wrapper may share
-        for path, inner in module.named_modules(remove_duplicate=False):
+        for path, inner in named:
             self._modules.setdefault(pytorch_modules.scope_of(path), []).append(inner)
         self._hooks: dict[str, _Hooks] = {}
         for scope, modules in self._modules.items():  # a parent comes before its children
@@ -124,7 +125,7 @@ class _Plan:
             self._new[key] = new_on(restore, place, "cpu")
         elif hooks is _Hooks.BEFORE and not tensor.is_meta:
             require_match(reader, name, shape, pytorch.dtype_of(tensor), None)
-            restore.visited.append((place, tensor))
+            restore.note(place, tensor)
             if memory := pytorch.memory_of(tensor):
                 reader.will_copy(name, None, memory)
             self._new[key] = (
@@ -199,14 +200,14 @@ def _hooks_of_root(module: Any) -> _Hooks:
 
 
 def _hooks_of(module: Any) -> _Hooks:
-    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    method = type(module)._load_from_state_dict
+    kinds, method = [_Hooks.NONE], type(module)._load_from_state_dict
     if method is not sys.modules["torch"].nn.Module._load_from_state_dict:
-        before.append(method)
-    after = (
-        min(_kind_of(hook), _Hooks.AFTER) for hook in module._load_state_dict_post_hooks.values()
-    )
-    return max([_Hooks.NONE, *map(_kind_of, before), *after])
+        kinds.append(_kind_of(method))
+    for hook in module._load_state_dict_pre_hooks.values():
+        kinds.append(_kind_of(getattr(hook, "hook", hook)))
+    for hook in module._load_state_dict_post_hooks.values():
+        kinds.append(min(_kind_of(hook), _Hooks.AFTER))
+    return max(kinds)
 
 
 def _kind_of(hook: Any) -> _Hooks:

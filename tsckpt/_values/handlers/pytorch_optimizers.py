@@ -42,8 +42,13 @@ class OptimizerStates(Handler):
 
     def open(self, value: Any) -> Container | Wrapper | None:
         def annotate(branch: Branch, state: NamedValues) -> None:
+            parameters, slots = (
+                naming.parameters_of(value.optimizer),
+                value.optimizer.state.values(),
+            )
+            own = {id(one) for slot in slots if isinstance(slot, dict) for one in slot.values()}
             names = naming.names_in_state(
-                parameters := naming.parameters_of(value.optimizer), state
+                parameters, (pair for pair in state if id(pair[1]) not in own)
             )
             names = names if any(names) else naming.remembered_names(parameters)
             branch.parameters = tuple(names) if any(names) else None

@@ -29,14 +29,25 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def names_in_state(parameters: list[Any], state: Iterable[tuple[str | None, Any]]) -> list[Names]:
     """Return the paths of each parameter, among the modules and tensors of a state."""
-    paths: dict[Any, list[str]] = defaultdict(list)
+    paths: dict[int, dict[str, None]] = {id(parameter): {} for parameter in parameters}
+    tensors = {}
     for path, value in state:
-        if pytorch_modules.is_module(value):
+        if pytorch.is_tensor(value):
+            tensors[path] = value
+        elif pytorch_modules.is_module(value):
             for name, parameter in _named_parameters(value):
-                paths[id(parameter)].append(name if path is None else f"{path}/{name}")
-        elif path is not None and pytorch.is_tensor(value):
-            paths[_identity(value)].append(path)
-    return [tuple(dict.fromkeys([*paths[id(one)], *paths[_identity(one)]])) for one in parameters]
+                paths.get(id(parameter), {})[name if path is None else f"{path}/{name}"] = None
+    # A `state_dict()` has other tensor objects than its module, but the same memory.
+    known = {path for own in paths.values() for path in own}
+    tensors = {path: tensor for path, tensor in tensors.items() if path not in known}
+    by_address: dict[int, list[Any]] = defaultdict(list)
+    for parameter in parameters if tensors else ():
+        by_address[_address(parameter)].append(parameter)
+    for path, tensor in tensors.items():
+        for parameter in by_address.get(_address(tensor), ()):
+            if path and _identity(tensor) == _identity(parameter):
+                paths[id(parameter)][path] = None
+    return [tuple(paths[id(parameter)]) for parameter in parameters]
 
 
 def remembered_names(parameters: list[Any]) -> list[Names]:
@@ -49,16 +60,22 @@ def remembered_names(parameters: list[Any]) -> list[Names]:
 
 
 def _named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
-    bare = pytorch_modules.BareNames(module)
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        yield bare.of(pytorch_modules.scope_of(name)[:-1]), parameter
+    modules = list(module.named_modules(remove_duplicate=False))
+    bare = pytorch_modules.BareNames(modules)
+    for path, inner in modules:
+        if inner._parameters:
+            scope = bare.of(pytorch_modules.scope_of(path))
+            yield from ((scope + key, one) for key, one in inner._parameters.items())
+
+
+def _address(tensor: Any) -> int:
+    """Return a number that is quick to get, and equal for tensors with the same identity."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return id(tensor) if pytorch.oddity(local) else pytorch.address_of(local) or id(tensor)
 
 
 def _identity(tensor: Any) -> Any:
-    """A `state_dict()` has other tensor objects than its module, but the same memory."""
-    if pytorch_shards.is_sharded(tensor):
-        return pytorch_shards.localise(tensor).identity or id(tensor)
-    return pytorch_shards.identity_of(tensor) or id(tensor)
+    return pytorch_shards.localise(tensor).identity or id(tensor)
 
 
 def given_names(groups: list[dict[str, Any]]) -> list[Names]:

@@ -32,7 +32,7 @@ class Tensors(TensorHandler):
     words = (forms.TORCH, forms.word_of(forms.SHARDED_TORCH))
 
     def accepts(self, value: Any) -> bool:
-        return pytorch.is_tensor(value) and not pytorch.is_sparse(value) and not is_stateful(value)
+        return pytorch.is_tensor(value) and not (pytorch.is_sparse(value) or is_stateful(value))
 
     def flatten(self, value: Any) -> Flat:
         return pytorch_shards.localise(value)

@@ -346,11 +346,10 @@ def test_no_value_of_a_damaged_step_reaches_an_object(tmp_path):
 
 
 @pytest.mark.parametrize("empty", [{}, [], None, Stateful({})])
-def test_like_warns_of_what_an_empty_container_hides(path, empty):
+def test_an_empty_container_in_like_hides_nothing(path, empty):
     tsckpt.save(path, {"w": W, "state": {0: {"m": W, "v": W}}, "none": None, "big": 2**70})
-    with pytest.warns(RuntimeWarning, match=r"empty at 'state'.*'state/0/m' and 1 more") as caught:
-        tsckpt.load(path, like={"w": W, "state": empty})
-    assert caught[0].filename == __file__
+    state = tsckpt.load(path, like={"w": W, "state": empty})["state"]
+    assert exactly(state) == exactly({0: {"m": W, "v": W}})
     with warnings.catch_warnings(action="error"):
         like = {"none": None, "big": 0, "other": {}}
         assert tsckpt.load(path, like=like) == like | {"big": 2**70}

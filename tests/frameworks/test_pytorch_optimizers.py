@@ -217,6 +217,25 @@ def test_a_schedulers_rates_follow_the_groups(path, schedule, around):
     assert_equal(*(by_name(one["model"], one["optimizer"]) for one in (state, saved)))
 
 
+def test_a_scheduler_in_a_call_of_its_own_comes_after_its_optimizer(path):
+    def new(groups):
+        optimizer = adam(model := Network(), groups)
+        return {"model": model, "optimizer": optimizer}, schedules.StepLR(optimizer, 1)
+
+    saved, schedule = new(["a", "b"])
+    tsckpt.save(path, saved | {"schedule": schedule})
+    state, schedule = new(["b", "a"])
+    tsckpt.load(path, into=state)
+    assert tsckpt.load(path, into={"schedule": schedule})["schedule"].base_lrs == [0.02, 0.01]
+    tsckpt.save(f"{path}-later", state | {"schedule": schedule})
+    tsckpt.load(f"{path}-later", into={"schedule": schedule})
+    assert schedule.base_lrs == [0.02, 0.01]
+    state, schedule = new(["b", "a"])
+    tsckpt.load(path, into={"schedule": schedule})
+    with pytest.raises(errors.InvalidArgumentError, match="restore the scheduler with the optim"):
+        tsckpt.load(path, into=state)
+
+
 def test_a_scheduler_of_an_older_pytorch(path):
     state = schedules.StepLR(adam(Network(), ["a"]), 2).state_dict() | {"last_epoch": 3}
     del state["_is_initial"]

@@ -39,8 +39,7 @@ class Restore(Builder):
         self.mismatches, self.doubts, self.changes = Mismatches(), Mismatches(), Changes()
         self.has_new_values = False  # if not, the template itself is the result
         self.visited: list[tuple[Saved, Any]] = []  # the values of the template and of its objects
-        # By the id of an optimizer whose groups have moved, the saved group that each now has.
-        self.regrouped: dict[int, tuple[list[int], int]] = {}
+        self.group_orders: dict[int, Any] = {}  # by the id of each optimizer, for its schedulers
         self._claimed: set[str] = set()
         self._new_claims: list[str] = []
         self._is_distributed = is_distributed

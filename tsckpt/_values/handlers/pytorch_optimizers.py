@@ -13,6 +13,7 @@ from tsckpt._values.handlers import pytorch_parameters as naming
 from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
 from tsckpt._values.handlers.containers import container_of
 from tsckpt._values.handlers.mappings import Mappings
+from tsckpt._values.handlers.pytorch_groups import GroupOrder, forget
 from tsckpt._values.handlers.pytorch_parameters import Names
 from tsckpt._values.handlers.pytorch_tensors import new_like, new_on
 from tsckpt._values.keys import name_of_key
@@ -52,6 +53,7 @@ class OptimizerStates(Handler):
             )
             names = names if any(names) else naming.remembered_names(parameters)
             branch.parameters = tuple(names) if any(names) else None
+            forget(value.optimizer)
 
         is_aligned = _sizes(value.state["param_groups"]) == _sizes(value.optimizer.param_groups)
         container = Mappings().open(value.state)
@@ -173,8 +175,7 @@ class _Plan:
             for other in origins[1:]:
                 self._require_same_settings(number, origins[0], other)
             planned.append(self._plan_group(sources[-1], live, own))
-        if sources != list(range(len(self._groups))):
-            self._restore.regrouped[id(self._optimizer)] = sources, len(self._groups)
+        self._restore.group_orders[id(self._optimizer)] = GroupOrder(sources, len(self._groups))
         return lambda: [new() for new in planned]
 
     def _require_same_settings(self, number: int, first: int, other: int) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.adapters import pytorch_modules
 from tsckpt._values.changes import Load, Undo
+from tsckpt._values.handlers import pytorch_groups
 from tsckpt._values.handlers.objects import Objects, is_stateful
+from tsckpt._values.handlers.pytorch_groups import GroupOrder
 from tsckpt._values.handlers.pytorch_optimizers import (
     STATE_KEYS,
     OptimizerState,
@@ -22,11 +24,8 @@ from tsckpt._values.saved import Saved
 _MAX_SEARCHED_ITEMS = 64  # of a list or dict that may hold optimizers or their states
 _MAX_SEARCHED_DEPTH = 4
 
-# The lists in which schedulers keep a value for each group of parameters.
-_PER_GROUP = {
-    *("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"),
-    *("base_momentums", "max_momentums", "base_values"),
-}
+# Releases of PyTorch differ in these attributes of a scheduler, and in private ones.
+_NOT_IN_EVERY_RELEASE = {"verbose", "anneal_func", "scale_fn", "mode_worse", "default_min_lr"}
 
 
 class OptimizerHolders(Objects):
@@ -60,10 +59,10 @@ class OptimizerHolders(Objects):
     def may_refuse(self, target: Any) -> bool:
         optim = sys.modules["torch"].optim
         checked = optim.Optimizer.load_state_dict, optim.lr_scheduler.LRScheduler.load_state_dict
-        hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
-        return type(target).load_state_dict not in checked or any(
-            getattr(target, n, ()) for n in hooks
+        hooks = (
+            getattr(target, f"_optimizer_load_state_dict_{n}_hooks", ()) for n in ("pre", "post")
         )
+        return type(target).load_state_dict not in checked or any(hooks)
 
     def plan_load(self, restore: Restore, saved: Saved, target: Any) -> None:
         if (optimizer := _optimizer_for(saved, target)) is not None:
@@ -72,12 +71,17 @@ class OptimizerHolders(Objects):
         live = self.state_of(target)
         self.compare_keys(restore, saved, target, live)
         built = restore.build(saved, live)
-        state = restore.checked(saved, lambda: _regrouped(restore, target, built(), live))
+        state = restore.checked(
+            saved, lambda: _with_groups_followed(restore, target, built(), live)
+        )
 
         def run() -> None:
             target.load_state_dict(state())
-            for optimizer, own in _states_like(live, state()):
-                undo_casts(optimizer, own)
+            for optimizer, own in _optimizer_states(live, state()):
+                _finish_load(restore, optimizer, own)
+            for optimizer in _optimizers_in(target):
+                if _order_of(restore, optimizer) is None:
+                    pytorch_groups.scheduled_early.add(optimizer)
 
         load = Load(saved.path, run, lambda: self.back_up(restore, target), self.may_refuse(target))
         restore.changes.loads.append(load)
@@ -85,10 +89,11 @@ class OptimizerHolders(Objects):
     def _plan_optimizer(self, restore: Restore, saved: Saved, target: Any, optimizer: Any) -> None:
         """Plan without `state_dict()`, which some optimizers refuse until they are consolidated."""
         state = restore.checked(saved, restore.build(saved, OptimizerState(optimizer, {})))
+        restore.checked(saved, lambda: _require_no_early_scheduler(restore, optimizer))
 
         def run() -> None:
             target.load_state_dict(state())
-            undo_casts(optimizer, state())
+            _finish_load(restore, optimizer, state())
 
         def back_up() -> Undo:  # loading replaces the dicts of the state and of the groups
             old = [(vars(one), dict(vars(one))) for one in (target, optimizer)]
@@ -105,21 +110,15 @@ class OptimizerHolders(Objects):
             return
         if saved.branch is None or "optimizer" in saved.branch.children:  # as a pickled one has
             raise InvalidArgumentError("into has a scheduler there, but no state_dict() was saved")
-        # Releases of PyTorch differ in private attributes, and in `verbose`.
         own, stored = (
-            {name for name in map(name_of_key, keys) if name[:1] != "_" and name != "verbose"}
+            {name for name in map(name_of_key, keys) if name[:1] != "_"} - _NOT_IN_EVERY_RELEASE
             for keys in (live, saved.branch.children)
         )
-        if own - stored and stored - own and not _is_older_state(target, stored - own):
+        if own - stored and stored - own:
             raise InvalidArgumentError(
                 f"it is the state of another kind of scheduler than {type(target).__name__}: "
                 f"it has {sorted(stored - own)}, and lacks {sorted(own - stored)}"
             )
-
-
-def _is_older_state(scheduler: Any, foreign: set[str]) -> bool:
-    """Whether the keys that a scheduler does not save are ones that it used to."""
-    return foreign <= {"anneal_func", "scale_fn", "mode_worse", "default_min_lr"}
 
 
 def _optimizers_in(holder: Any) -> list[Any]:
@@ -166,69 +165,77 @@ def _marked(state: Any, owners: dict[int, tuple[Any, Any]], depth: int = 0) -> A
     """Return a state with an `OptimizerState` for each one that an optimizer in `owners` made."""
     if is_state(state) and id(state["param_groups"]) in owners:
         return OptimizerState(owners[id(state["param_groups"])][0], state)
-    if depth > _MAX_SEARCHED_DEPTH or not isinstance(state, dict | list):
-        return state
-    marked = {key: _marked(child, owners, depth + 1) for key, child in _items(state)}
-    if all(marked[key] is child for key, child in _items(state)):
-        return state
-    state = copy.copy(state)
-    for key, child in marked.items():
-        state[key] = child
-    return state
+    children = _children(state) if depth <= _MAX_SEARCHED_DEPTH else {}
+    return _with(state, {key: _marked(one, owners, depth + 1) for key, one in children.items()})
 
 
-def _items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
+def _optimizer_states(marked: Any, state: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield each optimizer in a marked state, with what a new state has in the same place."""
+    if isinstance(marked, OptimizerState) and is_state(state):
+        yield marked.optimizer, state
+    live = _children(marked)
+    for key, child in _children(state).items():
+        if key in live:
+            yield from _optimizer_states(live[key], child)
 
 
-def _child(container: Any, key: Any) -> Any:
-    if isinstance(container, dict):
-        return container.get(key)
-    return container[key] if isinstance(container, list) and key in range(len(container)) else None
+def _children(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    return dict(enumerate(value)) if type(value) in (list, tuple) else {}
 
 
-def _states_like(live: Any, state: Any, depth: int = 0) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield each optimizer in a marked state, with the state in the same place of a new one."""
-    if isinstance(live, OptimizerState):
-        if is_state(state):
-            yield live.optimizer, state
-    elif depth <= _MAX_SEARCHED_DEPTH and isinstance(live, dict | list):
-        for key, child in _items(live):
-            yield from _states_like(child, _child(state, key), depth + 1)
+def _with(container: Any, children: dict[Any, Any]) -> Any:
+    """Return a container with those children, or the same one if it has them already."""
+    old = _children(container)
+    if all(child is old[key] for key, child in children.items()):
+        return container
+    if not isinstance(container, dict):
+        return type(container)(children.values())
+    (new := copy.copy(container)).update(children)
+    return new
 
 
-def _regrouped(restore: Restore, holder: Any, state: Any, live: Any) -> Any:
+def _order_of(restore: Restore, optimizer: Any) -> GroupOrder | None:
+    return restore.group_orders.get(id(optimizer)) or pytorch_groups.last_orders.get(optimizer)
+
+
+def _finish_load(restore: Restore, optimizer: Any, state: dict[str, Any]) -> None:
+    undo_casts(optimizer, state)
+    pytorch_groups.forget(optimizer)
+    if order := _order_of(restore, optimizer):
+        pytorch_groups.last_orders[optimizer] = order
+
+
+def _require_no_early_scheduler(restore: Restore, optimizer: Any) -> None:
+    order = restore.group_orders.get(id(optimizer))
+    if order and not order.is_unchanged and optimizer in pytorch_groups.scheduled_early:
+        raise InvalidArgumentError(
+            "its groups have changed, and its scheduler has been restored in their old order; "
+            "restore the scheduler with the optimizer, or after it"
+        )
+
+
+def _with_groups_followed(restore: Restore, holder: Any, state: Any, live: Any) -> Any:
     """Reorder the lists in a state that have a value for each group, if the groups have moved."""
-    optimizers = [one for one in _optimizers_in(holder) if _wrapped_by(one) is one]
-    moves = [
-        restore.regrouped[id(one)] for one in _optimizers_in(holder) if id(one) in restore.regrouped
-    ]
-    if moves and len(optimizers) > 1:
+    optimizers = _optimizers_in(holder)
+    orders = [_order_of(restore, optimizer) for optimizer in optimizers]
+    changed = [order for order in orders if order and not order.is_unchanged]
+    if not changed:
+        return state
+    if sum(_wrapped_by(optimizer) is optimizer for optimizer in optimizers) > 1:
         raise InvalidArgumentError(
             "it holds several optimizers, and the groups of one have changed; restore each "
             "optimizer and scheduler under a key of its own"
         )
-    return _reordered(state, live, None, *moves[0]) if moves else state
+    return _reordered(None, state, live, changed[0])
 
 
-def _reordered(value: Any, live: Any, key: Any, sources: list[int], count: int) -> Any:
-    if isinstance(live, OptimizerState) or not isinstance(value, dict | list | tuple):
+def _reordered(key: Any, value: Any, live: Any, order: GroupOrder) -> Any:
+    children, own = _children(value), _children(live)
+    if isinstance(live, OptimizerState) or not children:
         return value
-    is_nested = isinstance(value, dict) or any(isinstance(item, dict) for item in value)
-    if key not in _PER_GROUP and is_nested:
-        if not isinstance(value, tuple):
-            for inner_key, child in list(_items(value)):
-                value[inner_key] = _reordered(
-                    child, _child(live, inner_key), inner_key, sources, count
-                )
-        return value
-    if isinstance(value, dict) or len(value) != count:
-        return value
-    moved = type(value)(value[source] for source in sources)
-    if key in _PER_GROUP or repr(moved) == repr(live):
-        return moved
-    if repr(value) in (repr(live), repr(moved)):
-        return value
-    raise InvalidArgumentError(
-        f"its optimizer's groups have changed, and its {key!r:.100} may have a value for each"
-    )
+    has_dicts = any(isinstance(child, dict) for child in children.values())
+    if not isinstance(value, dict) and (pytorch_groups.is_per_group(key) or not has_dicts):
+        return pytorch_groups.reordered(key, value, live, order)
+    return _with(value, {k: _reordered(k, one, own.get(k), order) for k, one in children.items()})

@@ -196,6 +196,9 @@ def test_a_container_in_two_places_of_the_template_gets_no_value_of_the_other(pa
     tsckpt.save(path, {"w": W, "train": [1], "test": [2]})
     tsckpt.load(path, into=(given := {"w": W.copy(), "train": (log := []), "test": log}))
     assert (given["train"], given["test"]) == ([1], [2])
+    tsckpt.save(path, {"w": W, "train": [1], "test": [1]})
+    tsckpt.load(path, into=(given := {"w": W.copy(), "train": log, "test": log}))
+    assert given["train"] is given["test"] is log and log == [1]
 
 
 def test_a_template_with_nothing_to_fill_is_left_alone(path):

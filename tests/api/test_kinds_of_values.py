@@ -181,9 +181,10 @@ Level = enum.IntEnum("Level", "LOW HIGH")
         ([Phase.MAIN, None, Phase.WARM], [Phase.WARM]),
         ([Level.HIGH, Level.LOW], [Level.LOW]),
         ({Phase.WARM: 1, Phase.MAIN: 2}, {Phase.WARM: 0}),
-        ({Phase.MAIN}, {Phase.WARM}),
+        ({Phase.MAIN, "MAIN"}, {Phase.WARM}),
         ({"best": Phase.MAIN, "now": Phase.WARM}, {"best": None, "now": Phase.MAIN}),
         (np.dtype("float16"), np.dtype("int8")),
+        (np.float16, np.int8),
     ],
     ids=repr,
 )
@@ -195,6 +196,10 @@ def test_enums_and_dtypes_come_back(restored, saved, template):
 def test_an_enum_goes_by_name_when_its_members_are_renumbered(restored, base):
     old, new = base("Kind", "A B C"), base("Kind", "C A")
     assert restored(old.C, new.A) is new.C
+    for kind in list, set:
+        assert exactly(restored(kind([old.C, old.A]), kind([new.A]))) == exactly(
+            kind([new.C, new.A])
+        )
     with pytest.raises(errors.InvalidArgumentError, match="'x': Kind has no member 'B'"):
         restored(old.B, new.A)
 
@@ -309,6 +314,82 @@ def test_nothing_stays_changed_when_an_object_refuses(path, saved, cause):
     assert "overwritten" not in str(caught.value) and not given["w"].any() and given["n"] == 0
     assert given["rng"].random() == random.Random(0).random() and given["first"].state == [0]
     assert exactly(given["x"].state) == exactly(state()["x"].state)
+
+
+class Merging(Stateful):
+    def load_state_dict(self, state):
+        for key, value in state.items():
+            if isinstance(self.state.get(key), np.ndarray):
+                self.state[key][...] = value
+            else:
+                self.state[key] = value
+
+
+def test_an_object_that_only_adds_to_its_state_is_put_back_too(path):
+    tsckpt.save(path, {"a": {"w": W, "new": 1}, "b": {"count": 1}})
+    with pytest.raises(errors.CheckpointError, match="KeyError") as caught:
+        tsckpt.load(path, into={"a": (first := Merging({"w": 0 * W})), "b": Strict({})})
+    assert exactly(first.state) == exactly({"w": 0 * W}) and "overwritten" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [({"a": W, "b": -W}, "shares memory"), ({"a": W, "b": W.astype("f4")}, "nothing is cast")],
+)
+def test_an_object_may_not_copy_two_values_into_one_array_nor_cast(path, saved, cause):
+    tsckpt.save(path, {"x": saved})
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        tsckpt.load(path, into={"x": Merging(dict.fromkeys("ab", shared := 0 * W))})
+    assert not shared.any()
+
+
+def test_one_generator_in_two_places_must_have_one_state(path):
+    tsckpt.save(path, {"a": random.Random(1), "b": random.Random(1), "c": random.Random(2)})
+    tsckpt.load(path, into=dict.fromkeys("ab", rng := random.Random()))
+    with pytest.raises(errors.InvalidArgumentError, match="'c': into has the same object at 'a'"):
+        tsckpt.load(path, into=dict.fromkeys("ac", rng))
+    assert rng.random() == random.Random(1).random()
+
+
+class ReadOnly(dict):
+    def __setitem__(self, *_):
+        raise TypeError("it is read-only")
+
+    clear = __setitem__
+
+
+class Dotted(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def test_subclasses_of_dict_that_are_read_only_or_have_their_items_as_attributes(path):
+    tsckpt.save(path, {"w": W, "a": {"n": 1}, "b": {"n": 2}})
+    state = tsckpt.load(path, into={"w": 0 * W, "a": ReadOnly(n=0), "b": Dotted({"n": 0})})
+    assert (type(state["a"]), state["a"], state["b"].n) == (ReadOnly, {"n": 1}, 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (dataclasses.make_dataclass("Both", ["rate"], bases=(dict,))(1), "would be lost"),
+        (functools.partial(np.dot, W), "partial is not a tensor"),
+        (collections.UserString("a"), "UserString is not a tensor"),
+    ],
+)
+def test_a_value_that_would_lose_something_is_refused(path, value, cause):
+    with pytest.raises(errors.InvalidArgumentError, match=cause):
+        tsckpt.save(path, {"x": value})
+
+
+def test_the_commands_go_by_a_named_tuples_fields(path):
+    for name, value in {"a": Old(W, -W, 3), "b": New(3, -W, W), "c": New(W, -W, 3)}.items():
+        tsckpt.save(path + name, {"x": value})
+    assert tsckpt.tools.diff(f"{path}a", f"{path}b").same
+    assert not tsckpt.tools.diff(f"{path}a", f"{path}c").same
+    with pytest.raises(errors.InvalidArgumentError, match="another field"):
+        tsckpt.tools.average([f"{path}a", f"{path}c"], path)
 
 
 def test_a_refusal_on_one_rank_changes_nothing_on_any(path):

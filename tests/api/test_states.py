@@ -271,7 +271,7 @@ class Phase(enum.IntEnum):
 @pytest.mark.parametrize(
     ("saved", "live", "cause"),
     [
-        (Stateful([Stateful(1)] * 2), Stateful([Stateful(0)]), "'x/1': it is left over"),
+        (Stateful([Stateful(1), Stateful(2)]), Stateful([Stateful(0)]), "'x/1': .*same object"),
         (Stateful([argparse.Namespace(first=1)]), Stateful([Record(1)]), "no tensor 'x/0/second'"),
         (argparse.Namespace(a=1, b={1}), argparse.Namespace(a=0), "'x/b': it is left over"),
         (3, Phase.FIRST, "'x': 3 is not a valid Phase"),

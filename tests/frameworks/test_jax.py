@@ -136,6 +136,14 @@ def test_nnx_by_its_state_and_by_its_objects(path):
     assert_equal(train(*abstract["objects"]), expected)
 
 
+def test_a_tied_nnx_variable_must_have_been_saved_with_one_value(path):
+    tsckpt.save(path, {"a": jnp.ones(2), "b": jnp.ones(2), "c": jnp.zeros(2)})
+    state = tsckpt.load(path, into=dict.fromkeys("ab", tied := nnx.Param(jnp.zeros(2))))
+    assert state["a"] is state["b"] and state["a"][...].all()
+    with pytest.raises(errors.InvalidArgumentError, match="saved with different values"):
+        tsckpt.load(path, into=dict.fromkeys("ac", tied))
+
+
 def test_an_nnx_variable_has_one_name_whatever_it_holds(path):
     tsckpt.save(path, {"count": nnx.Variable(jnp.asarray(3)), "frozen": freeze({"w": W})})
     assert tsckpt.load(path, into={"count": nnx.Variable(0)})["count"][...] == 3
@@ -249,6 +257,7 @@ def test_functions_in_a_tree_come_from_the_template(path):
     tsckpt.save(path, new(0))
     assert equinox.tree_equal(tsckpt.load(path, into=new(1)), new(0))
     assert tsckpt.load(path, into=new(1, jnp.tanh))["model"].activation is jnp.tanh
+    assert tsckpt.load(path, into={"dtype": jnp.float32})["dtype"] is jnp.bfloat16
     assert tsckpt.load(path, like=new(1))["model"].activation is jax.nn.relu
     assert tsckpt.load(path, nested=True)["loss"] is None
     assert b"relu" not in Path(f"{path}.index").read_bytes()

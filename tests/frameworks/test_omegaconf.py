@@ -19,6 +19,12 @@ def test_a_config_comes_back_resolved_with_the_keys_that_it_gained(path):
     assert OmegaConf.to_container(restored) == OmegaConf.to_container(config) == expected
 
 
+def test_text_that_looks_like_an_interpolation_stays_text(path):
+    tsckpt.save(path, config := OmegaConf.create({"a": 1, "text": r"\${a}", "odd": r"\\\${a}"}))
+    restored = tsckpt.load(path, into=OmegaConf.create({"text": "", "odd": ""}))
+    assert (restored.text, restored.odd) == (config.text, config.odd) == ("${a}", r"\${a}")
+
+
 def test_a_config_that_cannot_be_resolved_or_whose_schema_refuses(path):
     with pytest.raises(errors.InvalidArgumentError, match=r"'config': OmegaConf refuses.*'b'"):
         tsckpt.save(path, {"config": OmegaConf.create({"a": "${b}"})})

@@ -170,6 +170,40 @@ def test_what_no_hook_mends_is_refused_with_nothing_changed(save, changed, cause
     assert_equal(model.state_dict(), expected.state_dict())
 
 
+def test_copies_in_a_state_dict_and_a_hooks_attributes_are_put_back(path):
+    def halve(module, state, *_):
+        state.update((key, value.half()) for key, value in state.items())
+
+    def new(seed):
+        model = network(seed, nn.BatchNorm1d(4))
+        model[0].register_load_state_dict_pre_hook(lambda own, *_: setattr(own, "loaded", True))
+        model.register_state_dict_post_hook(halve)
+        return model
+
+    tsckpt.save(path, new(0).state_dict() | {"1.other": torch.ones(1)})
+    with pytest.raises(errors.InvalidArgumentError, match="left over"):
+        tsckpt.load(path, into=(model := new(1)))
+    assert_equal(list(model.parameters()), list(new(1).parameters()))
+    assert not hasattr(model[0], "loaded")
+
+
+def test_an_optimizers_state_goes_to_the_new_names_of_weight_norm(path):
+    def new(norm, order):
+        model = nn.ModuleDict({name: norm(nn.Linear(4, 4)) for name in order})
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def moments(state):
+        own = (one for name in "ab" for one in state["model"][name].parameters())
+        return [state["optimizer"].state[one]["exp_avg"] for one in own]
+
+    saved = new(nn.utils.weight_norm, "ab")
+    saved["model"]["a"](saved["model"]["b"](X)).square().sum().backward()
+    saved["optimizer"].step()
+    tsckpt.save(path, saved)
+    state = tsckpt.load(path, into=new(nn.utils.parametrizations.weight_norm, "ba"))
+    assert_equal(moments(state), moments(saved))
+
+
 def test_a_sparse_buffer(path):
     old, new = network(0), network(1)
     old.register_buffer("edges", torch.ones(4, 4).triu().to_sparse())

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -101,12 +102,12 @@ def by_dcp(path, state):
 @pytest.mark.parametrize(
     "save", [as_objects, with_bare_weights, by_writer, converted, by_torch, by_dcp]
 )
-@pytest.mark.parametrize("calls", [[["optimizer", "model"]], [["model"], ["optimizer"]]])
+@pytest.mark.parametrize("calls", ["optimizer+model", "model optimizer", "optimizer model"])
 def test_state_and_settings_follow_their_parameters(path, save, calls):
     save(path, saved := trained(["ab", "c"], named=save is by_torch))
     state = {"model": (model := Network("cba")), "optimizer": adam(model, ["c", "b", "a"])}
-    for keys in calls:
-        tsckpt.load(path, into={key: state[key] for key in keys})
+    for keys in calls.split():
+        tsckpt.load(path, into={key: state[key] for key in keys.split("+")})
     assert_equal(by_name(*state.values()), by_name(*saved.values()))
 
 
@@ -163,12 +164,31 @@ def test_two_models_with_the_same_layers_are_told_apart(path):
         parameter.grad = torch.full_like(parameter, number)
     saved["optimizer"].step()
     tsckpt.save(path, saved)
-    optimizer = tsckpt.load(path, into=new(["teacher", "student"]))["optimizer"]
-    slots = (optimizer.state[one] for one in optimizer.param_groups[0]["params"])
-    assert [int(slot["momentum_buffer"].max()) for slot in slots] == [3, 4, 5, 0, 1, 2, 6]
+    for calls in "student+teacher+optimizer", "student+teacher optimizer", "student+optimizer":
+        optimizer = (state := new(["teacher", "student"]))["optimizer"]
+        for keys in calls.split():
+            tsckpt.load(path, into={key: state[key] for key in keys.split("+")})
+        slots = (optimizer.state[one] for one in optimizer.param_groups[0]["params"])
+        assert [int(slot["momentum_buffer"].max()) for slot in slots] == [3, 4, 5, 0, 1, 2, 6]
+    state = new(["teacher", "student"])
+    with pytest.raises(errors.InvalidArgumentError, match="put their modules in into"):
+        tsckpt.load(path, into={"optimizer": state["optimizer"]})
     tsckpt.save(path, new(["student"]))
     with pytest.raises(errors.InvalidArgumentError, match="different parameters"):
         tsckpt.load(path, into=new(["teacher"]))
+
+
+def test_an_optimizer_that_goes_by_the_keys_of_its_state_alone(path):
+    class ByKey(optim.AdamW):
+        """As `ZeroRedundancyOptimizer` does."""
+
+        def load_state_dict(self, state):
+            parameters = self.param_groups[0]["params"]
+            self.state.update((parameters[key], slots) for key, slots in state["state"].items())
+
+    tsckpt.save(path, saved := trained(["abc"]))
+    state = {"model": (model := Network()), "optimizer": adam(model, ["cab"], kind=ByKey)}
+    assert_equal(by_name(*tsckpt.load(path, into=state).values()), by_name(*saved.values()))
 
 
 def test_state_that_is_flattened_over_all_parameters_is_not_reordered(path):
@@ -192,7 +212,51 @@ class Trainer:
             part.load_state_dict(state[key])
 
 
+class Copying(Trainer):
+    def state_dict(self):
+        return copy.deepcopy(super().state_dict())
+
+
+class InATuple:
+    __slots__ = ("context",)
+
+    def __init__(self, **parts):
+        self.context = types.SimpleNamespace(**parts)
+
+    def state_dict(self):
+        return tuple(part.state_dict() for part in vars(self.context).values())
+
+    def load_state_dict(self, state):
+        for part, own in zip(vars(self.context).values(), state, strict=True):
+            part.load_state_dict(own)
+
+
+class InExtraState(nn.Module):
+    def __init__(self, model, **parts):
+        super().__init__()
+        self.model, self.rest = model, Trainer(**parts)
+
+    def get_extra_state(self):
+        return self.rest.state_dict()
+
+    def set_extra_state(self, state):
+        self.rest.load_state_dict(state)
+
+
+class ByNumber(schedules.LRScheduler):
+    def __init__(self, optimizer):
+        self.peaks = {number: group["lr"] for number, group in enumerate(optimizer.param_groups)}
+        self.floors = torch.tensor(list(self.peaks.values())) / 9
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [
+            peak / (self.last_epoch + 1) + float(self.floors[n]) for n, peak in self.peaks.items()
+        ]
+
+
 SCHEDULES = {
+    "own": ByNumber,
     "cosine": lambda o: schedules.CosineAnnealingLR(o, 5),
     "cyclic": lambda o: schedules.CyclicLR(o, 0.001, [9 * g["lr"] for g in o.param_groups], 2),
     "sequential": lambda o: schedules.SequentialLR(
@@ -202,7 +266,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-@pytest.mark.parametrize("around", [dict, Trainer])
+@pytest.mark.parametrize("around", [dict, Trainer, Copying, InATuple, InExtraState])
 def test_a_schedulers_rates_follow_the_groups(path, schedule, around):
     def new(groups):
         optimizer = adam(model := Network(), groups)
@@ -234,6 +298,16 @@ def test_a_scheduler_in_a_call_of_its_own_comes_after_its_optimizer(path):
     tsckpt.load(path, into={"schedule": schedule})
     with pytest.raises(errors.InvalidArgumentError, match="restore the scheduler with the optim"):
         tsckpt.load(path, into=state)
+
+
+def test_a_scheduler_takes_further_attributes_but_no_other_kinds_state(path):
+    optimizer = adam(Network(), ["a"])
+    (saved := schedules.StepLR(optimizer, 2)).note = "mine"
+    tsckpt.save(path, {"step": saved, "decay": schedules.ExponentialLR(optimizer, 0.5)})
+    assert tsckpt.load(path, into={"step": schedules.StepLR(optimizer, 1)})["step"].note == "mine"
+    for template in {"step": schedules.ExponentialLR(optimizer, 0.9)}, {"decay": saved}:
+        with pytest.raises(errors.InvalidArgumentError, match="another kind of scheduler"):
+            tsckpt.load(path, into=template)
 
 
 def test_a_scheduler_of_an_older_pytorch(path):

@@ -111,6 +111,7 @@ def exported():
 def by_name():
     (generator := np.random.default_rng(1)).spawn(1)
     plain = {"colour": Colour.BLUE, "by": {Colour.RED: 1}, "dtype": np.dtype("float16")}
+    plain |= {"phases": [Phase.DECAY], "seen": {Phase.DECAY}}
     return plain | {"phase": Phase.DECAY, "size": Size(4, 0.5), "rng": generator}
 
 
@@ -194,10 +195,13 @@ def test_enums_fields_and_a_generator_after_the_program_has_changed(sample):
     phase = enum.IntEnum("Phase", "DECAY WARMUP")
     size = collections.namedtuple("Size", "scale width")
     template = {"colour": Colour.RED, "by": {}, "dtype": None, "phase": phase.WARMUP}
-    template |= {"size": size(0, 0), "rng": np.random.default_rng()}
+    template |= {"phases": [], "seen": set(), "size": size(0, 0), "rng": np.random.default_rng()}
     restored, expected = tsckpt.load(sample, into=template), by_name()
     assert len({state.pop("rng").spawn(1)[0].random() for state in (restored, expected)}) == 1
-    assert exactly(restored) == exactly(expected | {"phase": phase.DECAY, "size": size(0.5, 4)})
+    expected |= {"phase": phase.DECAY, "phases": [phase.DECAY], "seen": {phase.DECAY}}
+    assert {key: exactly(restored[key]) for key in expected} == {
+        key: exactly(value) for key, value in (expected | {"size": size(0.5, 4)}).items()
+    }
 
 
 @each_release("long_history")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any
@@ -82,15 +83,26 @@ class Builder:
 
     def scalar(self, name: str, form: forms.Form) -> Later:
         """Build a scalar, or a list of them, from a tensor."""
-        return self.reader.array(name, functools.partial(_in_form, self.reader.path, name, form))
+        return self.reader.array(
+            name, functools.partial(checked_in_form, self.reader.path, name, form)
+        )
 
     def with_members(self, value: Any, saved: Saved) -> Any:
         """Return a key or a constant, with a member for each name of an enum's in it."""
         if type(value) is EnumName:
-            return self.member(value, saved)
+            return self.member(value, saved, value.value)
         if type(value) in (tuple, list, set, frozenset):
             return type(value)(self.with_members(item, saved) for item in value)
         return value
+
+    def with_listed_members(self, value: Any, form: forms.Form, saved: Saved) -> Any:
+        """Return a scalar or nested lists of them, with members where the form has an enum's."""
+        if not isinstance(form, str):
+            items = zip(value, itertools.cycle(form[1:]))
+            return type(value)(self.with_listed_members(item, own, saved) for item, own in items)
+        if not form.startswith(forms.SCALAR_ENUM):
+            return value
+        return self.member(EnumName.parse(form.removeprefix(forms.SCALAR_ENUM)), saved, value)
 
     def with_member_keys(self, children: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
         if set(map(type, children)) <= {int, str}:
@@ -123,7 +135,7 @@ class Builder:
             try:
                 return forms.python_values(values(), words)
             except ValueError as error:
-                raise _contradiction(path, names[0], words[0], error) from None
+                raise contradiction(path, names[0], words[0], error) from None
 
         return convert
 
@@ -133,13 +145,14 @@ def is_simple_leaf(node: Any) -> bool:
     return type(node) is Leaf and node in _SIMPLE_LEAVES
 
 
-def _in_form(path: str, name: str, form: forms.Form, array: Array) -> Any:
+def checked_in_form(path: str, name: str, form: forms.Form, array: Array) -> Any:
     try:
         return forms.in_form(array, form)
     except ValueError as error:
-        raise _contradiction(path, name, form, error) from None
+        raise contradiction(path, name, form, error) from None
 
 
-def _contradiction(path: str, name: str, form: forms.Form, error: Exception) -> DataLossError:
+def contradiction(path: str, name: str, form: forms.Form, error: object) -> DataLossError:
+    """Make the error for a tensor that does not have the form that the structure gives it."""
     reason = f"it is not what the structure says, {form!r:.100}: {error}"
     return DataLossError(reason, path=path, tensor=name)

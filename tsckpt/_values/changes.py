@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 Undo: TypeAlias = Callable[[], object]
 
 
+def in_turn(*undos: Undo) -> Undo:
+    """Return one function that calls all of those."""
+    return lambda: [undo() for undo in undos]
+
+
 class Load(NamedTuple):
     """A call that gives an object its state."""
 
@@ -27,6 +32,8 @@ class Changes:
         self.filled: list[tuple[TensorHandler, Any]] = []
         self.loads: list[Load] = []
         self.begun: list[Load] = []
+        # By name, arrays that no load may write to, each with a function that checksums it.
+        self.guarded: dict[str, Callable[[], int]] = {}
         self._undo_fills: list[Undo] | None = None
         self._undo_loads: list[Undo] = []
 
@@ -46,10 +53,13 @@ class Changes:
         for handler, tensor in self.filled:
             handler.announce_fill(tensor)
 
-    def run_loads(self) -> None:
+    def run_loads(self) -> set[str]:
+        """Run the loads, and return the names of the guarded arrays that they have written to."""
+        before = {name: checksum() for name, checksum in self.guarded.items()}
         for load in self.loads:
             self.begun.append(load)
             load.run()
+        return {name for name, checksum in self.guarded.items() if checksum() != before[name]}
 
     def undo(self) -> bool:
         """Put back what has changed, and return whether all is as it was."""

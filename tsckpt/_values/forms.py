@@ -4,6 +4,7 @@ A form is a word, or for a list or tuple of scalars, its kind and then the forms
 all items have the same form, that is given once.
 """
 
+import enum
 import itertools
 import re
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
+from tsckpt._values.keys import EnumName
 
 Form: TypeAlias = str | tuple[Any, ...]
 
@@ -79,20 +81,22 @@ def word_of(form: Form) -> str:
 
 
 def is_known(word: str) -> bool:
-    return is_array_form(word) or is_scalar_form(word) or word_of(word) in (ENUM, SCALAR_ENUM)
+    return is_array_form(word) or is_scalar_form(word) or word_of(word) == ENUM
 
 
 def is_scalar_form(word: str) -> bool:
     is_numpy = word.startswith(NUMPY) and word.removeprefix(NUMPY) in dtypes.BY_NAME
-    return is_numpy or word in _PYTHON or word == ELEMENT
+    return is_numpy or word in _PYTHON or word == ELEMENT or word.startswith(SCALAR_ENUM)
 
 
 def form_of(value: Any) -> Form:
     """Of a scalar, or of lists and tuples of them."""
+    if isinstance(value, enum.Enum) and (name := EnumName.of(value)).stands_for(value):
+        return SCALAR_ENUM + name.qualified
     if not isinstance(value, list | tuple):
         return _scalar_form(type(value))
     kind, types = "list" if isinstance(value, list) else "tuple", set(map(type, value))
-    if len(types) == 1 and not isinstance(value[0], list | tuple):
+    if len(types) == 1 and not isinstance(value[0], list | tuple | enum.Enum):
         return kind, _scalar_form(types.pop())
     forms = list(map(form_of, value))
     are_alike = len(set(forms)) == 1 and not _is_empty(forms[0])
@@ -154,9 +158,6 @@ def _in_form(array: Array, form: Form) -> Any:
     if isinstance(form, str):
         if array.ndim:
             raise ValueError("it has too many axes")
-        if word_of(form) in (ENUM, SCALAR_ENUM):
-            form = form_like("", (), dtypes.resolve(array.dtype))
-            assert isinstance(form, str)
         return _scalars(array.reshape(1), form)[0]
     kind, *forms = form
     if not array.ndim or not (len(forms) == len(array) or (len(forms) == 1 and array.size)):
@@ -168,6 +169,8 @@ def _in_form(array: Array, form: Form) -> Any:
 
 
 def _scalars(array: Array, word: str) -> list[Any]:
+    if word_of(word) in (ENUM, SCALAR_ENUM):
+        word = str(form_like("", (), dtypes.resolve(array.dtype)))
     if word == ELEMENT:
         return list(array)
     if word in _PYTHON:

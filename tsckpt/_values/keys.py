@@ -1,5 +1,6 @@
 """The keys of containers, and the names of tensors that they join into."""
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -28,13 +29,14 @@ class EnumName(str):
     """The name of an enum's member, as a checkpoint holds it, with the name of its class."""
 
     class_name: str
+    value: Any = None  # of a member that is also a number or a string
 
     @classmethod
-    def parse(cls, qualified: str) -> "EnumName":
+    def parse(cls, qualified: str, value: Any = None) -> "EnumName":
         """Make one from "Class.MEMBER"."""
         class_name, _, member = qualified.partition(".")
         name = cls(member)
-        name.class_name = class_name
+        name.class_name, name.value = class_name, value
         return name
 
     @classmethod
@@ -46,11 +48,26 @@ class EnumName(str):
     def qualified(self) -> str:
         return f"{self.class_name}.{self}"
 
+    def __eq__(self, other: object) -> bool:
+        """Members of two classes may have one name, and lie in one set."""
+        return isinstance(other, EnumName) and self.qualified == other.qualified
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def stands_for(self, member: enum.Enum) -> bool:
+        """Whether the name gives that member back. Flags may have bits that no name stands for."""
+        with contextlib.suppress(InvalidArgumentError):
+            return bool(self.member_of(type(member)) == member)
+        return False
+
     def member_of(self, kind: type[enum.Enum]) -> Any:
         """Return the member of that class which has this name."""
         members = kind.__members__
-        if self in members:
-            return members[self]
+        if str(self) in members:
+            return members[str(self)]
         if issubclass(kind, enum.Flag) and members.keys() >= (flags := set(self.split("|")) - {""}):
             return functools.reduce(operator.or_, (members[flag] for flag in flags), kind(0))
         raise InvalidArgumentError(f"{kind.__name__} has no member {str(self)!r:.100}")

@@ -9,6 +9,7 @@ from tsckpt._core.errors import (
 from tsckpt._values.reader import Reader
 
 LEFT_OVER = "it is left over, as into has no place for it"
+NO_CONTAINER = "it is one value, but into has a container there"
 _MAX_LISTED = 10
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from tsckpt._values.building import Builder
 from tsckpt._values.changes import Changes
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
 from tsckpt._values.mismatches import LEFT_OVER, Mismatches
-from tsckpt._values.reader import Later, Reader
+from tsckpt._values.reader import Later, Memory, Reader
 from tsckpt._values.saved import Saved
 from tsckpt._values.structure import Constant, Leaf
 
@@ -49,6 +49,9 @@ class Restore(Builder):
         self._wholes: list[Saved] = []
         self._checks: list[tuple[Saved, Later]] = []
         self._updated: set[int] = set()
+        self._first_places: dict[int, tuple[Saved, Any]] = {}  # by the id of an object
+        self._checksums: dict[str, Callable[[], int]] = {}
+        self._memory_counts: Counter[Memory] = Counter()
 
     # What the handlers call for the values within a container.
 
@@ -65,7 +68,7 @@ class Restore(Builder):
 
     def replace(self, saved: Saved, template: Any) -> Later:
         """Plan to replace a value of the template with whatever was saved in its place."""
-        self.occupy(saved)
+        self.require_own_path(saved)
         self.has_new_values = True
         new = self.checked(saved, self.build(saved, template))
         self.claim([saved.stored_path or ""])
@@ -89,12 +92,18 @@ class Restore(Builder):
         """Write a result's values into the template, and return what its parent is to hold."""
         if new is template:
             return template
-        if id(template) in self._updated:  # one container in two places may now have two values
-            return self.copy_containers(new)
+        if id(template) in self._updated:  # one container in two places, with one value or two
+            return template if self.are_equal(template, new) else self.copy_containers(new)
         return self.handlers.for_value(template).update(self, template, new)
 
     def mark_updated(self, container: Any) -> None:
         self._updated.add(id(container))
+
+    def are_equal(self, one: Any, other: Any) -> bool:
+        """Whether two states have the same values, down to their classes and bits."""
+        if one is other or type(one) is not type(other):
+            return one is other
+        return self.handlers.for_value(one).are_equal(one, other, self.are_equal)
 
     def copy(self, value: Any) -> Any:
         """Copy a state's containers and tensors. Objects within it are not copied."""
@@ -126,8 +135,49 @@ class Restore(Builder):
         if type(value) is not np.ndarray:
             self.visited.append((saved, value))
 
-    def occupy(self, saved: Saved) -> None:
-        """Note that a leaf of the template has this path, which no other may have."""
+    def note_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
+        """Note an array in an object's state. Its load may copy into that, or replace it."""
+        if self._memory_counts[memory] < 2:  # an array may be the example for any number of others
+            self._memory_counts[memory] += 1
+            self._checksums[name] = checksum
+            self.reader.will_copy(name, None, memory)
+
+    def note_conflict(self, name: str, reason: str, group: list[str]) -> None:
+        """Note that arrays which share memory were saved with different values."""
+        replaceable = {one: self._checksums[one] for one in group if one in self._checksums}
+        if len(group) - len(replaceable) > 1:
+            self.mismatches.add(name, reason)
+        else:  # all is well if the objects replace their arrays
+            self.doubts.add(name, reason)
+            self.changes.guarded |= replaceable
+
+    def first_place_of(self, saved: Saved, target: Any) -> Saved | None:
+        """Return where the template has had this very object already, if it has.
+
+        The restore is then refused unless the two places were saved with the same values.
+        """
+        first, _ = self._first_places.setdefault(id(target), (saved, target))
+        if first is saved or first.node is None:
+            return None
+        self.claim(list(saved.values()))
+        self.checked(saved, lambda: self._require_same_values(first, saved))
+        return first
+
+    def _require_same_values(self, first: Saved, second: Saved) -> None:
+        if not self.are_equal(self.read_now(first), self.read_now(second)):
+            raise InvalidArgumentError(
+                f"into has the same object at {first.path!r}, but the two were saved with "
+                "different values"
+            )
+
+    def read_now(self, saved: Saved) -> Any:
+        """Read what is saved at a place at once, with NumPy arrays."""
+        return self.reader.at_once(
+            lambda reader: Builder(reader, self.handlers, lambda form: forms.ARRAY).new(saved)
+        )
+
+    def require_own_path(self, saved: Saved) -> None:
+        """Refuse a leaf of the template whose keys join into the same path as another's."""
         if saved.path in self._places:
             raise InvalidArgumentError(f"into has {saved.path!r} twice")
         self._places.add(saved.path)
@@ -145,13 +195,11 @@ class Restore(Builder):
 
     def require_whole(self, saved: Saved) -> None:
         """Refuse the restore if no rank has a place for one of the values saved here."""
-        last = self._wholes[-1] if self._wholes else None
-        if last is None or not (
-            last.path is None or (saved.path or "").startswith(f"{last.path}/")
-        ):
+        outer = self._wholes[-1].path if self._wholes else ""
+        if outer is not None and not (outer and (saved.path or "").startswith(f"{outer}/")):
             self._wholes.append(saved)
 
-    def offer(
+    def take_unclaimed(
         self, saved: Saved, keys: Collection[Any], take: Callable[[list[Any]], object]
     ) -> None:
         """Call `take` with those of the saved keys that no rank turns out to have a place for."""
@@ -198,14 +246,10 @@ class Restore(Builder):
         return value
 
     def placeholder(self, constant: Constant, saved: Saved) -> Any:
-        what = (
-            "a function"
-            if constant.form == forms.FUNCTION
-            else "an object that tsckpt does not unpickle"
-        )
-        raise InvalidArgumentError(
-            f"it is {what}, and into has no function there", tensor=saved.path
-        )
+        reason = "it is a pickled object that only its own code could rebuild"
+        if constant.form == forms.FUNCTION:
+            reason = "it is a function, and must come from into, which has none there"
+        raise InvalidArgumentError(reason, tensor=saved.path)
 
     @functools.cached_property
     def _enums(self) -> set[type[enum.Enum]]:

@@ -101,7 +101,8 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.bool | np.number):
         value = value.item()
     if isinstance(value, EnumName):
-        return ["enum", value.qualified]
+        stored = [] if value.value is None else [encode_constant(value.value)]
+        return ["enum", value.qualified, *stored]
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, int):
@@ -303,7 +304,7 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
     "bytearray": bytearray.fromhex,
     "array": _array,
     "element": lambda array: np.ndarray.reshape(array, ())[()],
-    "enum": lambda qualified: EnumName.parse(str(qualified)),
+    "enum": lambda qualified, value=None: EnumName.parse(str(qualified), value),
     "list": lambda *items: list(items),
     "range": range,
     "path": lambda text: Path(text),

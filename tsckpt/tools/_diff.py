@@ -13,7 +13,7 @@ from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._changes import Change, TensorComparison, change_of_value
 from tsckpt.tools._choice import Choice, Patterns
 from tsckpt.tools._names import Rules, renamed
-from tsckpt.tools._pairing import Item, Pairing, Side
+from tsckpt.tools._pairing import Item, Pairing, Side, moved_fields
 from tsckpt.tools._reading import (
     array_bytes,
     open_checkpoint,
@@ -68,6 +68,8 @@ def diff(
         for loss in (*choice.losses(first), *choice.losses(second)):
             raise without_frames(loss)
         new_names = {name: name for name in (*old, *before.constants)}
+        moved = moved_fields(before.structure, after.structure)
+        new_names.update(pair for pair in moved if pair[0] in new_names)
         new_names = renamed(old.path, new_names, rename) if rename else new_names
         turned = transposed(first, transpose, {name: new_names[name] for name in old})
 

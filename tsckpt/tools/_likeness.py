@@ -11,6 +11,7 @@ from tsckpt._values.keys import child_name
 from tsckpt._values.structure import SPARSE_KINDS, Branch, constants_in, tensors_in
 from tsckpt.tools._aliases import graph_if_any
 from tsckpt.tools._optimizer import Optimizers
+from tsckpt.tools._pairing import moved_fields
 from tsckpt.tools._reading import dtype_of
 
 
@@ -52,6 +53,12 @@ def require_alike(one: Weights, other: Weights, spared: Collection[str]) -> None
     for name, (mine, theirs) in _kinds_of_floats(one, other, spared):
         if mine != theirs:
             reason = f"is {mine}, but {theirs} in {other.source.path}"
+            raise InvalidArgumentError(
+                reason, path=one.source.path, tensor=name, wording=AS_SENTENCE
+            )
+    for name, _ in moved_fields(one.structure, other.structure):
+        if name not in spared:
+            reason = f"is another field of its named tuple in {other.source.path}"
             raise InvalidArgumentError(
                 reason, path=one.source.path, tensor=name, wording=AS_SENTENCE
             )

@@ -88,6 +88,8 @@ class Optimizers:
             return True
         if path is None:
             return False
+        if "step" in branch.children and "exp_avg" in branch.children:
+            return True  # Adam's state for one parameter, however it is filed
         key = path.rpartition("/")[2]
         if _OPTIMIZER_KEY.fullmatch(key) and _has_pytorch_optimizer(branch):
             return True  # a wrapper, which goes too, with its master weights
@@ -123,7 +125,7 @@ def _is_pytorch_optimizer(node: Structure) -> bool:
     """DCP drops a container that is empty, as the state of plain SGD is."""
     if not isinstance(node, Branch) or not isinstance(node.children.get("param_groups"), Branch):
         return False
-    return "state" in node.children or len(node.children) == 1
+    return len(node.children) == 1 or any(str(key).endswith("state") for key in node.children)
 
 
 def _has_pytorch_optimizer(node: Structure) -> bool:

@@ -10,7 +10,7 @@ from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._values import forms
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Constant, Leaf, tensor_name
+from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Constant, Leaf, Structure, tensor_name
 from tsckpt.tools._plain_values import SEQUENCES, as_tensor, leaves_in, plain_nodes_in, read_plain
 
 _MAX_SPLIT_ELEMENTS = 1 << 20  # of a tensor that is compared with separate plain values
@@ -38,8 +38,8 @@ class Side:
     def __init__(self, source: Checkpoint) -> None:
         self.source = source
         self.constants: dict[str, Any] = {}  # by path
-        self._structure = handle_of(source).catalog.read_structure() or Branch()
-        for path, node in plain_nodes_in(self._structure):
+        self.structure = handle_of(source).catalog.read_structure() or Branch()
+        for path, node in plain_nodes_in(self.structure):
             if isinstance(node, Constant):
                 self._add(path, node.value if forms.is_array_form(node.form) else node)
             elif isinstance(node, Branch) and node.kind in SEQUENCE_KINDS:
@@ -48,7 +48,7 @@ class Side:
     @functools.cached_property
     def _leaves(self) -> dict[str, tuple[str, forms.Form]]:
         """The path and the form of each tensor."""
-        leaves = ((path, one) for path, one in leaves_in(self._structure) if isinstance(one, Leaf))
+        leaves = ((path, one) for path, one in leaves_in(self.structure) if isinstance(one, Leaf))
         return {tensor_name(leaf, path): (path, leaf.form) for path, leaf in leaves}
 
     def items(self, new_names: Mapping[str, str], shown: Checkpoint) -> Iterator[Item]:
@@ -64,6 +64,27 @@ class Side:
         while path in self.constants or path in self.source:  # as with the keys 1 and "1"
             path += "~"
         self.constants[path] = value
+
+
+def moved_fields(
+    one: Structure, other: Structure | None, path: str | None = None, new_path: str | None = None
+) -> Iterator[tuple[str, str]]:
+    """Yield both names of each value whose field has moved in the other's named tuple."""
+    if not isinstance(one, Branch):
+        if path != new_path:
+            yield _name_of(one, path), _name_of(other, new_path)
+        return
+    twin = other if isinstance(other, Branch) else Branch()
+    places = dict(zip(twin.fields or (), twin.children, strict=False))
+    for key, child in one.children.items():
+        new_key = places.get(one.fields[key], one.fields[key]) if one.fields and places else key
+        if isinstance(child, Branch) or (path, key) != (new_path, new_key):
+            paths = child_name(path, key), child_name(new_path, new_key)
+            yield from moved_fields(child, twin.children.get(new_key), *paths)
+
+
+def _name_of(node: Structure | None, path: str | None) -> str:
+    return tensor_name(node, path) if isinstance(node, Leaf) else path or ""
 
 
 class Pairing:

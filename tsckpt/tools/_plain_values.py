@@ -9,10 +9,11 @@ import numpy as np
 
 from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.dtypes import STRING, DType
-from tsckpt._core.errors import DataLossError, InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values import forms
 from tsckpt._values.arrays import to_array
+from tsckpt._values.building import checked_in_form
 from tsckpt._values.keys import child_name
 from tsckpt._values.structure import (
     ARRAY,
@@ -71,12 +72,7 @@ def plain_tensors(root: Branch) -> dict[str, forms.Form]:
 
 def read_plain(source: Checkpoint, name: str, form: forms.Form) -> Any:
     """Return the Python value that a tensor stands for."""
-    array = source[name].read()
-    try:
-        return forms.in_form(array, form)
-    except ValueError as error:
-        reason = f"it is not what the structure says, {form!r:.100}: {error}"
-        raise DataLossError(reason, path=source.path, tensor=name) from None
+    return checked_in_form(source.path, name, form, source[name].read())
 
 
 def as_tensor(value: Any) -> tuple[Array, DType] | None:

@@ -11,7 +11,6 @@ from tsckpt._api.handle import Handle
 from tsckpt._api.states import sharing
 from tsckpt._core.boxes import cut, volume
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import DataLossError
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, shape_of, whole_box
 from tsckpt._core.types import Array
@@ -19,6 +18,7 @@ from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._values.building import contradiction
 from tsckpt._values.reader import HOST, DeviceArray, Later, Memory, Reader
 
 UPLOAD_BYTES = 64 << 20  # of pinned memory, through which all passes to an accelerator
@@ -90,8 +90,8 @@ class Filling:
         filling.read_in_place()
         return value()
 
-    def conflicts(self) -> Iterator[tuple[str, str]]:
-        """Yield a name and a reason wherever shared memory would be given two values."""
+    def conflicts(self) -> Iterator[sharing.Conflict]:
+        """Yield a conflict wherever shared memory would be given two values."""
         for group in self._overlapping:
             yield from sharing.conflicts(self._handle, list(map(self._target, group)), self._ties)
 
@@ -135,8 +135,7 @@ class Filling:
         self._run(plan := catalog.plan(whole_requests(names[i] for i in left)))
         for i, array in zip(left, plan.arrays, strict=True):
             if array.ndim:
-                reason = "it is not what the structure says, a scalar: it has too many axes"
-                raise DataLossError(reason, path=self.path, tensor=names[i])
+                raise contradiction(self.path, names[i], "scalar", "it has too many axes")
             found[i] = array.item()
         items = iter(found)
         for some, values in self._scalars:

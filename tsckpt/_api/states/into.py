@@ -7,7 +7,7 @@ from tsckpt._api.handle import Handle
 from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
 from tsckpt._api.team import Team
-from tsckpt._core.errors import CheckpointError, InvalidArgumentError, note_overwritten
+from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about, note_overwritten
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler
@@ -60,8 +60,8 @@ def _check(team: Team, restore: Restore, filling: Filling, progress: Progress | 
     def check() -> tuple[bool, bool]:
         restore.settle_surplus()
         restore.raise_mismatches()
-        for name, reason in filling.conflicts():
-            restore.mismatches.add(name, reason)
+        for conflict in filling.conflicts():
+            restore.note_conflict(*conflict)
         restore.raise_mismatches()
         filling.read_new(progress)
         restore.run_checks()
@@ -81,16 +81,19 @@ def _fill(restore: Restore, filling: Filling) -> None:
 
 def _finish(restore: Restore, template: Any, result: Later | None) -> Any:
     try:
-        restore.changes.run_loads()
+        overwritten = restore.changes.run_loads()
     except (CheckpointError, MemoryError, OSError):
         raise
     except Exception as error:
         raise _refusal(restore, error) from error
+    if overwritten:  # an object has cast an array, or has copied two values into one
+        raise restore.doubts.error(restore.reader, also=Mismatches())
     if result is None or not restore.has_new_values:
         return template
-    state = result()
-    if restore.changes:  # a caller that ignores the result is not to be left with half of it
-        restore.update(template, state)
+    with about(restore.reader.path):
+        state = result()
+        if restore.changes:  # a caller that ignores the result is not to be left with half of it
+            restore.update(template, state)
     return state
 
 

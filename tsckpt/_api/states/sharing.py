@@ -26,6 +26,12 @@ class Target(NamedTuple):
     memory: Memory
 
 
+class Conflict(NamedTuple):
+    name: str
+    reason: str
+    group: list[str]  # the names of all that may share the memory
+
+
 def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
     """Return the numbers of (device, low, high, number) spans, in groups that overlap."""
     groups: list[list[int]] = []
@@ -39,10 +45,8 @@ def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
     return [sorted(group) for group in groups if len(group) > 1]
 
 
-def conflicts(
-    handle: Handle, targets: list[Target], ties: dict[str, str]
-) -> Iterator[tuple[str, str]]:
-    """Yield the name and a reason for each target that another would overwrite."""
+def conflicts(handle: Handle, targets: list[Target], ties: dict[str, str]) -> Iterator[Conflict]:
+    """Yield a conflict for each of the targets that another would overwrite."""
     # Tensors that are stored once need no comparing.
     distinct = list({(ties.get(one.name, one.name), *one[1:]): one for one in targets}.values())
     *others, last = distinct
@@ -54,7 +58,8 @@ def conflicts(
         differing = [one for one, view in pairs if not _have_same_values(handle, one, view)]
     for one in differing:
         names = listing([other.name for other in distinct if other is not one])
-        yield one.name, f"in into it shares memory with {names}, but was saved with other values"
+        reason = f"in into it shares memory with {names}, but was saved with other values"
+        yield Conflict(one.name, reason, [other.name for other in targets])
 
 
 def _views_of_a_trial(handle: Handle, targets: list[Target]) -> list[Array]:

@@ -23,7 +23,7 @@ from tsckpt._values.handlers.pytorch_tensors import (
     SparseTensors,
     Tensors,
 )
-from tsckpt._values.handlers.pytorch_training import OptimizerHolders
+from tsckpt._values.handlers.pytorch_training import TrainingObjects
 from tsckpt._values.handlers.records import Dataclasses, NamedTuples, Namespaces
 from tsckpt._values.handlers.sequences import Sequences
 
@@ -32,7 +32,7 @@ HANDLERS = Registry(
     [
         Tensors(),  # first only for speed
         # `state_dict()` counts before any base class.
-        *(Modules(), OptimizerHolders(), Objects(), OptimizerStates()),
+        *(Modules(), TrainingObjects(), Objects(), OptimizerStates()),
         *(Enums(), Scalars(), NumpyDtypes(), DtypesAndDevices()),
         *(NumpyArrays(), Pieces(), SparseTensors(), JaxArrays()),
         # A class that is registered with JAX is taken apart as JAX does it.

@@ -1,6 +1,8 @@
 """The protocol that each kind of value implements, and the registry that finds its handler."""
 
 import contextlib
+import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +20,7 @@ from tsckpt._values.building import Builder
 from tsckpt._values.changes import Undo
 from tsckpt._values.lazy import Lazy
 from tsckpt._values.pieces import Piece
-from tsckpt._values.reader import Later, difference
+from tsckpt._values.reader import Later, Memory, difference
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
@@ -60,14 +62,20 @@ Flat: TypeAlias = Container | Wrapper | Streamed | Local | Constant
 class Handler:
     """Saves and restores one kind of value.
 
-    The restoring methods change nothing themselves. They plan reads and changes on the `Restore`,
-    and raise `InvalidArgumentError` for a mismatch.
+    A value is restored in one of three ways, by how much of it the program has:
+
+        match    it is in the template: fill it in place, or else plan its replacement
+        build    it is only an example, as in an object's state: plan a new value like it
+        new      there is none: plan a new value from the saved structure alone
+
+    These change nothing themselves. They plan reads and changes on the `Restore`, return a function
+    that gives the value later, and raise `InvalidArgumentError` for a mismatch.
     """
 
-    types: tuple[type, ...] = ()  # that it takes without being asked, though not their subclasses
-    words: tuple[
-        str, ...
-    ] = ()  # the forms and kinds that `new` builds, as `forms.word_of` has them
+    # Exact classes that go to this handler without a call of `accepts`, for speed.
+    types: tuple[type, ...] = ()
+    # What `new` builds: leaves by the first word of their form, and branches by their kind.
+    words: tuple[str, ...] = ()
     holds_elements = False  # whether its values are tensors
 
     def accepts(self, value: Any) -> bool:
@@ -106,6 +114,16 @@ class Handler:
         """Copy a value, as far as it can change."""
         return value
 
+    def are_equal(self, one: Any, other: Any, are_equal: Callable[[Any, Any], bool]) -> bool:
+        """Whether two values of one class are the same, given a test for their children."""
+        first, second = self.open(one), self.open(other)
+        if isinstance(first, Wrapper) and isinstance(second, Wrapper):
+            return are_equal(first.inner, second.inner)
+        if isinstance(first, Container) and isinstance(second, Container):
+            own, others = first.children, second.children
+            return own.keys() == others.keys() and all(are_equal(own[k], others[k]) for k in own)
+        return repr(one) == repr(other) or one == other  # a NaN, or a set in another order
+
 
 class TensorHandler(Handler):
     """Handles a kind of tensor. As it stands, it saves whatever NumPy can convert."""
@@ -134,6 +152,25 @@ class TensorHandler(Handler):
     def pin(self, value: Any) -> None:
         """Keep its memory in place for good, so that a view of it can outlive the call."""
 
+    def memory(self, value: Any) -> Memory | None:
+        """Return where its elements lie, if they can be written."""
+        return None
+
+    def checksum(self, value: Any) -> int:
+        array = self.to_numpy(value)
+        return hash(tuple(array.flat)) if array.dtype.hasobject else zlib.crc32(array.tobytes())
+
+    def are_equal(self, one: Any, other: Any, are_equal: Callable[[Any, Any], bool]) -> bool:
+        with contextlib.suppress(TypeError, RuntimeError, InvalidArgumentError):  # it is not here
+            a, b = self.to_numpy(one), self.to_numpy(other)
+            if (a.shape, a.dtype) == (b.shape, b.dtype):
+                return (
+                    bool(a.tolist() == b.tolist())
+                    if a.dtype.hasobject
+                    else a.tobytes() == b.tobytes()
+                )
+        return False
+
     def describe(self, value: Any) -> tuple[Shape, DType]:
         """Return the shape and dtype that it is stored with, if possible without reading it."""
         if hasattr(value, "dtype_name"):
@@ -152,7 +189,7 @@ class TensorHandler(Handler):
             restore.mismatches.add_missing(saved.path)
             restore.claim(list(saved.values()))
             return None
-        restore.occupy(saved)
+        restore.require_own_path(saved)
         restore.claim([name])
         self.fill(restore, name, template, None)
         return None
@@ -186,10 +223,19 @@ class TensorHandler(Handler):
             return None
         name = saved.tensor or ""
         restore.claim([name])
-        is_typed = has_elements and getattr(like, "dtype", None) != np.dtype(object)
-        if is_typed and (stored := restore.reader.describe(name)) != (own := self.describe(like)):
-            restore.doubts.add(name, difference(stored, own))
+        if has_elements and getattr(like, "dtype", None) != np.dtype(object):
+            self._compare(restore, name, like)
         return name
+
+    def _compare(self, restore: Restore, name: str, like: Any) -> None:
+        stored, own, memory = restore.reader.describe(name), self.describe(like), self.memory(like)
+        checksum = functools.partial(self.checksum, like)
+        if stored != own:
+            restore.doubts.add(name, difference(stored, own))
+        if memory and stored == own:
+            restore.note_memory(name, memory, checksum)
+        elif memory and stored[0] == own[0]:  # copying into it would cast
+            restore.changes.guarded[name] = checksum
 
 
 class Registry:

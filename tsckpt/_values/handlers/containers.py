@@ -13,11 +13,13 @@ from tsckpt._values.adapters import pytorch_modules
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
 from tsckpt._values.handlers.items import Items
 from tsckpt._values.handlers.plain import SIMPLE_TYPES
-from tsckpt._values.mismatches import LEFT_OVER
+from tsckpt._values.mismatches import LEFT_OVER, NO_CONTAINER
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.structure import NAMESPACE_KINDS, SEQUENCE_KINDS, Branch
+
+READ_ONLY_ERRORS = (TypeError, NotImplementedError)  # from a frozen subclass of dict or list
 
 
 class ContainerHandler(Handler, abc.ABC):
@@ -68,12 +70,13 @@ class ContainerHandler(Handler, abc.ABC):
         if not self.can_take(template, new):
             return restore.copy_containers(new)
         restore.mark_updated(template)
-        old, children = self.children(template), dict(self.children(new))
+        old = self.children(template) if self.keeps_children(restore, template) else {}
+        children = dict(self.children(new))
         for key, child in children.items():
             if type(child) not in SIMPLE_TYPES:
-                is_paired = key in old and self.keeps_children(restore, template)
+                is_new = key not in old
                 children[key] = (
-                    restore.update(old[key], child) if is_paired else restore.copy_containers(child)
+                    restore.copy_containers(child) if is_new else restore.update(old[key], child)
                 )
         return template if self.assign(template, children) else self.rebuild(new, children)
 
@@ -104,10 +107,10 @@ class CollectionHandler(ContainerHandler):
         )
 
     @abc.abstractmethod
-    def suits(self, saved: Saved, like: Any) -> bool:
-        """Whether the class of `like` is right for the saved container, whatever its keys."""
+    def keeps_its_class(self, saved: Saved, like: Any) -> bool:
+        """Whether the new container can have the class of `like`, even with other keys."""
 
-    def guides(self, saved: Saved, like: Any) -> dict[Any, Any]:
+    def examples(self, saved: Saved, like: Any) -> dict[Any, Any]:
         """Return the live value that each saved child is to be built like."""
         return self.children(like)
 
@@ -115,7 +118,7 @@ class CollectionHandler(ContainerHandler):
         children, branch = self.children(like), saved.branch
         if branch is None:
             return self.build_from_leaf(restore, saved, like)
-        items = Items(restore, saved, self.guides(saved, like))
+        items = Items(restore, saved, self.examples(saved, like))
         if items.has_ambiguous_keys:
             return restore.new(saved)
         items.build()
@@ -127,7 +130,9 @@ class CollectionHandler(ContainerHandler):
             for key in gained:
                 restore.doubts.add(saved.exact_child(key).path, LEFT_OVER)
         has_same_keys = bool(children) and not gained and not items.missing
-        if self.suits(saved, like) or (has_same_keys and not (is_plain and saved.tree.is_exact)):
+        if self.keeps_its_class(saved, like) or (
+            has_same_keys and not (is_plain and saved.tree.is_exact)
+        ):
             return lambda: self.rebuild_as_saved(like, items.values(), saved)
         return lambda: container_of(branch, items.values())
 
@@ -136,7 +141,7 @@ class CollectionHandler(ContainerHandler):
         if saved.node is None and not self.children(like) and not saved.tree.is_exact:
             return lambda: self.rebuild(like, {})  # it leaves no trace in such a checkpoint
         if not self.is_plain(restore, like):
-            restore.doubts.add(saved.path, "it is one value, but into has a container there")
+            restore.doubts.add(saved.path, NO_CONTAINER)
         return restore.new(saved)
 
     def rebuild_as_saved(self, like: Any, children: dict[Any, Any], saved: Saved) -> Any:

@@ -7,7 +7,6 @@ from tsckpt._values.adapters import pytorch, pytorch_shards
 from tsckpt._values.building import is_simple_leaf
 from tsckpt._values.handlers.plain import SIMPLE_TYPES
 from tsckpt._values.keys import name_of_key
-from tsckpt._values.mismatches import LEFT_OVER
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
@@ -55,17 +54,12 @@ class Items:
     def build(self) -> None:
         """Plan a new value like each live item that was saved."""
         self.take(self._simple)
-        restore, seen = self._restore, set()
         for key in self._guided:
             place, like = self._saved.child(key), self._live[key]
             if place.node is None and not _leaves_no_trace(place, like):
                 self.missing.append(key)
-                continue
-            loads = len(restore.changes.loads)
-            self._planned[key] = restore.build(place, like)
-            if len(restore.changes.loads) > loads and id(like) in seen:
-                restore.mismatches.add(place.path, LEFT_OVER)  # one object cannot hold two states
-            seen.add(id(like))
+            else:
+                self._planned[key] = self._restore.build(place, like)
 
     def take(self, keys: Collection[Any]) -> Collection[Any]:
         """Plan those saved items with no template, and return their keys."""

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class JaxArrays(TensorHandler):
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         if not isinstance(node := saved.node, Leaf):
             return super().match(restore, saved, template)
-        restore.occupy(saved)
+        restore.require_own_path(saved)
         restore.has_new_values = True
         return self._like(restore, saved, node.form, template)
 
@@ -124,16 +124,25 @@ class JaxVariables(Handler):
         return Wrapper(inner, lambda new: definition.unflatten([new]))
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
-        new = restore.match(saved, self.open(template).inner)
-        return new and self._around(restore, template, new)
+        return self._plan(restore, restore.match, saved, template)
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
-        return self._around(restore, like, restore.build(saved, self.open(like).inner))
+        return self._plan(restore, restore.build, saved, like) or (lambda: like)
 
-    def _around(self, restore: Restore, variable: Any, new: Later) -> Later:
+    def _plan(
+        self,
+        restore: Restore,
+        step: Callable[[Saved, Any], Later | None],
+        saved: Saved,
+        variable: Any,
+    ) -> Later | None:
         """A variable that lies in two places is still one afterwards."""
-        rebuild, key = self.open(variable).rebuild, ("variable", id(variable))
-        return restore.tied.setdefault(key, functools.cache(lambda: rebuild(new())))
+        key, wrapper = ("variable", id(variable)), self.open(variable)
+        if saved.node is not None and restore.first_place_of(saved, variable):
+            return restore.tied.get(key)
+        if new := step(saved, wrapper.inner):
+            restore.tied[key] = functools.cache(lambda: wrapper.rebuild(new()))
+        return restore.tied.get(key)
 
 
 class JaxNodes(RecordHandler):

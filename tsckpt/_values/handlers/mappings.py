@@ -2,15 +2,22 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values import forms
 from tsckpt._values.adapters import pytorch_modules
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Flat, Streamed
-from tsckpt._values.handlers.containers import CollectionHandler, container_of, copy_around
+from tsckpt._values.handlers.containers import (
+    READ_ONLY_ERRORS,
+    CollectionHandler,
+    container_of,
+    copy_around,
+)
 from tsckpt._values.handlers.items import Items, tied_keys
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
@@ -37,6 +44,15 @@ class Mappings(CollectionHandler):
         return value.copy() if type(value) is dict else dict(list(value.items()))
 
     def flatten(self, value: Any) -> Flat:
+        if hasattr(type(value), "__dataclass_fields__"):
+            fields = (field.name for field in dataclasses.fields(value))
+            if lost := [
+                n for n in fields if n not in value and getattr(value, n, None) is not None
+            ]:
+                raise InvalidArgumentError(
+                    f"its fields {lost} are not among its items, and would be lost; give its "
+                    "class state_dict() and load_state_dict()"
+                )
         is_held = isinstance(value, dict) and type(value).items in (dict.items, OrderedDict.items)
         return super().flatten(value) if is_held else Streamed(self.branch(value), value)
 
@@ -44,17 +60,23 @@ class Mappings(CollectionHandler):
         if type(old) is dict or not isinstance(old, MutableMapping):
             return _immutable_like(old, children)
         # A copy keeps a subclass's own state, such as a default factory.
-        new = copy.copy(old) if isinstance(old, dict) else copy_around(old, old.values())
-        self.assign(new, children)
-        return new
+        try:
+            new = copy.copy(old) if isinstance(old, dict) else copy_around(old, old.values())
+        except READ_ONLY_ERRORS:  # copying sets the items too
+            return _immutable_like(old, children)
+        if getattr(old, "__dict__", None) is old:  # its items are its attributes
+            object.__setattr__(new, "__dict__", new)
+        return new if self.assign(new, children) else _immutable_like(old, children)
 
     def assign(self, target: Any, children: dict[Any, Any]) -> bool:
-        if is_mutable := isinstance(target, MutableMapping):
-            if list(target) != list(children):
-                target.clear()
-            for key, value in children.items():  # a Counter's `update` would add
-                target[key] = value
-        return is_mutable
+        if isinstance(target, MutableMapping):
+            with contextlib.suppress(*READ_ONLY_ERRORS):
+                if list(target) != list(children):
+                    target.clear()
+                for key, value in children.items():  # a Counter's `update` would add
+                    target[key] = value
+                return True
+        return False
 
     def can_take(self, template: Any, new: Any) -> bool:
         return type(new) is type(template) or (isinstance(template, dict) and isinstance(new, dict))
@@ -86,11 +108,11 @@ class Mappings(CollectionHandler):
         """Plan a dict of plain values, which also takes the keys that it has gained."""
         items = Items(restore, saved, children)
         items.match()
-        restore.offer(saved, items.surplus, items.take)
+        restore.take_unclaimed(saved, items.surplus, items.take)
         restore.has_new_values = True
         return restore.checked(saved, lambda: self.rebuild(template, items.values()))
 
-    def suits(self, saved: Saved, like: Any) -> bool:
+    def keeps_its_class(self, saved: Saved, like: Any) -> bool:
         assert saved.branch is not None
         kind = saved.branch.kind
         return kind == "dict" or (kind in MAPPING_KINDS and type(like) is not dict)

@@ -14,7 +14,7 @@ from tsckpt._values.building import Builder
 from tsckpt._values.changes import Load, Undo
 from tsckpt._values.handlers.base import TensorHandler
 from tsckpt._values.pieces import Piece
-from tsckpt._values.reader import Later, require_match
+from tsckpt._values.reader import Later, Memory, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.structure import Constant, Structure
@@ -47,6 +47,9 @@ class NumpyArrays(TensorHandler):
             return super().fill(restore, name, target, piece)
         fill_array(restore, name, np.asarray(target), piece)
         return restore.changes.filled.append((self, target))
+
+    def memory(self, value: Any) -> Memory | None:
+        return Memory.of(value) if value.flags.writeable else None
 
     def back_up(self, target: Any) -> Undo:
         return functools.partial(np.copyto, target, target.copy())

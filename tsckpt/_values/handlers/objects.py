@@ -10,6 +10,7 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.changes import Load, Undo
+from tsckpt._values.handlers.attributes import back_up_attributes
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.mismatches import LEFT_OVER
@@ -32,6 +33,8 @@ class Objects(Handler):
     An object gets new values, since the memory of its state need not be its own. Whether they fit
     is for its `load_state_dict` to say.
     """
+
+    shares_memory = False  # whether two places of one such object are compared by their tensors
 
     def accepts(self, value: Any) -> bool:
         return is_stateful(value)
@@ -57,10 +60,11 @@ class Objects(Handler):
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         if self._was_saved_by_its_items(saved, template):
             return restore.handlers.after(self, template).match(restore, saved, template)
-        if saved.node is not None:
+        if saved.node is None:
+            if saved.tree.is_exact or self.state_of(template) != {}:  # else it leaves no trace
+                restore.mismatches.add_missing(saved.path)
+        elif self.shares_memory or not restore.first_place_of(saved, template):
             self.plan_load(restore, saved, template)
-        elif saved.tree.is_exact or self.state_of(template) != {}:  # else it leaves no trace
-            restore.mismatches.add_missing(saved.path)
         return None
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
@@ -102,11 +106,22 @@ class Objects(Handler):
         )
 
     def back_up(self, restore: Restore, target: Any) -> Undo:
-        old = restore.copy(self.state_of(target))
-        return lambda: self.load(target, old)
+        old, put_back = restore.copy(self.state_of(target)), back_up_attributes(target)
+
+        def is_as_before() -> bool:
+            return restore.are_equal(restore.copy(self.state_of(target)), old)
+
+        def undo() -> None:
+            put_back()  # a load may only add to what is there
+            if not is_as_before():
+                self.load(target, restore.copy(old))
+                if not is_as_before():
+                    raise InvalidArgumentError("its old state did not bring it back")
+
+        return undo
 
     def _was_saved_by_its_items(self, saved: Saved, target: Any) -> bool:
-        """Whether a checkpoint of format 2 or before holds a list's or a mapping's own items."""
+        """Whether the checkpoint has the items of a list or a mapping, as before version 0.2.0."""
         if not _is_collection(target) or saved.node is None:
             return False
         if saved.branch and saved.branch.is_state_dict:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,7 +40,7 @@ class Configs(Handler):
         ):
             return restore.copy_containers(new)
         restore.mark_updated(template)
-        _assign(template, _resolved(new))
+        _assign(template, _escaped(_resolved(new)))
         return template
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
@@ -56,8 +57,17 @@ def _rebuilt(old: Any, values: Any) -> Any:
     if not _can_hold(old, values):
         return values
     with _as_refusal():
-        _assign(new := copy.deepcopy(old), values)
+        _assign(new := copy.deepcopy(old), _escaped(values))
     return new
+
+
+def _escaped(value: Any) -> Any:
+    """Keep text that has been resolved from being taken for an interpolation again."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if type(value) is str else value
 
 
 def _can_hold(config: Any, values: Any) -> bool:

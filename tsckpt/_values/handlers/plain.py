@@ -4,7 +4,7 @@ import copy
 import enum
 import functools
 import inspect
-import operator
+import sys
 from collections.abc import Callable
 from types import NoneType
 from typing import Any
@@ -16,7 +16,7 @@ from tsckpt._core.errors import DataLossError, InvalidArgumentError
 from tsckpt._values import forms
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
-from tsckpt._values.handlers.base import Flat, Handler
+from tsckpt._values.handlers.base import Flat, Handler, is_tensor
 from tsckpt._values.keys import EnumName
 from tsckpt._values.reader import Later, require_match
 from tsckpt._values.restoring import Restore
@@ -48,7 +48,9 @@ class Scalars(PlainHandler):
         if not is_constant(value):
             return Local([(None, value)], form=forms.form_of(value))
         encode_constant(value)  # refuses now what it could not store later
-        return Constant(set(value) if isinstance(value, set) else value)
+        if not isinstance(value, set | frozenset):
+            return Constant(value)
+        return Constant((set if isinstance(value, set) else frozenset)(map(_by_name, value)))
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         if template is None and saved.node is None and not saved.tree.is_recorded:
@@ -66,7 +68,10 @@ class Scalars(PlainHandler):
     def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
         if isinstance(node := saved.node, Constant):
             return lambda: builder.with_members(node.value, saved)
-        return builder.scalar(saved.tensor or "", form)
+        new = builder.scalar(saved.tensor or "", form)
+        if forms.SCALAR_ENUM not in str(form):
+            return new
+        return lambda: builder.with_listed_members(new(), form, saved)
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
         if isinstance(template, set) and isinstance(new, set):
@@ -81,6 +86,14 @@ class Scalars(PlainHandler):
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
         return copy.copy(value) if isinstance(value, set | bytearray) else value
+
+
+def _by_name(item: Any) -> Any:
+    """Have a set's item go by its name if it is the member of an `IntEnum` or the like."""
+    is_scalar_member = isinstance(item, enum.Enum) and isinstance(item, int | float | str)
+    if is_scalar_member and (name := EnumName.of(item)).stands_for(item):
+        return EnumName.parse(name.qualified, item.value)
+    return item
 
 
 def _require_scalar(restore: Restore, saved: Saved, template: Any) -> None:
@@ -131,14 +144,11 @@ class Enums(PlainHandler):
         return isinstance(value, enum.Enum)
 
     def flatten(self, value: Any) -> Flat:
-        name, is_named = EnumName.of(value), _has_its_name(value)
-        if not isinstance(value, SCALAR_TYPES):
-            if not is_named:
-                raise InvalidArgumentError(f"{value!r} has bits with no name; save its value")
-            return Local([(None, str(name))], form=forms.ENUM + name.qualified)
-        if is_constant(value) or not is_named:
+        if isinstance(value, SCALAR_TYPES):
             return Scalars().flatten(value)
-        return Local([(None, value)], form=forms.SCALAR_ENUM + name.qualified)
+        if not (name := EnumName.of(value)).stands_for(value):
+            raise InvalidArgumentError(f"{value!r} has bits with no name; save its value")
+        return Local([(None, str(name))], form=forms.ENUM + name.qualified)
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         _require_scalar(
@@ -150,7 +160,7 @@ class Enums(PlainHandler):
         node, kind = saved.node, type(like)
         if isinstance(node, Leaf) and forms.word_of(node.form) in self.words:
             name = _name_in(node.form)
-            if name.class_name == kind.__name__ or name in kind.__members__:
+            if name.class_name == kind.__name__ or str(name) in kind.__members__:
                 member = name.member_of(kind)
                 restore.claim([saved.tensor or ""])
                 return lambda: member
@@ -179,26 +189,30 @@ def _name_in(form: forms.Form) -> EnumName:
     return EnumName.parse(str(form).partition(":")[2])
 
 
-def _has_its_name(member: enum.Enum) -> bool:
-    """Flags may have bits that no member stands for."""
-    if not isinstance(member, enum.Flag):
-        return True
-    return bool(member.value == functools.reduce(operator.or_, (one.value for one in member), 0))
-
-
 class NumpyDtypes(PlainHandler):
-    """NumPy's dtypes, by name."""
+    """NumPy's dtypes, by name, and the classes that stand for them, such as `jnp.bfloat16`."""
 
     words = (forms.NUMPY_DTYPE,)
 
     def accepts(self, value: Any) -> bool:
-        return isinstance(value, np.dtype)
+        return isinstance(value, np.dtype) or _is_scalar_class(value)
 
     def flatten(self, value: Any) -> Flat:
-        dtype = dtypes.from_numpy(value)
+        dtype = dtypes.from_numpy(value := np.dtype(value))
         if dtype is None or dtype.numpy != value:
             raise InvalidArgumentError(f"the dtype {value} is none that a checkpoint can name")
         return Constant(dtype.name, forms.NUMPY_DTYPE)
+
+    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+        new = restore.new(saved)
+
+        def in_kind() -> Any:
+            if not isinstance(dtype := new(), np.dtype) or isinstance(like, np.dtype):
+                return dtype
+            home = sys.modules[like.__module__]  # NumPy, or JAX's
+            return dtype.type if issubclass(like, np.generic) else getattr(home, dtype.name, dtype)
+
+        return in_kind
 
     def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
         node = saved.constant
@@ -206,6 +220,14 @@ class NumpyDtypes(PlainHandler):
             reason = f"it is the unknown dtype {node.value!r:.100}"
             raise DataLossError(reason, path=builder.reader.path, tensor=saved.path)
         return lambda: dtypes.BY_NAME[node.value].numpy
+
+
+def _is_scalar_class(value: Any) -> bool:
+    """Whether it is one of NumPy's or JAX's classes of numbers."""
+    if not isinstance(value, type):
+        return False
+    is_numpys = value.__module__ in ("numpy", "ml_dtypes") and value.__name__ in dtypes.BY_NAME
+    return is_numpys or isinstance(vars(value).get("dtype"), np.dtype)
 
 
 class Functions(Handler):
@@ -238,9 +260,13 @@ class Functions(Handler):
 
 def is_function(value: Any) -> bool:
     """Whether a value is code. Any other callable object may have a state to lose."""
+    if isinstance(value, functools.partial):
+        return not any(
+            is_tensor(a) and not callable(a) for a in (*value.args, *value.keywords.values())
+        )
+    if _is_scalar_class(value):
+        return False
     is_from_jax = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
     return callable(value) and (
-        inspect.isroutine(value)
-        or isinstance(value, type | functools.partial | np.ufunc)
-        or is_from_jax
+        inspect.isroutine(value) or isinstance(value, type | np.ufunc) or is_from_jax
     )

@@ -8,6 +8,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._values.adapters import pytorch
 
 # The lists in which the schedulers of PyTorch and timm keep a value for each group.
 _PER_GROUP = {
@@ -39,22 +40,37 @@ def forget(optimizer: Any) -> None:
     scheduled_early.discard(optimizer)
 
 
-def reordered(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
-    """Return a saved list in the live order, if it has a value for each group.
+def note_restored(optimizer: Any, order: GroupOrder | None) -> None:
+    forget(optimizer)
+    if order:
+        last_orders[optimizer] = order
 
-    Raises if neither its key nor the live list tells whether it has.
+
+def may_go_by_group(key: Any, value: Any, order: GroupOrder) -> bool:
+    """Whether a value is a list, an array or a numbered dict with as many items as saved groups."""
+    if isinstance(value, dict):
+        return value.keys() == set(range(order.saved_count))
+    if type(value) not in (list, tuple):
+        return getattr(value, "shape", ()) == (order.saved_count,)
+    holds_states = key not in _PER_GROUP and any(isinstance(item, dict) for item in value)
+    return len(value) == order.saved_count and not holds_states
+
+
+def reordered(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
+    """Return such a value in the live order, or as it is if it proves not to go by group.
+
+    Its key tells that, or else which of the two orders the live value has. Raises if neither does.
     """
-    if len(saved) != order.saved_count:
-        return saved
-    moved = type(saved)(saved[source] for source in order.sources)
-    if is_per_group(key) or repr(moved) == repr(live):
+    if isinstance(saved, dict):
+        moved: Any = dict(enumerate(saved[source] for source in order.sources))
+    elif isinstance(saved, list | tuple):
+        moved = type(saved)(saved[source] for source in order.sources)
+    else:
+        moved = saved[order.sources]
+    if key in _PER_GROUP or repr(moved) == repr(live):
         return moved
-    if repr(saved) in (repr(live), repr(moved)):
+    if repr(saved) in (repr(live), repr(moved)) or pytorch.is_tensor(saved):  # such as a bias
         return saved
     raise InvalidArgumentError(
         f"its optimizer's groups have changed, and its {key!r:.100} may have a value for each"
     )
-
-
-def is_per_group(key: Any) -> bool:
-    return key in _PER_GROUP

@@ -9,10 +9,12 @@ from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.adapters import pytorch, pytorch_modules, pytorch_shards, pytorch_sparse
-from tsckpt._values.changes import Load, Undo
+from tsckpt._values.changes import Load, Undo, in_turn
 from tsckpt._values.handlers import pytorch_parameters
+from tsckpt._values.handlers.attributes import back_up_attributes
 from tsckpt._values.handlers.items import tied_keys
 from tsckpt._values.handlers.objects import Objects
+from tsckpt._values.handlers.pytorch_holders import Holder
 from tsckpt._values.handlers.pytorch_tensors import SparseTensors, new_on
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.mismatches import LEFT_OVER
@@ -30,21 +32,40 @@ class Modules(Objects):
     The exception is a submodule with load hooks, which may compare, rename or resize tensors.
     """
 
+    shares_memory = True
+
     def accepts(self, value: Any) -> bool:
         return pytorch_modules.is_module(value)
 
     def state_of(self, target: Any) -> Any:
         pytorch_parameters.remember(target)
-        return pytorch_modules.state_of(target)
+        get_state = functools.partial(pytorch_modules.state_of, target)
+        return Holder(target).marked(get_state) if _has_own_state(target) else get_state()
 
     def plan_load(self, restore: Restore, saved: Saved, target: Any) -> None:
-        pytorch_parameters.remember(target)
-        plan = _Plan(restore, saved, target)
-        state = restore.checked(saved, plan.state)
-        load = Load(
-            saved.path, lambda: target.load_state_dict(state()), plan.back_up, plan.may_refuse
+        pytorch_parameters.remember(target, saved.path)
+        holder = Holder(target if _has_own_state(target) else None)
+        plan = _Plan(restore, saved, target, live := holder.marked(target.state_dict))
+        state = restore.checked(
+            saved, lambda: holder.with_groups_followed(restore, plan.state(), live)
         )
-        restore.changes.loads.append(load)
+
+        def run() -> None:
+            target.load_state_dict(state())
+            holder.finish_load(restore, state(), live)
+
+        def back_up() -> Undo:
+            return in_turn(plan.back_up(), holder.back_up())
+
+        restore.changes.loads.append(Load(saved.path, run, back_up, plan.may_refuse))
+
+
+def _has_own_state(module: Any) -> bool:
+    """Whether its state may hold more than tensors, such as that of an optimizer."""
+    base = sys.modules["torch"].nn.Module
+    kinds: set[Any] = set(map(type, module.modules()))
+    has_extra_state = any(kind.get_extra_state is not base.get_extra_state for kind in kinds)
+    return has_extra_state or type(module).state_dict is not base.state_dict
 
 
 class _Hooks(enum.IntEnum):
@@ -59,10 +80,10 @@ class _Hooks(enum.IntEnum):
 class _Plan:
     """Plans the reads for one module, and makes the state for its `load_state_dict`."""
 
-    def __init__(self, restore: Restore, saved: Saved, module: Any) -> None:
+    def __init__(self, restore: Restore, saved: Saved, module: Any, live: Any) -> None:
         self._restore, self._saved = restore, saved
         named = list(module.named_modules(remove_duplicate=False))
-        self._live, self._bare = module.state_dict(), pytorch_modules.BareNames(named)
+        self._live, self._bare = live, pytorch_modules.BareNames(named)
         self._modules: dict[str, list[Any]] = {}  # by scope, which a hidden wrapper may share
         for path, inner in named:
             self._modules.setdefault(pytorch_modules.scope_of(path), []).append(inner)
@@ -86,7 +107,7 @@ class _Plan:
                 restore.attempt(places[key], self._plan_key, key, places[key], value)
         self._new |= {key: self._new[other] for key, other in tied.items() if other in self._new}
         if saved.branch and max(self._hooks.values()):
-            restore.offer(saved, saved.branch.children, self._take_unexpected)
+            restore.take_unclaimed(saved, saved.branch.children, self._take_unexpected)
 
     def _place_of(self, key: str) -> Saved:
         place = self._saved.child(key)
@@ -172,15 +193,15 @@ class _Plan:
 
     def back_up(self) -> Undo:
         """Copy what is not filled in place. Loading the copy would run the hooks again."""
-        touched = {self._scope_of(key) for key in self._new}
-        undos = [
-            undo
-            for scope, modules in self._modules.items()
-            if self._hooks[scope] or scope in touched
-            for module in modules
-            for undo in _back_up(module, self._restore.copy)
-        ]
-        return lambda: [undo() for undo in undos]
+        filled = (one for key, one in self._live.items() if key not in self._new)
+        skipped = {
+            pytorch_shards.localise(one).identity for one in filled if pytorch.is_tensor(one)
+        }
+        modules = {id(module): module for own in self._modules.values() for module in own}
+        undos = (
+            undo for one in modules.values() for undo in _back_up(one, skipped, self._restore.copy)
+        )
+        return in_turn(*undos)
 
 
 def _longest_scope(key: str, scopes: dict[str, Any]) -> str:
@@ -217,12 +238,14 @@ def _kind_of(hook: Any) -> _Hooks:
     return _Hooks.STOCK if home.startswith("torch.") else _Hooks.BEFORE
 
 
-def _back_up(module: Any, copy_state: Callable[[Any], Any]) -> Iterator[Undo]:
-    """Yield the functions that put back a module's own tensors and extra state."""
-    for tensors in module._parameters, module._buffers:
-        yield functools.partial(tensors.update, dict(tensors))
-        for tensor in tensors.values():
-            if tensor is not None:
+def _back_up(module: Any, filled: set[Any], copy_state: Callable[[Any], Any]) -> Iterator[Undo]:
+    """Yield the functions that put back a module's attributes, tensors and extra state."""
+    yield back_up_attributes(module)
+    unsaved = module._non_persistent_buffers_set
+    for name, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None and name not in unsaved:
+            identity = pytorch_shards.localise(tensor).identity
+            if identity is None or identity not in filled:
                 yield _back_up_tensor(tensor)
     if type(module).get_extra_state is not sys.modules["torch"].nn.Module.get_extra_state:
         yield functools.partial(module.set_extra_state, copy_state(module.get_extra_state()))

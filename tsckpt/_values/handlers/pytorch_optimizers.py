@@ -8,12 +8,12 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.text import listing
 from tsckpt._values import forms
 from tsckpt._values.adapters import pytorch, pytorch_modules
-from tsckpt._values.building import Builder
 from tsckpt._values.handlers import pytorch_parameters as naming
 from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
 from tsckpt._values.handlers.containers import container_of
 from tsckpt._values.handlers.mappings import Mappings
 from tsckpt._values.handlers.pytorch_groups import GroupOrder, forget
+from tsckpt._values.handlers.pytorch_pairing import pair, share_a_name
 from tsckpt._values.handlers.pytorch_parameters import Names
 from tsckpt._values.handlers.pytorch_tensors import new_like, new_on
 from tsckpt._values.keys import name_of_key
@@ -42,23 +42,11 @@ class OptimizerStates(Handler):
     types = (OptimizerState,)
 
     def open(self, value: Any) -> Container | Wrapper | None:
-        def annotate(branch: Branch, state: NamedValues) -> None:
-            parameters, slots = (
-                naming.parameters_of(value.optimizer),
-                value.optimizer.state.values(),
-            )
-            own = {id(one) for slot in slots if isinstance(slot, dict) for one in slot.values()}
-            names = naming.names_in_state(
-                parameters, (pair for pair in state if id(pair[1]) not in own)
-            )
-            names = names if any(names) else naming.remembered_names(parameters)
-            branch.parameters = tuple(names) if any(names) else None
-            forget(value.optimizer)
-
-        is_aligned = _sizes(value.state["param_groups"]) == _sizes(value.optimizer.param_groups)
         container = Mappings().open(value.state)
         assert isinstance(container, Container)
-        return container._replace(annotate=annotate) if is_aligned else container
+        if not fits(value.state, value.optimizer):
+            return container
+        return container._replace(annotate=functools.partial(_record_names, value.optimizer))
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         restore.claim(list(saved.values()))
@@ -69,6 +57,18 @@ class OptimizerStates(Handler):
         return copy_child(value.state)
 
 
+def _record_names(optimizer: Any, branch: Branch, state: NamedValues) -> None:
+    """Note in a saved optimizer's branch what the rest of the state calls its parameters."""
+    parameters, slots = naming.parameters_of(optimizer), optimizer.state.values()
+    own = {id(one) for slot in slots if isinstance(slot, dict) for one in slot.values()}
+    names = naming.names_in_state(parameters, (one for one in state if id(one[1]) not in own))
+    if not all(names):
+        outside = naming.names_in_modules(parameters, naming.remembered_modules())
+        names = naming.completed(names, *outside)
+    branch.parameters = tuple(names) if any(names) else None
+    forget(optimizer)
+
+
 class _Plan:
     """Plans a state for `load_state_dict`, in the order of the live optimizer's parameters."""
 
@@ -77,16 +77,17 @@ class _Plan:
         self._optimizer = like.optimizer
         self._parameters = naming.parameters_of(like.optimizer)
         self._groups = self._read_groups()
-        self._keys = [key for group in self._groups for key in group["params"]]
+        self._saved_keys = _keys_in(self._groups)
         self._order = self._pair()
+        # The new state has the keys that the live one has, as some optimizers go by those alone.
+        self._keys = _keys_in(like.state.get("param_groups", ()))
+        if len(set(self._keys)) != len(self._parameters):
+            self._keys = list(range(len(self._parameters)))
 
     def _read_groups(self) -> list[dict[str, Any]]:
-        place, handlers, groups = self._saved.child("param_groups"), self._restore.handlers, None
+        place = self._saved.child("param_groups")
         has_state = self._saved.child("state").branch is not None or not self._saved.tree.is_exact
-        if place.node is not None and has_state:
-            groups = self._restore.reader.at_once(
-                lambda reader: Builder(reader, handlers, lambda form: forms.ARRAY).new(place)
-            )
+        groups = self._restore.read_now(place) if place.node is not None and has_state else None
         if not isinstance(groups, list) or not all(map(_is_group, groups)):
             raise InvalidArgumentError(
                 "into has an optimizer there, but what is saved is no optimizer's state"
@@ -98,8 +99,9 @@ class _Plan:
         assert self._saved.branch is not None
         stored = naming.given_names(self._groups)
         if len(recorded := self._saved.branch.parameters or ()) == len(stored):
-            stored = naming.joined(recorded, stored)
-        if any(stored) and (order := naming.pair(stored, self._live_names(stored))) is not None:
+            stored = naming.joined(list(recorded), stored)
+        renamed = {path for path, reason in self._restore.doubts.found if reason is None}
+        if any(stored) and (order := pair(stored, self._live_names(stored), renamed)) is not None:
             return order
         saved, own = _sizes(self._groups), _sizes(self._optimizer.param_groups)
         if saved != own:
@@ -109,6 +111,7 @@ class _Plan:
         return list(range(len(stored)))
 
     def _live_names(self, stored: list[Names]) -> list[Names]:
+        """Name the live parameters by the template, or else by modules outside of it."""
         visited = [
             (place.stored_path, value)
             for place, value in self._restore.visited
@@ -116,20 +119,20 @@ class _Plan:
         ]
         paths = naming.names_in_state(self._parameters, visited)
         given = naming.given_names(self._optimizer.param_groups)
-        if not any(paths) and self._is_for_another_model(stored, {path for path, _ in visited}):
+        in_template = {path for path, _ in visited if path and "/" in path}
+        if not any(paths) and all(not in_template.isdisjoint(names) for names in stored):
             raise InvalidArgumentError(
                 "it was saved for the model beside it, but the optimizer in into has none of that "
                 "model's parameters; make the optimizer after the model"
             )
         names = naming.joined(paths, given)
-        if not all(names) and naming.share_a_name(
-            stored, seen := naming.remembered_names(self._parameters)
-        ):
-            names = [own or other for own, other in zip(names, seen, strict=True)]
+        for find_modules in naming.remembered_modules, naming.all_modules:
+            if sum(map(bool, names)) < sum(map(bool, stored)) and not all(names):
+                found = naming.names_in_modules(self._parameters, find_modules())
+                names = naming.completed(
+                    names, *(one for one in found if share_a_name(stored, one))
+                )
         return names
-
-    def _is_for_another_model(self, stored: list[Names], paths: set[str | None]) -> bool:
-        return all(any("/" in name and name in paths for name in names) for names in stored)
 
     def state(self) -> Later:
         restore, saved = self._restore, self._saved
@@ -163,7 +166,7 @@ class _Plan:
         """Give each live group the settings that its parameters were saved with."""
         group_of = [number for number, group in enumerate(self._groups) for _ in group["params"]]
         spare = [number for number, group in enumerate(self._groups) if not group["params"]]
-        positions, sources, planned = iter(self._order), [], []
+        positions, keys, sources, planned = iter(self._order), iter(self._keys), [], []
         for number, live in enumerate(self._optimizer.param_groups):
             own = [next(positions) for _ in live["params"]]
             origins = list(dict.fromkeys(group_of[position] for position in own))
@@ -174,7 +177,7 @@ class _Plan:
             sources.append(origins[0] if origins else spare.pop(0))
             for other in origins[1:]:
                 self._require_same_settings(number, origins[0], other)
-            planned.append(self._plan_group(sources[-1], live, own))
+            planned.append(self._plan_group(sources[-1], live, {next(keys): at for at in own}))
         self._restore.group_orders[id(self._optimizer)] = GroupOrder(sources, len(self._groups))
         return lambda: [new() for new in planned]
 
@@ -187,7 +190,8 @@ class _Plan:
                 f"which differ in {listing(differing)}"
             )
 
-    def _plan_group(self, source: int, live: dict[str, Any], positions: list[int]) -> Later:
+    def _plan_group(self, source: int, live: dict[str, Any], positions: dict[Any, int]) -> Later:
+        """Plan one group. `positions` has the saved position for each of its live keys."""
         restore, stored = self._restore, self._groups[source]
         # A scheduler or another release of PyTorch adds options, but takes none away.
         missing = self._optimizer.defaults.keys() - stored.keys()
@@ -205,12 +209,12 @@ class _Plan:
             for key in stored
             if key not in _NOT_SETTINGS
         }
-        own = {"params": [self._keys[position] for position in positions]}
+        own = {"params": list(positions)}
         labels = [name for group in self._groups for name in group.get("param_names") or ()]
         if "param_names" in live:
             own["param_names"] = list(live["param_names"])
         elif len(labels) == len(self._keys) > 0:
-            own["param_names"] = [labels[position] for position in positions]
+            own["param_names"] = [labels[position] for position in positions.values()]
         order = dict.fromkeys(key for key in stored if key in settings or key in own)
         return lambda: order | {key: new() for key, new in settings.items()} | own
 
@@ -218,10 +222,9 @@ class _Plan:
         """Plan what the optimizer keeps for each parameter, such as its moments."""
         place = self._saved.child("state")
         # DCP turns keys into strings.
-        owners = {
-            name_of_key(self._keys[position]): (self._keys[position], parameter)
-            for position, parameter in zip(self._order, self._parameters, strict=True)
-        }
+        live = zip(self._keys, self._parameters, strict=True)
+        stored = (name_of_key(self._saved_keys[position]) for position in self._order)
+        owners = dict(zip(stored, live, strict=True))
         planned = {}
         for stored_key in place.branch.children if place.branch else ():
             own = place.exact_child(stored_key)
@@ -272,6 +275,15 @@ def _sizes(groups: Any) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
+def _keys_in(groups: Any) -> list[Any]:
+    return [key for group in groups for key in group["params"]]
+
+
+def fits(state: dict[str, Any], optimizer: Any) -> bool:
+    """Whether a state has as many parameters in each group as the optimizer."""
+    return _sizes(state["param_groups"]) == _sizes(optimizer.param_groups)
+
+
 def _is_group(group: Any) -> bool:
     keys = group.get("params") if isinstance(group, dict) else None
     return isinstance(keys, list) and all(isinstance(key, int | str) for key in keys)
@@ -283,7 +295,7 @@ def _is_scalar(node: Any) -> bool:
     return not isinstance(node.value, list | tuple)
 
 
-def is_state(value: Any) -> bool:
+def is_optimizer_state(value: Any) -> bool:
     """Whether a value looks like an optimizer's `state_dict()`."""
     groups = value.get("param_groups") if isinstance(value, dict) else None
     return isinstance(groups, list) and "state" in value and all(map(_is_group, groups))
@@ -291,7 +303,7 @@ def is_state(value: Any) -> bool:
 
 def undo_casts(optimizer: Any, state: dict[str, Any]) -> None:
     """Give the loaded state its saved dtypes. `load_state_dict` casts all to the parameter's."""
-    keys = [key for group in state["param_groups"] for key in group["params"]]
+    keys = _keys_in(state["param_groups"])
     for key, parameter in zip(keys, naming.parameters_of(optimizer), strict=False):
         slots = optimizer.state.get(parameter, {})
         for name in slots.keys() & state["state"].get(key, {}).keys() if slots else ():

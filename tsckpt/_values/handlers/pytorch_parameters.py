@@ -1,26 +1,41 @@
-"""Names an optimizer's parameters, and pairs the saved ones with the live ones by those names.
+"""Finds the names of an optimizer's parameters. There are three kinds of name:
 
-A name with a "/", such as "model/fc.weight", is a path in the state. One without is relative to a
-module that is not known, as are those from `param_names` and from DCP.
+    model/fc.weight    a path in the state that the optimizer is saved or restored with
+    fc.weight          relative to some module, as in `param_names` and in DCP
+    model:fc.weight    relative to a module outside the state, which was last known as "model"
+
+`pytorch_pairing.py` compares them.
 """
 
+import gc
+import sys
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.text import listing
 from tsckpt._values.adapters import pytorch, pytorch_modules, pytorch_shards
 
 Names: TypeAlias = tuple[str, ...]  # of one parameter; a tied one has several
 
-# The modules that were saved or restored, for an optimizer that comes in a call of its own.
-_known_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The modules that were saved or restored, each with its last known label, for an optimizer that
+# comes in a call of its own. A module is hashable, as `named_modules` keeps a set of them.
+_labels: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
 
-def remember(module: Any) -> None:
-    _known_modules[id(module)] = module
+def remember(module: Any, label: str | None = None) -> None:
+    _labels[module] = label or _labels.get(module)
+
+
+def remembered_modules() -> list[Any]:
+    return list(_labels)
+
+
+def all_modules() -> list[Any]:
+    """Return every module in the process. That takes a pass over all of Python's objects."""
+    kind = sys.modules["torch"].nn.Module
+    found = (value for value in gc.get_objects() if issubclass(type(value), kind))
+    return [module for module in found if "_modules" in vars(module)]  # else it is half made
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -50,13 +65,18 @@ def names_in_state(parameters: list[Any], state: Iterable[tuple[str | None, Any]
     return [tuple(paths[id(parameter)]) for parameter in parameters]
 
 
-def remembered_names(parameters: list[Any]) -> list[Names]:
-    """Return the names of each parameter in the modules that earlier calls have seen."""
-    names: dict[int, list[str]] = defaultdict(list)
-    for module in list(_known_modules.values()):
+def names_in_modules(parameters: list[Any], modules: list[Any]) -> Iterator[list[Names]]:
+    """Yield the names that each of the modules has for the parameters, if it holds any."""
+    wanted = set(map(id, parameters))
+    for module in modules:
+        names: dict[int, Names] = {}
+        label = _labels.get(module)
         for name, parameter in _named_parameters(module):
-            names[id(parameter)].append(name)
-    return [tuple(sorted(set(names[id(one)]))) for one in parameters]
+            if id(parameter) in wanted:
+                labelled = [f"{label.replace('/', ':')}:{name}"] if label else []
+                names[id(parameter)] = (*names.get(id(parameter), ()), name, *labelled)
+        if names:
+            yield [names.get(id(parameter), ()) for parameter in parameters]
 
 
 def _named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
@@ -90,92 +110,11 @@ def given_names(groups: list[dict[str, Any]]) -> list[Names]:
     return names
 
 
-def joined(*sources: Sequence[Names]) -> list[Names]:
-    return [sum(names, ()) for names in zip(*sources, strict=True)]
+def joined(first: list[Names], *others: list[Names]) -> list[Names]:
+    """Return all the names that the lists have for each parameter."""
+    return [tuple(dict.fromkeys(sum(names, ()))) for names in zip(first, *others, strict=True)]
 
 
-def share_a_name(saved: list[Names], live: list[Names]) -> bool:
-    names = {name for one in saved for name in _unwrapped(one)}
-    return any(not names.isdisjoint(_unwrapped(one)) for one in live)
-
-
-def pair(saved: list[Names], live: list[Names]) -> list[int] | None:
-    """Return the position among the saved parameters of each live one, or None if no names tell.
-
-    Raises if the two are different sets of parameters.
-    """
-    found: dict[int, int] = {}
-    for spell in _paths, _relative, _unwrapped:
-        _pair_by(spell, saved, live, found)
-    taken = set(found.values())
-    saved_rest = [i for i in range(len(saved)) if i not in taken]
-    live_rest = [i for i in range(len(live)) if i not in found]
-    rests = [saved[i] for i in saved_rest], [live[i] for i in live_rest]
-    if not found and not all(map(_has_telling_names, rests)):
-        return None
-    if (
-        len(saved_rest) != len(live_rest)
-        or all(map(_has_telling_names, rests))
-        or _are_paths(*rests)
-    ):
-        raise _different_sets(*rests)
-    found.update(zip(live_rest, saved_rest, strict=True))  # parameters that no module holds
-    return [found[i] for i in range(len(live))]
-
-
-def _pair_by(
-    spell: Callable[[Names], set[str]], saved: list[Names], live: list[Names], found: dict[int, int]
-) -> None:
-    """Add the pairs that have a name in common which no other parameter on either side has."""
-    taken = set(found.values())
-    owners = _owners({i: spell(names) for i, names in enumerate(saved) if i not in taken})
-    own = _owners({i: spell(names) for i, names in enumerate(live) if i not in found})
-    pairs = {
-        (own[name], owners[name])
-        for name in own.keys() & owners.keys()
-        # Two paths that differ are two parameters, however alike they end.
-        if spell is _paths or not (_paths(live[own[name]]) and _paths(saved[owners[name]]))
-    }
-    for side, kind in enumerate(("in into, but were not", "when they were saved, but are not")):
-        for number, count in Counter(one[side] for one in pairs).items():
-            if count > 1:
-                names = listing(list((live, saved)[side][number]))
-                raise InvalidArgumentError(
-                    f"the parameters {names} are tied {kind} on the other side"
-                )
-    found.update(pairs)
-
-
-def _owners(names: dict[int, set[str]]) -> dict[str, int]:
-    counts = Counter(name for own in names.values() for name in own)
-    return {name: i for i, own in names.items() for name in own if counts[name] == 1}
-
-
-def _paths(names: Names) -> set[str]:
-    return {name for name in names if "/" in name}
-
-
-def _relative(names: Names) -> set[str]:
-    return {name.rpartition("/")[2] for name in names}
-
-
-def _unwrapped(names: Names) -> set[str]:
-    return set(map(pytorch_modules.without_wrappers, _relative(names)))
-
-
-def _has_telling_names(parameters: list[Names]) -> bool:
-    """Whether any has a name that the others lack."""
-    return bool(_owners(dict(enumerate(map(set, parameters)))))
-
-
-def _are_paths(saved: list[Names], live: list[Names]) -> bool:
-    return any(map(_paths, saved)) and any(map(_paths, live))
-
-
-def _different_sets(saved: list[Names], live: list[Names]) -> InvalidArgumentError:
-    sides = [
-        f"only {whose} has {listing([names[0] if names else '(no name)' for names in parameters])}"
-        for whose, parameters in (("the saved one", saved), ("the one in into", live))
-        if parameters
-    ]
-    return InvalidArgumentError(f"the optimizers have different parameters: {', and '.join(sides)}")
+def completed(names: list[Names], *others: list[Names]) -> list[Names]:
+    """Give each parameter that has no name those from the other lists."""
+    return [own or more for own, more in zip(names, joined(names, *others), strict=True)]

@@ -18,7 +18,7 @@ from tsckpt._values.handlers.objects import GeneratorHandler, is_stateful
 from tsckpt._values.handlers.plain import PlainHandler
 from tsckpt._values.lazy import Lazy
 from tsckpt._values.pieces import Piece
-from tsckpt._values.reader import Later, require_match
+from tsckpt._values.reader import Later, Memory, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.structure import SPARSE_KINDS, Branch, Constant, Leaf
@@ -46,6 +46,9 @@ class Tensors(TensorHandler):
 
     def pin(self, value: Any) -> None:
         pytorch.pin(value)
+
+    def memory(self, value: Any) -> Memory | None:
+        return pytorch.memory_of(value)
 
     def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
         if (local := _read_into(restore, name, target, piece)) is not None:
@@ -159,6 +162,8 @@ class SparseTensors(Handler):
         )
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+        if saved.node is not None and restore.first_place_of(saved, template):
+            return None
         new = self.checked_like(restore, saved, template)
 
         def back_up() -> Undo:
@@ -174,6 +179,8 @@ class SparseTensors(Handler):
         if saved.branch is None:
             if saved.node is None:
                 return restore.new(saved)
+            if saved.tensor is not None:
+                restore.reader.describe(saved.tensor)  # raises for a sparse one in a pickle
             raise InvalidArgumentError("it is not saved as a sparse tensor, but into has one")
         new = self.build(restore, saved, template)
 

@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
+from tsckpt._values.handlers.attributes import attributes_of
 from tsckpt._values.handlers.containers import CollectionHandler, ContainerHandler
 from tsckpt._values.handlers.plain import is_function
+from tsckpt._values.mismatches import NO_CONTAINER
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
@@ -32,7 +34,7 @@ class RecordHandler(ContainerHandler):
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         if saved.node is not None and saved.branch is None and self.children(like):
-            restore.doubts.add(saved.path, "it is one value, but into has a container there")
+            restore.doubts.add(saved.path, NO_CONTAINER)
             return restore.new(saved)
         return self.plan(restore, restore.build, saved, like)
 
@@ -98,7 +100,7 @@ class Dataclasses(RecordHandler):
         values, gained = self.each_child(step, saved, record, present), []
         if hasattr(record, "__dict__"):
             names = (name for name in branch.attributes or () if name in branch.children)
-            gained = [name for name in names if name not in children]
+            gained = [name for name in names if name not in children and not _is_special(name)]
         more = restore.checked(saved, restore.new_children(saved, gained)) if gained else dict
         restore.has_new_values |= bool(gained)
         return lambda: self.rebuild(record, values() | more())
@@ -109,13 +111,17 @@ def _further_attributes(record: Any) -> dict[str, Any]:
     fields = {field.name for field in dataclasses.fields(record)}
     return {
         name: value
-        for name, value in getattr(record, "__dict__", {}).items()
+        for name, value in attributes_of(record).items()
         if name not in fields
-        and not (name.startswith("__") and name.endswith("__"))
+        and not _is_special(name)
         and not _is_cached(record, name)
         and not (is_function(value) or isinstance(value, ModuleType))
         and not f"{type(value).__module__}.".startswith(_MODULES_OF_RESOURCES)
     }
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def _is_cached(record: Any, name: str) -> bool:
@@ -127,7 +133,7 @@ def _set_attributes(record: Any, values: dict[str, Any]) -> None:
     for name in [name for name in getattr(record, "__dict__", ()) if _is_cached(record, name)]:
         del vars(record)[name]  # it was computed from the old values
     for name, value in values.items():
-        if name in fields:
+        if name in fields or isinstance(getattr(type(record), name, None), MemberDescriptorType):
             object.__setattr__(record, name, value)  # even if it is frozen
         else:
             vars(record)[name] = value  # the name may come from a file, so no setter is run
@@ -158,7 +164,7 @@ class Namespaces(RecordHandler, CollectionHandler):
     def is_plain(self, restore: Restore, value: Any, depth: int = 0) -> bool:
         return False
 
-    def suits(self, saved: Saved, like: Any) -> bool:
+    def keeps_its_class(self, saved: Saved, like: Any) -> bool:
         assert saved.branch is not None
         return saved.branch.kind in NAMESPACE_KINDS and bool(vars(like))
 

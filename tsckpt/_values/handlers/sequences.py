@@ -1,8 +1,9 @@
 """The handler for lists, tuples, deques and other sequences."""
 
+import contextlib
 import copy
 import enum
-from collections import deque
+from collections import UserString, deque
 from collections.abc import MutableSequence, Sequence
 from typing import Any
 
@@ -11,7 +12,12 @@ from tsckpt._values import forms
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Container, Flat, Wrapper
-from tsckpt._values.handlers.containers import CollectionHandler, copy_around, sequence_of
+from tsckpt._values.handlers.containers import (
+    READ_ONLY_ERRORS,
+    CollectionHandler,
+    copy_around,
+    sequence_of,
+)
 from tsckpt._values.handlers.plain import SIMPLE_TYPES, in_class_of, member_for, read_untyped
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
@@ -27,7 +33,7 @@ class Sequences(CollectionHandler):
     words = SEQUENCE_KINDS
 
     def accepts(self, value: Any) -> bool:
-        return isinstance(value, Sequence)
+        return isinstance(value, Sequence) and not isinstance(value, UserString)
 
     def branch(self, value: Any) -> Branch:
         if isinstance(value, deque):
@@ -46,26 +52,28 @@ class Sequences(CollectionHandler):
         return super().open(value) or Local([])
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
-        items = list(children.values())
-        if isinstance(old, list | deque):
-            self.assign(new := copy.copy(old), children)
-        elif isinstance(old, MutableSequence):
-            self.assign(new := copy_around(old, old), children)
-        else:
-            try:
-                new = type(old)(items)
-                if len(new) != len(items):
-                    raise TypeError("it comes out with another length")
-            except TypeError as error:
-                reason = f"a {type(old).__name__} cannot be made from a list of its items: {error}"
-                raise InvalidArgumentError(reason) from None
-        return new
+        if isinstance(old, MutableSequence):
+            new = copy.copy(old) if isinstance(old, list | deque) else copy_around(old, old)
+            if self.assign(new, children):
+                return new
+        kind: Any = type(old)
+        try:
+            if len(new := kind(list(children.values()))) == len(children):
+                return new
+            cause = "it comes out with another length"
+        except TypeError as error:
+            cause = str(error)
+        raise InvalidArgumentError(
+            f"a {type(old).__name__} cannot be made from a list of its items: {cause}"
+        )
 
     def assign(self, target: Any, children: dict[Any, Any]) -> bool:
-        if is_mutable := isinstance(target, MutableSequence):
-            getattr(type(target), "clear", MutableSequence.clear)(target)  # array.array has none
-            target.extend(children.values())
-        return is_mutable
+        if isinstance(target, MutableSequence):
+            with contextlib.suppress(*READ_ONLY_ERRORS):
+                getattr(type(target), "clear", MutableSequence.clear)(target)  # an array has none
+                target.extend(children.values())
+                return True
+        return False
 
     def can_take(self, template: Any, new: Any) -> bool:
         return type(new) is type(template) and self.branch(new) == self.branch(template)
@@ -74,7 +82,7 @@ class Sequences(CollectionHandler):
         return not isinstance(template, MutableSequence) or not self.is_plain(restore, template)
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
-        if saved.path is not None and self._gives_way(restore, saved, template):
+        if saved.path is not None and self._is_replaced_whole(restore, saved, template):
             return restore.replace(saved, template)
         children = self.children(template)
         if not isinstance(template, MutableSequence):
@@ -89,25 +97,25 @@ class Sequences(CollectionHandler):
         items = builder.new_values(saved, branch.children)
         return lambda: sequence_of(branch, items())
 
-    def _gives_way(self, restore: Restore, saved: Saved, template: Any) -> bool:
+    def _is_replaced_whole(self, restore: Restore, saved: Saved, template: Any) -> bool:
         if saved.tree.is_recorded:
             return self.is_plain(restore, template)
         return _as_one_tensor(template) is not None
 
-    def suits(self, saved: Saved, like: Any) -> bool:
+    def keeps_its_class(self, saved: Saved, like: Any) -> bool:
         assert saved.branch is not None
         if saved.tree.is_recorded:
             return saved.branch.kind == self.branch(like).kind
         return saved.branch.children.keys() == set(map(str, range(len(saved.branch.children))))
 
-    def guides(self, saved: Saved, like: Any) -> dict[Any, Any]:
+    def examples(self, saved: Saved, like: Any) -> dict[Any, Any]:
         """Items that it has gained are built like its last, if all are of one class."""
         children, kinds = self.children(like), set(map(type, like))
         if (
             len(kinds) == 1
             and not kinds <= SIMPLE_TYPES
             and saved.branch
-            and self.suits(saved, like)
+            and self.keeps_its_class(saved, like)
         ):
             gained = range(len(children), len(saved.branch.children))
             children |= dict.fromkeys(gained, like[len(children) - 1])

@@ -65,12 +65,12 @@ class EnumName(str):
 
     def member_of(self, kind: type[enum.Enum]) -> Any:
         """Return the member of that class which has this name."""
-        members = kind.__members__
-        if str(self) in members:
-            return members[str(self)]
-        if issubclass(kind, enum.Flag) and members.keys() >= (flags := set(self.split("|")) - {""}):
+        members, name = kind.__members__, str(self)
+        if name in members:
+            return members[name]
+        if issubclass(kind, enum.Flag) and members.keys() >= (flags := set(name.split("|")) - {""}):
             return functools.reduce(operator.or_, (members[flag] for flag in flags), kind(0))
-        raise InvalidArgumentError(f"{kind.__name__} has no member {str(self)!r:.100}")
+        raise InvalidArgumentError(f"{kind.__name__} has no member {name!r:.100}")
 
 
 def child_name(parent: str | None, key: Any, escape: Escape = str) -> str:

@@ -6,6 +6,9 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+# Python binds every symbol as it loads a module, so stubs for lazy binding would only take room.
+OPTIMIZE = ["-O3", "-g0", "-fno-plt"]
+
 kernels = [
     Extension(
         ".".join(source.with_suffix("").parts),
@@ -13,7 +16,7 @@ kernels = [
         include_dirs=["tsckpt/_kernels"],
         depends=[header.as_posix() for header in Path("tsckpt").rglob("*.h")],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else ["-O3", "-g0"],
+        extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else OPTIMIZE,
         py_limited_api=True,
     )
     for source in sorted(Path("tsckpt").rglob("*.pyx"))

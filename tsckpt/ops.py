@@ -18,7 +18,7 @@ from tsckpt._api.slices import Sliced
 from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
 from tsckpt._core.selection import Selection
-from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice, shape_of
+from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice
 from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
 from tsckpt._formats.catalog import Catalog
@@ -183,7 +183,7 @@ def _selection(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection 
         fault = f"has the shape {shape}, not {parsed[0]}"
         raise subject.error(InvalidArgumentError, catalog.prefix, fault)
     box = box_of(parsed[1], shape)
-    return Selection(box, shape_of(box))
+    return Selection.of(box)
 
 
 def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents]:

@@ -78,6 +78,11 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
+def sub_box(outer: Box, inner: Box) -> Box:
+    """Return the part of `outer` that `inner` picks, whose indices count from its corner."""
+    return tuple(a[b.start : b.stop] for a, b in zip(outer, inner, strict=True))
+
+
 def find_gap(boxes: Sequence[Box], within: Box) -> Box | None:
     """A part of `within` that no box covers. The boxes lie inside it and do not overlap."""
     if sum(map(volume, boxes)) == volume(within):

@@ -30,6 +30,11 @@ class Selection(NamedTuple):
     to_axes: tuple[Any, ...] = (...,)  # indexes the result so that it lines up with `ranges`
     is_element: bool = False  # NumPy would give a scalar, not an array
 
+    @classmethod
+    def of(cls, box: Box) -> "Selection":
+        """Return the selection of a box, with all of its axes kept."""
+        return cls(box, shape_of(box))
+
 
 class Window(NamedTuple):
     """What is wanted of one stored slice, and where it goes."""
@@ -67,7 +72,7 @@ def select(index: Any, shape: Shape) -> Selection:
         return Selection(whole_box(shape), shape)
     if isinstance(index, TensorSlice):
         box = box_of(extents_of(index), shape)
-        return Selection(box, shape_of(box))
+        return Selection.of(box)
 
     items = index if isinstance(index, tuple) else (index,)
     dims = iter(shape)

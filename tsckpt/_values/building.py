@@ -19,7 +19,7 @@ from tsckpt._values.saved import Saved
 from tsckpt._values.structure import (
     ARRAY,
     NONE,
-    SIMPLE_LEAVES,
+    SIMPLE_LEAF_SET,
     Branch,
     Constant,
     Leaf,
@@ -29,7 +29,6 @@ from tsckpt._values.structure import (
 if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry
 
-_SIMPLE_LEAVES = frozenset(SIMPLE_LEAVES.values())
 _FORM = operator.attrgetter("form")
 
 
@@ -63,7 +62,7 @@ class Builder:
         assert saved.branch is not None
         children = saved.branch.children
         nodes = list(children.values() if keys is children else map(children.__getitem__, keys))
-        if (leaves := distinct_leaves(nodes)) and leaves <= _SIMPLE_LEAVES:
+        if (leaves := distinct_leaves(nodes)) and leaves <= SIMPLE_LEAF_SET:
             words = list(map(_FORM, nodes if len(leaves) > 1 else leaves))
             return self._scalars(child_names(saved.prefix, keys), words)
         if leaves == {ARRAY} and self._wanted(ARRAY) == forms.ARRAY:
@@ -142,7 +141,7 @@ class Builder:
 
 def is_simple_leaf(node: Any) -> bool:
     """Whether a node is a Python scalar that is stored under its own path."""
-    return type(node) is Leaf and node in _SIMPLE_LEAVES
+    return type(node) is Leaf and node in SIMPLE_LEAF_SET
 
 
 def checked_in_form(path: str, name: str, form: forms.Form, array: Array) -> Any:

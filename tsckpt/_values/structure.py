@@ -58,6 +58,7 @@ NONE = Constant(None)
 SIMPLE_LEAVES: dict[type, Leaf] = {
     kind: Leaf(kind.__name__) for kind in (bool, int, float, str, bytes)
 }
+SIMPLE_LEAF_SET = frozenset(SIMPLE_LEAVES.values())
 
 
 def is_constant(value: Any) -> bool:

@@ -42,7 +42,7 @@ from tsckpt._values.structure import (
     NAMESPACE_KINDS,
     NONE,
     SEQUENCE_KINDS,
-    SIMPLE_LEAVES,
+    SIMPLE_LEAF_SET,
     Branch,
     Constant,
     Leaf,
@@ -57,7 +57,6 @@ _TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
     **dict.fromkeys((forms.FUNCTION, forms.UNKNOWN), type(None)),
 }
 _MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
-_SIMPLE_LEAVES = frozenset(SIMPLE_LEAVES.values())
 _FORM = operator.attrgetter("form")
 _DOUBLE = struct.Struct(">d")
 _MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
@@ -85,7 +84,7 @@ def _encode_node(node: Structure) -> Any:
         fields["keys"] = keys if _need_no_tags(keys) else list(map(encode_constant, keys))
     leaves = distinct_leaves(children)
     if node.kind in SEQUENCE_KINDS or (children and leaves != {ARRAY}):
-        if len(children) >= _MIN_REPEATS and len(leaves) == 1 and leaves <= _SIMPLE_LEAVES:
+        if len(children) >= _MIN_REPEATS and len(leaves) == 1 and leaves <= SIMPLE_LEAF_SET:
             fields |= {"each": leaves.pop().form, "length": len(children)}
         elif leaves and all(leaf.tensor is None for leaf in leaves):
             fields["children"] = list(map(_FORM, children))

@@ -62,10 +62,7 @@ def average(
             require_alike(other, weights[-1], spared)
 
         taken = Taken(Aliases(last), Choice((), ()), salvage=False, progress=None)
-        if not keep_text and output.format.is_for_publishing:
-            taken.strip_text()
-        elif not output.format.holds_strings:
-            taken.inline_text()
+        taken.settle_text(output.format, keep_text)
         taken.settle(copies_foreign=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         means = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}

@@ -75,10 +75,7 @@ def convert(
         taken = Taken(aliases, Choice(include, exclude), salvage, progress)
         if strip_optimizer:
             taken.strip_optimizer()
-        if not keep_text and (strip_optimizer or output.format.is_for_publishing):
-            taken.strip_text()
-        elif not output.format.holds_strings:
-            taken.inline_text()
+        taken.settle_text(output.format, keep_text, strip_optimizer)
         taken.settle(copies_foreign=output.format.name == original.format)
         names, notes = taken.names, taken.notes
         unchanged = {name: name for name in names}

@@ -53,22 +53,20 @@ def require_alike(one: Weights, other: Weights, spared: Collection[str]) -> None
     for name, (mine, theirs) in _kinds_of_floats(one, other, spared):
         if mine != theirs:
             reason = f"is {mine}, but {theirs} in {other.source.path}"
-            raise InvalidArgumentError(
-                reason, path=one.source.path, tensor=name, wording=AS_SENTENCE
-            )
+            raise _unlike(one, name, reason)
     for name, _ in moved_fields(one.structure, other.structure):
         if name not in spared:
             reason = f"is another field of its named tuple in {other.source.path}"
-            raise InvalidArgumentError(
-                reason, path=one.source.path, tensor=name, wording=AS_SENTENCE
-            )
+            raise _unlike(one, name, reason)
     for name in _in_sparse_tensors(other.structure, None):
         is_index = name not in spared and not dtype_of(other.source, name).is_inexact
         if is_index and not np.array_equal(one.source[name].read(), other.source[name].read()):
             reason = f"differs in {other.source.path}, so its sparse tensor cannot be averaged"
-            raise InvalidArgumentError(
-                reason, path=one.source.path, tensor=name, wording=AS_SENTENCE
-            )
+            raise _unlike(one, name, reason)
+
+
+def _unlike(weights: Weights, name: str, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(reason, path=weights.source.path, tensor=name, wording=AS_SENTENCE)
 
 
 def _kinds_of_floats(

@@ -15,7 +15,7 @@ from tsckpt._api.reader import Checkpoint, handle_of
 from tsckpt._core.boxes import cut, parts_of_run, volume
 from tsckpt._core.dtypes import BYTE, DType
 from tsckpt._core.selection import Selection, Window
-from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.slices import Box, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
 from tsckpt._formats.catalog import Foreign
@@ -167,4 +167,4 @@ def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task
 
 
 def _request(name: str, box: Box) -> Request:
-    return Request(name, Selection(box, shape_of(box)))
+    return Request(name, Selection.of(box))

@@ -12,6 +12,7 @@ from tsckpt._core.errors import (
     without_frames,
 )
 from tsckpt._core.text import listing
+from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.structure import Branch, Constant, Leaf, Structure, tensor_name, without
@@ -61,7 +62,14 @@ class Taken:
         if not state and self.structure == before:
             self.notes.append("found no optimizer state to strip")
 
-    def strip_text(self) -> None:
+    def settle_text(self, format: Format, keep_text: bool, strip_optimizer: bool = False) -> None:
+        """Leave out the state's text if the result may be published, or else fit it to a format."""
+        if not keep_text and (strip_optimizer or format.is_for_publishing):
+            self._strip_text()
+        elif not format.holds_strings:
+            self._inline_text()
+
+    def _strip_text(self) -> None:
         """Leave out strings, bytes and paths, which may hold tokens or tell of private files."""
         if self.structure is not None and (texts := self._texts()):
             self.structure = without(
@@ -72,7 +80,7 @@ class Taken:
                 f"strings, bytes and paths are left out: {listing(list(texts))}; {_hints.KEEP_TEXT}"
             )
 
-    def inline_text(self) -> None:
+    def _inline_text(self) -> None:
         """Move strings and bytes into the structure, for a format with no tensors of strings."""
 
         def inlined(node: Structure, path: str) -> Structure:

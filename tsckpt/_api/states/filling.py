@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from tsckpt import _copy
 from tsckpt._api.handle import Handle
 from tsckpt._api.states import sharing
-from tsckpt._core.boxes import cut, volume
+from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
-from tsckpt._core.slices import Box, Shape, shape_of, whole_box
+from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels._plan import Request, whole_requests
 from tsckpt._transfer import reading
@@ -54,7 +54,7 @@ class Filling:
         return self._ties.get(name, name)
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
-        self._new.append((Request(name, selection_of(box)), take))
+        self._new.append((Request(name, _selection_of(box)), take))
 
     def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Later:
         values: list[Any] = []
@@ -68,7 +68,7 @@ class Filling:
         return lambda: values
 
     def fill(self, name: str, box: Box | None, out: Array) -> None:
-        self._in_place.append(Request(name, selection_of(box), out))
+        self._in_place.append(Request(name, _selection_of(box), out))
 
     def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
         if memory not in self._uploaded:  # tied weights are read once
@@ -105,9 +105,8 @@ class Filling:
     def read_new(self, progress: Progress | None = None) -> None:
         """Read into new memory. Plans the other reads too, and so raises now for a short file."""
         catalog = self._catalog
-        self._rounds = [_Round(catalog.plan(some), []) for some in self._turns] + list(
-            self._uploads()
-        )
+        self._rounds = [_Round(catalog.plan(some), []) for some in self._turns]
+        self._rounds += self._uploads()
         if progress:
             self._meter = Meter(progress, self.total_bytes())
         self._read_scalars()
@@ -200,12 +199,11 @@ class Filling:
                     yield _Round(self._catalog.plan(requests), uploads)
                     requests, uploads, used = [], [], 0
                 staged, upload = out.stage(box, buffer, used)
-                ranges = tuple(a[b.start : b.stop] for a, b in zip(outer, box, strict=True))
-                requests.append(Request(name, selection_of(ranges), staged))
+                requests.append(Request(name, Selection.of(sub_box(outer, box)), staged))
                 uploads.append(upload)
                 used = min(used + nbytes + -nbytes % _ALIGNMENT, size)
         yield _Round(self._catalog.plan(requests), uploads)
 
 
-def selection_of(box: Box | None) -> Selection | None:
-    return None if box is None else Selection(box, shape_of(box))
+def _selection_of(box: Box | None) -> Selection | None:
+    return None if box is None else Selection.of(box)

@@ -96,8 +96,7 @@ def _open(value: Any) -> Container | Wrapper | None:
     if is_stateful(value):
         return HANDLERS.for_value(value).open(value)
     if isinstance(value, Mapping):
-        container = Mappings().open(value)
-        assert isinstance(container, Container)
+        container = Mappings().container(value)
         return container if isinstance(value, dict) else container._replace(rebuild=dict)
     if not isinstance(value, list | tuple) and hasattr(value, "shape") and hasattr(value, "dtype"):
         return None

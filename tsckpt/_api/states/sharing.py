@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tsckpt._api.handle import Handle
-from tsckpt._core.boxes import cut
+from tsckpt._core.boxes import cut, sub_box
 from tsckpt._core.selection import Selection
-from tsckpt._core.slices import Box, shape_of, whole_box
+from tsckpt._core.slices import Box, view, whole_box
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._kernels._plan import Request
@@ -53,9 +53,8 @@ def conflicts(handle: Handle, targets: list[Target], ties: dict[str, str]) -> It
     if all(one.memory == last.memory for one in others):
         differing = [one for one in others if not _have_same_values(handle, one, last)]
     else:
-        views = _views_of_a_trial(handle, distinct)
-        pairs = zip(others, views, strict=False)
-        differing = [one for one, view in pairs if not _have_same_values(handle, one, view)]
+        pairs = zip(others, _views_of_a_trial(handle, distinct), strict=False)
+        differing = [one for one, array in pairs if not _have_same_values(handle, one, array)]
     for one in differing:
         names = listing([other.name for other in distinct if other is not one])
         reason = f"in into it shares memory with {names}, but was saved with other values"
@@ -72,31 +71,26 @@ def _views_of_a_trial(handle: Handle, targets: list[Target]) -> list[Array]:
     for name, box, memory in targets:
         offset = memory.address - low
         if unit.hasobject:
-            view = as_strided(scratch[offset // unit.itemsize :], memory.shape, memory.strides)
+            out = as_strided(scratch[offset // unit.itemsize :], memory.shape, memory.strides)
         else:
-            view = np.ndarray(memory.shape, memory.dtype, scratch, offset, memory.strides)
-        views.append(view)
-        handle.read([Request(name, Selection(box, memory.shape), view)])
+            out = np.ndarray(memory.shape, memory.dtype, scratch, offset, memory.strides)
+        views.append(out)
+        handle.read([Request(name, Selection(box, memory.shape), out)])
     return views
 
 
 def _have_same_values(handle: Handle, target: Target, other: Target | Array) -> bool:
     """Compare a target's saved values, bit by bit, with another's or with an array."""
-    for part in cut(
-        whole_box(target.memory.shape), _COMPARED_BYTES // target.memory.dtype.itemsize
-    ):
-        index: Any = (*(slice(axis.start, axis.stop) for axis in part), ...)
-        expected = _read(handle, other, part) if isinstance(other, Target) else other[index]
+    max_elements = _COMPARED_BYTES // target.memory.dtype.itemsize
+    for part in cut(whole_box(target.memory.shape), max_elements):
+        expected = _read(handle, other, part) if isinstance(other, Target) else view(other, part)
         if _bits(_read(handle, target, part)) != _bits(expected):
             return False
     return True
 
 
 def _read(handle: Handle, target: Target, part: Box) -> Array:
-    ranges = tuple(
-        outer[axis.start : axis.stop] for outer, axis in zip(target.box, part, strict=True)
-    )
-    return handle.read([Request(target.name, Selection(ranges, shape_of(ranges)))])[0]
+    return handle.read([Request(target.name, Selection.of(sub_box(target.box, part)))])[0]
 
 
 def _bits(array: Array) -> Any:

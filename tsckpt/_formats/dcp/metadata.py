@@ -22,9 +22,8 @@ from tsckpt._storage.source import Source
 _SUBJECT = Subject("this file")
 _UNSOUND = "is not sound metadata"
 _Key = TypeVar("_Key")
-_Index: TypeAlias = tuple[
-    str, Shape | None
-]  # a name, and a chunk's start or None for a plain value
+# A name, and a chunk's start or None for a plain value.
+_Index: TypeAlias = tuple[str, Shape | None]
 
 
 class Place(NamedTuple):
@@ -58,9 +57,8 @@ class Contents:
         self.keys: dict[str, tuple[str | int, ...]] = {}  # on the way to each, before flattening
         self.empty_chunks: dict[str, Chunk] = {}  # one of each tensor that has no elements
         self._allowance = Allowance(0)
-        self._places: list[
-            tuple[Place, str, str]
-        ] = []  # each with a name, and the file that says so
+        # Each with the name of its value, and the path of the metadata that lists it.
+        self._places: list[tuple[Place, str, str]] = []
         for source in sources:
             self._read(source)
         self._require_places_apart()

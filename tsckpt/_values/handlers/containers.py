@@ -46,6 +46,10 @@ class ContainerHandler(Handler, abc.ABC):
         return saved.child(key)
 
     def open(self, value: Any) -> Container | Wrapper | None:
+        return self.container(value)
+
+    def container(self, value: Any) -> Container:
+        """Take the value apart into its children."""
         return Container(
             self.branch(value),
             self.children(value),

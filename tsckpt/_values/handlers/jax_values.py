@@ -174,9 +174,8 @@ class JaxNodes(RecordHandler):
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         return _split(old)[1].unflatten(children.values())
 
-    def open(self, value: Any) -> Container | Wrapper | None:
-        rebuild = functools.partial(self.rebuild, value)
-        return Container(Branch(), self.children(value), rebuild, is_jax_node=True)
+    def container(self, value: Any) -> Container:
+        return super().container(value)._replace(is_jax_node=True)
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
         return new

@@ -65,10 +65,8 @@ def _is_constant_like(node: Structure | None, template: Array) -> bool:
     """Whether a node is a small array from a pickle, which can be copied into the template."""
     if not isinstance(node, Constant) or not isinstance(value := node.value, np.ndarray):
         return False
-    return (value.shape, value.dtype) == (
-        template.shape,
-        template.dtype,
-    ) and template.flags.writeable
+    fits = value.shape == template.shape and value.dtype == template.dtype
+    return fits and template.flags.writeable
 
 
 def new_array(

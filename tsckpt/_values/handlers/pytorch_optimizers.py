@@ -42,8 +42,7 @@ class OptimizerStates(Handler):
     types = (OptimizerState,)
 
     def open(self, value: Any) -> Container | Wrapper | None:
-        container = Mappings().open(value.state)
-        assert isinstance(container, Container)
+        container = Mappings().container(value.state)
         if not fits(value.state, value.optimizer):
             return container
         return container._replace(annotate=functools.partial(_record_names, value.optimizer))

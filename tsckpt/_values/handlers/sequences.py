@@ -44,12 +44,12 @@ class Sequences(CollectionHandler):
         return dict(enumerate(value))
 
     def open(self, value: Any) -> Container | Wrapper | None:
-        return None if _as_one_tensor(value) is not None else super().open(value)
+        return None if _as_one_tensor(value) is not None else self.container(value)
 
     def flatten(self, value: Any) -> Flat:
         if (items := _as_one_tensor(value)) is not None:
             return Local([(None, items)], form=forms.form_of(items))
-        return super().open(value) or Local([])
+        return self.container(value)
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         if isinstance(old, MutableSequence):

@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard tsckpt/*.pyx tsckpt/*.pxd tsckpt/*/*.pyx $(addprefix tsckpt/_kernels/*.,pxd h))
+KERNELS := $(shell find tsckpt -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
 SECONDS ?= 900
 KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 # Python's own allocator would hide overruns, and Python frees little at exit.
@@ -58,7 +58,8 @@ dist: $(VENV)/group-dist
 	mv build/dist/*.tar.gz dist
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info tsckpt/*.so tsckpt/*/*.so
+	rm -rf $(VENV) build dist *.egg-info
+	find tsckpt -name "*.so" -delete
 
 $(VENV)/made:
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ import pytest
 
 from bench.race import RESULTS
 from bench.report import chart, print_table
-from tsckpt._kernels import _crc32c
+from tsckpt._kernels.encoding import _crc32c
 
 CHART = Path("build/speed.svg")
 ROUTINES = list(_crc32c.crc32c_by_routine(b""))  # with the fastest last

@@ -6,7 +6,7 @@ import pytest
 
 import tsckpt
 from bench.race import Peer, race
-from tsckpt._kernels._crc32c import crc32c, crc32c_by_routine
+from tsckpt._kernels.encoding._crc32c import crc32c, crc32c_by_routine
 
 
 def test_crc(pytestconfig):

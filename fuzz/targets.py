@@ -29,7 +29,7 @@ from tsckpt._formats.tensorflow.table import reader as table_reader
 from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
-from tsckpt._kernels import _crc32c
+from tsckpt._kernels.encoding import _crc32c
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import Source
 from tsckpt._values import structure_json

@@ -7,9 +7,9 @@ from pathlib import Path
 import cramjam
 
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._kernels._crc32c import crc32c, mask
-from tsckpt._kernels._entry import Entry, shape_field, slice_field
-from tsckpt._kernels._wire import encode_varint as varint
+from tsckpt._kernels.encoding._crc32c import crc32c, mask
+from tsckpt._kernels.encoding._index import Entry, shape_field, slice_field
+from tsckpt._kernels.encoding._wire import encode_varint as varint
 
 
 def field(number, body):

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint8_t, uintptr_t
 
-from tsckpt._kernels._buffer cimport View
+from tsckpt._kernels.arrays._buffer cimport View
 
 
 cdef struct Axis:

@@ -11,7 +11,7 @@ from libc.stdint cimport uint8_t, uintptr_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
-from tsckpt._kernels._buffer cimport View, readable, strided, writable
+from tsckpt._kernels.arrays._buffer cimport View, readable, strided, writable
 
 
 cdef extern from "bytes.h" nogil:

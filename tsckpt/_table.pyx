@@ -13,8 +13,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-from tsckpt._kernels._buffer cimport View, readable
-from tsckpt._kernels._wire cimport (
+from tsckpt._kernels.arrays._buffer cimport View, readable
+from tsckpt._kernels.encoding._wire cimport (
     MAX_VARINT_SIZE,
     Cursor,
     bytes_between,

@@ -28,7 +28,7 @@ from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels.engine._plan import Request
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.staging import new_staging
 from tsckpt._values.keys import to_name

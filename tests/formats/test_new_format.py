@@ -13,7 +13,7 @@ from tsckpt._core.errors import Subject
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
 from tsckpt._formats.flat import FlatCatalog
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 
 TENSORS = {"bias": np.float32([1, 2]), "kernel": np.arange(6, dtype=np.int16).reshape(2, 3)}
 

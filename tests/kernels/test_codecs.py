@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from tests.forge import field
 from tsckpt import _table
 from tsckpt._core import messages
-from tsckpt._kernels import _entry, _strings, _varints, _wire
+from tsckpt._kernels.encoding import _index, _strings, _wire
 
 int63s = st.integers(0, 2**63 - 1)
 keys = st.lists(st.sampled_from([b"\0", b"\xff", b"a", b"bb"]), max_size=8).map(b"".join)
@@ -48,14 +48,14 @@ def test_malformed_block_is_refused(block, cause):
 )
 def test_entry_round_trips_with_unknown_fields(shape, place, slices):
     unknown = field(99, b"kept")
-    encoded, entries = _entry.Entry(3, shape, *place, tuple(slices), unknown).encode(), []
-    _entry.decode_entries((encoded, b"", encoded), entries)
+    encoded, entries = _index.Entry(3, shape, *place, tuple(slices), unknown).encode(), []
+    _index.decode_entries((encoded, b"", encoded), entries)
     _, blank, entry = entries
     assert (blank.shape, blank.slices, blank.other_fields) == ((), (), b"")
     assert (entry.dtype, entry.shape, entry.slices) == (3, shape, tuple(slices))
     assert (entry.shard, entry.offset, entry.size, entry.masked_crc) == place
     assert entry.other_fields == unknown
-    proto = messages.parse("TensorProto", _entry.shape_field(2, shape))
+    proto = messages.parse("TensorProto", _index.shape_field(2, shape))
     assert tuple(dim.size for dim in proto.tensor_shape.dim) == shape
 
 
@@ -64,16 +64,16 @@ def test_varints_agree_with_protobuf(dtype, data):
     items = data.draw(arrays(dtype, st.integers(1, 200)))
     kind = items.dtype.kind, items.itemsize
     encoded = bytearray(10 * len(items))
-    del encoded[_varints.encode(items, *kind, encoded) :]
+    del encoded[_wire.encode(items, *kind, encoded) :]
     proto = messages.message_class("TensorProto")(uint64_val=[int(x) % 2**64 for x in items])
     assert field(17, bytes(encoded)) == proto.SerializeToString()
-    assert _varints.encoded_size(items, *kind) == len(encoded)
-    assert _varints.count_complete(encoded + b"\x80") == (len(items), len(encoded))
+    assert _wire.encoded_size(items, *kind) == len(encoded)
+    assert _wire.count_complete(encoded + b"\x80") == (len(items), len(encoded))
     decoded = np.empty_like(items)
-    assert _varints.decode(encoded, *kind, decoded) == len(encoded)
+    assert _wire.decode(encoded, *kind, decoded) == len(encoded)
     assert decoded.tobytes() == items.tobytes()
     with pytest.raises(ValueError, match="cut off"):
-        _varints.decode(encoded[:-1], *kind, decoded)
+        _wire.decode(encoded[:-1], *kind, decoded)
 
 
 @given(st.lists(st.binary(max_size=200), max_size=20))
@@ -90,7 +90,7 @@ def test_string_fields_agree_with_protobuf(strings):
 @given(st.binary(max_size=40))
 def test_offsets_found_in_any_bytes_lie_within_them(data):
     assert _wire.find_final_field(data, len(data), (2, 3)) in (None, *range(len(data) + 1))
-    assert _varints.count_complete(data)[1] <= len(data)
+    assert _wire.count_complete(data)[1] <= len(data)
 
 
 def test_counting_string_fields_reports_a_first_one_that_is_cut_off():

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._crc32c import crc32c
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._crc32c import crc32c
 
 DATA = memoryview(random.Random(0).randbytes(100_000))
 

@@ -10,8 +10,8 @@ import tsckpt
 from tests import forge
 from tests.forge import field, varint
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._kernels._crc32c import crc32c, mask
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._crc32c import crc32c, mask
+from tsckpt._kernels.encoding._index import Entry
 
 HUGE, ALL, FOUR = 2**40, ((0, -1),), b"abcd"
 MAGIC = bytes.fromhex("57fb808b247547db")

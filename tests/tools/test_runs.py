@@ -14,7 +14,7 @@ from tests.support import assert_same, flip_byte, pieces, random_tensor, through
 from tsckpt import ops, tools
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
-from tsckpt._kernels import _floats
+from tsckpt._kernels.arrays import _floats
 from tsckpt._storage.local.file import LocalFile
 from tsckpt.tools._distances import Measure
 from tsckpt.tools._finite import _non_finite_bits

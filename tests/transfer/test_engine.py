@@ -18,7 +18,7 @@ import tsckpt
 from tests.support import assert_same, listing, random_tensor, through_python
 from tsckpt import errors
 from tsckpt._api.reader import handle_of
-from tsckpt._kernels._crc32c import chunk_crcs
+from tsckpt._kernels.encoding._crc32c import chunk_crcs
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.local.system import calls

@@ -7,7 +7,7 @@ import tsckpt
 from tests.support import V2_DTYPES, assert_same, pieces, random_tensor, through_python
 from tsckpt._api.reader import handle_of
 from tsckpt._core.selection import select
-from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD

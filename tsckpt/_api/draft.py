@@ -18,7 +18,7 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files, object_graph
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
@@ -137,7 +137,7 @@ class Draft:
                 wording=WHILE_SAVING,
             )
 
-    def _write(self, items: Iterator[Item]) -> None:
+    def _write(self, items: Iterator[WriteItem]) -> None:
         with naming(self.path):
             self._sink.write(items)
 

@@ -9,7 +9,7 @@ from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import BadIndexError, select, without_ellipsis
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels.engine._plan import Request
 
 _WIDE_READ_BYTES = 32 << 20
 

@@ -10,7 +10,7 @@ from tsckpt._formats import registry
 from tsckpt._formats.base import Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate import locate
-from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.base import FileSystem
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD, Meter, Progress, Threads

@@ -10,7 +10,7 @@ from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.set cimport PySet_Add
 from cpython.unicode cimport PyUnicode_AsEncodedString
 
-from tsckpt._kernels._item cimport Item, new_item
+from tsckpt._kernels.encoding._item cimport WriteItem, new_item
 
 from tsckpt._api.slices import SLICE_TYPES, accept_slice, is_worth_borrowing
 from tsckpt._core.dtypes import BY_NAME, STRING
@@ -21,8 +21,8 @@ from tsckpt._core.text import is_unicode
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import to_elements
-from tsckpt._values.pieces import Tie, array_in
 from tsckpt._values.lazy import Lazy
+from tsckpt._values.pieces import Tie, array_in
 
 cdef object ndarray = np.ndarray, new_array = np.array, empty = np.empty
 cdef object INT64_MIN = np.iinfo(np.int64).min, INT64_MAX = np.iinfo(np.int64).max
@@ -80,7 +80,7 @@ cdef class Intake:
         if size >= small_bytes or (dtype is not self.last_numpy_dtype and dtype.hasobject):
             return False
         taken = self.take(name, value.copy())
-        if type(taken) is Item:
+        if type(taken) is WriteItem:
             self.held.append(taken)
         else:
             self.held += taken
@@ -101,7 +101,7 @@ cdef class Intake:
             raise
 
     cdef accept(self, name, bytes key, value):
-        cdef Item item
+        cdef WriteItem item
         if type(value) is ndarray and value.dtype is self.last_numpy_dtype:
             item = new_item(key, self.last_dtype, value.shape, value, self.borrow)
         elif type(value) in SCALAR_DTYPES:
@@ -135,7 +135,7 @@ cdef class Intake:
         if len(self.names) == count:
             raise name_is_taken()
 
-    cdef Item scalar_item(self, bytes key, value):
+    cdef WriteItem scalar_item(self, bytes key, value):
         """What `whole_item` gives, at a fraction of its cost."""
         dtype = SCALAR_DTYPES[type(value)]
         if dtype is STRING:
@@ -155,7 +155,7 @@ cdef class Intake:
         self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype
         self.last_limit = self.sink.max_unprepared_bytes(dtype)
 
-    cdef Item whole_item(self, bytes key, value):
+    cdef WriteItem whole_item(self, bytes key, value):
         if isinstance(value, Lazy):
             array, dtype, is_borrowed = value, value.dtype, True
         else:
@@ -179,13 +179,13 @@ cdef class Items:
         while not self.waiting:
             name, value = next(self.pairs)
             taken = self.intake.take(name, value)
-            if type(taken) is Item:
+            if type(taken) is WriteItem:
                 return taken
             self.waiting, taken, value = taken[::-1], None, None
         return self.waiting.pop()
 
 
-cdef inline size_of(Item item):
+cdef inline size_of(WriteItem item):
     return 8 if type(item.value) is float or type(item.value) is int else item.value.nbytes
 
 

@@ -12,7 +12,7 @@ from tsckpt._api.states.nested import read_nested
 from tsckpt._api.team import Group, Team
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
-from tsckpt._kernels._plan import whole_requests
+from tsckpt._kernels.engine._plan import whole_requests
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.keys import to_names

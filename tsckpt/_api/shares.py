@@ -9,7 +9,7 @@ from tsckpt._api.team import Team
 from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, about, warn
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
-from tsckpt._kernels import _crc32c
+from tsckpt._kernels.encoding import _crc32c
 from tsckpt._values import structure_json
 from tsckpt._values.arrays import to_elements
 from tsckpt._values.lazy import Elements, Lazy

@@ -20,8 +20,8 @@ from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
 from tsckpt._core.types import Array, NumpyDType
-from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels.encoding._index import Entry
+from tsckpt._kernels.engine._plan import Request
 from tsckpt._transfer import reading, workers
 
 

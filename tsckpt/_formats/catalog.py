@@ -30,8 +30,8 @@ from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.layout import Layout
 from tsckpt._formats.small import Decoder, SmallTensors
-from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._plan import EntryPlanner, Request, small_sizes, whole_requests
+from tsckpt._kernels.encoding._index import Entry
+from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Extract, Payload, Plan
 from tsckpt._transfer.workers import SMALL_BYTES

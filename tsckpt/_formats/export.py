@@ -6,7 +6,7 @@ from tsckpt._core.errors import UnimplementedError
 from tsckpt._formats.joining import Keeper
 from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Place, Staging
 from tsckpt._transfer.workers import Meter
 
@@ -19,10 +19,10 @@ class ExportSink(Sink):
         self._keeper = Keeper(self._spool)
 
     @abc.abstractmethod
-    def _check(self, item: Item) -> None:
+    def _check(self, item: WriteItem) -> None:
         """Raises `UnimplementedError` if the format cannot hold it."""
 
-    def prepare(self, item: Item) -> list[Item]:
+    def prepare(self, item: WriteItem) -> list[WriteItem]:
         try:
             item.name.decode()
         except UnicodeDecodeError:

@@ -9,7 +9,7 @@ from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without
 from tsckpt._core.slices import Box
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.raw import RawPayload
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange

@@ -13,7 +13,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.bands import Bands, count_columns
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer import copying
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import ONE_THREAD
@@ -25,18 +25,18 @@ FEW_COLUMNS = 32  # which every segment can afford to visit
 class Kept:
     """One tensor, which has come whole or in slices. Each is borrowed, or else spooled."""
 
-    def __init__(self, first: Item, spool: Spool, bands: Bands) -> None:
+    def __init__(self, first: WriteItem, spool: Spool, bands: Bands) -> None:
         self.name = first.name
         self.dtype: DType = first.dtype
         self.shape = first.shape
         self._spool, self._bands = spool, bands
-        self._items: list[Item] = []
+        self._items: list[WriteItem] = []
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def add(self, item: Item) -> None:
+    def add(self, item: WriteItem) -> None:
         is_lazy_slice = item.extents is not None and isinstance(item.array, Lazy)
         if is_lazy_slice or not item.is_borrowed:
             if self.dtype.kind == "O":  # the strings themselves cannot change
@@ -77,7 +77,7 @@ class Keeper:
         self._spool, self._bands = spool, Bands()
         self._tensors: dict[bytes, Kept] = {}
 
-    def add(self, item: Item) -> None:
+    def add(self, item: WriteItem) -> None:
         if item.name not in self._tensors:
             self._tensors[item.name] = Kept(item, self._spool, self._bands)
         self._tensors[item.name].add(item)

@@ -4,7 +4,7 @@ from tsckpt._core.boxes import BoxTree, find_gap
 from tsckpt._core.errors import DataLossError, InvalidArgumentError
 from tsckpt._core.selection import positions_within
 from tsckpt._core.slices import Box, box_of, format_extents, shape_of, whole_box
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 
 
 class Layout:

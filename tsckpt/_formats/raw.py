@@ -7,7 +7,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Copy
+from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work

@@ -6,10 +6,10 @@ from tsckpt._core.boxes import cut
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_SHARDS
 from tsckpt._core.slices import box_of, extents_for, whole_box, whole_extents
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 
 
-def split(item: Item, cost: Callable[[Item], int], limit: int) -> Iterator[Item]:
+def split(item: WriteItem, cost: Callable[[WriteItem], int], limit: int) -> Iterator[WriteItem]:
     """Cuts an item into slices that each cost at most `limit` or have just one element."""
     array, total = item.array, cost(item)
     if total <= limit or array.size <= 1:

@@ -9,7 +9,7 @@ from tsckpt._core.errors import WHILE_SAVING, CheckpointError, add_context
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import decode_name
 from tsckpt._formats.spool import Spool
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._storage.staging.file import StagedFile
@@ -54,10 +54,10 @@ class Sink(abc.ABC):
         return -1
 
     @abc.abstractmethod
-    def prepare(self, item: Item) -> list[Item]:
+    def prepare(self, item: WriteItem) -> list[WriteItem]:
         """The items to store for this one. Raises, with nothing written, if it cannot be stored."""
 
-    def write(self, items: Iterator[Item]) -> None:
+    def write(self, items: Iterator[WriteItem]) -> None:
         """Takes prepared items. It is done with each by the next, unless that is borrowed."""
         while item := self._write_batch(items):
             try:
@@ -80,10 +80,10 @@ class Sink(abc.ABC):
         self._spool.close()
 
     @abc.abstractmethod
-    def _write_item(self, item: Item) -> None:
+    def _write_item(self, item: WriteItem) -> None:
         """Its errors need not name the tensor."""
 
-    def _write_batch(self, items: Iterator[Item]) -> Item | None:
+    def _write_batch(self, items: Iterator[WriteItem]) -> WriteItem | None:
         """Writes the next items that can go together, and gives the one after those, if any."""
         return next(items, None)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.types import Array
-from tsckpt._kernels._clones import Clones
+from tsckpt._kernels.engine._writes import Clones
 from tsckpt._training.buffers import Buffers
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch

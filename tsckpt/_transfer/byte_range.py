@@ -10,8 +10,8 @@ from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Buffer
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._plan import Copy
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.engine._plan import Copy
 from tsckpt._storage.source import Source
 from tsckpt._transfer import copying
 from tsckpt._transfer.workers import ONE_THREAD, SEGMENT_BYTES

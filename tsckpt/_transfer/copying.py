@@ -7,10 +7,9 @@ from typing import NamedTuple
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Copy, by_file, needing_a_swap
-from tsckpt._kernels._port import Port
-from tsckpt._kernels._reads import Reads
-from tsckpt._kernels._spans import Spans
+from tsckpt._kernels.engine._job import NativeFile
+from tsckpt._kernels.engine._plan import Copy, by_file, needing_a_swap
+from tsckpt._kernels.engine._reads import Reads, Spans
 from tsckpt._storage.source import Source
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import DirectScratch, Scratch
@@ -82,17 +81,17 @@ def _read(wanted: list[tuple[Source, Spans]], threads: Threads, meter: Meter | N
     workers.run_job(job, [new_scratch() for _ in range(count)], meter)
 
 
-def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[Port, _Pace]:
+def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[NativeFile, _Pace]:
     file = source.file()
     is_free_to_ask = file.descriptor() is None  # as a store's file is, which is never cached
     probes = spans.samples(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free_to_ask)
     if 2 * sum(map(file.is_cached, probes)) >= len(probes):
-        return Port(file), _CACHED
+        return NativeFile(file), _CACHED
     # What is read but not wanted, such as other columns, is likely to be asked for next.
     suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
     if suits_direct_io and source.abilities.direct_io and (direct := file.direct()):
-        return Port(direct), _DIRECT
-    return Port(file), _UNCACHED
+        return NativeFile(direct), _DIRECT
+    return NativeFile(file), _UNCACHED
 
 
 def _error(copy: Copy, is_cut_off: bool, start: int, size: int) -> DataLossError:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tsckpt._core.types import Array
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._port import Port
-from tsckpt._kernels._writes import Writes
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.engine._job import NativeFile
+from tsckpt._kernels.engine._writes import Writes
 from tsckpt._storage.staging.file import WRITE_BACK_BYTES, StagedFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
@@ -163,7 +163,7 @@ class Output:
             file = queue.file
             if in_any_order and queue.size >= SMALL_BYTES:
                 file.writable.reserve(queue.offset, queue.size)
-            ports = Port(file.writable), Port(direct) if direct else None
+            ports = NativeFile(file.writable), NativeFile(direct) if direct else None
             write_back = file.write_back if file.is_durable and not direct else None
             job.add(queue.parts, queue.offset, *ports, write_back, WRITE_BACK_BYTES)
         workers.run_job(job, scratches, self._meter)

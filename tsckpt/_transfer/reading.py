@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tsckpt._core.errors import CheckpointError, without_frames
-from tsckpt._kernels._plan import Copy, by_file
+from tsckpt._kernels.engine._plan import Copy, by_file
 from tsckpt._transfer import copying, workers
 from tsckpt._transfer.plan import Extract, Plan, Work
 from tsckpt._transfer.workers import Meter, Task, Threads

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._kernels._job import Job
+from tsckpt._kernels.engine._job import Job
 from tsckpt._transfer.cpus import usable_cpus
 from tsckpt._transfer.scratch import Scratch
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_NESTING
-from tsckpt._kernels import _scalars
+from tsckpt._kernels.encoding import _scalars
 
 Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
 

@@ -10,7 +10,7 @@ from tsckpt._core.dtypes import STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_NESTING
 from tsckpt._core.types import Array
-from tsckpt._kernels import _strings
+from tsckpt._kernels.encoding import _strings
 
 
 class VariantBase:

@@ -15,8 +15,8 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError, Unimpleme
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_PROTO_BYTES
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
-from tsckpt._kernels import _entry, _strings, _varints, _wire
-from tsckpt._kernels._wire import delimited
+from tsckpt._kernels.encoding import _index, _strings, _wire
+from tsckpt._kernels.encoding._wire import delimited
 
 _CONTENT_FIELD, _FLOAT8_FIELD = 4, 18
 _MAX_VARINT_BYTES = 10
@@ -32,7 +32,7 @@ def encode(array: Array, dtype: DType, as_content: bool) -> bytes:
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
     values = encode_content(flat) if as_content else encode_field(flat, dtype)
     _check_size(len(values))
-    return b"\x08" + _wire.encode_varint(dtype.code) + _entry.shape_field(2, array.shape) + values
+    return b"\x08" + _wire.encode_varint(dtype.code) + _index.shape_field(2, array.shape) + values
 
 
 def encode_content(flat: Array) -> bytes:
@@ -107,8 +107,8 @@ def decode_field(proto: Any, dtype: DType) -> Array:
     if dtype.is_raw_in_proto or dtype.field == _FLOAT8_FIELD:
         return np.frombuffer(packed, dtype.numpy, len(packed) // dtype.itemsize)
     is_sub_byte = dtype.name in _SUB_BYTE_INTEGERS
-    flat = np.empty(_varints.count_complete(packed)[0], np.int8 if is_sub_byte else dtype.numpy)
-    _varints.decode(packed, dtype.kind, dtype.itemsize, flat)
+    flat = np.empty(_wire.count_complete(packed)[0], np.int8 if is_sub_byte else dtype.numpy)
+    _wire.decode(packed, dtype.kind, dtype.itemsize, flat)
     return flat.astype(dtype.numpy, copy=False)
 
 
@@ -122,7 +122,7 @@ def _decode_content(content: bytes, dtype: DType, count: int) -> Array:
     if len(content) < count:
         raise ValueError(f"its content has only {len(content)} bytes")
     lengths, strings = np.empty(count, np.uint64), np.empty(count, object)
-    used = _varints.decode(content, "u", 8, lengths)
+    used = _wire.decode(content, "u", 8, lengths)
     stops = np.cumsum(lengths)
     if int(stops[-1:].sum()) != len(content) - used:
         raise ValueError("its lengths do not add up to its content")
@@ -149,7 +149,7 @@ def _filled(values: Array, dtype: DType, count: int, max_bytes: int) -> Array:
 
 def _encode_varints(items: Array, kind: str) -> bytes:
     room = np.empty(len(items) * _MAX_VARINT_BYTES, np.uint8)
-    return room[: _varints.encode(items, kind, items.itemsize, room)].tobytes()
+    return room[: _wire.encode(items, kind, items.itemsize, room)].tobytes()
 
 
 def _check_size(size: int) -> None:

@@ -9,7 +9,7 @@ from tsckpt._core.dtypes import VARIANT, DType
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.limits import MAX_PROTO_BYTES, MAX_VARIANT_NESTING
 from tsckpt._core.types import Array
-from tsckpt._kernels._wire import delimited
+from tsckpt._kernels.encoding._wire import delimited
 from tsckpt._values import tensor_proto
 from tsckpt._values.arrays import to_array
 from tsckpt._values.scalars import VariantBase

@@ -7,7 +7,7 @@ import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._kernels import _shuffle
+from tsckpt._kernels.arrays import _shuffle
 
 NO_ROW = -1  # pads a batch that is short
 _ENDLESS = 2**62  # outlasts any run, and keeps all positions within int64

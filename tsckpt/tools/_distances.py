@@ -7,7 +7,7 @@ import numpy as np
 from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import DType
 from tsckpt._core.types import Array
-from tsckpt._kernels import _floats
+from tsckpt._kernels.arrays import _floats
 
 _BLOCK_ELEMENTS = 128 << 10  # bounds NumPy's temporary arrays
 

@@ -12,7 +12,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, without_frames
 from tsckpt._core.types import Array
-from tsckpt._kernels import _floats
+from tsckpt._kernels.arrays import _floats
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import Meter, Progress, Task

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tsckpt._core import dtypes
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._values.keys import child_name
 from tsckpt._values.structure import Branch, Leaf, Structure, tensor_name
 

@@ -22,7 +22,7 @@ from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import Spool, Spooled
-from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Payload

@@ -7,8 +7,8 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Box
 from tsckpt._formats.catalog import Catalog, Foreign
-from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._plan import Copy
+from tsckpt._kernels.encoding._index import Entry
+from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._choice import Globs, Patterns

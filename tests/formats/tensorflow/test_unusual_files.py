@@ -11,7 +11,7 @@ from tests.forge import field
 from tests.support import assert_same, flip_byte, random_tensor
 from tsckpt import errors
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._kernels._crc32c import crc32c, mask
+from tsckpt._kernels.encoding._crc32c import crc32c, mask
 
 ALL = ((0, -1),)
 BIG_ENDIAN = b"\x08\x01\x10\x01"

@@ -14,7 +14,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Request, whole_requests
+from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Meter, Progress

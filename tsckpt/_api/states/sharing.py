@@ -12,7 +12,7 @@ from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, view, whole_box
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._kernels._plan import Request
+from tsckpt._kernels.engine._plan import Request
 from tsckpt._values.reader import Memory
 
 _COMPARED_BYTES = 16 << 20  # that are read at a time

@@ -28,7 +28,7 @@ from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload
 from tsckpt._formats.pytorch.tensors import Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._formats.raw import RawPayload
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import Source

@@ -21,7 +21,7 @@ from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.npz.arrays import Npy, read_header
 from tsckpt._formats.npz.payload import NpyPayload
 from tsckpt._formats.small import Decoder
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload

@@ -20,7 +20,7 @@ from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import as_streams
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.strings import lengths_of
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.scratch import Scratch
@@ -37,7 +37,7 @@ class NpzSink(ExportSink):
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return -1 if dtype.is_from_ml_dtypes else SMALL_BYTES
 
-    def _check(self, item: Item) -> None:
+    def _check(self, item: WriteItem) -> None:
         if b"\0" in item.name or len(item.name + b".npy") > _MAX_MEMBER_NAME_BYTES:
             raise UnimplementedError("a zip archive cannot hold that name")
         if item.dtype is VARIANT or item.dtype.is_from_ml_dtypes:
@@ -49,7 +49,7 @@ class NpzSink(ExportSink):
             if math.prod(item.shape) * longest > MAX_PADDED_STRING_BYTES:
                 raise UnimplementedError(".npz would pad its strings to more than 2 GiB")
 
-    def _write_item(self, item: Item) -> None:
+    def _write_item(self, item: WriteItem) -> None:
         if item.array.shape != item.shape:
             self._keeper.add(item)
         elif item.dtype is STRING:
@@ -76,7 +76,7 @@ class NpzSink(ExportSink):
             npy.write_array(member, padded.reshape(strings.shape))
         self._meter.advance(strings.nbytes)
 
-    def _write_numbers(self, tensor: Item | Kept, stream: Stream) -> None:
+    def _write_numbers(self, tensor: WriteItem | Kept, stream: Stream) -> None:
         """zipfile checksums and then writes, so it is given copies, which cannot change."""
         reported, foreign = 0, self._options.foreign_labels or {}
         with self._archive.new_member(tensor.name) as member:

@@ -18,7 +18,7 @@ from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
 from tsckpt._formats.pytorch.walking import Tensor, Walk
 from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload, Plan
 from tsckpt._values.structure import Branch, Leaf, Structure, copied, tensor_name, without

@@ -11,7 +11,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.files import Saved
 from tsckpt._formats.pytorch.storages import Storage
 from tsckpt._formats.pytorch.tensors import View
-from tsckpt._kernels._plan import Copy
+from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work

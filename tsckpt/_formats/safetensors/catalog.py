@@ -16,7 +16,7 @@ from tsckpt._formats.safetensors.float4 import Float4Payload
 from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
 from tsckpt._formats.safetensors.objections import objections
 from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange

@@ -16,7 +16,7 @@ from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.shard_list import encode_list
 from tsckpt._formats.shards import check_shard_count
 from tsckpt._formats.spool import as_streams
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SMALL_BYTES
@@ -31,7 +31,7 @@ class SafetensorsSink(ExportSink):
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return SMALL_BYTES if dtype.name in SPELLINGS and dtype is not FLOAT4 else -1
 
-    def _check(self, item: Item) -> None:
+    def _check(self, item: WriteItem) -> None:
         if item.dtype.name not in SPELLINGS:
             raise UnimplementedError(f"safetensors cannot hold the dtype {item.dtype.name}")
         if item.dtype is FLOAT4 and math.prod(item.shape) % 2:
@@ -39,7 +39,7 @@ class SafetensorsSink(ExportSink):
         if item.name.decode() == METADATA_KEY:
             raise UnimplementedError("safetensors reserves that name")
 
-    def _write_item(self, item: Item) -> None:
+    def _write_item(self, item: WriteItem) -> None:
         self._keeper.add(item)
 
     def finish(self, structure: Branch | None) -> Changes:

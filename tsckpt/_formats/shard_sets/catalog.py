@@ -12,7 +12,7 @@ from tsckpt._core.text import listing
 from tsckpt._formats.base import Location
 from tsckpt._formats.flat import FlatCatalog
 from tsckpt._formats.shard_sets.shard_list import read_list
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 

@@ -13,7 +13,7 @@ from tsckpt._core.sniff import may_be_damaged_table
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.table.reader import Table, is_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
-from tsckpt._kernels._rows import Rows
+from tsckpt._kernels.encoding._index import Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Changes, Place, Staging, Transaction

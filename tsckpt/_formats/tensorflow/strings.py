@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tsckpt._core.types import Array
-from tsckpt._kernels import _strings, _wire
+from tsckpt._kernels.encoding import _strings, _wire
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import SEGMENT_BYTES

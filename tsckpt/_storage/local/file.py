@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from tsckpt._core.errors import was_replaced
-from tsckpt._kernels._port import Descriptor
+from tsckpt._kernels.engine._job import Descriptor
 from tsckpt._storage.base import LockFile, ReadableFile, Stamp, WritableFile
 from tsckpt._storage.local.system import UNSUPPORTED, calls, ignoring
 from tsckpt._storage.retry import PASSING_IN_READS, retried

@@ -6,7 +6,7 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.types import Array
-from tsckpt._kernels import _dlpack
+from tsckpt._kernels.arrays import _dlpack
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned memory
 _DLPACK_TYPES_BEYOND_NUMPY = {

@@ -18,7 +18,7 @@ from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_KEY_EXPANSION, MAX_SNAPPY_EXPANSION
 from tsckpt._core.sniff import what_is
 from tsckpt._core.types import Buffer
-from tsckpt._kernels import _crc32c, _wire
+from tsckpt._kernels.encoding import _crc32c, _wire
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from tsckpt._formats.tensorflow.table.reader import BLOCK_BYTES, FOOTER_BYTES, MAGIC, RAW, TRAILER
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._wire import encode_varint
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._wire import encode_varint
 from tsckpt._table import BlockBuilder
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.stream import Stream

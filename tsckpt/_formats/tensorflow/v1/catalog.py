@@ -33,7 +33,7 @@ from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table, read_value
 from tsckpt._formats.tensorflow.v1.values import V1Payload, decode
-from tsckpt._kernels._entry import Entry, decode_shape, decode_slice
+from tsckpt._kernels.encoding._index import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload

@@ -16,7 +16,7 @@ from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._kernels import _crc32c, _strings, _varints
+from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.scratch import Scratch
@@ -112,7 +112,7 @@ class SegmentedPayload(Payload):
             if self._dtype is STRING:
                 length, size = _strings.count_fields(data, STRING.field)
             else:
-                length, size = _varints.count_complete(data)
+                length, size = _wire.count_complete(data)
         except ValueError:
             length = size = 0
         if not length or size > rest:
@@ -139,7 +139,7 @@ class SegmentedPayload(Payload):
             if self._dtype is STRING:
                 _strings.split_fields(data, STRING.field, items)
             else:
-                _varints.decode(data, self._dtype.kind, self._dtype.itemsize, items)
+                _wire.decode(data, self._dtype.kind, self._dtype.itemsize, items)
         except ValueError as error:
             raise self._range.damage(
                 f"is malformed: {error}", segment.start, segment.size

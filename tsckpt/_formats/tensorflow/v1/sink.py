@@ -18,8 +18,8 @@ from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
-from tsckpt._kernels import _v1
-from tsckpt._kernels._item import Item
+from tsckpt._kernels.encoding import _v1
+from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Meter
@@ -36,7 +36,7 @@ class V1Sink(Sink):
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
         super().__init__(staging, prefix, options, meter)
         self._max_shard_bytes = options.max_shard_bytes
-        self._shards: list[dict[bytes, Item]] = [{}]
+        self._shards: list[dict[bytes, WriteItem]] = [{}]
         self._last_shard_cost = 0
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
@@ -45,7 +45,7 @@ class V1Sink(Sink):
         limit = min(MAX_SLICE_BYTES - _MAX_LABEL_BYTES, self._max_shard_bytes or MAX_SLICE_BYTES)
         return limit // dtype.v1_cost * dtype.itemsize
 
-    def prepare(self, item: Item) -> list[Item]:
+    def prepare(self, item: WriteItem) -> list[WriteItem]:
         if not item.dtype.v1_cost:
             other = "safetensors" if item.dtype is E8M0 else "V2"
             raise UnimplementedError(f"V1 cannot hold {item.dtype.name}; use {other}")
@@ -69,7 +69,7 @@ class V1Sink(Sink):
                 )
         return items
 
-    def _write_item(self, item: Item) -> None:
+    def _write_item(self, item: WriteItem) -> None:
         key = slice_key(item.name, item.extents or whole_extents(item.shape))
         if self._max_shard_bytes:
             cost = _worst_cost(item)
@@ -96,17 +96,17 @@ class V1Sink(Sink):
     def _find_places(self) -> list[Place]:
         return commit.places_of_files(self._listed, self._prefix, len(self._shards))
 
-    def _stage_table(self, slices: dict[bytes, Item]) -> str:
+    def _stage_table(self, slices: dict[bytes, WriteItem]) -> str:
         output = self._new_output()
         write_table(output, self._entries(slices))
         return output.finish()
 
-    def _content(self, item: Item) -> Stream | Spooled:
+    def _content(self, item: WriteItem) -> Stream | Spooled:
         if type(item.array) is Spooled:
             return item.array
         return v1_values.element_stream(item, self._threads.for_cpu)
 
-    def _entries(self, slices: dict[bytes, Item]) -> Iterator[tuple[bytes, Value]]:
+    def _entries(self, slices: dict[bytes, WriteItem]) -> Iterator[tuple[bytes, Value]]:
         metadata = _v1.tensor_list(list(slices.values()), version.CURRENT)
         yield b"", (b"", Stream.of(metadata)) if self._options.isolate_tensor_list else metadata
         keys = sorted(slices)
@@ -128,6 +128,6 @@ class V1Sink(Sink):
                 self._meter.advance(stream.array_bytes)
 
 
-def _worst_cost(item: Item) -> int:
+def _worst_cost(item: WriteItem) -> int:
     text_bytes = int(lengths_of(item.array).sum()) if item.dtype is STRING else 0
     return int(item.array.size * item.dtype.v1_cost + text_bytes)

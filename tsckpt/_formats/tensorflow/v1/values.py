@@ -20,9 +20,9 @@ from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
 from tsckpt._formats.tensorflow.table.reader import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
-from tsckpt._kernels import _crc32c, _strings, _varints, _wire
-from tsckpt._kernels._item import Item
-from tsckpt._kernels._wire import field_head
+from tsckpt._kernels.encoding import _crc32c, _strings, _wire
+from tsckpt._kernels.encoding._item import WriteItem
+from tsckpt._kernels.encoding._wire import field_head
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.stream import Stream
@@ -31,7 +31,7 @@ _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
 
 
-def element_stream(item: Item, threads: int) -> Stream:
+def element_stream(item: WriteItem, threads: int) -> Stream:
     array, dtype = item.array, item.dtype
     if dtype is STRING:
         return string_stream(item.array, lengths_of(item.array), dtype.field)
@@ -114,7 +114,7 @@ def decode(value: bytes, dtype: DType, count: int) -> Array:
             raise ValueError(f"it has {len(data)} bytes for {count} values")
         return np.frombuffer(data, dtype.numpy)
     elements = np.empty(count, dtype.numpy)
-    if _varints.decode(data, dtype.kind, dtype.itemsize, elements) != len(data):
+    if _wire.decode(data, dtype.kind, dtype.itemsize, elements) != len(data):
         raise ValueError(f"it has more than the {count} values that its shape needs")
     return elements
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tsckpt._core.dtypes import DType
 from tsckpt._formats.raw import raw_stream
-from tsckpt._kernels import _varints
+from tsckpt._kernels.encoding import _wire
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
@@ -34,13 +34,13 @@ def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
 
     def measure(numbers: range, scratch: Scratch) -> int:
         for number in numbers:
-            sizes[number] = _varints.encoded_size(take(number, scratch), dtype.kind, dtype.itemsize)
+            sizes[number] = _wire.encoded_size(take(number, scratch), dtype.kind, dtype.itemsize)
         return 0
 
     def encode(number: int, scratch: Scratch) -> memoryview:
         items = take(number, scratch.second)
         room = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
-        return room[: _varints.encode(items, dtype.kind, dtype.itemsize, room)]
+        return room[: _wire.encode(items, dtype.kind, dtype.itemsize, room)]
 
     if len(sizes) == 1:
         data = bytes(encode(0, Scratch()))

@@ -19,8 +19,8 @@ from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange

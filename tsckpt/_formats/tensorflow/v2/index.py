@@ -21,10 +21,9 @@ from tsckpt._core.names import decode_name
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.table.reader import INDEX, Table, read_value
 from tsckpt._formats.tensorflow.table.writer import write_table
-from tsckpt._kernels import _wire
-from tsckpt._kernels._entry import Entry, decode_entries
-from tsckpt._kernels._rows import Rows
-from tsckpt._kernels._wire import delimited, encode_varint
+from tsckpt._kernels.encoding import _wire
+from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
+from tsckpt._kernels.encoding._wire import delimited, encode_varint
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
 from tsckpt._values import structure_json

@@ -22,8 +22,7 @@ from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
-from tsckpt._kernels._entry import Entry
-from tsckpt._kernels._rows import Rows
+from tsckpt._kernels.encoding._index import Entry, Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of
 from tsckpt._storage.source import Source

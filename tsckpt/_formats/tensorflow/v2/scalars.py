@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core.errors import Subject
-from tsckpt._kernels import _scalars
-from tsckpt._kernels._entry import Entry
+from tsckpt._kernels.encoding import _scalars
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import Source
 
 MIN_RUN = 64  # fewer are left to the engine, which makes its reads side by side

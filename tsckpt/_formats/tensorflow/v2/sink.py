@@ -17,10 +17,9 @@ from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
-from tsckpt._kernels import _crc32c
-from tsckpt._kernels._entry import Entry, decode_entries
-from tsckpt._kernels._item import Item, pack
-from tsckpt._kernels._rows import Rows
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
+from tsckpt._kernels.encoding._item import WriteItem, pack
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.workers import SMALL_BYTES, Meter
@@ -48,12 +47,12 @@ class V2Sink(Sink):
         # borrowed arrays are put off until they have all been seen.
         self._shard_count = 1 if self._max_shard_bytes is None else None
         puts_off = self._shard_count is None and staging.may_write_in_place
-        self._put_off: list[Item] | None = [] if puts_off else None
+        self._put_off: list[WriteItem] | None = [] if puts_off else None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return -1 if dtype is E8M0 else self._max_shard_bytes or SMALL_BYTES
 
-    def prepare(self, item: Item) -> list[Item]:
+    def prepare(self, item: WriteItem) -> list[WriteItem]:
         if not item.name:
             raise InvalidArgumentError("V2 needs a name that is not empty")
         if item.dtype is E8M0:
@@ -72,7 +71,7 @@ class V2Sink(Sink):
         self._meter.advance(nbytes)
         return True
 
-    def write(self, items: Iterator[Item]) -> None:
+    def write(self, items: Iterator[WriteItem]) -> None:
         while self._put_off is not None and (item := next(items, None)):
             if item.is_borrowed:
                 self._put_off.append(item)
@@ -93,7 +92,7 @@ class V2Sink(Sink):
                 size += (padding or 0) + _size(item)
         super().write(iter(items))
 
-    def _write_batch(self, items: Iterator[Item]) -> Item | None:
+    def _write_batch(self, items: Iterator[WriteItem]) -> WriteItem | None:
         if (output := self._output) is None:
             return next(items, None)
         room, shard = output.room(), len(self._shards) - 1
@@ -104,7 +103,7 @@ class V2Sink(Sink):
         self._meter.advance(used)
         return item
 
-    def _write_item(self, item: Item) -> None:
+    def _write_item(self, item: WriteItem) -> None:
         name, dtype, extents, array = item.name, item.dtype, item.extents, item.array
         key = name if extents is None else slice_key(name, extents)
         self._claim(key)
@@ -126,7 +125,7 @@ class V2Sink(Sink):
                 self._sliced[name] = Entry(dtype.code, item.shape)
             self._slices[name].append(extents)
 
-    def _write_now(self, output: Output, item: Item) -> int:
+    def _write_now(self, output: Output, item: WriteItem) -> int:
         """Gives the payload's CRC."""
         if item.dtype is STRING:
             return write_strings(output, item.array)
@@ -180,7 +179,7 @@ class V2Sink(Sink):
                 raise InvalidArgumentError("its key in the index is taken already")
             self._keys_from_zero.add(key)
 
-    def _shard_with_room(self, item: Item) -> Output:
+    def _shard_with_room(self, item: WriteItem) -> Output:
         """The output to append to, padded so that a large payload can be mapped aligned."""
         output = self._output
         if output is None or (padding := self._padding_to_fit(item, output.size)) is None:
@@ -188,7 +187,7 @@ class V2Sink(Sink):
         output.write(bytes(padding))
         return output
 
-    def _padding_to_fit(self, item: Item, shard_size: int) -> int | None:
+    def _padding_to_fit(self, item: WriteItem, shard_size: int) -> int | None:
         """None if the item must begin a new shard."""
         padding = -shard_size % self._options.alignment if item.array.nbytes >= SMALL_BYTES else 0
         limit = self._max_shard_bytes
@@ -205,11 +204,11 @@ class V2Sink(Sink):
         return self._output
 
 
-def _tensorflow_can_join(item: Item) -> bool:
+def _tensorflow_can_join(item: WriteItem) -> bool:
     return item.dtype.tensorflow_joins and len(item.shape) <= _MAX_RANK_TENSORFLOW_JOINS
 
 
-def _size(item: Item) -> int:
+def _size(item: WriteItem) -> int:
     """At least the size of the item's payload."""
     if item.dtype is STRING:
         return int(lengths_of(item.array).sum() + 10 * item.array.size + 4)

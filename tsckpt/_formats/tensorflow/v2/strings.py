@@ -12,7 +12,7 @@ import numpy as np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_stream
-from tsckpt._kernels import _crc32c, _strings, _varints
+from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.plan import Payload, Work
@@ -26,7 +26,7 @@ def write_strings(output: Output, strings: Array) -> int:
     """Appends the payload and gives its CRC."""
     lengths = lengths_of(strings)
     varints = np.empty(_MAX_VARINT_BYTES * len(lengths), np.uint8)
-    output.write(varints[: _varints.encode(lengths, "u", 8, varints)].tobytes())
+    output.write(varints[: _wire.encode(lengths, "u", 8, varints)].tobytes())
     mark, crc = _checksums(lengths, is_big_endian=False)
     output.write(mark)
     stream = string_stream(strings, lengths)
@@ -78,7 +78,7 @@ class StringPayload(Payload):
         offsets = np.zeros(self._count + 1, np.uint64)
         lengths = np.empty(self._count, np.uint64)
         try:
-            used = _varints.decode(head, "u", 8, lengths)
+            used = _wire.decode(head, "u", 8, lengths)
         except ValueError as error:
             raise byte_range.damage(f"has malformed string lengths: {error}") from None
         mark, crc = _checksums(lengths, self._is_big_endian)

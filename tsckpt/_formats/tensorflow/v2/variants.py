@@ -9,7 +9,7 @@ import numpy as np
 
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
-from tsckpt._kernels import _crc32c, _wire
+from tsckpt._kernels.encoding import _crc32c, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.plan import Payload, Work

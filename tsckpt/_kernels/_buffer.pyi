@@ -1,1 +1,0 @@
-# This kernel has only a C interface, declared in _buffer.pxd.

@@ -1,0 +1,1 @@
+"""Loops over arrays in memory, and the buffers that the other kernels share."""

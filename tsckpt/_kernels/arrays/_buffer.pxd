@@ -1,0 +1,27 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport uint8_t
+
+
+cdef class View:
+    cdef Py_buffer buffer
+    cdef uint8_t* data
+    cdef Py_ssize_t size
+
+
+cdef View readable(object source)
+cdef View writable(object target)
+cdef View strided(object array, bint write)
+cdef View objects(object array, bint write)
+
+
+cdef inline PyObject** slots(View view) noexcept:
+    return <PyObject**>view.data
+
+
+@cython.final
+cdef class Records:
+    cdef uint8_t* data
+    cdef Py_ssize_t record_size, count, capacity
+
+    cdef void* add(self, Py_ssize_t count) except NULL

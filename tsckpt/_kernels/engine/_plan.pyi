@@ -1,0 +1,45 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tsckpt._kernels.encoding._index import Entry
+from tsckpt._kernels.types import Array
+
+class Request:
+    name: str
+    selection: Any  # a Selection, or None for the whole tensor
+    out: Array | None
+    def __init__(self, name: str, selection: Any = None, out: Array | None = None) -> None: ...
+
+class Copy:
+    tensor: str | None
+    source: Any  # a Source
+    offset: int
+    size: int
+    crc: int | None
+    out: Array | None
+    stored: Any  # a ByteRange, or None
+    window: Any  # a Window, or None
+    swap_unit: int
+    def __init__(self, stored: Any, window: Any, swap_unit: int) -> None: ...
+
+class EntryPlanner:
+    def __init__(
+        self,
+        entries: dict[str, Entry],
+        sources: Sequence[Any],
+        has_crcs: bool,
+        itemsizes: bytes,
+        dtype_of: Callable[[int], np.dtype[Any]],
+    ) -> None: ...
+    def plan(
+        self, requests: list[Request], arrays: list[Any] | None, copies: list[Copy]
+    ) -> list[int]: ...
+
+def small_sizes(
+    entries: dict[str, Entry], names: Iterable[str], itemsizes: bytes, limit: int
+) -> dict[str, int]: ...
+def whole_requests(names: Iterable[str]) -> list[Request]: ...
+def needing_a_swap(copies: list[Copy]) -> list[Copy]: ...
+def by_file(copies: list[Copy]) -> list[list[Copy]]: ...

@@ -1,0 +1,209 @@
+"""The records of a plan, and the loops that run over all of them.
+
+Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
+"""
+
+cimport cython
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint8_t
+
+from tsckpt._kernels.arrays._buffer cimport View, readable, writable
+from tsckpt._kernels.encoding._crc32c cimport unmask
+from tsckpt._kernels.encoding._index cimport Entry
+
+
+cdef enum:
+    MAX_RANK = 64  # NumPy's limit
+
+
+@cython.final
+@cython.no_gc
+cdef class Request:
+    """A tensor to read: all of it or a selection, into a new array or into `out`."""
+
+    cdef readonly object name, selection, out
+
+    def __init__(self, name, selection=None, out=None):
+        self.name, self.selection, self.out = name, selection, out
+
+
+@cython.final
+@cython.no_gc
+cdef class Copy:
+    """Bytes that go from a file into `out` with no decoding, or without one, are only checked."""
+
+    def __init__(self, stored, window, int swap_unit):
+        self.tensor, self.source, self.stored = stored.subject.tensor, stored.source, stored
+        self.offset, self.size, self.swap_unit = stored.offset, stored.size, swap_unit
+        self.stated_crc = NO_CRC if stored.crc is None else stored.crc
+        if window is not None:
+            self.out = window.out
+            self.window = None if window.is_whole and is_one_run(self.out) else window
+
+    @property
+    def crc(self):
+        return None if self.stated_crc == NO_CRC else self.stated_crc
+
+    def __repr__(self):
+        place = f"{self.source.path!r} [{self.offset}:{self.offset + self.size}]"
+        return f"<Copy of {self.tensor!r} from {place}, CRC {self.crc}>"
+
+
+def whole_requests(names):
+    """A request for all of each tensor."""
+    cdef list requests = []
+    cdef Request request
+    for name in names:
+        request = Request.__new__(Request)
+        request.name = name
+        requests.append(request)
+    return requests
+
+
+def small_sizes(dict entries not None, names, bytes itemsizes not None, int64_t limit):
+    """By name, the array bytes of those tensors of numbers that have fewer than the limit."""
+    cdef dict sizes = {}
+    cdef Entry entry
+    cdef int64_t size, dim
+    for name in names:
+        entry = <Entry?>entries[name]
+        size = <uint8_t>itemsizes[entry.dtype] if 0 <= entry.dtype < len(itemsizes) else 0
+        if size:
+            for dim in entry.shape:
+                size = min(size * min(dim, limit), limit)
+            if size < limit:
+                sizes[name] = size
+    return sizes
+
+
+@cython.final
+cdef class EntryPlanner:
+    """Plans the requests for which an entry says all: those for the whole of a plain payload.
+
+    `itemsizes` has a byte for each dtype code, which is 0 if the dtype is not one of numbers.
+    """
+
+    cdef dict entries
+    cdef list sources, file_sizes
+    cdef bytes itemsizes
+    cdef object dtype_of
+    cdef bint has_crcs
+
+    def __cinit__(
+        self,
+        dict entries not None,
+        list sources not None,
+        bint has_crcs,
+        bytes itemsizes not None,
+        dtype_of,
+    ):
+        self.entries, self.sources, self.has_crcs = entries, sources, has_crcs
+        self.itemsizes, self.dtype_of = itemsizes, dtype_of
+        self.file_sizes = [source.size if source.exists else 0 for source in sources]
+
+    def plan(self, list requests not None, list arrays, list copies not None):
+        """Adds to `copies` and sets their items of `arrays`, or if that is None, plans only checks.
+
+        Gives the positions of the other requests, which include all that must be refused.
+        """
+        cdef list others = []
+        cdef Request request
+        cdef Entry entry
+        cdef Copy copy
+        cdef Py_ssize_t i, place = 0
+        cdef PyObject* name
+        cdef PyObject* value
+        cdef bint is_whole
+        cdef int last_code = 0
+        from numpy import empty  # here, since listing a checkpoint needs no NumPy
+
+        dtype = None
+        for i in range(len(requests)):
+            request = <Request?>requests[i]
+            # Requests often come in the entries' own order, and following it beats looking up.
+            if PyDict_Next(self.entries, &place, &name, &value) and <object>name is request.name:
+                entry = <Entry?>value
+            else:
+                entry = self.entries.get(request.name)
+            out = request.out
+            is_whole = entry is not None and request.selection is None
+            if not is_whole or not self.is_plain(entry) or not is_one_run(out):
+                others.append(i)
+                continue
+            if arrays is not None:
+                if out is None:
+                    if entry.dtype != last_code:
+                        last_code, dtype = entry.dtype, self.dtype_of(entry.dtype)
+                    out = empty(entry.shape, dtype)
+                arrays[i] = out
+            copy = Copy.__new__(Copy)
+            copy.tensor, copy.source, copy.out = request.name, self.sources[entry.shard], out
+            copy.offset, copy.size = entry.offset, entry.size
+            copy.stated_crc = <int64_t>unmask(entry.masked_crc) if self.has_crcs else NO_CRC
+            copies.append(copy)
+        return others
+
+    cdef bint is_plain(self, Entry entry) except -1:
+        """Whether it is unsliced, has no more to say, and agrees with its shape and its file."""
+        cdef int64_t size, dim, file_size
+        if len(entry.slices) or len(entry.other_fields) or len(entry.shape) > MAX_RANK:
+            return False
+        if not 0 <= entry.dtype < len(self.itemsizes) or not 0 <= entry.shard < len(self.sources):
+            return False
+        size, file_size = <uint8_t>self.itemsizes[entry.dtype], self.file_sizes[entry.shard]
+        for dim in entry.shape:
+            size = size * dim if 0 < dim and size <= file_size // dim else 0
+        return 0 < size == entry.size and 0 <= entry.offset <= file_size - size
+
+
+cdef inline bint is_one_run(out) except -1:
+    return out is None or out.flags.c_contiguous
+
+
+def needing_a_swap(list copies not None):
+    return [copy for copy in copies if (<Copy?>copy).swap_unit > 1]
+
+
+def by_file(list copies not None):
+    """A list for each file that the copies read, in which they go from front to back."""
+    if are_in_order(copies):
+        return [copies] if copies else []
+    return [by_offset(neighbours) for neighbours in by_source(copies)]
+
+
+cdef bint are_in_order(list copies) except -1:
+    """Whether they all come from one file, front to back."""
+    cdef Copy copy, last = None
+    for item in copies:
+        copy = <Copy?>item
+        if last is not None and (copy.source is not last.source or copy.offset < last.offset):
+            return False
+        last = copy
+    return True
+
+
+cdef by_source(list copies):
+    cdef dict groups = {}
+    cdef list group = None
+    cdef Copy copy
+    source = None
+    for item in copies:
+        copy = <Copy?>item
+        if group is None or copy.source is not source:
+            source = copy.source
+            group = groups.setdefault(source, [])
+        group.append(copy)
+    return groups.values()
+
+
+cdef list by_offset(list copies):
+    from numpy import empty
+
+    offsets = empty(len(copies), "int64")
+    cdef View view = writable(offsets)
+    cdef Py_ssize_t i
+    for i in range(len(copies)):
+        (<int64_t*>view.data)[i] = (<Copy>copies[i]).offset
+    view = readable(offsets.argsort(kind="stable"))
+    return [copies[(<Py_ssize_t*>view.data)[i]] for i in range(len(copies))]

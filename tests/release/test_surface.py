@@ -3,19 +3,14 @@
 import argparse
 import importlib
 import inspect
-import os
-import pickle
 import pkgutil
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import tsckpt
-from tests import forge
 from tests.support import FIXTURES, run_python
 from tsckpt.cli._arguments import parser
 
@@ -134,14 +129,6 @@ def test_heavy_packages_are_not_imported_unless_needed(path, use):
     assert "numpy" in loaded.split()
     heavy = {"ml_dtypes", "google.protobuf", "fsspec", "dask", "cramjam", "torch", "jax"}
     assert not heavy & set(loaded.split())
-
-
-def test_listing_a_pytorch_file_does_not_wait_for_numpy(path):
-    forge.pytorch(path, pickle.dumps({"state": {0: [{"step": 1}]}}))
-    command = [sys.executable, "-m", "tsckpt", "ls", path]
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert {"zipfile", "numpy"} & set(done.stderr.split()) == {"zipfile"}
 
 
 def test_unbuilt_checkout_says_how_to_build(tmp_path):

@@ -4,8 +4,9 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
+
 from tsckpt._api.handle import Handle
-from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import BadIndexError, select, without_ellipsis
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array

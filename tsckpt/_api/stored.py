@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tsckpt._api.gathering import gather, has_array
 from tsckpt._api.handle import Handle
 from tsckpt._core import dtypes
@@ -16,7 +18,6 @@ from tsckpt._core.errors import (
     about,
     add_context,
 )
-from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
 from tsckpt._core.types import Array, NumpyDType

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tsckpt._core.late_numpy import np
+import numpy as np
+
 from tsckpt._core.slices import Box, Shape, shape_of
 from tsckpt._core.types import Array
 

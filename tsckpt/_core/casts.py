@@ -2,9 +2,10 @@
 
 import sys
 
+import numpy as np
+
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
 
 

@@ -3,8 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tsckpt._core.errors import UnimplementedError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import NumpyDType
 
 

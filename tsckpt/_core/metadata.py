@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 
 Metadata: TypeAlias = dict[str, Any]
@@ -37,7 +38,7 @@ def decode_metadata(data: bytes) -> Metadata:
 
 def _as_json(value: Any, keys: tuple[Any, ...]) -> Any:
     """`json` itself would turn keys into strings without a word, and name no place in errors."""
-    if hasattr(value, "dtype") and isinstance(value, np.bool | np.integer | np.floating):
+    if isinstance(value, np.bool | np.integer | np.floating):
         value = value.item()
     if len(keys) > MAX_NESTING:
         fault = f"nests more than {MAX_NESTING} deep"

@@ -1,6 +1,7 @@
 """Tensor names: as the bytes that files hold, and when they are misspelt."""
 
 import bisect
+import difflib
 import itertools
 from collections.abc import Iterator
 
@@ -32,8 +33,6 @@ def encode_name(name: str) -> bytes:
 
 def near_names(wanted: str, names: list[str]) -> list[str]:
     """Compares only the name's neighbours letter by letter, so that a miss stays cheap."""
-    import difflib  # slow to import
-
     folded = wanted.removesuffix(":0").casefold()
     containing = sorted((name for name in names if folded in name.casefold()), key=len)
     at = bisect.bisect(names, wanted)

@@ -3,8 +3,9 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import (
     Box,
     Shape,

@@ -1,21 +1,17 @@
 """What a format is to the rest of tsckpt. docs/architecture.md says how to add one."""
 
-from __future__ import annotations
-
 import abc
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
-
-if TYPE_CHECKING:
-    from tsckpt._formats.sink import Sink, WriteOptions
-    from tsckpt._storage.staging.base import Staging
-    from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
 
 ONE_FILE = 2  # the precedence of a checkpoint that is a single file with an ending
 BY_CONTENT = 5  # and that of a file whose name says nothing

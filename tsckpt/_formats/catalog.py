@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tsckpt._core import dtypes
 from tsckpt._core.boxes import find_gap, volume
 from tsckpt._core.dtypes import DType
@@ -20,7 +22,6 @@ from tsckpt._core.errors import (
     about,
     without_frames,
 )
-from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import near_names

@@ -2,9 +2,10 @@
 
 import math
 
+import numpy as np
+
 from tsckpt import _copy
 from tsckpt._core.dtypes import DType
-from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._plan import Copy

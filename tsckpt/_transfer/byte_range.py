@@ -6,8 +6,9 @@ can share a range, and once the chunks' CRCs are known, any part can be checked 
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tsckpt._core.errors import DataLossError, Subject
-from tsckpt._core.late_numpy import np
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Buffer
 from tsckpt._kernels.encoding import _crc32c

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from tsckpt._core.errors import DataLossError, Subject
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._job import NativeFile
 from tsckpt._kernels.engine._plan import Copy, by_file, needing_a_swap

@@ -4,8 +4,9 @@ import contextlib
 import mmap
 import sys
 
+import numpy as np
+
 from tsckpt import _copy
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array, NumpyDType
 
 

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from tsckpt import _copy
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.scratch import Scratch

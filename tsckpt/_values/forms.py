@@ -10,9 +10,10 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
-from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values.keys import EnumName

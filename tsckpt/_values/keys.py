@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._kernels.encoding import _scalars
 

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tsckpt._core.late_numpy import np
+import numpy as np
+
 from tsckpt._core.text import counted
 from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width

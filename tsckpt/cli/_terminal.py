@@ -10,7 +10,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from tsckpt._core.late_numpy import np
+import numpy as np
+
 from tsckpt._core.text import printable
 from tsckpt._core.types import Array
 from tsckpt._transfer.workers import Progress

@@ -3,9 +3,14 @@
 Tensors of numbers pass through in portions, so memory does not grow with their size.
 """
 
-from typing import TYPE_CHECKING
-
-from tsckpt._core.on_demand import importing_on_demand
+from tsckpt.tools._average import average
+from tsckpt.tools._changes import Change
+from tsckpt.tools._convert import Conversion, convert
+from tsckpt.tools._diff import Difference, diff
+from tsckpt.tools._ls import Listing, TensorInfo, ls
+from tsckpt.tools._show import Summary, show
+from tsckpt.tools._verdict import Verdict
+from tsckpt.tools._verify import verify
 
 __all__ = [
     "Change",
@@ -22,27 +27,3 @@ __all__ = [
     "show",
     "verify",
 ]
-
-if TYPE_CHECKING:
-    from tsckpt.tools._average import average
-    from tsckpt.tools._changes import Change
-    from tsckpt.tools._convert import Conversion, convert
-    from tsckpt.tools._diff import Difference, diff
-    from tsckpt.tools._ls import Listing, TensorInfo, ls
-    from tsckpt.tools._show import Summary, show
-    from tsckpt.tools._verdict import Verdict
-    from tsckpt.tools._verify import verify
-else:
-    __getattr__, __dir__ = importing_on_demand(
-        __name__,
-        {
-            "_average": "average",
-            "_changes": "Change",
-            "_convert": "Conversion convert",
-            "_diff": "Difference diff",
-            "_ls": "Listing TensorInfo ls",
-            "_show": "Summary show",
-            "_verdict": "Verdict",
-            "_verify": "verify",
-        },
-    )

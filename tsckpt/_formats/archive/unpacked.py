@@ -8,7 +8,9 @@ from tsckpt._core.errors import Subject
 from tsckpt._formats.archive.members import Member
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._storage.source import Source
+from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.output import Output
 
 _MAX_SPOOLED_MEMBERS = 4
 
@@ -46,9 +48,6 @@ class Unpacked:
 
 def _spool(member: Member, subject: Subject) -> ByteRange:
     """The file is removed at once, and lasts for as long as it is held open."""
-    from tsckpt._storage.staging.renaming import temporary_staging  # slow, and seldom needed
-    from tsckpt._transfer.output import Output
-
     with contextlib.closing(temporary_staging()) as staging:
         output = Output(staging.create_spool())
         for data in member.segments(subject):

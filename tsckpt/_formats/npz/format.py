@@ -1,19 +1,13 @@
 """NumPy's .npz: a zip archive of .npy arrays."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from tsckpt._core.sniff import is_zip
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-
-if TYPE_CHECKING:
-    from tsckpt._formats.sink import Sink, WriteOptions
-    from tsckpt._storage.staging.base import Staging
-    from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
 
 
 class NpzFormat(Format):

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
-from tsckpt._core.late_numpy import np
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.unpacked import Unpacked

@@ -3,8 +3,9 @@
 import functools
 import math
 
+import numpy as np
+
 from tsckpt._core.errors import DataLossError, Subject, UnimplementedError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.selection import Window
 from tsckpt._core.types import Array

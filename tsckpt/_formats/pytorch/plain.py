@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import numpy as np
+
 from tsckpt._core.casts import with_sound_text
-from tsckpt._core.late_numpy import np
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.tensors import shape_in
 from tsckpt._formats.pytorch.unpickling import Inert

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.late_numpy import np
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array

@@ -1,8 +1,6 @@
 """safetensors: one file, or a set of shards."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tsckpt._core.sniff import is_safetensors
 from tsckpt._core.text import is_unicode
@@ -11,13 +9,11 @@ from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import list_paths
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
-
-if TYPE_CHECKING:
-    from tsckpt._formats.sink import Sink, WriteOptions
-    from tsckpt._storage.staging.base import Staging
-    from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
 
 
 class SafetensorsFormat(ShardSetFormat):

@@ -4,6 +4,8 @@ A number's payload is its bytes. A string's is its length as a varint, the maske
 as a uint32, and its bytes. `_formats/tensorflow/v2/strings.py` has the general case.
 """
 
+from numpy import empty
+
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
@@ -64,8 +66,6 @@ cdef inline uint32_t head_of(uint32_t size, uint32_t* crc) noexcept:
 
 def places_of(list entries not None):
     """Return a row of shard, start and end for each entry, with shard -1 if it is no scalar."""
-    from numpy import empty  # here, since listing a checkpoint needs no NumPy
-
     places = empty((len(entries), 3), "int64")
     cdef View view = writable(places)
     cdef int64_t* row = <int64_t*>view.data

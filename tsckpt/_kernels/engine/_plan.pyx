@@ -3,6 +3,8 @@
 Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
 """
 
+from numpy import empty
+
 cimport cython
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
@@ -116,8 +118,6 @@ cdef class EntryPlanner:
         cdef PyObject* value
         cdef bint is_whole
         cdef int last_code = 0
-        from numpy import empty  # here, since listing a checkpoint needs no NumPy
-
         dtype = None
         for i in range(len(requests)):
             request = <Request?>requests[i]
@@ -198,8 +198,6 @@ cdef by_source(list copies):
 
 
 cdef list by_offset(list copies):
-    from numpy import empty
-
     offsets = empty(len(copies), "int64")
     cdef View view = writable(offsets)
     cdef Py_ssize_t i

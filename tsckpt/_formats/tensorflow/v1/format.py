@@ -1,25 +1,22 @@
 """TensorFlow's V1: one table, or a set of shards that are each a table."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 from tsckpt._core.errors import CheckpointNotFoundError
 from tsckpt._core.text import listing
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.choosing import only
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
+from tsckpt._formats.tensorflow.v1.sink import V1Sink
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
-
-if TYPE_CHECKING:
-    from tsckpt._formats.sink import Sink, WriteOptions
-    from tsckpt._storage.staging.base import Staging
-    from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
 
 SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 
@@ -33,13 +30,9 @@ class V1Format(Format):
     can_shard = True
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
-
         return V1Catalog(fs, location.prefix, location.files, verify)
 
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        from tsckpt._formats.tensorflow.v1.sink import V1Sink
-
         return V1Sink(staging, prefix, options, meter)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:

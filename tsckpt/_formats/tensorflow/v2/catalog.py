@@ -17,6 +17,7 @@ from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table.reader import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._formats.tensorflow.v2.scalars import read_scalars
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels.encoding import _crc32c
@@ -81,8 +82,6 @@ class V2Catalog(TableCatalog):
     def read_scalars(self, names: list[str]) -> list[Any]:
         if self.header.is_big_endian:
             return super().read_scalars(names)
-        from tsckpt._formats.tensorflow.v2.scalars import read_scalars  # a listing needs no NumPy
-
         return read_scalars(list(map(self.entries.__getitem__, names)), self.shards)
 
     def ties(self) -> dict[str, str]:

@@ -1,21 +1,19 @@
 """TensorFlow's V2: an index, and the data files that it points into."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format, Location
 from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
+from tsckpt._formats.tensorflow.v2.sink import V2Sink
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
-
-if TYPE_CHECKING:
-    from tsckpt._formats.sink import Sink, WriteOptions
-    from tsckpt._storage.staging.base import Staging
-    from tsckpt._transfer.workers import Meter
+from tsckpt._storage.staging.base import Staging
+from tsckpt._transfer.workers import Meter
 
 
 class V2Format(Format):
@@ -30,13 +28,9 @@ class V2Format(Format):
     can_merge = True
 
     def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
-
         return V2Catalog(fs, location.prefix, verify)
 
     def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        from tsckpt._formats.tensorflow.v2.sink import V2Sink
-
         return V2Sink(staging, prefix, options, meter)
 
     def holds_metadata(self, key: str, value: Any) -> bool:

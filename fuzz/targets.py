@@ -17,15 +17,15 @@ from tests import forge
 from tests.states import every_kind_of_state
 from tests.support import FIXTURES, V1_DTYPES, V2_DTYPES, assert_same, pieces, random_tensor
 from tsckpt import tensor_util, tools
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import messages
-from tsckpt._formats.dcp import catalog as dcp_catalog
+from tsckpt._formats.dcp import reader as dcp_reader
 from tsckpt._formats.npz import payload as npz_payload
 from tsckpt._formats.pytorch import payload as pytorch_payload
 from tsckpt._formats.pytorch import storages
+from tsckpt._formats.tensorflow import table as table_reader
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.tensorflow.state import read_state
-from tsckpt._formats.tensorflow.table import reader as table_reader
 from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
@@ -66,7 +66,7 @@ def open_the_way(patch):
     patch(npz_payload, "_HELD_BYTES", 32)
     patch(storages.ZipStorage, "_judge", lambda *_: None)
     patch(pytorch_payload, "_MAX_SPAN_BYTES", 32)
-    for module in pytorch_payload, dcp_catalog:
+    for module in pytorch_payload, dcp_reader:
         patch(module, "MAX_REPEATED_BYTES", MAX_FILL)
     patch(table_reader, "_HEAD_BYTES", 128)
     patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
@@ -174,7 +174,7 @@ def dcp(folder, data):
 def require_storable(path):
     """Whatever structure a pickle gives, V2 must be able to hold it and read it back."""
     with tsckpt.open(path) as checkpoint:
-        structure = handle_of(checkpoint).catalog.read_structure() or Branch()
+        structure = reader_of(checkpoint).read_structure() or Branch()
         structure_json.decode(structure_json.encode(structure), checkpoint)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api import parts, reader
+from tsckpt._api import parts
+from tsckpt._api.checkpoint import Checkpoint, open, reader_of
 from tsckpt._api.destination import choose_format
-from tsckpt._api.reader import Checkpoint
 from tsckpt._api.scopes import tensors_named
 from tsckpt._api.writing import walk
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
-from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_names
 from tsckpt._values.pieces import Piece
@@ -95,16 +95,14 @@ def load(
 
     `chunks` is anything that `dask.array.from_array` takes, or a dict of that by tensor name.
     """
-    checkpoint = reader.open(
-        absolute(path), verify=verify, threads=1, storage_options=storage_options
-    )
+    checkpoint = open(absolute(path), verify=verify, threads=1, storage_options=storage_options)
     pickled = pickle.dumps(checkpoint)
     is_by_name = isinstance(chunks, Mapping) and all(isinstance(key, str) for key in chunks)
     for name in chunks if is_by_name else ():
         checkpoint[name]  # a misspelt name raises
     arrays = {}
-    catalog = reader.handle_of(checkpoint).catalog
-    for name in tensors_named(catalog, None if names is None else to_names(names)):
+    reader = reader_of(checkpoint)
+    for name in tensors_named(reader, None if names is None else to_names(names)):
         tensor = _Tensor(checkpoint, pickled, name)
         wanted = chunks.get(name, "auto") if is_by_name else chunks
         # Dask cannot size chunks of objects by itself.

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.states.nested import read_nested
 from tsckpt._api.writer import save
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._formats.opening import open_reader
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
@@ -65,9 +65,9 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
         device = torch.device("cpu" if map_location is None else map_location)
         wanted = f"{forms.TORCH}:{device}"
-        with contextlib.closing(Handle(*connect(path), True, self._threads)) as handle:
+        with contextlib.closing(open_reader(*connect(path), True, self._threads)) as reader:
             checkpoint: dict[str, Any] = read_nested(
-                handle,
+                reader,
                 None,
                 None,
                 lambda form: wanted if forms.is_torch_form(form) else forms.ARRAY,

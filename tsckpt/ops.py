@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from tsckpt._api.draft import Draft
-from tsckpt._api.handle import Handle, Locator
 from tsckpt._api.slices import Sliced
 from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
@@ -21,13 +20,14 @@ from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice
 from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
-from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.locate_for_ops import locate_v1, locate_v2_or_v1
-from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.opening import Locator, open_reader
+from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._kernels.engine._plan import Request
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.staging import new_staging
@@ -97,8 +97,8 @@ def RestoreSlice(
     name: str | None = None,
 ) -> Array:
     """Reads a slice from the V1 files that match. All are opened, whichever is preferred."""
-    with _open(file_pattern, locate_v1) as handle:
-        return _restore(handle, [(_text(tensor_name), _text(shape_and_slice), dt)])[0]
+    with _open(file_pattern, locate_v1) as reader:
+        return _restore(reader, [(_text(tensor_name), _text(shape_and_slice), dt)])[0]
 
 
 def RestoreV2(
@@ -110,8 +110,8 @@ def RestoreV2(
 ) -> list[Array]:
     """Reads slices, or whole tensors for "", from a V1 or V2 checkpoint."""
     wanted = list(zip(*_columns(tensor_names, shape_and_slices, dtypes), strict=True))
-    with _open(prefix, locate_v2_or_v1) as handle:
-        return _restore(handle, wanted)
+    with _open(prefix, locate_v2_or_v1) as reader:
+        return _restore(reader, wanted)
 
 
 def MergeV2Checkpoints(
@@ -156,32 +156,31 @@ def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[An
         draft.commit()
 
 
-def _open(path: Any, locate: Locator) -> contextlib.closing[Handle]:
+def _open(path: Any, locate: Locator) -> contextlib.closing[FormatReader]:
     return contextlib.closing(
-        Handle(*connect(_scalar(path)), verify=True, threads=None, locate=locate)
+        open_reader(*connect(_scalar(path)), verify=True, threads=None, locate=locate)
     )
 
 
-def _restore(handle: Handle, wanted: list[tuple[str, str, Any]]) -> list[Array]:
-    catalog = handle.catalog
-    return handle.read(
-        [Request(name, _selection(catalog, name, spec, dtype)) for name, spec, dtype in wanted]
+def _restore(reader: FormatReader, wanted: list[tuple[str, str, Any]]) -> list[Array]:
+    return reader.read(
+        [Request(name, _selection(reader, name, spec, dtype)) for name, spec, dtype in wanted]
     )
 
 
-def _selection(catalog: Catalog, name: str, spec: str, dtype: Any) -> Selection | None:
+def _selection(reader: FormatReader, name: str, spec: str, dtype: Any) -> Selection | None:
     """Checks a request. None stands for the whole tensor."""
-    shape, stored, wanted = catalog.entry(name).shape, catalog.dtype(name), dtypes.resolve(dtype)
+    shape, stored, wanted = reader.entry(name).shape, reader.dtype(name), dtypes.resolve(dtype)
     subject = Subject(tensor=name)
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
         fault = f"is {stored.name}, not {wanted.name}; nothing is cast"
-        raise subject.error(InvalidArgumentError, catalog.prefix, fault)
+        raise subject.error(InvalidArgumentError, reader.prefix, fault)
     if not spec:
         return None
-    parsed = _parse(catalog.prefix, name, spec)
+    parsed = _parse(reader.prefix, name, spec)
     if parsed[0] != shape:
         fault = f"has the shape {shape}, not {parsed[0]}"
-        raise subject.error(InvalidArgumentError, catalog.prefix, fault)
+        raise subject.error(InvalidArgumentError, reader.prefix, fault)
     box = box_of(parsed[1], shape)
     return Selection.of(box)
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.states.nested import read_nested
 from tsckpt._api.team import MEETING_SECONDS, Alone, Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._formats.opening import open_reader
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
@@ -93,5 +93,7 @@ def load(
     """
     paths = None if names is None else to_names(names)
     wanted = f"{forms.TORCH}:{torch.device(device)}"
-    with contextlib.closing(Handle(*connect(path, storage_options), verify, threads)) as handle:
-        return read_nested(handle, paths, progress, lambda form: wanted)
+    with contextlib.closing(
+        open_reader(*connect(path, storage_options), verify, threads)
+    ) as reader:
+        return read_nested(reader, paths, progress, lambda form: wanted)

@@ -7,7 +7,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, listing, random_tensor
 from tsckpt import Piece, errors
-from tsckpt._formats.tensorflow.v1 import sink as v1_sink
+from tsckpt._formats.tensorflow.v1 import writer as v1_writer
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -154,7 +154,7 @@ def test_what_tensorflow_could_not_join_is_left_whole(path):
 
 @pytest.mark.parametrize("dtype", ["int8", "float64", "string"])
 def test_v1_splits_a_tensor_over_its_slice_limit(path, monkeypatch, dtype):
-    monkeypatch.setattr(v1_sink, "MAX_SLICE_BYTES", 2000)
+    monkeypatch.setattr(v1_writer, "MAX_SLICE_BYTES", 2000)
     array = random_tensor(dtype, (3, 500))
     tsckpt.save(path, {"w": array}, format="v1")
     assert len(tsckpt.open(path)["w"].slices) > 3

@@ -8,13 +8,13 @@ import pytest
 import tsckpt
 from tests.support import FIXTURES
 from tsckpt import compat as tf
-from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
+from tsckpt._formats.tensorflow.v2.reader import V2Reader
 
 
 def test_a_loop_over_the_variables_reads_the_index_once(path, monkeypatch):
     tsckpt.save(path, {f"v{i}": i for i in range(50)})
-    variables, reads, read_index = tf.train.list_variables(path), [], V2Catalog.read_index
-    monkeypatch.setattr(V2Catalog, "read_index", lambda self: reads.append(read_index(self)))
+    variables, reads, read_index = tf.train.list_variables(path), [], V2Reader.read_index
+    monkeypatch.setattr(V2Reader, "read_index", lambda self: reads.append(read_index(self)))
     assert sum(tf.train.load_variable(path, name) for name, _ in variables) == sum(range(50))
     assert len(reads) == 1
 

@@ -12,13 +12,13 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import Subject
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
-from tsckpt._formats.flat import FlatCatalog
+from tsckpt._formats.flat import FlatReader
 from tsckpt._kernels.encoding._index import Entry
 
 TENSORS = {"bias": np.float32([1, 2]), "kernel": np.arange(6, dtype=np.int16).reshape(2, 3)}
 
 
-class ToyCatalog(FlatCatalog):
+class ToyReader(FlatReader):
     """Each tensor is a line such as "kernel int16 2 3", and then its bytes."""
 
     def _read_entries(self, source, shard):
@@ -38,8 +38,8 @@ class ToyFormat(Format):
     name = "toy"
     ending = ".toy"
 
-    def open(self, fs, location, verify):
-        return ToyCatalog(fs, location.prefix, location.files, verify)
+    def open(self, fs, location, options):
+        return ToyReader(fs, location, options)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops, tools
-from tsckpt._formats.tensorflow.v2.sink import V2Sink
+from tsckpt._formats.tensorflow.v2.writer import V2Writer
 from tsckpt._storage.local.file import LocalFile
 
 KINDS = ["float32", "bfloat16", "qint8", "bool"]
@@ -34,8 +34,8 @@ def calls(monkeypatch):
 @pytest.fixture
 def alone(monkeypatch):
     """The tensors that were written by themselves, which a buffer could hide from `calls`."""
-    names, write = [], V2Sink._write_item
-    monkeypatch.setattr(V2Sink, "_write_item", lambda s, i: names.append(i.name) or write(s, i))
+    names, write = [], V2Writer._write_item
+    monkeypatch.setattr(V2Writer, "_write_item", lambda s, i: names.append(i.name) or write(s, i))
     return names
 
 
@@ -109,7 +109,7 @@ def test_the_other_formats_are_batched_too(path, calls, options, is_streamed):
 def test_a_writer_ends_if_a_batch_cannot_be_written(path, monkeypatch):
     writer = tsckpt.Writer(path)
     writer.add("small", TENSORS["é1"])
-    monkeypatch.setattr(V2Sink, "_write_item", lambda *_: 1 / 0)
+    monkeypatch.setattr(V2Writer, "_write_item", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         writer.add("other", 1)
     with pytest.raises(errors.InvalidArgumentError, match="failed already"):

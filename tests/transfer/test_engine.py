@@ -17,7 +17,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, listing, random_tensor, through_python
 from tsckpt import errors
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._kernels.encoding._crc32c import chunk_crcs
 from tsckpt._storage.local.file import LocalFile
 from tsckpt._storage.local.filesystem import LocalFileSystem
@@ -248,7 +248,7 @@ def test_no_write_escapes_the_tests_that_watch_them(path, model, moves):
 def test_a_failed_native_read_names_its_file(path, model, monkeypatch):
     tsckpt.save(path, model, durable=False)
     checkpoint, folder = tsckpt.open(path), os.open("/", os.O_RDONLY)
-    os.dup2(folder, handle_of(checkpoint).catalog.shards[0].file().descriptor())
+    os.dup2(folder, reader_of(checkpoint).shards[0].file().descriptor())
     with pytest.raises(IsADirectoryError, match=r"model\.data"):
         checkpoint["t3"].read()
     os.close(folder)

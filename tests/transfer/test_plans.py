@@ -5,7 +5,7 @@ import pytest
 
 import tsckpt
 from tests.support import V2_DTYPES, assert_same, pieces, random_tensor, through_python
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._core.selection import select
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.local.file import LocalFile
@@ -15,16 +15,16 @@ from tsckpt._transfer.workers import ONE_THREAD
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 
-def catalog_at(path):
-    return handle_of(tsckpt.open(path)).catalog
+def reader_at(path):
+    return reader_of(tsckpt.open(path))
 
 
 def test_requests_become_ranges_and_destinations(path, monkeypatch):
     tsckpt.save(path, [("a", W), *pieces("b", W, [np.s_[0:1, 0:6], np.s_[1:4, 0:6]])])
-    catalog, out = catalog_at(path), np.zeros_like(W)
+    reader, out = reader_at(path), np.zeros_like(W)
     through_python(monkeypatch)
     monkeypatch.delattr(LocalFile, "read_some")
-    plan = catalog.plan([Request("a", None, out), Request("b", select(np.s_[:2], W.shape))])
+    plan = reader.plan([Request("a", None, out), Request("b", select(np.s_[:2], W.shape))])
     monkeypatch.undo()
     assert [(copy.tensor, copy.offset, copy.size) for copy in plan.copies] == [
         ("a", 0, 96),
@@ -44,19 +44,19 @@ def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, endi
     shapes = [(), (0, 3), (5,), (2, 3)]
     tensors = {f"{kind} {shape}": random_tensor(kind, shape) for kind in kinds for shape in shapes}
     tsckpt.save(path + ending, tensors | {"large": np.zeros(99_999)})
-    catalog = catalog_at(path + ending)
-    requests = whole_requests(catalog.entries)
+    reader = reader_at(path + ending)
+    requests = whole_requests(reader.entries)
 
     def contents(plan):
         copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.window) for c in plan.copies]
         return sorted(copies), [extract.tensor for extract in plan.extracts]
 
     def plans():
-        read = catalog.plan(requests)
+        read = reader.plan(requests)
         arrays = [(array.dtype, array.shape) for array in read.arrays]
-        return contents(read), arrays, contents(catalog.plan_checks(catalog.entries)[0])
+        return contents(read), arrays, contents(reader.plan_checks(reader.entries)[0])
 
-    assert len(catalog._entry_planner.plan(requests, None, [])) < len(requests) / 2
+    assert len(reader._entry_planner.plan(requests, None, [])) < len(requests) / 2
     compiled = plans()
-    catalog._entry_planner = None
+    reader._entry_planner = None
     assert plans() == compiled

@@ -16,8 +16,8 @@ from tsckpt._core.errors import (
 from tsckpt._core.names import decode_name
 from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
-from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files, object_graph
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
@@ -49,10 +49,10 @@ class Draft:
             raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
         _require_held(format, options, prefix)
         staging.inherit_access(lambda fs: files.paths_at(fs, prefix) + format.paths_at(fs, prefix))
-        self._sink = format.new_sink(self._staging, prefix, options, meter or Meter())
+        self._writer = format.new_writer(self._staging, prefix, options, meter or Meter())
         self._ledger, self._format, self._options = Ledger(), format, options
         self.structure: Branch | None = None  # of the state, for a caller that has one
-        self._intake = Intake(self.path, self._sink, self._ledger, options.borrow_arrays)
+        self._intake = Intake(self.path, self._writer, self._ledger, options.borrow_arrays)
         self.hold = self._intake.hold  # with no method between, as it is called for every tensor
         self._unfinished_flushes = 0
 
@@ -112,8 +112,8 @@ class Draft:
         self.flush()
         self._ledger.check(self.path, self._options.allow_gaps, _GAP_HINT)
         with naming(self.path):
-            changes = self._sink.finish(self.structure)
-        self._sink.close()
+            changes = self._writer.finish(self.structure)
+        self._writer.close()
         return changes
 
     def commit(self) -> None:
@@ -124,7 +124,7 @@ class Draft:
 
     def close(self) -> None:
         try:
-            self._sink.close()
+            self._writer.close()
         finally:
             self._staging.close()
 
@@ -139,7 +139,7 @@ class Draft:
 
     def _write(self, items: Iterator[WriteItem]) -> None:
         with naming(self.path):
-            self._sink.write(items)
+            self._writer.write(items)
 
 
 @contextlib.contextmanager

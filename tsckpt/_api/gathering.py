@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.handle import Handle
 from tsckpt._core.selection import BadIndexError, select, without_ellipsis
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
+from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request
 
 _WIDE_READ_BYTES = 32 << 20
@@ -19,10 +19,11 @@ def has_array(index: Any) -> bool:
     return any(map(_is_array, index if isinstance(index, tuple) else (index,)))
 
 
-def gather(handle: Handle, name: str, index: Any) -> Array:
+def gather(reader: FormatReader, name: str, index: Any) -> Array:
     """Reads each wanted position once. NumPy then arranges them, as it would the whole tensor."""
-    catalog, given = handle.require_open(), index if isinstance(index, tuple) else (index,)
-    shape = catalog.entry(name).shape
+    reader.require_open()
+    given = index if isinstance(index, tuple) else (index,)
+    shape = reader.entry(name).shape
     axes = [item for item in without_ellipsis(given, len(shape)) if item is not None]
     axis, *others = (number for number, item in enumerate(axes) if _is_array(item))
     if others:
@@ -32,15 +33,15 @@ def gather(handle: Handle, name: str, index: Any) -> Array:
     axes[axis] = slice(None)
     select(tuple(axes), shape)  # refuses what is out of range
     slices = [item if isinstance(item, slice) else slice(item, item + 1 or None) for item in axes]
-    picked = _read(handle, name, slices, axis, wanted)
+    picked = _read(reader, name, slices, axis, wanted)
     arranged = (places.reshape(positions.shape) if _is_array(i) else _of_picked(i) for i in given)
     result: Array = picked[tuple(arranged)]
     return result
 
 
-def _read(handle: Handle, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
+def _read(reader: FormatReader, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
     """Those slices, but along one axis, only the wanted positions, which ascend."""
-    catalog, entry = handle.catalog, handle.catalog.entry(name)
+    entry = reader.entry(name)
 
     def request(start: int, stop: int, out: Array | None = None) -> Request:
         index = (*slices[:axis], slice(int(start), int(stop)), *slices[axis + 1 :])
@@ -49,9 +50,9 @@ def _read(handle: Handle, name: str, slices: list[slice], axis: int, wanted: Arr
     sizes = list(select(tuple(slices), entry.shape).shape)
     sizes[axis] = len(wanted)
     if not math.prod(sizes):
-        return np.empty(sizes, catalog.dtype(name).numpy)
-    stored = catalog.payloads(name, request(wanted[0], wanted[0] + 1).selection.ranges)
-    picked = np.empty(sizes, catalog.dtype(name).numpy)  # now that the files can back it
+        return np.empty(sizes, reader.dtype(name).numpy)
+    stored = reader.payloads(name, request(wanted[0], wanted[0] + 1).selection.ranges)
+    picked = np.empty(sizes, reader.dtype(name).numpy)  # now that the files can back it
     outermost = next((a for a in stored[0][1].stored_order(len(sizes)) if sizes[a] > 1), axis)
     if outermost == axis:
         firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)  # of the runs of neighbours
@@ -64,9 +65,9 @@ def _read(handle: Handle, name: str, slices: list[slice], axis: int, wanted: Arr
         if own[-1] - own[0] < len(own):
             runs.append(request(own[0], own[-1] + 1, out))
         else:
-            out[...] = handle.read([request(own[0], own[-1] + 1)])[0].take(own - own[0], axis)
+            out[...] = reader.read([request(own[0], own[-1] + 1)])[0].take(own - own[0], axis)
     for requests in _in_two_rounds(runs, axis, entry.slices):
-        handle.read(requests)
+        reader.read(requests)
     return picked
 
 

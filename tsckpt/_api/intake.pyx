@@ -46,7 +46,7 @@ cdef enum:
 cdef class Intake:
     """Its errors name the checkpoint `path`. A refused tensor leaves the ledger as it was."""
 
-    cdef object path, sink, ledger
+    cdef object path, writer, ledger
     cdef bint borrow
     cdef set names
     cdef list held
@@ -54,8 +54,8 @@ cdef class Intake:
     cdef object last_numpy_dtype, last_dtype  # of the last array of numbers
     cdef object last_limit  # the sink's `max_unprepared_bytes` for that
 
-    def __init__(self, path, sink, ledger, bint borrow):
-        self.path, self.sink, self.ledger, self.borrow = path, sink, ledger, borrow
+    def __init__(self, path, writer, ledger, bint borrow):
+        self.path, self.writer, self.ledger, self.borrow = path, writer, ledger, borrow
         self.names, self.held = ledger.names, []
 
     def items(self, pairs):
@@ -107,7 +107,7 @@ cdef class Intake:
         elif type(value) in SCALAR_DTYPES:
             item = self.scalar_item(key, value)
         elif isinstance(value, SLICE_TYPES):
-            return accept_slice(key, value, self.sink, self.ledger, self.borrow)
+            return accept_slice(key, value, self.writer, self.ledger, self.borrow)
         elif type(value) is Tie:
             return self.accept_tie(name, key, value)
         else:
@@ -116,14 +116,14 @@ cdef class Intake:
             if is_ordinary(name, key):
                 self.record(key)
                 return item
-        items = self.sink.prepare(item)
+        items = self.writer.prepare(item)
         self.record(key)
         return items
 
     cdef accept_tie(self, name, bytes key, tie):
         if key in self.names:
             raise name_is_taken()
-        if not self.sink.tie(key, key_of(tie.first), array_in(tie).nbytes):
+        if not self.writer.tie(key, key_of(tie.first), array_in(tie).nbytes):
             return self.accept(name, key, tie.value)
         self.record(key)
         return []
@@ -153,7 +153,7 @@ cdef class Intake:
 
     cdef note_dtype(self, dtype):
         self.last_numpy_dtype, self.last_dtype = dtype.numpy, dtype
-        self.last_limit = self.sink.max_unprepared_bytes(dtype)
+        self.last_limit = self.writer.max_unprepared_bytes(dtype)
 
     cdef WriteItem whole_item(self, bytes key, value):
         if isinstance(value, Lazy):
@@ -190,7 +190,7 @@ cdef inline size_of(WriteItem item):
 
 
 cdef bint is_ordinary(name, bytes key) except -1:
-    """As `Sink.max_unprepared_bytes` defines it. A printable name has no zero and no stray byte."""
+    """As `FormatWriter.max_unprepared_bytes` defines it. A printable name has no zero and no stray byte."""
     cdef const char* text = PyBytes_AsString(key)
     cdef Py_ssize_t i, size = PyBytes_Size(key)
     if not 0 < size <= MAX_ORDINARY_NAME_BYTES or (text[0] == text[1] == ord("_")):

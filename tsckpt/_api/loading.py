@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.into import read_into
 from tsckpt._api.states.like import read_like
@@ -12,6 +11,8 @@ from tsckpt._api.states.nested import read_nested
 from tsckpt._api.team import Group, Team
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
+from tsckpt._formats.opening import open_reader
+from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import whole_requests
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
@@ -45,10 +46,10 @@ def load(
     """
     wanted = Wanted.checked(names, like, into, nested)
 
-    def open_handle() -> Handle:
-        return Handle(*connect(path, storage_options), verify, threads)
+    def open_path() -> FormatReader:
+        return open_reader(*connect(path, storage_options), verify, threads)
 
-    return load_together(Team(group), open_handle, wanted, progress)
+    return load_together(Team(group), open_path, wanted, progress)
 
 
 class Wanted(NamedTuple):
@@ -69,35 +70,35 @@ class Wanted(NamedTuple):
 
 
 def load_together(
-    team: Team, open_handle: Callable[[], Handle], wanted: Wanted, progress: Progress | None
+    team: Team, open_path: Callable[[], FormatReader], wanted: Wanted, progress: Progress | None
 ) -> Any:
     with contextlib.ExitStack() as stack:
-        handles: list[Handle] = []
+        readers: list[FormatReader] = []
 
         def open_and_identify() -> list[int] | None:
-            handles.append(handle := stack.enter_context(contextlib.closing(open_handle())))
+            readers.append(reader := stack.enter_context(contextlib.closing(open_path())))
             # Without checksums a fingerprint has the file's place on a disk, which hosts differ in.
-            return handle.fingerprint() if team.size > 1 and handle.catalog.has_checksums else None
+            return reader.fingerprint() if team.size > 1 and reader.has_checksums else None
 
         first, *others = team.gather("load: open", open_and_identify)
-        (handle,) = handles
+        (reader,) = readers
         if any(other != first for other in others):
             raise ReplacedFileError(
                 "the ranks have opened different checkpoints; it was replaced meanwhile, or they "
                 "do not share this path",
-                path=handle.catalog.prefix,
+                path=reader.prefix,
             )
         if wanted.into is not None:
-            return read_into(handle, team, wanted.into, progress)
-        return team.each("load: read new", lambda: _read_new(handle, wanted, progress))
+            return read_into(reader, team, wanted.into, progress)
+        return team.each("load: read new", lambda: _read_new(reader, wanted, progress))
 
 
-def _read_new(handle: Handle, wanted: Wanted, progress: Progress | None) -> Any:
+def _read_new(reader: FormatReader, wanted: Wanted, progress: Progress | None) -> Any:
     if wanted.like is not None:
-        return read_like(handle, wanted.like, progress)
+        return read_like(reader, wanted.like, progress)
     if wanted.nested:
-        return read_nested(handle, wanted.names, progress)
-    chosen = tensors_named(handle.catalog, wanted.names)
-    for note in handle.catalog.listing_notes() if wanted.names is None else ():
-        warn(f"{handle.catalog.prefix}: {note}")
-    return dict(zip(chosen, handle.read(whole_requests(chosen), progress), strict=True))
+        return read_nested(reader, wanted.names, progress)
+    chosen = tensors_named(reader, wanted.names)
+    for note in reader.listing_notes() if wanted.names is None else ():
+        warn(f"{reader.prefix}: {note}")
+    return dict(zip(chosen, reader.read(whole_requests(chosen), progress), strict=True))

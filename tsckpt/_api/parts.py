@@ -20,11 +20,11 @@ from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.base import Format
-from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, graph_of
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split

@@ -4,26 +4,26 @@ import bisect
 import functools
 from collections.abc import Iterable
 
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.reader import FormatReader
 
 _SEPARATORS = "/."
 
 
-def tensors_named(catalog: Catalog, names: Iterable[str] | None) -> Iterable[str]:
+def tensors_named(reader: FormatReader, names: Iterable[str] | None) -> Iterable[str]:
     """Each tensor once, or by default all. Raises unless none that could be meant is missing."""
     if names is None:
-        catalog.require_whole()
-        return catalog.entries
-    in_order = functools.cache(lambda: sorted(catalog.entries))
+        reader.require_whole()
+        return reader.entries
+    in_order = functools.cache(lambda: sorted(reader.entries))
     found: dict[str, None] = {}
     for name in names:
-        if name in catalog.entries:
+        if name in reader.entries:
             found[name] = None
             continue
         starts = (name,) if name.endswith(tuple(_SEPARATORS)) else [name + s for s in _SEPARATORS]
         if not (within := [one for start in starts for one in _starting(in_order(), start)]):
-            catalog.entry(name)  # raises, with the names that are near
-        catalog.require_whole(tuple(starts))
+            reader.entry(name)  # raises, with the names that are near
+        reader.require_whole(tuple(starts))
         found |= dict.fromkeys(within)
     return found
 

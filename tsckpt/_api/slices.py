@@ -7,7 +7,7 @@ import numpy as np
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Extents, Shape, box_of, extents_for, shape_of
 from tsckpt._formats.ledger import Ledger
-from tsckpt._formats.sink import Sink
+from tsckpt._formats.writer import FormatWriter
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import is_copy, to_elements
@@ -26,14 +26,14 @@ SLICE_TYPES = (Piece, Sliced)
 
 
 def accept_slice(
-    key: bytes, value: Piece | Sliced, sink: Sink, ledger: Ledger, borrow: bool
+    key: bytes, value: Piece | Sliced, writer: FormatWriter, ledger: Ledger, borrow: bool
 ) -> list[WriteItem]:
     array, dtype = to_elements(value.array)
     is_borrowed = borrow and is_worth_borrowing(array, value.array)
     item = WriteItem(key, dtype, value.shape, None, array, is_borrowed)
     if isinstance(value, Piece):
-        return _accept_piece(item, value, sink, ledger)
-    return _accept_sliced(item, value.extents, sink, ledger)
+        return _accept_piece(item, value, writer, ledger)
+    return _accept_sliced(item, value.extents, writer, ledger)
 
 
 def is_worth_borrowing(array: Elements, value: Any) -> bool:
@@ -41,7 +41,9 @@ def is_worth_borrowing(array: Elements, value: Any) -> bool:
     return array.nbytes < SMALL_BYTES or not is_copy(array, value)
 
 
-def _accept_piece(item: WriteItem, piece: Piece, sink: Sink, ledger: Ledger) -> list[WriteItem]:
+def _accept_piece(
+    item: WriteItem, piece: Piece, writer: FormatWriter, ledger: Ledger
+) -> list[WriteItem]:
     shape, box = item.shape, box_of_piece(piece, item.array.shape)
     if 0 in shape:  # an empty tensor is stored whole, for the first of its pieces
         item = item.part(None, np.empty(shape, item.dtype.numpy))
@@ -49,17 +51,17 @@ def _accept_piece(item: WriteItem, piece: Piece, sink: Sink, ledger: Ledger) -> 
     else:
         item = item.part(extents_for(box, shape), item.array)
         is_needed = item.array.size > 0
-    items = sink.prepare(item)
+    items = writer.prepare(item)
     ledger.record_slice(item.name, item.dtype.code, shape, box)
     return items if is_needed else []
 
 
 def _accept_sliced(
-    item: WriteItem, extents: Extents, sink: Sink, ledger: Ledger
+    item: WriteItem, extents: Extents, writer: FormatWriter, ledger: Ledger
 ) -> list[WriteItem]:
     box, shape = box_of(extents, item.shape), item.array.shape
     if shape != shape_of(box):
         raise InvalidArgumentError(f"it has shape {shape}, but its slice has {shape_of(box)}")
-    items = sink.prepare(item.part(extents, item.array))
+    items = writer.prepare(item.part(extents, item.array))
     ledger.record_slice(item.name, item.dtype.code, item.shape, box)
     return items

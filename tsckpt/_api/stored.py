@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tsckpt._api.gathering import gather, has_array
-from tsckpt._api.handle import Handle
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import (
@@ -21,6 +20,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
 from tsckpt._core.types import Array, NumpyDType
+from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Request
 from tsckpt._transfer import reading, workers
@@ -29,10 +29,10 @@ from tsckpt._transfer import reading, workers
 class StoredTensor:
     """A tensor on disk. Index it like a NumPy array, and only that part is read."""
 
-    __slots__ = ("_entry", "_handle", "_name")
+    __slots__ = ("_entry", "_name", "_reader")
 
-    def __init__(self, handle: Handle, name: str, entry: Entry) -> None:
-        self._handle, self._name, self._entry = handle, name, entry
+    def __init__(self, reader: FormatReader, name: str, entry: Entry) -> None:
+        self._reader, self._name, self._entry = reader, name, entry
 
     @property
     def name(self) -> str:
@@ -57,12 +57,12 @@ class StoredTensor:
     @property
     def dtype(self) -> NumpyDType:
         """The dtype of the arrays that reading gives: `object` for strings and variants."""
-        return self._handle.catalog.dtype(self._name).numpy
+        return self._reader.dtype(self._name).numpy
 
     @property
     def dtype_name(self) -> str:
         """TensorFlow's name for the element type, such as "float32" or "string"."""
-        return self._handle.catalog.dtype_name(self._name)
+        return self._reader.dtype_name(self._name)
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +70,7 @@ class StoredTensor:
         dtype = dtypes.BY_CODE.get(self._entry.dtype)
         if dtype and dtype.kind != "O":
             return self.size * dtype.itemsize
-        return self._handle.catalog.stored_bytes(self._name)
+        return self._reader.stored_bytes(self._name)
 
     @property
     def slices(self) -> tuple[TensorSlice, ...]:
@@ -97,7 +97,7 @@ class StoredTensor:
 
     def covers(self, index: Any = ...) -> bool:
         """Whether all of that part is stored. TensorFlow's ops can leave gaps."""
-        return self._handle.catalog.find_gap(self._name, self._select(index).ranges) is None
+        return self._reader.find_gap(self._name, self._select(index).ranges) is None
 
     def mmap(self) -> Array:
         """A read-only view of the file's own bytes, verified first unless that was turned off.
@@ -105,10 +105,11 @@ class StoredTensor:
         It outlives the checkpoint's closing or replacement. The system kills a process that
         touches it after another program has truncated the file.
         """
-        catalog = self._handle.require_open()
+        reader = self._reader
+        reader.require_open()
         if not self.size:
             return np.broadcast_to(self.read(), self.shape)
-        payloads = catalog.payloads(self._name, whole_box(self.shape))
+        payloads = reader.payloads(self._name, whole_box(self.shape))
         stored = None if self._entry.slices else payloads[0][1].plain_bytes()
         if stored is None:
             raise UnimplementedError(
@@ -119,14 +120,14 @@ class StoredTensor:
                 wording=AS_SENTENCE,
             )
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)
-        if catalog.verify and catalog.has_checksums:
-            reading.run(payloads[0][1].verify(), True, self._handle.threads)
+        if reader.verify and reader.has_checksums:
+            reading.run(payloads[0][1].verify(), True, self._reader.threads)
         return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         if has_array(index):
             with about(self._path, self._name):
-                return gather(self._handle, self._name, index)
+                return gather(self._reader, self._name, index)
         selection = self._select(index)
         array = self._read(selection)
         return array[()] if selection.is_element else array
@@ -166,23 +167,23 @@ class StoredTensor:
         return itertools.chain.from_iterable(portions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored_tensor, (self._handle, self._name)
+        return stored_tensor, (self._reader, self._name)
 
     def __repr__(self) -> str:
         return f"<StoredTensor {self._name!r}: {self.dtype_name} {self.shape}>"
 
     @property
     def _path(self) -> str:
-        return self._handle.catalog.prefix
+        return self._reader.prefix
 
     def _only_element(self) -> Any:
         if self.size != 1:
             raise TypeError(f"{self._path}: tensor {self._name!r} has {self.size} elements, not 1")
         array = self.read()
-        return computable(array, self._handle.catalog.dtype(self._name)).item()
+        return computable(array, self._reader.dtype(self._name)).item()
 
     def _read(self, selection: Selection | None, out: Array | None = None) -> Array:
-        return self._handle.read([Request(self._name, selection, out)])[0]
+        return self._reader.read([Request(self._name, selection, out)])[0]
 
     def _select(self, index: Any) -> Selection:
         try:
@@ -207,5 +208,5 @@ def read_selection(tensor: StoredTensor, selection: Selection | None) -> Array:
     return tensor._read(selection)
 
 
-def stored_tensor(handle: Handle, name: str) -> StoredTensor:
-    return StoredTensor(handle, name, handle.catalog.entry(name))
+def stored_tensor(reader: FormatReader, name: str) -> StoredTensor:
+    return StoredTensor(reader, name, reader.entry(name))

@@ -17,7 +17,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.base import Format
-from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.retry import started_over

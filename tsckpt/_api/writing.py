@@ -7,8 +7,8 @@ from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, about
 from tsckpt._formats.base import Format
-from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow.object_graph import escape, key_for, unescape
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt._values.arrays import describe

@@ -2,11 +2,11 @@
 
 import abc
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from tsckpt._core.errors import UnimplementedError
-from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
@@ -15,21 +15,6 @@ from tsckpt._transfer.workers import Meter
 
 ONE_FILE = 2  # the precedence of a checkpoint that is a single file with an ending
 BY_CONTENT = 5  # and that of a file whose name says nothing
-
-
-class Location(NamedTuple):
-    """A checkpoint that has been found, but not opened."""
-
-    format: str
-    prefix: str  # the path by which it is known
-    files: tuple[str, ...]  # those that opening it begins with
-    precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
-    is_list: bool = False  # whether its one file only lists the shards
-
-    @property
-    def is_export(self) -> bool:
-        """Such a file may lie beside a V1, V2 or DCP checkpoint, and is then not what is meant."""
-        return self.precedence > 0
 
 
 class Format(abc.ABC):
@@ -54,10 +39,12 @@ class Format(abc.ABC):
     can_merge = False  # parts that were written separately
 
     @abc.abstractmethod
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
         """Opens the files. The caller has the catalog read its index."""
 
-    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
+    def new_writer(
+        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+    ) -> FormatWriter:
         """Needs `can_write`."""
         raise UnimplementedError(f"tsckpt cannot write the format {self.name}", path=prefix)
 

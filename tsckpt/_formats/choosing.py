@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.text import listing
-from tsckpt._formats.base import Format, Location
+from tsckpt._formats.base import Format
+from tsckpt._formats.reader import Location
 from tsckpt._storage.base import FileSystem
 
 

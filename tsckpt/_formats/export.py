@@ -4,14 +4,14 @@ import abc
 
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._formats.joining import Keeper
-from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Place, Staging
 from tsckpt._transfer.workers import Meter
 
 
-class ExportSink(Sink):
+class ExportWriter(FormatWriter):
     """What cannot go to a file at once waits with the keeper."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:

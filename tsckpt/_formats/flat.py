@@ -7,8 +7,8 @@ from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without_frames
 from tsckpt._core.slices import Box
-from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
@@ -16,12 +16,15 @@ from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
 
 
-class FlatCatalog(Catalog):
+class FlatReader(FormatReader):
     """By default, an entry's offset and size are those of little-endian elements in C order."""
 
-    def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
-        super().__init__(prefix, verify)
-        self.sources = Source.many(fs, list(paths))
+    def __init__(
+        self, fs: FileSystem, location: Location, options: ReadOptions, paths: Sequence[str] = ()
+    ) -> None:
+        """Open the files at `paths`, or by default those of the location."""
+        super().__init__(fs, location, options)
+        self.sources = Source.many(fs, list(paths or location.files))
         self._unknown_dtypes: dict[Entry, str] = {}  # in the file's own words
         self._refusals: dict[Entry, CheckpointError] = {}  # where there is more to say than that
 

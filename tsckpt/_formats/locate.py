@@ -10,9 +10,10 @@ from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, warn
 from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
-from tsckpt._formats.base import Format, Location
+from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import names_of, only, recognised
 from tsckpt._formats.other_kinds import kind_of_folder
+from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state

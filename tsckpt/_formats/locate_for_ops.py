@@ -1,8 +1,8 @@
 """Finds checkpoints as TensorFlow's ops and its CheckpointReader do, and only in its formats."""
 
 from tsckpt._core.errors import CheckpointNotFoundError
-from tsckpt._formats.base import Location
 from tsckpt._formats.locate import locate
+from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import SHARD_PATTERN, V1
 from tsckpt._formats.tensorflow.v2.format import V2

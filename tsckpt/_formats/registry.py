@@ -5,6 +5,7 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.dcp.format import DcpFormat
 from tsckpt._formats.npz.format import NpzFormat
 from tsckpt._formats.pytorch.format import PytorchFormat
+from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.safetensors.format import SafetensorsFormat
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
@@ -34,3 +35,7 @@ def writable(name: str) -> Format:
 def chosen_by_ending(path: str) -> Format | None:
     """The format that writing to this path asks for."""
     return next((one for one in FORMATS if one.can_write and one.has_ending(path)), None)
+
+
+def format_of(reader: FormatReader) -> Format:
+    return named(reader.location.format)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from tsckpt._api.draft import Draft
-from tsckpt._api.handle import Handle
 from tsckpt._api.loading import Wanted, load_together
 from tsckpt._api.parts import Part, require_mergeable, write_part
 from tsckpt._api.shares import share_of
@@ -16,7 +15,9 @@ from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, N
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
-from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.opening import open_reader
+from tsckpt._formats.reader import FormatReader
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
 from tsckpt._training import metrics as step_metrics
@@ -174,11 +175,11 @@ class CheckpointManager:
         number, wanted = self._team.each("restore", begin)
 
         def load_from(prefix: str) -> Any:
-            def open_handle() -> Handle:
+            def open_path() -> FormatReader:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
-                return Handle(fs, path, True, self._options.threads)
+                return open_reader(fs, path, True, self._options.threads)
 
-            return load_together(self._team, open_handle, wanted, progress or self._progress)
+            return load_together(self._team, open_path, wanted, progress or self._progress)
 
         if number is None:
             number, result = restore_newest(self._run, self._team, load_from, self._pruner.damaged)

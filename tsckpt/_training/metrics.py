@@ -9,7 +9,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from tsckpt._api.handle import Handle
 from tsckpt._core.errors import (
     CheckpointNotFoundError,
     DataLossError,
@@ -17,6 +16,7 @@ from tsckpt._core.errors import (
     ReplacedFileError,
 )
 from tsckpt._core.limits import MAX_JSON_BYTES
+from tsckpt._formats.opening import open_reader
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._training.run_folder import RunFolder
@@ -116,8 +116,8 @@ def _as_damage(path: str) -> Iterator[None]:
 
 def _fingerprint(fs: FileSystem, prefix: str) -> list[int] | None:
     try:
-        with contextlib.closing(Handle(fs, prefix, verify=True, threads=1)) as handle:
-            return handle.fingerprint()
+        with contextlib.closing(open_reader(fs, prefix, verify=True, threads=1)) as reader:
+            return reader.fingerprint()
     except ReplacedFileError:
         raise
     except (CheckpointNotFoundError, DataLossError):

@@ -4,9 +4,9 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
 
-from tsckpt._api.handle import Handle
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.errors import CheckpointError, DataLossError
+from tsckpt._formats.opening import open_reader
 from tsckpt._formats.tensorflow import commit
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.signs import STEP, digest
@@ -156,8 +156,8 @@ class Pruner:
         """Reads all of it. None if there is none, or if the storage cannot say."""
         for step in filter(history.has_files, reversed(history.listed)):
             try:
-                handle = Handle(self._run.fs, self._run.prefix(step), True, self._threads)
-                with Checkpoint(handle) as checkpoint:
+                reader = open_reader(self._run.fs, self._run.prefix(step), True, self._threads)
+                with Checkpoint(reader) as checkpoint:
                     if not checkpoint.verify():
                         return step
             except CheckpointError:

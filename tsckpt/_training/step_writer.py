@@ -8,7 +8,7 @@ from tsckpt._api.parts import Part, Parts, write_together
 from tsckpt._api.team import Team
 from tsckpt._api.writing import meter_for, stage
 from tsckpt._formats.base import Format
-from tsckpt._formats.sink import WriteOptions
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._training.run_folder import RunFolder
 from tsckpt._training.saving import Save, Saver

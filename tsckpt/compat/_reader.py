@@ -3,12 +3,12 @@
 import contextlib
 from typing import Any
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.stored import stored_tensor
 from tsckpt._core import dtypes
 from tsckpt._core.errors import AS_SENTENCE, ReplacedFileError, TensorNotFoundError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate_for_ops import locate_v2_or_v1
+from tsckpt._formats.opening import open_reader
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_name
 from tsckpt.compat._tensors import DType, as_tensorflow_gives
@@ -23,8 +23,8 @@ class CheckpointReader:
 
     def __init__(self, filepattern: Path) -> None:
         self._fs, self._path = connect(filepattern)
-        self._handle = Handle(self._fs, self._path, True, None, locate_v2_or_v1)
-        self._entries = self._handle.catalog.entries
+        self._reader = open_reader(self._fs, self._path, True, None, locate_v2_or_v1)
+        self._entries = self._reader.entries
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         """Whether there is a tensor of that name."""
@@ -32,7 +32,7 @@ class CheckpointReader:
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         """An array, or for a tensor without axes, a NumPy scalar or bytes."""
-        tensor = stored_tensor(self._handle, to_name(tensor_str))
+        tensor = stored_tensor(self._reader, to_name(tensor_str))
         if tensor.dtype_name == "variant":
             raise InternalError(
                 "is a variant; use tsckpt.load",
@@ -61,14 +61,14 @@ class CheckpointReader:
         return "".join(lines).encode("utf-8", "surrogateescape")
 
     def _is_current(self) -> bool:
-        handle = self._handle
-        is_in_place = all(source.is_in_place() for source in handle.catalog.index_sources)
-        return is_in_place and locate_v2_or_v1(self._fs, self._path) == handle.location
+        reader = self._reader
+        is_in_place = all(source.is_in_place() for source in reader.index_sources)
+        return is_in_place and locate_v2_or_v1(self._fs, self._path) == reader.location
 
     def _release_files(self) -> None:
         """An open file keeps its disk space after it is deleted. An object of a store does not."""
         if self._fs.abilities.rename:
-            for source in self._handle.catalog.sources:
+            for source in self._reader.sources:
                 source.release()
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import DType
@@ -54,7 +54,7 @@ def average(
     with contextlib.ExitStack() as stack:
         inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
         for one in inputs:
-            handle_of(one).catalog.require_whole()
+            reader_of(one).require_whole()
         last, weights = inputs[-1], list(map(Weights, inputs))
         _require_known_dtypes(last)
         spared = set().union(*(one.others for one in weights))
@@ -76,10 +76,10 @@ def average(
 
 
 def _require_known_dtypes(source: Checkpoint) -> None:
-    catalog = handle_of(source).catalog
-    for name, entry in catalog.entries.items():
+    reader = reader_of(source)
+    for name, entry in reader.entries.items():
         if entry.dtype not in dtypes.BY_CODE:
-            catalog.dtype(name)  # raises, since it may be a float
+            reader.dtype(name)  # raises, since it may be a float
 
 
 def _with_mean_arrays(structure: Branch, sources: list[Weights]) -> Branch:

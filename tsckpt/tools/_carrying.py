@@ -1,6 +1,6 @@
 """Takes along what a checkpoint holds beside its tensors, and notes what must be left behind."""
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.text import listing
 from tsckpt._values import forms
 from tsckpt._values.structure import (

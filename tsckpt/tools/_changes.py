@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.dtypes import NUMBERS
 from tsckpt._core.slices import Shape, whole_box
-from tsckpt._formats.catalog import Foreign
+from tsckpt._formats.reader import Foreign
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Meter, Task
 from tsckpt._values.arrays import to_array
@@ -49,7 +49,7 @@ class TensorComparison:
     ) -> None:
         self._old, self._new, self._new_names, self._meter = old, new, new_names, meter
         self._first, self._second = Runs(old), Runs(new)
-        self._before, self._after = self._first.catalog.entries, self._second.catalog.entries
+        self._before, self._after = self._first.reader.entries, self._second.reader.entries
         self._changes: dict[str, Change] = {}
 
     def changes(self, rtol: float, atol: float) -> dict[str, Change]:
@@ -62,7 +62,7 @@ class TensorComparison:
                 self._compare_others(name, new_name)
         for (first, second), alike in numbers.items():
             measure = Measure(NUMBERS[first], NUMBERS[second], rtol, atol)
-            small = self._first.catalog.small_among(alike)
+            small = self._first.reader.small_among(alike)
             for batch, size in batches(small):
                 seconds = self._second.read(list(map(self._new_names.__getitem__, batch)))
                 self._note(batch, map(measure, self._first.read(batch), seconds), measure)
@@ -85,7 +85,7 @@ class TensorComparison:
     def _compare_others(self, name: str, new_name: str) -> None:
         old, new = self._old[name], self._new[new_name]
         kinds, shapes = (old.dtype_name, new.dtype_name), (old.shape, new.shape)
-        first, second = self._first.catalog.foreign(name), self._second.catalog.foreign(new_name)
+        first, second = self._first.reader.foreign(name), self._second.reader.foreign(new_name)
         count = None
         if first and second:
             if first.label == second.label and _have_the_same_bytes(first, second):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt.tools._aliases import Aliases
 
@@ -57,7 +57,7 @@ class Choice:
 
     def losses(self, aliases: Aliases) -> list[CheckpointError]:
         """Of the tensors that it would take, or might, if they were not missing."""
-        losses = handle_of(aliases.checkpoint).catalog.losses
+        losses = reader_of(aliases.checkpoint).losses
         return [loss for loss in losses if loss.tensor is None or self.takes(loss.tensor)]
 
     def require_used(self, path: str) -> None:

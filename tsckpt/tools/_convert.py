@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.errors import CheckpointError, MissingFileError
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools._reading import array_bytes
@@ -30,7 +30,7 @@ class Damage:
 
 def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:
     meter = Meter(progress, array_bytes(source, names) if progress else None)
-    damage = Damage(handle_of(source).find_problems(names, meter))
+    damage = Damage(reader_of(source).find_problems(names, meter))
     if names:
         meter.finish()
     return damage

@@ -16,8 +16,8 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.types import Path
-from tsckpt._formats.sink import WriteOptions
 from tsckpt._formats.tensorflow import files
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import folder_of, join, name_of, split
 from tsckpt._transfer.workers import Meter, Progress

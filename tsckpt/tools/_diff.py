@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.errors import InvalidArgumentError, without_frames
 from tsckpt._core.types import Path
+from tsckpt._formats.registry import format_of
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer.workers import Meter, Progress
 from tsckpt.tools._aliases import Aliases
@@ -74,11 +75,11 @@ def diff(
         turned = transposed(first, transpose, {name: new_names[name] for name in old})
 
         # Tensors of one name are the usual case, and are paired at once.
-        in_new = handle_of(new).catalog.entries
+        in_new = reader_of(new).entries
         twins = {name: new_names[name] for name in old if new_names[name] in in_new}
         paired = set(twins.values())
         # An export is complete without the object graph, which only TensorFlow has a use for.
-        could_have_graphs = all(handle_of(one).format.holds_object_graph for one in (old, new))
+        could_have_graphs = all(format_of(reader_of(one)).holds_object_graph for one in (old, new))
         ignored = () if could_have_graphs else (GRAPH_KEY,)
         rest = {was: n for was, n in new_names.items() if was not in twins and was not in ignored}
         others = {n: n for n in (*new, *after.constants) if n not in paired and n not in ignored}
@@ -107,9 +108,7 @@ def diff(
         found = (change_of_value(y.name, x.value, y.value, rtol, atol) for x, y in values)
         changed += filter(None, found)
         meter.finish()
-        notes = [
-            f"{one.path}: {note}" for one in (old, new) for note in handle_of(one).catalog.notes()
-        ]
+        notes = [f"{one.path}: {note}" for one in (old, new) for note in reader_of(one).notes()]
         return Difference(added, removed, changed, len(twins) + len(values) - len(changed), notes)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, without_frames
@@ -34,14 +34,14 @@ class _Finding(NamedTuple):
 def find_damage_and_non_finite(
     source: Checkpoint, names: Collection[str], progress: Progress | None
 ) -> Damage:
-    handle = handle_of(source)
-    entries = handle.catalog.entries
+    reader = reader_of(source)
+    entries = reader.entries
     meter = Meter(progress, array_bytes(source, names) if progress else None)
     floats = [name for name in names if entries[name].dtype in _INEXACT]
     search = _Search(Runs(source))
     search.look_through(floats, meter)
-    errors = handle.find_problems(list(search.unread), Meter())
-    errors |= handle.find_problems([n for n in names if entries[n].dtype not in _INEXACT], meter)
+    errors = reader.find_problems(list(search.unread), Meter())
+    errors |= reader.find_problems([n for n in names if entries[n].dtype not in _INEXACT], meter)
     for name, error in search.unread.items():
         errors.setdefault(name, [error])
     for name, findings in search.findings.items():
@@ -59,7 +59,7 @@ class _Search:
         self.unread: dict[str, CheckpointError] = {}
 
     def look_through(self, names: list[str], meter: Meter) -> None:
-        small = self._runs.catalog.small_among(names)
+        small = self._runs.reader.small_among(names)
         for batch, size in batches(small):
             self._look_at_small(batch)
             meter.advance(size)
@@ -76,7 +76,7 @@ class _Search:
                 self._look_at_small(names[: len(names) // 2])
                 self._look_at_small(names[len(names) // 2 :])
             return
-        entries = self._runs.catalog.entries
+        entries = self._runs.reader.entries
         for name, array in zip(names, arrays, strict=True):
             if _floats.has_pattern(array, *_non_finite_bits(entries[name].dtype)):
                 self._note(name, 0, array)
@@ -104,7 +104,7 @@ class _Search:
             yield functools.partial(guarded, task)
 
     def _note(self, name: str, start: int, run: Array) -> None:
-        numbers = computable(run.reshape(-1), self._runs.catalog.dtype(name))
+        numbers = computable(run.reshape(-1), self._runs.reader.dtype(name))
         is_finite, nans = np.isfinite(numbers), int(np.isnan(numbers).sum())
         infs = int((~is_finite).sum()) - nans
         self.findings[name].append(_Finding(start + int(is_finite.argmin()), nans, infs))

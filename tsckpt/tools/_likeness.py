@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import dtypes
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._values.keys import child_name
@@ -19,8 +19,8 @@ class Weights:
     """Says which values of one checkpoint are weights."""
 
     def __init__(self, source: Checkpoint) -> None:
-        self.source, self.entries = source, handle_of(source).catalog.entries
-        structure = handle_of(source).catalog.read_structure()
+        self.source, self.entries = source, reader_of(source).entries
+        structure = reader_of(source).read_structure()
         optimizers = Optimizers(source, structure, graph_if_any(source))
         self.others = optimizers.non_weights()  # the names of the tensors that are none
         self.structure = structure = structure or Branch()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
@@ -53,17 +53,17 @@ def ls(
     `include` and `exclude` are globs that choose the tensors.
     """
     with open_checkpoint(path, storage_options) as source:
-        catalog, aliases, choice = (
-            handle_of(source).catalog,
+        reader, aliases, choice = (
+            reader_of(source),
             Aliases(source),
             Choice(include, exclude),
         )
-        sizes = {file.path: file.size if file.exists else None for file in catalog.sources}
+        sizes = {file.path: file.size if file.exists else None for file in reader.sources}
         tensors = [_describe(aliases, source[name], slices) for name in choice.tensors(aliases)]
         missing = Damage({})
         missing.add(choice.losses(aliases))
         choice.require_used(source.path)
-        notes = missing.problems + catalog.listing_notes()
+        notes = missing.problems + reader.listing_notes()
         return Listing(
             source.path,
             source.format,
@@ -89,7 +89,7 @@ def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> Tens
 
 
 def _file_of_each_slice(checkpoint: Checkpoint, name: str) -> dict[str, str]:
-    catalog = handle_of(checkpoint).catalog
-    entry = catalog.entry(name)
+    reader = reader_of(checkpoint)
+    entry = reader.entry(name)
     stored = enumerate(entry.slices or [whole_extents(entry.shape)])
-    return {format_extents(extents): catalog.file_of(name, number) for number, extents in stored}
+    return {format_extents(extents): reader.file_of(name, number) for number, extents in stored}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, Graph
 from tsckpt._values import forms
 from tsckpt._values.keys import child_name
@@ -41,7 +41,7 @@ class Optimizers:
     """Finds the optimizer state in one checkpoint, by its structure, its graph and its names."""
 
     def __init__(self, source: Checkpoint, structure: Branch | None, graph: Graph | None) -> None:
-        self._entries, self._graph = handle_of(source).catalog.entries, graph
+        self._entries, self._graph = reader_of(source).entries, graph
         if structure is None:  # TensorFlow 2's keys say too little of what belongs to what
             nested = () if GRAPH_KEY in source else (name for name in source if "/" in name)
             structure = with_tensors(Branch(), nested)

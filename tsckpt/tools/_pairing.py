@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
+from tsckpt._formats.registry import format_of
 from tsckpt._values import forms
 from tsckpt._values.keys import child_name
 from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Constant, Leaf, Structure, tensor_name
@@ -38,7 +39,7 @@ class Side:
     def __init__(self, source: Checkpoint) -> None:
         self.source = source
         self.constants: dict[str, Any] = {}  # by path
-        self.structure = handle_of(source).catalog.read_structure() or Branch()
+        self.structure = reader_of(source).read_structure() or Branch()
         for path, node in plain_nodes_in(self.structure):
             if isinstance(node, Constant):
                 self._add(path, node.value if forms.is_array_form(node.form) else node)
@@ -95,7 +96,7 @@ class Pairing:
     ) -> None:
         self.pairs: list[tuple[Item, Item]] = []
         self.removed, self.added = first, second
-        separators = {handle_of(one).format.separator for one in (old, new)}
+        separators = {format_of(reader_of(one)).separator for one in (old, new)}
         self._separator = min(separators - {"/"}, default="/")
         while self.removed and self.added:
             self._match(old, new)

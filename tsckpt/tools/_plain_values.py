@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
@@ -89,7 +89,7 @@ def is_text(node: Structure, path: str, source: Checkpoint) -> bool:
     An array of strings that is stored as a tensor, such as a vocabulary, is no plain value.
     """
     if isinstance(node, Leaf) and not forms.is_array_form(node.form):
-        return handle_of(source).catalog.entries[tensor_name(node, path)].dtype == STRING.code
+        return reader_of(source).entries[tensor_name(node, path)].dtype == STRING.code
     # A constant of another form only names something, such as a dtype.
     return isinstance(node, Constant) and forms.is_array_form(node.form) and _has_text(node.value)
 

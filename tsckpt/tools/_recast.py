@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
@@ -44,16 +44,16 @@ def overflows(
 ) -> dict[str, str]:
     """Describes a value that would leave the target's range, for each tensor that has one."""
     runs, codes = Runs(source), recipes(target)
-    entries = runs.catalog.entries
+    entries = runs.reader.entries
     floats = [name for name in names if entries[name].dtype in codes]
     meter = Meter(progress, array_bytes(source, floats) if progress else None)
     found: dict[str, list[tuple[int, str]]] = defaultdict(list)
 
     def check(name: str, start: int, run: Array) -> None:
-        if cause := _overflow(run, runs.catalog.dtype(name), target):
+        if cause := _overflow(run, runs.reader.dtype(name), target):
             found[name].append((start, cause))
 
-    small = runs.catalog.small_among(floats)
+    small = runs.reader.small_among(floats)
     for code in {entries[name].dtype for name in small}:
         alike = {name: size for name, size in small.items() if entries[name].dtype == code}
         for batch, size in batches(alike):

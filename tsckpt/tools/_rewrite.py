@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import NUMBERS, STRING, DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
@@ -56,10 +56,10 @@ class Rewrite:
         self.added: dict[str, Array] = {}  # by new name, tensors that no source lists
         self.source, self._recipes = sources[-1], recipes
         self._runs = [Runs(source) for source in sources]
-        self._entries = self._runs[-1].catalog.entries
+        self._entries = self._runs[-1].reader.entries
         self._scratches, self._bands = _Scratches(Scratch()), Bands()
-        self._small = self._runs[-1].catalog.small_among(new_names)
-        for _, problem in self._runs[-1].catalog.plan_checks(self._small)[1]:
+        self._small = self._runs[-1].reader.small_among(new_names)
+        for _, problem in self._runs[-1].reader.plan_checks(self._small)[1]:
             raise problem
         self.others: dict[str, Any] = {  # by old name; a tool may put bytes in a value's place
             name: self._unread(name) for name in new_names if name not in self._small
@@ -84,7 +84,7 @@ class Rewrite:
 
     def ties(self) -> dict[str, str]:
         """By their new names, the tensors that are tied to an earlier one in every source."""
-        first, *others = (runs.catalog.ties() for runs in self._runs)
+        first, *others = (runs.reader.ties() for runs in self._runs)
         shared = {n: to for n, to in first.items() if all(one.get(n) == to for one in others)}
         ties: dict[str, str] = {}
         first_kept: dict[tuple[str, Recipe | None], str] = {}
@@ -132,10 +132,10 @@ class Rewrite:
         )
 
     def _unread(self, name: str) -> Any:
-        if foreign := self._runs[-1].catalog.foreign(name):
+        if foreign := self._runs[-1].reader.foreign(name):
             self.foreign_labels[self.new_names[name]] = foreign.label
             return as_bytes(foreign)
-        dtype = self._runs[-1].catalog.dtype(name)
+        dtype = self._runs[-1].reader.dtype(name)
         if dtype.kind == "O":
             return self.source[name]
         if (recipe := self._recipes.get(name)) is None:
@@ -171,7 +171,7 @@ def recipes_by_name(
     source: Checkpoint, names: Iterable[str], by_dtype: Mapping[int, Recipe]
 ) -> dict[str, Recipe]:
     """Return the recipe for each of those tensors whose dtype has one."""
-    entries = handle_of(source).catalog.entries
+    entries = reader_of(source).entries
     return {name: by_dtype[code] for name in names if (code := entries[name].dtype) in by_dtype}
 
 

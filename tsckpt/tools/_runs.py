@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.handle import Handle
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.boxes import cut, parts_of_run, volume
 from tsckpt._core.dtypes import BYTE, DType
 from tsckpt._core.selection import Selection, Window
 from tsckpt._core.slices import Box, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
-from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.raw import raw_stream
+from tsckpt._formats.reader import Foreign, FormatReader
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
@@ -39,16 +38,16 @@ class Runs:
     """The numbers in one checkpoint. Whatever their layout, each byte is read at most twice."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._handle = handle_of(checkpoint)
-        self.catalog, self.threads = self._handle.catalog, self._handle.threads
+        self.reader = reader_of(checkpoint)
+        self.threads = self.reader.threads
         self._bands = Bands()
-        self._spooled = functools.lru_cache(2)(functools.partial(_spool, self._handle))
+        self._spooled = functools.lru_cache(2)(functools.partial(_spool, self.reader))
         self._surveyed: set[str] = set()
         self._survey_lock = threading.Lock()
 
     def read(self, names: list[str]) -> list[Array]:
         """A batch of small tensors."""
-        return self._handle.read_in_this_thread(whole_requests(names))
+        return self.reader.read_in_this_thread(whole_requests(names))
 
     def read_as_one(self, names: list[str]) -> Array:
         """The elements of a batch of small tensors of one dtype, end to end."""
@@ -64,8 +63,8 @@ class Runs:
 
         Raises now if the files cannot back it, before a writer reserves the disk for it.
         """
-        shape, dtype = self.catalog.entries[name].shape, self.catalog.dtype(name)
-        stored = self.catalog.payloads(name, whole_box(shape))
+        shape, dtype = self.reader.entries[name].shape, self.reader.dtype(name)
+        stored = self.reader.payloads(name, whole_box(shape))
         boxes = [box for box, _ in stored]
         tensor = Lazy(shape, dtype, functools.partial(self._read_run, name, boxes))
         columns = count_columns(boxes)
@@ -78,14 +77,14 @@ class Runs:
         return tensor, columns
 
     def _read_run(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
-        shape = self.catalog.entries[name].shape
+        shape = self.reader.entries[name].shape
         if len(out) == math.prod(shape):
             requests = [Request(name, None, out.reshape(shape))]
         else:
             self._survey(name, boxes, out.itemsize)
             parts = parts_of_run(shape, start, out)
             requests = [Request(name, Selection(box, part.shape), part) for box, part in parts]
-        self._handle.read_in_this_thread(requests)
+        self.reader.read_in_this_thread(requests)
 
     def _survey(self, name: str, boxes: list[Box], itemsize: int) -> None:
         """The first part of a slice can cost a pass over all of it, which only one thread makes."""
@@ -93,22 +92,22 @@ class Runs:
             if name not in self._surveyed:
                 large = (box for box in boxes if volume(box) * itemsize > _RUN_BYTES)
                 corners = (tuple(axis[:1] for axis in box) for box in large)
-                self._handle.read([_request(name, corner) for corner in corners])
+                self.reader.read([_request(name, corner) for corner in corners])
                 self._surveyed.add(name)
 
 
-def _spool(handle: Handle, name: str) -> Lazy:
+def _spool(reader: FormatReader, name: str) -> Lazy:
     """A copy with no checksums, which would have each band read whole chunks of every slice.
 
     Its file is removed at once, and lasts for as long as it is held open.
     """
-    shape, dtype = handle.catalog.entries[name].shape, handle.catalog.dtype(name)
-    boxes = _parts_as_stored(handle.catalog.payloads(name, whole_box(shape)), dtype)
+    shape, dtype = reader.entries[name].shape, reader.dtype(name)
+    boxes = _parts_as_stored(reader.payloads(name, whole_box(shape)), dtype)
     with contextlib.closing(temporary_staging()) as staging:
         spool = Spool(staging)
         slices: list[Array | Spooled] = []
         for box in boxes:
-            (array,) = handle.read([_request(name, box)])
+            (array,) = reader.read([_request(name, box)])
             slices.append(spool.put(raw_stream(array, dtype)))
         return joined(shape, dtype, boxes, slices)
 

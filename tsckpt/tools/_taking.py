@@ -2,7 +2,7 @@
 
 import functools
 
-from tsckpt._api.reader import handle_of
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import dtypes
 from tsckpt._core.errors import (
     AS_SENTENCE,
@@ -34,18 +34,18 @@ class Taken:
         self, aliases: Aliases, choice: Choice, salvage: bool, progress: Progress | None
     ) -> None:
         self._source, self._choice, self._salvage = aliases.checkpoint, choice, salvage
-        self._catalog = catalog = handle_of(self._source).catalog
+        self._reader = reader = reader_of(self._source)
         self.names, self._losses = choice.tensors(aliases), choice.losses(aliases)
         if GRAPH_KEY in self._source and not choice.exclude.match(GRAPH_KEY):  # it comes along
             self.names = list(filter({GRAPH_KEY, *self.names}.__contains__, self._source))
-        self.structure, problems = catalog.salvage_structure()
+        self.structure, problems = reader.salvage_structure()
         self._whole = self.structure
         self.inlined: set[str] = set()  # the tensors whose values have moved into the structure
         self._losses += problems
         if self.structure is not None and choice:
             self.structure = without(self.structure, self._is_unwanted_value)
         choice.require_used(self._source.path)
-        self.notes = catalog.listing_notes() + self._warn_of_lost_weights()
+        self.notes = reader.listing_notes() + self._warn_of_lost_weights()
         self.damage = find_damage(self._source, self.names if salvage else [], progress)
 
     @functools.cached_property
@@ -114,15 +114,15 @@ class Taken:
 
     def settle(self, copies_foreign: bool) -> None:
         """Drops what cannot be read, or without `salvage`, raises for it."""
-        entries, damaged = self._catalog.entries, self.damage.tensors
+        entries, damaged = self._reader.entries, self.damage.tensors
         odd = (n for n in self.names if entries[n].dtype not in dtypes.BY_CODE and n not in damaged)
-        refused = (name for name in odd if not (copies_foreign and self._catalog.foreign(name)))
+        refused = (name for name in odd if not (copies_foreign and self._reader.foreign(name)))
         problems = [*self._losses, *map(self._refusal, refused)]
         if problems and not self._salvage:
             raise without_frames(problems[0])
         self.damage.add(problems)
         self.names = [name for name in self.names if name not in damaged]
-        causes = [*self.damage.problems, *([] if entries else self._catalog.notes())]
+        causes = [*self.damage.problems, *([] if entries else self._reader.notes())]
         if set(self.names) <= _BOOKKEEPING and (causes or not entries.keys() <= _BOOKKEEPING):
             cause = next(iter(causes), "all are left out")
             reason = f"there is no tensor to write; {cause}"
@@ -146,7 +146,7 @@ class Taken:
 
     def _refusal(self, name: str) -> CheckpointError:
         try:
-            self._catalog.dtype(name)
+            self._reader.dtype(name)
         except UnimplementedError as error:
             hint = "" if self._salvage else _hints.EXCLUDE_OR_SALVAGE
             return UnimplementedError(

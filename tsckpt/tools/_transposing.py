@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Window
 from tsckpt._core.slices import Box
-from tsckpt._formats.catalog import Catalog, Foreign
+from tsckpt._formats.reader import Foreign, FormatReader, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.plan import Payload, Work
@@ -23,13 +23,13 @@ def transposed(aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str
         return aliases.checkpoint
     names = {old for old, new in new_names.items() if globs.match(*aliases.of(old), new)}
     globs.require_used(aliases.checkpoint.path)
-    handle = handle_of(aliases.checkpoint)
-    return Checkpoint(handle.seen_through(_Transposed(handle.catalog, names)))
+    return Checkpoint(_Transposed(reader_of(aliases.checkpoint), names))
 
 
-class _Transposed(Catalog):
-    def __init__(self, original: Catalog, names: set[str]) -> None:
-        super().__init__(original.prefix, original.verify)
+class _Transposed(FormatReader):
+    def __init__(self, original: FormatReader, names: set[str]) -> None:
+        options = ReadOptions(original.verify, original.threads)
+        super().__init__(original.fs, original.location, options)
         self._original, self._names, self.sources = original, names, original.sources
         self.read_index()
 

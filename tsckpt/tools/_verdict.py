@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.text import listing
 from tsckpt._transfer.workers import Progress
 from tsckpt.tools._aliases import Aliases
@@ -31,14 +31,14 @@ class Verdict:
 
 def check(source: Checkpoint, choice: Choice, finite: bool, progress: Progress | None) -> Verdict:
     """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
-    catalog, aliases = handle_of(source).catalog, Aliases(source)
+    reader, aliases = reader_of(source), Aliases(source)
     names, losses = choice.tensors(aliases), choice.losses(aliases)
     damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
-    damage.add([*losses, *catalog.index_problems()])
-    notes = catalog.listing_notes()
-    if odd := [n for n in names if not catalog.entries[n].dtype and n not in damage.tensors]:
+    damage.add([*losses, *reader.index_problems()])
+    notes = reader.listing_notes()
+    if odd := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
         notes.append(f"tsckpt cannot give the values of {listing(odd)}")
-    if not catalog.has_checksums:
+    if not reader.has_checksums:
         notes.append("it has no checksums, so altered values cannot be found")
     count = len({*names, *damage.tensors})
     return Verdict(source.path, source.format, count, damage.problems, list(damage.tensors), notes)

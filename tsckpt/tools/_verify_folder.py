@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tsckpt._api.handle import Handle
-from tsckpt._api.reader import Checkpoint, handle_of
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -12,7 +11,8 @@ from tsckpt._core.errors import (
     NotACheckpointError,
 )
 from tsckpt._core.sniff import is_zip
-from tsckpt._formats.base import Location
+from tsckpt._formats.opening import open_reader
+from tsckpt._formats.reader import Location
 from tsckpt._formats.survey import Survey
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import split
@@ -37,7 +37,7 @@ def check_folder(
         try:
             with _open(fs, location) as source:
                 verdicts[location] = check(source, choice, finite, own_progress)
-                others = handle_of(source).catalog.other_checkpoints
+                others = reader_of(source).other_checkpoints
         except (DataLossError, CheckpointNotFoundError) as error:
             if _is_other_archive(fs, error):
                 notes.append(str(error))
@@ -61,7 +61,7 @@ def check_folder(
 
 
 def _open(fs: FileSystem, location: Location) -> Checkpoint:
-    return Checkpoint(Handle(fs, location.prefix, True, None, lambda *_: location))
+    return Checkpoint(open_reader(fs, location.prefix, True, None, lambda *_: location))
 
 
 def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tsckpt import _copy
-from tsckpt._api.handle import Handle
 from tsckpt._api.states import sharing
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
+from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
@@ -36,8 +36,8 @@ class _Round(NamedTuple):
 class Filling:
     """The `Reader` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._catalog, self.path = handle, handle.catalog, handle.catalog.prefix
+    def __init__(self, reader: FormatReader) -> None:
+        self._reader, self.path = reader, reader.prefix
         self._new: list[tuple[Request, Callable[[Array], object]]] = []
         self._scalars: list[tuple[list[str], list[Any]]] = []
         self._in_place: list[Request] = []
@@ -48,7 +48,7 @@ class Filling:
         self._meter = Meter()
 
     def describe(self, name: str) -> tuple[Shape, DType]:
-        return self._catalog.entry(name).shape, self._catalog.dtype(name)
+        return self._reader.entry(name).shape, self._reader.dtype(name)
 
     def first_name(self, name: str) -> str:
         return self._ties.get(name, name)
@@ -82,10 +82,10 @@ class Filling:
         self._other_targets.append(sharing.Target(name, box, memory))
 
     def require_stored(self, name: str) -> None:
-        self._catalog.payloads(name, whole_box(self._catalog.entry(name).shape))
+        self._reader.payloads(name, whole_box(self._reader.entry(name).shape))
 
     def at_once(self, plan: Callable[[Reader], Later]) -> Any:
-        value = plan(filling := Filling(self._handle))
+        value = plan(filling := Filling(self._reader))
         filling.read_new()
         filling.read_in_place()
         return value()
@@ -93,27 +93,27 @@ class Filling:
     def conflicts(self) -> Iterator[sharing.Conflict]:
         """Yield a conflict wherever shared memory would be given two values."""
         for group in self._overlapping:
-            yield from sharing.conflicts(self._handle, list(map(self._target, group)), self._ties)
+            yield from sharing.conflicts(self._reader, list(map(self._target, group)), self._ties)
 
     def total_bytes(self) -> int:
         """Return the size of all that is read."""
         requests = [request for request, _ in self._new] + list(itertools.chain(*self._turns))
         requests += (request for names, _ in self._scalars for request in whole_requests(names))
         on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
-        return self._catalog.array_bytes(requests) + on_devices
+        return self._reader.requested_bytes(requests) + on_devices
 
     def read_new(self, progress: Progress | None = None) -> None:
         """Read into new memory. Plans the other reads too, and so raises now for a short file."""
-        catalog = self._catalog
-        self._rounds = [_Round(catalog.plan(some), []) for some in self._turns]
+        reader = self._reader
+        self._rounds = [_Round(reader.plan(some), []) for some in self._turns]
         self._rounds += self._uploads()
         if progress:
             self._meter = Meter(progress, self.total_bytes())
         self._read_scalars()
-        ends = itertools.accumulate(catalog.array_bytes([request]) for request, _ in self._new)
+        ends = itertools.accumulate(reader.requested_bytes([request]) for request, _ in self._new)
         for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _NEW_BYTES):
             requests, takers = zip(*batch, strict=True)
-            self._run(plan := catalog.plan(list(requests)))
+            self._run(plan := reader.plan(list(requests)))
             for take, array in zip(takers, plan.arrays, strict=True):
                 take(array)
             del plan, array
@@ -128,10 +128,10 @@ class Filling:
     def _read_scalars(self) -> None:
         if not self._scalars:
             return
-        catalog, names = self._catalog, [name for some, _ in self._scalars for name in some]
-        found = catalog.read_scalars(names)
+        reader, names = self._reader, [name for some, _ in self._scalars for name in some]
+        found = reader.read_scalars(names)
         left = [i for i, value in enumerate(found) if value is None] if None in found else []
-        self._run(plan := catalog.plan(whole_requests(names[i] for i in left)))
+        self._run(plan := reader.plan(whole_requests(names[i] for i in left)))
         for i, array in zip(left, plan.arrays, strict=True):
             if array.ndim:
                 raise contradiction(self.path, names[i], "scalar", "it has too many axes")
@@ -141,11 +141,11 @@ class Filling:
             values += itertools.islice(items, len(some))
 
     def _run(self, plan: Plan) -> None:
-        reading.fill(plan, self._catalog.verify, self._handle.threads, self._meter)
+        reading.fill(plan, self._reader.verify, self._reader.threads, self._meter)
 
     @functools.cached_property
     def _ties(self) -> dict[str, str]:
-        return self._catalog.ties()
+        return self._reader.ties()
 
     @functools.cached_property
     def _overlapping(self) -> list[list[int]]:
@@ -196,13 +196,13 @@ class Filling:
         for name, outer, out in self._on_devices:
             for box in cut(whole_box(out.shape), size // out.itemsize):
                 if used + (nbytes := volume(box) * out.itemsize) > size:
-                    yield _Round(self._catalog.plan(requests), uploads)
+                    yield _Round(self._reader.plan(requests), uploads)
                     requests, uploads, used = [], [], 0
                 staged, upload = out.stage(box, buffer, used)
                 requests.append(Request(name, Selection.of(sub_box(outer, box)), staged))
                 uploads.append(upload)
                 used = min(used + nbytes + -nbytes % _ALIGNMENT, size)
-        yield _Round(self._catalog.plan(requests), uploads)
+        yield _Round(self._reader.plan(requests), uploads)
 
 
 def _selection_of(box: Box | None) -> Selection | None:

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
 from tsckpt._api.team import Team
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about, note_overwritten
+from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler
@@ -21,11 +21,11 @@ from tsckpt._values.restoring import Restore
 _MAX_PRECAUTION_BYTES = 256 << 20
 
 
-def read_into(handle: Handle, team: Team, template: Any, progress: Progress | None) -> Any:
+def read_into(reader: FormatReader, team: Team, template: Any, progress: Progress | None) -> Any:
     """Restore a template on every rank, and return the result."""
-    filling = Filling(handle)
+    filling = Filling(reader)
     with contextlib.closing(Restore(filling, HANDLERS, team.size > 1)) as restore:
-        result = _match(handle, team, restore, template)
+        result = _match(reader, team, restore, template)
         _check(team, restore, filling, progress)
         try:
             team.each("load: read", lambda: _fill(restore, filling))
@@ -36,7 +36,7 @@ def read_into(handle: Handle, team: Team, template: Any, progress: Progress | No
             raise
 
 
-def _match(handle: Handle, team: Team, restore: Restore, template: Any) -> Later | None:
+def _match(reader: FormatReader, team: Team, restore: Restore, template: Any) -> Later | None:
     """Plan the restore, and learn which of the values left here have a place on another rank."""
     results = []
 
@@ -45,8 +45,8 @@ def _match(handle: Handle, team: Team, restore: Restore, template: Any) -> Later
             raise InvalidArgumentError(
                 f"expected a mapping of tensors, got {type(template).__name__}"
             )
-        handle.catalog.require_whole()
-        results.append(restore.match(saved_state(handle), template))
+        reader.require_whole()
+        results.append(restore.match(saved_state(reader), template))
         return restore.finish_matching()
 
     if names := set().union(*team.gather("load: match", match)):

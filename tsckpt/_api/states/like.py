@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
+from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
 from tsckpt._values.arrays import describe
@@ -25,12 +25,12 @@ from tsckpt._values.saved import Saved
 from tsckpt._values.structure import Constant, is_constant
 
 
-def read_like(handle: Handle, like: Any, progress: Progress | None) -> Any:
+def read_like(reader: FormatReader, like: Any, progress: Progress | None) -> Any:
     """Read the leaves that a template has, after checking their shapes and dtypes against it."""
     if _open(like) is None:
         raise InvalidArgumentError(f"expected a mapping of tensors, got {type(like).__name__}")
-    plan = _Plan(filling := Filling(handle))
-    result = plan.visit(saved_state(handle), like)
+    plan = _Plan(filling := Filling(reader))
+    result = plan.visit(saved_state(reader), like)
     filling.read_new(progress)
     filling.read_in_place()
     return result()

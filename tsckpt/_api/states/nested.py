@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
+from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import forms
 from tsckpt._values.building import Builder
@@ -15,7 +15,7 @@ from tsckpt._values.structure import selected
 
 
 def read_nested(
-    handle: Handle,
+    reader: FormatReader,
     paths: list[str] | None,
     progress: Progress | None,
     array_form: Callable[[str], str] = lambda form: forms.ARRAY,
@@ -24,15 +24,13 @@ def read_nested(
 
     `array_form` maps the form that an array was saved with to the one that is wanted.
     """
-    saved, filling = saved_state(handle), Filling(handle)
-    if paths is None or not handle.catalog.entries.keys() >= set(paths):
-        handle.catalog.require_whole()
+    saved, filling = saved_state(reader), Filling(reader)
+    if paths is None or not reader.entries.keys() >= set(paths):
+        reader.require_whole()
     if paths is not None:
         finder = saved.tree.finder
         others = [path for path in paths if finder.find(path) is None]
-        saved = saved.holding(
-            selected(finder.root, paths, set(tensors_named(handle.catalog, others)))
-        )
+        saved = saved.holding(selected(finder.root, paths, set(tensors_named(reader, others))))
     state = Builder(filling, HANDLERS, array_form).new(saved)
     filling.read_new(progress)
     filling.read_in_place()

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tsckpt._api.handle import Handle
 from tsckpt._core.boxes import cut, sub_box
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, view, whole_box
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
+from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request
 from tsckpt._values.reader import Memory
 
@@ -45,23 +45,25 @@ def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
     return [sorted(group) for group in groups if len(group) > 1]
 
 
-def conflicts(handle: Handle, targets: list[Target], ties: dict[str, str]) -> Iterator[Conflict]:
+def conflicts(
+    reader: FormatReader, targets: list[Target], ties: dict[str, str]
+) -> Iterator[Conflict]:
     """Yield a conflict for each of the targets that another would overwrite."""
     # Tensors that are stored once need no comparing.
     distinct = list({(ties.get(one.name, one.name), *one[1:]): one for one in targets}.values())
     *others, last = distinct
     if all(one.memory == last.memory for one in others):
-        differing = [one for one in others if not _have_same_values(handle, one, last)]
+        differing = [one for one in others if not _have_same_values(reader, one, last)]
     else:
-        pairs = zip(others, _views_of_a_trial(handle, distinct), strict=False)
-        differing = [one for one, array in pairs if not _have_same_values(handle, one, array)]
+        pairs = zip(others, _views_of_a_trial(reader, distinct), strict=False)
+        differing = [one for one, array in pairs if not _have_same_values(reader, one, array)]
     for one in differing:
         names = listing([other.name for other in distinct if other is not one])
         reason = f"in into it shares memory with {names}, but was saved with other values"
         yield Conflict(one.name, reason, [other.name for other in targets])
 
 
-def _views_of_a_trial(handle: Handle, targets: list[Target]) -> list[Array]:
+def _views_of_a_trial(reader: FormatReader, targets: list[Target]) -> list[Array]:
     """Read all targets in turn into scratch memory that is laid out like theirs."""
     lows, highs = zip(*(one.memory.bounds() for one in targets), strict=True)
     low, dtype = min(lows), targets[0].memory.dtype
@@ -75,22 +77,22 @@ def _views_of_a_trial(handle: Handle, targets: list[Target]) -> list[Array]:
         else:
             out = np.ndarray(memory.shape, memory.dtype, scratch, offset, memory.strides)
         views.append(out)
-        handle.read([Request(name, Selection(box, memory.shape), out)])
+        reader.read([Request(name, Selection(box, memory.shape), out)])
     return views
 
 
-def _have_same_values(handle: Handle, target: Target, other: Target | Array) -> bool:
+def _have_same_values(reader: FormatReader, target: Target, other: Target | Array) -> bool:
     """Compare a target's saved values, bit by bit, with another's or with an array."""
     max_elements = _COMPARED_BYTES // target.memory.dtype.itemsize
     for part in cut(whole_box(target.memory.shape), max_elements):
-        expected = _read(handle, other, part) if isinstance(other, Target) else view(other, part)
-        if _bits(_read(handle, target, part)) != _bits(expected):
+        expected = _read(reader, other, part) if isinstance(other, Target) else view(other, part)
+        if _bits(_read(reader, target, part)) != _bits(expected):
             return False
     return True
 
 
-def _read(handle: Handle, target: Target, part: Box) -> Array:
-    return handle.read([Request(target.name, Selection.of(sub_box(target.box, part)))])[0]
+def _read(reader: FormatReader, target: Target, part: Box) -> Array:
+    return reader.read([Request(target.name, Selection.of(sub_box(target.box, part)))])[0]
 
 
 def _bits(array: Array) -> Any:

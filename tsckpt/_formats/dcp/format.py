@@ -2,8 +2,8 @@
 
 import re
 
-from tsckpt._formats.base import Format, Location
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.base import Format
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 
@@ -19,10 +19,10 @@ class DcpFormat(Format):
     flattens_states = True
     separator = "."
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.dcp.catalog import DcpCatalog
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        from tsckpt._formats.dcp.reader import DcpReader
 
-        return DcpCatalog(fs, location, verify)
+        return DcpReader(fs, location, options)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         folder, name = split(path)

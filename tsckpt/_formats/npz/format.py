@@ -1,9 +1,9 @@
 """NumPy's .npz: a zip archive of .npy arrays."""
 
 from tsckpt._core.sniff import is_zip
-from tsckpt._formats.base import Format, Location
-from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.base import Format
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
@@ -17,15 +17,17 @@ class NpzFormat(Format):
     ending = ".npz"
     can_write = True
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.npz.catalog import NpzCatalog
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        from tsckpt._formats.npz.reader import NpzReader
 
-        return NpzCatalog(fs, location.prefix, location.files, verify)
+        return NpzReader(fs, location, options)
 
-    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        from tsckpt._formats.npz.sink import NpzSink
+    def new_writer(
+        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+    ) -> FormatWriter:
+        from tsckpt._formats.npz.writer import NpzWriter
 
-        return NpzSink(staging, prefix, options, meter)
+        return NpzWriter(staging, prefix, options, meter)
 
     def has_content(self, source: Source, head: bytes) -> bool:
         if not is_zip(head):

@@ -1,8 +1,8 @@
 """`torch.save`: one file under any name, or a set of shards as transformers wrote them."""
 
 from tsckpt._core.sniff import is_legacy_pytorch, is_zip
-from tsckpt._formats.base import BY_CONTENT, ONE_FILE, Location
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.base import BY_CONTENT, ONE_FILE
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
@@ -18,10 +18,10 @@ class PytorchFormat(ShardSetFormat):
     usual_endings = (".bin", ".pt", ".pth")
     list_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.pytorch.catalog import PytorchCatalog
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        from tsckpt._formats.pytorch.reader import PytorchReader
 
-        return PytorchCatalog(fs, location, verify)
+        return PytorchReader(fs, location, options)
 
     def precedence_of(self, name: str) -> int | None:
         """A trainer leaves its optimizer and its arguments beside the model."""

@@ -4,12 +4,12 @@ from typing import Any
 
 from tsckpt._core.sniff import is_safetensors
 from tsckpt._core.text import is_unicode
-from tsckpt._formats.base import ONE_FILE, Location
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.base import ONE_FILE
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import list_paths
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._storage.staging.base import Staging
@@ -29,15 +29,17 @@ class SafetensorsFormat(ShardSetFormat):
     can_write = True
     can_shard = True
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        from tsckpt._formats.safetensors.catalog import SafetensorsCatalog
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        from tsckpt._formats.safetensors.reader import SafetensorsReader
 
-        return SafetensorsCatalog(fs, location, verify)
+        return SafetensorsReader(fs, location, options)
 
-    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        from tsckpt._formats.safetensors.sink import SafetensorsSink
+    def new_writer(
+        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+    ) -> FormatWriter:
+        from tsckpt._formats.safetensors.writer import SafetensorsWriter
 
-        return SafetensorsSink(staging, prefix, options, meter)
+        return SafetensorsWriter(staging, prefix, options, meter)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return key != OWN_KEY and is_unicode(key)

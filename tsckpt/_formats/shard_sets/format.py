@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from tsckpt._formats.base import Format, Location
+from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import only
+from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.names import (
     LIST_ENDING,
     LIST_NAME,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.sniff import may_be_damaged_table
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.table.reader import Table, is_table
+from tsckpt._formats.tensorflow.table import Table, is_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels.encoding._index import Rows
 from tsckpt._storage.base import FileSystem

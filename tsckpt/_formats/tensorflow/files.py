@@ -16,8 +16,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tsckpt._core.errors import CheckpointError
-from tsckpt._formats.base import Location
-from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table
+from tsckpt._formats.reader import Location
+from tsckpt._formats.tensorflow.table import INDEX, Table, is_table
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 from tsckpt._storage.source import Source

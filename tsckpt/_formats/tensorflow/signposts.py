@@ -3,8 +3,8 @@
 import os
 import re
 
-from tsckpt._formats.base import Location
 from tsckpt._formats.choosing import only, recognised
+from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE

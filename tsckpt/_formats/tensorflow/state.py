@@ -11,7 +11,7 @@ from tsckpt._core import messages
 from tsckpt._core.errors import DataLossError, MissingFileError
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import is_lfs_pointer, what_is
-from tsckpt._formats.base import Location
+from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow.files import SHARD_NAME
 from tsckpt._storage.base import FileSystem
 

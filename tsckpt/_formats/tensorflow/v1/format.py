@@ -4,14 +4,14 @@ import re
 
 from tsckpt._core.errors import CheckpointNotFoundError
 from tsckpt._core.text import listing
-from tsckpt._formats.base import Format, Location
-from tsckpt._formats.catalog import Catalog
+from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import only
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
-from tsckpt._formats.tensorflow.v1.catalog import V1Catalog
-from tsckpt._formats.tensorflow.v1.sink import V1Sink
+from tsckpt._formats.tensorflow.v1.reader import V1Reader
+from tsckpt._formats.tensorflow.v1.writer import V1Writer
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import Source
@@ -29,11 +29,13 @@ class V1Format(Format):
     can_write = True
     can_shard = True
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        return V1Catalog(fs, location.prefix, location.files, verify)
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        return V1Reader(fs, location, options)
 
-    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        return V1Sink(staging, prefix, options, meter)
+    def new_writer(
+        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+    ) -> FormatWriter:
+        return V1Writer(staging, prefix, options, meter)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         if shard := SHARD_NAME.fullmatch(path):  # one shard stands for its whole set

@@ -17,7 +17,7 @@ from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.raw import RawPayload, raw_stream
 from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
-from tsckpt._formats.tensorflow.table.reader import Table, read_value
+from tsckpt._formats.tensorflow.table import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire

@@ -3,13 +3,13 @@
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._formats.base import Format, Location
-from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.sink import Sink, WriteOptions
+from tsckpt._formats.base import Format
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
-from tsckpt._formats.tensorflow.v2.catalog import V2Catalog
-from tsckpt._formats.tensorflow.v2.sink import V2Sink
+from tsckpt._formats.tensorflow.v2.reader import V2Reader
+from tsckpt._formats.tensorflow.v2.writer import V2Writer
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.staging.base import Staging
@@ -27,11 +27,13 @@ class V2Format(Format):
     can_shard = True
     can_merge = True
 
-    def open(self, fs: FileSystem, location: Location, verify: bool) -> Catalog:
-        return V2Catalog(fs, location.prefix, verify)
+    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+        return V2Reader(fs, location, options)
 
-    def new_sink(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> Sink:
-        return V2Sink(staging, prefix, options, meter)
+    def new_writer(
+        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+    ) -> FormatWriter:
+        return V2Writer(staging, prefix, options, meter)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return True

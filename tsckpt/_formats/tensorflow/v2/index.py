@@ -19,8 +19,7 @@ from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentE
 from tsckpt._core.limits import MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS
 from tsckpt._core.names import decode_name
 from tsckpt._formats.tensorflow import version
-from tsckpt._formats.tensorflow.table.reader import INDEX, Table, read_value
-from tsckpt._formats.tensorflow.table.writer import write_table
+from tsckpt._formats.tensorflow.table import INDEX, Table, read_value, write_table
 from tsckpt._kernels.encoding import _wire
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._wire import delimited, encode_varint

@@ -20,7 +20,7 @@ from tsckpt._formats.ledger import Ledger
 from tsckpt._formats.shards import check_shard_count
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels.encoding._index import Entry, Rows
 from tsckpt._storage.base import FileSystem

@@ -8,7 +8,7 @@ from typing import Any
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES
-from tsckpt._formats.export import ExportSink
+from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import Kept
 from tsckpt._formats.safetensors import float4, metadata
 from tsckpt._formats.safetensors.header import FLOAT4, METADATA_KEY, SIZE_BYTES, SPELLINGS, Label
@@ -23,7 +23,7 @@ from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.structure import Branch
 
 
-class SafetensorsSink(ExportSink):
+class SafetensorsWriter(ExportWriter):
     """The safetensors library would have to hold all tensors in memory."""
 
     _is_one_file = True

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
-from tsckpt._api.handle import Handle
 from tsckpt._api.stored import StoredTensor, stored_tensor
 from tsckpt._core.errors import CheckpointError, warn, without_frames
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
+from tsckpt._formats.opening import open_reader
+from tsckpt._formats.reader import FormatReader
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Meter, Progress
 
@@ -23,45 +24,46 @@ class Checkpoint(Mapping[str, StoredTensor]):
     share it, and a pickled one opens the files again.
     """
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._entries = handle, handle.catalog.entries
+    def __init__(self, reader: FormatReader) -> None:
+        self._reader, self._entries = reader, reader.entries
 
     @property
     def path(self) -> str:
         """The prefix or file that was found, whichever path to it was opened."""
-        return self._handle.address(self._handle.catalog.prefix)
+        return self._reader.fs.address(self._reader.prefix)
 
     @property
     def format(self) -> str:
         """One of "v1", "v2", "safetensors", "npz", "pytorch" and "dcp"."""
-        return self._handle.format.name
+        return self._reader.location.format
 
     @property
     def files(self) -> tuple[str, ...]:
         """The paths of its files. For V2, the index comes first."""
-        return tuple(self._handle.address(source.path) for source in self._handle.catalog.sources)
+        return tuple(self._reader.fs.address(source.path) for source in self._reader.sources)
 
     @property
     def metadata(self) -> dict[str, Any]:
         """The JSON object that was saved with it, as a new dict."""
-        return self._handle.catalog.read_metadata()
+        return self._reader.read_metadata()
 
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
-        catalog = self._handle.require_open()
-        meter = Meter(progress, self._handle.array_bytes(self) if progress else None)
-        problems = [*map(without_frames, catalog.losses), *catalog.index_problems()]
-        for found in self._handle.find_problems(self._entries, meter).values():
+        reader = self._reader
+        reader.require_open()
+        meter = Meter(progress, self._reader.array_bytes(self) if progress else None)
+        problems = [*map(without_frames, reader.losses), *reader.index_problems()]
+        for found in self._reader.find_problems(self._entries, meter).values():
             problems += found
         meter.finish()
         return problems
 
     def close(self) -> None:
         """Lets go of the files. Reads that are under way finish, or raise."""
-        self._handle.close()
+        self._reader.close()
 
     def __getitem__(self, name: str) -> StoredTensor:
-        return stored_tensor(self._handle, name)
+        return stored_tensor(self._reader, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -94,11 +96,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self._handle,)
+        return Checkpoint, (self._reader,)
 
     def __repr__(self) -> str:
         rows = [
-            (repr(name)[1:-1], self._handle.catalog.dtype_name(name), entry.shape)
+            (repr(name)[1:-1], self._reader.dtype_name(name), entry.shape)
             for name, entry in itertools.islice(self._entries.items(), _ROWS_SHOWN)
         ]
         name_width, dtype_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
@@ -118,9 +120,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def handle_of(checkpoint: Checkpoint) -> Handle:
+def reader_of(checkpoint: Checkpoint) -> FormatReader:
     """For the rest of the package, where it needs more than users are promised."""
-    return checkpoint._handle
+    return checkpoint._reader
 
 
 class _Items(ItemsView[str, StoredTensor]):
@@ -129,8 +131,8 @@ class _Items(ItemsView[str, StoredTensor]):
     _mapping: Checkpoint
 
     def __iter__(self) -> Iterator[tuple[str, StoredTensor]]:
-        handles, entries = itertools.repeat(self._mapping._handle), self._mapping._entries
-        return zip(entries, map(StoredTensor, handles, entries, entries.values()), strict=True)
+        readers, entries = itertools.repeat(self._mapping._reader), self._mapping._entries
+        return zip(entries, map(StoredTensor, readers, entries, entries.values()), strict=True)
 
 
 def open(
@@ -146,7 +148,7 @@ def open(
     a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
     of tensor data. `threads` defaults to the usable CPUs, up to 8.
     """
-    handle = Handle(*connect(path, storage_options), verify, threads)
-    for loss in handle.catalog.losses[:1]:
+    reader = open_reader(*connect(path, storage_options), verify, threads)
+    for loss in reader.losses[:1]:
         warn(f"only the tensors that are there are listed: {loss}")
-    return Checkpoint(handle)
+    return Checkpoint(reader)

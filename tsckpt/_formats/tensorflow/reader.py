@@ -4,12 +4,12 @@ import abc
 from collections.abc import Iterator
 
 from tsckpt._core.errors import CheckpointError
-from tsckpt._formats.catalog import Catalog
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.reader import FormatReader
+from tsckpt._formats.tensorflow.table import Table
 from tsckpt._storage.source import Source
 
 
-class TableCatalog(Catalog):
+class TensorflowReader(FormatReader):
     """A catalog whose index has checksums, which also serve as its fingerprint."""
 
     has_checksums = True

@@ -8,16 +8,14 @@ from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import Box, checked_shape
 from tsckpt._core.sniff import is_safetensors, other_kind, what_is
-from tsckpt._formats.base import Location
-from tsckpt._formats.catalog import Foreign
 from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.reader import Foreign
 from tsckpt._formats.safetensors import header, metadata, ranks
 from tsckpt._formats.safetensors.float4 import Float4Payload
 from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
 from tsckpt._formats.safetensors.objections import objections
-from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
+from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
@@ -27,12 +25,8 @@ from tsckpt._values.structure import Branch
 _PIECES = "its file has only one rank's pieces; join them with DCP's consolidate_safetensors_files"
 
 
-class SafetensorsCatalog(ShardSetCatalog):
+class SafetensorsReader(ShardSetReader):
     """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
-
-    def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
-        super().__init__(fs, location, verify)
-        self._fs = fs
 
     def read_index(self) -> None:
         self._metadata: Metadata = {}
@@ -117,7 +111,7 @@ class SafetensorsCatalog(ShardSetCatalog):
             self.drops_versions = metadata.may_have_dropped_versions(stated)
         self._structure = self._structure or structure
         self._readable.append(source)
-        if ranks.holds_pieces(self._fs, source.path, own):
+        if ranks.holds_pieces(self.fs, source.path, own):
             return {name: self._as_piece(name, entry) for name, entry in entries.items()}
         return entries
 

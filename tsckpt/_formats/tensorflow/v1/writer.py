@@ -11,13 +11,13 @@ from tsckpt._core.dtypes import E8M0, STRING, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import whole_extents
 from tsckpt._formats.shards import check_shard_count, split
-from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.spool import Spooled, as_streams
 from tsckpt._formats.tensorflow import commit, version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
-from tsckpt._formats.tensorflow.table.writer import OWN_BLOCK_BYTES, Value, write_table
+from tsckpt._formats.tensorflow.table import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._kernels.encoding import _v1
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place, Staging
@@ -30,7 +30,7 @@ _MAX_EXTENT_BYTES = 24
 _MAX_LABEL_BYTES = 4096  # of a whole tensor with an ordinary name
 
 
-class V1Sink(Sink):
+class V1Writer(FormatWriter):
     """Assigns each slice to a shard as it comes, and writes the shards' tables at the commit."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:

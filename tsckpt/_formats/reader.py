@@ -1,8 +1,10 @@
 """What an open checkpoint of any format holds, and how requests for it become a plan."""
 
 import abc
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,9 +35,11 @@ from tsckpt._formats.layout import Layout
 from tsckpt._formats.small import Decoder, SmallTensors
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
+from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import Source
+from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Extract, Payload, Plan
-from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Progress, Threads
 from tsckpt._values.structure import Branch
 
 _ITEMSIZES = bytes(
@@ -43,6 +47,28 @@ _ITEMSIZES = bytes(
     for code in range(max(dtypes.BY_CODE) + 1)
 )
 _MAX_ITEMSIZE = max(_ITEMSIZES)
+
+
+class Location(NamedTuple):
+    """A checkpoint that has been found, but not opened."""
+
+    format: str
+    prefix: str  # the path by which it is known
+    files: tuple[str, ...]  # those that opening it begins with
+    precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
+    is_list: bool = False  # whether its one file only lists the shards
+
+    @property
+    def is_export(self) -> bool:
+        """Such a file may lie beside a V1, V2 or DCP checkpoint, and is then not what is meant."""
+        return self.precedence > 0
+
+
+class ReadOptions(NamedTuple):
+    """How an open checkpoint is read."""
+
+    verify: bool  # whether tensor data is compared with its checksums
+    threads: Threads
 
 
 class Foreign(NamedTuple):
@@ -53,7 +79,7 @@ class Foreign(NamedTuple):
     payload: Payload
 
 
-class Catalog(abc.ABC):
+class FormatReader(abc.ABC):
     """The tensors of one open checkpoint. A subclass says where its format keeps their payloads.
 
     Its constructor opens the files and `read_index` reads them, so that a writer has little time to
@@ -62,12 +88,15 @@ class Catalog(abc.ABC):
 
     entries: dict[str, Entry]  # in name order
     sources: list[Source]  # all its files
+    reopen: Callable[[list[int]], "FormatReader"]  # for unpickling; `open_reader` sets it
     has_checksums = False
     drops_versions = True  # without a structure, whether modules' versions may have been lost
     _kind_of_gap: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
-    def __init__(self, prefix: str, verify: bool) -> None:
-        self.prefix, self.verify = prefix, verify
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+        self.fs, self.location, self.prefix = fs, location, location.prefix
+        self.verify, self.threads = options
+        self._is_closed = False
         # What is known to be missing from `entries`: a tensor, or if not even its name, a shard.
         self.losses: list[CheckpointError] = []
         self.unlisted_arrays: list[str] = []  # the paths of those that are plain values
@@ -177,9 +206,49 @@ class Catalog(abc.ABC):
         return self.sources
 
     def close(self) -> None:
+        self._is_closed = True
         for source in self.sources:
             source.close()
         self._payloads.clear()
+
+    def require_open(self) -> None:
+        if self._is_closed:
+            raise InvalidArgumentError("the checkpoint is closed", path=self.prefix)
+
+    def read(self, requests: list[Request], progress: Progress | None = None) -> list[Array]:
+        """Read an array for each request."""
+        self.require_open()
+        meter = Meter(progress, self.requested_bytes(requests) if progress else None)
+        plan = self.plan(requests)
+        reading.fill(plan, self.verify, self.threads, meter)
+        meter.finish()
+        return plan.arrays
+
+    def read_in_this_thread(self, requests: list[Request]) -> list[Array]:
+        """Read an array for each request without starting threads, for a caller that is one."""
+        self.require_open()
+        plan = self.plan(requests)
+        reading.fill(plan, self.verify, ONE_THREAD)
+        return plan.arrays
+
+    def find_problems(
+        self, names: Collection[str], meter: Meter
+    ) -> dict[str, list[CheckpointError]]:
+        """Verify those tensors, and return the errors of each damaged one, in the same order."""
+        self.require_open()
+        plan, problems = self.plan_checks(names)
+        by_name = defaultdict(list)
+        for name, problem in (*problems, *reading.find_problems(plan, self.threads, meter)):
+            by_name[name].append(problem)
+        return {name: by_name[name] for name in names if name in by_name}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_open()
+        return self.reopen, (self._cached_fingerprint,)
+
+    @functools.cached_property
+    def _cached_fingerprint(self) -> list[int]:
+        return self.fingerprint()
 
     def entry(self, name: str) -> Entry:
         try:
@@ -213,7 +282,11 @@ class Catalog(abc.ABC):
         slices = self.entries[name].slices
         return Subject(f"slice {format_extents(slices[number])}" if len(slices) > 1 else "", name)
 
-    def array_bytes(self, requests: Iterable[Request]) -> int:
+    def array_bytes(self, names: Iterable[str]) -> int:
+        """Return the size of those tensors as arrays, which is the unit of progress."""
+        return self.requested_bytes(whole_requests(names))
+
+    def requested_bytes(self, requests: Iterable[Request]) -> int:
         """The size of the arrays that they give, in which progress is counted."""
         total = 0
         for request in requests:

@@ -14,7 +14,7 @@ from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_PADDED_STRING_BYTES
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._formats.export import ExportSink
+from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import Kept
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import as_streams
@@ -31,7 +31,7 @@ from tsckpt._values.structure import Branch
 _MAX_MEMBER_NAME_BYTES = 65_535
 
 
-class NpzSink(ExportSink):
+class NpzWriter(ExportWriter):
     """Writes a whole tensor as it comes, and one that comes in slices at the commit."""
 
     def max_unprepared_bytes(self, dtype: DType) -> int:

@@ -10,13 +10,13 @@ from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.shards import check_shard_count, split
-from tsckpt._formats.sink import Sink, WriteOptions
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
+from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
@@ -29,7 +29,7 @@ from tsckpt._values.structure import Branch
 _MAX_RANK_TENSORFLOW_JOINS = 8
 
 
-class V2Sink(Sink):
+class V2Writer(FormatWriter):
     """Appends each payload to the last shard, and holds the index's entries until the commit."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:

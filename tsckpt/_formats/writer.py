@@ -36,7 +36,7 @@ class WriteOptions(NamedTuple):
     isolate_tensor_list: bool = True  # V1: in a block of its own, to outlive damage to a tensor
 
 
-class Sink(abc.ABC):
+class FormatWriter(abc.ABC):
     """Writes items to staged files, and says how to make those the checkpoint at a prefix."""
 
     def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:

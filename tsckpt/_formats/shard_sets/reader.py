@@ -9,8 +9,8 @@ from tsckpt._core.errors import (
     without_frames,
 )
 from tsckpt._core.text import listing
-from tsckpt._formats.base import Location
-from tsckpt._formats.flat import FlatCatalog
+from tsckpt._formats.flat import FlatReader
+from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.shard_sets.shard_list import read_list
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
@@ -20,14 +20,14 @@ _OPEN_A_SHARD = "if that index is stale, give one of the files that are there"
 _Entries = dict[str, Entry]
 
 
-class ShardSetCatalog(FlatCatalog):
+class ShardSetReader(FlatReader):
     """Its sources are the shards, and then any list. One file is a set too."""
 
-    def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         lists = Source.many(fs, list(location.files)) if location.is_list else []
         self._places = read_list(fs, lists[0]) if lists else {}  # each tensor's shard
         paths = sorted(set(self._places.values())) or location.files
-        super().__init__(fs, location.prefix, paths, verify)
+        super().__init__(fs, location, options, paths)
         self._shards, self.sources = self.sources, self.sources + lists
 
     def read_index(self) -> None:

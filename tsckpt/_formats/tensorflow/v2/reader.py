@@ -12,10 +12,11 @@ from tsckpt._core.metadata import Metadata, decode_metadata
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, shape_of
 from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.table.reader import Table
+from tsckpt._formats.tensorflow.reader import TensorflowReader
+from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.scalars import read_scalars
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
@@ -31,14 +32,14 @@ from tsckpt._values.structure import Branch
 _START = operator.attrgetter("shard", "offset")
 
 
-class V2Catalog(TableCatalog):
+class V2Reader(TensorflowReader):
     """Holds the whole index in memory."""
 
-    def __init__(self, fs: FileSystem, prefix: str, verify: bool) -> None:
-        super().__init__(prefix, verify)
-        index = Table(*Source.many(fs, [files.index_path(prefix)]))
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+        super().__init__(fs, location, options)
+        index = Table(*Source.many(fs, [files.index_path(self.prefix)]))
         self.header = v2_index.read_header(index)
-        paths = files.shard_paths(files.data_base(prefix), self.header.shard_count)
+        paths = files.shard_paths(files.data_base(self.prefix), self.header.shard_count)
         self.shards = Source.many(fs, paths)
         self._tables, self.sources = [index], [index.source, *self.shards]
         self._data_bytes = sum(shard.size for shard in self.shards)

@@ -18,8 +18,6 @@ from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.slices import Box, Shape, shape_of
 from tsckpt._formats.archive.members import as_damage
 from tsckpt._formats.archive.unpacked import Unpacked
-from tsckpt._formats.base import Location
-from tsckpt._formats.catalog import Catalog
 from tsckpt._formats.dcp.metadata import Contents, Place, Sliced
 from tsckpt._formats.dcp.nesting import nested
 from tsckpt._formats.dcp.values import Values
@@ -28,6 +26,7 @@ from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload
 from tsckpt._formats.pytorch.tensors import Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
@@ -38,14 +37,14 @@ from tsckpt._values import forms
 from tsckpt._values.structure import Branch, Leaf, copied
 
 
-class DcpCatalog(Catalog):
+class DcpReader(FormatReader):
     """Opening reads only the metadata. A plain value is read when the structure is."""
 
     has_checksums = True
     _kind_of_gap = DataLossError  # DCP refuses to save a tensor that its chunks do not cover
 
-    def __init__(self, fs: FileSystem, location: Location, verify: bool) -> None:
-        super().__init__(location.prefix, verify)
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+        super().__init__(fs, location, options)
         self._indexes = Source.many(fs, list(location.files))
         self._contents = Contents(self._indexes)
         values = self._contents.values

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
@@ -16,10 +16,10 @@ from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
 from tsckpt._formats.archive.members import Member, as_damage, open_archive
 from tsckpt._formats.archive.unpacked import Unpacked
-from tsckpt._formats.catalog import Foreign
-from tsckpt._formats.flat import FlatCatalog
+from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.npz.arrays import Npy, read_header
 from tsckpt._formats.npz.payload import NpyPayload
+from tsckpt._formats.reader import Foreign, Location, ReadOptions
 from tsckpt._formats.small import Decoder
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
@@ -27,11 +27,11 @@ from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload
 
 
-class NpzCatalog(FlatCatalog):
+class NpzReader(FlatReader):
     """An entry's offset is its member's. Its size is that of the elements, once unpacked."""
 
-    def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
-        super().__init__(fs, prefix, paths, verify)
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+        super().__init__(fs, location, options)
         self.has_checksums = True
         self._arrays: dict[str, Npy] = {}
         self._directory: list[tuple[str, int]] = []  # each member's name and CRC

@@ -18,7 +18,7 @@ from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
 from tsckpt._formats.pytorch.walking import Tensor, Walk
-from tsckpt._formats.shard_sets.catalog import ShardSetCatalog
+from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import Source
 from tsckpt._transfer.plan import Payload, Plan
@@ -32,7 +32,7 @@ class _Shard(NamedTuple):
     state: Branch
 
 
-class PytorchCatalog(ShardSetCatalog):
+class PytorchReader(ShardSetReader):
     """Holds the pickles' structure and plain values in memory."""
 
     def read_index(self) -> None:

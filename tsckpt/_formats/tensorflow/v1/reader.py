@@ -8,7 +8,7 @@ Each table describes only the slices that it holds.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tsckpt._core import dtypes, messages
 from tsckpt._core.boxes import volume
@@ -27,11 +27,12 @@ from tsckpt._core.slices import Box, Extents
 from tsckpt._core.sniff import may_be_damaged_table, what_is
 from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
+from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.small import Decoder
 from tsckpt._formats.tensorflow import version
-from tsckpt._formats.tensorflow.catalog import TableCatalog
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.table.reader import INDEX, Table, is_table, read_value
+from tsckpt._formats.tensorflow.reader import TensorflowReader
+from tsckpt._formats.tensorflow.table import INDEX, Table, is_table, read_value
 from tsckpt._formats.tensorflow.v1.values import V1Payload, decode
 from tsckpt._kernels.encoding._index import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
@@ -41,12 +42,12 @@ from tsckpt._transfer.plan import Payload
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
 
 
-class V1Catalog(TableCatalog):
+class V1Reader(TensorflowReader):
     """Holds the lists of tensors in memory, and looks each value up when it is read."""
 
-    def __init__(self, fs: FileSystem, prefix: str, paths: Sequence[str], verify: bool) -> None:
-        super().__init__(prefix, verify)
-        self.sources = Source.many(fs, list(paths))
+    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+        super().__init__(fs, location, options)
+        self.sources = Source.many(fs, list(location.files))
         self._decoded = DecodedCache()
 
     def close(self) -> None:

@@ -1,0 +1,70 @@
+"""Opens the checkpoint at a path, even while a writer is replacing it."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
+from tsckpt._formats import registry
+from tsckpt._formats.locate import locate
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions
+from tsckpt._storage.base import FileSystem
+from tsckpt._transfer.workers import Threads
+
+_MAX_REPLACEMENTS = 1000
+_MAX_MISSES = 3  # locating takes several calls, so a concurrent commit can make it fail once
+
+Locator: TypeAlias = Callable[[FileSystem, str], Location]
+
+
+def open_reader(
+    fs: FileSystem,
+    path: str,
+    verify: bool = True,
+    threads: int | None = None,
+    locate: Locator = locate,
+) -> FormatReader:
+    """Find the checkpoint that a path means, open its files and read its index."""
+    chosen = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
+    reader = _open_one_version(fs, path, ReadOptions(verify, chosen), locate)
+    reader.read_index()
+    reader.reopen = functools.partial(_reopen, fs, reader.location, verify, threads)
+    return reader
+
+
+def _reopen(
+    fs: FileSystem, location: Location, verify: bool, threads: int | None, fingerprint: list[int]
+) -> FormatReader:
+    """Open a pickled reader's files again, and raise if they have been replaced since."""
+    path = location.prefix
+    reader = open_reader(fs, path, verify, threads, lambda *_: location)
+    if reader.fingerprint() != fingerprint:
+        raise CheckpointNotFoundError("the checkpoint was replaced after it was pickled", path=path)
+    return reader
+
+
+def _open_one_version(
+    fs: FileSystem, path: str, options: ReadOptions, locate: Locator
+) -> FormatReader:
+    """Open all the files, and start again if a writer replaced any of them meanwhile."""
+    misses, missed = 0, None
+    for _ in range(_MAX_REPLACEMENTS):
+        try:
+            location = locate(fs, path)
+            misses, missed = (misses if missed in (None, location) else 0), location
+            reader = registry.named(location.format).open(fs, location, options)
+        except (CheckpointNotFoundError, InvalidArgumentError):
+            misses += 1
+            if misses >= _MAX_MISSES:
+                raise
+            continue
+        if not all(source.is_in_place() for source in reader.sources):
+            continue
+        if reader.has_found_its_files:
+            return reader
+        misses += 1  # a file that had gone before it was opened is "in place" as absent
+        if misses >= _MAX_MISSES:
+            return reader
+    raise CheckpointNotFoundError(
+        "the checkpoint is replaced faster than it can be opened", path=path
+    )

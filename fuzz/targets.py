@@ -31,10 +31,10 @@ from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._storage.connect import connect
-from tsckpt._storage.source import Source
-from tsckpt._values import structure_json
-from tsckpt._values.structure import Branch
+from tsckpt._storage.source import SourceFile
+from tsckpt._values import tree_spec_json
 from tsckpt._values.tensors import Tensors
+from tsckpt._values.tree_spec import Branch
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._restructure import following
 from tsckpt.tools._surgery import rewrite
@@ -174,8 +174,8 @@ def dcp(folder, data):
 def require_storable(path):
     """Whatever structure a pickle gives, V2 must be able to hold it and read it back."""
     with tsckpt.open(path) as checkpoint:
-        structure = reader_of(checkpoint).read_structure() or Branch()
-        structure_json.decode(structure_json.encode(structure), checkpoint)
+        tree_spec = reader_of(checkpoint).read_tree_spec() or Branch()
+        tree_spec_json.decode(tree_spec_json.encode(tree_spec), checkpoint)
 
 
 def shard_list(folder, data):
@@ -199,13 +199,13 @@ def object_graph(folder, data):
 def sound_state():
     """The entries and the data of a checkpoint with every kind of value."""
     prefix = FIXTURES / "states/python"
-    blocks = table_reader.Table(Source(*connect(f"{prefix}.index"))).blocks()
+    blocks = table_reader.Table(SourceFile(*connect(f"{prefix}.index"))).blocks()
     entries = {key: value for block in blocks for key, value in zip(*block, strict=True) if key}
     return entries, Path(f"{prefix}.data-00000-of-00001").read_bytes()
 
 
-def structure(folder, data):
-    forge.v2(path := folder / "state", *sound_state(), Header(1, structure=data).encode())
+def tree_spec(folder, data):
+    forge.v2(path := folder / "state", *sound_state(), Header(1, tree_spec=data).encode())
     loaded = tsckpt.load(path, nested=True)
     for way in {"into": every_kind_of_state()}, {"like": every_kind_of_state()}, {"into": loaded}:
         with refusal(), warnings.catch_warnings(action="ignore"):
@@ -213,12 +213,12 @@ def structure(folder, data):
     if data:
         names = list(tsckpt.load(path))
         new_names = {name: name.replace("lists", "record/list") for name in names[1:]}
-        moved = following(structure_json.decode(data, names), new_names)
-        structure_json.decode(structure_json.encode(moved), new_names.values())
+        moved = following(tree_spec_json.decode(data, names), new_names)
+        tree_spec_json.decode(tree_spec_json.encode(moved), new_names.values())
 
 
 TARGETS = [
-    *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, structure),
+    *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, tree_spec),
     *(pytorch, pytorch_pickle, dcp, shard_list),
 ]
 
@@ -257,7 +257,7 @@ def starting_inputs(folder):
     yield bundle(folder / "big")
     yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
     yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
-    yield tagged(structure, structure_json.encode(Tensors(every_kind_of_state()).structure))
+    yield tagged(tree_spec, tree_spec_json.encode(Tensors(every_kind_of_state()).tree_spec))
     for name in "zip.pt", "legacy.pt":
         yield tagged(pytorch, (FIXTURES / "pytorch" / name).read_bytes())
     yield tagged(pytorch_pickle, zipfile.ZipFile(FIXTURES / "pytorch/zip.pt").read("zip/data.pkl"))

@@ -21,8 +21,8 @@ from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_names
 from tsckpt._values.pieces import Piece
-from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.tree_spec import Branch
 
 try:
     import dask
@@ -75,7 +75,7 @@ def save(
             )
     try:
         receipts = [
-            save_part(HeldTensors(others, given.structure)),
+            save_part(HeldTensors(others, given.tree_spec)),
             *_dask.compute(*tasks),
         ]
         parts.commit_parts(prefix, receipts, durable=durable, storage_options=storage_options)

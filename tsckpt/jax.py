@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax._src import distributed  # JAX has no public way to its coordination service
 
-from tsckpt._api.team import MEETING_SECONDS, Alone, Group
+from tsckpt._core.collective import TIMEOUT_SECONDS, Alone, Group
 
 __all__ = ["group"]
 
@@ -24,7 +24,7 @@ class _Processes:
         client, meeting = self._client, next(self._meetings)
         client.key_value_set_bytes(_key(meeting, self.rank), pickle.dumps(message))
         messages = [
-            client.blocking_key_value_get_bytes(_key(meeting, rank), MEETING_SECONDS * 1000)
+            client.blocking_key_value_get_bytes(_key(meeting, rank), TIMEOUT_SECONDS * 1000)
             for rank in range(self.size)
         ]
         if meeting:  # all have come to this meeting, so all have read the last one's

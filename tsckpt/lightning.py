@@ -16,7 +16,7 @@ from tsckpt._formats.opening import open_reader
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 
 __all__ = ["CheckpointIO"]
 
@@ -64,13 +64,15 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         if not isinstance(map_location, str | int | torch.device | None):
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
         device = torch.device("cpu" if map_location is None else map_location)
-        wanted = f"{forms.TORCH}:{device}"
+        wanted = f"{leaf_types.TORCH}:{device}"
         with contextlib.closing(open_reader(*connect(path), True, self._threads)) as reader:
             checkpoint: dict[str, Any] = read_nested(
                 reader,
                 None,
                 None,
-                lambda form: wanted if forms.is_torch_form(form) else forms.ARRAY,
+                lambda leaf_type: (
+                    wanted if leaf_types.is_torch_leaf_type(leaf_type) else leaf_types.ARRAY
+                ),
             )
         return checkpoint
 

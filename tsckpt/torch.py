@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 from tsckpt._api.states.nested import read_nested
-from tsckpt._api.team import MEETING_SECONDS, Alone, Group
+from tsckpt._core.collective import TIMEOUT_SECONDS, Alone, Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import to_names
 
 __all__ = ["group", "load"]
@@ -32,7 +32,7 @@ class _Ranks:
     def __init__(self, process_group: Any) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
         store = dist.PrefixStore("tsckpt", process_group.get_group_store())
-        timeout = datetime.timedelta(seconds=MEETING_SECONDS)
+        timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
         self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
     def allgather(self, message: Any, /) -> list[Any]:
@@ -92,8 +92,8 @@ def load(
     Tied weights are one tensor again. An array whose dtype PyTorch lacks stays NumPy's.
     """
     paths = None if names is None else to_names(names)
-    wanted = f"{forms.TORCH}:{torch.device(device)}"
+    wanted = f"{leaf_types.TORCH}:{torch.device(device)}"
     with contextlib.closing(
         open_reader(*connect(path, storage_options), verify, threads)
     ) as reader:
-        return read_nested(reader, paths, progress, lambda form: wanted)
+        return read_nested(reader, paths, progress, lambda leaf_type: wanted)

@@ -141,7 +141,7 @@ def test_a_new_tensor_goes_to_its_templates_device_or_else_to_its_own(path, real
 
 
 def test_a_tensor_of_a_device_that_is_not_there_comes_to_the_cpu(path, monkeypatch):
-    monkeypatch.setattr(pytorch_devices, "form_of", lambda tensor: "torch:cuda:99")
+    monkeypatch.setattr(pytorch_devices, "leaf_type_of", lambda tensor: "torch:cuda:99")
     tsckpt.save(path, {"w": torch.ones(2)})
     assert tsckpt.load(path, into={"w": None})["w"].is_cpu
 

@@ -126,7 +126,7 @@ def pytorch_values():
 
 
 def save_from_a_gpu(folder):
-    with mock.patch.object(pytorch_devices, "form_of", lambda _: "torch:cuda:99"):
+    with mock.patch.object(pytorch_devices, "leaf_type_of", lambda _: "torch:cuda:99"):
         tsckpt.save(folder / "state", pytorch_values() | {"w": torch.ones(2)})
 
 

@@ -81,7 +81,7 @@ class Watcher:
     def _sync(self, target):
         names = self._scan()
         if isinstance(target, LocalFile):
-            self._synced[target.stamp().inode] = self._content(target.stamp().inode)
+            self._synced[target.stat().inode] = self._content(target.stat().inode)
         else:
             self._had = defaultdict(set, {name: {inode} for name, inode in names.items()})
 

@@ -28,7 +28,7 @@ def test_lying_files_are_refused_with_little_memory(tmp_path):
 def looks(monkeypatch):
     """The paths that were looked up. On an object store, each is a request."""
     paths = []
-    for method in LocalFileSystem.stamp, LocalFileSystem.open:
+    for method in LocalFileSystem.stat, LocalFileSystem.open:
 
         def counted(fs, path, method=method):
             paths.append(path)

@@ -15,7 +15,7 @@ from tsckpt import Piece, errors, tools
 from tsckpt._core.errors import Subject
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging import new_staging
 
 W = random_tensor("float32", (600, 500))
@@ -66,7 +66,7 @@ def put(fs, path, content):
 
 
 def get(fs, path):
-    source = Source(fs, path)
+    source = SourceFile(fs, path)
     return source.read(0, source.size, Subject("all"))
 
 
@@ -82,7 +82,7 @@ def files_below(fs, folder):
 def test_files_are_created_read_listed_and_removed(fs, folder):
     path = put(fs, join(folder, ".a[1] é"), b"abcdef")
     assert fs.reaches(path) and fs.is_within(path, folder) and not fs.is_within(folder, path)
-    assert (fs.names_in(folder), fs.stamp(path).size) == ([".a[1] é"], 6)
+    assert (fs.names_in(folder), fs.stat(path).size) == ([".a[1] é"], 6)
     assert fs.is_file(path) and fs.is_folder(folder)
     assert not (fs.is_folder(path) or fs.is_file(folder))
     file, buffer = pickle.loads(pickle.dumps(fs)).open(path), memoryview(bytearray(4))
@@ -91,7 +91,7 @@ def test_files_are_created_read_listed_and_removed(fs, folder):
         b"ef",
         0,
     )
-    assert file.stamp() == fs.stamp(path)
+    assert file.stat() == fs.stat(path)
     del file
     fs.remove(path)
     assert fs.names_in(folder) == []
@@ -99,7 +99,7 @@ def test_files_are_created_read_listed_and_removed(fs, folder):
 
 def test_what_is_not_there_is_no_error(fs, folder):
     for path in join(folder, "no"), join(put(fs, join(folder, "file"), b"1"), "below"):
-        assert (fs.stamp(path), fs.open(path), fs.names_in(path)) == (None, None, [])
+        assert (fs.stat(path), fs.open(path), fs.names_in(path)) == (None, None, [])
         fs.remove(path)
 
 
@@ -107,7 +107,7 @@ def test_only_glob_takes_a_pattern(fs, folder):
     paths = [put(fs, join(folder, name), b"1") for name in ("b2", "b1", "c")]
     assert list(map(os.path.basename, fs.glob(join(folder, "b?")))) == ["b1", "b2"]
     assert all(map(fs.is_file, fs.glob(join(folder, "b?"))))
-    assert fs.stamp(join(folder, "b?")) is None
+    assert fs.stat(join(folder, "b?")) is None
     fs.remove(join(folder, "b?"))
     assert all(map(fs.is_file, paths))
 

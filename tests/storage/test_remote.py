@@ -63,8 +63,8 @@ def test_abandoned_upload_leaves_nothing(store, folder, options):
 def test_state_file_leads_nowhere_else(store, folder, options, stated, monkeypatch):
     tsckpt.save("s3://tests/other/m", {"w": 1}, **options)
     store.pipe(f"{folder}/checkpoint", f'model_checkpoint_path: "{stated}"'.encode())
-    stamp, asked = RemoteFileSystem.stamp, []
-    monkeypatch.setattr(RemoteFileSystem, "stamp", lambda fs, at: asked.append(at) or stamp(fs, at))
+    stat, asked = RemoteFileSystem.stat, []
+    monkeypatch.setattr(RemoteFileSystem, "stat", lambda fs, at: asked.append(at) or stat(fs, at))
     with pytest.raises(errors.NotFoundError, match="state file names"):
         tsckpt.open(folder, **options)
     assert all(path.startswith(folder) and ".." not in path for path in asked)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tsckpt._values.structure import ARRAY, Branch
+from tsckpt._values.tree_spec import ARRAY, Branch
 from tsckpt.tools._optax import is_optax_state
 
 

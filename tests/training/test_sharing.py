@@ -117,7 +117,7 @@ def test_a_step_that_is_pruned_under_a_reader_is_not_damaged(tmp_path, monkeypat
 
         return call
 
-    for name in "stamp", "open", "names_in":
+    for name in "stat", "open", "names_in":
         monkeypatch.setattr(LocalFileSystem, name, watched(getattr(LocalFileSystem, name)))
     for moment in range(1, 40):
         countdown, before = moment, latest

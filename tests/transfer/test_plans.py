@@ -31,7 +31,7 @@ def test_requests_become_ranges_and_destinations(path, monkeypatch):
         ("b", 96, 24),
         ("b", 120, 72),
     ]
-    assert (plan.copies[2].window.ranges, plan.extracts) == ((range(1), range(6)), [])
+    assert (plan.copies[2].region.ranges, plan.extracts) == ((range(1), range(6)), [])
     assert plan.arrays[0] is plan.copies[0].out is out
     assert "[0:96]" in repr(plan)
     reading.fill(plan, verify=True, threads=ONE_THREAD)
@@ -48,7 +48,7 @@ def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, endi
     requests = whole_requests(reader.entries)
 
     def contents(plan):
-        copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.window) for c in plan.copies]
+        copies = [(c.tensor, c.source, c.offset, c.size, c.crc, c.region) for c in plan.copies]
         return sorted(copies), [extract.tensor for extract in plan.extracts]
 
     def plans():

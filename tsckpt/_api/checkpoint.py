@@ -11,7 +11,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._storage.connect import connect
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 
 _ROWS_SHOWN = 20
 _T = TypeVar("_T")
@@ -51,11 +51,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
         reader = self._reader
         reader.require_open()
-        meter = Meter(progress, self._reader.array_bytes(self) if progress else None)
-        problems = [*map(without_frames, reader.losses), *reader.index_problems()]
-        for found in self._reader.find_problems(self._entries, meter).values():
+        tracker = ProgressTracker(progress, self._reader.array_bytes(self) if progress else None)
+        problems = [*map(without_frames, reader.missing), *reader.index_problems()]
+        for found in self._reader.find_problems(self._entries, tracker).values():
             problems += found
-        meter.finish()
+        tracker.finish()
         return problems
 
     def close(self) -> None:
@@ -149,6 +149,6 @@ def open(
     of tensor data. `threads` defaults to the usable CPUs, up to 8.
     """
     reader = open_reader(*connect(path, storage_options), verify, threads)
-    for loss in reader.losses[:1]:
+    for loss in reader.missing[:1]:
         warn(f"only the tensors that are there are listed: {loss}")
     return Checkpoint(reader)

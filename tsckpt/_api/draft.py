@@ -23,9 +23,9 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
-from tsckpt._transfer.workers import Meter
-from tsckpt._values.structure import Branch, constants_in
+from tsckpt._transfer.workers import ProgressTracker
 from tsckpt._values.tensors import Tensors
+from tsckpt._values.tree_spec import Branch, constants_in
 
 _GAP_HINT = "if other ranks hold the rest, save with group="
 
@@ -39,7 +39,7 @@ class Draft:
         prefix: str,
         format: Format,
         options: WriteOptions,
-        meter: Meter | None = None,
+        tracker: ProgressTracker | None = None,
         shown_as: str | None = None,
     ) -> None:
         """Errors name `shown_as`, if the prefix would mean nothing to the user."""
@@ -49,9 +49,11 @@ class Draft:
             raise InvalidArgumentError(f"{format.name} cannot be written in shards", path=prefix)
         _require_held(format, options, prefix)
         staging.inherit_access(lambda fs: files.paths_at(fs, prefix) + format.paths_at(fs, prefix))
-        self._writer = format.new_writer(self._staging, prefix, options, meter or Meter())
+        self._writer = format.new_writer(
+            self._staging, prefix, options, tracker or ProgressTracker()
+        )
         self._ledger, self._format, self._options = Ledger(), format, options
-        self.structure: Branch | None = None  # of the state, for a caller that has one
+        self.tree_spec: Branch | None = None  # of the state, for a caller that has one
         self._intake = Intake(self.path, self._writer, self._ledger, options.borrow_arrays)
         self.hold = self._intake.hold  # with no method between, as it is called for every tensor
         self._unfinished_flushes = 0
@@ -63,12 +65,12 @@ class Draft:
         prefix: str,
         format: Format,
         options: WriteOptions,
-        meter: Meter | None = None,
+        tracker: ProgressTracker | None = None,
         shown_as: str | None = None,
     ) -> Self:
         """With a staging of its own."""
         return cls(
-            new_staging(fs, prefix, options.durable), prefix, format, options, meter, shown_as
+            new_staging(fs, prefix, options.durable), prefix, format, options, tracker, shown_as
         )
 
     @property
@@ -83,9 +85,9 @@ class Draft:
 
     def add_state(self, tensors: Tensors) -> None:
         """As `add`, and refuses the values that would be lost with the structure."""
-        self._require_no_constants(tensors.structure)
+        self._require_no_constants(tensors.tree_spec)
         self.add(tensors)
-        self._require_no_constants(tensors.structure)  # a stream's is whole only by now
+        self._require_no_constants(tensors.tree_spec)  # a stream's is whole only by now
 
     def flush(self) -> None:
         """Gives the sink what `hold` has taken."""
@@ -112,7 +114,7 @@ class Draft:
         self.flush()
         self._ledger.check(self.path, self._options.allow_gaps, _GAP_HINT)
         with naming(self.path):
-            changes = self._writer.finish(self.structure)
+            changes = self._writer.finish(self.tree_spec)
         self._writer.close()
         return changes
 
@@ -128,8 +130,8 @@ class Draft:
         finally:
             self._staging.close()
 
-    def _require_no_constants(self, structure: Branch) -> None:
-        for name, value in () if self._format.holds_structure else constants_in(structure):
+    def _require_no_constants(self, tree_spec: Branch) -> None:
+        for name, value in () if self._format.holds_tree_spec else constants_in(tree_spec):
             raise InvalidArgumentError(
                 f"{self._format.name} holds only tensors, and {value!r:.60} is none; use V2",
                 path=self.path,

@@ -21,7 +21,7 @@ from tsckpt._core.text import is_unicode
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import to_elements
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 from tsckpt._values.pieces import Tie, array_in
 
 cdef object ndarray = np.ndarray, new_array = np.array, empty = np.empty
@@ -156,7 +156,7 @@ cdef class Intake:
         self.last_limit = self.writer.max_unprepared_bytes(dtype)
 
     cdef WriteItem whole_item(self, bytes key, value):
-        if isinstance(value, Lazy):
+        if isinstance(value, LazyTensor):
             array, dtype, is_borrowed = value, value.dtype, True
         else:
             array, dtype = to_elements(value)

@@ -8,7 +8,7 @@ from tsckpt._api.scopes import tensors_named
 from tsckpt._api.states.into import read_into
 from tsckpt._api.states.like import read_like
 from tsckpt._api.states.nested import read_nested
-from tsckpt._api.team import Group, Team
+from tsckpt._core.collective import Collective, Group
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
@@ -49,7 +49,7 @@ def load(
     def open_path() -> FormatReader:
         return open_reader(*connect(path, storage_options), verify, threads)
 
-    return load_together(Team(group), open_path, wanted, progress)
+    return load_together(Collective(group), open_path, wanted, progress)
 
 
 class Wanted(NamedTuple):
@@ -70,7 +70,10 @@ class Wanted(NamedTuple):
 
 
 def load_together(
-    team: Team, open_path: Callable[[], FormatReader], wanted: Wanted, progress: Progress | None
+    ranks: Collective,
+    open_path: Callable[[], FormatReader],
+    wanted: Wanted,
+    progress: Progress | None,
 ) -> Any:
     with contextlib.ExitStack() as stack:
         readers: list[FormatReader] = []
@@ -78,9 +81,9 @@ def load_together(
         def open_and_identify() -> list[int] | None:
             readers.append(reader := stack.enter_context(contextlib.closing(open_path())))
             # Without checksums a fingerprint has the file's place on a disk, which hosts differ in.
-            return reader.fingerprint() if team.size > 1 and reader.has_checksums else None
+            return reader.fingerprint() if ranks.size > 1 and reader.has_checksums else None
 
-        first, *others = team.gather("load: open", open_and_identify)
+        first, *others = ranks.gather("load: open", open_and_identify)
         (reader,) = readers
         if any(other != first for other in others):
             raise ReplacedFileError(
@@ -89,8 +92,8 @@ def load_together(
                 path=reader.prefix,
             )
         if wanted.into is not None:
-            return read_into(reader, team, wanted.into, progress)
-        return team.each("load: read new", lambda: _read_new(reader, wanted, progress))
+            return read_into(reader, ranks, wanted.into, progress)
+        return ranks.each("load: read new", lambda: _read_new(reader, wanted, progress))
 
 
 def _read_new(reader: FormatReader, wanted: Wanted, progress: Progress | None) -> Any:

@@ -14,8 +14,8 @@ from typing import Any
 
 from tsckpt._api.destination import choose_format
 from tsckpt._api.draft import Draft, naming
-from tsckpt._api.team import Team
-from tsckpt._api.writing import meter_for, walk
+from tsckpt._api.writing import tracker_for, walk
+from tsckpt._core.collective import Collective
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -28,14 +28,14 @@ from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
-from tsckpt._storage.retry import started_over
+from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.pieces import Piece, Tie
-from tsckpt._values.structure import Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.tree_spec import Branch
 
 _LARGE_BYTES = 64 << 10
 _MERGE_OPTIONS = MergeOptions(
@@ -95,21 +95,21 @@ def write_part(
         metadata=None,
         object_graph=False,
     )
-    meter, token = meter_for(tensors, False, progress), tag + os.urandom(12).hex()
+    tracker, token = tracker_for(tensors, False, progress), tag + os.urandom(12).hex()
     drafts: dict[str, Draft] = {}
 
     def draft_of(kind: str) -> Draft:
         if kind not in drafts:
             own_prefix = join(_parts_folder(prefix), token, kind)
-            drafts[kind] = Draft.at(fs, own_prefix, V2, options, meter, shown_as=prefix)
+            drafts[kind] = Draft.at(fs, own_prefix, V2, options, tracker, shown_as=prefix)
         return drafts[kind]
 
     try:
         for name, value in tensors:
             draft_of(kind_of(value)).add([(name, value)])
             del value
-        if tensors.structure.children:
-            draft_of(next(iter(drafts), "small")).structure = tensors.structure
+        if tensors.tree_spec.children:
+            draft_of(next(iter(drafts), "small")).tree_spec = tensors.tree_spec
         for draft in drafts.values():
             draft.commit()
     except BaseException:
@@ -117,12 +117,12 @@ def write_part(
             draft.close()
         remove_parts(fs, prefix, token.__eq__)
         raise
-    meter.finish()
+    tracker.finish()
     return Part(token, tuple(drafts))
 
 
 def write_together(
-    team: Team,
+    ranks: Collective,
     fs: FileSystem,
     prefix: str,
     share: Tensors,
@@ -137,8 +137,8 @@ def write_together(
         return write_part(fs, prefix, share, options, progress, tag, kind_of=lambda _: "share")
 
     try:
-        receipts = team.gather("save: write", lambda: started_over(write, prefix))
-        team.first("save: commit", lambda: commit(receipts))
+        receipts = ranks.gather("save: write", lambda: retry_save(write, prefix))
+        ranks.first("save: commit", lambda: commit(receipts))
     except BaseException:
         remove_parts(fs, prefix, lambda token: token.startswith(tag))
         raise
@@ -254,5 +254,5 @@ def _parts_folder(prefix: str) -> str:
 
 
 def _last_change(fs: FileSystem, folder: str) -> int:
-    stamps = (fs.stamp(join(folder, name)) for name in fs.names_in(folder))
-    return max((stamp.modified for stamp in stamps if stamp), default=0)
+    stats = (fs.stat(join(folder, name)) for name in fs.names_in(folder))
+    return max((stat.modified for stat in stats if stat), default=0)

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tsckpt._api.team import Team
+from tsckpt._core.collective import Collective
 from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, about, warn
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _crc32c
-from tsckpt._values import structure_json
+from tsckpt._values import tree_spec_json
 from tsckpt._values.arrays import to_elements
-from tsckpt._values.lazy import Elements, Lazy
+from tsckpt._values.lazy import Elements, LazyTensor
 from tsckpt._values.pieces import Piece, Tie, array_in, box_of_piece, with_array
-from tsckpt._values.structure import Branch, merged, tensors_in
 from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.tree_spec import Branch, merged, tensors_in
 from tsckpt._values.variant import unshare
 
 SMALL_BYTES = 1 << 20  # up to which the ranks compare all of a value
@@ -36,7 +36,7 @@ class _Offer(NamedTuple):
     tied_to: str | None
 
 
-def share_of(team: Team, stage: str, prefix: str, tensors: Tensors) -> HeldTensors:
+def share_of(ranks: Collective, stage: str, prefix: str, tensors: Tensors) -> HeldTensors:
     """What this rank is to write. Only rank 0's has the structure."""
     pairs: list[tuple[str, Any]] = []
 
@@ -51,27 +51,27 @@ def share_of(team: Team, stage: str, prefix: str, tensors: Tensors) -> HeldTenso
             name = next(slot[0] for i, slot in enumerate(slots) if slot in slots[:i])
             reason = "that name is taken already"
             raise InvalidArgumentError(reason, path=prefix, tensor=name, wording=WHILE_SAVING)
-        return offers, structure_json.encode(tensors.structure)
+        return offers, tree_spec_json.encode(tensors.tree_spec)
 
-    gathered = team.gather(stage, offer)
+    gathered = ranks.gather(stage, offer)
     division = _Division(prefix, *map(list, zip(*gathered, strict=True)))
     if division.differing:
         warn(_warning(list(division.differing)))
     own = [
         (name, value.value if isinstance(value, Tie) and name not in division.ties else value)
-        for (name, value), one in zip(pairs, gathered[team.rank][0], strict=True)
-        if division.writer_of(one) == team.rank
+        for (name, value), one in zip(pairs, gathered[ranks.rank][0], strict=True)
+        if division.writer_of(one) == ranks.rank
     ]
-    return HeldTensors(own, Branch() if team.rank else division.structure)
+    return HeldTensors(own, Branch() if ranks.rank else division.tree_spec)
 
 
 class _Division:
     """Every rank works out the same one, from the offers of all."""
 
-    def __init__(self, prefix: str, offers: list[list[_Offer]], structures: list[bytes]) -> None:
+    def __init__(self, prefix: str, offers: list[list[_Offer]], tree_specs: list[bytes]) -> None:
         self._prefix = prefix
         self.differing: dict[str, None] = {}  # an ordered set
-        self.structure = self._merge(structures, {one.name for own in offers for one in own})
+        self.tree_spec = self._merge(tree_specs, {one.name for own in offers for one in own})
         self.ties = _ties_of_all(offers)
         self._writers: dict[_Slot, int] = {}
         self._assign(self._holders(offers), len(offers))
@@ -79,27 +79,27 @@ class _Division:
     def writer_of(self, offer: _Offer) -> int | None:
         return self._writers.get((self.ties.get(offer.name, offer.name), offer.box))
 
-    def _merge(self, structures: list[bytes], names: set[str]) -> Branch:
-        root, *others = (structure_json.decode(one, names) for one in dict.fromkeys(structures))
+    def _merge(self, tree_specs: list[bytes], names: set[str]) -> Branch:
+        root, *others = (tree_spec_json.decode(one, names) for one in dict.fromkeys(tree_specs))
         for other in others:
             root = merged(root, other, None, lambda path, *_: self.differing.setdefault(path))
         return root
 
     def _holders(self, offers: list[list[_Offer]]) -> dict[_Slot, tuple[int, list[int]]]:
         """The size of each, and the ranks that hold the same values for it as the first does."""
-        names = set(tensors_in(self.structure)) - self.ties.keys()
+        names = set(tensors_in(self.tree_spec)) - self.ties.keys()
         first_of_name: dict[str, _Offer] = {}
         first_of_slot: dict[_Slot, _Offer] = {}
-        ranks: dict[_Slot, list[int]] = defaultdict(list)
+        holders: dict[_Slot, list[int]] = defaultdict(list)
         for rank, own in enumerate(offers):
             for offer in (one for one in own if one.name in names):
                 if (first := first_of_name.setdefault(offer.name, offer)).kind != offer.kind:
                     self._require_small(first, offer, rank)
                 elif first_of_slot.setdefault(slot := offer[:2], offer).digest == offer.digest:
-                    ranks[slot].append(rank)
+                    holders[slot].append(rank)
                     continue
                 self.differing[offer.name] = None
-        return {slot: (first_of_slot[slot].nbytes, ranks[slot]) for slot in ranks}
+        return {slot: (first_of_slot[slot].nbytes, holders[slot]) for slot in holders}
 
     def _require_small(self, first: _Offer, other: _Offer, rank: int) -> None:
         if any(o.nbytes > SMALL_BYTES or o.box != whole_box(o.kind[1]) for o in (first, other)):
@@ -112,14 +112,14 @@ class _Division:
                 wording=WHILE_SAVING,
             )
 
-    def _assign(self, holders: dict[_Slot, tuple[int, list[int]]], count: int) -> None:
+    def _assign(self, sizes: dict[_Slot, tuple[int, list[int]]], count: int) -> None:
         """First what only few can write, and then the largest, each to the least busy rank."""
         loads = [0] * count
-        for slot in sorted(holders, key=lambda slot: (len(holders[slot][1]), -holders[slot][0])):
-            size, ranks = holders[slot]
+        for slot in sorted(sizes, key=lambda slot: (len(sizes[slot][1]), -sizes[slot][0])):
+            size, holders = sizes[slot]
             is_doubtful = slot[0] in self.differing
             self._writers[slot] = rank = (
-                ranks[0] if is_doubtful else min(ranks, key=loads.__getitem__)
+                holders[0] if is_doubtful else min(holders, key=loads.__getitem__)
             )
             loads[rank] += size
 
@@ -156,7 +156,7 @@ def _digest(elements: Elements) -> int:
 
 
 def _run_of(elements: Elements, start: int, count: int) -> Array:
-    if isinstance(elements, Lazy):
+    if isinstance(elements, LazyTensor):
         elements.fill(start, run := np.empty(count, elements.dtype.numpy))
         return run
     return elements if count == elements.size else elements.flat[start : start + count]

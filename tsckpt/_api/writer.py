@@ -11,8 +11,8 @@ from tsckpt._api.destination import UNSPECIFIED, choose_format
 from tsckpt._api.draft import Draft, naming
 from tsckpt._api.parts import commit_receipts, require_mergeable, write_together
 from tsckpt._api.shares import share_of
-from tsckpt._api.team import Group, Team
-from tsckpt._api.writing import meter_for, stage, walk
+from tsckpt._api.writing import stage, tracker_for, walk
+from tsckpt._core.collective import Collective, Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -20,12 +20,12 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
-from tsckpt._storage.retry import started_over
+from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.keys import to_name
-from tsckpt._values.structure import ARRAY, Branch, add_child
 from tsckpt._values.tensors import Tensors
+from tsckpt._values.tree_spec import ARRAY, Branch, add_child
 
 
 class Writer:
@@ -48,13 +48,15 @@ class Writer:
         progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        self._meter = Meter(progress)
+        self._tracker = ProgressTracker(progress)
         options = WriteOptions(
             durable, threads, max_shard_bytes, checked_metadata(metadata), object_graph
         )
         fs, prefix = connect(path, storage_options)
-        self._draft = Draft.at(fs, prefix, choose_format(fs, prefix, format), options, self._meter)
-        self._draft.structure = self._structure = Branch()
+        self._draft = Draft.at(
+            fs, prefix, choose_format(fs, prefix, format), options, self._tracker
+        )
+        self._draft.tree_spec = self._tree_spec = Branch()
         weakref.finalize(self, self._draft.close)
         self._object_graph = object_graph
         self._lock = threading.RLock()
@@ -67,7 +69,7 @@ class Writer:
         """
         with self._lock:
             if self._state == "open" and not self._object_graph and self._draft.hold(name, value):
-                self._structure.children.setdefault(name, ARRAY)
+                self._tree_spec.children.setdefault(name, ARRAY)
                 return
             self._require_open()
             revision = self._draft.revision
@@ -75,7 +77,7 @@ class Writer:
                 to_name(name)
                 tensors = walk(self._draft.path, {name: value}, self._object_graph)
                 self._draft.add_state(tensors)
-                add_child(self._structure, name, tensors.structure.children[name])
+                add_child(self._tree_spec, name, tensors.tree_spec.children[name])
             except BaseException:
                 if self._draft.revision != revision:
                     self._fail()
@@ -88,7 +90,7 @@ class Writer:
                 self._require_open()
                 try:
                     self._draft.flush()
-                    self._meter.finish()
+                    self._tracker.finish()
                     self._draft.commit()
                 except BaseException:
                     self._fail()
@@ -148,7 +150,7 @@ def save(
     `metadata` is a JSON object of your own. With `group`, every rank makes this same call.
     `progress(done_bytes, total_bytes)` is called in this thread, with None for an unknown total.
     """
-    team = Team(group)
+    ranks = Collective(group)
 
     def prepare() -> tuple[FileSystem, str, Format, WriteOptions, Tensors]:
         options = WriteOptions(
@@ -156,25 +158,25 @@ def save(
         )
         fs, prefix = connect(path, storage_options)
         chosen = choose_format(fs, prefix, format)
-        if team.size > 1:
+        if ranks.size > 1:
             require_mergeable(chosen, prefix)
         return fs, prefix, chosen, options, walk(prefix, tensors, object_graph)
 
-    fs, prefix, chosen, options, given = team.each("save", prepare)
-    if team.size > 1:
-        share = share_of(team, "save: divide", prefix, given)
+    fs, prefix, chosen, options, given = ranks.each("save", prepare)
+    if ranks.size > 1:
+        share = share_of(ranks, "save: divide", prefix, given)
         commit = functools.partial(commit_receipts, fs, prefix, options)
-        return write_together(team, fs, prefix, share, options, progress, commit)
-    meter = meter_for(given, object_graph, progress)
+        return write_together(ranks, fs, prefix, share, options, progress, commit)
+    tracker = tracker_for(given, object_graph, progress)
 
     def write() -> None:
         with contextlib.closing(new_staging(fs, prefix, durable)) as staging:
-            changes = stage(staging, prefix, chosen, given, options, meter)
+            changes = stage(staging, prefix, chosen, given, options, tracker)
             with naming(prefix):
                 staging.commit(changes)
 
     if given.in_memory is None:  # they may be made only once
         write()
     else:
-        started_over(write, prefix)
-    meter.finish()
+        retry_save(write, prefix)
+    tracker.finish()

@@ -10,7 +10,7 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow.object_graph import escape, key_for, unescape
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.staging.base import Changes, Staging
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.arrays import describe
 from tsckpt._values.pieces import array_in
 from tsckpt._values.tensors import PLAIN, Naming, Tensors
@@ -29,13 +29,13 @@ def stage(
     format: Format,
     tensors: Tensors,
     options: WriteOptions,
-    meter: Meter,
+    tracker: ProgressTracker,
 ) -> Changes:
     """Writes the files, and gives the changes that publish them."""
-    meter.restart()
+    tracker.restart()
     options = options._replace(borrow_arrays=tensors.in_memory is not None)
-    draft = Draft(staging, prefix, format, options, meter)
-    draft.structure = tensors.structure
+    draft = Draft(staging, prefix, format, options, tracker)
+    draft.tree_spec = tensors.tree_spec
     try:
         draft.add_state(tensors)
         return draft.finish()
@@ -44,13 +44,13 @@ def stage(
         raise
 
 
-def meter_for(tensors: Tensors, object_graph: bool, progress: Progress | None) -> Meter:
+def tracker_for(tensors: Tensors, object_graph: bool, progress: Progress | None) -> ProgressTracker:
     """It has no total unless that can be known without making any tensor."""
     if progress is None or tensors.in_memory is None:
-        return Meter(progress)
+        return ProgressTracker(progress)
     try:
         kinds = [describe(array_in(value)) for value in tensors.in_memory]
     except CheckpointError:  # saving it will raise this again, with the tensor's name
-        return Meter(progress)
+        return ProgressTracker(progress)
     total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
-    return Meter(progress, total + STRING.itemsize if object_graph else total)
+    return ProgressTracker(progress, total + STRING.itemsize if object_graph else total)

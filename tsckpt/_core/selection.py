@@ -37,7 +37,7 @@ class Selection(NamedTuple):
         return cls(box, shape_of(box))
 
 
-class Window(NamedTuple):
+class Region(NamedTuple):
     """What is wanted of one stored slice, and where it goes."""
 
     shape: Shape  # of the stored slice
@@ -45,16 +45,16 @@ class Window(NamedTuple):
     out: Array
 
     @classmethod
-    def whole(cls, out: Array) -> "Window":
+    def whole(cls, out: Array) -> "Region":
         return cls(out.shape, whole_box(out.shape), out)
 
     @property
     def is_whole(self) -> bool:
         return self.out.shape == self.shape
 
-    def transposed(self) -> "Window":
+    def transposed(self) -> "Region":
         """The same, of a slice that is stored with its axes reversed."""
-        return Window(self.shape[::-1], self.ranges[::-1], self.out.T)
+        return Region(self.shape[::-1], self.ranges[::-1], self.out.T)
 
     def pick(self, elements: Array) -> Array:
         """The wanted part of all of the stored slice's elements."""
@@ -144,7 +144,7 @@ def _count_below(indices: range, bound: int) -> int:
     return len(range(indices.start, min(indices.stop, bound), indices.step))
 
 
-def window(ranges: Box, out: Array, box: Box) -> Window:
+def region(ranges: Box, out: Array, box: Box) -> Region:
     """The share that the stored slice `box` has in filling `out` with `ranges`, none empty."""
     pairs = list(zip(ranges, box, strict=True))
     if not all(stored.start <= wanted[0] and wanted[-1] < stored.stop for wanted, stored in pairs):
@@ -158,4 +158,4 @@ def window(ranges: Box, out: Array, box: Box) -> Window:
         range(wanted.start - stored.start, wanted.stop - stored.start, wanted.step)
         for wanted, stored in pairs
     ]
-    return Window(shape_of(box), tuple(within), out)
+    return Region(shape_of(box), tuple(within), out)

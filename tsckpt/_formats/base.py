@@ -9,9 +9,9 @@ from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 ONE_FILE = 2  # the precedence of a checkpoint that is a single file with an ending
 BY_CONTENT = 5  # and that of a file whose name says nothing
@@ -28,7 +28,7 @@ class Format(abc.ABC):
     ending: str | None = None  # in lower case; without one, a checkpoint is named by a prefix
     usual_endings: tuple[str, ...] = ()  # that other files have too, so that they prove nothing
     separator = "/"  # that joins a state's keys into a tensor's name
-    holds_structure = False
+    holds_tree_spec = False
     flattens_states = False  # its structure keeps no empty dicts, and no versions of modules
     holds_strings = True
     holds_ties = False
@@ -43,7 +43,7 @@ class Format(abc.ABC):
         """Opens the files. The caller has the catalog read its index."""
 
     def new_writer(
-        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
         """Needs `can_write`."""
         raise UnimplementedError(f"tsckpt cannot write the format {self.name}", path=prefix)
@@ -56,7 +56,7 @@ class Format(abc.ABC):
         """Beside TensorFlow's, the files that writing to the prefix may replace."""
         return [prefix]
 
-    def has_content(self, source: Source, head: bytes) -> bool:
+    def has_content(self, source: SourceFile, head: bytes) -> bool:
         """Whether a file that begins with `head` is of this format, whatever its name."""
         return False
 

@@ -3,20 +3,22 @@
 import abc
 
 from tsckpt._core.errors import UnimplementedError
-from tsckpt._formats.joining import Keeper
+from tsckpt._formats.joining import TensorBuffer
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Place, Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 
 class ExportWriter(FormatWriter):
     """What cannot go to a file at once waits with the keeper."""
 
-    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
-        super().__init__(staging, prefix, options, meter)
-        self._keeper = Keeper(self._spool)
+    def __init__(
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
+    ) -> None:
+        super().__init__(staging, prefix, options, tracker)
+        self._buffer = TensorBuffer(self._spool)
 
     @abc.abstractmethod
     def _check(self, item: WriteItem) -> None:

@@ -11,7 +11,7 @@ from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
 
@@ -24,12 +24,12 @@ class FlatReader(FormatReader):
     ) -> None:
         """Open the files at `paths`, or by default those of the location."""
         super().__init__(fs, location, options)
-        self.sources = Source.many(fs, list(paths or location.files))
+        self.sources = SourceFile.many(fs, list(paths or location.files))
         self._unknown_dtypes: dict[Entry, str] = {}  # in the file's own words
         self._refusals: dict[Entry, CheckpointError] = {}  # where there is more to say than that
 
     @abc.abstractmethod
-    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+    def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         """An entry's dtype code is 0 if tsckpt has no such dtype."""
 
     def read_index(self) -> None:
@@ -59,8 +59,8 @@ class FlatReader(FormatReader):
 
     def fingerprint(self) -> list[int]:
         """With no checksums to go by, this tells the files apart. Devices differ by machine."""
-        stamps = (source.stamp for source in self.sources if source.stamp)
-        return [number for stamp in stamps for number in (stamp.inode, stamp.size, stamp.modified)]
+        stats = (source.stat for source in self.sources if source.stat)
+        return [number for stat in stats for number in (stat.inode, stat.size, stat.modified)]
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         entry, subject = self.entries[name], self.subject(name, number)

@@ -7,29 +7,29 @@ import numpy as np
 
 from tsckpt._core.boxes import BoxTree, parts_of_run
 from tsckpt._core.dtypes import DType
-from tsckpt._core.selection import window
+from tsckpt._core.selection import region
 from tsckpt._core.slices import Box, Shape, box_of, view, whole_extents
 from tsckpt._core.types import Array
-from tsckpt._formats.bands import Bands, count_columns
 from tsckpt._formats.raw import raw_stream
+from tsckpt._formats.row_blocks import RowBlocks, count_columns
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer import copying
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import ONE_THREAD
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 
 FEW_COLUMNS = 32  # which every segment can afford to visit
 
 
-class Kept:
+class BufferedTensor:
     """One tensor, which has come whole or in slices. Each is borrowed, or else spooled."""
 
-    def __init__(self, first: WriteItem, spool: Spool, bands: Bands) -> None:
+    def __init__(self, first: WriteItem, spool: Spool, row_blocks: RowBlocks) -> None:
         self.name = first.name
         self.dtype: DType = first.dtype
         self.shape = first.shape
-        self._spool, self._bands = spool, bands
+        self._spool, self._row_blocks = spool, row_blocks
         self._items: list[WriteItem] = []
 
     @property
@@ -37,7 +37,7 @@ class Kept:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def add(self, item: WriteItem) -> None:
-        is_lazy_slice = item.extents is not None and isinstance(item.array, Lazy)
+        is_lazy_slice = item.extents is not None and isinstance(item.array, LazyTensor)
         if is_lazy_slice or not item.is_borrowed:
             if self.dtype.kind == "O":  # the strings themselves cannot change
                 held = item.array.copy()
@@ -61,7 +61,7 @@ class Kept:
         boxes, slices = self._boxes(), [item.array for item in self._items]
         whole = joined(self.shape, self.dtype, boxes, slices)
         if (columns := count_columns(boxes)) > FEW_COLUMNS:
-            whole = self._bands.of(whole, columns)
+            whole = self._row_blocks.of(whole, columns)
         uncounted = sum(one.nbytes for one in slices if not isinstance(one, Spooled))
         return raw_stream(whole, self.dtype)._replace(array_bytes=uncounted)
 
@@ -70,23 +70,25 @@ class Kept:
         return [box_of(item.extents or whole, self.shape) for item in self._items]
 
 
-class Keeper:
+class TensorBuffer:
     """The tensors that have been kept, in the order in which they first came."""
 
     def __init__(self, spool: Spool) -> None:
-        self._spool, self._bands = spool, Bands()
-        self._tensors: dict[bytes, Kept] = {}
+        self._spool, self._row_blocks = spool, RowBlocks()
+        self._tensors: dict[bytes, BufferedTensor] = {}
 
     def add(self, item: WriteItem) -> None:
         if item.name not in self._tensors:
-            self._tensors[item.name] = Kept(item, self._spool, self._bands)
+            self._tensors[item.name] = BufferedTensor(item, self._spool, self._row_blocks)
         self._tensors[item.name].add(item)
 
-    def __iter__(self) -> Iterator[Kept]:
+    def __iter__(self) -> Iterator[BufferedTensor]:
         return iter(self._tensors.values())
 
 
-def joined(shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Spooled]) -> Lazy:
+def joined(
+    shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Spooled]
+) -> LazyTensor:
     """The tensor that those slices cover. Of one that is spooled, it reads just what it needs."""
     tree = BoxTree(boxes)
     stored = [one.byte_range() if isinstance(one, Spooled) else one for one in slices]
@@ -95,11 +97,11 @@ def joined(shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Sp
         copies = []
         for wanted, part in parts_of_run(shape, start, out):
             for number in tree.touching(wanted):
-                share, one = window(wanted, part, boxes[number]), stored[number]
+                share, one = region(wanted, part, boxes[number]), stored[number]
                 if isinstance(one, np.ndarray):
                     share.out[...] = view(one, share.ranges)
                 else:
                     copies.append(one.copy_to(share))
         copying.run(copies, False, ONE_THREAD)
 
-    return Lazy(shape, dtype, make)
+    return LazyTensor(shape, dtype, make)

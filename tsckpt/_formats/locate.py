@@ -20,7 +20,7 @@ from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._formats.tensorflow.v1.format import missing_shards
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join, name_of
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 _MODEL_SUFFIXES = (
     ".bin",
@@ -96,7 +96,7 @@ class _Search:
         format, (file, *others) = registry.named(location.format), location.files
         if others or not (format.has_ending(file) or location.prefix != path == file):
             return location
-        source = Source(self._fs, file)
+        source = SourceFile(self._fs, file)
         if not source.exists or format.has_content(source, source.head()):
             return location
         return self.by_content(file) or location
@@ -106,7 +106,7 @@ class _Search:
         return format.around(self._fs, path) if format else None
 
     def _format_of(self, path: str) -> Format | None:
-        if not (source := Source(self._fs, path)).exists:
+        if not (source := SourceFile(self._fs, path)).exists:
             return None
         head = source.head()
         if is_no_data(head):  # a failed download, for which no other file is to stand in
@@ -249,14 +249,14 @@ class _Search:
         if SHARD_NAME.fullmatch(path):
             return bool(V2_SUFFIX.search(path)) or files.holds_table(self._fs, path)
         if path.endswith(".ckpt") and self._fs.is_file(path):
-            return may_be_damaged_table(Source(self._fs, path).head())
+            return may_be_damaged_table(SourceFile(self._fs, path).head())
         return False
 
     def _is_mix_up(self, path: str) -> bool:
         """Whether the user may have taken the file for a checkpoint."""
         if not self._fs.is_file(path) or self._format_of(path):  # then it has been passed over
             return False
-        return path.endswith(_MODEL_SUFFIXES) or is_lfs_pointer(Source(self._fs, path).head())
+        return path.endswith(_MODEL_SUFFIXES) or is_lfs_pointer(SourceFile(self._fs, path).head())
 
     def _what_is_in(self, folder: str) -> str:
         found = self._all_in(folder)

@@ -5,7 +5,7 @@ import contextlib
 from tsckpt._core.sniff import other_kind
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 _MAX_LOOKED_AT = 100
 _ORBAX = "an Orbax checkpoint"
@@ -31,7 +31,7 @@ def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
         path = join(folder, name)
         with contextlib.suppress(PermissionError):
             if fs.is_file(path):
-                kind = other_kind(Source(fs, path).head(), path)
+                kind = other_kind(SourceFile(fs, path).head(), path)
             else:
                 kind = kind_by_names(fs.names_in(path))
             if kind:

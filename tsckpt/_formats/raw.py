@@ -6,7 +6,7 @@ import numpy as np
 
 from tsckpt import _copy
 from tsckpt._core.dtypes import DType
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
@@ -14,7 +14,7 @@ from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import WRITE_SEGMENT_BYTES, Stream, in_whole_units
-from tsckpt._values.lazy import Elements, Lazy
+from tsckpt._values.lazy import Elements, LazyTensor
 
 _CACHE_LINE_BYTES = 64
 
@@ -25,8 +25,8 @@ class RawPayload(Payload):
     def __init__(self, byte_range: ByteRange, swap_unit: int = 1) -> None:
         self._range, self._swap_unit = byte_range, swap_unit
 
-    def read(self, window: Window, verify: bool) -> Work:
-        yield self.as_copy(window)
+    def read(self, region: Region, verify: bool) -> Work:
+        yield self.as_copy(region)
 
     def verify(self) -> Work:
         yield self.as_copy(None)
@@ -34,20 +34,20 @@ class RawPayload(Payload):
     def plain_bytes(self) -> ByteRange | None:
         return self._range if self._swap_unit == 1 else None
 
-    def as_copy(self, window: Window | None) -> Copy:
-        return self._range.copy_to(window, self._swap_unit)
+    def as_copy(self, region: Region | None) -> Copy:
+        return self._range.copy_to(region, self._swap_unit)
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:
     """The little-endian bytes of the elements."""
     size = array.nbytes
-    if not isinstance(array, Lazy) and array.dtype.isnative:
+    if not isinstance(array, LazyTensor) and array.dtype.isnative:
         return Stream(size, array, size, _segment_for(array))
     return _made_stream(array, dtype, size)
 
 
 def _made_stream(array: Elements, dtype: DType, size: int) -> Stream:
-    if isinstance(array, Lazy):
+    if isinstance(array, LazyTensor):
 
         def make(start: int, out: memoryview, _: Scratch) -> None:
             array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))

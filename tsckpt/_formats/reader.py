@@ -27,7 +27,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import near_names
-from tsckpt._core.selection import select, window
+from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
@@ -36,11 +36,11 @@ from tsckpt._formats.small import Decoder, SmallTensors
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Extract, Payload, Plan
-from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Progress, Threads
-from tsckpt._values.structure import Branch
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Progress, ProgressTracker, Threads
+from tsckpt._values.tree_spec import Branch
 
 _ITEMSIZES = bytes(
     dtype.itemsize if (dtype := dtypes.BY_CODE.get(code)) and dtype.kind != "O" else 0
@@ -87,7 +87,7 @@ class FormatReader(abc.ABC):
     """
 
     entries: dict[str, Entry]  # in name order
-    sources: list[Source]  # all its files
+    sources: list[SourceFile]  # all its files
     reopen: Callable[[list[int]], "FormatReader"]  # for unpickling; `open_reader` sets it
     has_checksums = False
     drops_versions = True  # without a structure, whether modules' versions may have been lost
@@ -98,7 +98,7 @@ class FormatReader(abc.ABC):
         self.verify, self.threads = options
         self._is_closed = False
         # What is known to be missing from `entries`: a tensor, or if not even its name, a shard.
-        self.losses: list[CheckpointError] = []
+        self.missing: list[CheckpointError] = []
         self.unlisted_arrays: list[str] = []  # the paths of those that are plain values
         self.other_checkpoints: list[str] = []  # files that were taken for its shards, but are not
         self._notes: list[str] = []
@@ -130,14 +130,14 @@ class FormatReader(abc.ABC):
         """A new copy each time."""
         return {}
 
-    def read_structure(self) -> Branch | None:
+    def read_tree_spec(self) -> Branch | None:
         """A new copy each time, or None if none is recorded."""
         return None
 
-    def salvage_structure(self) -> tuple[Branch | None, list[CheckpointError]]:
+    def salvage_tree_spec(self) -> tuple[Branch | None, list[CheckpointError]]:
         """As much of it as is intact, and the problems of the rest."""
         try:
-            return self.read_structure(), []
+            return self.read_tree_spec(), []
         except DataLossError as error:
             return None, [error]
 
@@ -162,7 +162,7 @@ class FormatReader(abc.ABC):
 
     def require_whole(self, starts: tuple[str, ...] = ("",)) -> None:
         """Raises if a tensor whose name has one of those starts is missing, or may be."""
-        for loss in self.losses:
+        for loss in self.missing:
             if loss.tensor is None or loss.tensor.startswith(starts):
                 raise without_frames(loss)
 
@@ -186,7 +186,7 @@ class FormatReader(abc.ABC):
         """A quick way to read small tensors, by offset and then by name, for one thread."""
         return None
 
-    def _entries_point_at_elements(self, shards: list[Source], has_crcs: bool) -> None:
+    def _entries_point_at_elements(self, shards: list[SourceFile], has_crcs: bool) -> None:
         """Says that an unsliced entry of numbers stands for a little-endian `RawPayload`.
 
         Plans then come out the same, but are made far sooner.
@@ -201,7 +201,7 @@ class FormatReader(abc.ABC):
         return all(source.exists for source in self.sources)
 
     @property
-    def index_sources(self) -> list[Source]:
+    def index_sources(self) -> list[SourceFile]:
         """The files of which at least one is replaced when the checkpoint is."""
         return self.sources
 
@@ -218,10 +218,10 @@ class FormatReader(abc.ABC):
     def read(self, requests: list[Request], progress: Progress | None = None) -> list[Array]:
         """Read an array for each request."""
         self.require_open()
-        meter = Meter(progress, self.requested_bytes(requests) if progress else None)
+        tracker = ProgressTracker(progress, self.requested_bytes(requests) if progress else None)
         plan = self.plan(requests)
-        reading.fill(plan, self.verify, self.threads, meter)
-        meter.finish()
+        reading.fill(plan, self.verify, self.threads, tracker)
+        tracker.finish()
         return plan.arrays
 
     def read_in_this_thread(self, requests: list[Request]) -> list[Array]:
@@ -232,13 +232,13 @@ class FormatReader(abc.ABC):
         return plan.arrays
 
     def find_problems(
-        self, names: Collection[str], meter: Meter
+        self, names: Collection[str], tracker: ProgressTracker
     ) -> dict[str, list[CheckpointError]]:
         """Verify those tensors, and return the errors of each damaged one, in the same order."""
         self.require_open()
         plan, problems = self.plan_checks(names)
         by_name = defaultdict(list)
-        for name, problem in (*problems, *reading.find_problems(plan, self.threads, meter)):
+        for name, problem in (*problems, *reading.find_problems(plan, self.threads, tracker)):
             by_name[name].append(problem)
         return {name: by_name[name] for name in names if name in by_name}
 
@@ -256,7 +256,7 @@ class FormatReader(abc.ABC):
         except KeyError:
             near = near_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-        for loss in self.losses:
+        for loss in self.missing:
             if loss.tensor == name:
                 raise without_frames(loss)
             if loss.tensor is None:
@@ -398,7 +398,7 @@ class FormatReader(abc.ABC):
                 raise self._unreadable(name, str(error)) from None
         lined_up = array[selection.to_axes]
         for box, payload in payloads:
-            share = window(selection.ranges, lined_up, box)
+            share = region(selection.ranges, lined_up, box)
             if copy := payload.as_copy(share):
                 plan.copies.append(copy)
             else:

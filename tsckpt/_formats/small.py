@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from tsckpt._core.errors import CheckpointError
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._transfer.plan import Batch, Extract, Payload, Work
 from tsckpt._transfer.workers import SEGMENT_BYTES
@@ -34,7 +34,7 @@ class SmallTensors(Batch):
                 elements = None
             if elements is None:
                 payload = _Unopened(functools.partial(self._open_payload, name))
-                yield Extract(name, payload, None if out is None else Window.whole(out), size)
+                yield Extract(name, payload, None if out is None else Region.whole(out), size)
                 continue
             if out is not None:
                 out[...] = elements.reshape(out.shape)
@@ -51,8 +51,8 @@ class _Unopened(Payload):
     def __init__(self, open_payload: Callable[[], Payload]) -> None:
         self._open = open_payload
 
-    def read(self, window: Window, verify: bool) -> Work:
-        return self._open().read(window, verify)
+    def read(self, region: Region, verify: bool) -> Work:
+        return self._open().read(region, verify)
 
     def verify(self) -> Work:
         return self._open().verify()

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tsckpt._core.errors import Subject
-from tsckpt._core.selection import Window
-from tsckpt._storage.source import Source
+from tsckpt._core.selection import Region
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer import copying
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Threads
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, ProgressTracker, Threads
 
 _SPOOLED = Subject("the spooled values")
 _BATCH_BYTES = 4 << 20
@@ -24,9 +24,12 @@ class Spool:
     """A temporary file, made when it is first needed. Nothing can be put once any is read."""
 
     def __init__(
-        self, staging: Staging, threads: Threads = ONE_THREAD, meter: Meter | None = None
+        self,
+        staging: Staging,
+        threads: Threads = ONE_THREAD,
+        tracker: ProgressTracker | None = None,
     ) -> None:
-        self._staging, self._threads, self._meter = staging, threads, meter
+        self._staging, self._threads, self._tracker = staging, threads, tracker
 
     def put(self, stream: Stream) -> "Spooled":
         offset = self._output.size
@@ -40,11 +43,11 @@ class Spool:
 
     @functools.cached_property
     def _output(self) -> Output:
-        return Output(self._staging.create_spool(), self._threads, self._meter)
+        return Output(self._staging.create_spool(), self._threads, self._tracker)
 
     @functools.cached_property
-    def source(self) -> Source:
-        return Source(self._output.file.fs, self._output.finish())
+    def source(self) -> SourceFile:
+        return SourceFile(self._output.file.fs, self._output.finish())
 
 
 class Spooled(NamedTuple):
@@ -68,7 +71,7 @@ def as_streams(contents: Iterable[Stream | Spooled]) -> Iterator[Stream]:
             streams.append(Stream.from_file(content.byte_range()))
         else:
             out = np.empty(content.size, np.uint8)
-            copies.append(content.byte_range().copy_to(Window.whole(out)))
+            copies.append(content.byte_range().copy_to(Region.whole(out)))
             streams.append(Stream(content.size, out))
         size += content.size
         if size >= _BATCH_BYTES:

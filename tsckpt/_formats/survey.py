@@ -27,7 +27,7 @@ from tsckpt._formats.tensorflow.signposts import resolve_stated
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 # A file with such a name is a checkpoint, however little of one is left in it.
 _CHECKPOINT_NAME = re.compile(
@@ -115,9 +115,9 @@ class Survey:
     def _visit(self, path: str, is_run: bool) -> bool:
         """Account for a file, or return True for a folder."""
         try:
-            if (stamp := self._fs.stamp(path)) and stamp.is_folder:
+            if (stat := self._fs.stat(path)) and stat.is_folder:
                 return True
-            if stamp and stamp.is_file:
+            if stat and stat.is_file:
                 self._add_file(path, is_run)
             elif _CHECKPOINT_NAME.fullmatch(name_of(path)):
                 raise MissingFileError("this file is missing, or is a broken link", path=path)
@@ -145,12 +145,12 @@ class Survey:
             if (location := next(filter(None, found), None)) and not is_stale(fs, path):
                 self._add(location)
         elif name == _TRAINER_STATE:
-            _require_json(Source(fs, path))
+            _require_json(SourceFile(fs, path))
         elif location := locate_by_content(fs, path):
             self._add(location)
         elif files.holds_table(fs, path):
             self._add(files.v1_at(path, [path]))
-        elif is_foreign(head := Source(fs, path).head(), path):
+        elif is_foreign(head := SourceFile(fs, path).head(), path):
             self.notes.append(f"{path}: it is not checked, since {what_is(head, path)}")
         elif _CHECKPOINT_NAME.fullmatch(name) and (head or not fs.is_file(files.index_path(path))):
             # An empty file at a V2 prefix is only there for scripts that want the path to exist.
@@ -176,7 +176,7 @@ class Survey:
         return os.path.normpath(path) in self._known
 
 
-def _require_json(source: Source) -> None:
+def _require_json(source: SourceFile) -> None:
     try:
         json.loads(source.read(0, min(source.size, MAX_JSON_BYTES), Subject("this file")))
     except (ValueError, RecursionError) as error:

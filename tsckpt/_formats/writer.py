@@ -14,8 +14,8 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._storage.staging.file import StagedFile
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.workers import Meter, Threads
-from tsckpt._values.structure import Branch
+from tsckpt._transfer.workers import ProgressTracker, Threads
+from tsckpt._values.tree_spec import Branch
 
 
 class WriteOptions(NamedTuple):
@@ -39,10 +39,17 @@ class WriteOptions(NamedTuple):
 class FormatWriter(abc.ABC):
     """Writes items to staged files, and says how to make those the checkpoint at a prefix."""
 
-    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
-        self._staging, self._prefix, self._options, self._meter = staging, prefix, options, meter
+    def __init__(
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
+    ) -> None:
+        self._staging, self._prefix, self._options, self._tracker = (
+            staging,
+            prefix,
+            options,
+            tracker,
+        )
         self._threads = Threads.chosen(options.threads)
-        self._spool = Spool(staging, self._threads, meter)  # has no file until it is used
+        self._spool = Spool(staging, self._threads, tracker)  # has no file until it is used
         self._file_count = 0
         self._places: list[Place] | None = None
 
@@ -72,7 +79,7 @@ class FormatWriter(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def finish(self, structure: Branch | None) -> Changes:
+    def finish(self, tree_spec: Branch | None) -> Changes:
         """Completes the files, and gives the changes that publish them. No two items overlap."""
 
     def close(self) -> None:
@@ -92,7 +99,7 @@ class FormatWriter(abc.ABC):
         """Where its files of tensors can go without being staged, if that is known by now."""
 
     def _new_output(self) -> Output:
-        return Output(self._new_file(), self._threads, self._meter)
+        return Output(self._new_file(), self._threads, self._tracker)
 
     def _new_file(self) -> StagedFile:
         number, self._file_count = self._file_count, self._file_count + 1

@@ -27,7 +27,7 @@ class Abilities(NamedTuple):
     min_threaded_bytes: int  # a smaller read costs less than handing it to another thread
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     """Tells a file from any that later takes its name."""
 
     device: int
@@ -64,7 +64,7 @@ class OpenFile(Protocol):
 class ReadableFile(OpenFile, Protocol):
     """An open file. It gives the bytes that it had when it was opened, or raises."""
 
-    def stamp(self) -> Stamp:
+    def stat(self) -> FileStat:
         """Of the file that was opened, whatever its name has come to mean."""
 
     def can_stay_open(self) -> bool:
@@ -144,14 +144,14 @@ class FileSystem(Protocol):
     def reaches(self, path: str) -> bool:
         """Whether the path is of the kind that this file system serves."""
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stat(self, path: str) -> FileStat | None:
         """None if nothing is there. It is never an answer from a cache."""
 
     def is_file(self, path: str) -> bool:
-        return (stamp := self.stamp(path)) is not None and stamp.is_file
+        return (stat := self.stat(path)) is not None and stat.is_file
 
     def is_folder(self, path: str) -> bool:
-        return (stamp := self.stamp(path)) is not None and stamp.is_folder
+        return (stat := self.stat(path)) is not None and stat.is_folder
 
     def is_within(self, path: str, folder: str) -> bool:
         """Whether the path lies in that folder or below it, once ".." and links are resolved."""

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any, cast
 
-from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
+from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
 from tsckpt._storage.paths import folder_of, join, split
 
 
@@ -57,9 +57,9 @@ class Listing:
             return self._fs.names_in(folder, tuple(starts))
         return [name for start in starts for name in self.starting_with(start)]
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stat(self, path: str) -> FileStat | None:
         with self._refusals_ignored():
-            return None if self.rules_out(path) else self._fs.stamp(path)
+            return None if self.rules_out(path) else self._fs.stat(path)
         return None
 
     def open(self, path: str) -> ReadableFile | None:

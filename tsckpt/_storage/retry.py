@@ -9,7 +9,7 @@ from typing import TypeVar
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds
 
 # A network share says these while its server is away or busy, and a store's faults are given them.
-PASSING = frozenset(
+TRANSIENT = frozenset(
     {
         *(errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT),
         *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.ENOTCONN),
@@ -17,32 +17,32 @@ PASSING = frozenset(
     }
 )
 # A soft NFS mount reports a time-out as EIO. After a write or a sync, that means lost data.
-PASSING_IN_READS = PASSING | {errno.EIO}
+TRANSIENT_IN_READS = TRANSIENT | {errno.EIO}
 
 _T = TypeVar("_T")
 
 
-def retried(call: Callable[[], _T], passing: Container[int | None] = PASSING) -> _T:
+def retried(call: Callable[[], _T], transient: Container[int | None] = TRANSIENT) -> _T:
     """The call must be safe to repeat, even if it took effect before it failed."""
-    return _retried(call, lambda error: error.errno in passing)
+    return _retried(call, lambda error: error.errno in transient)
 
 
-def started_over(save: Callable[[], _T], prefix: str) -> _T:
+def retry_save(save: Callable[[], _T], prefix: str) -> _T:
     """A write that failed may have lost earlier ones too, so only the whole save is repeated."""
 
-    def is_passing(error: OSError) -> bool:
-        return error.errno in PASSING and str(error.filename).startswith(prefix)
+    def is_transient(error: OSError) -> bool:
+        return error.errno in TRANSIENT and str(error.filename).startswith(prefix)
 
-    return _retried(save, is_passing)
+    return _retried(save, is_transient)
 
 
-def _retried(call: Callable[[], _T], is_passing: Callable[[OSError], bool]) -> _T:
+def _retried(call: Callable[[], _T], is_transient: Callable[[OSError], bool]) -> _T:
     pauses = iter(PAUSES)
     while True:
         try:
             return call()
         except OSError as error:
-            if not is_passing(error) or hasattr(error, "_has_lasted"):
+            if not is_transient(error) or hasattr(error, "_has_lasted"):
                 raise
             if (pause := next(pauses, None)) is None:
                 vars(error)["_has_lasted"] = True  # so that callers do not multiply the wait

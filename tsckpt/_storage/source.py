@@ -13,13 +13,13 @@ from tsckpt._core.errors import (
     was_replaced,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, is_no_data, what_is
-from tsckpt._storage.base import FileSystem, ReadableFile, Stamp
+from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
 from tsckpt._storage.paths import split
 
 _FEW_FILES = 100
 
 
-class Source:
+class SourceFile:
     """A file being read. Its methods take the `subject` that their errors are to name."""
 
     def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
@@ -28,19 +28,19 @@ class Source:
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
         if hold:
-            self._stamp = self._held.stamp() if self._held else None
+            self._stat = self._held.stat() if self._held else None
         else:
-            self._stamp = self._look()
+            self._stat = self._look()
 
     @classmethod
-    def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["Source"]:
+    def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["SourceFile"]:
         """For files that stay in use. Holds as many as the process can spare descriptors for.
 
         A wrong shard count can name 99,999 files that are not there. So once one of many is
         missing, a listing says which of the rest to look for.
         """
         names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
-        sources: list[Source] = []
+        sources: list[SourceFile] = []
         found = 0
         for path in paths:
             folder, name = split(path)
@@ -55,23 +55,23 @@ class Source:
 
     @property
     def exists(self) -> bool:
-        return self._stamp is not None and self._stamp.is_file
+        return self._stat is not None and self._stat.is_file
 
     @property
     def size(self) -> int:
-        return self._stamp.size if self._stamp else 0
+        return self._stat.size if self._stat else 0
 
     @property
-    def stamp(self) -> Stamp | None:
+    def stat(self) -> FileStat | None:
         """From when it was opened."""
-        return self._stamp
+        return self._stat
 
     def is_in_place(self) -> bool:
         """Whether the path still names the file that it did."""
-        return self._look() == self._stamp
+        return self._look() == self._stat
 
-    def _look(self) -> Stamp | None:
-        return self._fs.stamp(self.path)
+    def _look(self) -> FileStat | None:
+        return self._fs.stat(self.path)
 
     def release(self) -> None:
         """Stops holding the file open. Each read then opens it, and raises if it was replaced."""
@@ -99,7 +99,7 @@ class Source:
         while done < len(buffer):
             count = file.read_some(offset + done, buffer[done:])
             if not count:
-                raise self.cut_off(offset, len(buffer), file.stamp().size, subject)
+                raise self.cut_off(offset, len(buffer), file.stat().size, subject)
             done += count
 
     def map(self, offset: int, size: int, subject: Subject) -> mmap.mmap:
@@ -108,7 +108,7 @@ class Source:
                 UnimplementedError, self.path, "cannot be mapped from this storage; use read()"
             )
         file = self.file()
-        if offset + size > (end := file.stamp().size):
+        if offset + size > (end := file.stat().size):
             raise self.cut_off(offset, size, end, subject)
         return file.map()
 
@@ -141,12 +141,12 @@ class Source:
         if self._closed:
             raise InvalidArgumentError("the checkpoint is closed", path=self.path)
         file = self._fs.open(self.path)
-        if file is None or file.stamp() != self._stamp:
+        if file is None or file.stat() != self._stat:
             raise was_replaced(self.path, ", and there were too many files to hold it open")
         return file
 
 
-class _Absent(Source):
+class _Absent(SourceFile):
     """A file that is known to be missing, so that no time goes on looking for it."""
 
     def _look(self) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tsckpt._core.errand import Errand
+from tsckpt._core.future import Future
 from tsckpt._training.exit_status import ExitReport
 
 
 @dataclass(eq=False)
 class _InFlight:
-    errand: Errand
+    future: Future
     report: ExitReport
     process: int
     has_thread: bool = False
@@ -35,10 +35,10 @@ class Background:
     def start(self, work: Callable[[], None], path: str) -> None:
         """Runs the save of `path` in a thread, or at once if Python cannot run or await one."""
         report = ExitReport(f"the background save of {path}")
-        self._saves.append(save := _InFlight(Errand(lambda: report.run(work)), report, os.getpid()))
+        self._saves.append(save := _InFlight(Future(lambda: report.run(work)), report, os.getpid()))
         if threading.main_thread().is_alive():
             with contextlib.suppress(RuntimeError):
-                threading.Thread(target=save.errand.run, name="tsckpt save", daemon=False).start()
+                threading.Thread(target=save.future.run, name="tsckpt save", daemon=False).start()
                 save.has_thread = True
         if not save.has_thread:
             self.wait()
@@ -47,18 +47,18 @@ class Background:
         """Waits, but leaves any failure to `wait`."""
         for save in list(self._saves):
             if save.process == os.getpid() and save.has_thread:
-                save.errand.wait()
+                save.future.wait()
 
     def wait(self) -> None:
         for save in list(self._saves):
             if save.process == os.getpid():  # a forked child has none of its parent's threads
                 if not save.has_thread:
-                    save.errand.run()
-                save.errand.wait()
-                if not save.errand.is_done:
+                    save.future.run()
+                save.future.wait()
+                if not save.future.is_done:
                     continue
                 try:
-                    save.errand.raise_failure()
+                    save.future.raise_failure()
                 except BaseException:
                     save.report.withdraw()
                     raise

@@ -9,8 +9,8 @@ from tsckpt._api.draft import Draft
 from tsckpt._api.loading import Wanted, load_together
 from tsckpt._api.parts import Part, require_mergeable, write_part
 from tsckpt._api.shares import share_of
-from tsckpt._api.team import Group, Team
 from tsckpt._api.writing import walk
+from tsckpt._core.collective import Collective, Group
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -30,7 +30,7 @@ from tsckpt._training.run_folder import RunFolder
 from tsckpt._training.saving import Saver
 from tsckpt._training.snapshot import Snapshots
 from tsckpt._training.step_writer import StepWriter
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.tensors import Tensors
 
 _MAX_STEP = 10**18 - 1
@@ -79,12 +79,18 @@ class CheckpointManager:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
         self._options = WriteOptions(durable, threads, max_shard_bytes, object_graph=object_graph)
-        self._team, self._progress, self._storage_options = Team(group), progress, storage_options
-        if self._team.size > 1:
+        self._ranks, self._progress, self._storage_options = (
+            Collective(group),
+            progress,
+            storage_options,
+        )
+        if self._ranks.size > 1:
             require_mergeable(self._format, self._run.folder)
         any_prefix = join(self._run.folder, ".any")
         # This refuses bad options now, and touches no file.
-        Draft.at(self._run.fs, any_prefix, self._format, self._options, Meter(progress)).close()
+        Draft.at(
+            self._run.fs, any_prefix, self._format, self._options, ProgressTracker(progress)
+        ).close()
         self._pruner = Pruner(self._run, self._retention, threads)
         self._saver = Saver(self._run, self._pruner, durable)
         self._background, self._snapshots = Background(), Snapshots(threads)
@@ -114,19 +120,19 @@ class CheckpointManager:
             writer = self._begin(step, metrics, metadata, progress)
             return writer, walk(writer.prefix, tensors, self._options.object_graph)
 
-        team = self._team
-        writer, given = team.each("save in the background" if background else "save", begin)
-        if team.size > 1:
-            given = share_of(team, f"save of step {writer.step}", writer.prefix, given)
+        ranks = self._ranks
+        writer, given = ranks.each("save in the background" if background else "save", begin)
+        if ranks.size > 1:
+            given = share_of(ranks, f"save of step {writer.step}", writer.prefix, given)
         if not background:
-            return writer.write(team, given)
-        snapshot = team.each("save: copy", lambda: self._snapshots.take(writer.prefix, given))
-        other_team = team.for_background(self._background.finish)
+            return writer.write(ranks, given)
+        snapshot = ranks.each("save: copy", lambda: self._snapshots.take(writer.prefix, given))
+        other_ranks = ranks.for_background(self._background.finish)
 
         def write_and_recycle() -> None:
             try:
                 snapshot.require_same_process(writer.prefix)
-                writer.write(other_team, snapshot)
+                writer.write(other_ranks, snapshot)
             finally:
                 self._snapshots.recycle(snapshot)
 
@@ -172,17 +178,17 @@ class CheckpointManager:
             number = None if step is None else _checked_step(step)
             return number, Wanted.checked(names, like, into, nested)
 
-        number, wanted = self._team.each("restore", begin)
+        number, wanted = self._ranks.each("restore", begin)
 
         def load_from(prefix: str) -> Any:
             def open_path() -> FormatReader:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
                 return open_reader(fs, path, True, self._options.threads)
 
-            return load_together(self._team, open_path, wanted, progress or self._progress)
+            return load_together(self._ranks, open_path, wanted, progress or self._progress)
 
         if number is None:
-            number, result = restore_newest(self._run, self._team, load_from, self._pruner.damaged)
+            number, result = restore_newest(self._run, self._ranks, load_from, self._pruner.damaged)
         else:
             result = load_from(self._run.prefix(number))
         self._restored_step = number
@@ -253,11 +259,11 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         """It reads nothing, as the folder may be far away."""
-        retention, team = self._retention, self._team
+        retention, ranks = self._retention, self._ranks
         options = {**vars(retention), "best_mode": retention.keep_best and retention.best_mode}
         words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
-        if team.size > 1:
-            words.append(f"rank {team.rank} of {team.size}")
+        if ranks.size > 1:
+            words.append(f"rank {ranks.rank} of {ranks.size}")
         details = ", ".join([self._format.name, *words])
         return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tsckpt._api.team import Team
+from tsckpt._core.collective import Collective
 from tsckpt._core.errors import (
     CheckpointNotFoundError,
     DataLossError,
@@ -31,7 +31,7 @@ class _Candidate(NamedTuple):
 
 
 def restore_newest(
-    run: RunFolder, team: Team, load: Callable[[str], Any], damaged: set[int]
+    run: RunFolder, ranks: Collective, load: Callable[[str], Any], damaged: set[int]
 ) -> tuple[int | None, Any]:
     """Gives the step too, and adds those that it passes over to `damaged`.
 
@@ -44,7 +44,7 @@ def restore_newest(
     passed_over: list[_Candidate] = []
     vain_reads, overwritten = 0, False
     while vain_reads < _MAX_VAIN_READS:
-        for candidate in team.first("restore: look", lambda: _newest_first(run, run.look())):
+        for candidate in ranks.first("restore: look", lambda: _newest_first(run, run.look())):
             if failures[candidate] < _READS_THAT_PROVE_DAMAGE:
                 break
             if candidate not in passed_over:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tsckpt._api.draft import naming
 from tsckpt._api.parts import remove_abandoned_parts
 from tsckpt._storage.paths import join
-from tsckpt._storage.retry import started_over
+from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging, Transaction
 from tsckpt._storage.staging.turn import OvertakenError, TurnLostError
@@ -55,7 +55,7 @@ class Saver:
         """`stage` writes the checkpoint's files, and gives the changes that publish them."""
         attempt = functools.partial(self._attempt, save, stage)
         if can_repeat:
-            attempt = functools.partial(started_over, attempt, self._run.prefix(save.step))
+            attempt = functools.partial(retry_save, attempt, self._run.prefix(save.step))
         try:
             attempt()
         except OvertakenError:
@@ -148,7 +148,7 @@ class Saver:
         for other in history.marked("parts") - (set() if is_first else {step}):
             is_behind = other != step and other < min(list(history.listed)[-2:], default=0)
             with contextlib.suppress(OSError):
-                last_save = run.fs.stamp(run.state_path) if is_behind or other in pruned else None
+                last_save = run.fs.stat(run.state_path) if is_behind or other in pruned else None
                 before = last_save.modified + 1 if last_save else 0
                 remove_abandoned_parts(run.fs, run.prefix(other), before)
 

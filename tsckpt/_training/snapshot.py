@@ -14,10 +14,10 @@ from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import SMALL_BYTES, Task, Threads
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 from tsckpt._values.pieces import Tie, array_in, with_array
-from tsckpt._values.structure import SIMPLE_LEAVES, Branch
 from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.tree_spec import SIMPLE_LEAVES, Branch
 from tsckpt._values.variant import unshare
 
 _MIN_BUFFER_BYTES = 1 << 10  # a smaller copy takes about as much memory as its array object
@@ -28,8 +28,8 @@ _DOWNLOAD_BYTES = 16 << 20  # that one thread takes from an accelerator at a tim
 class Snapshot(HeldTensors):
     """Copies of tensors, and the buffers that they lie in."""
 
-    def __init__(self, pairs: list[tuple[str, Any]], structure: Branch, buffers: Buffers) -> None:
-        super().__init__(pairs, structure)
+    def __init__(self, pairs: list[tuple[str, Any]], tree_spec: Branch, buffers: Buffers) -> None:
+        super().__init__(pairs, tree_spec)
         self.buffers = buffers
 
     def require_same_process(self, path: str) -> None:
@@ -70,7 +70,7 @@ class Snapshots:
             pairs.append((name, with_array(value, copies[name])))
             del value
         copier.finish()
-        return Snapshot(pairs, tensors.structure, buffers)
+        return Snapshot(pairs, tensors.tree_spec, buffers)
 
     def recycle(self, snapshot: Snapshot) -> None:
         """Once nothing reads it any more."""
@@ -90,7 +90,7 @@ class _Copier:
 
     def copy(self, value: Any, is_fleeting: bool) -> Array:
         elements, dtype = to_elements(value)
-        if isinstance(elements, Lazy):
+        if isinstance(elements, LazyTensor):
             copy = self._download(elements)
         elif dtype.kind == "O" or elements.nbytes < _MIN_BUFFER_BYTES:
             return unshare(elements.copy(order="K"))
@@ -118,7 +118,7 @@ class _Copier:
         copy = buffer.view(array.dtype).reshape(in_memory_order.shape)
         return copy.transpose(sorted(range(array.ndim), key=axes.__getitem__))
 
-    def _download(self, elements: Lazy) -> Array:
+    def _download(self, elements: LazyTensor) -> Array:
         flat = self._buffers.take(elements.nbytes).view(elements.dtype.numpy)
         step = _DOWNLOAD_BYTES // flat.itemsize
 

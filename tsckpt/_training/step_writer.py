@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from tsckpt._api.destination import choose_format
 from tsckpt._api.parts import Part, Parts, write_together
-from tsckpt._api.team import Team
-from tsckpt._api.writing import meter_for, stage
+from tsckpt._api.writing import stage, tracker_for
+from tsckpt._core.collective import Collective
 from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.staging.base import Changes, Staging
@@ -32,23 +32,23 @@ class StepWriter:
         self._format, self._options, self._progress = format, options, progress
         self.step, self.prefix = save.step, run.prefix(save.step)
 
-    def write(self, team: Team, tensors: Tensors) -> None:
+    def write(self, ranks: Collective, tensors: Tensors) -> None:
         """In a group, the tensors are this rank's share, and only rank 0 changes the run."""
         options = self._options
-        if team.size > 1:
-            team.first("save: make room", functools.partial(self._saver.make_room, self.step))
+        if ranks.size > 1:
+            ranks.first("save: make room", functools.partial(self._saver.make_room, self.step))
             write_together(
-                team, self._fs, self.prefix, tensors, options, self._progress, self.commit
+                ranks, self._fs, self.prefix, tensors, options, self._progress, self.commit
             )
             return
-        meter = meter_for(tensors, options.object_graph, self._progress)
+        tracker = tracker_for(tensors, options.object_graph, self._progress)
 
         def stage_files(staging: Staging) -> Changes:
             format = choose_format(staging.listing.fs, self.prefix, self._format.name)
-            return stage(staging, self.prefix, format, tensors, options, meter)
+            return stage(staging, self.prefix, format, tensors, options, tracker)
 
         self._saver.save(self._save, stage_files, can_repeat=tensors.in_memory is not None)
-        meter.finish()
+        tracker.finish()
 
     def commit(self, receipts: Iterable[Part]) -> None:
         parts = Parts(self._fs, self.prefix, receipts, self._options)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tsckpt._core.errors import DataLossError, Subject
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Buffer
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.engine._plan import Copy
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import copying
 from tsckpt._transfer.workers import ONE_THREAD, SEGMENT_BYTES
 
@@ -31,7 +31,7 @@ class ByteRange:
     """Bytes that a file has been found to have room for, and their CRC if the format has one."""
 
     def __init__(
-        self, source: Source, offset: int, size: int, crc: int | None, subject: Subject
+        self, source: SourceFile, offset: int, size: int, crc: int | None, subject: Subject
     ) -> None:
         source.require(offset, size, subject)
         self.source, self.offset, self.size, self.crc = source, offset, size, crc
@@ -52,9 +52,9 @@ class ByteRange:
     def about(self, subject: Subject) -> "ByteRange":
         return ByteRange(self.source, self.offset, self.size, self.crc, subject)
 
-    def copy_to(self, window: Window | None, swap_unit: int = 1) -> Copy:
+    def copy_to(self, region: Region | None, swap_unit: int = 1) -> Copy:
         """With no window it is only checked, which even without a CRC finds bytes that are gone."""
-        return Copy(self, window, swap_unit if window else 1)
+        return Copy(self, region, swap_unit if region else 1)
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
         size = self.size if size is None else size
@@ -87,7 +87,7 @@ class ByteRange:
         """In this thread."""
         if len(out):
             wanted = range(start, start + len(out))
-            window = Window((self.size,), (wanted,), np.frombuffer(out, np.uint8))
-            copying.run([self.copy_to(window)], verify, ONE_THREAD)
+            region = Region((self.size,), (wanted,), np.frombuffer(out, np.uint8))
+            copying.run([self.copy_to(region)], verify, ONE_THREAD)
         elif verify:
             self.check()

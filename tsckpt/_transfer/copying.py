@@ -11,10 +11,10 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.engine._job import NativeFile
 from tsckpt._kernels.engine._plan import Copy, by_file, needing_a_swap
 from tsckpt._kernels.engine._reads import Reads, Spans
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import DirectScratch, Scratch
-from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, Meter, Threads
+from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, ProgressTracker, Threads
 
 CHUNK_BYTES = 64 << 10
 FILES_AT_ONCE = 8  # in one job, each of which may take two descriptors
@@ -41,9 +41,11 @@ _UNCACHED = _Pace(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # a disk or a network l
 _DIRECT = _Pace(DIRECT_SEGMENT_BYTES, alignment=4096)
 
 
-def run(copies: list[Copy], verify: bool, threads: Threads, meter: Meter | None = None) -> None:
+def run(
+    copies: list[Copy], verify: bool, threads: Threads, tracker: ProgressTracker | None = None
+) -> None:
     """Does the copies, or raises for the first that is damaged."""
-    for _, error in faults(copies, verify, threads, meter):
+    for _, error in faults(copies, verify, threads, tracker):
         raise error
     for copy in needing_a_swap(copies):
         assert copy.out is not None
@@ -51,13 +53,13 @@ def run(copies: list[Copy], verify: bool, threads: Threads, meter: Meter | None 
 
 
 def faults(
-    copies: list[Copy], verify: bool, threads: Threads, meter: Meter | None = None
+    copies: list[Copy], verify: bool, threads: Threads, tracker: ProgressTracker | None = None
 ) -> Iterator[tuple[Copy, DataLossError]]:
     """Does the copies, and gives each that is damaged. Raises if a file cannot be read at all."""
     files = iter(by_file(copies))
     while some_files := list(itertools.islice(files, FILES_AT_ONCE)):
         wanted = [(some[0].source, Spans(some, verify, CHUNK_BYTES)) for some in some_files]
-        _read(wanted, threads, meter)
+        _read(wanted, threads, tracker)
         for _, spans in wanted:
             for copy, is_cut_off, start, size in spans.judge():
                 yield copy, _error(copy, is_cut_off, start, size)
@@ -69,7 +71,9 @@ def swap_bytes(array: Array, unit: int) -> None:
     np.ndarray.byteswap(numbers, inplace=True)
 
 
-def _read(wanted: list[tuple[Source, Spans]], threads: Threads, meter: Meter | None) -> None:
+def _read(
+    wanted: list[tuple[SourceFile, Spans]], threads: Threads, tracker: ProgressTracker | None
+) -> None:
     job, count, new_scratch = Reads(), threads.for_cpu, Scratch
     total = sum(spans.size for _, spans in wanted)
     for source, spans in wanted:
@@ -79,10 +83,10 @@ def _read(wanted: list[tuple[Source, Spans]], threads: Threads, meter: Meter | N
             count, new_scratch = threads.for_io, DirectScratch
     if total < 2 * source.abilities.min_threaded_bytes:
         count = 1
-    workers.run_job(job, [new_scratch() for _ in range(count)], meter)
+    workers.run_job(job, [new_scratch() for _ in range(count)], tracker)
 
 
-def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[NativeFile, _Pace]:
+def _way_to_read(source: SourceFile, spans: Spans, total: int) -> tuple[NativeFile, _Pace]:
     file = source.file()
     is_free_to_ask = file.descriptor() is None  # as a store's file is, which is never cached
     probes = spans.samples(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free_to_ask)
@@ -96,8 +100,8 @@ def _way_to_read(source: Source, spans: Spans, total: int) -> tuple[NativeFile, 
 
 
 def _error(copy: Copy, is_cut_off: bool, start: int, size: int) -> DataLossError:
-    source: Source = copy.source
+    source: SourceFile = copy.source
     subject = copy.stored.subject if copy.stored else Subject(tensor=copy.tensor)
     if is_cut_off:
-        return source.cut_off(copy.offset + start, size, source.file().stamp().size, subject)
+        return source.cut_off(copy.offset + start, size, source.file().stat().size, subject)
     return source.damage(subject, "fails its checksum", copy.offset + start, size)

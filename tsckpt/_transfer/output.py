@@ -19,7 +19,7 @@ from tsckpt._transfer.copying import (
 )
 from tsckpt._transfer.scratch import DirectScratch, Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Meter, Threads
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, ProgressTracker, Threads
 
 _BUFFER_BYTES = 2 << 20
 
@@ -58,10 +58,13 @@ class Output:
     """Appends to a staged file, and then perhaps to others. Small writes gather in a buffer."""
 
     def __init__(
-        self, file: StagedFile, threads: Threads = ONE_THREAD, meter: Meter | None = None
+        self,
+        file: StagedFile,
+        threads: Threads = ONE_THREAD,
+        tracker: ProgressTracker | None = None,
     ) -> None:
         self._threads = threads
-        self._meter = meter or Meter()
+        self._tracker = tracker or ProgressTracker()
         self._scratches = [Scratch() for _ in range(self._threads.for_cpu)]
         self._direct_scratches: list[Scratch] = [
             DirectScratch() for _ in range(self._threads.for_io)
@@ -113,7 +116,7 @@ class Output:
         stream.fill(0, room, self._scratches[0])
         crc = _crc32c.crc32c(room)
         self.advance(stream.size)
-        self._meter.advance(stream.array_bytes)
+        self._tracker.advance(stream.array_bytes)
         return crc
 
     def move_on(self, file: StagedFile) -> None:
@@ -166,4 +169,4 @@ class Output:
             ports = NativeFile(file.writable), NativeFile(direct) if direct else None
             write_back = file.write_back if file.is_durable and not direct else None
             job.add(queue.parts, queue.offset, *ports, write_back, WRITE_BACK_BYTES)
-        workers.run_job(job, scratches, self._meter)
+        workers.run_job(job, scratches, self._tracker)

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
@@ -18,7 +18,7 @@ class Payload(abc.ABC):
     """The elements of one stored slice. Making one reads nothing."""
 
     @abc.abstractmethod
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         """Fills the window. Its progress adds up to the window's bytes."""
 
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Payload(abc.ABC):
         """Its axes, from the one whose steps are the longest in the file."""
         return list(range(rank))
 
-    def as_copy(self, window: Window | None) -> Copy | None:
+    def as_copy(self, region: Region | None) -> Copy | None:
         """Reading the window, or with none, verifying, if that is known to need no decoding."""
         return None
 
@@ -43,7 +43,7 @@ class Extract(NamedTuple):
 
     tensor: str
     payload: Payload
-    window: Window | None
+    region: Region | None
     array_bytes: int
 
 

@@ -48,7 +48,7 @@ class Threads(NamedTuple):
 ONE_THREAD = Threads()
 
 
-class Meter:
+class ProgressTracker:
     """Adds up progress for the user's callback."""
 
     def __init__(self, callback: Progress | None = None, total: int | None = None) -> None:
@@ -73,38 +73,42 @@ class Meter:
             self._callback(self._done, self._done)
 
 
-def run_job(job: Job, scratches: list[Scratch], meter: Meter | None = None) -> None:
+def run_job(job: Job, scratches: list[Scratch], tracker: ProgressTracker | None = None) -> None:
     """Does a native job on a thread for each scratch, or raises its first error.
 
     The helpers take the GIL only to start and to end. No thread is at it afterwards.
     """
-    meter = meter or Meter()
-    if meter.is_watched:  # or quick helpers could leave nothing to report but the end
+    tracker = tracker or ProgressTracker()
+    if tracker.is_watched:  # or quick helpers could leave nothing to report but the end
         job.work(scratches[0], 0)
     first_progress = job.take_progress()
     with _Helpers(job.stop) as helpers:
         for scratch in scratches[1 : job.segment_count]:
             helpers.start(functools.partial(job.work, scratch, math.inf))
-        meter.advance(first_progress)
-        while job.work(scratches[0], 0 if meter.is_watched else _SIGNAL_SECONDS):
-            meter.advance(job.take_progress())
-    meter.advance(job.take_progress())
+        tracker.advance(first_progress)
+        while job.work(scratches[0], 0 if tracker.is_watched else _SIGNAL_SECONDS):
+            tracker.advance(job.take_progress())
+    tracker.advance(job.take_progress())
 
 
-def run(work: Iterable[Task | int], threads: int = 1, meter: Meter | None = None) -> None:
+def run(
+    work: Iterable[Task | int], threads: int = 1, tracker: ProgressTracker | None = None
+) -> None:
     """Does Python tasks, or raises the first error. Either way, no thread is at them afterwards.
 
     The iterator does small things itself and yields their progress. Its tasks run in parallel,
     which pays because they spend their time in system calls and kernels.
     """
-    _Crew(iter(work), meter or Meter(), threads - 1).lead()
+    _Crew(iter(work), tracker or ProgressTracker(), threads - 1).lead()
 
 
 class _Crew:
     """The calling thread, and the helpers that share one iterator of tasks with it."""
 
-    def __init__(self, work: Iterator[Task | int], meter: Meter, helper_count: int) -> None:
-        self._work, self._meter, self._unstarted = work, meter, helper_count
+    def __init__(
+        self, work: Iterator[Task | int], tracker: ProgressTracker, helper_count: int
+    ) -> None:
+        self._work, self._tracker, self._unstarted = work, tracker, helper_count
         self._turn = threading.Lock()  # to advance the iterator
         self._put_back: list[Task] = []
         self._unreported: list[int] = []
@@ -124,7 +128,7 @@ class _Crew:
     def _report(self, size: int) -> None:
         while self._unreported:
             size += self._unreported.pop()
-        self._meter.advance(size)
+        self._tracker.advance(size)
 
     def _next_task(self, report: Callable[[int], None]) -> Task | None:
         with self._turn:

@@ -11,7 +11,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import TensorHandler, is_tensor
-from tsckpt._values.lazy import Elements, Lazy
+from tsckpt._values.lazy import Elements, LazyTensor
 from tsckpt._values.scalars import SCALAR_TYPES, has_only_scalars, with_dtype
 
 
@@ -32,7 +32,7 @@ def to_elements(value: Any) -> tuple[Elements, DType]:
 
 def is_copy(array: Elements, value: Any) -> bool:
     """Whether `to_elements` took memory for it, which holding on to the array would keep."""
-    if isinstance(array, Lazy):
+    if isinstance(array, LazyTensor):
         return False
     if isinstance(value, np.ndarray) and value.dtype == array.dtype:
         return False

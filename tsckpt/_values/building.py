@@ -12,11 +12,11 @@ import numpy as np
 
 from tsckpt._core.errors import DataLossError
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import EnumName, child_names
 from tsckpt._values.reader import Later, Reader
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     ARRAY,
     NONE,
     SIMPLE_LEAF_SET,
@@ -29,28 +29,28 @@ from tsckpt._values.structure import (
 if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry
 
-_FORM = operator.attrgetter("form")
+_LEAF_TYPE = operator.attrgetter("leaf_type")
 
 
 class Builder:
     """Asks a reader for the tensors at a place, and returns what puts the value together.
 
-    `array_form` maps the form that an array was saved with to the one that is wanted. Without it,
+    `array_leaf_type` maps the form that an array was saved with to the one that is wanted. Without it,
     each array goes back to its framework and device, as far as this process has those.
     """
 
     def __init__(
-        self, reader: Reader, handlers: Registry, array_form: Callable[[str], str] | None
+        self, reader: Reader, handlers: Registry, array_leaf_type: Callable[[str], str] | None
     ) -> None:
-        self.reader, self.handlers, self.array_form = reader, handlers, array_form
+        self.reader, self.handlers, self.array_leaf_type = reader, handlers, array_leaf_type
         self.tied: dict[Hashable, Later] = {}  # so that tied weights come back as one tensor
 
     def new(self, saved: Saved) -> Later:
         """Build all that is saved at a place."""
         node = saved.node
         assert node is not None
-        form = node.kind if isinstance(node, Branch) else self._wanted(node)
-        return self.handlers.for_form(form).new(self, saved, form)
+        leaf_type = node.kind if isinstance(node, Branch) else self._wanted(node)
+        return self.handlers.for_leaf_type(leaf_type).new(self, saved, leaf_type)
 
     def new_children(self, saved: Saved, keys: Collection[Any]) -> Later:
         """Build the children with those keys, as a dict in the same order."""
@@ -63,9 +63,9 @@ class Builder:
         children = saved.branch.children
         nodes = list(children.values() if keys is children else map(children.__getitem__, keys))
         if (leaves := distinct_leaves(nodes)) and leaves <= SIMPLE_LEAF_SET:
-            words = list(map(_FORM, nodes if len(leaves) > 1 else leaves))
+            words = list(map(_LEAF_TYPE, nodes if len(leaves) > 1 else leaves))
             return self._scalars(child_names(saved.prefix, keys), words)
-        if leaves == {ARRAY} and self._wanted(ARRAY) == forms.ARRAY:
+        if leaves == {ARRAY} and self._wanted(ARRAY) == leaf_types.ARRAY:
             self.claim(names := child_names(saved.prefix, keys))
             arrays = list(map(self.reader.array, names))
             return lambda: [array() for array in arrays]
@@ -80,10 +80,10 @@ class Builder:
             map((scalars() | {key: new() for key, new in others.items()}).get, keys)
         )
 
-    def scalar(self, name: str, form: forms.Form) -> Later:
+    def scalar(self, name: str, leaf_type: leaf_types.LeafType) -> Later:
         """Build a scalar, or a list of them, from a tensor."""
         return self.reader.array(
-            name, functools.partial(checked_in_form, self.reader.path, name, form)
+            name, functools.partial(checked_in_leaf_type, self.reader.path, name, leaf_type)
         )
 
     def with_members(self, value: Any, saved: Saved) -> Any:
@@ -94,14 +94,16 @@ class Builder:
             return type(value)(self.with_members(item, saved) for item in value)
         return value
 
-    def with_listed_members(self, value: Any, form: forms.Form, saved: Saved) -> Any:
+    def with_listed_members(self, value: Any, leaf_type: leaf_types.LeafType, saved: Saved) -> Any:
         """Return a scalar or nested lists of them, with members where the form has an enum's."""
-        if not isinstance(form, str):
-            items = zip(value, itertools.cycle(form[1:]))
+        if not isinstance(leaf_type, str):
+            items = zip(value, itertools.cycle(leaf_type[1:]))
             return type(value)(self.with_listed_members(item, own, saved) for item, own in items)
-        if not form.startswith(forms.SCALAR_ENUM):
+        if not leaf_type.startswith(leaf_types.SCALAR_ENUM):
             return value
-        return self.member(EnumName.parse(form.removeprefix(forms.SCALAR_ENUM)), saved, value)
+        return self.member(
+            EnumName.parse(leaf_type.removeprefix(leaf_types.SCALAR_ENUM)), saved, value
+        )
 
     def with_member_keys(self, children: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
         if set(map(type, children)) <= {int, str}:
@@ -119,12 +121,12 @@ class Builder:
     def claim(self, names: Collection[str]) -> None:
         """Note that these saved values have been taken."""
 
-    def _wanted(self, node: Leaf | Constant) -> forms.Form:
-        if not forms.is_array_form(node.form):
-            return node.form
+    def _wanted(self, node: Leaf | Constant) -> leaf_types.LeafType:
+        if not leaf_types.is_array_leaf_type(node.leaf_type):
+            return node.leaf_type
         if isinstance(node, Constant) and not isinstance(node.value, np.ndarray):
-            return forms.CONSTANT
-        return self.array_form(str(node.form)) if self.array_form else node.form
+            return leaf_types.CONSTANT
+        return self.array_leaf_type(str(node.leaf_type)) if self.array_leaf_type else node.leaf_type
 
     def _scalars(self, names: list[str], words: list[str]) -> Later:
         self.claim(names)
@@ -132,7 +134,7 @@ class Builder:
 
         def convert() -> list[Any]:
             try:
-                return forms.python_values(values(), words)
+                return leaf_types.python_values(values(), words)
             except ValueError as error:
                 raise contradiction(path, names[0], words[0], error) from None
 
@@ -144,14 +146,16 @@ def is_simple_leaf(node: Any) -> bool:
     return type(node) is Leaf and node in SIMPLE_LEAF_SET
 
 
-def checked_in_form(path: str, name: str, form: forms.Form, array: Array) -> Any:
+def checked_in_leaf_type(path: str, name: str, leaf_type: leaf_types.LeafType, array: Array) -> Any:
     try:
-        return forms.in_form(array, form)
+        return leaf_types.in_leaf_type(array, leaf_type)
     except ValueError as error:
-        raise contradiction(path, name, form, error) from None
+        raise contradiction(path, name, leaf_type, error) from None
 
 
-def contradiction(path: str, name: str, form: forms.Form, error: object) -> DataLossError:
+def contradiction(
+    path: str, name: str, leaf_type: leaf_types.LeafType, error: object
+) -> DataLossError:
     """Make the error for a tensor that does not have the form that the structure gives it."""
-    reason = f"it is not what the structure says, {form!r:.100}: {error}"
+    reason = f"it is not what the structure says, {leaf_type!r:.100}: {error}"
     return DataLossError(reason, path=path, tensor=name)

@@ -9,7 +9,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 
 
-class Lazy:
+class LazyTensor:
     """`make(start, out)` fills a flat array with the elements from `start` on, in C order.
 
     Threads call it, in any order.
@@ -31,13 +31,13 @@ class Lazy:
     def fill(self, start: int, out: Array) -> None:
         self.make(self.first + start, out)
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "Lazy":
+    def __getitem__(self, index: tuple[slice, ...]) -> "LazyTensor":
         """Only for a box that is contiguous in C order, as those from `boxes.cut` are."""
         offset = 0
         for dim, axis in zip(self.shape, index, strict=True):
             offset = offset * dim + axis.start
         shape = tuple(axis.stop - axis.start for axis in index)
-        return Lazy(shape, self.dtype, self.make, self.first + offset)
+        return LazyTensor(shape, self.dtype, self.make, self.first + offset)
 
 
-Elements: TypeAlias = Array | Lazy
+Elements: TypeAlias = Array | LazyTensor

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.changes import Changes
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
 from tsckpt._values.mismatches import LEFT_OVER, Mismatches
 from tsckpt._values.reader import Later, Memory, Reader
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Constant, Leaf
+from tsckpt._values.tree_spec import Constant, Leaf
 
 if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry
@@ -78,7 +78,11 @@ class Restore(Builder):
         if (node := saved.node) is None:
             self.mismatches.add_missing(saved.path)
             return _nothing
-        if isinstance(node, Leaf) and node.form == forms.SHARDED_TORCH and self._is_distributed:
+        if (
+            isinstance(node, Leaf)
+            and node.leaf_type == leaf_types.SHARDED_TORCH
+            and self._is_distributed
+        ):
             self.mismatches.add(  # a whole tensor in its place would only fail later
                 saved.path,
                 "DTensors are saved there, but into has none to show how to shard them; for an "
@@ -173,7 +177,9 @@ class Restore(Builder):
     def read_now(self, saved: Saved) -> Any:
         """Read what is saved at a place at once, with NumPy arrays."""
         return self.reader.at_once(
-            lambda reader: Builder(reader, self.handlers, lambda form: forms.ARRAY).new(saved)
+            lambda reader: Builder(reader, self.handlers, lambda leaf_type: leaf_types.ARRAY).new(
+                saved
+            )
         )
 
     def require_own_path(self, saved: Saved) -> None:
@@ -247,7 +253,7 @@ class Restore(Builder):
 
     def placeholder(self, constant: Constant, saved: Saved) -> Any:
         reason = "it is a pickled object that only its own code could rebuild"
-        if constant.form == forms.FUNCTION:
+        if constant.leaf_type == leaf_types.FUNCTION:
             reason = "it is a function, and must come from into, which has none there"
         raise InvalidArgumentError(reason, tensor=saved.path)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tsckpt._values.keys import Escape, check_depth, name_of_key
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     Branch,
     Constant,
     Finder,
     Leaf,
-    Structure,
+    TreeSpec,
     constants_in,
     count_tensors,
     tensor_name,
@@ -37,7 +37,7 @@ class SavedTree:
     def __init__(
         self,
         tensors: Collection[str],
-        read_structure: Callable[[], Branch | None],
+        read_tree_spec: Callable[[], Branch | None],
         graph: ObjectGraph | None,
         is_flattened: bool,
         drops_versions: bool,
@@ -45,7 +45,7 @@ class SavedTree:
         """A structure that `is_flattened` keeps no empty dicts and no versions of modules."""
         self._drops_versions = drops_versions
         self.tensors, self.graph = tensors, graph
-        self._read_structure, self._is_flattened = read_structure, is_flattened
+        self._read_tree_spec, self._is_flattened = read_tree_spec, is_flattened
 
     @property
     def is_recorded(self) -> bool:
@@ -74,11 +74,11 @@ class SavedTree:
 
     @functools.cached_property
     def _recorded(self) -> Branch | None:
-        return self._read_structure()
+        return self._read_tree_spec()
 
 
 class _Found(NamedTuple):
-    node: Structure | None
+    node: TreeSpec | None
     path: str | None  # as the structure spells it
     prefix: str  # of the paths of its children
 
@@ -131,7 +131,7 @@ class Saved:
         return tensor_name(node, path) if isinstance(node, Leaf) else None
 
     @property
-    def node(self) -> Structure | None:
+    def node(self) -> TreeSpec | None:
         return self._find().node
 
     @property
@@ -210,7 +210,7 @@ class _Keys:
         self._keys = {name_of_key(key): key for key in branch.children}
         self._keys.update(zip(branch.fields or (), branch.children, strict=False))
 
-    def find(self, name: str) -> tuple[Structure | None, str]:
+    def find(self, name: str) -> tuple[TreeSpec | None, str]:
         """Return the child with that key or field, if any, and its path."""
         if name not in self._keys:
             return None, self._prefix + name
@@ -237,7 +237,7 @@ class _Keys:
         return sorted(self._keys)
 
 
-def _values_in(node: Structure | None, path: str | None) -> Iterator[str]:
+def _values_in(node: TreeSpec | None, path: str | None) -> Iterator[str]:
     if isinstance(node, Branch):
         yield from tensors_in(node, path)
         yield from (name for name, value in constants_in(node, path) if value is not None)

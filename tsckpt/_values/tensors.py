@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import Container, NamedValues, Streamed, Wrapper, is_tensor
@@ -18,14 +18,14 @@ from tsckpt._values.handlers.sequences import Sequences
 from tsckpt._values.keys import Escape, check_depth, child_name, child_names, is_name, to_name
 from tsckpt._values.pieces import Piece, Tie
 from tsckpt._values.scalars import SCALAR_TYPES
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     ARRAY,
     NONE,
     SIMPLE_LEAVES,
     Branch,
     Constant,
     Leaf,
-    Structure,
+    TreeSpec,
     add_child,
     is_constant,
 )
@@ -50,18 +50,18 @@ class Tensors:
 
     Most containers are in memory, and are walked at once. An iterable, or a mapping of an unknown
     class, may load each value as it is asked for, so it is asked for one at a time. In that case
-    the `structure` is complete only once all pairs have been taken.
+    the `tree_spec` is complete only once all pairs have been taken.
     """
 
-    structure: Branch
+    tree_spec: Branch
 
     def __init__(self, given: Any, naming: Naming = PLAIN) -> None:
         self._naming, self._walk = naming, _Walk(naming)
         if _are_pairs(given):
-            self.structure = Branch()
-            self._walk.add(None, Streamed(self.structure, given))
+            self.tree_spec = Branch()
+            self._walk.add(None, Streamed(self.tree_spec, given))
         elif isinstance(root := self._walk.run(given, None, 0), Branch):
-            self.structure = root
+            self.tree_spec = root
         else:
             raise InvalidArgumentError(
                 f"expected a mapping or (name, value) pairs, got {type(given).__name__}"
@@ -118,8 +118,8 @@ class Tensors:
 class HeldTensors(Tensors):
     """Named tensors that are all in memory. Unlike in a dict, a name may have several pieces."""
 
-    def __init__(self, pairs: list[tuple[str, Any]], structure: Branch) -> None:
-        self._pairs, self.structure = pairs, structure
+    def __init__(self, pairs: list[tuple[str, Any]], tree_spec: Branch) -> None:
+        self._pairs, self.tree_spec = pairs, tree_spec
         self.in_memory = [tensor for _, tensor in pairs]
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -139,7 +139,7 @@ class _Walk:
         self._functions: list[tuple[str | None, Any]] = []
         self._has_jax = False
 
-    def run(self, value: Any, path: str | None, depth: int) -> Structure:
+    def run(self, value: Any, path: str | None, depth: int) -> TreeSpec:
         node = self._node(value, path, depth)
         for branch, annotate in self._annotations:
             annotate(branch, self._visited)
@@ -159,7 +159,7 @@ class _Walk:
         self.names.append(name)
         self.values.append(value)
 
-    def _node(self, value: Any, path: str | None, depth: int) -> Structure:
+    def _node(self, value: Any, path: str | None, depth: int) -> TreeSpec:
         if value is None:
             return NONE
         if (leaf := _LEAVES.get(type(value))) and not self._finish and not is_constant(value):
@@ -168,14 +168,16 @@ class _Walk:
         try:
             flat = HANDLERS.for_value(value).flatten(value)
             if isinstance(flat, Local):
-                if flat.form != forms.ARRAY and forms.is_array_form(flat.form):
+                if flat.leaf_type != leaf_types.ARRAY and leaf_types.is_array_leaf_type(
+                    flat.leaf_type
+                ):
                     self._note(path, value)
                 return self._add_leaf(flat, path)
         except CheckpointError as error:
             add_context(error, None, path, WHILE_SAVING)
             raise
         if isinstance(flat, Constant):
-            if flat.form == forms.FUNCTION:
+            if flat.leaf_type == leaf_types.FUNCTION:
                 self._functions.append((path, value))
             return flat
         if isinstance(flat, Streamed):
@@ -186,7 +188,7 @@ class _Walk:
             return self._branch(flat, path, depth)
         return self._unwrapped(flat, value, path, depth)
 
-    def _unwrapped(self, wrapper: Wrapper, value: Any, path: str | None, depth: int) -> Structure:
+    def _unwrapped(self, wrapper: Wrapper, value: Any, path: str | None, depth: int) -> TreeSpec:
         self._note(path, value)
         node = self._node(wrapper.inner, path, depth + 1)
         if isinstance(node, Branch) and wrapper.is_state_dict:
@@ -205,7 +207,7 @@ class _Walk:
             names = child_names(prefix, children)
         kinds = set(map(type, values))
         if self._finish or not _are_simple(values, kinds):
-            nodes: Iterable[Structure] = map(self._node, values, names, itertools.repeat(depth + 1))
+            nodes: Iterable[TreeSpec] = map(self._node, values, names, itertools.repeat(depth + 1))
             branch.children = dict(zip(children, nodes, strict=True))
             return branch
         # The usual case, with no Python for each value.
@@ -224,8 +226,8 @@ class _Walk:
         for start, array in local.arrays:
             value = array if start is None else Piece(array, shape=local.shape, start=start)
             self.add(name, value if first == name else Tie(first, value))
-        self._has_jax |= forms.is_jax_form(local.form)
-        return Leaf(local.form, name if self._finish else None)
+        self._has_jax |= leaf_types.is_jax_leaf_type(local.leaf_type)
+        return Leaf(local.leaf_type, name if self._finish else None)
 
     def _note(self, path: str | None, value: Any) -> None:
         self._visited.append((path and self._unescape(path), value))

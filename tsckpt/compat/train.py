@@ -126,7 +126,7 @@ def update_checkpoint_state(
 def checkpoint_exists(checkpoint_prefix: Path) -> bool:
     """Whether anything matches the prefix, with or without ".index"."""
     fs, prefix = connect(checkpoint_prefix)
-    return any(fs.stamp(path) or fs.glob(path) for path in (files.index_path(prefix), prefix))
+    return any(fs.stat(path) or fs.glob(path) for path in (files.index_path(prefix), prefix))
 
 
 def remove_checkpoint(

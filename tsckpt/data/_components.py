@@ -85,9 +85,9 @@ class Component:
 class Components:
     """Components of one length, in the containers that they came in."""
 
-    def __init__(self, structure: Any) -> None:
+    def __init__(self, tree_spec: Any) -> None:
         leaves: list[tuple[str, Any]] = []
-        self._structure = flatten(structure, leaves)
+        self._tree_spec = flatten(tree_spec, leaves)
         self.all = list(itertools.starmap(Component, leaves))
         if not self.all:
             raise InvalidArgumentError("a dataset needs at least one component")
@@ -107,7 +107,7 @@ class Components:
         return self._zip(iter(component.take(rows)) for component in self.all)
 
     def _zip(self, columns: Iterator[Iterator[Any]]) -> Iterator[Any]:
-        return fold(self._structure, columns, _zip_node)
+        return fold(self._tree_spec, columns, _zip_node)
 
     @functools.cached_property
     def description(self) -> bytes:

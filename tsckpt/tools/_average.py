@@ -17,7 +17,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.structure import Branch, Constant, Structure
+from tsckpt._values.tree_spec import Branch, Constant, TreeSpec
 from tsckpt.tools import _hints
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._carrying import carry
@@ -68,9 +68,9 @@ def average(
         means = {one.code: Recipe(one, functools.partial(_mean, one)) for one in inexact}
         recipes = recipes_by_name(last, (n for n in taken.names if n not in spared), means)
         rewrite = Rewrite(inputs, {name: name for name in taken.names}, recipes)
-        structure = taken.structure and _with_mean_arrays(taken.structure, weights)
+        tree_spec = taken.tree_spec and _with_mean_arrays(taken.tree_spec, weights)
         notes = taken.notes + fit(rewrite, output, _hints.AVERAGE_INTO_V2)
-        notes += carry(last, structure, rewrite, output, keep_text)
+        notes += carry(last, tree_spec, rewrite, output, keep_text)
         output.write(rewrite, progress)
         return report(rewrite, output, taken, notes)
 
@@ -82,10 +82,10 @@ def _require_known_dtypes(source: Checkpoint) -> None:
             reader.dtype(name)  # raises, since it may be a float
 
 
-def _with_mean_arrays(structure: Branch, sources: list[Weights]) -> Branch:
+def _with_mean_arrays(tree_spec: Branch, sources: list[Weights]) -> Branch:
     """Average the weights that a pickle holds as constants, such as small NumPy arrays."""
 
-    def averaged(node: Structure, path: str) -> Structure:
+    def averaged(node: TreeSpec, path: str) -> TreeSpec:
         if not isinstance(node, Constant) or path not in sources[-1].arrays:
             return node
         out = np.empty(node.value.size, node.value.dtype)
@@ -93,7 +93,7 @@ def _with_mean_arrays(structure: Branch, sources: list[Weights]) -> Branch:
         _mean(dtypes.resolve(out.dtype), runs, out, Scratch())
         return replace(node, value=out.reshape(node.value.shape))
 
-    return with_leaves(structure, averaged) if sources[-1].arrays else structure
+    return with_leaves(tree_spec, averaged) if sources[-1].arrays else tree_spec
 
 
 @np.errstate(all="ignore")

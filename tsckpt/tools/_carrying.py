@@ -2,8 +2,8 @@
 
 from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.text import listing
-from tsckpt._values import forms
-from tsckpt._values.structure import (
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import (
     Branch,
     Constant,
     constants_in,
@@ -17,19 +17,19 @@ from tsckpt.tools._rewrite import Rewrite
 
 def carry(
     source: Checkpoint,
-    structure: Branch | None,
+    tree_spec: Branch | None,
     rewrite: Rewrite,
     destination: Destination,
     keep_text: bool,
 ) -> list[str]:
     """Give the destination the metadata and the structure, and return notes on what it lacks."""
     notes = _carry_metadata(source, destination)
-    if structure is not None:
-        structure = following(structure, rewrite.new_names)
-        if destination.format.holds_structure:
-            notes += _carry_structure(structure, destination)
+    if tree_spec is not None:
+        tree_spec = following(tree_spec, rewrite.new_names)
+        if destination.format.holds_tree_spec:
+            notes += _carry_tree_spec(tree_spec, destination)
         else:
-            notes += _carry_as_tensors(source, structure, rewrite, destination, keep_text)
+            notes += _carry_as_tensors(source, tree_spec, rewrite, destination, keep_text)
     if not destination.format.holds_ties and (ties := rewrite.ties()):
         notes.append(
             f"{destination.format.name} cannot tie weights, so these are stored as copies of "
@@ -45,9 +45,9 @@ def _carry_metadata(source: Checkpoint, destination: Destination) -> list[str]:
     return [f"the {source.format} metadata is left out: {lost!r:.200}"] if lost else []
 
 
-def _carry_structure(structure: Branch, destination: Destination) -> list[str]:
-    destination.structure = structure
-    plain = [path for path, value in constants_in(structure) if value is not None]
+def _carry_tree_spec(tree_spec: Branch, destination: Destination) -> list[str]:
+    destination.tree_spec = tree_spec
+    plain = [path for path, value in constants_in(tree_spec) if value is not None]
     if plain and destination.format.is_for_publishing:
         return [f"plain values are kept in the header, for all to read: {listing(plain)}"]
     return []
@@ -55,18 +55,18 @@ def _carry_structure(structure: Branch, destination: Destination) -> list[str]:
 
 def _carry_as_tensors(
     source: Checkpoint,
-    structure: Branch,
+    tree_spec: Branch,
     rewrite: Rewrite,
     destination: Destination,
     keep_text: bool,
 ) -> list[str]:
     """Add the constants to the rewrite as tensors, which is how `save` would have stored them."""
-    if is_nested_at_slashes(structure):
+    if is_nested_at_slashes(tree_spec):
         return []
     taken, lost = set(rewrite.new_names.values()), []
-    for path, node in plain_nodes_in(structure):
+    for path, node in plain_nodes_in(tree_spec):
         if isinstance(node, Constant):
-            is_wanted = forms.is_array_form(node.form) and (
+            is_wanted = leaf_types.is_array_leaf_type(node.leaf_type) and (
                 keep_text or not is_text(node, path, source)
             )
             if is_wanted and path not in taken and (tensor := as_tensor(node.value)):

@@ -16,9 +16,9 @@ from tsckpt._core.dtypes import NUMBERS
 from tsckpt._core.slices import Shape, whole_box
 from tsckpt._formats.reader import Foreign
 from tsckpt._transfer import workers
-from tsckpt._transfer.workers import Meter, Task
+from tsckpt._transfer.workers import ProgressTracker, Task
 from tsckpt._values.arrays import to_array
-from tsckpt._values.structure import Constant
+from tsckpt._values.tree_spec import Constant
 from tsckpt.tools._distances import Distances, Measure
 from tsckpt.tools._plain_values import as_tensor
 from tsckpt.tools._reading import (
@@ -45,9 +45,9 @@ class TensorComparison:
     """Compares two checkpoints' tensors. `new_names` maps the first's names to the second's."""
 
     def __init__(
-        self, old: Checkpoint, new: Checkpoint, new_names: dict[str, str], meter: Meter
+        self, old: Checkpoint, new: Checkpoint, new_names: dict[str, str], tracker: ProgressTracker
     ) -> None:
-        self._old, self._new, self._new_names, self._meter = old, new, new_names, meter
+        self._old, self._new, self._new_names, self._tracker = old, new, new_names, tracker
         self._first, self._second = Runs(old), Runs(new)
         self._before, self._after = self._first.reader.entries, self._second.reader.entries
         self._changes: dict[str, Change] = {}
@@ -66,7 +66,7 @@ class TensorComparison:
             for batch, size in batches(small):
                 seconds = self._second.read(list(map(self._new_names.__getitem__, batch)))
                 self._note(batch, map(measure, self._first.read(batch), seconds), measure)
-                self._meter.advance(size)
+                self._tracker.advance(size)
             self._compare_large([name for name in alike if name not in small], measure)
         return self._changes
 
@@ -78,7 +78,7 @@ class TensorComparison:
             return visits(tensors, lambda _, a, b: results.append(measure(a, b)))
 
         threads = max(self._first.threads.for_cpu, self._second.threads.for_cpu)
-        workers.run(itertools.chain.from_iterable(map(tasks, names, found)), threads, self._meter)
+        workers.run(itertools.chain.from_iterable(map(tasks, names, found)), threads, self._tracker)
         totals = ((sum(n for n, _ in runs), max(most for _, most in runs)) for runs in found)
         self._note(names, totals, measure)
 
@@ -97,7 +97,7 @@ class TensorComparison:
                 count = sum(int(np.sum(read_box(old, box) != read_box(new, box))) for box in boxes)
         if count != 0:
             self._changes[name] = Change(new_name, kinds, shapes, count, None)
-        self._meter.advance(array_bytes(self._old, [name]))
+        self._tracker.advance(array_bytes(self._old, [name]))
 
     def _note(self, names: list[str], found: Iterable[Distances], measure: Measure) -> None:
         kinds, pair_of = measure.dtype_names, functools.cache(lambda shape: (shape, shape))
@@ -147,7 +147,7 @@ def _described(value: Any) -> tuple[Any, str, Shape]:
     if isinstance(value, StoredTensor):
         return value, value.dtype_name, value.shape
     if isinstance(value, Constant):
-        return value.value, value.form, ()
+        return value.value, value.leaf_type, ()
     if tensor := as_tensor(list(value) if isinstance(value, deque) else value):
         return tensor[0], tensor[1].name, tensor[0].shape
     if isinstance(value, PurePath):  # whose class depends on the system that reads it

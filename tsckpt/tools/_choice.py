@@ -55,10 +55,10 @@ class Choice:
         names = aliases.checkpoint
         return [name for name in names if self.takes(*aliases.of(name))] if self else list(names)
 
-    def losses(self, aliases: Aliases) -> list[CheckpointError]:
+    def missing(self, aliases: Aliases) -> list[CheckpointError]:
         """Of the tensors that it would take, or might, if they were not missing."""
-        losses = reader_of(aliases.checkpoint).losses
-        return [loss for loss in losses if loss.tensor is None or self.takes(loss.tensor)]
+        missing = reader_of(aliases.checkpoint).missing
+        return [loss for loss in missing if loss.tensor is None or self.takes(loss.tensor)]
 
     def require_used(self, path: str) -> None:
         self._include.require_used(path)

@@ -98,7 +98,7 @@ def convert(
                     "nothing is cast, as optimizer state and plain values keep their types"
                 )
         notes += fit(rewrite, output, _hints.EXCLUDE_OR_CAST)
-        notes += carry(original, taken.structure, rewrite, output, keep_text)
+        notes += carry(original, taken.tree_spec, rewrite, output, keep_text)
         if not dry_run:
             output.write(rewrite, progress)
         return report(rewrite, output, taken, notes)

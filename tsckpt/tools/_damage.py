@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.errors import CheckpointError, MissingFileError
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._reading import array_bytes
 
 
@@ -29,10 +29,10 @@ class Damage:
 
 
 def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:
-    meter = Meter(progress, array_bytes(source, names) if progress else None)
-    damage = Damage(reader_of(source).find_problems(names, meter))
+    tracker = ProgressTracker(progress, array_bytes(source, names) if progress else None)
+    damage = Damage(reader_of(source).find_problems(names, tracker))
     if names:
-        meter.finish()
+        tracker.finish()
     return damage
 
 

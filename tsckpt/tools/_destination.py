@@ -20,8 +20,8 @@ from tsckpt._formats.tensorflow import files
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import folder_of, join, name_of, split
-from tsckpt._transfer.workers import Meter, Progress
-from tsckpt._values.structure import Branch
+from tsckpt._transfer.workers import Progress, ProgressTracker
+from tsckpt._values.tree_spec import Branch
 from tsckpt.tools import _hints
 from tsckpt.tools._rewrite import Rewrite
 
@@ -44,14 +44,14 @@ class Destination:
         self.format = choose_format(self._fs, self.path, format or None)
         self._max_shard_bytes = max_shard_bytes
         self.metadata: Metadata = {}
-        self.structure: Branch | None = None
+        self.tree_spec: Branch | None = None
         if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
                 f"tsckpt cannot write {ending[0]} files, only .safetensors and .npz",
                 path=self.path,
                 hint=_hints.USE_AS_PREFIX,
             )
-        self._new_draft(Meter()).close()  # refuses bad options now
+        self._new_draft(ProgressTracker()).close()  # refuses bad options now
         own_paths = self.format.paths_at(self._fs, self.path)
         if not force and (any(map(self._fs.is_file, own_paths)) or files.find(self._fs, self.path)):
             raise DestinationExistsError(
@@ -69,7 +69,7 @@ class Destination:
 
     def cannot_hold(self, rewrite: Rewrite) -> dict[str, str]:
         """The cause for each tensor that the format has no way to store. Writes nothing."""
-        with contextlib.closing(self._new_draft(Meter())) as draft:
+        with contextlib.closing(self._new_draft(ProgressTracker())) as draft:
             return {str(error.tensor): error.reason for error in draft.refusals(rewrite.outline())}
 
     def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
@@ -82,18 +82,20 @@ class Destination:
         )
 
     def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
-        meter = Meter(progress, rewrite.array_bytes)
-        with contextlib.closing(self._new_draft(meter, rewrite.foreign_labels)) as draft:
-            draft.structure = self.structure
+        tracker = ProgressTracker(progress, rewrite.array_bytes)
+        with contextlib.closing(self._new_draft(tracker, rewrite.foreign_labels)) as draft:
+            draft.tree_spec = self.tree_spec
             draft.add(rewrite.tensors())
             draft.commit()
-        meter.finish()
+        tracker.finish()
 
-    def _new_draft(self, meter: Meter, labels: Mapping[str, Any] | None = None) -> Draft:
+    def _new_draft(
+        self, tracker: ProgressTracker, labels: Mapping[str, Any] | None = None
+    ) -> Draft:
         options = WriteOptions(
             max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, foreign_labels=labels
         )
-        return Draft.at(self._fs, self.path, self.format, options, meter)
+        return Draft.at(self._fs, self.path, self.format, options, tracker)
 
 
 def enumerated(causes: Mapping[str, str]) -> str:

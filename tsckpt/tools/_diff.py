@@ -9,7 +9,7 @@ from tsckpt._core.errors import InvalidArgumentError, without_frames
 from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._changes import Change, TensorComparison, change_of_value
 from tsckpt.tools._choice import Choice, Patterns
@@ -66,10 +66,10 @@ def diff(
     with open_one(a, storage_options) as old, open_one(b, storage_options) as new:
         first, second, before, after = Aliases(old), Aliases(new), Side(old), Side(new)
         choice = Choice(include, exclude)
-        for loss in (*choice.losses(first), *choice.losses(second)):
+        for loss in (*choice.missing(first), *choice.missing(second)):
             raise without_frames(loss)
         new_names = {name: name for name in (*old, *before.constants)}
-        moved = moved_fields(before.structure, after.structure)
+        moved = moved_fields(before.tree_spec, after.tree_spec)
         new_names.update(pair for pair in moved if pair[0] in new_names)
         new_names = renamed(old.path, new_names, rename) if rename else new_names
         turned = transposed(first, transpose, {name: new_names[name] for name in old})
@@ -102,12 +102,12 @@ def diff(
                 values.append((one, other))
         choice.require_used(old.path)
 
-        meter = Meter(progress, array_bytes(old, twins) if progress else None)
-        changes = TensorComparison(turned, new, twins, meter).changes(rtol, atol)
+        tracker = ProgressTracker(progress, array_bytes(old, twins) if progress else None)
+        changes = TensorComparison(turned, new, twins, tracker).changes(rtol, atol)
         changed = [changes[name] for name in twins if name in changes]
         found = (change_of_value(y.name, x.value, y.value, rtol, atol) for x, y in values)
         changed += filter(None, found)
-        meter.finish()
+        tracker.finish()
         notes = [f"{one.path}: {note}" for one in (old, new) for note in reader_of(one).notes()]
         return Difference(added, removed, changed, len(twins) + len(values) - len(changed), notes)
 

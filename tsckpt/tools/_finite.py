@@ -15,7 +15,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _floats
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Meter, Progress, Task
+from tsckpt._transfer.workers import Progress, ProgressTracker, Task
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._reading import array_bytes
 from tsckpt.tools._runs import Runs, batches, visits
@@ -36,17 +36,17 @@ def find_damage_and_non_finite(
 ) -> Damage:
     reader = reader_of(source)
     entries = reader.entries
-    meter = Meter(progress, array_bytes(source, names) if progress else None)
+    tracker = ProgressTracker(progress, array_bytes(source, names) if progress else None)
     floats = [name for name in names if entries[name].dtype in _INEXACT]
     search = _Search(Runs(source))
-    search.look_through(floats, meter)
-    errors = reader.find_problems(list(search.unread), Meter())
-    errors |= reader.find_problems([n for n in names if entries[n].dtype not in _INEXACT], meter)
+    search.look_through(floats, tracker)
+    errors = reader.find_problems(list(search.unread), ProgressTracker())
+    errors |= reader.find_problems([n for n in names if entries[n].dtype not in _INEXACT], tracker)
     for name, error in search.unread.items():
         errors.setdefault(name, [error])
     for name, findings in search.findings.items():
         errors.setdefault(name, [_error(source, name, findings)])
-    meter.finish()
+    tracker.finish()
     return Damage({name: errors[name] for name in names if name in errors} if errors else {})
 
 
@@ -58,13 +58,13 @@ class _Search:
         self.findings: dict[str, list[_Finding]] = defaultdict(list)
         self.unread: dict[str, CheckpointError] = {}
 
-    def look_through(self, names: list[str], meter: Meter) -> None:
+    def look_through(self, names: list[str], tracker: ProgressTracker) -> None:
         small = self._runs.reader.small_among(names)
         for batch, size in batches(small):
             self._look_at_small(batch)
-            meter.advance(size)
+            tracker.advance(size)
         tasks = (task for name in names if name not in small for task in self._tasks(name))
-        workers.run(tasks, self._runs.threads.for_cpu, meter)
+        workers.run(tasks, self._runs.threads.for_cpu, tracker)
 
     def _look_at_small(self, names: list[str]) -> None:
         try:

@@ -8,7 +8,7 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import dtypes
 from tsckpt._core.errors import AS_SENTENCE, REASON_ONLY, InvalidArgumentError
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import SPARSE_KINDS, Branch, constants_in, tensors_in
+from tsckpt._values.tree_spec import SPARSE_KINDS, Branch, constants_in, tensors_in
 from tsckpt.tools._aliases import graph_if_any
 from tsckpt.tools._optimizer import Optimizers
 from tsckpt.tools._pairing import moved_fields
@@ -20,13 +20,13 @@ class Weights:
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.entries = source, reader_of(source).entries
-        structure = reader_of(source).read_structure()
-        optimizers = Optimizers(source, structure, graph_if_any(source))
+        tree_spec = reader_of(source).read_tree_spec()
+        optimizers = Optimizers(source, tree_spec, graph_if_any(source))
         self.others = optimizers.non_weights()  # the names of the tensors that are none
-        self.structure = structure = structure or Branch()
+        self.tree_spec = tree_spec = tree_spec or Branch()
         self.arrays = {  # by path, the weights that are no listed tensors
             path: value
-            for path, value in constants_in(structure)
+            for path, value in constants_in(tree_spec)
             if isinstance(value, np.ndarray)
             and _is_inexact(value.dtype)
             and not optimizers.holds(path)
@@ -37,7 +37,7 @@ def require_alike(one: Weights, other: Weights, spared: Collection[str]) -> None
     """Raise unless both have the same weights. The `spared` tensors are not averaged."""
     for has, lacks in (one, other), (other, one):
         # An optimizer's state, or a log of losses, grows as a run goes on. Its top level does not.
-        top, other_top = has.structure.children, lacks.structure.children
+        top, other_top = has.tree_spec.children, lacks.tree_spec.children
         missing = {
             name
             for name in has.entries.keys() - lacks.entries.keys()
@@ -54,11 +54,11 @@ def require_alike(one: Weights, other: Weights, spared: Collection[str]) -> None
         if mine != theirs:
             reason = f"is {mine}, but {theirs} in {other.source.path}"
             raise _unlike(one, name, reason)
-    for name, _ in moved_fields(one.structure, other.structure):
+    for name, _ in moved_fields(one.tree_spec, other.tree_spec):
         if name not in spared:
             reason = f"is another field of its named tuple in {other.source.path}"
             raise _unlike(one, name, reason)
-    for name in _in_sparse_tensors(other.structure, None):
+    for name in _in_sparse_tensors(other.tree_spec, None):
         is_index = name not in spared and not dtype_of(other.source, name).is_inexact
         if is_index and not np.array_equal(one.source[name].read(), other.source[name].read()):
             reason = f"differs in {other.source.path}, so its sparse tensor cannot be averaged"

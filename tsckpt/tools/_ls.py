@@ -61,7 +61,7 @@ def ls(
         sizes = {file.path: file.size if file.exists else None for file in reader.sources}
         tensors = [_describe(aliases, source[name], slices) for name in choice.tensors(aliases)]
         missing = Damage({})
-        missing.add(choice.losses(aliases))
+        missing.add(choice.missing(aliases))
         choice.require_used(source.path)
         notes = missing.problems + reader.listing_notes()
         return Listing(

@@ -6,7 +6,7 @@ from typing import Any
 from tsckpt._core import dtypes
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import Branch, Leaf, Structure, tensor_name
+from tsckpt._values.tree_spec import Branch, Leaf, TreeSpec, tensor_name
 
 # A named tuple is a state of optax's if it has one of these fields,
 _OWN_FIELDS = {
@@ -61,7 +61,7 @@ def _begins_with_a_count(branch: Branch, path: str, entries: Mapping[str, Entry]
     if not branch.children or _fields_of(branch) - {"count", "ema", "rng_key"}:
         return False
     key = next(iter(branch.children))
-    first: Structure = branch.children[key]
+    first: TreeSpec = branch.children[key]
     entry = (
         entries.get(tensor_name(first, child_name(path, key))) if isinstance(first, Leaf) else None
     )

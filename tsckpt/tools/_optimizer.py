@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, Graph
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     Branch,
     Constant,
-    Structure,
-    forms_in,
+    TreeSpec,
+    leaf_types_in,
     tensors_in,
     with_tensors,
     without,
@@ -40,14 +40,14 @@ _SCHEDULER_KEYS = [{"last_epoch", "base_lrs"}, {"_last_lr"}, {"fin_steps", "scal
 class Optimizers:
     """Finds the optimizer state in one checkpoint, by its structure, its graph and its names."""
 
-    def __init__(self, source: Checkpoint, structure: Branch | None, graph: Graph | None) -> None:
+    def __init__(self, source: Checkpoint, tree_spec: Branch | None, graph: Graph | None) -> None:
         self._entries, self._graph = reader_of(source).entries, graph
-        if structure is None:  # TensorFlow 2's keys say too little of what belongs to what
+        if tree_spec is None:  # TensorFlow 2's keys say too little of what belongs to what
             nested = () if GRAPH_KEY in source else (name for name in source if "/" in name)
-            structure = with_tensors(Branch(), nested)
-        self._structure = structure
-        self._optimizers = dict(_outermost(structure, None, self._is_optimizer))
-        self._schedulers = dict(_outermost(structure, None, _is_scheduler))
+            tree_spec = with_tensors(Branch(), nested)
+        self._tree_spec = tree_spec
+        self._optimizers = dict(_outermost(tree_spec, None, self._is_optimizer))
+        self._schedulers = dict(_outermost(tree_spec, None, _is_scheduler))
 
     def tensors(self) -> set[str]:
         """Return the names of the optimizers' tensors."""
@@ -61,7 +61,7 @@ class Optimizers:
     def stripped(self, root: Branch) -> Branch:
         """Return the structure, or any part that was chosen of it, without the optimizers."""
 
-        def is_dropped(node: Structure, path: str) -> bool:
+        def is_dropped(node: TreeSpec, path: str) -> bool:
             is_setting = isinstance(node, Constant) and _OPTIMIZER_NAME.search(path) is not None
             return is_setting or path in self._optimizers
 
@@ -74,7 +74,7 @@ class Optimizers:
             *self.tensors(),
             *_tensors_under(self._schedulers),
             *filter(_SCHEDULER_NAME.search, named),
-            *plain_tensors(self._structure),
+            *plain_tensors(self._tree_spec),
         }
 
     def holds(self, path: str) -> bool:
@@ -97,7 +97,7 @@ class Optimizers:
             return True
         is_named = (branch.kind == "tuple" and _OPTAX_KEY.fullmatch(key)) or path == "optimizer"
         is_named = is_named and branch.children.keys().isdisjoint(_KEYS_OF_WEIGHTS)
-        return bool(is_named) and any(map(forms.is_array_form, forms_in(branch)))
+        return bool(is_named) and any(map(leaf_types.is_array_leaf_type, leaf_types_in(branch)))
 
 
 def _outermost(
@@ -121,13 +121,13 @@ def _is_scheduler(branch: Branch, _: str | None) -> bool:
     return any(branch.children.keys() >= own for own in _SCHEDULER_KEYS)
 
 
-def _is_pytorch_optimizer(node: Structure) -> bool:
+def _is_pytorch_optimizer(node: TreeSpec) -> bool:
     """DCP drops a container that is empty, as the state of plain SGD is."""
     if not isinstance(node, Branch) or not isinstance(node.children.get("param_groups"), Branch):
         return False
     return len(node.children) == 1 or any(str(key).endswith("state") for key in node.children)
 
 
-def _has_pytorch_optimizer(node: Structure) -> bool:
+def _has_pytorch_optimizer(node: TreeSpec) -> bool:
     children = node.children.values() if isinstance(node, Branch) else ()
     return _is_pytorch_optimizer(node) or any(map(_has_pytorch_optimizer, children))

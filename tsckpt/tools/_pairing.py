@@ -9,9 +9,9 @@ import numpy as np
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._formats.registry import format_of
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import SEQUENCE_KINDS, Branch, Constant, Leaf, Structure, tensor_name
+from tsckpt._values.tree_spec import SEQUENCE_KINDS, Branch, Constant, Leaf, TreeSpec, tensor_name
 from tsckpt.tools._plain_values import SEQUENCES, as_tensor, leaves_in, plain_nodes_in, read_plain
 
 _MAX_SPLIT_ELEMENTS = 1 << 20  # of a tensor that is compared with separate plain values
@@ -24,12 +24,14 @@ class Item(NamedTuple):
     path: str  # the keys on the way to it, joined with "/"
     value: Any  # for a whole tensor, a `StoredTensor`
     origin: str  # the name, before any renaming, of the tensor or constant that holds it
-    form: forms.Form = forms.ARRAY  # of a tensor
+    leaf_type: leaf_types.LeafType = leaf_types.ARRAY  # of a tensor
 
     def plain(self, source: Checkpoint) -> Any:
         """Return the value, having read it if it is a tensor that stands for a plain one."""
-        if isinstance(self.value, StoredTensor) and not forms.is_array_form(self.form):
-            return read_plain(source, self.origin, self.form)
+        if isinstance(self.value, StoredTensor) and not leaf_types.is_array_leaf_type(
+            self.leaf_type
+        ):
+            return read_plain(source, self.origin, self.leaf_type)
         return self.value
 
 
@@ -39,18 +41,20 @@ class Side:
     def __init__(self, source: Checkpoint) -> None:
         self.source = source
         self.constants: dict[str, Any] = {}  # by path
-        self.structure = reader_of(source).read_structure() or Branch()
-        for path, node in plain_nodes_in(self.structure):
+        self.tree_spec = reader_of(source).read_tree_spec() or Branch()
+        for path, node in plain_nodes_in(self.tree_spec):
             if isinstance(node, Constant):
-                self._add(path, node.value if forms.is_array_form(node.form) else node)
+                self._add(
+                    path, node.value if leaf_types.is_array_leaf_type(node.leaf_type) else node
+                )
             elif isinstance(node, Branch) and node.kind in SEQUENCE_KINDS:
                 self._add(path, [])  # an empty dict does not count, as DCP drops those
 
     @functools.cached_property
-    def _leaves(self) -> dict[str, tuple[str, forms.Form]]:
+    def _leaves(self) -> dict[str, tuple[str, leaf_types.LeafType]]:
         """The path and the form of each tensor."""
-        leaves = ((path, one) for path, one in leaves_in(self.structure) if isinstance(one, Leaf))
-        return {tensor_name(leaf, path): (path, leaf.form) for path, leaf in leaves}
+        leaves = ((path, one) for path, one in leaves_in(self.tree_spec) if isinstance(one, Leaf))
+        return {tensor_name(leaf, path): (path, leaf.leaf_type) for path, leaf in leaves}
 
     def items(self, new_names: Mapping[str, str], shown: Checkpoint) -> Iterator[Item]:
         """Yield those in `new_names`. The tensors are from `shown`, which may transpose some."""
@@ -58,8 +62,8 @@ class Side:
             if name in self.constants:
                 yield Item(new, new, self.constants[name], name)
             else:
-                path, form = self._leaves.get(name, (name, forms.ARRAY))
-                yield Item(new, path if new == name else new, shown[name], name, form)
+                path, leaf_type = self._leaves.get(name, (name, leaf_types.ARRAY))
+                yield Item(new, path if new == name else new, shown[name], name, leaf_type)
 
     def _add(self, path: str, value: Any) -> None:
         while path in self.constants or path in self.source:  # as with the keys 1 and "1"
@@ -68,7 +72,7 @@ class Side:
 
 
 def moved_fields(
-    one: Structure, other: Structure | None, path: str | None = None, new_path: str | None = None
+    one: TreeSpec, other: TreeSpec | None, path: str | None = None, new_path: str | None = None
 ) -> Iterator[tuple[str, str]]:
     """Yield both names of each value whose field has moved in the other's named tuple."""
     if not isinstance(one, Branch):
@@ -84,7 +88,7 @@ def moved_fields(
             yield from moved_fields(child, twin.children.get(new_key), *paths)
 
 
-def _name_of(node: Structure | None, path: str | None) -> str:
+def _name_of(node: TreeSpec | None, path: str | None) -> str:
     return tensor_name(node, path) if isinstance(node, Leaf) else path or ""
 
 
@@ -174,4 +178,4 @@ def _is_mixed(value: Any) -> bool:
 
 
 def _is_array(item: Item) -> bool:
-    return isinstance(item.value, StoredTensor) and forms.is_array_form(item.form)
+    return isinstance(item.value, StoredTensor) and leaf_types.is_array_leaf_type(item.leaf_type)

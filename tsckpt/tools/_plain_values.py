@@ -11,16 +11,16 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.arrays import to_array
-from tsckpt._values.building import checked_in_form
+from tsckpt._values.building import checked_in_leaf_type
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     ARRAY,
     Branch,
     Constant,
     Leaf,
-    Structure,
+    TreeSpec,
     tensor_name,
     with_children,
 )
@@ -28,7 +28,7 @@ from tsckpt._values.structure import (
 SEQUENCES = (list, tuple, deque)
 
 
-def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, Structure]]:
+def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, TreeSpec]]:
     """Yield the path and node of every tensor, constant and empty container."""
     for key, child in branch.children.items():
         if isinstance(child, Branch) and child.children:
@@ -37,10 +37,12 @@ def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, 
             yield child_name(parent, key), child
 
 
-def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, Structure]]:
+def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, TreeSpec]]:
     """Yield what `leaves_in` does but for the arrays, which are most nodes and need no paths."""
     for key, child in branch.children.items():
-        if child is ARRAY or (isinstance(child, Leaf) and forms.is_array_form(child.form)):
+        if child is ARRAY or (
+            isinstance(child, Leaf) and leaf_types.is_array_leaf_type(child.leaf_type)
+        ):
             continue
         if isinstance(child, Branch) and child.children:
             yield from plain_nodes_in(child, child_name(parent, key))
@@ -49,7 +51,7 @@ def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[
 
 
 def with_leaves(
-    branch: Branch, change: Callable[[Structure, str], Structure], parent: str | None = None
+    branch: Branch, change: Callable[[TreeSpec, str], TreeSpec], parent: str | None = None
 ) -> Branch:
     """Return the structure with `change(node, path)` in place of every tensor and constant."""
     children = {
@@ -61,18 +63,18 @@ def with_leaves(
     return with_children(branch, children)
 
 
-def plain_tensors(root: Branch) -> dict[str, forms.Form]:
+def plain_tensors(root: Branch) -> dict[str, leaf_types.LeafType]:
     """Return the form of each tensor that stands for a scalar, or a list of scalars."""
     return {
-        tensor_name(node, path): node.form
+        tensor_name(node, path): node.leaf_type
         for path, node in plain_nodes_in(root)
         if isinstance(node, Leaf)
     }
 
 
-def read_plain(source: Checkpoint, name: str, form: forms.Form) -> Any:
+def read_plain(source: Checkpoint, name: str, leaf_type: leaf_types.LeafType) -> Any:
     """Return the Python value that a tensor stands for."""
-    return checked_in_form(source.path, name, form, source[name].read())
+    return checked_in_leaf_type(source.path, name, leaf_type, source[name].read())
 
 
 def as_tensor(value: Any) -> tuple[Array, DType] | None:
@@ -83,15 +85,19 @@ def as_tensor(value: Any) -> tuple[Array, DType] | None:
         return None
 
 
-def is_text(node: Structure, path: str, source: Checkpoint) -> bool:
+def is_text(node: TreeSpec, path: str, source: Checkpoint) -> bool:
     """Return whether a node is a string, bytes or a path, or a list or a set with any in it.
 
     An array of strings that is stored as a tensor, such as a vocabulary, is no plain value.
     """
-    if isinstance(node, Leaf) and not forms.is_array_form(node.form):
+    if isinstance(node, Leaf) and not leaf_types.is_array_leaf_type(node.leaf_type):
         return reader_of(source).entries[tensor_name(node, path)].dtype == STRING.code
     # A constant of another form only names something, such as a dtype.
-    return isinstance(node, Constant) and forms.is_array_form(node.form) and _has_text(node.value)
+    return (
+        isinstance(node, Constant)
+        and leaf_types.is_array_leaf_type(node.leaf_type)
+        and _has_text(node.value)
+    )
 
 
 def _has_text(value: Any) -> bool:

@@ -14,7 +14,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._reading import array_bytes
 from tsckpt.tools._rewrite import Recipe
 from tsckpt.tools._runs import Runs, batches, visits
@@ -46,7 +46,7 @@ def overflows(
     runs, codes = Runs(source), recipes(target)
     entries = runs.reader.entries
     floats = [name for name in names if entries[name].dtype in codes]
-    meter = Meter(progress, array_bytes(source, floats) if progress else None)
+    tracker = ProgressTracker(progress, array_bytes(source, floats) if progress else None)
     found: dict[str, list[tuple[int, str]]] = defaultdict(list)
 
     def check(name: str, start: int, run: Array) -> None:
@@ -60,11 +60,11 @@ def overflows(
             if _overflow(runs.read_as_one(batch), dtypes.BY_CODE[code], target):
                 for name, array in zip(batch, runs.read(batch), strict=True):
                     check(name, 0, array.reshape(-1))
-            meter.advance(size)
+            tracker.advance(size)
     large = (name for name in floats if name not in small)
     tasks = (t for name in large for t in visits([runs.lazy(name)], functools.partial(check, name)))
-    workers.run(tasks, runs.threads.for_cpu, meter)
-    meter.finish()
+    workers.run(tasks, runs.threads.for_cpu, tracker)
+    tracker.finish()
     return {name: min(found[name])[1] for name in floats if name in found}
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, unescape
 from tsckpt._values.keys import child_name
-from tsckpt._values.structure import (
+from tsckpt._values.tree_spec import (
     Branch,
     Constant,
     Finder,
     Leaf,
-    Structure,
+    TreeSpec,
     tensor_name,
     tensors_in,
     with_children,
@@ -51,7 +51,7 @@ class _Mover:
 
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
-        self.moves: list[tuple[str | None, Structure]] = []
+        self.moves: list[tuple[str | None, TreeSpec]] = []
 
     def new_paths_in(self, root: Branch) -> dict[str, str]:
         """Return the new path of each leaf that is kept, by its old one."""
@@ -65,7 +65,7 @@ class _Mover:
                 children[key] = stays
         return with_children(branch, children)
 
-    def _what_stays(self, node: Structure, path: str) -> Structure | None:
+    def _what_stays(self, node: TreeSpec, path: str) -> TreeSpec | None:
         paths = self._new_paths(node, path)
         if paths is None:
             return node  # it has no tensors to go by
@@ -81,7 +81,7 @@ class _Mover:
         rest = self.children_that_stay(node, path)
         return rest if rest.children else None
 
-    def _new_paths(self, node: Structure, path: str) -> dict[str, str] | None:
+    def _new_paths(self, node: TreeSpec, path: str) -> dict[str, str] | None:
         """By the path of each leaf that is kept. None if there was no leaf."""
         if isinstance(node, Constant):
             return None
@@ -97,11 +97,11 @@ class _Mover:
         is_key = GRAPH_KEY in self._new_names and name.endswith(VALUE_SUFFIX)
         return unescape(name.removesuffix(VALUE_SUFFIX)) if is_key else name
 
-    def _renamed(self, node: Structure, path: str) -> Structure | None:
+    def _renamed(self, node: TreeSpec, path: str) -> TreeSpec | None:
         """Without what is dropped, and with the new name in each leaf."""
         if isinstance(node, Leaf):
             new = self._new_names.get(tensor_name(node, path))
-            return None if new is None else Leaf(node.form, new)
+            return None if new is None else Leaf(node.leaf_type, new)
         if isinstance(node, Constant):
             return node
         if self._new_paths(node, path) == {}:

@@ -15,9 +15,9 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import NUMBERS, STRING, DType
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._formats.bands import Bands, band_bytes
+from tsckpt._formats.row_blocks import RowBlocks, row_block_bytes
 from tsckpt._transfer.scratch import Scratch
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 from tsckpt._values.pieces import Tie
 from tsckpt.tools._runs import Runs, as_bytes, batches
 
@@ -38,8 +38,8 @@ class Recipe:
 class _Scratches(threading.local):
     """A scratch for each thread. Bands are made one at a time, so all share the one for those."""
 
-    def __init__(self, for_bands: Scratch) -> None:
-        self.mine, self.for_bands = Scratch(), for_bands
+    def __init__(self, for_row_blocks: Scratch) -> None:
+        self.mine, self.for_row_blocks = Scratch(), for_row_blocks
 
 
 class Rewrite:
@@ -57,7 +57,7 @@ class Rewrite:
         self.source, self._recipes = sources[-1], recipes
         self._runs = [Runs(source) for source in sources]
         self._entries = self._runs[-1].reader.entries
-        self._scratches, self._bands = _Scratches(Scratch()), Bands()
+        self._scratches, self._row_blocks = _Scratches(Scratch()), RowBlocks()
         self._small = self._runs[-1].reader.small_among(new_names)
         for _, problem in self._runs[-1].reader.plan_checks(self._small)[1]:
             raise problem
@@ -114,7 +114,7 @@ class Rewrite:
             self._small_bytes
             + sum(
                 value.nbytes
-                if isinstance(value, Lazy)
+                if isinstance(value, LazyTensor)
                 else STRING.itemsize * getattr(value, "size", 1)
                 for value in self.others.values()
             )
@@ -143,8 +143,8 @@ class Rewrite:
         # Only the result is kept in bands, so that memory does not grow with the sources.
         tensors, counts = zip(*(runs.with_columns(name) for runs in self._runs), strict=True)
         columns = max(counts)
-        make = functools.partial(_make, recipe, tensors, band_bytes(columns), self._scratches)
-        return self._bands.of(Lazy(tensors[0].shape, recipe.dtype, make), columns)
+        make = functools.partial(_make, recipe, tensors, row_block_bytes(columns), self._scratches)
+        return self._row_blocks.of(LazyTensor(tensors[0].shape, recipe.dtype, make), columns)
 
     def _made(self, names: list[str]) -> Iterable[Array]:
         """A batch of small tensors. All with one recipe go through it as one run."""
@@ -181,13 +181,13 @@ def _stand_in(recipe: Recipe | None, code: int, shape: Shape) -> Array:
 
 def _make(
     recipe: Recipe,
-    tensors: Sequence[Lazy],
-    band_size: int,
+    tensors: Sequence[LazyTensor],
+    row_block_size: int,
     scratches: _Scratches,
     start: int,
     out: Array,
 ) -> None:
-    scratch = scratches.for_bands if band_size else scratches.mine
+    scratch = scratches.for_row_blocks if row_block_size else scratches.mine
     dtype = tensors[0].dtype
 
     def runs(start: int, count: int) -> Iterator[Array]:
@@ -195,7 +195,7 @@ def _make(
             tensor.fill(start, run := scratch.array(count, dtype.numpy))
             yield run
 
-    step = (band_size or _BLOCK_BYTES) // max(dtype.itemsize, 4)
+    step = (row_block_size or _BLOCK_BYTES) // max(dtype.itemsize, 4)
     for done in range(0, len(out), step):
         block = out[done : done + step]
         recipe.make(runs(start + done, len(block)), block, scratch.second)

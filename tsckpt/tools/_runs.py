@@ -13,13 +13,13 @@ import numpy as np
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.boxes import cut, parts_of_run, volume
 from tsckpt._core.dtypes import BYTE, DType
-from tsckpt._core.selection import Selection, Window
+from tsckpt._core.selection import Region, Selection
 from tsckpt._core.slices import Box, whole_box
 from tsckpt._core.types import Array
-from tsckpt._formats.bands import LONG_BAND_BYTES, Bands, count_columns
 from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.reader import Foreign, FormatReader
+from tsckpt._formats.row_blocks import LONG_ROW_BLOCK_BYTES, RowBlocks, count_columns
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
@@ -27,7 +27,7 @@ from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.workers import ONE_THREAD, Task
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 
 _RUN_BYTES = 4 << 20
 _BATCH_BYTES = 2 << 20
@@ -40,7 +40,7 @@ class Runs:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.reader = reader_of(checkpoint)
         self.threads = self.reader.threads
-        self._bands = Bands()
+        self._row_blocks = RowBlocks()
         self._spooled = functools.lru_cache(2)(functools.partial(_spool, self.reader))
         self._surveyed: set[str] = set()
         self._survey_lock = threading.Lock()
@@ -54,11 +54,11 @@ class Runs:
         arrays: list[Any] = self.read(names)
         return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
-    def lazy(self, name: str) -> Lazy:
+    def lazy(self, name: str) -> LazyTensor:
         """A large tensor, to be taken in runs that go roughly from first to last."""
-        return self._bands.of(*self.with_columns(name))
+        return self._row_blocks.of(*self.with_columns(name))
 
-    def with_columns(self, name: str) -> tuple[Lazy, int]:
+    def with_columns(self, name: str) -> tuple[LazyTensor, int]:
         """A large tensor and its count of columns, for a caller that takes it band by band.
 
         Raises now if the files cannot back it, before a writer reserves the disk for it.
@@ -66,14 +66,16 @@ class Runs:
         shape, dtype = self.reader.entries[name].shape, self.reader.dtype(name)
         stored = self.reader.payloads(name, whole_box(shape))
         boxes = [box for box, _ in stored]
-        tensor = Lazy(shape, dtype, functools.partial(self._read_run, name, boxes))
+        tensor = LazyTensor(shape, dtype, functools.partial(self._read_run, name, boxes))
         columns = count_columns(boxes)
-        if tensor.nbytes <= LONG_BAND_BYTES:
+        if tensor.nbytes <= LONG_ROW_BLOCK_BYTES:
             return tensor, columns
         if any(itertools.starmap(_is_transposed, stored)):
             columns = max(count_columns(_parts_as_stored(stored, dtype)), FEW_COLUMNS + 1)
         if columns > FEW_COLUMNS:
-            tensor = Lazy(shape, dtype, lambda start, out: self._spooled(name).fill(start, out))
+            tensor = LazyTensor(
+                shape, dtype, lambda start, out: self._spooled(name).fill(start, out)
+            )
         return tensor, columns
 
     def _read_run(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
@@ -96,7 +98,7 @@ class Runs:
                 self._surveyed.add(name)
 
 
-def _spool(reader: FormatReader, name: str) -> Lazy:
+def _spool(reader: FormatReader, name: str) -> LazyTensor:
     """A copy with no checksums, which would have each band read whole chunks of every slice.
 
     Its file is removed at once, and lasts for as long as it is held open.
@@ -123,18 +125,18 @@ def _parts_as_stored(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Bo
     parts = []
     for box, payload in stored:
         order = payload.stored_order(len(box))
-        for part in cut(tuple(box[axis] for axis in order), LONG_BAND_BYTES // dtype.itemsize):
+        for part in cut(tuple(box[axis] for axis in order), LONG_ROW_BLOCK_BYTES // dtype.itemsize):
             parts.append(tuple(part[order.index(axis)] for axis in range(len(box))))
     return parts
 
 
-def as_bytes(foreign: Foreign) -> Lazy:
+def as_bytes(foreign: Foreign) -> LazyTensor:
     def make(start: int, out: Array) -> None:
         if len(out):
-            wanted = Window((foreign.size,), (range(start, start + len(out)),), out)
+            wanted = Region((foreign.size,), (range(start, start + len(out)),), out)
             reading.run(foreign.payload.read(wanted, True), True, ONE_THREAD)
 
-    return Lazy((foreign.size,), BYTE, make)
+    return LazyTensor((foreign.size,), BYTE, make)
 
 
 def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
@@ -146,7 +148,7 @@ def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
         yield names[start:stop], int(counts[start:stop].sum())
 
 
-def visits(tensors: Sequence[Lazy], visit: Callable[..., None]) -> Iterator[Task]:
+def visits(tensors: Sequence[LazyTensor], visit: Callable[..., None]) -> Iterator[Task]:
     """Tasks that call `visit(start, *runs)` all through tensors of one shape.
 
     The runs last only for the call. Progress is counted in the first tensor's bytes.

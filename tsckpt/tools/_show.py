@@ -15,7 +15,7 @@ from tsckpt._core.errors import about
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._reading import EDGE_ITEMS, dtype_of, open_checkpoint, portions, read_box
 
@@ -61,16 +61,16 @@ def show(
         summary = Summary(key, dtype.name, selection.shape, values, edges)
         if dtype.kind == "O":
             return summary
-        meter = Meter(progress, 2 * size * dtype.itemsize)
+        tracker = ProgressTracker(progress, 2 * size * dtype.itemsize)
 
         def numbers() -> Iterator[Array]:
             for box in portions(selection.ranges):
                 yield computable(portion := read_box(tensor, box), dtype).reshape(-1)
-                meter.advance(portion.nbytes)
+                tracker.advance(portion.nbytes)
 
         with np.errstate(all="ignore"):
             summary = _with_statistics(summary, numbers)
-        meter.finish()
+        tracker.finish()
         return summary
 
 

@@ -15,7 +15,7 @@ from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.structure import Branch, Constant, Leaf, Structure, tensor_name, without
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, tensor_name, without
 from tsckpt.tools import _hints
 from tsckpt.tools._aliases import Aliases, graph_if_any
 from tsckpt.tools._choice import Choice
@@ -35,15 +35,15 @@ class Taken:
     ) -> None:
         self._source, self._choice, self._salvage = aliases.checkpoint, choice, salvage
         self._reader = reader = reader_of(self._source)
-        self.names, self._losses = choice.tensors(aliases), choice.losses(aliases)
+        self.names, self._losses = choice.tensors(aliases), choice.missing(aliases)
         if GRAPH_KEY in self._source and not choice.exclude.match(GRAPH_KEY):  # it comes along
             self.names = list(filter({GRAPH_KEY, *self.names}.__contains__, self._source))
-        self.structure, problems = reader.salvage_structure()
-        self._whole = self.structure
+        self.tree_spec, problems = reader.salvage_tree_spec()
+        self._whole = self.tree_spec
         self.inlined: set[str] = set()  # the tensors whose values have moved into the structure
         self._losses += problems
-        if self.structure is not None and choice:
-            self.structure = without(self.structure, self._is_unwanted_value)
+        if self.tree_spec is not None and choice:
+            self.tree_spec = without(self.tree_spec, self._is_unwanted_value)
         choice.require_used(self._source.path)
         self.notes = reader.listing_notes() + self._warn_of_lost_weights()
         self.damage = find_damage(self._source, self.names if salvage else [], progress)
@@ -55,11 +55,11 @@ class Taken:
         return Optimizers(self._source, self._whole, graph)
 
     def strip_optimizer(self) -> None:
-        state, before = self.optimizers.tensors(), self.structure
+        state, before = self.optimizers.tensors(), self.tree_spec
         if before is not None:
-            self.structure = self.optimizers.stripped(before)
+            self.tree_spec = self.optimizers.stripped(before)
         self.names = [name for name in self.names if name not in state]
-        if not state and self.structure == before:
+        if not state and self.tree_spec == before:
             self.notes.append("found no optimizer state to strip")
 
     def settle_text(self, format: Format, keep_text: bool, strip_optimizer: bool = False) -> None:
@@ -71,9 +71,9 @@ class Taken:
 
     def _strip_text(self) -> None:
         """Leave out strings, bytes and paths, which may hold tokens or tell of private files."""
-        if self.structure is not None and (texts := self._texts()):
-            self.structure = without(
-                self.structure, lambda node, path: is_text(node, path, self._source)
+        if self.tree_spec is not None and (texts := self._texts()):
+            self.tree_spec = without(
+                self.tree_spec, lambda node, path: is_text(node, path, self._source)
             )
             self._drop_tensors_of(texts)
             self.notes.append(
@@ -83,21 +83,21 @@ class Taken:
     def _inline_text(self) -> None:
         """Move strings and bytes into the structure, for a format with no tensors of strings."""
 
-        def inlined(node: Structure, path: str) -> Structure:
+        def inlined(node: TreeSpec, path: str) -> TreeSpec:
             if not isinstance(node, Leaf) or texts.get(path) is not node:
                 return node
-            return Constant(read_plain(self._source, tensor_name(node, path), node.form))
+            return Constant(read_plain(self._source, tensor_name(node, path), node.leaf_type))
 
-        if self.structure is not None and (texts := self._texts()):
-            self.structure = with_leaves(self.structure, inlined)
+        if self.tree_spec is not None and (texts := self._texts()):
+            self.tree_spec = with_leaves(self.tree_spec, inlined)
             self.inlined = self._drop_tensors_of(texts)
 
-    def _texts(self) -> dict[str, Structure]:
+    def _texts(self) -> dict[str, TreeSpec]:
         """Return the nodes of the text that is taken, by their paths."""
-        assert self.structure is not None
+        assert self.tree_spec is not None
         texts = {
             at: node
-            for at, node in plain_nodes_in(self.structure)
+            for at, node in plain_nodes_in(self.tree_spec)
             if is_text(node, at, self._source)
         }
         readable = set(self.names).difference(self.damage.tensors) if texts else ()
@@ -107,7 +107,7 @@ class Taken:
             if not isinstance(node, Leaf) or tensor_name(node, path) in readable
         }
 
-    def _drop_tensors_of(self, nodes: dict[str, Structure]) -> set[str]:
+    def _drop_tensors_of(self, nodes: dict[str, TreeSpec]) -> set[str]:
         names = {tensor_name(node, path) for path, node in nodes.items() if isinstance(node, Leaf)}
         self.names = [name for name in self.names if name not in names]
         return names
@@ -131,14 +131,14 @@ class Taken:
 
     def _drop_leaves_not_taken(self) -> None:
         """Drop just those, so that the plain values beside them stay."""
-        if self.structure is not None and len(self.names) < len(self._source):
+        if self.tree_spec is not None and len(self.names) < len(self._source):
             taken = set(self.names)
-            self.structure = without(
-                self.structure,
+            self.tree_spec = without(
+                self.tree_spec,
                 lambda node, path: isinstance(node, Leaf) and tensor_name(node, path) not in taken,
             )
 
-    def _is_unwanted_value(self, node: Structure, path: str) -> bool:
+    def _is_unwanted_value(self, node: TreeSpec, path: str) -> bool:
         """It is chosen as a tensor in its place would be, whose name may have dots."""
         if isinstance(node, Leaf) or (isinstance(node, Branch) and node.children):
             return False

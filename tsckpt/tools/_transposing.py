@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import DType
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
 from tsckpt._formats.reader import Foreign, FormatReader, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
@@ -75,14 +75,14 @@ class _Reversed(Payload):
     def __init__(self, original: Payload) -> None:
         self._original = original
 
-    def read(self, window: Window, verify: bool) -> Work:
-        return self._original.read(window.transposed(), verify)
+    def read(self, region: Region, verify: bool) -> Work:
+        return self._original.read(region.transposed(), verify)
 
     def verify(self) -> Work:
         return self._original.verify()
 
-    def as_copy(self, window: Window | None) -> Copy | None:
-        return self._original.as_copy(window and window.transposed())
+    def as_copy(self, region: Region | None) -> Copy | None:
+        return self._original.as_copy(region and region.transposed())
 
     def stored_order(self, rank: int) -> list[int]:
         return [rank - 1 - axis for axis in self._original.stored_order(rank)]

@@ -32,9 +32,9 @@ class Verdict:
 def check(source: Checkpoint, choice: Choice, finite: bool, progress: Progress | None) -> Verdict:
     """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
     reader, aliases = reader_of(source), Aliases(source)
-    names, losses = choice.tensors(aliases), choice.losses(aliases)
+    names, missing = choice.tensors(aliases), choice.missing(aliases)
     damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
-    damage.add([*losses, *reader.index_problems()])
+    damage.add([*missing, *reader.index_problems()])
     notes = reader.listing_notes()
     if odd := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
         notes.append(f"tsckpt cannot give the values of {listing(odd)}")

@@ -16,11 +16,11 @@ from tsckpt._formats.reader import Location
 from tsckpt._formats.survey import Survey
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import split
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._training import metrics
 from tsckpt._training.history import step_in
 from tsckpt._training.run_folder import RunFolder
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._choice import Choice
 from tsckpt.tools._verdict import Verdict, check
 
@@ -29,11 +29,11 @@ def check_folder(
     fs: FileSystem, folder: str, choice: Choice, finite: bool, progress: Progress | None
 ) -> Verdict | None:
     """Check all checkpoints under a folder. Return None if it has no trace of any."""
-    survey, meter = Survey(fs, folder), Meter(progress)
+    survey, tracker = Survey(fs, folder), ProgressTracker(progress)
     verdicts: dict[Location, Verdict] = {}
     pending, notes = list(survey.locations), list(survey.notes)
     for location in pending:  # which may grow
-        own_progress = progress if len(pending) == 1 or not progress else _part_of(meter)
+        own_progress = progress if len(pending) == 1 or not progress else _part_of(tracker)
         try:
             with _open(fs, location) as source:
                 verdicts[location] = check(source, choice, finite, own_progress)
@@ -46,7 +46,7 @@ def check_folder(
         else:
             pending += [Location(location.format, path, (path,)) for path in others]
     if len(pending) > 1:
-        meter.finish()
+        tracker.finish()
     problems = list(map(str, survey.problems))
     if problems or not all(verdict.ok for verdict in verdicts.values()):
         # A run may have been pruning steps meanwhile, so only what is still wrong counts.
@@ -68,16 +68,16 @@ def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
     """Return whether the error is about a sound archive of another kind, such as TorchScript."""
     if not isinstance(error, NotACheckpointError) or error.path is None:
         return False
-    return is_zip(Source(fs, error.path).head())
+    return is_zip(SourceFile(fs, error.path).head())
 
 
-def _part_of(meter: Meter) -> Progress:
+def _part_of(tracker: ProgressTracker) -> Progress:
     """Return a callback that adds one checkpoint's progress to that of the folder."""
     reported = 0
 
     def advance(done: int, _total: int | None) -> None:
         nonlocal reported
-        meter.advance(done - reported)
+        tracker.advance(done - reported)
         reported = done
 
     return advance

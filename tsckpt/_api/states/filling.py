@@ -17,7 +17,7 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
-from tsckpt._transfer.workers import Meter, Progress
+from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.building import contradiction
 from tsckpt._values.reader import HOST, DeviceArray, Later, Memory, Reader
 
@@ -45,7 +45,7 @@ class Filling:
         self._other_targets: list[sharing.Target] = []  # beside those of `_in_place`
         self._uploaded: set[Memory] = set()
         self._rounds: list[_Round] = []
-        self._meter = Meter()
+        self._tracker = ProgressTracker()
 
     def describe(self, name: str) -> tuple[Shape, DType]:
         return self._reader.entry(name).shape, self._reader.dtype(name)
@@ -108,7 +108,7 @@ class Filling:
         self._rounds = [_Round(reader.plan(some), []) for some in self._turns]
         self._rounds += self._uploads()
         if progress:
-            self._meter = Meter(progress, self.total_bytes())
+            self._tracker = ProgressTracker(progress, self.total_bytes())
         self._read_scalars()
         ends = itertools.accumulate(reader.requested_bytes([request]) for request, _ in self._new)
         for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _NEW_BYTES):
@@ -123,7 +123,7 @@ class Filling:
             self._run(plan)
             for upload in uploads:
                 upload()
-        self._meter.finish()
+        self._tracker.finish()
 
     def _read_scalars(self) -> None:
         if not self._scalars:
@@ -141,7 +141,7 @@ class Filling:
             values += itertools.islice(items, len(some))
 
     def _run(self, plan: Plan) -> None:
-        reading.fill(plan, self._reader.verify, self._reader.threads, self._meter)
+        reading.fill(plan, self._reader.verify, self._reader.threads, self._tracker)
 
     @functools.cached_property
     def _ties(self) -> dict[str, str]:

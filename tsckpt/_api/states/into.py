@@ -5,7 +5,7 @@ from typing import Any
 
 from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
-from tsckpt._api.team import Team
+from tsckpt._core.collective import Collective
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about, note_overwritten
 from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
@@ -21,22 +21,26 @@ from tsckpt._values.restoring import Restore
 _MAX_PRECAUTION_BYTES = 256 << 20
 
 
-def read_into(reader: FormatReader, team: Team, template: Any, progress: Progress | None) -> Any:
+def read_into(
+    reader: FormatReader, ranks: Collective, template: Any, progress: Progress | None
+) -> Any:
     """Restore a template on every rank, and return the result."""
     filling = Filling(reader)
-    with contextlib.closing(Restore(filling, HANDLERS, team.size > 1)) as restore:
-        result = _match(reader, team, restore, template)
-        _check(team, restore, filling, progress)
+    with contextlib.closing(Restore(filling, HANDLERS, ranks.size > 1)) as restore:
+        result = _match(reader, ranks, restore, template)
+        _check(ranks, restore, filling, progress)
         try:
-            team.each("load: read", lambda: _fill(restore, filling))
-            return team.each("load: finish", lambda: _finish(restore, template, result))
+            ranks.each("load: read", lambda: _fill(restore, filling))
+            return ranks.each("load: finish", lambda: _finish(restore, template, result))
         except BaseException as error:
             if not restore.changes.undo():
                 note_overwritten(error)
             raise
 
 
-def _match(reader: FormatReader, team: Team, restore: Restore, template: Any) -> Later | None:
+def _match(
+    reader: FormatReader, ranks: Collective, restore: Restore, template: Any
+) -> Later | None:
     """Plan the restore, and learn which of the values left here have a place on another rank."""
     results = []
 
@@ -49,12 +53,14 @@ def _match(reader: FormatReader, team: Team, restore: Restore, template: Any) ->
         results.append(restore.match(saved_state(reader), template))
         return restore.finish_matching()
 
-    if names := set().union(*team.gather("load: match", match)):
-        restore.claimed.update(*team.gather("load: claim", lambda: names & restore.claimed))
+    if names := set().union(*ranks.gather("load: match", match)):
+        restore.claimed.update(*ranks.gather("load: claim", lambda: names & restore.claimed))
     return results[0]
 
 
-def _check(team: Team, restore: Restore, filling: Filling, progress: Progress | None) -> None:
+def _check(
+    ranks: Collective, restore: Restore, filling: Filling, progress: Progress | None
+) -> None:
     """Read all new values, raise for any mismatch, and make a backup if a load may be refused."""
 
     def check() -> tuple[bool, bool]:
@@ -68,10 +74,10 @@ def _check(team: Team, restore: Restore, filling: Filling, progress: Progress | 
         restore.raise_mismatches()
         return bool(restore.doubts), restore.changes.may_be_refused
 
-    has_doubts, may_be_refused = map(any, zip(*team.gather("load: check", check), strict=True))
+    has_doubts, may_be_refused = map(any, zip(*ranks.gather("load: check", check), strict=True))
     if has_doubts or may_be_refused:
         is_needed = has_doubts or filling.total_bytes() <= _MAX_PRECAUTION_BYTES
-        team.each("load: back up", restore.changes.back_up if is_needed else lambda: None)
+        ranks.each("load: back up", restore.changes.back_up if is_needed else lambda: None)
 
 
 def _fill(restore: Restore, filling: Filling) -> None:

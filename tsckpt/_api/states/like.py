@@ -11,7 +11,7 @@ from tsckpt._api.states.saved import saved_state
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
 from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.arrays import describe
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers import HANDLERS
@@ -22,7 +22,7 @@ from tsckpt._values.handlers.plain import is_function
 from tsckpt._values.pieces import Piece, array_in
 from tsckpt._values.reader import Later, require_match
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Constant, is_constant
+from tsckpt._values.tree_spec import Constant, is_constant
 
 
 def read_like(reader: FormatReader, like: Any, progress: Progress | None) -> Any:
@@ -40,7 +40,10 @@ class _Plan:
     """Asks for the reads of a template. Where that is empty or None, it takes all that is saved."""
 
     def __init__(self, reader: Filling) -> None:
-        self._reader, self._builder = reader, Builder(reader, HANDLERS, lambda form: forms.ARRAY)
+        self._reader, self._builder = (
+            reader,
+            Builder(reader, HANDLERS, lambda leaf_type: leaf_types.ARRAY),
+        )
         self._names: set[str] = set()
 
     def visit(self, saved: Saved, template: Any) -> Later:

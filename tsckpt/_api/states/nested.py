@@ -8,21 +8,21 @@ from tsckpt._api.states.filling import Filling
 from tsckpt._api.states.saved import saved_state
 from tsckpt._formats.reader import FormatReader
 from tsckpt._transfer.workers import Progress
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers import HANDLERS
-from tsckpt._values.structure import selected
+from tsckpt._values.tree_spec import selected
 
 
 def read_nested(
     reader: FormatReader,
     paths: list[str] | None,
     progress: Progress | None,
-    array_form: Callable[[str], str] = lambda form: forms.ARRAY,
+    array_leaf_type: Callable[[str], str] = lambda leaf_type: leaf_types.ARRAY,
 ) -> Any:
     """Read the state, or with `paths` only what lies under those, in the containers around it.
 
-    `array_form` maps the form that an array was saved with to the one that is wanted.
+    `array_leaf_type` maps the form that an array was saved with to the one that is wanted.
     """
     saved, filling = saved_state(reader), Filling(reader)
     if paths is None or not reader.entries.keys() >= set(paths):
@@ -31,7 +31,7 @@ def read_nested(
         finder = saved.tree.finder
         others = [path for path in paths if finder.find(path) is None]
         saved = saved.holding(selected(finder.root, paths, set(tensors_named(reader, others))))
-    state = Builder(filling, HANDLERS, array_form).new(saved)
+    state = Builder(filling, HANDLERS, array_leaf_type).new(saved)
     filling.read_new(progress)
     filling.read_in_place()
     return state()

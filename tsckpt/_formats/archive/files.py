@@ -1,11 +1,11 @@
-"""A `Source` as the file object that Python's own parsers want."""
+"""A `SourceFile` as the file object that Python's own parsers want."""
 
 import io
 import os
 from typing import Any
 
 from tsckpt._core.errors import Subject
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.workers import SEGMENT_BYTES
 
 _MAX_GAP_BYTES = 16 << 10
@@ -14,7 +14,7 @@ _MAX_GAP_BYTES = 16 << 10
 class ReadAhead:
     """Serves short reads that mostly go forward from a few long ones. For one thread."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self._source, self._start, self._data = source, 0, memoryview(b"")
 
     def read(self, offset: int, size: int, subject: Subject) -> memoryview:
@@ -31,7 +31,7 @@ class ReadAhead:
 class SeekableSource(io.RawIOBase):
     """The stretch of a source from `start` to `stop`, as a file of its own."""
 
-    def __init__(self, source: Source, subject: Subject, start: int, stop: int) -> None:
+    def __init__(self, source: SourceFile, subject: Subject, start: int, stop: int) -> None:
         self._file, self._subject = ReadAhead(source), subject
         self._start, self.size, self._position = start, stop - start, 0
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, Subject
 from tsckpt._formats.archive.files import ReadAhead, SeekableSource
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import SEGMENT_BYTES
 
@@ -31,7 +31,7 @@ _FAULTS = (
 class Member(NamedTuple):
     """One file in an archive. The first `skipped` bytes are checked with it, but not wanted."""
 
-    source: Source
+    source: SourceFile
     info: zipfile.ZipInfo
     archive_start: int = 0
     skipped: int = 0
@@ -73,7 +73,7 @@ class Member(NamedTuple):
         return offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)))
 
 
-def open_archive(source: Source, start: int, stop: int) -> zipfile.ZipFile:
+def open_archive(source: SourceFile, start: int, stop: int) -> zipfile.ZipFile:
     """Reads the directory of the archive that lies there. Call it within `as_damage`."""
     file = SeekableSource(source, ARCHIVE, start, stop)
     try:
@@ -98,7 +98,7 @@ def _check_member_count(file: SeekableSource, size: int, found: int) -> None:
         raise ValueError(f"its directory lists {found} of its {stated} members")
 
 
-def member_names(source: Source) -> list[str]:
+def member_names(source: SourceFile) -> list[str]:
     """To tell what an archive is. If its directory is lost, that is only its first name."""
     with contextlib.suppress(DataLossError), as_damage(source.path, "is damaged", ARCHIVE):
         return open_archive(source, 0, source.size).namelist()

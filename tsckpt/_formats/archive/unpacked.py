@@ -7,7 +7,7 @@ import threading
 from tsckpt._core.errors import Subject
 from tsckpt._formats.archive.members import Member
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
@@ -52,4 +52,4 @@ def _spool(member: Member, subject: Subject) -> ByteRange:
         output = Output(staging.create_spool())
         for data in member.segments(subject):
             output.write(data)
-        return ByteRange(Source(staging.fs, output.finish()), 0, member.size, None, subject)
+        return ByteRange(SourceFile(staging.fs, output.finish()), 0, member.size, None, subject)

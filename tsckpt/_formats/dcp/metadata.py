@@ -17,7 +17,7 @@ from tsckpt._formats.archive.members import as_damage
 from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance, refusing
 from tsckpt._formats.pytorch.tensors import dtype_named, shape_in
 from tsckpt._formats.pytorch.unpickling import pairs_in, unpickle
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 _SUBJECT = Subject("this file")
 _UNSOUND = "is not sound metadata"
@@ -52,7 +52,7 @@ class Sliced(NamedTuple):
 class Contents:
     """What one metadata file says, or those of all ranks together."""
 
-    def __init__(self, sources: list[Source]) -> None:
+    def __init__(self, sources: list[SourceFile]) -> None:
         self.values: dict[str, Sliced | Place | None] = {}  # in the order of the state
         self.keys: dict[str, tuple[str | int, ...]] = {}  # on the way to each, before flattening
         self.empty_chunks: dict[str, Chunk] = {}  # one of each tensor that has no elements
@@ -63,7 +63,7 @@ class Contents:
             self._read(source)
         self._require_places_apart()
 
-    def _read(self, source: Source) -> None:
+    def _read(self, source: SourceFile) -> None:
         if not source.exists:
             reason = "this file is missing, and the data files beside it cannot be read without it"
             raise MissingFileError(reason, path=source.path)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from tsckpt._values.structure import Branch, Structure
+from tsckpt._values.tree_spec import Branch, TreeSpec
 
 
-def nested(values: Iterable[tuple[str, tuple[str | int, ...], Structure]]) -> Branch:
+def nested(values: Iterable[tuple[str, tuple[str | int, ...], TreeSpec]]) -> Branch:
     """Takes each value's flat name, the keys on the way to it, and its node."""
     root = Branch()
     made = {id(root): root}
@@ -20,7 +20,7 @@ def nested(values: Iterable[tuple[str, tuple[str | int, ...], Structure]]) -> Br
 
 
 def _put(
-    root: Branch, keys: tuple[str | int, ...], node: Structure, made: dict[int, Branch]
+    root: Branch, keys: tuple[str | int, ...], node: TreeSpec, made: dict[int, Branch]
 ) -> bool:
     """Not if another value is in the way. `made` has the containers made so far, by their ids."""
     parent = root

@@ -30,11 +30,11 @@ from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Plan
-from tsckpt._values import forms
-from tsckpt._values.structure import Branch, Leaf, copied
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import Branch, Leaf, copied
 
 
 class DcpReader(FormatReader):
@@ -45,7 +45,7 @@ class DcpReader(FormatReader):
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
-        self._indexes = Source.many(fs, list(location.files))
+        self._indexes = SourceFile.many(fs, list(location.files))
         self._contents = Contents(self._indexes)
         values = self._contents.values
         self._tensors = {name: one for name, one in values.items() if isinstance(one, Sliced)}
@@ -53,7 +53,7 @@ class DcpReader(FormatReader):
         places = [*values.values(), *(c.place for some in self._chunks.values() for c in some)]
         names = sorted({place.file for place in places if isinstance(place, Place)})
         paths = [join(folder_of(location.files[0]), *name.split("/")) for name in names]
-        self._files = dict(zip(names, Source.many(fs, paths), strict=True))
+        self._files = dict(zip(names, SourceFile.many(fs, paths), strict=True))
         self.sources = [*self._indexes, *self._files.values()]
         self._data_bytes = sum(source.size for source in self._files.values())
         self._unpacked = Unpacked()
@@ -67,7 +67,7 @@ class DcpReader(FormatReader):
         return True  # the metadata names its files, so a missing one is damage
 
     @property
-    def index_sources(self) -> list[Source]:
+    def index_sources(self) -> list[SourceFile]:
         return self._indexes
 
     def close(self) -> None:
@@ -92,15 +92,15 @@ class DcpReader(FormatReader):
         place = chunks[number].place if chunks else None
         return (self._files[place.file] if place else self._indexes[0]).path
 
-    def read_structure(self) -> Branch:
+    def read_tree_spec(self) -> Branch:
         for problem in self._values.problems:
             raise without_frames(problem)
-        return self.salvage_structure()[0]
+        return self.salvage_tree_spec()[0]
 
-    def salvage_structure(self) -> tuple[Branch, list[CheckpointError]]:
+    def salvage_tree_spec(self) -> tuple[Branch, list[CheckpointError]]:
         keys, nodes = self._contents.keys, copied(Branch("dict", self._values.nodes)).children
         flat = (
-            (name, keys.get(name, (name,)), nodes.get(name) or Leaf(forms.TORCH, name))
+            (name, keys.get(name, (name,)), nodes.get(name) or Leaf(leaf_types.TORCH, name))
             for name in self._contents.values
         )
         return nested(flat), self._values.problems

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tsckpt._core.errors import CheckpointError, Subject, without_frames
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._formats.dcp.metadata import Place
 from tsckpt._formats.pytorch.allowance import Allowance, refusing
 from tsckpt._formats.pytorch.files import Saved
@@ -16,8 +16,8 @@ from tsckpt._formats.pytorch.tensors import View
 from tsckpt._formats.pytorch.walking import Walk
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD
-from tsckpt._values import forms
-from tsckpt._values.structure import Branch, Constant, Structure, tensor_name
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, tensor_name
 
 
 class Values:
@@ -29,7 +29,7 @@ class Values:
         places: Mapping[str, Place | None],
         read_saved: Callable[[Place | None, Subject], Saved],
     ) -> None:
-        self.nodes: dict[str, Structure] = {}
+        self.nodes: dict[str, TreeSpec] = {}
         self.problems: list[CheckpointError] = []  # of those that are None in `nodes`
         self._path, self._allowance = path, Allowance(0)
         self._walk, counted = Walk(self._allowance), set()
@@ -49,7 +49,7 @@ class Values:
     def notes(self) -> list[str]:
         return self._walk.notes()
 
-    def _read(self, node: Structure, saved: Saved) -> Structure:
+    def _read(self, node: TreeSpec, saved: Saved) -> TreeSpec:
         if isinstance(node, Branch):
             return replace(
                 node, children={k: self._read(c, saved) for k, c in node.children.items()}
@@ -63,5 +63,5 @@ class Values:
         self._allowance.spend(math.prod(view.shape) * view.dtype.itemsize)
         array = np.empty(view.shape, view.dtype.numpy)
         if array.size:
-            reading.run(payload.read(Window.whole(array), True), True, ONE_THREAD)
-        return Constant(array, forms.TORCH)
+            reading.run(payload.read(Region.whole(array), True), True, ONE_THREAD)
+        return Constant(array, leaf_types.TORCH)

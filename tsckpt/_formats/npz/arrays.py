@@ -16,7 +16,7 @@ from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._formats.archive.files import ReadAhead
 from tsckpt._formats.archive.members import Member, as_damage
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._values.arrays import to_array
 
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
@@ -57,7 +57,7 @@ class Npy(NamedTuple):
 
 
 def read_header(
-    subject: Subject, source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo
+    subject: Subject, source: SourceFile, archive: zipfile.ZipFile, info: zipfile.ZipInfo
 ) -> Npy | None:
     """None if the member is some other file, of which NumPy too takes no notice."""
     is_named_as_array = info.filename.endswith(".npy")

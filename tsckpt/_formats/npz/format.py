@@ -5,9 +5,9 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 
 class NpzFormat(Format):
@@ -23,13 +23,13 @@ class NpzFormat(Format):
         return NpzReader(fs, location, options)
 
     def new_writer(
-        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
         from tsckpt._formats.npz.writer import NpzWriter
 
-        return NpzWriter(staging, prefix, options, meter)
+        return NpzWriter(staging, prefix, options, tracker)
 
-    def has_content(self, source: Source, head: bytes) -> bool:
+    def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):
             return False
         from tsckpt._formats.archive.members import member_names

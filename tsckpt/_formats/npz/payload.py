@@ -4,7 +4,7 @@ import numpy as np
 
 from tsckpt import _copy
 from tsckpt._core.dtypes import STRING, DType
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.npz.arrays import Npy
 from tsckpt._transfer.byte_range import ByteRange
@@ -21,16 +21,16 @@ class NpyPayload(Payload):
         self._swap_unit = 1 if npy.dtype.isnative else dtype.swap_unit
         self._is_checked = False
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         member = self._member
-        is_held = member.is_compressed and member.size <= _HELD_BYTES and not window.is_whole
+        is_held = member.is_compressed and member.size <= _HELD_BYTES and not region.is_whole
         if is_held or self._dtype is STRING:
-            return self._read_from_memory(window)
+            return self._read_from_memory(region)
         if self._npy.is_fortran:
-            window = window.transposed()
-        if window.is_whole and (verify or member.is_compressed):
-            return self._read_in_one_pass(window)
-        return self._read_in_place(window, verify)
+            region = region.transposed()
+        if region.is_whole and (verify or member.is_compressed):
+            return self._read_in_one_pass(region)
+        return self._read_in_place(region, verify)
 
     def verify(self) -> Work:
         return (0 for _ in self._member.segments(self._npy.subject))
@@ -44,24 +44,24 @@ class NpyPayload(Payload):
     def stored_order(self, rank: int) -> list[int]:
         return list(range(rank))[:: -1 if self._npy.is_fortran else 1]
 
-    def _read_from_memory(self, window: Window) -> Work:
+    def _read_from_memory(self, region: Region) -> Work:
         cache, key = self._unpacked.in_memory, self._npy.subject
         if (array := cache.get(key)) is None:
             array = self._npy.array()
-            if not window.is_whole:
+            if not region.is_whole:
                 cache.put(key, array, self._member.size)
-        window.out[...] = window.pick(array)
-        yield window.out.nbytes
+        region.out[...] = region.pick(array)
+        yield region.out.nbytes
 
-    def _read_in_one_pass(self, window: Window) -> Work:
-        scatter, position = _copy.Scatter(window.out, window.shape, window.ranges), 0
+    def _read_in_one_pass(self, region: Region) -> Work:
+        scatter, position = _copy.Scatter(region.out, region.shape, region.ranges), 0
         for data in self._member.segments(self._npy.subject):
             if self._swap_unit > 1:
                 data = np.frombuffer(data, f"u{self._swap_unit}").byteswap().tobytes()
             yield scatter.fill(data, position)
             position += len(data)
 
-    def _read_in_place(self, window: Window, verify: bool) -> Work:
+    def _read_in_place(self, region: Region, verify: bool) -> Work:
         if self._member.is_compressed:
             elements = self._unpacked.spooled(self._member, self._npy.subject)
         else:
@@ -69,4 +69,4 @@ class NpyPayload(Payload):
                 yield from self.verify()
                 self._is_checked = True
             elements = self._member.in_file(self._npy.subject)
-        yield elements.copy_to(window, self._swap_unit)
+        yield elements.copy_to(region, self._swap_unit)

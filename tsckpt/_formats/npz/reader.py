@@ -23,7 +23,7 @@ from tsckpt._formats.reader import Foreign, Location, ReadOptions
 from tsckpt._formats.small import Decoder
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload
 
 
@@ -60,7 +60,7 @@ class NpzReader(FlatReader):
         payload = NpyPayload(npy.as_bytes(), dtypes.BYTE, self._unpacked)
         return Foreign(npy.header, npy.member.size, payload)
 
-    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+    def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         head = source.checked_head()
         with as_damage(source.path, "is not a sound .npz file", Subject("this")):
             archive = open_archive(source, 0, source.size)

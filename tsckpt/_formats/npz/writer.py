@@ -15,7 +15,7 @@ from tsckpt._core.limits import MAX_PADDED_STRING_BYTES
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.export import ExportWriter
-from tsckpt._formats.joining import Kept
+from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import as_streams
 from tsckpt._formats.tensorflow import commit
@@ -26,7 +26,7 @@ from tsckpt._transfer.output import Output
 from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.structure import Branch
+from tsckpt._values.tree_spec import Branch
 
 _MAX_MEMBER_NAME_BYTES = 65_535
 
@@ -51,14 +51,14 @@ class NpzWriter(ExportWriter):
 
     def _write_item(self, item: WriteItem) -> None:
         if item.array.shape != item.shape:
-            self._keeper.add(item)
+            self._buffer.add(item)
         elif item.dtype is STRING:
             self._write_strings(item.name, item.array)
         else:
             self._write_numbers(item, raw_stream(item.array, item.dtype))
 
-    def finish(self, structure: Branch | None) -> Changes:
-        for tensor in self._keeper:
+    def finish(self, tree_spec: Branch | None) -> Changes:
+        for tensor in self._buffer:
             if tensor.dtype is STRING:
                 self._write_strings(tensor.name, tensor.objects())
             else:
@@ -74,9 +74,9 @@ class NpzWriter(ExportWriter):
         padded = strings.reshape(-1).astype(np.bytes_)  # the cast fails with more than 32 axes
         with self._archive.new_member(name) as member:
             npy.write_array(member, padded.reshape(strings.shape))
-        self._meter.advance(strings.nbytes)
+        self._tracker.advance(strings.nbytes)
 
-    def _write_numbers(self, tensor: WriteItem | Kept, stream: Stream) -> None:
+    def _write_numbers(self, tensor: WriteItem | BufferedTensor, stream: Stream) -> None:
         """zipfile checksums and then writes, so it is given copies, which cannot change."""
         reported, foreign = 0, self._options.foreign_labels or {}
         with self._archive.new_member(tensor.name) as member:
@@ -86,7 +86,7 @@ class NpzWriter(ExportWriter):
                 stream.fill(start, data, self._scratch.second)
                 member.write(data)
                 done = stream.array_bytes * (start + len(data)) // stream.size
-                self._meter.advance(done - reported)
+                self._tracker.advance(done - reported)
                 reported = done
 
     @functools.cached_property

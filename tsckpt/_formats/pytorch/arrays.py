@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._values import forms
-from tsckpt._values.structure import Branch, Constant, Leaf, Structure
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec
 
 _MAX_PLAIN_BYTES = 64 << 10  # of all of a file's arrays together
 
@@ -22,9 +22,9 @@ def arrays_to_list(arrays: Mapping[str, Array], has_tensors: bool) -> dict[str, 
 def with_leaves_for(arrays: Mapping[str, Array], root: Branch) -> Branch:
     names = {id(array): name for name, array in arrays.items()}
 
-    def replaced(node: Structure) -> Structure:
+    def replaced(node: TreeSpec) -> TreeSpec:
         if isinstance(node, Constant) and id(node.value) in names:
-            return Leaf(forms.ARRAY, names[id(node.value)])
+            return Leaf(leaf_types.ARRAY, names[id(node.value)])
         return within(node) if isinstance(node, Branch) else node
 
     def within(branch: Branch) -> Branch:
@@ -39,9 +39,9 @@ class ArrayPayload(Payload):
     def __init__(self, array: Array) -> None:
         self._array = array
 
-    def read(self, window: Window, verify: bool) -> Work:
-        window.out[...] = window.pick(self._array)
-        yield window.out.nbytes
+    def read(self, region: Region, verify: bool) -> Work:
+        region.out[...] = region.pick(self._array)
+        yield region.out.nbytes
 
     def verify(self) -> Work:
         yield 0

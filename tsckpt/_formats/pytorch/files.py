@@ -30,7 +30,7 @@ from tsckpt._formats.archive.unpacked import Unpacked
 from tsckpt._formats.pytorch.storages import COUNT_BYTES, LegacyStorage, Storage, ZipStorage
 from tsckpt._formats.pytorch.tensors import StorageId, storage_id
 from tsckpt._formats.pytorch.unpickling import unpickle
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.scratch import Scratch
 
 _LEGACY_VERSION = 1001
@@ -55,7 +55,7 @@ class Saved(NamedTuple):
 
 
 def read_saved(
-    source: Source, start: int, stop: int, subject: Subject, unpacked: Unpacked
+    source: SourceFile, start: int, stop: int, subject: Subject, unpacked: Unpacked
 ) -> Saved:
     """Reads no storage."""
     source.require(start, stop - start, subject)
@@ -89,7 +89,9 @@ def unlisted_problems(
             yield without_frames(error)
 
 
-def _read_zip(source: Source, start: int, stop: int, subject: Subject, unpacked: Unpacked) -> Saved:
+def _read_zip(
+    source: SourceFile, start: int, stop: int, subject: Subject, unpacked: Unpacked
+) -> Saved:
     infos = open_archive(source, start, stop).infolist()
     names = [info.filename for info in infos]
     for mark, kind in _OTHER_ARCHIVES.items():
@@ -138,7 +140,7 @@ def _read_record(member: Member, subject: Subject, unpacked: Unpacked) -> bytes:
     return bytes(data)
 
 
-def _read_legacy(source: Source, start: int, stop: int, subject: Subject) -> Saved:
+def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) -> Saved:
     file = _Bounded(SeekableSource(source, subject, start, min(stop, start + MAX_PICKLE_BYTES)))
     ids = _StorageIds()
     _magic, version, _system = (unpickle(file) for _ in range(3))

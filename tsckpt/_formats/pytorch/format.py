@@ -5,7 +5,7 @@ from tsckpt._formats.base import BY_CONTENT, ONE_FILE
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 _MARKS = ("data.pkl", "archive_format", "extern_modules")  # the catalog names the last two's kind
 
@@ -29,7 +29,7 @@ class PytorchFormat(ShardSetFormat):
             return None
         return BY_CONTENT - 1 if name.endswith("model.bin") else BY_CONTENT
 
-    def has_content(self, source: Source, head: bytes) -> bool:
+    def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):
             return is_legacy_pytorch(head)
         from tsckpt._formats.archive.members import member_names

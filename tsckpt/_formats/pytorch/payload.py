@@ -7,7 +7,7 @@ import numpy as np
 
 from tsckpt._core.errors import DataLossError, Subject, UnimplementedError
 from tsckpt._core.limits import MAX_REPEATED_BYTES
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.files import Saved
 from tsckpt._formats.pytorch.storages import Storage
@@ -49,25 +49,25 @@ class ViewPayload(Payload):
             raise subject.error(UnimplementedError, path, fault)
         self._is_one_run = _is_in_c_order(view) and not view.is_conjugated and not view.is_negated
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         storage, must_check = self._storage, verify and self._storage.has_crc
-        is_all = self._is_one_run and self._size == storage.size and window.is_whole
-        if is_all and window.out.flags.c_contiguous and (must_check or storage.is_compressed):
-            yield self._now_or_later(functools.partial(self._read_all, window.out))
+        is_all = self._is_one_run and self._size == storage.size and region.is_whole
+        if is_all and region.out.flags.c_contiguous and (must_check or storage.is_compressed):
+            yield self._now_or_later(functools.partial(self._read_all, region.out))
         elif self._is_one_run and not storage.is_compressed:
             if must_check:
                 yield self._now_or_later(self._check)
-            yield self._run().copy_to(window, self._swap_unit)
+            yield self._run().copy_to(region, self._swap_unit)
         else:
-            yield self._now_or_later(functools.partial(self._read_strided, window, must_check))
+            yield self._now_or_later(functools.partial(self._read_strided, region, must_check))
 
     def verify(self) -> Work:
         yield self._check
 
-    def as_copy(self, window: Window | None) -> Copy | None:
+    def as_copy(self, region: Region | None) -> Copy | None:
         if self._storage.has_crc or self._storage.is_compressed or not self._is_one_run:
             return None
-        return self._run().copy_to(window, self._swap_unit) if self._size else None
+        return self._run().copy_to(region, self._swap_unit) if self._size else None
 
     def plain_bytes(self) -> ByteRange | None:
         is_plain = self._is_one_run and self._swap_unit == 1 and not self._storage.is_compressed
@@ -95,16 +95,16 @@ class ViewPayload(Payload):
         self._storage.read_checked(out.reshape(-1).view(np.uint8).data, self._subject)
         return self._finish(out)
 
-    def _read_strided(self, window: Window, must_check: bool, scratch: Scratch) -> int:
+    def _read_strided(self, region: Region, must_check: bool, scratch: Scratch) -> int:
         if must_check and not self._storage.is_compressed:  # unpacking it checks it
             self._check(scratch)
         view, size = self._view, self._view.dtype.itemsize
-        axes = list(zip(window.ranges, view.strides, strict=True))
+        axes = list(zip(region.ranges, view.strides, strict=True))
         start = size * (view.offset + sum(axis[0] * stride for axis, stride in axes))
         steps = [size * axis.step * stride if len(axis) > 1 else 0 for axis, stride in axes]
         stored = self._storage.in_file(self._subject)
-        _gather(stored, start, steps, window.out.view(f"u{size}" if size < 16 else "V16"), scratch)
-        return self._finish(window.out)
+        _gather(stored, start, steps, region.out.view(f"u{size}" if size < 16 else "V16"), scratch)
+        return self._finish(region.out)
 
     def _finish(self, out: Array) -> int:
         """Does what PyTorch has put off."""
@@ -123,7 +123,7 @@ class StoragePayload(Payload):
     def __init__(self, storage: Storage, subject: Subject) -> None:
         self._storage, self._subject = storage, subject
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         raise AssertionError("its tensor has no dtype")
 
     def verify(self) -> Work:

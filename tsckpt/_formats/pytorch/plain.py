@@ -13,8 +13,8 @@ from tsckpt._core.casts import with_sound_text
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.tensors import shape_in
 from tsckpt._formats.pytorch.unpickling import Inert
-from tsckpt._values import forms
-from tsckpt._values.structure import Constant
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import Constant
 
 _SIMPLE_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][0-9]{1,8}")
 _TORCH_DTYPE = re.compile(
@@ -36,11 +36,11 @@ def plain_value(record: Inert) -> Any:
 def dtype_or_device(record: Inert) -> Constant | None:
     """Return the constant for one of PyTorch's dtypes or devices, or None for any other record."""
     if record.arguments is None and (dtype := _TORCH_DTYPE.fullmatch(record.name)):
-        return Constant(dtype[1], forms.TORCH_DTYPE)
+        return Constant(dtype[1], leaf_types.TORCH_DTYPE)
     if record.name == "torch.device" and record.arguments and len(record.arguments) <= 2:
         kind, *index = record.arguments
         if type(kind) is str and all(type(n) is int and 0 <= n < 1000 for n in index):
-            return Constant(":".join([kind[:100], *map(str, index)]), forms.TORCH_DEVICE)
+            return Constant(":".join([kind[:100], *map(str, index)]), leaf_types.TORCH_DEVICE)
     return None
 
 

@@ -20,9 +20,9 @@ from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
 from tsckpt._formats.pytorch.walking import Tensor, Walk
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload, Plan
-from tsckpt._values.structure import Branch, Leaf, Structure, copied, tensor_name, without
+from tsckpt._values.tree_spec import Branch, Leaf, TreeSpec, copied, tensor_name, without
 
 _FILE = Subject("this file")
 
@@ -50,7 +50,7 @@ class PytorchReader(ShardSetReader):
         crcs = [file.saved.crc or 0 for file in self._files.values()]
         return crcs if self.has_checksums else super().fingerprint()
 
-    def read_structure(self) -> Branch:
+    def read_tree_spec(self) -> Branch:
         if len(self._files) == 1 == len(self.sources):
             return copied(self._files[0].state)
         states = list(map(self._own_state, self._files))
@@ -93,13 +93,13 @@ class PytorchReader(ShardSetReader):
     def _own_state(self, shard: int) -> Branch:
         """Without the tensors that the list of shards takes from another."""
 
-        def is_elsewhere(node: Structure, path: str) -> bool:
+        def is_elsewhere(node: TreeSpec, path: str) -> bool:
             entry = self.entries.get(tensor_name(node, path)) if isinstance(node, Leaf) else None
             return isinstance(node, Leaf) and (entry is None or entry.shard != shard)
 
         return without(self._files[shard].state, is_elsewhere)
 
-    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+    def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         saved = read_saved(source, 0, source.size, _FILE, self._unpacked)
         walk = Walk(Allowance(saved.pickle_bytes))
         with refusing(source.path):

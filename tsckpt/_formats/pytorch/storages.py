@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tsckpt._core.errors import Subject
 from tsckpt._formats.archive.members import Member
 from tsckpt._formats.archive.unpacked import ProcessLock, Unpacked
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.scratch import Scratch
 
@@ -18,7 +18,7 @@ COUNT_BYTES = 8  # before each storage of a legacy file
 class Storage(abc.ABC):
     """Making one reads nothing. Its methods take the subject that their errors are to name."""
 
-    source: Source
+    source: SourceFile
     size: int
     has_crc = is_compressed = False
 
@@ -42,7 +42,7 @@ class Storage(abc.ABC):
 class LegacyStorage(Storage):
     """It follows the count of its elements, which is all that there is to check."""
 
-    def __init__(self, source: Source, offset: int, count: int, size: int) -> None:
+    def __init__(self, source: SourceFile, offset: int, count: int, size: int) -> None:
         self.source, self.size, self._offset, self._count = source, size, offset, count
         self._is_in_place = False
 

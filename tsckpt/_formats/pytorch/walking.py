@@ -15,9 +15,9 @@ from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
 from tsckpt._formats.pytorch.plain import dtype_or_device, plain_value
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import name_of_key, with_distinct_hashes
-from tsckpt._values.structure import Branch, Constant, Leaf, Structure
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec
 
 Tensor: TypeAlias = View | Unreadable | Malformed
 
@@ -59,14 +59,14 @@ class Walk:
     def state(self, root: Any) -> Branch:
         """Of a whole file."""
         if isinstance(root, list | tuple):
-            node: Structure = self._sequence(type(root).__name__, root, None, 0)
+            node: TreeSpec = self._sequence(type(root).__name__, root, None, 0)
         else:
             node = self.node(root, None, 0)
         if isinstance(node, Branch):
             return node
         return Branch("dict", {_BARE_TENSOR if isinstance(node, Leaf) else _BARE_VALUE: node})
 
-    def node(self, value: Any, name: str | None, depth: int) -> Structure:
+    def node(self, value: Any, name: str | None, depth: int) -> TreeSpec:
         self._allowance.spend(VALUE_COST + len(name or "") // 2 + _size(value), depth)
         if isinstance(value, Unreadable):
             return self._leaf(value, name or _BARE_TENSOR)
@@ -87,7 +87,7 @@ class Walk:
         finally:
             self._open.remove(id(value))
 
-    def _object(self, record: Inert, name: str | None, depth: int) -> Structure:
+    def _object(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
         try:
             tensor: Tensor | None = as_tensor(record)
         except ValueError as error:
@@ -117,7 +117,7 @@ class Walk:
             return Constant(value)
         return self._unknown(record, name, depth)
 
-    def _unknown(self, record: Inert, name: str | None, depth: int) -> Structure:
+    def _unknown(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
         """Its class is never run, but what a module, a dict or a list holds is plain to see."""
         if self._fields(record.state).keys() >= {"_parameters", "_buffers", "_modules"}:
             self._note(name, f"the module {record.name} is read as its parameters and buffers")
@@ -176,7 +176,7 @@ class Walk:
     def _leaf(self, tensor: Tensor, name: str) -> Leaf:
         self._allowance.spend(VALUE_COST + 8 * len(getattr(tensor, "shape", ())))
         self.tensors[name := self._unused(name)] = tensor
-        return Leaf(forms.TORCH, name)
+        return Leaf(leaf_types.TORCH, name)
 
     def _unused(self, name: str) -> str:
         while name in self.tensors or name in self.arrays:
@@ -184,7 +184,7 @@ class Walk:
             name = f"{name}~{len(self.tensors) + len(self.arrays)}"
         return name
 
-    def _child(self, value: Any, parent: str | None, key: Any, depth: int) -> Structure:
+    def _child(self, value: Any, parent: str | None, key: Any, depth: int) -> TreeSpec:
         if type(value) not in _SCALARS:
             return self.node(value, _within(parent, key), depth + 1)
         self._allowance.spend(VALUE_COST // 4 + len(parent or "") // 8 + _own_size(value))
@@ -254,7 +254,7 @@ class Walk:
 
     def lost(self, name: str | None, cause: str) -> Constant:
         self._note(name, f"left out, with all that it holds, since {cause}")
-        return Constant(None, forms.UNKNOWN)
+        return Constant(None, leaf_types.UNKNOWN)
 
     def _note(self, name: str | None, remark: str) -> None:
         self._remarks[remark].append("the state" if name is None else name)

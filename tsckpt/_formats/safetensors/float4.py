@@ -3,7 +3,7 @@
 import numpy as np
 
 from tsckpt._core.boxes import cut, volume
-from tsckpt._core.selection import Window, positions_within, window
+from tsckpt._core.selection import Region, positions_within, region
 from tsckpt._core.slices import Box
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
@@ -19,7 +19,7 @@ class Float4Payload(Payload):
     def __init__(self, stored: ByteRange) -> None:
         self._stored = stored
 
-    def read(self, wanted: Window, verify: bool) -> Work:
+    def read(self, wanted: Region, verify: bool) -> Work:
         rows = range(wanted.ranges[0][0], wanted.ranges[0][-1] + 1)
         for box in cut((rows, *map(range, wanted.shape[1:])), _ELEMENTS_AT_ONCE):
             if all(positions_within(wanted.ranges, box)):
@@ -28,12 +28,12 @@ class Float4Payload(Payload):
     def verify(self) -> Work:
         yield self._stored.copy_to(None)
 
-    def _read_box(self, wanted: Window, box: Box) -> int:
+    def _read_box(self, wanted: Region, box: Box) -> int:
         first = int(np.ravel_multi_index([axis.start for axis in box], wanted.shape))
         count = volume(box)
         pairs = np.frombuffer(self._stored.peek(first // 2, (first % 2 + count + 1) // 2), np.uint8)
         halves = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)[first % 2 :][:count]
-        share = window(wanted.ranges, wanted.out, box)
+        share = region(wanted.ranges, wanted.out, box)
         share.out.view(np.uint8)[...] = share.pick(halves)
         return share.out.nbytes
 

@@ -11,9 +11,9 @@ from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import list_paths
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 
 class SafetensorsFormat(ShardSetFormat):
@@ -23,7 +23,7 @@ class SafetensorsFormat(ShardSetFormat):
     ending = ".safetensors"
     usual_name = "model.safetensors"
     list_precedence = ONE_FILE - 1
-    holds_structure = True
+    holds_tree_spec = True
     holds_strings = False
     is_for_publishing = True
     can_write = True
@@ -35,11 +35,11 @@ class SafetensorsFormat(ShardSetFormat):
         return SafetensorsReader(fs, location, options)
 
     def new_writer(
-        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
         from tsckpt._formats.safetensors.writer import SafetensorsWriter
 
-        return SafetensorsWriter(staging, prefix, options, meter)
+        return SafetensorsWriter(staging, prefix, options, tracker)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return key != OWN_KEY and is_unicode(key)
@@ -47,5 +47,5 @@ class SafetensorsFormat(ShardSetFormat):
     def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
         return [*super().paths_at(fs, prefix), *list_paths(prefix)]
 
-    def has_content(self, source: Source, head: bytes) -> bool:
+    def has_content(self, source: SourceFile, head: bytes) -> bool:
         return is_safetensors(head)

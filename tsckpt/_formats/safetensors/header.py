@@ -12,7 +12,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import Subject
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._core.slices import Shape
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 METADATA_KEY = "__metadata__"
 OWN_KEY = "tsckpt"  # within the metadata
@@ -49,7 +49,7 @@ def fits(dtype: str, shape: Shape, size: int) -> bool:
     return dtype not in _BITS or 8 * size == math.prod(shape) * _BITS[dtype]
 
 
-def read_text(source: Source) -> bytes:
+def read_text(source: SourceFile) -> bytes:
     """Raises ValueError if it is too long."""
     subject = Subject("the header")
     size = int.from_bytes(source.read(0, SIZE_BYTES, subject), "little")

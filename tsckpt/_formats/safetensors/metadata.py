@@ -16,20 +16,20 @@ from typing import Any
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.text import is_unicode
 from tsckpt._formats.safetensors.header import OWN_KEY
-from tsckpt._values import forms, structure_json
-from tsckpt._values.structure import Branch, forms_in, is_nested_at_slashes
+from tsckpt._values import leaf_types, tree_spec_json
+from tsckpt._values.tree_spec import Branch, is_nested_at_slashes, leaf_types_in
 
 _FOR_OTHERS = {"format": "pt"}  # without which transformers refuses the file
 
 
-def encode(metadata: Metadata, structure: Branch | None) -> dict[str, str]:
+def encode(metadata: Metadata, tree_spec: Branch | None) -> dict[str, str]:
     own: dict[str, Any] = {
         "added": [key for key in _FOR_OTHERS if key not in metadata],
         "json": [key for key, value in metadata.items() if not _is_text(value)],
     }
-    if structure is not None and _says_more_than_the_names(structure):
-        own["structure"] = structure_json.encode(structure).decode("utf-8", "surrogatepass")
-    elif structure is not None and any(_versions_in(structure)):
+    if tree_spec is not None and _says_more_than_the_names(tree_spec):
+        own["structure"] = tree_spec_json.encode(tree_spec).decode("utf-8", "surrogatepass")
+    elif tree_spec is not None and any(_versions_in(tree_spec)):
         own["versions"] = 1
     strings = _FOR_OTHERS | metadata | {key: json.dumps(metadata[key]) for key in own["json"]}
     own = {field: value for field, value in own.items() if value}
@@ -65,14 +65,14 @@ def _versions_in(branch: Branch) -> Iterator[Any]:
             yield from _versions_in(child)
 
 
-def _says_more_than_the_names(structure: Branch) -> bool:
+def _says_more_than_the_names(tree_spec: Branch) -> bool:
     """A published model's header is not to have all of its names twice."""
     has_only_arrays = all(
-        form in (forms.ARRAY, forms.JAX) or forms.is_torch_form(form)
-        for form in set(forms_in(structure))
+        leaf_type in (leaf_types.ARRAY, leaf_types.JAX) or leaf_types.is_torch_leaf_type(leaf_type)
+        for leaf_type in set(leaf_types_in(tree_spec))
     )
-    has_later_versions = any(one != {"version": 1} for one in _versions_in(structure))
-    return not has_only_arrays or has_later_versions or not is_nested_at_slashes(structure)
+    has_later_versions = any(one != {"version": 1} for one in _versions_in(tree_spec))
+    return not has_only_arrays or has_later_versions or not is_nested_at_slashes(tree_spec)
 
 
 def _is_text(value: Any) -> bool:

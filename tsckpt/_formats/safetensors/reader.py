@@ -16,11 +16,11 @@ from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
 from tsckpt._formats.safetensors.objections import objections
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
-from tsckpt._values import structure_json
-from tsckpt._values.structure import Branch
+from tsckpt._values import tree_spec_json
+from tsckpt._values.tree_spec import Branch
 
 _PIECES = "its file has only one rank's pieces; join them with DCP's consolidate_safetensors_files"
 
@@ -30,24 +30,24 @@ class SafetensorsReader(ShardSetReader):
 
     def read_index(self) -> None:
         self._metadata: Metadata = {}
-        self._structure = b""
-        self._readable: list[Source] = []
+        self._tree_spec = b""
+        self._readable: list[SourceFile] = []
         super().read_index()
         self._entries_point_at_elements(self.sources, has_crcs=False)
 
     def read_metadata(self) -> Metadata:
         return checked_metadata(self._metadata)
 
-    def read_structure(self) -> Branch | None:
+    def read_tree_spec(self) -> Branch | None:
         """One that no longer fits is no damage: a program has changed the tensors, and kept it."""
         try:
-            return structure_json.decode(self._structure, self.entries) if self._structure else None
+            return tree_spec_json.decode(self._tree_spec, self.entries) if self._tree_spec else None
         except ValueError:
             return None
 
     def notes(self) -> list[str]:
         notes = super().notes()
-        if self._structure and not self.losses and self.read_structure() is None:
+        if self._tree_spec and not self.missing and self.read_tree_spec() is None:
             notes.append("the structure in its metadata does not fit its tensors, and is ignored")
         if ranks.is_of_one_rank(self.sources[0].path, self._metadata):
             notes.append("it was written by one rank, so it is whole only if the job had no other")
@@ -86,7 +86,7 @@ class SafetensorsReader(ShardSetReader):
         source = self.sources[entry.shard]
         return ByteRange(source, entry.offset, entry.size, None, self.subject(name, 0))
 
-    def _read_entries(self, source: Source, shard: int) -> dict[str, Entry]:
+    def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         head = source.checked_head()
         if not is_safetensors(head) and other_kind(head, source.path):
             raise DataLossError(what_is(head, source.path), path=source.path)
@@ -105,11 +105,11 @@ class SafetensorsReader(ShardSetReader):
             raise DataLossError(
                 f"this is not a sound safetensors file: {error!s:.200}", path=source.path
             ) from None
-        own, structure = metadata.decode(stated)
+        own, tree_spec = metadata.decode(stated)
         self._metadata |= own
         if not self._readable:  # the first shard has the structure
             self.drops_versions = metadata.may_have_dropped_versions(stated)
-        self._structure = self._structure or structure
+        self._tree_spec = self._tree_spec or tree_spec
         self._readable.append(source)
         if ranks.holds_pieces(self.fs, source.path, own):
             return {name: self._as_piece(name, entry) for name, entry in entries.items()}

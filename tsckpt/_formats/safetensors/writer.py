@@ -9,7 +9,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.export import ExportWriter
-from tsckpt._formats.joining import Kept
+from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.safetensors import float4, metadata
 from tsckpt._formats.safetensors.header import FLOAT4, METADATA_KEY, SIZE_BYTES, SPELLINGS, Label
 from tsckpt._formats.shard_sets import commit
@@ -20,7 +20,7 @@ from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SMALL_BYTES
-from tsckpt._values.structure import Branch
+from tsckpt._values.tree_spec import Branch
 
 
 class SafetensorsWriter(ExportWriter):
@@ -40,9 +40,9 @@ class SafetensorsWriter(ExportWriter):
             raise UnimplementedError("safetensors reserves that name")
 
     def _write_item(self, item: WriteItem) -> None:
-        self._keeper.add(item)
+        self._buffer.add(item)
 
-    def finish(self, structure: Branch | None) -> Changes:
+    def finish(self, tree_spec: Branch | None) -> Changes:
         shards = list(self._divided())
         check_shard_count(len(shards))
         self._is_one_file = len(shards) == 1
@@ -50,7 +50,7 @@ class SafetensorsWriter(ExportWriter):
         for number, tensors in enumerate(shards):
             if number:
                 output.move_on(self._new_file())
-            self._write_file(output, tensors, None if number else structure)
+            self._write_file(output, tensors, None if number else tree_spec)
             staged.append(output.file.path)
         output.finish()
         if self._is_one_file:
@@ -59,18 +59,18 @@ class SafetensorsWriter(ExportWriter):
         def list_for(files: list[str]) -> bytes:
             pairs = zip(shards, files, strict=True)
             places = {tensor.name.decode(): file for tensors, file in pairs for tensor in tensors}
-            return encode_list(places, sum(map(_size, self._keeper)))
+            return encode_list(places, sum(map(_size, self._buffer)))
 
         return commit.publishing_set(self._staging, self._prefix, staged, list_for)
 
     def _find_places(self) -> list[Place]:
         return super()._find_places() if self._is_one_file else []
 
-    def _divided(self) -> Iterator[list[Kept]]:
+    def _divided(self) -> Iterator[list[BufferedTensor]]:
         """In the order in which they came. One that is over the limit has a shard to itself."""
-        tensors: list[Kept] = []
+        tensors: list[BufferedTensor] = []
         limit, size = self._options.max_shard_bytes or math.inf, 0
-        for tensor in self._keeper:
+        for tensor in self._buffer:
             if tensors and size + _size(tensor) > limit:
                 yield tensors
                 tensors, size = [], 0
@@ -78,10 +78,12 @@ class SafetensorsWriter(ExportWriter):
             size += _size(tensor)
         yield tensors
 
-    def _write_file(self, output: Output, tensors: list[Kept], structure: Branch | None) -> None:
+    def _write_file(
+        self, output: Output, tensors: list[BufferedTensor], tree_spec: Branch | None
+    ) -> None:
         # With the widest elements first, every tensor is aligned.
         tensors = sorted(tensors, key=lambda tensor: (-tensor.dtype.itemsize, tensor.name))
-        header = self._header(tensors, structure)
+        header = self._header(tensors, tree_spec)
         output.write(len(header).to_bytes(SIZE_BYTES, "little") + header)
         streams = as_streams(tensor.content() for tensor in tensors)
         for tensor, elements in zip(tensors, streams, strict=True):
@@ -91,8 +93,8 @@ class SafetensorsWriter(ExportWriter):
             else:
                 output.queue(stream)
 
-    def _header(self, tensors: list[Kept], structure: Branch | None) -> bytes:
-        strings = metadata.encode(self._options.metadata or {}, structure)
+    def _header(self, tensors: list[BufferedTensor], tree_spec: Branch | None) -> bytes:
+        strings = metadata.encode(self._options.metadata or {}, tree_spec)
         fields: dict[str, Any] = {METADATA_KEY: strings}
         start, foreign = 0, self._options.foreign_labels or {}
         for tensor in tensors:
@@ -111,5 +113,5 @@ class SafetensorsWriter(ExportWriter):
         return header
 
 
-def _size(tensor: Kept) -> int:
+def _size(tensor: BufferedTensor) -> int:
     return tensor.nbytes // 2 if tensor.dtype is FLOAT4 else tensor.nbytes

@@ -35,7 +35,7 @@ class ShardSetFormat(Format):
         return None
 
     def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
-        if not self._has_shard_ending(path) or fs.stamp(path):
+        if not self._has_shard_ending(path) or fs.stat(path):
             return None
         if listed := next(filter(fs.is_file, list_paths(path)), None):
             return self._listed(listed)

@@ -14,7 +14,7 @@ from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.shard_sets.shard_list import read_list
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 _OPEN_A_SHARD = "if that index is stale, give one of the files that are there"
 _Entries = dict[str, Entry]
@@ -24,7 +24,7 @@ class ShardSetReader(FlatReader):
     """Its sources are the shards, and then any list. One file is a set too."""
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
-        lists = Source.many(fs, list(location.files)) if location.is_list else []
+        lists = SourceFile.many(fs, list(location.files)) if location.is_list else []
         self._places = read_list(fs, lists[0]) if lists else {}  # each tensor's shard
         paths = sorted(set(self._places.values())) or location.files
         super().__init__(fs, location, options, paths)
@@ -62,7 +62,7 @@ class ShardSetReader(FlatReader):
                 reason = "is in another file too, so these are several checkpoints; choose one"
                 raise DataLossError(reason, path=path, tensor=min(shared), wording=AS_SENTENCE)
             entries |= own
-        self.losses = list(failures.values())
+        self.missing = list(failures.values())
         return entries
 
     def _by_list(
@@ -71,12 +71,12 @@ class ShardSetReader(FlatReader):
         entries: _Entries = {}
         for name, path in self._places.items():
             if path in failures:
-                self.losses.append(_loss_of(name, failures[path]))
+                self.missing.append(_loss_of(name, failures[path]))
             elif name in found[path]:
                 entries[name] = found[path][name]
             else:
                 fault = f"is not in this file, though {self.prefix} says so"
-                self.losses.append(Subject(tensor=name).error(DataLossError, path, fault))
+                self.missing.append(Subject(tensor=name).error(DataLossError, path, fault))
         unlisted: _Entries = {}
         for path, own in found.items():
             for name in own.keys() - self._places.keys():

@@ -10,10 +10,10 @@ from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_SHARDS
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 
-def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
+def read_list(fs: FileSystem, source: SourceFile) -> dict[str, str]:
     """The path of each tensor's shard."""
     source.require(0, 0, subject := Subject("the index"))
     source.checked_head()
@@ -33,7 +33,7 @@ def read_list(fs: FileSystem, source: Source) -> dict[str, str]:
 def shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
     """Return the paths of the shards that a list names, or none if it cannot be read."""
     with contextlib.suppress(CheckpointError, PermissionError):
-        return tuple(set(read_list(fs, Source(fs, path)).values()))
+        return tuple(set(read_list(fs, SourceFile(fs, path)).values()))
     return ()
 
 

@@ -15,7 +15,7 @@ from tsckpt._formats.tensorflow.table import Table, is_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels.encoding._index import Rows
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Changes, Place, Staging, Transaction
 from tsckpt._transfer.output import Output
 
@@ -156,7 +156,7 @@ def remove(transaction: Transaction, prefix: str) -> None:
 
 def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
     try:
-        return v2_index.read_header(Table(Source(fs, files.index_path(prefix)))).shard_count
+        return v2_index.read_header(Table(SourceFile(fs, files.index_path(prefix)))).shard_count
     except CheckpointError:  # there is no index, or none that a reader could use
         return None
 
@@ -174,7 +174,7 @@ def _live_v1_shard_count(fs: FileSystem, prefix: str) -> int:
 
 
 def require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
-    index = Source(fs, files.index_path(prefix))
+    index = SourceFile(fs, files.index_path(prefix))
     if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
         raise InvalidArgumentError(
             "this is no checkpoint's index, but it would hide the new checkpoint; "

@@ -20,7 +20,7 @@ from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow.table import INDEX, Table, is_table
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 V2_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})\Z")
 SHARD_NAME = re.compile(r"(?P<base>.*)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
@@ -70,7 +70,7 @@ def paths_at(fs: FileSystem, prefix: str) -> list[str]:
 
 
 def holds_table(fs: FileSystem, path: str) -> bool:
-    return fs.is_file(path) and is_table(Source(fs, path))
+    return fs.is_file(path) and is_table(SourceFile(fs, path))
 
 
 def is_readable_table(fs: FileSystem, path: str) -> bool:
@@ -88,7 +88,7 @@ def is_renamed_v1(fs: FileSystem, path: str) -> bool:
     """For a name of V2's. V1's first value begins with a message, and V2's with a number."""
     with contextlib.suppress(CheckpointError):
         if holds_table(fs, path):
-            first = Table(Source(fs, path)).get(b"", INDEX) or b""
+            first = Table(SourceFile(fs, path)).get(b"", INDEX) or b""
             return (first if isinstance(first, bytes) else first.peek(0, 1))[:1] == b"\x0a"
     return False
 

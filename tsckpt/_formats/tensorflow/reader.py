@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tsckpt._core.errors import CheckpointError
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.tensorflow.table import Table
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 
 class TensorflowReader(FormatReader):
@@ -20,7 +20,7 @@ class TensorflowReader(FormatReader):
         """Reads again, with checksums, what `read_index` read of it."""
 
     @property
-    def index_sources(self) -> list[Source]:
+    def index_sources(self) -> list[SourceFile]:
         return [table.source for table in self._tables]
 
     def fingerprint(self) -> list[int]:

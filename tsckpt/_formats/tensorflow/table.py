@@ -22,7 +22,7 @@ from tsckpt._core.sniff import what_is
 from tsckpt._core.types import Buffer
 from tsckpt._kernels.encoding import _crc32c, _wire
 from tsckpt._kernels.encoding._wire import encode_varint
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._table import BlockBuilder
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
@@ -55,7 +55,7 @@ class _Block(NamedTuple):
     large_value: ByteRange | None = None  # of the last key, left in the file
 
 
-def is_table(source: Source) -> bool:
+def is_table(source: SourceFile) -> bool:
     if not source.exists or source.size < FOOTER_BYTES:
         return False
     return source.read(source.size - len(MAGIC), len(MAGIC), _FOOTER) == MAGIC
@@ -74,7 +74,7 @@ def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
 class Table:
     """An open table. It holds its index block, and the data block that was last used."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self.source = source
         source.require(0, 0, INDEX)
         if not is_table(source):

@@ -12,5 +12,5 @@ cdef class Copy:
     cdef readonly int64_t offset, size
     cdef int64_t stated_crc
     cdef readonly object stored  # the ByteRange, if one was made, which may have chunk CRCs
-    cdef readonly object window  # unless all of the bytes go into all of `out`, in C order
+    cdef readonly object region  # unless all of the bytes go into all of `out`, in C order
     cdef readonly int swap_unit

@@ -20,9 +20,9 @@ class Copy:
     crc: int | None
     out: Array | None
     stored: Any  # a ByteRange, or None
-    window: Any  # a Window, or None
+    region: Any  # a Window, or None
     swap_unit: int
-    def __init__(self, stored: Any, window: Any, swap_unit: int) -> None: ...
+    def __init__(self, stored: Any, region: Any, swap_unit: int) -> None: ...
 
 class EntryPlanner:
     def __init__(

@@ -35,13 +35,13 @@ cdef class Request:
 cdef class Copy:
     """Bytes that go from a file into `out` with no decoding, or without one, are only checked."""
 
-    def __init__(self, stored, window, int swap_unit):
+    def __init__(self, stored, region, int swap_unit):
         self.tensor, self.source, self.stored = stored.subject.tensor, stored.source, stored
         self.offset, self.size, self.swap_unit = stored.offset, stored.size, swap_unit
         self.stated_crc = NO_CRC if stored.crc is None else stored.crc
-        if window is not None:
-            self.out = window.out
-            self.window = None if window.is_whole and is_one_run(self.out) else window
+        if region is not None:
+            self.out = region.out
+            self.region = None if region.is_whole and is_one_run(self.out) else region
 
     @property
     def crc(self):

@@ -56,8 +56,8 @@ cdef class Spans:
                 self.kept.append(packed)
                 span.chunks = <PyObject*>packed
 
-        if copy.window is not None:
-            scatter = Scatter(copy.out, copy.window.shape, copy.window.ranges)
+        if copy.region is not None:
+            scatter = Scatter(copy.out, copy.region.shape, copy.region.ranges)
             self.kept.append(scatter)
             if scatter.position_of(scatter.loops.size - 1) >= copy.size:
                 raise ValueError("a copy's window lies outside its bytes")

@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 
 from tsckpt._core.errors import was_replaced
 from tsckpt._kernels.engine._job import Descriptor
-from tsckpt._storage.base import LockFile, ReadableFile, Stamp, WritableFile
+from tsckpt._storage.base import FileStat, LockFile, ReadableFile, WritableFile
 from tsckpt._storage.local.system import UNSUPPORTED, calls, ignoring
-from tsckpt._storage.retry import PASSING_IN_READS, retried
+from tsckpt._storage.retry import TRANSIENT_IN_READS, retried
 
 _T = TypeVar("_T")
 
@@ -21,15 +21,15 @@ _readable: set[int] = set()
 _writable: set[int] = set()
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
+def stat_of(status: os.stat_result) -> FileStat:
     kinds = stat.S_ISREG(status.st_mode), stat.S_ISDIR(status.st_mode)
-    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, *kinds)
+    return FileStat(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, *kinds)
 
 
 class LocalFile(ReadableFile, WritableFile, LockFile):
     """An open file. It closes with its last reference, so never under a thread that is using it."""
 
-    _last_stamp: Stamp | None = None
+    _last_stat: FileStat | None = None
     _buffered: "LocalFile | None" = None  # the original, if this one is for direct I/O
 
     def __init__(self, path: str, flags: int) -> None:
@@ -52,9 +52,9 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         with contextlib.suppress(OSError):
             self.close()
 
-    def stamp(self) -> Stamp:
-        self._last_stamp = stamp_of(self._reading(lambda: self._call(os.fstat)))
-        return self._last_stamp
+    def stat(self) -> FileStat:
+        self._last_stat = stat_of(self._reading(lambda: self._call(os.fstat)))
+        return self._last_stat
 
     def can_stay_open(self) -> bool:
         """A new descriptor is the lowest free one, so it tells how many the program uses."""
@@ -83,16 +83,16 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
                     self._reopen()
                 raise
 
-        return retried(attempt, PASSING_IN_READS)
+        return retried(attempt, TRANSIENT_IN_READS)
 
     def _reopen(self) -> None:
         """NFS forgets an open file that another host replaced, and may after a fail-over."""
-        known = (self._buffered or self)._last_stamp
+        known = (self._buffered or self)._last_stat
         try:
             again = LocalFile(self.path, os.O_RDONLY)
         except FileNotFoundError:
             raise was_replaced(self.path) from None
-        if known not in (None, stamp_of(os.fstat(again._descriptor))):
+        if known not in (None, stat_of(os.fstat(again._descriptor))):
             raise was_replaced(self.path)
         os.dup2(again._descriptor, self._descriptor, inheritable=False)
 

@@ -6,11 +6,11 @@ import glob
 import os
 from pathlib import PurePath
 
-from tsckpt._storage.base import Abilities, Access, FileSystem, Stamp
-from tsckpt._storage.local.file import LocalFile, stamp_of
+from tsckpt._storage.base import Abilities, Access, FileStat, FileSystem
+from tsckpt._storage.local.file import LocalFile, stat_of
 from tsckpt._storage.local.system import ABSENT, UNSUPPORTED, calls, ignoring
 from tsckpt._storage.paths import URL
-from tsckpt._storage.retry import PASSING, PASSING_IN_READS, retried
+from tsckpt._storage.retry import TRANSIENT, TRANSIENT_IN_READS, retried
 
 
 class LocalFileSystem(FileSystem):
@@ -40,9 +40,9 @@ class LocalFileSystem(FileSystem):
     def reaches(self, path: str) -> bool:
         return not URL.match(path)
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stat(self, path: str) -> FileStat | None:
         try:
-            return stamp_of(retried(lambda: os.stat(self._full(path)), PASSING_IN_READS))
+            return stat_of(retried(lambda: os.stat(self._full(path)), TRANSIENT_IN_READS))
         except OSError as error:
             if error.errno in ABSENT:
                 return None
@@ -54,7 +54,7 @@ class LocalFileSystem(FileSystem):
 
     def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
         with ignoring(*ABSENT):
-            names = retried(lambda: os.listdir(self._full(folder)), PASSING_IN_READS)
+            names = retried(lambda: os.listdir(self._full(folder)), TRANSIENT_IN_READS)
             return names if "" in starts else [name for name in names if name.startswith(starts)]
         return []
 
@@ -67,9 +67,9 @@ class LocalFileSystem(FileSystem):
         return None
 
     def read_start(self, path: str, size: int) -> bytes | None:
-        if (file := self.open(path)) is None or not (stamp := file.stamp()).is_file:
+        if (file := self.open(path)) is None or not (stat := file.stat()).is_file:
             return None
-        return file.read_start(min(size, stamp.size))
+        return file.read_start(min(size, stat.size))
 
     def create(self, path: str) -> LocalFile:
         return LocalFile(self._full(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -82,7 +82,7 @@ class LocalFileSystem(FileSystem):
 
     def access(self, path: str) -> Access | None:
         with ignoring(*ABSENT):
-            return retried(lambda: calls.access_of(self._full(path)), PASSING_IN_READS)
+            return retried(lambda: calls.access_of(self._full(path)), TRANSIENT_IN_READS)
         return None
 
     def grant(self, path: str, access: Access) -> None:
@@ -104,15 +104,15 @@ class LocalFileSystem(FileSystem):
         return True
 
     def rename(self, source: str, target: str) -> None:
-        moved = self.stamp(source)
+        moved = self.stat(source)
 
         def attempt() -> None:
             try:
                 os.replace(self._full(source), self._full(target))
             except OSError as error:
                 # If the server's answer was lost, NFS reports a failure for what it did.
-                may_be_done = moved and error.errno in (errno.ENOENT, *PASSING)
-                if not may_be_done or self.stamp(source) or self.stamp(target) != moved:
+                may_be_done = moved and error.errno in (errno.ENOENT, *TRANSIENT)
+                if not may_be_done or self.stat(source) or self.stat(target) != moved:
                     raise
 
         retried(attempt)

@@ -31,7 +31,7 @@ _kernel32.OpenProcess.restype = HANDLE
 _kernel32.ReadFile.argtypes = _kernel32.WriteFile.argtypes = (HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
 
 
-class _Overlapped(ctypes.Structure):
+class _Overlapped(ctypes.TreeSpec):
     """Windows's OVERLAPPED, which gives a read or a write its offset."""
 
     _fields_ = (("internal", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))

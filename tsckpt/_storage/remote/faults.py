@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 
 from tsckpt._core.errors import CheckpointError
-from tsckpt._storage.retry import PASSING
+from tsckpt._storage.retry import TRANSIENT
 
 # aiohttp, botocore, azure-core, requests and httpx share no base class, and any may be absent.
 _NETWORK_ERROR = re.compile(
@@ -51,7 +51,7 @@ def _fault_behind(error: BaseException, path: str) -> OSError | None:
             is_timeout = isinstance(error, TimeoutError)  # which S3 gives the status 400
             code = errno.ETIMEDOUT if is_timeout else _ERRNOS_BY_STATUS.get(status, errno.EIO)
             return OSError(code, f"HTTP {status}: {detail or _PHRASES.get(status)}", path)
-        if isinstance(cause, OSError) and cause.errno in PASSING:
+        if isinstance(cause, OSError) and cause.errno in TRANSIENT:
             return OSError(cause.errno, cause.strerror, path)
         if _NETWORK_ERROR.search(kinds):
             code = errno.EIO if _LASTING_NETWORK_ERROR.search(kinds) else errno.ECONNRESET

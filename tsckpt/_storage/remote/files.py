@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tsckpt._core.errors import UnimplementedError, was_replaced
-from tsckpt._storage.base import FileSystem, ReadableFile, Stamp, WritableFile
+from tsckpt._storage.base import FileStat, FileSystem, ReadableFile, WritableFile
 from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store
@@ -24,22 +24,22 @@ class Download(ReadableFile):
         self,
         fs: FileSystem,
         path: str,
-        stamp: Stamp,
+        stat: FileStat,
         fetch: Callable[[int, int], bytes],
         prefetcher: Callable[[], Prefetcher],
     ) -> None:
-        self._fs, self._path, self._stamp, self._fetch_any_version = fs, path, stamp, fetch
+        self._fs, self._path, self._stat, self._fetch_any_version = fs, path, stat, fetch
         self._prefetcher, self._identity = prefetcher, object()
         self._whole: bytes | None = None
 
-    def stamp(self) -> Stamp:
-        return self._stamp
+    def stat(self) -> FileStat:
+        return self._stat
 
     def is_cached(self, offset: int) -> bool:
         return False
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        size = self._stamp.size
+        size = self._stat.size
         stop = min(offset + min(len(buffer), _MAX_REQUEST_BYTES), size)
         if stop <= offset:
             return 0
@@ -52,7 +52,7 @@ class Download(ReadableFile):
         return len(data)
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        return retried(lambda: self._try_to_fetch(start, min(stop, self._stamp.size)))
+        return retried(lambda: self._try_to_fetch(start, min(stop, self._stat.size)))
 
     def _try_to_fetch(self, start: int, stop: int) -> bytes:
         try:
@@ -61,11 +61,11 @@ class Download(ReadableFile):
             if not isinstance(error, FileNotFoundError) and error.errno != errno.ERANGE:
                 raise
             data = b""
-        if self._fs.stamp(self._path) != self._stamp:  # or else these bytes were its own
+        if self._fs.stat(self._path) != self._stat:  # or else these bytes were its own
             raise was_replaced(self._path)
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
-        if not data or (len(data) < stop - start and self._stamp.size <= _FETCHED_WHOLE_BYTES):
+        if not data or (len(data) < stop - start and self._stat.size <= _FETCHED_WHOLE_BYTES):
             raise OSError(errno.EBUSY, "The store sent less of this file than it has", self._path)
         return data
 

@@ -16,14 +16,14 @@ from tsckpt._core.errors import (
     UnimplementedError,
     add_context,
 )
-from tsckpt._storage.base import Abilities, FileSystem, Stamp
+from tsckpt._storage.base import Abilities, FileStat, FileSystem
 from tsckpt._storage.paths import URL
 from tsckpt._storage.remote.address import Address
 from tsckpt._storage.remote.faults import translated
 from tsckpt._storage.remote.files import Download, Upload
 from tsckpt._storage.remote.loop import keep_working_at_exit
 from tsckpt._storage.remote.prefetch import Prefetcher
-from tsckpt._storage.remote.stores import Store, stamp_of, store_for
+from tsckpt._storage.remote.stores import Store, stat_of, store_for
 from tsckpt._storage.retry import retried
 
 _COPIED_AT_ONCE_BYTES = 8 << 20
@@ -109,9 +109,9 @@ class RemoteFileSystem(FileSystem):
     def reaches(self, path: str) -> bool:
         return bool(URL.match(path))
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stat(self, path: str) -> FileStat | None:
         try:
-            return stamp_of(self._request(path, self.store.info))
+            return stat_of(self._request(path, self.store.info))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -133,10 +133,10 @@ class RemoteFileSystem(FileSystem):
         return sorted(root + match.lstrip("/") for match in matches)
 
     def open(self, path: str) -> Download | None:
-        stamp = self.stamp(path)
-        if stamp is None:
+        stat = self.stat(path)
+        if stat is None:
             return None
-        return Download(self, path, stamp, functools.partial(self._fetch, path), self._prefetcher)
+        return Download(self, path, stat, functools.partial(self._fetch, path), self._prefetcher)
 
     def _prefetcher(self) -> Prefetcher:
         return self._prefetchers.setdefault(os.getpid(), Prefetcher())
@@ -156,9 +156,9 @@ class RemoteFileSystem(FileSystem):
                 data = b""
             if data is not None and self.store.fetches_in_one_step:
                 return data
-            if (stamp := self.stamp(path)) is None or not stamp.is_file:
+            if (stat := self.stat(path)) is None or not stat.is_file:
                 return None
-            if data is None or len(data) < min(size, stamp.size):
+            if data is None or len(data) < min(size, stat.size):
                 raise OSError(errno.EBUSY, "The store lists this file, but withholds it", path)
             return data
 
@@ -176,7 +176,7 @@ class RemoteFileSystem(FileSystem):
     def copy(self, source: str, target: str) -> None:
         if (file := self.open(source)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
-        size = file.stamp().size
+        size = file.stat().size
 
         def pass_through(upload: Upload) -> None:
             buffer, done = memoryview(bytearray(min(size, _COPIED_AT_ONCE_BYTES))), 0

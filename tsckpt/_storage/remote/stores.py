@@ -12,24 +12,24 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tsckpt._core.errors import UnimplementedError
-from tsckpt._storage.base import Stamp
+from tsckpt._storage.base import FileStat
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "CRC", "ino")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 _MAX_S3_PARTS = 10_000
 _MIN_S3_COPIED_PART_BYTES = 256 << 20
 
-_cached_stamps: dict[str, Stamp] = {}  # by the path of the local copy
+_cached_stats: dict[str, FileStat] = {}  # by the path of the local copy
 
 
-def stamp_of(info: dict[str, Any]) -> Stamp:
+def stat_of(info: dict[str, Any]) -> FileStat:
     version = zlib.crc32(repr([info.get(key) for key in _VERSION_KEYS]).encode())
     when = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
     if isinstance(when, datetime.datetime):
         when = when.timestamp()
     modified = int(when * 1e9) if isinstance(when, int | float) else 0
     is_folder = info["type"] == "directory"
-    return Stamp(0, version, info.get("size") or 0, modified, not is_folder, is_folder)
+    return FileStat(0, version, info.get("size") or 0, modified, not is_folder, is_folder)
 
 
 class Store:
@@ -203,16 +203,16 @@ class _Cache(Store):
 
     def info(self, path: str) -> dict[str, Any]:
         """Drops a copy that is of another version, or if that is not known, older than the file."""
-        stamp = stamp_of(info := self._behind.info(path))
-        if stamp.is_file and (cached := self.fs._check_file(path)):
+        stat = stat_of(info := self._behind.info(path))
+        if stat.is_file and (cached := self.fs._check_file(path)):
             copy = cached if isinstance(cached, str) else cached[1]
-            known, status = _cached_stamps.get(copy), os.stat(copy)
-            is_older = stamp.size != status.st_size or stamp.modified > status.st_mtime_ns
-            if known != stamp if known else is_older:
+            known, status = _cached_stats.get(copy), os.stat(copy)
+            is_older = stat.size != status.st_size or stat.modified > status.st_mtime_ns
+            if known != stat if known else is_older:
                 self.fs.pop_from_cache(path)
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(copy)
-            _cached_stamps[copy] = stamp
+            _cached_stats[copy] = stat
         return info
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
-from tsckpt._core.errand import run_uninterrupted
+from tsckpt._core.future import run_uninterrupted
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split

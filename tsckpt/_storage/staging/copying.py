@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._storage.base import FileSystem, Stamp, WritableFile
+from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import folder_of
 from tsckpt._storage.staging.base import (
@@ -41,7 +41,7 @@ class CopyingStaging(Staging):
         self._held_bytes = 0
         self._hidden: list[str] = []  # that have been written to
         self._placed: set[str] = set()  # until the commit takes them over
-        self._witnesses: dict[str, Stamp | None] = {}
+        self._witnesses: dict[str, FileStat | None] = {}
         self._incomplete: _Waiting | None = None  # the last to be written to a place
 
     def create(self, find_place: FindPlace | None = None) -> StagedFile:
@@ -74,7 +74,7 @@ class CopyingStaging(Staging):
         may_be_placed = self.may_write_in_place and not self.listing.refusal
         if may_be_placed and file.find_place and (place := file.find_place()):
             if place.witness and place.witness not in self._witnesses:
-                self._witnesses[place.witness] = self.listing.stamp(place.witness)
+                self._witnesses[place.witness] = self.listing.stat(place.witness)
             file.path = place.path
             self._placed.add(place.path)
         else:
@@ -132,7 +132,7 @@ class CopyingStaging(Staging):
         if listing.is_file(stop := self.presence.path(STOP)):
             self._hidden.append(stop)
         witnesses = self._witnesses.items() if self._placed else ()
-        if any(listing.stamp(path) != stamp for path, stamp in witnesses) or (
+        if any(listing.stat(path) != stat for path, stat in witnesses) or (
             self._placed and stop in self._hidden
         ):
             path, self._placed = min(self._placed), set()  # those names are the other's now

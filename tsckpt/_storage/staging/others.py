@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from tsckpt._storage.base import Stamp
+from tsckpt._storage.base import FileStat
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.system import calls
 from tsckpt._storage.paths import join
@@ -31,7 +31,7 @@ class Others:
     def __init__(self, presence: Presence) -> None:
         self._presence, self._own = presence, presence.owner
         self._fs, self._folder = presence.fs, presence.folder
-        self._first_seen: dict[tuple[str, Stamp], float] = {}
+        self._first_seen: dict[tuple[str, FileStat], float] = {}
 
     def showing(self, listing: Listing, is_wanted: Callable[[str], bool]) -> list[Sign]:
         """Their signs with such a label, be they alive or not."""
@@ -54,7 +54,7 @@ class Others:
         """Of a sign that is not alive: whether it is still there, and only silence says so."""
         if self._in_this_process(sign.owner) or self._proof_of_life(sign.owner) is not None:
             return False
-        return self._fresh_stamp(sign.owner.path(self._folder, sign.label)) is not None
+        return self._fresh_stat(sign.owner.path(self._folder, sign.label)) is not None
 
     def stop(self, owner: Owner) -> None:
         self._fs.touch(owner.path(self._folder, STOP))
@@ -120,17 +120,17 @@ class Others:
 
     def _silence(self, path: str) -> float:
         """In seconds, and by the storage's clock if we can read it, as hosts' clocks differ."""
-        if (stamp := self._fresh_stamp(path)) is None:
+        if (stat := self._fresh_stat(path)) is None:
             return math.inf
-        watched = time.monotonic() - self._first_seen.setdefault((path, stamp), time.monotonic())
+        watched = time.monotonic() - self._first_seen.setdefault((path, stat), time.monotonic())
         newest_own = self._presence.files[-1:]
-        own = self._fresh_stamp(self._presence.path(newest_own[0])) if newest_own else None
+        own = self._fresh_stat(self._presence.path(newest_own[0])) if newest_own else None
         now = own.modified if own else time.time_ns()
-        return max(watched, (now - stamp.modified) / 1e9 if stamp.modified else 0)
+        return max(watched, (now - stat.modified) / 1e9 if stat.modified else 0)
 
-    def _fresh_stamp(self, path: str) -> Stamp | None:
+    def _fresh_stat(self, path: str) -> FileStat | None:
         """Opening a file is what makes NFS ask the server."""
         try:
-            return file.stamp() if (file := self._fs.open(path)) else None
+            return file.stat() if (file := self._fs.open(path)) else None
         except PermissionError:
-            return self._fs.stamp(path)
+            return self._fs.stat(path)

@@ -10,7 +10,7 @@ from tsckpt._storage.base import Access, FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import folder_of, join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Changes, FindPlace, FindReplaced, Staging, Transaction
 from tsckpt._storage.staging.file import StagedFile
 from tsckpt._storage.staging.presence import Presence
@@ -42,7 +42,11 @@ class RenamingStaging(Staging):
         """A staged hard link to a file, or where there can be none, a copy."""
         if self.fs.abilities.link and self.fs.link(original, path := self.new_path()):
             return path
-        source, copy, subject = Source(self.fs, original), self.create(), Subject("data to be kept")
+        source, copy, subject = (
+            SourceFile(self.fs, original),
+            self.create(),
+            Subject("data to be kept"),
+        )
         source.require(0, 0, subject)
         if access := self.fs.access(original):
             self.fs.grant(copy.path, access)
@@ -109,12 +113,12 @@ class RenamingStaging(Staging):
     def _device(self) -> int:
         """That the folder is on, or will be."""
         folder = self.folder
-        while not (stamp := self.fs.stamp(folder)) and folder != folder_of(folder):
+        while not (stat := self.fs.stat(folder)) and folder != folder_of(folder):
             folder = folder_of(folder)
-        return stamp.device if stamp else 0
+        return stat.device if stat else 0
 
     def _make_folder(self, folder: str) -> None:
-        if self.fs.stamp(folder) is None:
+        if self.fs.stat(folder) is None:
             if (parent := folder_of(folder)) != folder:
                 self._make_folder(parent)
             self._made_folders.append(folder)

@@ -8,7 +8,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters.local import Local
 
 
@@ -24,13 +24,15 @@ def localise(array: Any) -> Local:
     if array.is_deleted():
         raise InvalidArgumentError("it has been deleted, as a donated argument is")
     if is_key(array):
-        return localise(jax.random.key_data(array))._replace(form=forms.KEY + generator_of(array))
-    form = forms.WEAK_JAX if array.weak_type else forms.JAX
+        return localise(jax.random.key_data(array))._replace(
+            leaf_type=leaf_types.KEY + generator_of(array)
+        )
+    leaf_type = leaf_types.WEAK_JAX if array.weak_type else leaf_types.JAX
     if array.is_fully_addressable and (array.is_fully_replicated or not _can_be_sliced(array)):
-        return Local([(None, array)], form=form)
+        return Local([(None, array)], leaf_type=leaf_type)
     shards = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
     arrays = [(tuple(axis.start for axis in box), data) for box, data in shards.items()]
-    return Local(list(arrays), array.shape, form)
+    return Local(list(arrays), array.shape, leaf_type)
 
 
 def _can_be_sliced(array: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from tsckpt._core.slices import Shape
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 
 
 class Local(NamedTuple):
@@ -12,5 +12,5 @@ class Local(NamedTuple):
 
     arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
     shape: Shape = ()  # of the whole, if there are starts
-    form: forms.Form = forms.ARRAY
+    leaf_type: leaf_types.LeafType = leaf_types.ARRAY
     identity: Hashable = None  # the same for tied weights, which are stored once

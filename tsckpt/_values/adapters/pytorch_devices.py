@@ -12,9 +12,9 @@ from tsckpt._core.boxes import parts_of_run
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 
 RUN_BYTES = 4 << 20  # that each thread of a save has in pinned memory
 _TYPES_THAT_PIN = ("cuda", "xpu")
@@ -25,16 +25,16 @@ def is_on_accelerator(value: Any) -> bool:
     return pytorch.is_tensor(value) and not pytorch.is_on_host(value) and not pytorch.oddity(value)
 
 
-def form_of(tensor: Any) -> str:
+def leaf_type_of(tensor: Any) -> str:
     """Return the form that records a tensor's device.
 
     The current device goes without its number, so that each rank gets the tensor on its own.
     """
     if tensor.is_cpu:
-        return forms.TORCH
+        return leaf_types.TORCH
     device = tensor.device
     current = getattr(_module_for(device.type), "current_device", lambda: device.index)()
-    return f"{forms.TORCH}:{device.type if device.index == current else device}"
+    return f"{leaf_types.TORCH}:{device.type if device.index == current else device}"
 
 
 def is_available(device: str) -> bool:
@@ -92,7 +92,7 @@ def _part_of(tensor: Any, box: Box) -> Any:
     return tensor.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
 
 
-def elements_of(tensor: Any) -> Lazy:
+def elements_of(tensor: Any) -> LazyTensor:
     """Return a tensor's elements, to be downloaded a run at a time by other threads."""
     pytorch.require_storage(tensor)
     is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
@@ -116,4 +116,4 @@ def elements_of(tensor: Any) -> Lazy:
                 np.copyto(target, array)
         require_in_place()
 
-    return Lazy(shape, dtype, make)
+    return LazyTensor(shape, dtype, make)

@@ -9,7 +9,7 @@ import numpy as np
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch, pytorch_devices
 from tsckpt._values.adapters.local import Local
 
@@ -21,13 +21,17 @@ def is_sharded(value: Any) -> bool:
 def localise(tensor: Any) -> Local:
     if not is_sharded(tensor):
         return Local(
-            [(None, tensor)], form=pytorch_devices.form_of(tensor), identity=identity_of(tensor)
+            [(None, tensor)],
+            leaf_type=pytorch_devices.leaf_type_of(tensor),
+            identity=identity_of(tensor),
         )
     local, start = shard_of(tensor)
     identity = identity_of(local)
     arrays = [] if start is None else [(start, local)]
     shape = tuple(tensor.shape)
-    return Local(list(arrays), shape, forms.SHARDED_TORCH, identity and (identity, start, shape))
+    return Local(
+        list(arrays), shape, leaf_types.SHARDED_TORCH, identity and (identity, start, shape)
+    )
 
 
 def identity_of(tensor: Any) -> Hashable:

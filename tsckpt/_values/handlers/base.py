@@ -13,18 +13,18 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import generic
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
 from tsckpt._values.changes import Undo
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 from tsckpt._values.pieces import Piece
 from tsckpt._values.reader import Later, Memory, difference
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
-from tsckpt._values.structure import Branch, Constant, Leaf
+from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
 NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, by their paths
 
@@ -102,7 +102,7 @@ class Handler:
         """Plan a new value that is to take the place of `like`, which must not change."""
         return restore.new(saved)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         """Plan a new value where there is no template, for one of `words`."""
         raise NotImplementedError
 
@@ -145,7 +145,7 @@ class TensorHandler(Handler):
             )
         return generic.to_numpy(value)
 
-    def to_lazy(self, value: Any) -> Lazy | None:
+    def to_lazy(self, value: Any) -> LazyTensor | None:
         """Return its elements a run at a time, if a copy of the whole should be avoided."""
         return None
 
@@ -217,7 +217,7 @@ class TensorHandler(Handler):
     def array_for(self, restore: Restore, saved: Saved, like: Any) -> str | None:
         """Claim the saved array that is to replace `like`, and note any doubt about its fit."""
         node, has_elements = saved.node, 0 not in getattr(like, "shape", (0,))
-        if not isinstance(node, Leaf) or not forms.is_array_form(node.form):
+        if not isinstance(node, Leaf) or not leaf_types.is_array_leaf_type(node.leaf_type):
             if has_elements and node is not None:
                 restore.doubts.add(saved.path, "what is saved there is no array, but into has one")
             return None
@@ -259,8 +259,8 @@ class Registry:
         """Return the handler that a value would have if that one declined it."""
         return self._first(self._handlers[self._handlers.index(handler) + 1 :], value)
 
-    def for_form(self, form: forms.Form) -> Handler:
-        return self._by_word[forms.word_of(form)]
+    def for_leaf_type(self, leaf_type: leaf_types.LeafType) -> Handler:
+        return self._by_word[leaf_types.word_of(leaf_type)]
 
     def _first(self, handlers: Sequence[Handler], value: Any) -> Handler:
         for handler in handlers:

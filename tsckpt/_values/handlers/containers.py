@@ -17,7 +17,7 @@ from tsckpt._values.mismatches import LEFT_OVER, NO_CONTAINER
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import NAMESPACE_KINDS, SEQUENCE_KINDS, Branch
+from tsckpt._values.tree_spec import NAMESPACE_KINDS, SEQUENCE_KINDS, Branch
 
 READ_ONLY_ERRORS = (TypeError, NotImplementedError)  # from a frozen subclass of dict or list
 

@@ -12,7 +12,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, about
 from tsckpt._core.slices import Box, Shape
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import jax_arrays
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Container, Flat, Handler, TensorHandler, Wrapper, is_tensor
@@ -21,7 +21,7 @@ from tsckpt._values.handlers.records import RecordHandler
 from tsckpt._values.reader import Later, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Branch, Constant, Leaf
+from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
 _KINDS_FOR_NUMBERS = {"bool": "b", "int": "iu", "float": "f"}  # of dtypes, by a number's form
 
@@ -29,7 +29,7 @@ _KINDS_FOR_NUMBERS = {"bool": "b", "int": "iu", "float": "f"}  # of dtypes, by a
 class JaxArrays(TensorHandler):
     """Arrays, typed random keys, and the `ShapeDtypeStruct`s that stand for them in a template."""
 
-    words = (forms.JAX, forms.word_of(forms.WEAK_JAX), forms.KEY)
+    words = (leaf_types.JAX, leaf_types.word_of(leaf_types.WEAK_JAX), leaf_types.KEY)
 
     def accepts(self, value: Any) -> bool:
         jax = sys.modules.get("jax")
@@ -47,44 +47,53 @@ class JaxArrays(TensorHandler):
             return super().match(restore, saved, template)
         restore.require_own_path(saved)
         restore.has_new_values = True
-        return self._like(restore, saved, node.form, template)
+        return self._like(restore, saved, node.leaf_type, template)
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         if isinstance(node := saved.node, Constant) and isinstance(node.value, np.ndarray):
             restore.claim(list(saved.values()))
-            return self.new(restore, saved, forms.JAX)
-        if isinstance(node, Leaf) and _is_number_for(node.form, like):
-            return self._like(restore, saved, node.form, like)
+            return self.new(restore, saved, leaf_types.JAX)
+        if isinstance(node, Leaf) and _is_number_for(node.leaf_type, like):
+            return self._like(restore, saved, node.leaf_type, like)
         if (name := self.array_for(restore, saved, like)) is None or not isinstance(node, Leaf):
             return restore.new(saved)
         if restore.reader.describe(name) == self.describe(like):
-            return self._like(restore, saved, node.form, like)
-        return self.new(restore, saved, node.form)
+            return self._like(restore, saved, node.leaf_type, like)
+        return self.new(restore, saved, node.leaf_type)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         if sys.modules.get("jax") is None:
             return new_array(builder, saved)
-        generator = str(form).removeprefix(forms.KEY) if forms.word_of(form) == forms.KEY else None
+        generator = (
+            str(leaf_type).removeprefix(leaf_types.KEY)
+            if leaf_types.word_of(leaf_type) == leaf_types.KEY
+            else None
+        )
         path, name = builder.reader.path, saved.tensor
 
         def convert(array: Array) -> Any:
             try:
-                return jax_arrays.from_numpy(array, generator, form == forms.WEAK_JAX)
+                return jax_arrays.from_numpy(array, generator, leaf_type == leaf_types.WEAK_JAX)
             except (TypeError, ValueError) as error:
-                reason = f"JAX does not take it as {form!r:.100}: {error}"
+                reason = f"JAX does not take it as {leaf_type!r:.100}: {error}"
                 raise DataLossError(reason, path=path, tensor=name) from None
 
         return new_array(builder, saved, convert)
 
-    def _like(self, restore: Restore, saved: Saved, form: forms.Form, template: Any) -> Later:
+    def _like(
+        self, restore: Restore, saved: Saved, leaf_type: leaf_types.LeafType, template: Any
+    ) -> Later:
         """Plan an array with the template's sharding, from only the boxes that it needs here."""
         reader, name, assembly = restore.reader, saved.tensor or "", jax_arrays.Assembly(template)
         restore.claim([name])
-        dtype, is_number = assembly.stored.dtype, _is_number_for(form, template)
+        dtype, is_number = assembly.stored.dtype, _is_number_for(leaf_type, template)
         if not is_number:
             require_match(reader, name, *self.describe(template), None)
-        if forms.word_of(form) == forms.KEY and jax_arrays.is_key(template):
-            generator, own = str(form).removeprefix(forms.KEY), jax_arrays.generator_of(template)
+        if leaf_types.word_of(leaf_type) == leaf_types.KEY and jax_arrays.is_key(template):
+            generator, own = (
+                str(leaf_type).removeprefix(leaf_types.KEY),
+                jax_arrays.generator_of(template),
+            )
             if generator != own:
                 raise InvalidArgumentError(
                     f"it is a key of {generator!r}, but into has one of {own!r}"
@@ -96,13 +105,13 @@ class JaxArrays(TensorHandler):
 
         for box in assembly.devices_by_box:
             reader.read(name, box, functools.partial(put, box))
-        is_weak = form == forms.WEAK_JAX if saved.tree.is_recorded else template.weak_type
+        is_weak = leaf_type == leaf_types.WEAK_JAX if saved.tree.is_recorded else template.weak_type
         return functools.partial(assembly.finish, is_weak=is_number or is_weak)
 
 
-def _is_number_for(form: forms.Form, template: Any) -> bool:
+def _is_number_for(leaf_type: leaf_types.LeafType, template: Any) -> bool:
     """Whether a Python number was saved for a scalar array. `jit` makes an array of a step."""
-    kinds = _KINDS_FOR_NUMBERS.get(str(form), "")
+    kinds = _KINDS_FOR_NUMBERS.get(str(leaf_type), "")
     return not template.shape and bool(kinds) and getattr(template.dtype, "kind", "?") in kinds
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch_modules
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Flat, Streamed
@@ -22,7 +22,7 @@ from tsckpt._values.handlers.items import Items, tied_keys
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import MAPPING_KINDS, NAMESPACE_KINDS, Branch
+from tsckpt._values.tree_spec import MAPPING_KINDS, NAMESPACE_KINDS, Branch
 
 
 class Mappings(CollectionHandler):
@@ -96,7 +96,7 @@ class Mappings(CollectionHandler):
         values = self.each_child(restore.match, saved, template, own)
         return lambda: self.rebuild(template, children | values())
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         branch = saved.branch
         assert branch is not None
         children = builder.new_children(saved, branch.children)

@@ -9,7 +9,7 @@ import numpy as np
 from tsckpt._core import dtypes
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.changes import Load, Undo
 from tsckpt._values.handlers.base import TensorHandler
@@ -17,12 +17,12 @@ from tsckpt._values.pieces import Piece
 from tsckpt._values.reader import Later, Memory, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Constant, Structure
+from tsckpt._values.tree_spec import Constant, TreeSpec
 
 
 class NumpyArrays(TensorHandler):
     types = (np.ndarray,)
-    words = (forms.ARRAY,)
+    words = (leaf_types.ARRAY,)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)
@@ -54,14 +54,14 @@ class NumpyArrays(TensorHandler):
     def back_up(self, target: Any) -> Undo:
         return functools.partial(np.copyto, target, target.copy())
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         return new_array(builder, saved)
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
         return value.copy()
 
 
-def _is_constant_like(node: Structure | None, template: Array) -> bool:
+def _is_constant_like(node: TreeSpec | None, template: Array) -> bool:
     """Whether a node is a small array from a pickle, which can be copied into the template."""
     if not isinstance(node, Constant) or not isinstance(value := node.value, np.ndarray):
         return False

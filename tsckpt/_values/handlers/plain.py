@@ -13,7 +13,7 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.errors import DataLossError, InvalidArgumentError
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Flat, Handler, is_tensor
@@ -22,8 +22,8 @@ from tsckpt._values.reader import Later, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.scalars import SCALAR_TYPES
-from tsckpt._values.structure import Branch, Constant, Leaf, is_constant
-from tsckpt._values.structure_json import encode_constant
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, is_constant
+from tsckpt._values.tree_spec_json import encode_constant
 
 SIMPLE_TYPES: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, NoneType})
 
@@ -39,14 +39,14 @@ class Scalars(PlainHandler):
     """Numbers and text, which are stored as tensors, and constants, which lie in the structure."""
 
     types = tuple(SIMPLE_TYPES)
-    words = (*forms.SCALAR_WORDS, forms.LIST, forms.CONSTANT)
+    words = (*leaf_types.SCALAR_WORDS, leaf_types.LIST, leaf_types.CONSTANT)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, SCALAR_TYPES) or is_constant(value)
 
     def flatten(self, value: Any) -> Flat:
         if not is_constant(value):
-            return Local([(None, value)], form=forms.form_of(value))
+            return Local([(None, value)], leaf_type=leaf_types.leaf_type_of(value))
         encode_constant(value)  # refuses now what it could not store later
         if not isinstance(value, set | frozenset):
             return Constant(value)
@@ -65,13 +65,13 @@ class Scalars(PlainHandler):
         new = isinstance(like, SCALAR_TYPES) and read_untyped(restore, saved, like, is_listed=False)
         return in_class_of(like, new or restore.new(saved))
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         if isinstance(node := saved.node, Constant):
             return lambda: builder.with_members(node.value, saved)
-        new = builder.scalar(saved.tensor or "", form)
-        if forms.SCALAR_ENUM not in str(form):
+        new = builder.scalar(saved.tensor or "", leaf_type)
+        if leaf_types.SCALAR_ENUM not in str(leaf_type):
             return new
-        return lambda: builder.with_listed_members(new(), form, saved)
+        return lambda: builder.with_listed_members(new(), leaf_type, saved)
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
         if isinstance(template, set) and isinstance(new, set):
@@ -109,13 +109,13 @@ def _require_scalar(restore: Restore, saved: Saved, template: Any) -> None:
 
 def read_untyped(restore: Restore, saved: Saved, like: Any, is_listed: bool) -> Later | None:
     """Plan to read a plain array as the scalar or the list that `like` is, if its rank suits."""
-    if not isinstance(node := saved.node, Leaf) or node.form != forms.ARRAY:
+    if not isinstance(node := saved.node, Leaf) or node.leaf_type != leaf_types.ARRAY:
         return None
     shape, dtype = restore.reader.describe(name := saved.tensor or "")
     if bool(shape) != is_listed:
         return None
     restore.claim([name])
-    return restore.scalar(name, forms.form_like(like, shape, dtype))
+    return restore.scalar(name, leaf_types.leaf_type_like(like, shape, dtype))
 
 
 def in_class_of(like: Any, new: Later) -> Later:
@@ -138,7 +138,7 @@ def in_class_of(like: Any, new: Later) -> Later:
 class Enums(PlainHandler):
     """Members of enums, which go by name. Their classes come from the template."""
 
-    words = (forms.ENUM, forms.SCALAR_ENUM)
+    words = (leaf_types.ENUM, leaf_types.SCALAR_ENUM)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, enum.Enum)
@@ -148,7 +148,7 @@ class Enums(PlainHandler):
             return Scalars().flatten(value)
         if not (name := EnumName.of(value)).stands_for(value):
             raise InvalidArgumentError(f"{value!r} has bits with no name; save its value")
-        return Local([(None, str(name))], form=forms.ENUM + name.qualified)
+        return Local([(None, str(name))], leaf_type=leaf_types.ENUM + name.qualified)
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         _require_scalar(
@@ -158,8 +158,8 @@ class Enums(PlainHandler):
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         node, kind = saved.node, type(like)
-        if isinstance(node, Leaf) and forms.word_of(node.form) in self.words:
-            name = _name_in(node.form)
+        if isinstance(node, Leaf) and leaf_types.word_of(node.leaf_type) in self.words:
+            name = _name_in(node.leaf_type)
             if name.class_name == kind.__name__ or str(name) in kind.__members__:
                 member = name.member_of(kind)
                 restore.claim([saved.tensor or ""])
@@ -167,9 +167,9 @@ class Enums(PlainHandler):
         new = read_untyped(restore, saved, "", is_listed=False) or restore.new(saved)
         return lambda: member_for(kind, new())
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
-        value, name = builder.scalar(saved.tensor or "", form), _name_in(form)
-        is_scalar = forms.word_of(form) == forms.SCALAR_ENUM
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
+        value, name = builder.scalar(saved.tensor or "", leaf_type), _name_in(leaf_type)
+        is_scalar = leaf_types.word_of(leaf_type) == leaf_types.SCALAR_ENUM
         return lambda: builder.member(name, saved, value() if is_scalar else None)
 
 
@@ -185,14 +185,14 @@ def member_for(kind: type[enum.Enum], value: Any) -> Any:
         raise InvalidArgumentError(error) from None
 
 
-def _name_in(form: forms.Form) -> EnumName:
-    return EnumName.parse(str(form).partition(":")[2])
+def _name_in(leaf_type: leaf_types.LeafType) -> EnumName:
+    return EnumName.parse(str(leaf_type).partition(":")[2])
 
 
 class NumpyDtypes(PlainHandler):
     """NumPy's dtypes, by name, and the classes that stand for them, such as `jnp.bfloat16`."""
 
-    words = (forms.NUMPY_DTYPE,)
+    words = (leaf_types.NUMPY_DTYPE,)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, np.dtype) or _is_scalar_class(value)
@@ -201,7 +201,7 @@ class NumpyDtypes(PlainHandler):
         dtype = dtypes.from_numpy(value := np.dtype(value))
         if dtype is None or dtype.numpy != value:
             raise InvalidArgumentError(f"the dtype {value} is none that a checkpoint can name")
-        return Constant(dtype.name, forms.NUMPY_DTYPE)
+        return Constant(dtype.name, leaf_types.NUMPY_DTYPE)
 
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         new = restore.new(saved)
@@ -214,7 +214,7 @@ class NumpyDtypes(PlainHandler):
 
         return in_kind
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         node = saved.constant
         if node.value not in dtypes.BY_NAME:
             reason = f"it is the unknown dtype {node.value!r:.100}"
@@ -233,13 +233,13 @@ def _is_scalar_class(value: Any) -> bool:
 class Functions(Handler):
     """Functions and classes as leaves of JAX's trees. They are code, and come from the template."""
 
-    words = (forms.FUNCTION, forms.UNKNOWN)
+    words = (leaf_types.FUNCTION, leaf_types.UNKNOWN)
 
     def accepts(self, value: Any) -> bool:
         return is_function(value)
 
     def flatten(self, value: Any) -> Flat:
-        return Constant(None, forms.FUNCTION)
+        return Constant(None, leaf_types.FUNCTION)
 
     def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
         if self._stays(saved):
@@ -249,13 +249,13 @@ class Functions(Handler):
     def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
         return (lambda: like) if self._stays(saved) else restore.new(saved)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         node = saved.constant
         return lambda: builder.placeholder(node, saved)
 
     def _stays(self, saved: Saved) -> bool:
         node = saved.node
-        return node is None or (isinstance(node, Constant) and node.form in self.words)
+        return node is None or (isinstance(node, Constant) and node.leaf_type in self.words)
 
 
 def is_function(value: Any) -> bool:

@@ -21,7 +21,7 @@ from tsckpt._values.mismatches import LEFT_OVER
 from tsckpt._values.reader import Later, difference, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Leaf
+from tsckpt._values.tree_spec import Leaf
 
 _EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state` gives
 

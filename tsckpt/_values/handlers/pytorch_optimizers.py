@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.text import listing
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch, pytorch_modules
 from tsckpt._values.handlers import pytorch_parameters as naming
 from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
@@ -20,7 +20,7 @@ from tsckpt._values.keys import name_of_key
 from tsckpt._values.reader import Later, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import Branch, Leaf
+from tsckpt._values.tree_spec import Branch, Leaf
 
 STATE_KEYS = frozenset({"state", "param_groups"})
 
@@ -244,7 +244,7 @@ class _Plan:
 
     def _plan_slot(self, saved: Saved, parameter: Any, key: Any) -> Later:
         restore, node = self._restore, saved.node
-        is_array = isinstance(node, Leaf) and forms.is_array_form(node.form)
+        is_array = isinstance(node, Leaf) and leaf_types.is_array_leaf_type(node.leaf_type)
         if not is_array or pytorch.is_uninitialised(parameter):
             return restore.new(saved)
         shape, stored = restore.reader.describe(name := saved.tensor or "")
@@ -290,7 +290,7 @@ def _is_group(group: Any) -> bool:
 
 def _is_scalar(node: Any) -> bool:
     if isinstance(node, Leaf):
-        return isinstance(node.form, str)
+        return isinstance(node.leaf_type, str)
     return not isinstance(node.value, list | tuple)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch, pytorch_devices, pytorch_shards, pytorch_sparse
 from tsckpt._values.building import Builder
 from tsckpt._values.changes import Load, Undo
@@ -16,12 +16,12 @@ from tsckpt._values.handlers.base import Container, Flat, Handler, TensorHandler
 from tsckpt._values.handlers.numpy_arrays import fill_array, new_array, require_no_overlap
 from tsckpt._values.handlers.objects import GeneratorHandler, is_stateful
 from tsckpt._values.handlers.plain import PlainHandler
-from tsckpt._values.lazy import Lazy
+from tsckpt._values.lazy import LazyTensor
 from tsckpt._values.pieces import Piece
 from tsckpt._values.reader import Later, Memory, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import SPARSE_KINDS, Branch, Constant, Leaf
+from tsckpt._values.tree_spec import SPARSE_KINDS, Branch, Constant, Leaf
 
 _MIN_STAGED_BYTES = 128 << 10  # of a tensor on an accelerator; a smaller one is simply copied
 
@@ -29,7 +29,7 @@ _MIN_STAGED_BYTES = 128 << 10  # of a tensor on an accelerator; a smaller one is
 class Tensors(TensorHandler):
     """Dense tensors on any device, and `DTensor`s, of which each rank has one box."""
 
-    words = (forms.TORCH, forms.word_of(forms.SHARDED_TORCH))
+    words = (leaf_types.TORCH, leaf_types.word_of(leaf_types.SHARDED_TORCH))
 
     def accepts(self, value: Any) -> bool:
         return pytorch.is_tensor(value) and not (pytorch.is_sparse(value) or is_stateful(value))
@@ -40,7 +40,7 @@ class Tensors(TensorHandler):
     def to_numpy(self, value: Any) -> Array:
         return pytorch.to_numpy(value)
 
-    def to_lazy(self, value: Any) -> Lazy | None:
+    def to_lazy(self, value: Any) -> LazyTensor | None:
         is_staged = pytorch_devices.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
         return pytorch_devices.elements_of(value) if is_staged else None
 
@@ -74,8 +74,8 @@ class Tensors(TensorHandler):
             require_match(restore.reader, name, *self.describe(like), None)
         return new_on(restore, saved, like.device)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
-        if (device := _device_for(builder, form)) is None:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
+        if (device := _device_for(builder, leaf_type)) is None:
             return new_array(builder, saved)
         if isinstance(saved.node, Constant):
             return _new_tensor(builder, saved, device)
@@ -88,19 +88,27 @@ class Tensors(TensorHandler):
         return value if pytorch.is_uninitialised(value) else value.detach().clone()
 
 
-def _device_for(builder: Builder, form: forms.Form) -> str | None:
+def _device_for(builder: Builder, leaf_type: leaf_types.LeafType) -> str | None:
     """Return the device for a new tensor of that form, or None if it is to be a NumPy array."""
-    if sys.modules.get("torch") is None or not forms.is_torch_form(form):
+    if sys.modules.get("torch") is None or not leaf_types.is_torch_leaf_type(leaf_type):
         return None
-    device = "cpu" if form in (forms.TORCH, forms.SHARDED_TORCH) else str(form).partition(":")[2]
-    return device if builder.array_form or pytorch_devices.is_available(device) else "cpu"
+    device = (
+        "cpu"
+        if leaf_type in (leaf_types.TORCH, leaf_types.SHARDED_TORCH)
+        else str(leaf_type).partition(":")[2]
+    )
+    return device if builder.array_leaf_type or pytorch_devices.is_available(device) else "cpu"
 
 
 def new_on(restore: Restore, saved: Saved, device: Any) -> Later:
     """Plan a new value, which is a tensor on that device if an array was saved."""
     node = saved.node
     is_array = isinstance(node, Leaf) or hasattr(getattr(node, "value", None), "ndim")
-    if not isinstance(node, Leaf | Constant) or not is_array or not forms.is_array_form(node.form):
+    if (
+        not isinstance(node, Leaf | Constant)
+        or not is_array
+        or not leaf_types.is_array_leaf_type(node.leaf_type)
+    ):
         return restore.new(saved)
     restore.claim(list(saved.values()))
     return _new_tensor(restore, saved, device)
@@ -200,16 +208,16 @@ class SparseTensors(Handler):
             return restore.new(saved)
         return _new_sparse(restore, saved, kind, like.device)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         assert saved.branch is not None
         values = saved.child("values").node
-        stored = values.form if isinstance(values, Leaf) else forms.TORCH
+        stored = values.leaf_type if isinstance(values, Leaf) else leaf_types.TORCH
         device = _device_for(
-            builder, builder.array_form(str(stored)) if builder.array_form else stored
+            builder, builder.array_leaf_type(str(stored)) if builder.array_leaf_type else stored
         )
         if device is None:
             return builder.new_children(saved, saved.branch.children)
-        return _new_sparse(builder, saved, str(form), device)
+        return _new_sparse(builder, saved, str(leaf_type), device)
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
         return value.detach().clone()
@@ -239,7 +247,7 @@ def _new_sparse(builder: Builder, saved: Saved, kind: str, device: Any) -> Later
 class DtypesAndDevices(PlainHandler):
     """They are stored by name, which is also what a process without PyTorch gets."""
 
-    words = (forms.TORCH_DTYPE, forms.TORCH_DEVICE)
+    words = (leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE)
 
     def accepts(self, value: Any) -> bool:
         torch = sys.modules.get("torch")
@@ -247,21 +255,21 @@ class DtypesAndDevices(PlainHandler):
 
     def flatten(self, value: Any) -> Flat:
         if isinstance(value, sys.modules["torch"].dtype):
-            return Constant(str(value).removeprefix("torch."), forms.TORCH_DTYPE)
-        return Constant(str(value), forms.TORCH_DEVICE)
+            return Constant(str(value).removeprefix("torch."), leaf_types.TORCH_DTYPE)
+        return Constant(str(value), leaf_types.TORCH_DEVICE)
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         name, torch = saved.constant.value, sys.modules.get("torch")
 
         def convert() -> Any:
             if torch is None:
                 return name
-            if form == forms.TORCH_DEVICE:
+            if leaf_type == leaf_types.TORCH_DEVICE:
                 with contextlib.suppress(RuntimeError):
                     return torch.device(name)
             elif isinstance(dtype := vars(torch).get(name), torch.dtype):  # `getattr` may import
                 return dtype
-            reason = f"this PyTorch has no {form} {name!r:.100}"
+            reason = f"this PyTorch has no {leaf_type} {name!r:.100}"
             raise UnimplementedError(reason, path=builder.reader.path, tensor=saved.path)
 
         return convert

@@ -15,7 +15,7 @@ from tsckpt._values.mismatches import NO_CONTAINER
 from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
-from tsckpt._values.structure import NAMESPACE_KINDS, Branch
+from tsckpt._values.tree_spec import NAMESPACE_KINDS, Branch
 
 _Step = Callable[[Saved, Any], Later | None]
 

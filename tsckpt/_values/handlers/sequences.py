@@ -8,7 +8,7 @@ from collections.abc import MutableSequence, Sequence
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._values import forms
+from tsckpt._values import leaf_types
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Container, Flat, Wrapper
@@ -23,7 +23,7 @@ from tsckpt._values.reader import Later
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved
 from tsckpt._values.scalars import is_one_tensor
-from tsckpt._values.structure import SEQUENCE_KINDS, Branch
+from tsckpt._values.tree_spec import SEQUENCE_KINDS, Branch
 
 
 class Sequences(CollectionHandler):
@@ -48,7 +48,7 @@ class Sequences(CollectionHandler):
 
     def flatten(self, value: Any) -> Flat:
         if (items := _as_one_tensor(value)) is not None:
-            return Local([(None, items)], form=forms.form_of(items))
+            return Local([(None, items)], leaf_type=leaf_types.leaf_type_of(items))
         return self.container(value)
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
@@ -91,7 +91,7 @@ class Sequences(CollectionHandler):
         values = self.each_child(restore.match, saved, template, children)
         return lambda: self.rebuild(template, values())
 
-    def new(self, builder: Builder, saved: Saved, form: forms.Form) -> Later:
+    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
         branch = saved.branch
         assert branch is not None
         items = builder.new_values(saved, branch.children)

@@ -14,9 +14,9 @@ from tsckpt._formats.tensorflow.v1.writer import V1Writer
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 
@@ -33,9 +33,9 @@ class V1Format(Format):
         return V1Reader(fs, location, options)
 
     def new_writer(
-        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
-        return V1Writer(staging, prefix, options, meter)
+        return V1Writer(staging, prefix, options, tracker)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         if shard := SHARD_NAME.fullmatch(path):  # one shard stands for its whole set
@@ -95,7 +95,7 @@ def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
 
 def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
     paths = files.shard_paths(base, count)
-    missing = [shard.path for shard in Source.many(fs, paths, hold=False) if not shard.exists]
+    missing = [shard.path for shard in SourceFile.many(fs, paths, hold=False) if not shard.exists]
     if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
         return found[0]
     if missing:

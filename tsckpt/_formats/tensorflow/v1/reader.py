@@ -36,7 +36,7 @@ from tsckpt._formats.tensorflow.table import INDEX, Table, is_table, read_value
 from tsckpt._formats.tensorflow.v1.values import V1Payload, decode
 from tsckpt._kernels.encoding._index import Entry, decode_shape, decode_slice
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload
 
 _FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
@@ -47,7 +47,7 @@ class V1Reader(TensorflowReader):
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
-        self.sources = Source.many(fs, list(location.files))
+        self.sources = SourceFile.many(fs, list(location.files))
         self._decoded = DecodedCache()
 
     def close(self) -> None:
@@ -164,7 +164,7 @@ class V1Reader(TensorflowReader):
         return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION
 
 
-def _require_no_mix_up(source: Source) -> None:
+def _require_no_mix_up(source: SourceFile) -> None:
     if source.exists and not may_be_damaged_table(head := source.head()) and not is_table(source):
         raise NotACheckpointError(what_is(head, source.path), path=source.path)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tsckpt import _copy
 from tsckpt._core.dtypes import STRING, DType
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
@@ -44,10 +44,10 @@ class SegmentedPayload(Payload):
         self._segments: list[_Segment] = []
         self._cache, self._cache_key = cache, object()
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         yield from self._survey(verify)
         read = self._read_strings if self._dtype is STRING else self._read_numbers
-        yield from read(window, verify)
+        yield from read(region, verify)
 
     def verify(self) -> Work:
         def check(segment: _Segment, scratch: Scratch) -> int:
@@ -56,13 +56,13 @@ class SegmentedPayload(Payload):
         yield from self._survey(verify=True)
         yield from (functools.partial(check, segment) for segment in self._segments)
 
-    def _read_numbers(self, window: Window, verify: bool) -> Work:
-        scatter = _copy.Scatter(window.out, window.shape, window.ranges)
+    def _read_numbers(self, region: Region, verify: bool) -> Work:
+        scatter = _copy.Scatter(region.out, region.shape, region.ranges)
         itemsize = self._dtype.itemsize
 
         def fill(segment: _Segment, scratch: Scratch) -> int:
             return scatter.fill(
-                self._items(segment, window, verify, scratch), segment.first * itemsize
+                self._items(segment, region, verify, scratch), segment.first * itemsize
             )
 
         position = 0
@@ -71,17 +71,17 @@ class SegmentedPayload(Payload):
             yield functools.partial(fill, segment)
             position = (segment.first + segment.length) * itemsize
 
-    def _read_strings(self, window: Window, verify: bool) -> Work:
-        wanted, done, scratch = window.flat_indices(), 0, Scratch()
+    def _read_strings(self, region: Region, verify: bool) -> Work:
+        wanted, done, scratch = region.flat_indices(), 0, Scratch()
         strings = np.empty(len(wanted), object)
         while done < len(wanted):
             segment = self._segment_of(int(wanted[done]))
             stop = int(wanted.searchsorted(segment.first + segment.length))
-            items = self._items(segment, window, verify, scratch)
+            items = self._items(segment, region, verify, scratch)
             strings[done:stop] = items[wanted[done:stop] - segment.first]
             yield strings[done:stop].nbytes
             done = stop
-        window.out[...] = strings.reshape(window.out.shape)
+        region.out[...] = strings.reshape(region.out.shape)
 
     def _segment_of(self, element: int) -> _Segment:
         return self._segments[
@@ -120,12 +120,12 @@ class SegmentedPayload(Payload):
         data = data[:size] if size <= len(data) else self._read(start, size, scratch)
         return _Segment(first, length, start, size, _crc32c.crc32c(data))
 
-    def _items(self, segment: _Segment, window: Window, verify: bool, scratch: Scratch) -> Array:
+    def _items(self, segment: _Segment, region: Region, verify: bool, scratch: Scratch) -> Array:
         key = self._cache_key, segment.first
         if (items := self._cache.get(key)) is None:
             items = self._decode(segment, verify, scratch)
             if (
-                window.out.size < segment.length
+                region.out.size < segment.length
             ):  # reads this short ask for a segment again and again
                 self._cache.put(key, items, segment.size)
         return items

@@ -12,7 +12,7 @@ from tsckpt._core import messages
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_NAME_BYTES
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.raw import RawPayload, raw_stream
@@ -56,13 +56,13 @@ class V1Payload(Payload):
         self._subject, self._cache, self._cache_key = subject, cache, object()
         self._large: Payload | None = None
 
-    def read(self, window: Window, verify: bool) -> Work:
-        content = self._content(verify, keep=window.out.size < self._count)
+    def read(self, region: Region, verify: bool) -> Work:
+        content = self._content(verify, keep=region.out.size < self._count)
         if isinstance(content, np.ndarray):
-            window.out[...] = window.pick(content)
-            yield window.out.nbytes
+            region.out[...] = region.pick(content)
+            yield region.out.nbytes
         else:
-            yield from content.read(window, verify)
+            yield from content.read(region, verify)
 
     def verify(self) -> Work:
         content = self._content(verify=True, keep=False)

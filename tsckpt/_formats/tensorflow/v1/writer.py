@@ -22,8 +22,8 @@ from tsckpt._kernels.encoding import _v1
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import Meter
-from tsckpt._values.structure import Branch
+from tsckpt._transfer.workers import ProgressTracker
+from tsckpt._values.tree_spec import Branch
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
 _MAX_EXTENT_BYTES = 24
@@ -33,8 +33,10 @@ _MAX_LABEL_BYTES = 4096  # of a whole tensor with an ordinary name
 class V1Writer(FormatWriter):
     """Assigns each slice to a shard as it comes, and writes the shards' tables at the commit."""
 
-    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
-        super().__init__(staging, prefix, options, meter)
+    def __init__(
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
+    ) -> None:
+        super().__init__(staging, prefix, options, tracker)
         self._max_shard_bytes = options.max_shard_bytes
         self._shards: list[dict[bytes, WriteItem]] = [{}]
         self._last_shard_cost = 0
@@ -86,7 +88,7 @@ class V1Writer(FormatWriter):
             )
         self._shards[-1][key] = item
 
-    def finish(self, structure: Branch | None) -> Changes:
+    def finish(self, tree_spec: Branch | None) -> Changes:
         tables = list(map(self._stage_table, self._shards))
         stage_empty = functools.partial(self._stage_table, {})
         return commit.publishing_v1(
@@ -117,7 +119,7 @@ class V1Writer(FormatWriter):
         for key, item, is_plain in zip(keys, items, are_plain, strict=True):
             if is_plain:
                 yield key, _v1.small_value(item)
-                self._meter.advance(item.array.nbytes)
+                self._tracker.advance(item.array.nbytes)
                 continue
             stream = next(streams)
             frame = _v1.frame(item, stream.size)
@@ -125,7 +127,7 @@ class V1Writer(FormatWriter):
                 yield key, (frame, stream)
             else:
                 yield key, frame + stream.join()
-                self._meter.advance(stream.array_bytes)
+                self._tracker.advance(stream.array_bytes)
 
 
 def _worst_cost(item: WriteItem) -> int:

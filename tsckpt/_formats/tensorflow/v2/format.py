@@ -13,14 +13,14 @@ from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.staging.base import Staging
-from tsckpt._transfer.workers import Meter
+from tsckpt._transfer.workers import ProgressTracker
 
 
 class V2Format(Format):
     """The default format. An index hides any V1 files that have its prefix."""
 
     name = "v2"
-    holds_structure = True
+    holds_tree_spec = True
     holds_ties = True
     holds_object_graph = True
     can_write = True
@@ -31,9 +31,9 @@ class V2Format(Format):
         return V2Reader(fs, location, options)
 
     def new_writer(
-        self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
-        return V2Writer(staging, prefix, options, meter)
+        return V2Writer(staging, prefix, options, tracker)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return True
@@ -52,10 +52,10 @@ class V2Format(Format):
     def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
         """Raises if `torch.save` has written the prefix since, as that is then the latest state."""
         prefix, index = location.prefix, location.files[0]
-        other = fs.stamp(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None
+        other = fs.stat(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None
         if other is None or not other.is_file:
             return None
-        if (own := fs.stamp(index)) and other.modified > own.modified:
+        if (own := fs.stat(index)) and other.modified > own.modified:
             raise InvalidArgumentError(
                 f"this file is newer than the checkpoint {name_of(index)!r} of the same name; "
                 "rename it to read it, or give the path of that index",

@@ -25,11 +25,11 @@ from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._wire import delimited, encode_varint
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
-from tsckpt._values import structure_json
-from tsckpt._values.structure import Branch
+from tsckpt._values import tree_spec_json
+from tsckpt._values.tree_spec import Branch
 
 _CHUNK_CRCS_FIELD = 7001
-_STRUCTURE_FIELD = 7002
+_TREE_SPEC_FIELD = 7002
 _METADATA_FIELD = 7003
 
 
@@ -39,7 +39,7 @@ class Header(NamedTuple):
     shard_count: int
     is_big_endian: bool = False
     version: bytes = version.CURRENT
-    structure: bytes = b""
+    tree_spec: bytes = b""
     metadata: bytes = b""
 
     def encode(self) -> bytes:
@@ -47,7 +47,7 @@ class Header(NamedTuple):
             b"\x08" + encode_varint(self.shard_count),
             b"\x10\x01" if self.is_big_endian else b"",
             delimited(3, self.version),
-            delimited(_STRUCTURE_FIELD, self.structure) if self.structure else b"",
+            delimited(_TREE_SPEC_FIELD, self.tree_spec) if self.tree_spec else b"",
             delimited(_METADATA_FIELD, self.metadata) if self.metadata else b"",
         ])  # fmt: skip
 
@@ -68,14 +68,14 @@ def read_header(table: Table) -> Header:
         raise
     except ValueError as error:
         raise DataLossError(f"this is not a sound V2 index: {error}", path=path) from None
-    added = fields.get(_STRUCTURE_FIELD), fields.get(_METADATA_FIELD)
-    structure, metadata = (field if isinstance(field, bytes) else b"" for field in added)
-    return Header(count, endianness == 1, stated, structure, metadata)
+    added = fields.get(_TREE_SPEC_FIELD), fields.get(_METADATA_FIELD)
+    tree_spec, metadata = (field if isinstance(field, bytes) else b"" for field in added)
+    return Header(count, endianness == 1, stated, tree_spec, metadata)
 
 
-def decode_structure(header: Header, tensors: Collection[str], path: str) -> Branch | None:
+def decode_tree_spec(header: Header, tensors: Collection[str], path: str) -> Branch | None:
     try:
-        return structure_json.decode(header.structure, tensors) if header.structure else None
+        return tree_spec_json.decode(header.tree_spec, tensors) if header.tree_spec else None
     except ValueError as error:
         raise DataLossError(f"its structure is malformed: {error}", path=path) from None
 

@@ -25,10 +25,10 @@ from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._kernels.encoding._index import Entry, Rows
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Changes, Staging
-from tsckpt._values import structure_json
-from tsckpt._values.structure import Branch, Constant, Structure, merged
+from tsckpt._values import tree_spec_json
+from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, merged
 
 
 class MergeOptions(NamedTuple):
@@ -46,14 +46,14 @@ class Merger:
     def __init__(self, fs: FileSystem, destination: str, options: MergeOptions) -> None:
         self._fs, self._destination, self._options = fs, destination, options
         self._headers: list[v2_index.Header] = []
-        self._inputs: dict[str, list[Source]] = {}  # each prefix's index, then its shards
-        self._shards: dict[Source, int] = {}  # numbered as entries first refer to them
+        self._inputs: dict[str, list[SourceFile]] = {}  # each prefix's index, then its shards
+        self._shards: dict[SourceFile, int] = {}  # numbered as entries first refer to them
         self._entries: dict[bytes, Entry] = {}
         self._slices: dict[bytes, dict[Extents, None]] = defaultdict(dict)  # ordered sets
         self._ledger = Ledger()
 
     def add(self, prefix: str) -> None:
-        table = Table(Source(self._fs, files.index_path(prefix)))
+        table = Table(SourceFile(self._fs, files.index_path(prefix)))
         header = v2_index.read_header(table)
         self._headers.append(header)
         first = self._headers[0]
@@ -62,7 +62,7 @@ class Merger:
                 "its endianness or version differs from the others'", path=prefix
             )
         paths = files.shard_paths(files.data_base(prefix), header.shard_count)
-        shards = Source.many(self._fs, paths, hold=False)
+        shards = SourceFile.many(self._fs, paths, hold=False)
         blocks = (zip(*block, strict=True) for block in v2_index.read_entries(table))
         entries = dict(itertools.chain.from_iterable(blocks))
         slice_subjects = {
@@ -86,7 +86,7 @@ class Merger:
         table.source.close()
         self._inputs[prefix] = [table.source, *(shard for shard in shards if shard.exists)]
 
-    def _add_entry(self, key: bytes, entry: Entry, shard: Source) -> None:
+    def _add_entry(self, key: bytes, entry: Entry, shard: SourceFile) -> None:
         first, allow_repeats = self._entries.get(key), self._options.allow_repeats
         if allow_repeats and first and not first.slices and not entry.slices:
             return _require_same(first, entry)
@@ -123,23 +123,23 @@ class Merger:
             rows.add(key, entry)
         stated = [encode_metadata(metadata), *(one.metadata for one in self._headers)]
         header = next(iter(self._headers), v2_index.Header(1))._replace(
-            structure=self._structure(), metadata=next(filter(None, stated), b"")
+            tree_spec=self._tree_spec(), metadata=next(filter(None, stated), b"")
         )
         replace_v1 = self._options.replace_other_formats
         return commit.publishing_v2(staging, self._destination, shards, header, rows, replace_v1)
 
-    def _structure(self) -> bytes:
-        distinct = {header.structure: header for header in self._headers if header.structure}
+    def _tree_spec(self) -> bytes:
+        distinct = {header.tree_spec: header for header in self._headers if header.tree_spec}
         if len(distinct) < 2:
             return next(iter(distinct), b"")
         names, root = set(self.names), Branch()
         for number, header in enumerate(distinct.values()):
-            other = v2_index.decode_structure(header, names, self._destination)
+            other = v2_index.decode_tree_spec(header, names, self._destination)
             assert other is not None
             root = merged(root, other, None, self._refuse_other_constant) if number else other
-        return structure_json.encode(root)
+        return tree_spec_json.encode(root)
 
-    def _refuse_other_constant(self, path: str, first: Structure, other: Structure) -> None:
+    def _refuse_other_constant(self, path: str, first: TreeSpec, other: TreeSpec) -> None:
         """Tensors have been compared already, and a reader finds those that the structure lacks."""
         if isinstance(first, Constant) or isinstance(other, Constant):
             raise InvalidArgumentError(

@@ -24,10 +24,10 @@ from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
-from tsckpt._values.structure import Branch
+from tsckpt._values.tree_spec import Branch
 
 _START = operator.attrgetter("shard", "offset")
 
@@ -37,10 +37,10 @@ class V2Reader(TensorflowReader):
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
-        index = Table(*Source.many(fs, [files.index_path(self.prefix)]))
+        index = Table(*SourceFile.many(fs, [files.index_path(self.prefix)]))
         self.header = v2_index.read_header(index)
         paths = files.shard_paths(files.data_base(self.prefix), self.header.shard_count)
-        self.shards = Source.many(fs, paths)
+        self.shards = SourceFile.many(fs, paths)
         self._tables, self.sources = [index], [index.source, *self.shards]
         self._data_bytes = sum(shard.size for shard in self.shards)
 
@@ -77,8 +77,8 @@ class V2Reader(TensorflowReader):
             path = self.sources[0].path
             raise DataLossError(f"its metadata is malformed: {error}", path=path) from None
 
-    def read_structure(self) -> Branch | None:
-        return v2_index.decode_structure(self.header, self.entries, self.sources[0].path)
+    def read_tree_spec(self) -> Branch | None:
+        return v2_index.decode_tree_spec(self.header, self.entries, self.sources[0].path)
 
     def read_scalars(self, names: list[str]) -> list[Any]:
         if self.header.is_big_endian:
@@ -103,7 +103,7 @@ class V2Reader(TensorflowReader):
 
     def index_problems(self) -> Iterator[CheckpointError]:
         yield from super().index_problems()
-        for read in self.read_metadata, self.read_structure:
+        for read in self.read_metadata, self.read_tree_spec:
             try:
                 read()
             except DataLossError as error:

@@ -8,14 +8,14 @@ import numpy as np
 from tsckpt._core.errors import Subject
 from tsckpt._kernels.encoding import _scalars
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.source import Source
+from tsckpt._storage.source import SourceFile
 
 MIN_RUN = 64  # fewer are left to the engine, which makes its reads side by side
 _MAX_GAP_BYTES = 4096
 _READ_BYTES = 16 << 20
 
 
-def read_scalars(entries: list[Entry], shards: list[Source]) -> list[Any]:
+def read_scalars(entries: list[Entry], shards: list[SourceFile]) -> list[Any]:
     """Return each entry's value, or None where it has to be read, or refused, in the usual way."""
     values: list[Any] = [None] * len(entries)
     places = _scalars.places_of(entries)

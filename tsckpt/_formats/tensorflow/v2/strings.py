@@ -9,7 +9,7 @@ The entry's CRC is of L, M and the strings' bytes.
 
 import numpy as np
 
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_stream
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
@@ -51,12 +51,12 @@ class StringPayload(Payload):
         self._range, self._count, self._is_big_endian = byte_range, count, is_big_endian
         self._parsed: tuple[Array, ByteRange] | None = None
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         offsets, text = parsed = self._parsed or self._parse()
-        self._parsed = None if window.is_whole else parsed
-        starts, stops = window.pick(offsets[:-1]).ravel(), window.pick(offsets[1:]).ravel()
-        in_place = window.out.flags.c_contiguous
-        strings = window.out.reshape(-1) if in_place else np.empty(len(starts), object)
+        self._parsed = None if region.is_whole else parsed
+        starts, stops = region.pick(offsets[:-1]).ravel(), region.pick(offsets[1:]).ravel()
+        in_place = region.out.flags.c_contiguous
+        strings = region.out.reshape(-1) if in_place else np.empty(len(starts), object)
         scratch = Scratch()
         for batch in batches(starts, stops, _BATCH_BYTES):
             base = int(starts[batch.start])
@@ -65,7 +65,7 @@ class StringPayload(Payload):
             _strings.split(data, base, starts[batch], stops[batch], strings[batch])
             yield strings[batch].nbytes
         if not in_place:
-            window.out[...] = strings.reshape(window.out.shape)
+            region.out[...] = strings.reshape(region.out.shape)
 
     def verify(self) -> Work:
         if self._range.size:

@@ -7,7 +7,7 @@ One CRC runs over each element's n (as a uint64), bytes and M. M is its masked v
 
 import numpy as np
 
-from tsckpt._core.selection import Window
+from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _crc32c, _wire
 from tsckpt._transfer.byte_range import ByteRange
@@ -40,11 +40,11 @@ class VariantPayload(Payload):
         self._range, self._count = byte_range, count
         self._encoded: Array | None = None
 
-    def read(self, window: Window, verify: bool) -> Work:
+    def read(self, region: Region, verify: bool) -> Work:
         encoded = self._split(verify) if self._encoded is None else self._encoded
-        self._encoded = None if window.is_whole else encoded
-        np.frompyfunc(Variant.from_bytes, 1, 1)(window.pick(encoded), out=window.out)
-        yield window.out.nbytes
+        self._encoded = None if region.is_whole else encoded
+        np.frompyfunc(Variant.from_bytes, 1, 1)(region.pick(encoded), out=region.out)
+        yield region.out.nbytes
 
     def verify(self) -> Work:
         self._split(verify=True)

@@ -22,9 +22,9 @@ from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.output import Checksums, Output
-from tsckpt._transfer.workers import SMALL_BYTES, Meter
-from tsckpt._values import structure_json
-from tsckpt._values.structure import Branch
+from tsckpt._transfer.workers import SMALL_BYTES, ProgressTracker
+from tsckpt._values import tree_spec_json
+from tsckpt._values.tree_spec import Branch
 
 _MAX_RANK_TENSORFLOW_JOINS = 8
 
@@ -32,8 +32,10 @@ _MAX_RANK_TENSORFLOW_JOINS = 8
 class V2Writer(FormatWriter):
     """Appends each payload to the last shard, and holds the index's entries until the commit."""
 
-    def __init__(self, staging: Staging, prefix: str, options: WriteOptions, meter: Meter) -> None:
-        super().__init__(staging, prefix, options, meter)
+    def __init__(
+        self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
+    ) -> None:
+        super().__init__(staging, prefix, options, tracker)
         self._max_shard_bytes = options.max_shard_bytes
         self._output: Output | None = None
         self._shards: list[str] = []  # the staged files
@@ -68,7 +70,7 @@ class V2Writer(FormatWriter):
         if not name or name.startswith(b"\0"):  # `prepare` and `_claim` are to judge those
             return False
         self._ties[name] = first
-        self._meter.advance(nbytes)
+        self._tracker.advance(nbytes)
         return True
 
     def write(self, items: Iterator[WriteItem]) -> None:
@@ -100,7 +102,7 @@ class V2Writer(FormatWriter):
             room = room[: max(self._max_shard_bytes - output.size, 0)]
         used, item = pack(items, SMALL_BYTES - 1, room, shard, output.size, self._rows)
         output.advance(used)
-        self._meter.advance(used)
+        self._tracker.advance(used)
         return item
 
     def _write_item(self, item: WriteItem) -> None:
@@ -130,11 +132,11 @@ class V2Writer(FormatWriter):
         if item.dtype is STRING:
             return write_strings(output, item.array)
         if item.dtype is VARIANT:
-            self._meter.advance(item.array.nbytes)
+            self._tracker.advance(item.array.nbytes)
             return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
         return output.stream(raw_stream(item.array, item.dtype))
 
-    def finish(self, structure: Branch | None) -> Changes:
+    def finish(self, tree_spec: Branch | None) -> Changes:
         self._write_put_off(is_all=True)
         (self._output or self._new_shard()).finish()
         for key, entry, checksums in self._unwritten:
@@ -148,7 +150,7 @@ class V2Writer(FormatWriter):
         self._add_ties()
         header = v2_index.Header(
             len(self._shards),
-            structure=structure_json.encode(structure) if structure else b"",
+            tree_spec=tree_spec_json.encode(tree_spec) if tree_spec else b"",
             metadata=encode_metadata(self._options.metadata),
         )
         replace_v1 = self._options.replace_other_formats

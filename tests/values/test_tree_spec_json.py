@@ -11,7 +11,7 @@ import tsckpt
 from fuzz import targets
 from tests.states import every_kind_of_state
 from tsckpt import errors
-from tsckpt._values import structure_json
+from tsckpt._values import tree_spec_json
 from tsckpt._values.tensors import Tensors
 
 
@@ -19,14 +19,14 @@ def holding(node):
     return {"kind": "dict", "keys": ["w"], "children": [node]}
 
 
-def save_with(monkeypatch, path, structure, array):
-    data = structure if isinstance(structure, bytes) else json.dumps(structure).encode()
-    monkeypatch.setattr(structure_json, "encode", lambda _: data)
+def save_with(monkeypatch, path, tree_spec, array):
+    data = tree_spec if isinstance(tree_spec, bytes) else json.dumps(tree_spec).encode()
+    monkeypatch.setattr(tree_spec_json, "encode", lambda _: data)
     tsckpt.save(path, {"w": array})
 
 
 @pytest.mark.parametrize(
-    "structure",
+    "tree_spec",
     [
         b"{",
         b"\xff",
@@ -58,8 +58,8 @@ def save_with(monkeypatch, path, structure, array):
         holding({"value": ["set", *(i * sys.hash_info.modulus for i in range(200))]}),
     ],
 )
-def test_a_malformed_one_is_damage_that_spares_the_tensors(monkeypatch, path, structure):
-    save_with(monkeypatch, path, structure, 1)
+def test_a_malformed_one_is_damage_that_spares_the_tensors(monkeypatch, path, tree_spec):
+    save_with(monkeypatch, path, tree_spec, 1)
     with pytest.raises(errors.DataLossError, match=r"model\.index: its structure is malformed"):
         tsckpt.load(path, nested=True)
     assert len(tsckpt.open(path).verify()) == 1
@@ -67,7 +67,7 @@ def test_a_malformed_one_is_damage_that_spares_the_tensors(monkeypatch, path, st
 
 
 @pytest.mark.parametrize(
-    ("form", "array"),
+    ("leaf_type", "array"),
     [
         ("str", np.array(2**40)),
         ("bytearray", np.array(2**40)),
@@ -76,8 +76,8 @@ def test_a_malformed_one_is_damage_that_spares_the_tensors(monkeypatch, path, st
         (["list", ["list"]], np.empty((2**40, 0))),
     ],
 )
-def test_a_form_that_its_tensor_does_not_have_is_damage(monkeypatch, path, form, array):
-    save_with(monkeypatch, path, holding(form), array)
+def test_a_leaf_type_that_its_tensor_does_not_have_is_damage(monkeypatch, path, leaf_type, array):
+    save_with(monkeypatch, path, holding(leaf_type), array)
     with pytest.raises(errors.DataLossError, match="'w': it is not what the structure says"):
         tsckpt.load(path, nested=True)
 
@@ -89,7 +89,7 @@ def test_no_tensor_is_hidden_by_it(monkeypatch, path, node):
 
 
 def test_swapped_parts_never_raise_anything_else(tmp_path):
-    sound, rng = structure_json.encode(Tensors(every_kind_of_state()).structure), random.Random(0)
+    sound, rng = tree_spec_json.encode(Tensors(every_kind_of_state()).tree_spec), random.Random(0)
 
     def places(value):
         keys = value if isinstance(value, dict) else range(len(value))
@@ -103,4 +103,4 @@ def test_swapped_parts_never_raise_anything_else(tmp_path):
         (one, key), (other, other_key) = rng.sample(list(places(tree)), 2)
         one[key] = json.loads(json.dumps(other[other_key]))
         with targets.refusal():
-            targets.structure(tmp_path, json.dumps(tree).encode())
+            targets.tree_spec(tmp_path, json.dumps(tree).encode())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 _SIGNAL_SECONDS = 0.05  # a signal that another thread received does not end a wait by itself
 
 
-class Errand:
+class Future:
     """Is done once, by the first thread that calls `run`.
 
     Unlike `Thread.join`, `wait` can be interrupted and called again, even by a signal's handler.
@@ -59,19 +59,19 @@ def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], obj
     if threading.get_ident() != threading.main_thread().ident:
         work()
         return
-    errand = Errand(work)
+    future = Future(work)
     try:
         try:
-            _thread.start_new_thread(errand.run, ())  # `Thread.start` takes locks of its own
+            _thread.start_new_thread(future.run, ())  # `Thread.start` takes locks of its own
         except RuntimeError:  # no threads are left, or Python is exiting
-            errand.run()
-        errand.wait()
+            future.run()
+        future.wait()
     except BaseException:
         on_interrupt()
-        errand.cancel()
-        errand.wait()
+        future.cancel()
+        future.wait()
         raise
-    errand.raise_failure()
+    future.raise_failure()
 
 
 def _nothing() -> None:

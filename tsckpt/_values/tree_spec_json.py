@@ -33,10 +33,10 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
-from tsckpt._values import forms
-from tsckpt._values.forms import Form
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import EnumName, child_names, name_of_key, with_distinct_hashes
-from tsckpt._values.structure import (
+from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.tree_spec import (
     ARRAY,
     KINDS,
     NAMESPACE_KINDS,
@@ -46,18 +46,18 @@ from tsckpt._values.structure import (
     Branch,
     Constant,
     Leaf,
-    Structure,
+    TreeSpec,
     distinct_leaves,
 )
 
 _NOTES = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
 _TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
-    **dict.fromkeys((forms.ARRAY, forms.TORCH), object),
-    **dict.fromkeys((forms.TORCH_DTYPE, forms.TORCH_DEVICE, forms.NUMPY_DTYPE), str),
-    **dict.fromkeys((forms.FUNCTION, forms.UNKNOWN), type(None)),
+    **dict.fromkeys((leaf_types.ARRAY, leaf_types.TORCH), object),
+    **dict.fromkeys((leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE, leaf_types.NUMPY_DTYPE), str),
+    **dict.fromkeys((leaf_types.FUNCTION, leaf_types.UNKNOWN), type(None)),
 }
 _MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
-_FORM = operator.attrgetter("form")
+_LEAF_TYPE = operator.attrgetter("leaf_type")
 _DOUBLE = struct.Struct(">d")
 _MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
@@ -68,16 +68,20 @@ def encode(root: Branch) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def _encode_node(node: Structure) -> Any:
+def _encode_node(node: TreeSpec) -> Any:
     if isinstance(node, Leaf):
-        return node.form if node.tensor is None else {"tensor": node.tensor, "form": node.form}
+        return (
+            node.leaf_type
+            if node.tensor is None
+            else {"tensor": node.tensor, "form": node.leaf_type}
+        )
     if node is NONE:
         return {"value": None}
     if isinstance(node, Constant):
         value = {"value": encode_constant(node.value)}
         if isinstance(node.value, np.generic):
             value = {"value": ["element", encode_constant(np.asarray(node.value))]}
-        return value if node.form == forms.ARRAY else value | {"form": node.form}
+        return value if node.leaf_type == leaf_types.ARRAY else value | {"form": node.leaf_type}
     fields: dict[str, Any] = {"kind": node.kind}
     keys, children = list(node.children), list(node.children.values())
     if node.kind not in SEQUENCE_KINDS:
@@ -85,9 +89,9 @@ def _encode_node(node: Structure) -> Any:
     leaves = distinct_leaves(children)
     if node.kind in SEQUENCE_KINDS or (children and leaves != {ARRAY}):
         if len(children) >= _MIN_REPEATS and len(leaves) == 1 and leaves <= SIMPLE_LEAF_SET:
-            fields |= {"each": leaves.pop().form, "length": len(children)}
+            fields |= {"each": leaves.pop().leaf_type, "length": len(children)}
         elif leaves and all(leaf.tensor is None for leaf in leaves):
-            fields["children"] = list(map(_FORM, children))
+            fields["children"] = list(map(_LEAF_TYPE, children))
         else:
             fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
@@ -148,21 +152,24 @@ class _Decoder:
     def __init__(self, tensors: Collection[str], size: int) -> None:
         self._unused = set(tensors)
         self._names: list[str] = []
-        self._leaves = {forms.ARRAY: ARRAY}  # by their forms
+        self._leaves = {leaf_types.ARRAY: ARRAY}  # by their forms
         self._letters_left = max(MAX_KEY_EXPANSION * size, _MIN_LETTERS)  # for all paths
 
-    def node(self, encoded: Any) -> Structure:
+    def node(self, encoded: Any) -> TreeSpec:
         if not isinstance(encoded, dict):
             self._use("/".join(self._names))
-            return Leaf(_decode_form(encoded))
+            return Leaf(_decode_leaf_type(encoded))
         if "tensor" in encoded:
             self._use(encoded["tensor"])
-            return Leaf(_decode_form(encoded["form"]), encoded["tensor"])
+            return Leaf(_decode_leaf_type(encoded["form"]), encoded["tensor"])
         if "value" in encoded:
-            value, form = _decode_constant(encoded["value"]), encoded.get("form", forms.ARRAY)
-            if not isinstance(value, _TYPES_OF_CONSTANTS.get(form, ())):
-                raise ValueError(f"it has a value of the unknown form {form!r:.100}")
-            return Constant(value, form)
+            value, leaf_type = (
+                _decode_constant(encoded["value"]),
+                encoded.get("form", leaf_types.ARRAY),
+            )
+            if not isinstance(value, _TYPES_OF_CONSTANTS.get(leaf_type, ())):
+                raise ValueError(f"it has a value of the unknown form {leaf_type!r:.100}")
+            return Constant(value, leaf_type)
         return self._branch(encoded)
 
     def _use(self, name: str) -> None:
@@ -170,7 +177,7 @@ class _Decoder:
             raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
         self._unused.remove(name)
 
-    def _child(self, key: Any, encoded: Any) -> Structure:
+    def _child(self, key: Any, encoded: Any) -> TreeSpec:
         if encoded == {"value": None}:
             return NONE
         self._names.append(name_of_key(key))
@@ -187,7 +194,7 @@ class _Decoder:
 
     def _leaf(self, word: str) -> Leaf:
         if word not in self._leaves:
-            self._leaves[word] = Leaf(_decode_form(word))
+            self._leaves[word] = Leaf(_decode_leaf_type(word))
         return self._leaves[word]
 
     def _keys(self, fields: dict[str, Any]) -> Sequence[Any]:
@@ -200,10 +207,10 @@ class _Decoder:
             raise ValueError("a sequence is longer than the index")
         return range(fields["length"] if "each" in fields else len(_listed(fields["children"])))
 
-    def _children(self, keys: Sequence[Any], fields: dict[str, Any]) -> dict[Any, Structure]:
+    def _children(self, keys: Sequence[Any], fields: dict[str, Any]) -> dict[Any, TreeSpec]:
         if "children" not in fields:
             self._use_all(keys)
-            return dict.fromkeys(keys, self._leaf(fields.get("each", forms.ARRAY)))
+            return dict.fromkeys(keys, self._leaf(fields.get("each", leaf_types.ARRAY)))
         pairs = list(zip(keys, _listed(fields["children"]), strict=True))
         self._use_all([key for key, child in pairs if type(child) is str])
         return {
@@ -255,12 +262,12 @@ def _strings(encoded: Any) -> tuple[str, ...]:
     return tuple(encoded)
 
 
-def _decode_form(encoded: Any, depth: int = 0) -> Form:
+def _decode_leaf_type(encoded: Any, depth: int = 0) -> LeafType:
     if isinstance(encoded, str):
-        if forms.is_scalar_form(encoded) if depth else forms.is_known(encoded):
+        if leaf_types.is_scalar_leaf_type(encoded) if depth else leaf_types.is_known(encoded):
             return encoded
     elif _listed(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
-        return encoded[0], *(_decode_form(inner, depth + 1) for inner in encoded[1:])
+        return encoded[0], *(_decode_leaf_type(inner, depth + 1) for inner in encoded[1:])
     raise ValueError(f"it has a leaf of the unknown form {encoded!r:.100}")
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tsckpt._core.errors import InvalidArgumentError
 
-MEETING_SECONDS = 3600  # that a rank waits for one that is alive, but does not come
+TIMEOUT_SECONDS = 3600  # that a rank waits for one that is alive, but does not come
 
 _T = TypeVar("_T")
 
@@ -51,7 +51,7 @@ class _Message(NamedTuple):
 _in_background: dict[int, Callable[[], None]] = {}
 
 
-class Team:
+class Collective:
     """Every rank must call the same methods, with the same stages, in the same order."""
 
     def __init__(self, group: Group | None) -> None:
@@ -66,7 +66,7 @@ class Team:
                 f"a group needs a rank, a size and allgather(), which a {type(group).__name__} "
                 "lacks; use tsckpt.torch.group(), tsckpt.jax.group() or an mpi4py communicator"
             )
-        self._background: Team | None = None
+        self._background: Collective | None = None
 
     def gather(self, stage: str, work: Callable[[], _T]) -> list[_T]:
         """Gives what the work gave on each rank."""
@@ -100,12 +100,14 @@ class Team:
         result: _T = results[0]
         return result
 
-    def for_background(self, wait: Callable[[], None]) -> "Team":
+    def for_background(self, wait: Callable[[], None]) -> "Collective":
         """The same ranks, for another thread. Their next meeting in this one first calls `wait`."""
         if self._background is None:
             group: Any = self._group
             # An MPI communicator also carries the job's own messages.
-            self._background = _BackgroundTeam(group.Dup() if hasattr(group, "Dup") else group)
+            self._background = _BackgroundCollective(
+                group.Dup() if hasattr(group, "Dup") else group
+            )
         if self.size > 1:
             _in_background[id(self._group)] = wait
         return self._background
@@ -128,7 +130,7 @@ class Team:
         return None
 
 
-class _BackgroundTeam(Team):
+class _BackgroundCollective(Collective):
     def _await_background(self) -> None:
         """It would wait for itself."""
 

@@ -18,7 +18,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values.keys import EnumName
 
-Form: TypeAlias = str | tuple[Any, ...]
+LeafType: TypeAlias = str | tuple[Any, ...]
 
 ARRAY = "array"
 TORCH = "torch"  # on the CPU; for any other device, ":" and the device follow
@@ -43,7 +43,7 @@ UNKNOWN = "unknown"  # a pickled object that was not run
 LIST = "scalars"
 CONSTANT = "constant"
 
-_TORCH_FORM = re.compile(r"torch(:[a-z_]{1,30}(:[0-9]{1,3})?)?")
+_TORCH_LEAF_TYPE = re.compile(r"torch(:[a-z_]{1,30}(:[0-9]{1,3})?)?")
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
 
 
@@ -64,64 +64,68 @@ _PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int to
 SCALAR_WORDS = (*_PYTHON, NUMPY, ELEMENT)
 
 
-def is_array_form(form: Form) -> bool:
-    return form == ARRAY or is_torch_form(form) or is_jax_form(form)
+def is_array_leaf_type(leaf_type: LeafType) -> bool:
+    return leaf_type == ARRAY or is_torch_leaf_type(leaf_type) or is_jax_leaf_type(leaf_type)
 
 
-def is_jax_form(form: Form) -> bool:
-    return isinstance(form, str) and (form in (JAX, WEAK_JAX) or form.startswith(KEY))
+def is_jax_leaf_type(leaf_type: LeafType) -> bool:
+    return isinstance(leaf_type, str) and (
+        leaf_type in (JAX, WEAK_JAX) or leaf_type.startswith(KEY)
+    )
 
 
-def is_torch_form(form: Form) -> bool:
-    return isinstance(form, str) and _TORCH_FORM.fullmatch(form) is not None
+def is_torch_leaf_type(leaf_type: LeafType) -> bool:
+    return isinstance(leaf_type, str) and _TORCH_LEAF_TYPE.fullmatch(leaf_type) is not None
 
 
-def word_of(form: Form) -> str:
+def word_of(leaf_type: LeafType) -> str:
     """Return the part of a form that says which kind of value it is, with any colon."""
-    return "".join(form.partition(":")[:2]) if isinstance(form, str) else LIST
+    return "".join(leaf_type.partition(":")[:2]) if isinstance(leaf_type, str) else LIST
 
 
 def is_known(word: str) -> bool:
-    return is_array_form(word) or is_scalar_form(word) or word_of(word) == ENUM
+    return is_array_leaf_type(word) or is_scalar_leaf_type(word) or word_of(word) == ENUM
 
 
-def is_scalar_form(word: str) -> bool:
+def is_scalar_leaf_type(word: str) -> bool:
     is_numpy = word.startswith(NUMPY) and word.removeprefix(NUMPY) in dtypes.BY_NAME
     return is_numpy or word in _PYTHON or word == ELEMENT or word.startswith(SCALAR_ENUM)
 
 
-def form_of(value: Any) -> Form:
+def leaf_type_of(value: Any) -> LeafType:
     """Of a scalar, or of lists and tuples of them."""
     if isinstance(value, enum.Enum) and (name := EnumName.of(value)).stands_for(value):
         return SCALAR_ENUM + name.qualified
     if not isinstance(value, list | tuple):
-        return _scalar_form(type(value))
+        return _scalar_leaf_type(type(value))
     kind, types = "list" if isinstance(value, list) else "tuple", set(map(type, value))
     if len(types) == 1 and not isinstance(value[0], list | tuple | enum.Enum):
-        return kind, _scalar_form(types.pop())
-    forms = list(map(form_of, value))
-    are_alike = len(set(forms)) == 1 and not _is_empty(forms[0])
-    return (kind, forms[0]) if are_alike else (kind, *forms)
+        return kind, _scalar_leaf_type(types.pop())
+    leaf_types = list(map(leaf_type_of, value))
+    are_alike = len(set(leaf_types)) == 1 and not _is_empty(leaf_types[0])
+    return (kind, leaf_types[0]) if are_alike else (kind, *leaf_types)
 
 
-def form_like(old: Any, shape: Shape, dtype: DType) -> Form:
+def leaf_type_like(old: Any, shape: Shape, dtype: DType) -> LeafType:
     """For a tensor with no recorded form, which is to take the place of a scalar or a list."""
     kinds = []
     while isinstance(old, list | tuple):
         kinds.append("list" if isinstance(old, list) else "tuple")
         old = next(iter(old), None)
-    form: Form = ELEMENT
+    leaf_type: LeafType = ELEMENT
     if dtype is dtypes.STRING:
-        form = _scalar_form(type(old)) if isinstance(old, str | bytearray) else "bytes"
+        leaf_type = _scalar_leaf_type(type(old)) if isinstance(old, str | bytearray) else "bytes"
     elif not isinstance(old, np.generic) and dtype.kind != "O" and not dtype.numpy.names:
-        form = "float" if dtype.is_float else {"b": "bool", "c": "complex"}.get(dtype.kind, "int")
+        leaf_type = (
+            "float" if dtype.is_float else {"b": "bool", "c": "complex"}.get(dtype.kind, "int")
+        )
     for axis in reversed(range(len(shape))):
         kind = kinds[axis] if axis < len(kinds) else "list"
-        form = (kind, form) if shape[axis] else (kind,)
-    return form
+        leaf_type = (kind, leaf_type) if shape[axis] else (kind,)
+    return leaf_type
 
 
-def _scalar_form(kind: type) -> str:
+def _scalar_leaf_type(kind: type) -> str:
     if kind in (int, float, str):
         return kind.__name__
     if issubclass(kind, np.number | np.bool) or kind.__module__ == "ml_dtypes":
@@ -129,15 +133,15 @@ def _scalar_form(kind: type) -> str:
     return next((word for word, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
 
 
-def _is_empty(form: Form) -> bool:
+def _is_empty(leaf_type: LeafType) -> bool:
     """Empty rows are each listed, or a tiny file could ask for any number of them."""
-    return isinstance(form, tuple) and (len(form) == 1 or _is_empty(form[1]))
+    return isinstance(leaf_type, tuple) and (len(leaf_type) == 1 or _is_empty(leaf_type[1]))
 
 
-def in_form(array: Array, form: Form) -> Any:
+def in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
     """The scalar, list or tuple that the array holds. Raises ValueError if it is none such."""
     try:
-        return _in_form(array, form)
+        return _in_leaf_type(array, leaf_type)
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
@@ -155,23 +159,27 @@ def python_values(items: list[Any], words: list[str]) -> list[Any]:
         raise ValueError(str(error)) from None
 
 
-def _in_form(array: Array, form: Form) -> Any:
-    if isinstance(form, str):
+def _in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
+    if isinstance(leaf_type, str):
         if array.ndim:
             raise ValueError("it has too many axes")
-        return _scalars(array.reshape(1), form)[0]
-    kind, *forms = form
-    if not array.ndim or not (len(forms) == len(array) or (len(forms) == 1 and array.size)):
+        return _scalars(array.reshape(1), leaf_type)[0]
+    kind, *leaf_types = leaf_type
+    if not array.ndim or not (
+        len(leaf_types) == len(array) or (len(leaf_types) == 1 and array.size)
+    ):
         raise ValueError("it has another shape")
-    if array.ndim == len(forms) == 1 and isinstance(forms[0], str):
-        return _SEQUENCES[kind](_scalars(array, forms[0]))
-    rows = (_in_form(array[i, ...], forms[i % len(forms)]) for i in range(len(array)))
+    if array.ndim == len(leaf_types) == 1 and isinstance(leaf_types[0], str):
+        return _SEQUENCES[kind](_scalars(array, leaf_types[0]))
+    rows = (
+        _in_leaf_type(array[i, ...], leaf_types[i % len(leaf_types)]) for i in range(len(array))
+    )
     return _SEQUENCES[kind](rows)
 
 
 def _scalars(array: Array, word: str) -> list[Any]:
     if word_of(word) in (ENUM, SCALAR_ENUM):
-        word = str(form_like("", (), dtypes.resolve(array.dtype)))
+        word = str(leaf_type_like("", (), dtypes.resolve(array.dtype)))
     if word == ELEMENT:
         return list(array)
     if word in _PYTHON:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.text import is_unicode
-from tsckpt._values import forms
-from tsckpt._values.forms import Form
+from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name, child_names, name_of_key
+from tsckpt._values.leaf_types import LeafType
 
 SEQUENCE_KINDS = ("list", "tuple", "deque")  # whose keys are their positions
 NAMESPACE_KINDS = ("namespace", "simple namespace")
@@ -22,7 +22,7 @@ KINDS = (*MAPPING_KINDS, *SEQUENCE_KINDS, *NAMESPACE_KINDS, *SPARSE_KINDS)
 class Leaf(NamedTuple):
     """A value that is stored as a tensor."""
 
-    form: Form = forms.ARRAY
+    leaf_type: LeafType = leaf_types.ARRAY
     tensor: str | None = None  # its name, if that is not simply the keys on the way to it
 
 
@@ -31,7 +31,7 @@ class Constant:
     """A value that lies in the structure itself: no tensor can hold it, or a pickle held it."""
 
     value: Any
-    form: str = forms.ARRAY  # if it is an array, or stands for a value such as a dtype
+    leaf_type: str = leaf_types.ARRAY  # if it is an array, or stands for a value such as a dtype
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Branch:
     """A container."""
 
     kind: str = "dict"
-    children: dict[Any, "Structure"] = field(default_factory=dict)
+    children: dict[Any, "TreeSpec"] = field(default_factory=dict)
     maxlen: int | None = None  # of a deque
     versions: dict[str, Any] | None = None  # of the modules, in a PyTorch module's state
     fields: tuple[str, ...] | None = None  # of a named tuple, by position
@@ -49,8 +49,8 @@ class Branch:
     is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 
-Structure: TypeAlias = Leaf | Constant | Branch
-OnConflict: TypeAlias = Callable[[str, Structure, Structure], object]  # is given the path too
+TreeSpec: TypeAlias = Leaf | Constant | Branch
+OnConflict: TypeAlias = Callable[[str, TreeSpec, TreeSpec], object]  # is given the path too
 
 ARRAY = Leaf()
 NONE = Constant(None)
@@ -73,7 +73,7 @@ def tensor_name(leaf: Leaf, path: str | None) -> str:
     return (path or "") if leaf.tensor is None else leaf.tensor
 
 
-def tensors_in(node: Structure, path: str | None = None) -> Iterator[str]:
+def tensors_in(node: TreeSpec, path: str | None = None) -> Iterator[str]:
     """The names of the tensors, for a node that has that path."""
     if isinstance(node, Leaf):
         yield tensor_name(node, path)
@@ -101,7 +101,7 @@ def distinct_leaves(nodes: list[Any]) -> set[Leaf]:
     return set(nodes) if set(map(type, nodes)) == {Leaf} else set()
 
 
-def count_tensors(node: Structure) -> int:
+def count_tensors(node: TreeSpec) -> int:
     if not isinstance(node, Branch):
         return isinstance(node, Leaf)
     if set(map(type, node.children.values())) == {Leaf}:
@@ -109,12 +109,12 @@ def count_tensors(node: Structure) -> int:
     return sum(map(count_tensors, node.children.values()))
 
 
-def forms_in(node: Structure) -> Iterator[Form]:
+def leaf_types_in(node: TreeSpec) -> Iterator[LeafType]:
     if isinstance(node, Leaf):
-        yield node.form
+        yield node.leaf_type
     elif isinstance(node, Branch):
         for child in node.children.values():
-            yield from forms_in(child)
+            yield from leaf_types_in(child)
 
 
 def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Any]]:
@@ -153,7 +153,7 @@ def copied(branch: Branch) -> Branch:
 
 
 def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
-    return node if isinstance(node, Leaf) else Constant(copy.copy(node.value), node.form)
+    return node if isinstance(node, Leaf) else Constant(copy.copy(node.value), node.leaf_type)
 
 
 def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
@@ -176,18 +176,22 @@ def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConfli
     return replace(first, kind=kind, children=children, versions=versions)
 
 
-def _are_alike(first: Structure, other: Structure) -> bool:
+def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
     """Whether two nodes differ only in a device, of which each rank has its own, or in a NaN."""
     if isinstance(first, Leaf) and isinstance(other, Leaf):
-        both = first.form, other.form
-        are_whole_tensors = all(map(forms.is_torch_form, both)) and forms.SHARDED_TORCH not in both
+        both = first.leaf_type, other.leaf_type
+        are_whole_tensors = (
+            all(map(leaf_types.is_torch_leaf_type, both)) and leaf_types.SHARDED_TORCH not in both
+        )
         return are_whole_tensors and first.tensor == other.tensor
     if isinstance(first, Constant) and isinstance(other, Constant):
-        return first.form == other.form == forms.TORCH_DEVICE or repr(first) == repr(other)
+        return first.leaf_type == other.leaf_type == leaf_types.TORCH_DEVICE or repr(first) == repr(
+            other
+        )
     return False
 
 
-def add_child(branch: Branch, key: Any, child: Structure) -> None:
+def add_child(branch: Branch, key: Any, child: TreeSpec) -> None:
     """For a stream of pairs, in which a key can come again with more pieces or tensors."""
     first = branch.children.setdefault(key, child)
     if first is child:
@@ -206,10 +210,10 @@ class Finder:
         self.root = root
         self._keys: dict[int, dict[str, Any]] = {}  # for each branch, by their names
 
-    def find(self, path: str | None) -> Structure | None:
+    def find(self, path: str | None) -> TreeSpec | None:
         return self.root if path is None else self._find_in(self.root, path)
 
-    def graft(self, path: str, node: Structure) -> None:
+    def graft(self, path: str, node: TreeSpec) -> None:
         """Nests at each "/". Where a leaf is in the way, the rest of the path stays one key."""
         branch, names = self.root, path.split("/", MAX_NESTING)
         while len(names) > 1:
@@ -235,12 +239,12 @@ class Finder:
             for inner_key, inner in old.children.items():
                 self._add(branch, child_name(name, inner_key), inner)
 
-    def _add(self, branch: Branch, name: str, node: Structure) -> None:
+    def _add(self, branch: Branch, name: str, node: TreeSpec) -> None:
         if branch.kind in (*SEQUENCE_KINDS, *SPARSE_KINDS):
             branch.kind, branch.maxlen, branch.fields = "dict", None, None
         branch.children[name], self._keys_of(branch)[name] = node, name
 
-    def _find_in(self, branch: Branch, path: str) -> Structure | None:
+    def _find_in(self, branch: Branch, path: str) -> TreeSpec | None:
         keys = self._keys_of(branch)
         if path in keys:
             return branch.children[keys[path]]
@@ -284,7 +288,7 @@ def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch
 
 
 def without(
-    branch: Branch, is_dropped: Callable[[Structure, str], bool], parent: str | None = None
+    branch: Branch, is_dropped: Callable[[TreeSpec, str], bool], parent: str | None = None
 ) -> Branch:
     """The function is given a node and its path. A container that loses all goes too."""
     children = {}
@@ -298,7 +302,7 @@ def without(
     return with_children(branch, children)
 
 
-def with_children(branch: Branch, children: dict[Any, Structure]) -> Branch:
+def with_children(branch: Branch, children: dict[Any, TreeSpec]) -> Branch:
     """For some of its children. Their keys must stay, so a sequence that loses any is a dict."""
     needs_all = branch.kind in (*SEQUENCE_KINDS, *SPARSE_KINDS)
     has_gaps = needs_all and len(children) < len(branch.children)

@@ -13,7 +13,10 @@ with atheris.instrument_imports(include=["tsckpt"]):
     from fuzz import targets
 
     # What is imported only on use would otherwise go without coverage.
-    for package in map(importlib.import_module, ["tsckpt._api", "tsckpt._formats", "tsckpt.tools"]):
+    for package in map(
+        importlib.import_module,
+        ["tsckpt._api", "tsckpt._restore", "tsckpt._formats", "tsckpt.tools"],
+    ):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
 

@@ -24,16 +24,16 @@ from tsckpt._formats.npz import payload as npz_payload
 from tsckpt._formats.pytorch import payload as pytorch_payload
 from tsckpt._formats.pytorch import storages
 from tsckpt._formats.tensorflow import table as table_reader
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
 from tsckpt._kernels.encoding import _crc32c
+from tsckpt._save.flatten import Tensors
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import SourceFile
 from tsckpt._values import tree_spec_json
-from tsckpt._values.tensors import Tensors
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._values.tree_spec import Branch
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._restructure import following

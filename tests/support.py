@@ -15,7 +15,7 @@ import numpy as np
 
 from tsckpt import CheckpointManager, Piece
 from tsckpt._core import dtypes
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = FIXTURES / "released"

@@ -11,17 +11,17 @@ import numpy as np
 from tsckpt._api import parts
 from tsckpt._api.checkpoint import Checkpoint, open, reader_of
 from tsckpt._api.destination import choose_format
-from tsckpt._api.scopes import tensors_named
 from tsckpt._api.writing import walk
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._restore.scopes import tensors_named
+from tsckpt._save.flatten import HeldTensors, Tensors
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_names
 from tsckpt._values.pieces import Piece
-from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.tree_spec import Branch
 
 try:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tsckpt._api.states.nested import read_nested
 from tsckpt._api.writer import save
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
+from tsckpt._restore.nested import read_nested
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split

@@ -20,7 +20,7 @@ from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice
 from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
-from tsckpt._formats.locate_for_ops import locate_v1, locate_v2_or_v1
+from tsckpt._formats.locate import locate_v1, locate_v2_or_v1
 from tsckpt._formats.opening import Locator, open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.tensorflow import files

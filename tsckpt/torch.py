@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tsckpt._api.states.nested import read_nested
 from tsckpt._core.collective import TIMEOUT_SECONDS, Alone, Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
+from tsckpt._restore.nested import read_nested
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import leaf_types

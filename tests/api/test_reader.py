@@ -10,7 +10,7 @@ from tests.support import (
     assert_same,
 )
 from tsckpt import Piece
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 

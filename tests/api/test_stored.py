@@ -9,7 +9,7 @@ import tsckpt
 from tests.support import assert_same, pieces, random_boxes, random_tensor, through_python
 from tsckpt import errors, ops
 from tsckpt._formats import cache
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -17,7 +17,7 @@ from tests.safety.pickles import HOSTILE_PICKLES
 from tests.states import exactly, pytorch_sample
 from tests.support import FIXTURES, assert_same, flip_byte, run_python, through_python
 from tsckpt import errors, tools
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 SAMPLES = FIXTURES / "pytorch"
 STATE = pytorch_sample()

@@ -4,7 +4,7 @@ import numpy as np
 
 from tsckpt._core.dtypes import BY_NAME
 from tsckpt._formats.row_blocks import RowBlocks, row_block_bytes
-from tsckpt._values.lazy import LazyTensor
+from tsckpt._values.pieces import LazyTensor
 
 COLUMNS = 5
 INT32 = BY_NAME["int32"]

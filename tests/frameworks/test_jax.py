@@ -21,7 +21,7 @@ import tsckpt
 from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
 from tests.support import assert_same
 from tsckpt import errors
-from tsckpt._api.states.filling import Filling
+from tsckpt._restore.filling import Filling
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
 W = np.arange(16 * 24, dtype=np.float32).reshape(16, 24)

@@ -12,7 +12,7 @@ import tsckpt
 from tests.frameworks.support import assert_equal
 from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
-from tsckpt._api.states import filling
+from tsckpt._restore import filling
 from tsckpt._values.adapters import pytorch, pytorch_devices
 
 torch._lazy.ts_backend.init()

@@ -7,8 +7,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support import through_python
-from tsckpt._storage.local.file import LocalFile
-from tsckpt._storage.local.filesystem import LocalFileSystem
+from tsckpt._storage.local.filesystem import LocalFile, LocalFileSystem
 
 OPERATIONS = {
     LocalFile: ["read_some", "write_some", "sync", "try_lock"],

@@ -13,8 +13,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, listing, run_python, save_steps, start_python, through_python
 from tsckpt import errors
-from tsckpt._storage.local.file import LocalFile
-from tsckpt._storage.local.system import calls
+from tsckpt._storage.local.filesystem import LocalFile, calls
 
 pytestmark = [pytest.mark.posix, pytest.mark.usefixtures("no_pauses")]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

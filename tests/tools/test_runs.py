@@ -15,7 +15,7 @@ from tsckpt import ops, tools
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._kernels.arrays import _floats
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt.tools._distances import Measure
 from tsckpt.tools._finite import _non_finite_bits
 

@@ -4,7 +4,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, pieces, random_boxes, random_tensor, storable, through_python
 from tsckpt import tools
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 
 @pytest.mark.parametrize("format", ["v1", "v2", "npz"])

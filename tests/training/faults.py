@@ -5,7 +5,7 @@ import os
 import signal
 
 from tests.support import through_python
-from tsckpt._storage.local.system import calls
+from tsckpt._storage.local.filesystem import calls
 from tsckpt._storage.staging import presence
 
 _CALLS_ON_PATHS = ["open", "stat", "listdir", "replace", "unlink", "link", "mkdir", "rmdir"]

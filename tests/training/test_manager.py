@@ -8,7 +8,7 @@ import tsckpt
 from tests.safety.crashes import Watcher, write_state
 from tests.support import flip_byte, save_steps, through_python
 from tsckpt import CheckpointManager, Piece, errors
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 

@@ -15,10 +15,10 @@ import pytest
 import tsckpt
 from tests.support import assert_same, in_child, on_rename, pieces, random_tensor
 from tsckpt import CheckpointManager
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._save.flatten import Tensors
+from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt._training import buffers
 from tsckpt._training.snapshot import Snapshots
-from tsckpt._values.tensors import Tensors
 
 LARGE = random_tensor("float32", (1100, 1000))
 

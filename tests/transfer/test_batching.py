@@ -8,7 +8,7 @@ import tsckpt
 from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops, tools
 from tsckpt._formats.tensorflow.v2.writer import V2Writer
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 KINDS = ["float32", "bfloat16", "qint8", "bool"]
 TENSORS = {f"é{i}": random_tensor(KINDS[i % 4], (i % 7, 90), i) for i in range(3000)}

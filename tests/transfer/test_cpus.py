@@ -1,6 +1,6 @@
 import pytest
 
-from tsckpt._transfer import cpus
+from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Threads
 
 V1 = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
@@ -23,10 +23,10 @@ def test_a_cgroups_quota_is_found(tmp_path, membership, files, quota):
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpus.quota_in(tmp_path) == quota
+    assert workers.quota_in(tmp_path) == quota
 
 
 def test_the_default_threads_keep_to_it(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cpus, "quota_in", lambda _: 3)
+    monkeypatch.setattr(workers, "quota_in", lambda _: 3)
     assert Threads.chosen(None).for_cpu == 3

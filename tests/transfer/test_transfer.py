@@ -10,7 +10,7 @@ from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops
 from tsckpt._formats.tensorflow.v2.index import encode_chunk_crcs
 from tsckpt._kernels.encoding._crc32c import chunk_crcs
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
 

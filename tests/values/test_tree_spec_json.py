@@ -11,8 +11,8 @@ import tsckpt
 from fuzz import targets
 from tests.states import every_kind_of_state
 from tsckpt import errors
+from tsckpt._save.flatten import Tensors
 from tsckpt._values import tree_spec_json
-from tsckpt._values.tensors import Tensors
 
 
 def holding(node):

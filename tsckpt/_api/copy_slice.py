@@ -11,7 +11,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, TensorSlice, box_of, checked_shape, extents_of, shape_of, view
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Scratch
 
 _SEGMENT_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
 

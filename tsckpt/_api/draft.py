@@ -16,15 +16,16 @@ from tsckpt._core.errors import (
 from tsckpt._core.names import decode_name
 from tsckpt._formats.base import Format
 from tsckpt._formats.ledger import Ledger
-from tsckpt._formats.tensorflow import files, object_graph
+from tsckpt._formats.tensorflow import files
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._kernels.encoding._item import WriteItem
+from tsckpt._save.flatten import Tensors
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import ProgressTracker
-from tsckpt._values.tensors import Tensors
+from tsckpt._values import object_graph
 from tsckpt._values.tree_spec import Branch, constants_in
 
 _GAP_HINT = "if other ranks hold the rest, save with group="

@@ -21,8 +21,7 @@ from tsckpt._core.text import is_unicode
 from tsckpt._formats.ledger import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import to_elements
-from tsckpt._values.lazy import LazyTensor
-from tsckpt._values.pieces import Tie, array_in
+from tsckpt._values.pieces import LazyTensor, Tie, array_in
 
 cdef object ndarray = np.ndarray, new_array = np.array, empty = np.empty
 cdef object INT64_MIN = np.iinfo(np.int64).min, INT64_MAX = np.iinfo(np.int64).max

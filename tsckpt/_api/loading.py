@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tsckpt._api.scopes import tensors_named
-from tsckpt._api.states.into import read_into
-from tsckpt._api.states.like import read_like
-from tsckpt._api.states.nested import read_nested
 from tsckpt._core.collective import Collective, Group
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import whole_requests
+from tsckpt._restore.into import read_into
+from tsckpt._restore.like import read_like
+from tsckpt._restore.nested import read_nested
+from tsckpt._restore.scopes import tensors_named
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.keys import to_names

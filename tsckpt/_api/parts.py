@@ -21,10 +21,10 @@ from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.base import Format
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, graph_of
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.flatten import HeldTensors, Tensors
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join, split
@@ -33,8 +33,8 @@ from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._storage.staging.signs import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.object_graph import GRAPH_KEY, graph_of
 from tsckpt._values.pieces import Piece, Tie
-from tsckpt._values.tensors import HeldTensors, Tensors
 from tsckpt._values.tree_spec import Branch
 
 _LARGE_BYTES = 64 << 10

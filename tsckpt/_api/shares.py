@@ -10,11 +10,18 @@ from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, about, warn
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _crc32c
+from tsckpt._save.flatten import HeldTensors, Tensors
 from tsckpt._values import tree_spec_json
 from tsckpt._values.arrays import to_elements
-from tsckpt._values.lazy import Elements, LazyTensor
-from tsckpt._values.pieces import Piece, Tie, array_in, box_of_piece, with_array
-from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.pieces import (
+    Elements,
+    LazyTensor,
+    Piece,
+    Tie,
+    array_in,
+    box_of_piece,
+    with_array,
+)
 from tsckpt._values.tree_spec import Branch, merged, tensors_in
 from tsckpt._values.variant import unshare
 

@@ -11,8 +11,7 @@ from tsckpt._formats.writer import FormatWriter
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.lazy import Elements
-from tsckpt._values.pieces import Piece, box_of_piece
+from tsckpt._values.pieces import Elements, Piece, box_of_piece
 
 
 class Sliced:

@@ -18,13 +18,13 @@ from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.flatten import Tensors
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
 from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.keys import to_name
-from tsckpt._values.tensors import Tensors
 from tsckpt._values.tree_spec import ARRAY, Branch, add_child
 
 

@@ -7,13 +7,13 @@ from tsckpt._api.draft import Draft
 from tsckpt._core.dtypes import STRING
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, about
 from tsckpt._formats.base import Format
-from tsckpt._formats.tensorflow.object_graph import escape, key_for, unescape
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.flatten import PLAIN, Naming, Tensors
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.arrays import describe
+from tsckpt._values.object_graph import escape, key_for, unescape
 from tsckpt._values.pieces import array_in
-from tsckpt._values.tensors import PLAIN, Naming, Tensors
 
 _BESIDE_A_GRAPH = Naming(escape, key_for, unescape)
 

@@ -10,14 +10,13 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import region
 from tsckpt._core.slices import Box, Shape, box_of, view, whole_extents
 from tsckpt._core.types import Array
-from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.row_blocks import RowBlocks, count_columns
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer import copying
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.stream import Stream, raw_stream
 from tsckpt._transfer.workers import ONE_THREAD
-from tsckpt._values.lazy import LazyTensor
+from tsckpt._values.pieces import LazyTensor
 
 FEW_COLUMNS = 32  # which every segment can afford to visit
 

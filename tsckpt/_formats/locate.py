@@ -1,4 +1,7 @@
-"""From whatever path a user has, to the one checkpoint that it means."""
+"""From whatever path a user has, to the one checkpoint that it means.
+
+Finds checkpoints as TensorFlow's ops and its CheckpointReader do, and only in its formats.
+"""
 
 import contextlib
 import glob
@@ -17,7 +20,8 @@ from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
-from tsckpt._formats.tensorflow.v1.format import missing_shards
+from tsckpt._formats.tensorflow.v1.format import SHARD_PATTERN, V1, missing_shards
+from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join, name_of
 from tsckpt._storage.source import SourceFile
@@ -278,3 +282,27 @@ class _Search:
         else:
             hint = f", nor a folder {folder!r}"
         return CheckpointNotFoundError(f"there is no such checkpoint{hint}", path=path)
+
+
+def locate_v1(fs: FileSystem, pattern: str) -> Location:
+    """As TensorFlow's V1 ops do it: just the files that match, be they only some of the shards."""
+    if location := _matching_v1(fs, pattern):
+        return location
+    hint = "; only RestoreV2 reads V2" if fs.is_file(files.index_path(pattern)) else ""
+    raise CheckpointNotFoundError(f"no V1 file matches{hint}", path=pattern)
+
+
+def locate_v2_or_v1(fs: FileSystem, prefix: str) -> Location:
+    """As TensorFlow's RestoreV2 does it, and failing that, in the everyday way."""
+    location = None if fs.is_file(files.index_path(prefix)) else _matching_v1(fs, prefix)
+    is_v1 = location and all(files.is_v1_file(fs, path) for path in location.files)
+    return location if location and is_v1 else locate(fs, prefix, [V2, V1])
+
+
+def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
+    if fs.is_file(pattern):
+        return files.v1_at(pattern, [pattern])
+    shards = SHARD_PATTERN.fullmatch(pattern)
+    paths = files.shards_by_count(fs, shards["base"]).get(int(shards["count"])) if shards else None
+    paths = paths or list(filter(fs.is_file, fs.glob(pattern)))
+    return files.v1_at(pattern, paths) if paths else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._values.lazy import LazyTensor
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.pieces import LazyTensor
 
 LONG_ROW_BLOCK_BYTES = 16 << 20
 _MAX_ROW_BLOCK_BYTES = 32 << 20

@@ -18,6 +18,7 @@ from tsckpt._formats import registry
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.flatten import Tensors
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
 from tsckpt._training import metrics as step_metrics
@@ -31,7 +32,6 @@ from tsckpt._training.saving import Saver
 from tsckpt._training.snapshot import Snapshots
 from tsckpt._training.step_writer import StepWriter
 from tsckpt._transfer.workers import Progress, ProgressTracker
-from tsckpt._values.tensors import Tensors
 
 _MAX_STEP = 10**18 - 1
 _MAX_LOOKS = 10

@@ -9,14 +9,12 @@ import numpy as np
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._writes import Clones
+from tsckpt._save.flatten import HeldTensors, Tensors
 from tsckpt._training.buffers import Buffers
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import SMALL_BYTES, Task, Threads
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task, Threads
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.lazy import LazyTensor
-from tsckpt._values.pieces import Tie, array_in, with_array
-from tsckpt._values.tensors import HeldTensors, Tensors
+from tsckpt._values.pieces import LazyTensor, Tie, array_in, with_array
 from tsckpt._values.tree_spec import SIMPLE_LEAVES, Branch
 from tsckpt._values.variant import unshare
 

@@ -9,11 +9,11 @@ from tsckpt._api.writing import stage, tracker_for
 from tsckpt._core.collective import Collective
 from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.flatten import Tensors
 from tsckpt._storage.staging.base import Changes, Staging
 from tsckpt._training.run_folder import RunFolder
 from tsckpt._training.saving import Save, Saver
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.tensors import Tensors
 
 
 class StepWriter:

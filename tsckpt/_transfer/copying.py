@@ -13,8 +13,14 @@ from tsckpt._kernels.engine._plan import Copy, by_file, needing_a_swap
 from tsckpt._kernels.engine._reads import Reads, Spans
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import DirectScratch, Scratch
-from tsckpt._transfer.workers import SEGMENT_BYTES, SMALL_BYTES, ProgressTracker, Threads
+from tsckpt._transfer.workers import (
+    SEGMENT_BYTES,
+    SMALL_BYTES,
+    DirectScratch,
+    ProgressTracker,
+    Scratch,
+    Threads,
+)
 
 CHUNK_BYTES = 64 << 10
 FILES_AT_ONCE = 8  # in one job, each of which may take two descriptors

@@ -17,9 +17,15 @@ from tsckpt._transfer.copying import (
     FILES_AT_ONCE,
     MIN_DIRECT_BYTES,
 )
-from tsckpt._transfer.scratch import DirectScratch, Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, ProgressTracker, Threads
+from tsckpt._transfer.workers import (
+    ONE_THREAD,
+    SMALL_BYTES,
+    DirectScratch,
+    ProgressTracker,
+    Scratch,
+    Threads,
+)
 
 _BUFFER_BYTES = 2 << 20
 

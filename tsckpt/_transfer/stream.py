@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
@@ -9,11 +10,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tsckpt import _copy
+from tsckpt._core.dtypes import DType
 from tsckpt._core.types import Array
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.copying import swap_bytes
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.pieces import Elements, LazyTensor
 
 WRITE_SEGMENT_BYTES = 2 << 20  # a huge page, which the page cache can then take as one
+_CACHE_LINE_BYTES = 64
 
 Fill: TypeAlias = Callable[[int, memoryview, Scratch], None]  # from a start, as much as fits
 Maker: TypeAlias = Callable[[int, Scratch], bytes | memoryview]  # of the part with that number
@@ -58,6 +63,39 @@ class Stream(NamedTuple):
         data = bytearray(self.size)
         self.fill(0, memoryview(data), Scratch())
         return bytes(data)
+
+
+def raw_stream(array: Elements, dtype: DType) -> Stream:
+    """The little-endian bytes of the elements."""
+    size = array.nbytes
+    if not isinstance(array, LazyTensor) and array.dtype.isnative:
+        return Stream(size, array, size, _segment_for(array))
+    return _made_stream(array, dtype, size)
+
+
+def _made_stream(array: Elements, dtype: DType, size: int) -> Stream:
+    if isinstance(array, LazyTensor):
+
+        def make(start: int, out: memoryview, _: Scratch) -> None:
+            array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))
+
+        return Stream(size, in_whole_units(dtype.itemsize, make), size)
+
+    def swap(start: int, out: memoryview, _: Scratch) -> None:
+        _copy.gather(array, start, out)
+        swap_bytes(np.frombuffer(out, dtype.numpy), dtype.swap_unit)
+
+    return Stream(size, in_whole_units(dtype.itemsize, swap), size, _segment_for(array))
+
+
+def _segment_for(array: Array) -> int:
+    """Of a transposed array, enough rows to use up each cache line that is fetched."""
+    if array.nbytes <= WRITE_SEGMENT_BYTES:
+        return WRITE_SEGMENT_BYTES
+    array = array.squeeze()
+    densest = min(range(array.ndim), key=lambda axis: abs(array.strides[axis]) or math.inf)
+    wanted = _CACHE_LINE_BYTES * math.prod(array.shape[densest + 1 :])
+    return WRITE_SEGMENT_BYTES if wanted <= WRITE_SEGMENT_BYTES else 2 * WRITE_SEGMENT_BYTES
 
 
 def in_whole_units(unit: int, fill: Fill) -> Fill:

@@ -1,4 +1,8 @@
-"""Runs work on a few threads: a native job of the engine, or an iterator of Python tasks.
+"""How many CPUs this process can keep busy.
+
+The buffers that each thread keeps for itself.
+
+Runs work on a few threads: a native job of the engine, or an iterator of Python tasks.
 
 Threads live only as long as one run, so `fork` finds none. The calling thread takes part, and it
 alone reports progress, so that the user's callback need not be thread-safe.
@@ -8,15 +12,93 @@ import _thread
 import contextlib
 import functools
 import math
+import mmap
 import operator
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from tsckpt import _copy
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.types import Array, NumpyDType
 from tsckpt._kernels.engine._job import Job
-from tsckpt._transfer.cpus import usable_cpus
-from tsckpt._transfer.scratch import Scratch
+
+
+def usable_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, quota_in(Path("/")) or 2**31)
+
+
+@functools.cache
+def quota_in(root: Path) -> int | None:
+    """A container's share of time, in whole CPUs. More threads would only get it throttled."""
+    with contextlib.suppress(OSError, ValueError):
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        quotas = [quota for line in memberships for quota in _quotas(root / "sys/fs/cgroup", line)]
+        return max(math.ceil(min(quotas)), 1)
+    return None
+
+
+def _quotas(mount: Path, membership: str) -> Iterator[float]:
+    """Of a cgroup and those above it. A container may see its own as the top one."""
+    _, controllers, group = membership.split(":", 2)
+    if controllers and "cpu" not in controllers.split(","):
+        return
+    own = PurePosixPath(group.lstrip("/"))
+    for folder in own, *own.parents:
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # as for "max", which is no limit
+            texts = ((mount / controllers / folder / name).read_text() for name in names)
+            quota, period = map(int, " ".join(texts).split())
+            if quota > 0:
+                yield quota / period
+
+
+class Scratch:
+    """One thread's reusable buffer. It starts at a page, which is quickest to copy to and from."""
+
+    _alignment = 4096
+
+    def __init__(self) -> None:
+        self._memory = memoryview(bytearray())
+        self._second: Scratch | None = None
+
+    def take(self, size: int) -> memoryview:
+        if len(self._memory) < size:
+            array = self._allocate(size + -size % self._alignment + self._alignment)
+            self._memory = array[-_copy.bounds(array)[0] % self._alignment :].data
+        return self._memory[:size]
+
+    def array(self, count: int, dtype: NumpyDType) -> Array:
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+
+    @property
+    def second(self) -> "Scratch":
+        """Another, for a task that needs both an input and an output."""
+        self._second = self._second or Scratch()
+        return self._second
+
+    def _allocate(self, size: int) -> Array:
+        return np.empty(size, np.uint8)
+
+
+class DirectScratch(Scratch):
+    """For direct I/O. A disk is much faster with huge pages than with scattered small ones."""
+
+    _alignment = 2 << 20
+
+    def _allocate(self, size: int) -> Array:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # the heap's pages may be small
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
+
 
 SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread

@@ -11,7 +11,7 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import TensorHandler, is_tensor
-from tsckpt._values.lazy import Elements, LazyTensor
+from tsckpt._values.pieces import Elements, LazyTensor
 from tsckpt._values.scalars import SCALAR_TYPES, has_only_scalars, with_dtype
 
 

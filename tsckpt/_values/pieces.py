@@ -1,10 +1,16 @@
-"""The wrappers that say where an array belongs: in a larger tensor, or under a second name."""
+"""The wrappers that say where an array belongs: in a larger tensor, or under a second name.
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+A tensor of numbers that is made a run at a time, so that it can be saved in bounded memory.
+"""
 
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
+from tsckpt._core.types import Array
 
 
 class Piece:
@@ -50,3 +56,37 @@ def box_of_piece(piece: Piece, size: Shape) -> Box:
     raise InvalidArgumentError(
         f"a piece of shape {size} at {piece.start} does not fit the shape {piece.shape}"
     )
+
+
+class LazyTensor:
+    """`make(start, out)` fills a flat array with the elements from `start` on, in C order.
+
+    Threads call it, in any order.
+    """
+
+    def __init__(
+        self, shape: Shape, dtype: DType, make: Callable[[int, Array], None], first: int = 0
+    ) -> None:
+        self.shape, self.dtype, self.make, self.first = shape, dtype, make, first
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def fill(self, start: int, out: Array) -> None:
+        self.make(self.first + start, out)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "LazyTensor":
+        """Only for a box that is contiguous in C order, as those from `boxes.cut` are."""
+        offset = 0
+        for dim, axis in zip(self.shape, index, strict=True):
+            offset = offset * dim + axis.start
+        shape = tuple(axis.stop - axis.start for axis in index)
+        return LazyTensor(shape, self.dtype, self.make, self.first + offset)
+
+
+Elements: TypeAlias = Array | LazyTensor

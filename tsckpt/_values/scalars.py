@@ -111,3 +111,10 @@ def _to_objects(array: Array) -> tuple[Array, DType]:
             f"it is not a tensor of numbers, of strings or of variants: {error}"
         ) from None
     return array, STRING
+
+
+def lengths_of(strings: Array) -> Array:
+    """Return the length in bytes of each element of an object array of `bytes`, flat."""
+    lengths = np.empty(strings.size, np.uint64)
+    _strings.measure(np.ascontiguousarray(strings), lengths)
+    return lengths

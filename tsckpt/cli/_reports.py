@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tsckpt._core.text import counted
-from tsckpt._formats.tensorflow.object_graph import VALUE_SUFFIX
+from tsckpt._values.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width
 from tsckpt.tools._reading import EDGE_ITEMS
 

@@ -7,7 +7,7 @@ from tsckpt._api.stored import stored_tensor
 from tsckpt._core import dtypes
 from tsckpt._core.errors import AS_SENTENCE, ReplacedFileError, TensorNotFoundError
 from tsckpt._core.types import Path
-from tsckpt._formats.locate_for_ops import locate_v2_or_v1
+from tsckpt._formats.locate import locate_v2_or_v1
 from tsckpt._formats.opening import open_reader
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_name

@@ -6,7 +6,7 @@ import functools
 from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 
 
 def graph_in(checkpoint: Checkpoint) -> Graph:

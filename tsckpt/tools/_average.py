@@ -15,8 +15,7 @@ from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array, Path
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Progress
+from tsckpt._transfer.workers import Progress, Scratch
 from tsckpt._values.tree_spec import Branch, Constant, TreeSpec
 from tsckpt.tools import _hints
 from tsckpt.tools._aliases import Aliases

@@ -7,8 +7,8 @@ from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
 from tsckpt._core.types import Path
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt.tools import _hints, _names, _recast, _surgery
 from tsckpt.tools._aliases import Aliases, graph_in
 from tsckpt.tools._carrying import carry

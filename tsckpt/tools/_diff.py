@@ -8,8 +8,8 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core.errors import InvalidArgumentError, without_frames
 from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
 from tsckpt._transfer.workers import Progress, ProgressTracker
+from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._changes import Change, TensorComparison, change_of_value
 from tsckpt.tools._choice import Choice, Patterns

@@ -14,8 +14,7 @@ from tsckpt._core.errors import AS_SENTENCE, CheckpointError, DataLossError, wit
 from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _floats
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Progress, ProgressTracker, Task
+from tsckpt._transfer.workers import Progress, ProgressTracker, Scratch, Task
 from tsckpt.tools._damage import Damage
 from tsckpt.tools._reading import array_bytes
 from tsckpt.tools._runs import Runs, batches, visits

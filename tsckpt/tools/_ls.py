@@ -7,7 +7,7 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY
+from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt.tools._aliases import Aliases
 from tsckpt.tools._choice import Choice, Patterns
 from tsckpt.tools._damage import Damage

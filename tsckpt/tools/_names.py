@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, split_key
+from tsckpt._values.object_graph import GRAPH_KEY, split_key
 from tsckpt.tools._aliases import Aliases
 
 Rules: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, Graph
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name
+from tsckpt._values.object_graph import GRAPH_KEY, Graph
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,

@@ -13,8 +13,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import Progress, ProgressTracker
+from tsckpt._transfer.workers import Progress, ProgressTracker, Scratch
 from tsckpt.tools._reading import array_bytes
 from tsckpt.tools._rewrite import Recipe
 from tsckpt.tools._runs import Runs, batches, visits

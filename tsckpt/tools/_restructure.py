@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, unescape
 from tsckpt._values.keys import child_name
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, unescape
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,

@@ -17,7 +17,6 @@ from tsckpt._core.selection import Region, Selection
 from tsckpt._core.slices import Box, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.joining import FEW_COLUMNS, joined
-from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.reader import Foreign, FormatReader
 from tsckpt._formats.row_blocks import LONG_ROW_BLOCK_BYTES, RowBlocks, count_columns
 from tsckpt._formats.spool import Spool, Spooled
@@ -25,9 +24,9 @@ from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Payload
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import ONE_THREAD, Task
-from tsckpt._values.lazy import LazyTensor
+from tsckpt._transfer.stream import raw_stream
+from tsckpt._transfer.workers import ONE_THREAD, Scratch, Task
+from tsckpt._values.pieces import LazyTensor
 
 _RUN_BYTES = 4 << 20
 _BATCH_BYTES = 2 << 20

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.names import decode_name, encode_name
-from tsckpt._formats.tensorflow.object_graph import Graph, edge_names, split_key
+from tsckpt._values.object_graph import Graph, edge_names, split_key
 
 _Path: TypeAlias = tuple[bytes, ...]
 _SLOT = "/.OPTIMIZER_SLOT/"

@@ -13,8 +13,8 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, tensor_name, without
 from tsckpt.tools import _hints
 from tsckpt.tools._aliases import Aliases, graph_if_any

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from tsckpt._formats.tensorflow.object_graph import Graph
+from tsckpt._values.object_graph import Graph
 from tsckpt.tools._surgery import tensors_by_attribute
 
 _TF1_OPTIMIZERS = (

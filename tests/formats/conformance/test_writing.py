@@ -22,7 +22,7 @@ from tests.support import (
     through_python,
 )
 from tsckpt import Piece, errors
-from tsckpt._storage.local.file import LocalFile
+from tsckpt._storage.local.filesystem import LocalFile
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 

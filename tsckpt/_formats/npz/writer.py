@@ -16,16 +16,14 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import BufferedTensor
-from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.spool import as_streams
 from tsckpt._formats.tensorflow import commit
-from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes
 from tsckpt._transfer.output import Output
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import SMALL_BYTES
+from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch
+from tsckpt._values.scalars import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 _MAX_MEMBER_NAME_BYTES = 65_535

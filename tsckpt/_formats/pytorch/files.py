@@ -31,7 +31,7 @@ from tsckpt._formats.pytorch.storages import COUNT_BYTES, LegacyStorage, Storage
 from tsckpt._formats.pytorch.tensors import StorageId, storage_id
 from tsckpt._formats.pytorch.unpickling import unpickle
 from tsckpt._storage.source import SourceFile
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Scratch
 
 _LEGACY_VERSION = 1001
 _OTHER_ARCHIVES = {  # by a member that only they have

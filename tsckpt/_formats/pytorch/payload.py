@@ -16,8 +16,7 @@ from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.workers import SMALL_BYTES, Task
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task
 
 _MAX_SPAN_BYTES = 2 << 20  # of a storage, from which strided elements are picked at once
 _MAX_GAP_BYTES = 64 << 10  # that is worth reading to save a call

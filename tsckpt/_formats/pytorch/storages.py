@@ -9,7 +9,7 @@ from tsckpt._formats.archive.members import Member
 from tsckpt._formats.archive.unpacked import ProcessLock, Unpacked
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Scratch
 
 _STEP_BYTES = 1 << 20  # that are still in the CPU's cache when they are checksummed
 COUNT_BYTES = 8  # before each storage of a legacy file

@@ -7,8 +7,8 @@ from tsckpt._core.selection import Region, positions_within, region
 from tsckpt._core.slices import Box
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.workers import Scratch
 
 _ELEMENTS_AT_ONCE = 1 << 20
 

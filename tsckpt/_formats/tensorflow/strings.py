@@ -6,15 +6,8 @@ import numpy as np
 
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _strings, _wire
-from tsckpt._transfer.scratch import Scratch
 from tsckpt._transfer.stream import Stream
-from tsckpt._transfer.workers import SEGMENT_BYTES
-
-
-def lengths_of(strings: Array) -> Array:
-    lengths = np.empty(strings.size, np.uint64)
-    _strings.measure(np.ascontiguousarray(strings), lengths)
-    return lengths
+from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
 
 def batches(starts: Array, stops: Array, span: int) -> Iterator[slice]:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from tsckpt._storage.base import FileStat
 from tsckpt._storage.listing import Listing
-from tsckpt._storage.local.system import calls
+from tsckpt._storage.local.filesystem import calls
 from tsckpt._storage.paths import join
 from tsckpt._storage.staging.presence import Presence, open_presences
 from tsckpt._storage.staging.signs import LOCK, STOP, TURN, Owner, Sign, signs_in

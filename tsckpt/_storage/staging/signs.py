@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tsckpt._storage.listing import Listing
-from tsckpt._storage.local.system import calls
+from tsckpt._storage.local.filesystem import calls
 from tsckpt._storage.paths import join
 
 # How labels begin.

@@ -14,7 +14,7 @@ from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
 from tsckpt._values.adapters import pytorch
-from tsckpt._values.lazy import LazyTensor
+from tsckpt._values.pieces import LazyTensor
 
 RUN_BYTES = 4 << 20  # that each thread of a save has in pinned memory
 _TYPES_THAT_PIN = ("cuda", "xpu")

@@ -18,8 +18,7 @@ from tsckpt._values.adapters import generic
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
 from tsckpt._values.changes import Undo
-from tsckpt._values.lazy import LazyTensor
-from tsckpt._values.pieces import Piece
+from tsckpt._values.pieces import LazyTensor, Piece
 from tsckpt._values.reader import Later, Memory, difference
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved

@@ -16,8 +16,7 @@ from tsckpt._values.handlers.base import Container, Flat, Handler, TensorHandler
 from tsckpt._values.handlers.numpy_arrays import fill_array, new_array, require_no_overlap
 from tsckpt._values.handlers.objects import GeneratorHandler, is_stateful
 from tsckpt._values.handlers.plain import PlainHandler
-from tsckpt._values.lazy import LazyTensor
-from tsckpt._values.pieces import Piece
+from tsckpt._values.pieces import LazyTensor, Piece
 from tsckpt._values.reader import Later, Memory, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Saved

@@ -19,7 +19,7 @@ from tsckpt._formats.cache import DecodedCache
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Scratch
 
 _SEGMENT_BYTES = 256 << 10
 

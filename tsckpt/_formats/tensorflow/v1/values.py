@@ -15,8 +15,8 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._formats.raw import RawPayload, raw_stream
-from tsckpt._formats.tensorflow.strings import lengths_of, string_stream
+from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.tensorflow.strings import string_stream
 from tsckpt._formats.tensorflow.table import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
 from tsckpt._formats.tensorflow.v1.varints import varint_stream
@@ -25,7 +25,8 @@ from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._kernels.encoding._wire import field_head
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._values.scalars import lengths_of
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]

@@ -5,12 +5,11 @@ import functools
 import numpy as np
 
 from tsckpt._core.dtypes import DType
-from tsckpt._formats.raw import raw_stream
 from tsckpt._kernels.encoding import _wire
 from tsckpt._transfer import workers
-from tsckpt._transfer.scratch import Scratch
-from tsckpt._transfer.stream import Stream
-from tsckpt._values.lazy import Elements
+from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.pieces import Elements
 
 _MAX_VARINT_BYTES = 10
 _ELEMENTS_PER_PART = 48 << 10

@@ -14,7 +14,6 @@ from tsckpt._formats.shards import check_shard_count, split
 from tsckpt._formats.spool import Spooled, as_streams
 from tsckpt._formats.tensorflow import commit, version
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.table import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
 from tsckpt._formats.writer import FormatWriter, WriteOptions
@@ -23,6 +22,7 @@ from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import ProgressTracker
+from tsckpt._values.scalars import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements

@@ -11,12 +11,13 @@ import numpy as np
 
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
-from tsckpt._formats.tensorflow.strings import batches, lengths_of, string_stream
+from tsckpt._formats.tensorflow.strings import batches, string_stream
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.scratch import Scratch
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.scalars import lengths_of
 
 _MAX_VARINT_BYTES = 10
 _BATCH_BYTES = 16 << 20

@@ -8,11 +8,9 @@ from tsckpt._core.dtypes import E8M0, STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
-from tsckpt._formats.raw import raw_stream
 from tsckpt._formats.shards import check_shard_count, split
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.strings import lengths_of
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
@@ -22,8 +20,10 @@ from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
 from tsckpt._storage.staging.base import Changes, Place, Staging
 from tsckpt._transfer.output import Checksums, Output
+from tsckpt._transfer.stream import raw_stream
 from tsckpt._transfer.workers import SMALL_BYTES, ProgressTracker
 from tsckpt._values import tree_spec_json
+from tsckpt._values.scalars import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 _MAX_RANK_TENSORFLOW_JOINS = 8

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tsckpt import _copy
-from tsckpt._api.states import sharing
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Selection
@@ -15,6 +14,7 @@ from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request, whole_requests
+from tsckpt._restore import sharing
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Progress, ProgressTracker

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
-from tsckpt._api.states.filling import Filling
-from tsckpt._api.states.saved import saved_state
 from tsckpt._core.collective import Collective
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about, note_overwritten
 from tsckpt._formats.reader import FormatReader
+from tsckpt._restore.filling import Filling
+from tsckpt._restore.saved import saved_state
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler

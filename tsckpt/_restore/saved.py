@@ -3,7 +3,7 @@
 from tsckpt._core.errors import warn
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.registry import format_of
-from tsckpt._formats.tensorflow.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape
 from tsckpt._values.saved import ObjectGraph, Saved, SavedTree
 from tsckpt._values.tree_spec import Branch
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._api.scopes import tensors_named
-from tsckpt._api.states.filling import Filling
-from tsckpt._api.states.saved import saved_state
 from tsckpt._formats.reader import FormatReader
+from tsckpt._restore.filling import Filling
+from tsckpt._restore.saved import saved_state
+from tsckpt._restore.scopes import tensors_named
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.states.filling import Filling
-from tsckpt._api.states.saved import saved_state
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
 from tsckpt._formats.reader import FormatReader
+from tsckpt._restore.filling import Filling
+from tsckpt._restore.saved import saved_state
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import leaf_types
 from tsckpt._values.arrays import describe

@@ -29,7 +29,7 @@ from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
 from tsckpt._kernels.encoding import _crc32c
-from tsckpt._save.flatten import Tensors
+from tsckpt._save.flatten import flatten
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import SourceFile
 from tsckpt._values import tree_spec_json
@@ -257,7 +257,7 @@ def starting_inputs(folder):
     yield bundle(folder / "big")
     yield bundle(FIXTURES / "tensorflow/iterator/ckpt")
     yield tagged(state_file, (FIXTURES / "tensorflow/objects/checkpoint").read_bytes())
-    yield tagged(tree_spec, tree_spec_json.encode(Tensors(every_kind_of_state()).tree_spec))
+    yield tagged(tree_spec, tree_spec_json.encode(flatten(every_kind_of_state(), "").tree_spec))
     for name in "zip.pt", "legacy.pt":
         yield tagged(pytorch, (FIXTURES / "pytorch" / name).read_bytes())
     yield tagged(pytorch_pickle, zipfile.ZipFile(FIXTURES / "pytorch/zip.pt").read("zip/data.pkl"))

@@ -27,5 +27,5 @@ def imports_by_module():
 def test_no_module_imports_itself_by_any_detour():
     """Imports within functions count too."""
     imports = imports_by_module()
-    assert "tsckpt._api.draft" in imports["tsckpt._api.writer"]
+    assert "tsckpt._save.write" in imports["tsckpt._api.saving"]
     graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, with the cycle

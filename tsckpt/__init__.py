@@ -9,8 +9,8 @@ from tsckpt._api.checkpoint import Checkpoint, open
 from tsckpt._api.copy_slice import copy_slice
 from tsckpt._api.loading import load
 from tsckpt._api.parts import Part, commit_parts, save_part
+from tsckpt._api.saving import Writer, save
 from tsckpt._api.stored import StoredTensor
-from tsckpt._api.writer import Writer, save
 from tsckpt._core.quantized import qint8, qint16, qint32, quint8, quint16
 from tsckpt._core.slices import TensorSlice
 from tsckpt._training.manager import CheckpointManager

@@ -1,28 +1,27 @@
 """Dask arrays to and from a checkpoint that all workers can reach. Needs the extra `dask`."""
 
 import functools
-import os
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tsckpt._api import parts
 from tsckpt._api.checkpoint import Checkpoint, open, reader_of
-from tsckpt._api.destination import choose_format
-from tsckpt._api.writing import walk
+from tsckpt._api.saving import destination_at
 from tsckpt._core.errors import AS_SENTENCE, WHILE_SAVING, InvalidArgumentError
 from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Path
-from tsckpt._formats.writer import WriteOptions
+from tsckpt._formats.writer import WriteOptions, WriteResult
 from tsckpt._restore.scopes import tensors_named
-from tsckpt._save.flatten import HeldTensors, Tensors
-from tsckpt._storage.connect import absolute, connect
+from tsckpt._save import parts
+from tsckpt._save.commit import commit
+from tsckpt._save.flatten import FlatState, flatten
+from tsckpt._storage.connect import absolute
 from tsckpt._values.keys import to_names
 from tsckpt._values.pieces import Piece
-from tsckpt._values.tree_spec import Branch
 
 try:
     import dask
@@ -49,16 +48,18 @@ def save(
     Other values, nested as for `tsckpt.save`, are written from here. Each run of a task writes its
     own files, and only those whose receipts arrive are committed, so retries do no harm.
     """
-    fs, prefix = connect(absolute(path), storage_options)
-    parts.require_mergeable(choose_format(fs, prefix, None), prefix)
-    tag = f"{os.urandom(8).hex()}-"
     options = WriteOptions(durable, threads=1)
-    save_part = functools.partial(parts.write_part, fs, prefix, options=options, tag=tag)
+    destination = destination_at(absolute(path), None, options, storage_options)
+    prefix, tag = destination.prefix, parts.new_tag()
+    parts.require_mergeable(destination.format, prefix)
+    save_part = functools.partial(parts.write_part, destination, tag=tag)
     save_chunk = _dask.delayed(functools.partial(_save_chunk, save_part), name="tsckpt-save")
-    tasks, others, names = [], [], set()
-    for name, value in (given := walk(prefix, tensors, False)):
+    state = flatten(tensors, prefix)
+    tasks, others, names = [], FlatState([], [], state.tree_spec), set()
+    for name, value in state:
         if not isinstance(value, _dask.array.Array):
-            others.append((name, value))
+            others.names.append(name)
+            others.values.append(value)
             continue
         if name in names or np.isnan(value.shape).any():
             cause = (
@@ -74,13 +75,12 @@ def save(
                 save_chunk(chunk, name.encode("utf-8", "surrogateescape"), value.shape, start)
             )
     try:
-        receipts = [
-            save_part(HeldTensors(others, given.tree_spec)),
-            *_dask.compute(*tasks),
-        ]
-        parts.commit_parts(prefix, receipts, durable=durable, storage_options=storage_options)
+        own = parts.write_part(destination, others, tag=tag, file_of=parts.file_by_size)
+        results = list(itertools.chain(own, *_dask.compute(*tasks)))
+        with destination.staging() as staging:
+            commit(staging, destination, results)
     finally:
-        parts.remove_parts(fs, prefix, lambda token: token.startswith(tag))
+        parts.remove_parts(destination.fs, prefix, lambda token: token.startswith(tag))
 
 
 def load(
@@ -133,15 +133,15 @@ def load(
 
 
 def _save_chunk(
-    save_part: Callable[[Tensors], parts.Part],
+    save_part: Callable[[FlatState], list[WriteResult]],
     chunk: Any,
     name: bytes,
     shape: Shape,
     start: list[int],
-) -> parts.Part:
+) -> list[WriteResult]:
     """The name is bytes because Dask would take a string for the key of another task."""
     piece = Piece(chunk, shape=shape, start=start)
-    return save_part(HeldTensors([(decode_name(name), piece)], Branch()))
+    return save_part(FlatState([decode_name(name)], [piece]))
 
 
 class _Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tsckpt._api.writer import save
+from tsckpt._api.saving import save
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader

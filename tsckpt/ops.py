@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._api.draft import Draft
-from tsckpt._api.slices import Sliced
 from tsckpt._core import dtypes
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
 from tsckpt._core.selection import Selection
@@ -26,11 +24,17 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._formats.tensorflow.v2.merge import MergeOptions, Merger
+from tsckpt._formats.tensorflow.v2.merge import MergeInput
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._kernels.engine._plan import Request
+from tsckpt._save.commit import commit
+from tsckpt._save.flatten import FlatState
+from tsckpt._save.items import VerbatimSlice
+from tsckpt._save.write import Destination, write
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._storage.staging import new_staging
+from tsckpt._storage.staging.base import Transaction
+from tsckpt._storage.staging.operations import Operation
+from tsckpt._transfer.workers import ProgressTracker
 from tsckpt._values.keys import to_name
 
 __all__ = [
@@ -44,8 +48,8 @@ __all__ = [
 ]
 
 _AS_TENSORFLOW_WRITES = WriteOptions(
-    borrow_arrays=True,
     allow_gaps=True,
+    merge_replicas=False,
     replace_other_formats=False,
     chunk_checksums=False,
     alignment=1,
@@ -133,13 +137,18 @@ def MergeV2Checkpoints(
         raise _MissingInputError("this input is missing", path=files.index_path(missing[0]))
     if len(missing) == len(prefixes):
         raise _MissingInputError("there is no input to merge", path=destination)
-    merger = Merger(fs, destination, MergeOptions())
-    for prefix in prefixes:
-        if prefix not in missing:
-            merger.add(prefix)
-    with contextlib.closing(new_staging(fs, destination)) as staging:
-        staging.commit(merger.stage(staging))
-    merger.remove_inputs(delete_old_dirs)
+    inputs = [MergeInput(fs, prefix) for prefix in prefixes if prefix not in missing]
+
+    def apply(transaction: Transaction, operations: list[Operation]) -> None:
+        for one in inputs:  # its data files are staged by now, and must be those of its index
+            one.require_unchanged()
+        transaction.apply(operations)
+
+    merged = Destination(fs, destination, V2, _AS_TENSORFLOW_WRITES)
+    with merged.staging() as staging:
+        commit(staging, merged, [one.result for one in inputs], apply)
+    for one in inputs:
+        one.remove(with_folder=delete_old_dirs)
 
 
 class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
@@ -150,10 +159,11 @@ def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[An
     fs, prefix = connect(_scalar(path))
     names, specs, values = _columns(names, specs, values)
     for i in itertools.compress(range(len(specs)), specs):
-        values[i] = Sliced(values[i], *_parse(prefix, names[i], specs[i]))
-    with contextlib.closing(Draft.at(fs, prefix, format, _AS_TENSORFLOW_WRITES)) as draft:
-        draft.add(zip(names, values, strict=True))
-        draft.commit()
+        values[i] = VerbatimSlice(values[i], *_parse(prefix, names[i], specs[i]))
+    destination = Destination(fs, prefix, format, _AS_TENSORFLOW_WRITES)
+    with destination.staging() as staging:
+        result = write(staging, destination, FlatState(names, values), ProgressTracker())
+        commit(staging, destination, [result])
 
 
 def _open(path: Any, locate: Locator) -> contextlib.closing[FormatReader]:

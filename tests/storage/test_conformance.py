@@ -17,6 +17,7 @@ from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging import new_staging
+from tsckpt._storage.staging.operations import Link, Put, Remove, Sync
 
 W = random_tensor("float32", (600, 500))
 
@@ -153,14 +154,8 @@ def test_staged_files_are_hidden_until_they_are_put_and_then_leave_nothing(fs, f
         staged = staging.create_with(b"new")
         staging.create().write_at(0, memoryview(b"never finished"))
         assert {name for name in fs.names_in(folder) if name[0] != "."} == {"kept", "gone"}
-
-        def steps(transaction):
-            transaction.put(staging.duplicate(staged), join(folder, "twin"))
-            transaction.put(staged, kept)
-            transaction.remove(gone)
-            transaction.sync()
-
-        staging.commit(steps)
+        operations = [Link(staged, join(folder, "twin")), Put(staged, kept), Remove(gone), Sync()]
+        staging.transact(lambda transaction: transaction.apply(operations))
     assert {name: get(fs, join(folder, name)) for name in fs.names_in(folder)} == {
         "kept": b"new",
         "twin": b"new",

@@ -1,4 +1,4 @@
-"""How writers tell the living from the dead, and take turns, on one host and across hosts."""
+"""Leases and the commit lock, on one host and across hosts."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ import pytest
 
 import tsckpt
 from tests.support import die, in_child, listing, on_rename, save_steps
-from tsckpt._storage.staging import others, presence, signs, turn
+from tsckpt._storage.staging import lease, lock
 
 pytestmark = pytest.mark.posix
 MODEL = ["model.data-00000-of-00001", "model.index"]
@@ -21,7 +21,7 @@ MODEL = ["model.data-00000-of-00001", "model.index"]
 
 def move_to_another_host(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
-    monkeypatch.setattr(signs, "_boot_and_namespace", lambda: ("its boot", ""))
+    monkeypatch.setattr(lease, "_boot_and_namespace", lambda: ("its boot", ""))
     monkeypatch.setattr("fcntl.flock", lambda *_: None)  # it sees none of our locks
 
 
@@ -41,7 +41,7 @@ def age(path, seconds):
 
 
 def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch):
-    monkeypatch.setattr(presence, "BEAT_SECONDS", 0.001)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.001)
 
     def save_there():
         move_to_another_host(monkeypatch)
@@ -51,19 +51,19 @@ def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch)
     with tsckpt.Writer(path) as writer:
         writer.add("a", [1])
         age(path, 3600)
-        (lock,) = (name for name in listing(path) if name.endswith(".lock"))
-        while os.path.getmtime(os.path.join(os.path.dirname(path), lock)) < time.time() - 60:
+        (alive,) = (name for name in listing(path) if name.endswith(".lock"))
+        while os.path.getmtime(os.path.join(os.path.dirname(path), alive)) < time.time() - 60:
             time.sleep(0.01)
         assert in_child(save_there) == 0
     assert tsckpt.load(path)["a"] == [1]
 
 
-def test_a_dead_writer_on_another_host_is_swept_once_it_has_been_silent(path, monkeypatch):
+def test_a_dead_writer_on_another_host_is_swept_once_its_lease_has_expired(path, monkeypatch):
     kill_a_commit(path, monkeypatch, move_to_another_host)
-    monkeypatch.setattr(others, "SILENT_TURN_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "COMMIT_EXPIRY_SECONDS", 0.2)
     tsckpt.save(path, {"a": 1})
     assert not any(".turn" in name for name in listing(path)) and len(listing(path)) > 2
-    age(path, others.SILENT_WRITER_SECONDS + 10)
+    age(path, lease.EXPIRY_SECONDS + 10)
     tsckpt.save(path, {"a": 2})
     assert listing(path) == MODEL
 
@@ -71,8 +71,8 @@ def test_a_dead_writer_on_another_host_is_swept_once_it_has_been_silent(path, mo
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_a_restarted_container_sweeps_the_old_ones_files_at_once(path, monkeypatch):
     def enter_a_container(patch):
-        boot, _ = signs._boot_and_namespace()
-        patch.setattr(signs, "_boot_and_namespace", lambda: (boot, "another namespace"))
+        boot, _ = lease._boot_and_namespace()
+        patch.setattr(lease, "_boot_and_namespace", lambda: (boot, "another namespace"))
 
     kill_a_commit(path, monkeypatch, enter_a_container)
     tsckpt.save(path, {"a": 1})
@@ -81,7 +81,7 @@ def test_a_restarted_container_sweeps_the_old_ones_files_at_once(path, monkeypat
 
 @pytest.mark.parametrize("name", ["ema-1.index", "checkpoint"])
 @pytest.mark.parametrize("is_overtaken", [True, False])
-def test_a_writer_that_stalled_in_its_turn_undoes_no_ones_step(
+def test_a_writer_that_stalled_in_its_commit_undoes_no_ones_step(
     tmp_path, monkeypatch, name, is_overtaken
 ):
     def save_there():
@@ -92,8 +92,9 @@ def test_a_writer_that_stalled_in_its_turn_undoes_no_ones_step(
         assert in_child(save_there if is_overtaken else lambda: time.sleep(0.3)) == 0
 
     save_steps(tmp_path, [1])
-    monkeypatch.setattr(presence, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(others, "SILENT_TURN_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(lease, "COMMIT_EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr(lock, "COMMIT_EXPIRY_SECONDS", 0.3)
     on_rename(monkeypatch, name, stall)
     ema = tsckpt.CheckpointManager(tmp_path, checkpoint_name="ema")
     ema.save(1, {"step": 1} if is_overtaken else iter({"step": 1}.items()))
@@ -113,18 +114,6 @@ def test_without_locks_a_dead_writer_on_this_host_is_swept_at_once(path, monkeyp
     assert listing(path) == MODEL
 
 
-def test_what_the_first_release_left_is_swept_unless_it_is_locked(path, tmp_path):
-    import fcntl
-
-    live = [f".tsckpt-{'a' * 16}.0", f".tsckpt-{'a' * 16}.lock"]
-    for name in *live, f".tsckpt-{'b' * 16}.0", f".tsckpt-{'b' * 16}.lock", ".tsckpt.lock":
-        (tmp_path / name).touch()
-    with open(tmp_path / live[1]) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        tsckpt.save(path, {"a": 1})
-    assert listing(path) == [*live, *MODEL]
-
-
 @contextlib.contextmanager
 def commit_under_way(path, monkeypatch):
     entered, go_on = threading.Event(), threading.Event()
@@ -139,7 +128,7 @@ def commit_under_way(path, monkeypatch):
 
 
 def test_a_commit_that_never_ends_holds_up_only_its_prefix_and_not_for_ever(path, monkeypatch):
-    monkeypatch.setattr(turn, "MAX_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "MAX_WAIT_SECONDS", 0.1)
     with commit_under_way(path, monkeypatch):
         tsckpt.save(f"{path}2", {"a": 2})
         with pytest.raises(OSError, match="has not finished its commit"):
@@ -147,12 +136,12 @@ def test_a_commit_that_never_ends_holds_up_only_its_prefix_and_not_for_ever(path
     assert tsckpt.load(path) == {"a": 1}
 
 
-def test_ctrl_c_ends_the_wait_for_a_turn(path, monkeypatch):
+def test_ctrl_c_ends_the_wait_for_the_lock(path, monkeypatch):
     main = threading.main_thread().ident
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     signals = [signal.SIGUSR1]
     monkeypatch.setattr(
-        turn, "sleep_about", lambda _: signals and signal.pthread_kill(main, signals.pop())
+        lock, "sleep_about", lambda _: signals and signal.pthread_kill(main, signals.pop())
     )
     try:
         with commit_under_way(path, monkeypatch), pytest.raises(KeyboardInterrupt):

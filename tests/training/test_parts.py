@@ -33,7 +33,17 @@ def test_commit_links_the_data_and_keeps_replicas_once(path):
     assert {os.stat(file).st_ino for file in data} <= staged
     assert sum(map(os.path.getsize, data)) < 401_000
     assert len(listing(path)) == len(data) + 1
-    assert len(pickle.dumps(parts[0])) < 200
+    assert len(pickle.dumps(parts[0])) < 1000  # index entries, but none of the 400 kB of data
+
+
+def test_a_part_has_no_index_of_its_own_and_is_found_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    part = save_part("run/model", {"w": W})
+    assert [file.name for file in tmp_path.rglob("*") if file.is_file()] == [
+        "small.data-00000-of-00001"
+    ]
+    commit_parts((tmp_path / "run").rename(tmp_path / "moved") / "model", [part])
+    assert_same(tsckpt.load("moved"), {"w": W})
 
 
 @pytest.mark.parametrize(

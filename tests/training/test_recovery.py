@@ -43,8 +43,8 @@ def test_room_is_made_before_anything_is_written(tmp_path, monkeypatch, name, mo
         LocalFileSystem, "create", lambda *call: seen.append(os.listdir(tmp_path)) or create(*call)
     )
     save_steps(tmp_path, [3], max_to_keep=1)
-    own_signs = [name for name in seen[0] if f"-{os.getpid()}-" in name]
-    assert sorted({*seen[0]} - {*own_signs}) == [name.replace("-1", f"-{kept}") for name in STEP_1]
+    own_leases = [name for name in seen[0] if f"-{os.getpid()}-" in name]
+    assert sorted({*seen[0]} - {*own_leases}) == [name.replace("-1", f"-{kept}") for name in STEP_1]
 
 
 def test_pruning_that_was_cut_short_spares_the_last_intact_step(tmp_path, monkeypatch):

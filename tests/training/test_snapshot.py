@@ -15,9 +15,9 @@ import pytest
 import tsckpt
 from tests.support import assert_same, in_child, on_rename, pieces, random_tensor
 from tsckpt import CheckpointManager
-from tsckpt._save.flatten import Tensors
+from tsckpt._save.flatten import flatten
 from tsckpt._storage.local.filesystem import LocalFile
-from tsckpt._training import buffers
+from tsckpt._training import snapshot
 from tsckpt._training.snapshot import Snapshots
 
 LARGE = random_tensor("float32", (1100, 1000))
@@ -63,22 +63,22 @@ def test_a_generator_may_reuse_its_array(tmp_path):
 
 def test_a_snapshot_that_is_still_in_use_is_never_overwritten():
     snapshots = Snapshots(threads=1)
-    snapshots.recycle(snapshots.take("", Tensors({"w": LARGE})))
-    in_use = snapshots.take("", Tensors({"w": LARGE}))
-    snapshots.take("", Tensors({"w": np.zeros_like(LARGE)}))
-    assert_same(dict(in_use), {"w": LARGE})
+    snapshots.recycle(snapshots.take("", flatten({"w": LARGE}, "")))
+    in_use = snapshots.take("", flatten({"w": LARGE}, ""))
+    snapshots.take("", flatten({"w": np.zeros_like(LARGE)}, ""))
+    assert_same(dict(in_use.state), {"w": LARGE})
 
 
 @pytest.fixture
 def blocks(monkeypatch):
     """A weak reference to each block that is allocated for a snapshot."""
-    references, allocate = [], buffers._allocate
+    references, allocate = [], snapshot._allocate
 
     def watched(size):
         references.append(weakref.ref(block := allocate(size)))
         return block
 
-    monkeypatch.setattr(buffers, "_allocate", watched)
+    monkeypatch.setattr(snapshot, "_allocate", watched)
     return references
 
 

@@ -11,7 +11,7 @@ import tsckpt
 from fuzz import targets
 from tests.states import every_kind_of_state
 from tsckpt import errors
-from tsckpt._save.flatten import Tensors
+from tsckpt._save.flatten import flatten
 from tsckpt._values import tree_spec_json
 
 
@@ -89,7 +89,10 @@ def test_no_tensor_is_hidden_by_it(monkeypatch, path, node):
 
 
 def test_swapped_parts_never_raise_anything_else(tmp_path):
-    sound, rng = tree_spec_json.encode(Tensors(every_kind_of_state()).tree_spec), random.Random(0)
+    sound, rng = (
+        tree_spec_json.encode(flatten(every_kind_of_state(), "").tree_spec),
+        random.Random(0),
+    )
 
     def places(value):
         keys = value if isinstance(value, dict) else range(len(value))

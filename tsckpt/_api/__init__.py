@@ -1,1 +1,1 @@
-"""`save`, `load`, `open` and their classes, which are the same for every format."""
+"""The public functions and classes that save, load and open checkpoints of any format."""

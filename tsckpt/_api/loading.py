@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tsckpt._core.collective import Collective, Group
+from tsckpt._core.collective import Collective, Group, collective_of
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
@@ -49,7 +49,7 @@ def load(
     def open_path() -> FormatReader:
         return open_reader(*connect(path, storage_options), verify, threads)
 
-    return load_together(Collective(group), open_path, wanted, progress)
+    return load_together(collective_of(group), open_path, wanted, progress)
 
 
 class Wanted(NamedTuple):

@@ -1,7 +1,7 @@
-"""The ranks of a job, going through one call side by side.
+"""Runs the stages of a save or a load on all ranks of a job, so that all succeed or all raise.
 
-They meet after each stage of it. A rank that has failed still comes to the meeting, so that all
-raise and none waits for ever.
+Each stage ends in an all-gather of every rank's result or error. A rank that has failed still takes
+part in it, so no other rank waits for ever.
 """
 
 import pickle
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tsckpt._core.errors import InvalidArgumentError
 
-TIMEOUT_SECONDS = 3600  # that a rank waits for one that is alive, but does not come
+TIMEOUT_SECONDS = 3600  # that an all-gather waits for a rank that is alive but does not take part
 
 _T = TypeVar("_T")
 
 
 class Group(Protocol):
-    """What `group=` takes."""
+    """What `group=` takes: an mpi4py communicator, or anything with these three members."""
 
     @property
     def rank(self) -> int: ...
@@ -25,19 +25,7 @@ class Group(Protocol):
     def size(self) -> int: ...
 
     def allgather(self, message: Any, /) -> list[Any]:
-        """Gives every rank's message, in the order of the ranks."""
-
-
-class Alone:
-    """The group of a process that is no part of a distributed job."""
-
-    rank, size = 0, 1
-
-    def allgather(self, message: Any, /) -> list[Any]:
-        return [message]
-
-    def __repr__(self) -> str:
-        return "<group: rank 0 of 1>"
+        """Return every rank's message, in rank order."""
 
 
 class _Message(NamedTuple):
@@ -46,40 +34,41 @@ class _Message(NamedTuple):
     failure: bytes | None = None  # a pickled error, from this job's own rank and never from a file
 
 
-# By a group's id, what waits for the thread that is using it. Messages have no address but their
-# order, so nothing else may be sent meanwhile.
-_in_background: dict[int, Callable[[], None]] = {}
+# For the id of each group that a background save is using, a function that waits for that save.
+# Messages are matched up only by their order, so no other thread may use the group meanwhile.
+_background_saves: dict[int, Callable[[], None]] = {}
 
 
 class Collective:
-    """Every rank must call the same methods, with the same stages, in the same order."""
+    """A group's ranks. All must call the same methods, with the same stages, in the same order."""
 
-    def __init__(self, group: Group | None) -> None:
-        self._group = group = Alone() if group is None else group
+    def __init__(self, group: Group, is_for_background: bool = False) -> None:
         try:
             self.rank, self.size = int(group.rank), int(group.size)
-            is_sound = callable(group.allgather) and 0 <= self.rank < self.size
+            is_valid = callable(group.allgather) and 0 <= self.rank < self.size
         except (AttributeError, TypeError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise InvalidArgumentError(
                 f"a group needs a rank, a size and allgather(), which a {type(group).__name__} "
                 "lacks; use tsckpt.torch.group(), tsckpt.jax.group() or an mpi4py communicator"
             )
+        self._group, self._is_for_background = group, is_for_background
         self._background: Collective | None = None
 
     def gather(self, stage: str, work: Callable[[], _T]) -> list[_T]:
-        """Gives what the work gave on each rank."""
-        if self.size == 1:
-            return [work()]
+        """Call `work` on every rank, and return all results in rank order.
+
+        If it raises on any rank, all ranks raise the error of the lowest such rank.
+        """
         try:
             message = _Message(stage, work())
         except BaseException as error:
-            first = self._first_failure(self._meet(_Message(stage, None, _pickled(error))))
+            first = self._first_failure(self._allgather(_Message(stage, None, _pickled(error))))
             if first is None or first[0] == self.rank or not isinstance(error, Exception):
                 raise
             raise first[1] from error
-        messages = self._meet(message)
+        messages = self._allgather(message)
         if first := self._first_failure(messages):
             raise first[1]
         if len(stages := {one.stage for one in messages}) > 1:
@@ -89,37 +78,31 @@ class Collective:
         return [one.result for one in messages]
 
     def each(self, stage: str, work: Callable[[], _T]) -> _T:
-        """Gives what the work gave on this rank, once it has succeeded on all."""
+        """Call `work` on every rank, and return this rank's result once all have succeeded."""
         results: list[_T] = []
         self.gather(stage, lambda: results.append(work()))
         return results[0]
 
-    def first(self, stage: str, work: Callable[[], _T]) -> _T:
-        """Only rank 0 does the work, and all get its result."""
+    def on_root(self, stage: str, work: Callable[[], _T]) -> _T:
+        """Call `work` on rank 0 only, and return its result on every rank."""
         results: list[Any] = self.gather(stage, lambda: None if self.rank else work())
         result: _T = results[0]
         return result
 
     def for_background(self, wait: Callable[[], None]) -> "Collective":
-        """The same ranks, for another thread. Their next meeting in this one first calls `wait`."""
+        """Return the same ranks for a background save. The next stage outside it calls `wait`."""
         if self._background is None:
             group: Any = self._group
             # An MPI communicator also carries the job's own messages.
-            self._background = _BackgroundCollective(
-                group.Dup() if hasattr(group, "Dup") else group
-            )
-        if self.size > 1:
-            _in_background[id(self._group)] = wait
+            self._background = Collective(group.Dup() if hasattr(group, "Dup") else group, True)
+        _background_saves[id(self._group)] = wait
         return self._background
 
-    def _meet(self, message: _Message) -> list[_Message]:
-        self._await_background()
-        return [_Message(*fields) for fields in self._group.allgather(tuple(message))]
-
-    def _await_background(self) -> None:
-        if wait := _in_background.get(id(self._group)):
+    def _allgather(self, message: _Message) -> list[_Message]:
+        if not self._is_for_background and (wait := _background_saves.get(id(self._group))):
             wait()
-            _in_background.pop(id(self._group), None)
+            _background_saves.pop(id(self._group), None)
+        return [_Message(*fields) for fields in self._group.allgather(tuple(message))]
 
     def _first_failure(self, messages: list[_Message]) -> tuple[int, BaseException] | None:
         for rank, message in enumerate(messages):
@@ -130,17 +113,39 @@ class Collective:
         return None
 
 
-class _BackgroundCollective(Collective):
-    def _await_background(self) -> None:
-        """It would wait for itself."""
+class Alone(Collective):
+    """The group of one, for a process outside any distributed job. It sends no messages."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+
+    def allgather(self, message: Any, /) -> list[Any]:
+        return [message]
+
+    def gather(self, stage: str, work: Callable[[], _T]) -> list[_T]:
+        return [work()]
+
+    def for_background(self, wait: Callable[[], None]) -> Collective:
+        return self
+
+    def __repr__(self) -> str:
+        return "<group: rank 0 of 1>"
+
+
+def collective_of(group: Group | None) -> Collective:
+    """Return the collective for a caller's `group` argument."""
+    return Alone() if group is None or isinstance(group, Alone) else Collective(group)
 
 
 def _pickled(error: BaseException) -> bytes:
-    """The other ranks are to see a failure, also where this one is exiting or was interrupted."""
+    """Pickle an error for the other ranks, which must fail too, whatever its class.
+
+    An exit, an interrupt or an error that cannot be pickled reaches them as a `RuntimeError`.
+    """
     try:
         if isinstance(error, Exception):
             pickle.loads(pickled := pickle.dumps(error))
             return pickled
-    except Exception:  # any class can fail in any way to be pickled
+    except Exception:  # pickling runs the class's own code, which can raise anything
         pass
     return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))

@@ -1,4 +1,4 @@
-"""Work that is done on another thread, and waited for in a way that survives signals."""
+"""Runs work on another thread, and waits for it in a way that survives signals."""
 
 import _thread
 import threading
@@ -8,9 +8,10 @@ _SIGNAL_SECONDS = 0.05  # a signal that another thread received does not end a w
 
 
 class Future:
-    """Is done once, by the first thread that calls `run`.
+    """Work that is done once, by the first thread that calls `run`.
 
-    Unlike `Thread.join`, `wait` can be interrupted and called again, even by a signal's handler.
+    Unlike `concurrent.futures.Future`, it holds no lock that a signal handler could deadlock on.
+    So `wait` can be interrupted and called again, even from the handler.
     """
 
     def __init__(self, work: Callable[[], object]) -> None:
@@ -34,27 +35,27 @@ class Future:
                 self._unfinished.release()
 
     def cancel(self) -> None:
-        """Has no effect on work that has begun."""
+        """Complete it without doing the work, unless that has begun."""
         self._work = _nothing
         self.run()
 
     def wait(self) -> None:
-        """Returns at once to a signal's handler that has interrupted the work itself."""
+        """Wait for the work. A signal handler that has interrupted the work returns at once."""
         while not self.is_done and self._runner.get("thread") != [threading.get_ident()]:
             self._unfinished.acquire(timeout=_SIGNAL_SECONDS)
 
     def raise_failure(self) -> None:
-        """Raises what the work did, once."""
+        """Raise the work's exception, if it had one that has not been raised yet."""
         if self._failures:
             raise self._failures.pop()
 
 
 def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], object]) -> None:
-    """Does the work where no signal's handler can come in the middle of it.
+    """Do the work where no signal handler can interrupt it, and wait for it.
 
-    Python runs handlers in the main thread, so the work leaves that. A handler may then wait for
-    whatever the work holds. If the handler raises, that is passed on once the work has ended.
-    A second Ctrl-C ends that wait too, and leaves the work to go on by itself.
+    Python runs handlers in the main thread, so the work is moved off that. A handler may then wait
+    for whatever the work holds. If a handler raises, `on_interrupt` is called, and the exception is
+    passed on once the work has ended. A second Ctrl-C ends that wait too, and the work goes on.
     """
     if threading.get_ident() != threading.main_thread().ident:
         work()

@@ -1,28 +1,32 @@
-"""What the sinks of the formats whose files list whole tensors share."""
+"""What writing safetensors and npz shares. Their files hold only whole tensors, and no slices."""
 
 import abc
 
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._formats.joining import TensorBuffer
+from tsckpt._formats.spool import Spool
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.writer import FormatWriter, WriteOptions
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import Place, Staging
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.staging.base import Staging, UploadTarget
+from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
 
 class ExportWriter(FormatWriter):
-    """What cannot go to a file at once waits with the keeper."""
+    """A writer that buffers the tensors that it cannot write at once, and joins their slices."""
 
     def __init__(
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> None:
         super().__init__(staging, prefix, options, tracker)
+        self._spool = Spool(staging, self._threads, tracker)
         self._buffer = TensorBuffer(self._spool)
 
     @abc.abstractmethod
     def _check(self, item: WriteItem) -> None:
-        """Raises `UnimplementedError` if the format cannot hold it."""
+        """Raise `UnimplementedError` if the format cannot hold the item."""
 
     def prepare(self, item: WriteItem) -> list[WriteItem]:
         try:
@@ -32,5 +36,17 @@ class ExportWriter(FormatWriter):
         self._check(item)
         return [item]
 
-    def _find_places(self) -> list[Place]:
-        return commit.places_of_files(self._listed, self._prefix, 1)
+    def close(self) -> None:
+        self._spool.close()
+
+    def _upload_targets(self) -> list[UploadTarget]:
+        return commit.file_upload_targets(self._staging.listing.fs, self._prefix, 1)
+
+
+def then_unshadow(fs: FileSystem, path: str, operations: list[Operation]) -> list[Operation]:
+    """Follow the operations that publish `path` with the removal of V1 and V2 files at that prefix.
+
+    Those would be opened in its place. Raises if a file that is not ours to remove would be too.
+    """
+    commit.require_no_foreign_index(fs, path)
+    return [*operations, *commit.plan_unshadowing(fs, path)]

@@ -1,4 +1,6 @@
-"""The formats that tsckpt knows."""
+"""The formats that tsckpt knows, and the choice of the one to write at a path."""
+
+import contextlib
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format
@@ -7,16 +9,17 @@ from tsckpt._formats.npz.format import NpzFormat
 from tsckpt._formats.pytorch.format import PytorchFormat
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.safetensors.format import SafetensorsFormat
+from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import join, name_of
 
-# Where several recognise a path, the first has it.
+# Where several recognise a path, the first wins.
 FORMATS: list[Format] = [V2, V1, SafetensorsFormat(), DcpFormat(), PytorchFormat(), NpzFormat()]
-DEFAULT: Format = V2
 
 
 def named(name: str) -> Format:
-    """For a name that came from a `Location`."""
     return next(format for format in FORMATS if format.name == name)
 
 
@@ -24,17 +27,50 @@ def writable_names() -> list[str]:
     return [format.name for format in FORMATS if format.can_write]
 
 
-def writable(name: str) -> Format:
-    """For a name that came from the user."""
+def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
+    """Return the format to write at a path: the one named, or else the one of its suffix, or V2."""
+    require_usable_prefix(fs, path)
+    by_suffix = next((one for one in FORMATS if one.can_write and one.has_ending(path)), None)
+    if name is None:
+        return by_suffix or V2
     if name not in writable_names():
         choices = ", ".join(map(repr, writable_names()))
         raise InvalidArgumentError(f"format must be one of {choices}, not {name!r}")
-    return named(name)
+    format = named(name)
+    if by_suffix is not (format if format.ending else None):
+        way_out = f"end the name with {format.ending}" if format.ending else "choose another prefix"
+        raise InvalidArgumentError(f"this ending does not suit {name}; {way_out}", path=path)
+    return format
 
 
-def chosen_by_ending(path: str) -> Format | None:
-    """The format that writing to this path asks for."""
-    return next((one for one in FORMATS if one.can_write and one.has_ending(path)), None)
+def require_usable_prefix(fs: FileSystem, path: str) -> None:
+    """Raise if a path to save to names a folder, or one file of a V2 checkpoint.
+
+    A checkpoint with a folder's name would hide those in the folder from `open`.
+    """
+    is_folder = name_of(path) in ("", ".", "..")
+    with contextlib.suppress(PermissionError):  # one may save to a store that one may not list
+        is_folder = is_folder or (fs.is_folder(path) and not files.find(fs, path))
+    if is_folder:
+        raise InvalidArgumentError(
+            f"this names a folder; add a prefix for the files, as in {join(path, 'model')!r}",
+            path=path,
+        )
+    if suffix := files.V2_SUFFIX.search(path):
+        raise InvalidArgumentError(
+            f"this names one file of a checkpoint; save to its prefix, {path[: suffix.start()]!r}",
+            path=path,
+        )
+
+
+def replaced_paths(fs: FileSystem, prefix: str, format: Format) -> list[str]:
+    """Return the paths that a save in that format may replace or remove. Not all need exist."""
+    return files.paths_at(fs, prefix) + format.paths_at(fs, prefix)
+
+
+def is_occupied(fs: FileSystem, prefix: str, format: Format) -> bool:
+    """Return whether a save in that format would replace a checkpoint or a file."""
+    return any(map(fs.is_file, format.paths_at(fs, prefix))) or bool(files.find(fs, prefix))
 
 
 def format_of(reader: FormatReader) -> Format:

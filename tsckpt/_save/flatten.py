@@ -1,14 +1,20 @@
-"""Flattens what a caller gives to be saved into named tensors and the structure around them."""
+"""The flatten stage: takes a caller's state apart into named tensors and a tree spec."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
-from tsckpt._values import leaf_types
+from tsckpt._core.errors import (
+    WHILE_SAVING,
+    CheckpointError,
+    InvalidArgumentError,
+    about,
+    add_context,
+)
+from tsckpt._values import leaf_types, object_graph
 from tsckpt._values.adapters.local import Local
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import Container, NamedValues, Streamed, Wrapper, is_tensor
@@ -34,112 +40,115 @@ _LEAVES: dict[type, Leaf] = {np.ndarray: ARRAY, **SIMPLE_LEAVES}
 _PYTHON_TYPES = (*SCALAR_TYPES, list, tuple)
 
 
-class Naming(NamedTuple):
+class _Naming(NamedTuple):
     """How the keys on the way to a leaf become the name of its tensor."""
 
-    escape: Escape = str
-    finish: Callable[[str], str] | None = None
-    unescape: Callable[[str], str] = str  # of a whole path
+    escape: Escape = str  # is applied to each key
+    finish: Callable[[str], str] | None = None  # is applied to the joined keys
+    unescape: Callable[[str], str] = str  # undoes `escape` in a whole path
 
 
-PLAIN = Naming()
+_PLAIN_NAMES = _Naming()
+_OBJECT_GRAPH_NAMES = _Naming(object_graph.escape, object_graph.key_for, object_graph.unescape)
 
 
-class Tensors:
-    """The (name, tensor) pairs in a state, or in an iterable of (name, value) pairs.
+@dataclass
+class FlatState:
+    """Named tensors, and the tree spec that puts them together again. Iterating yields the pairs.
 
-    Most containers are in memory, and are walked at once. An iterable, or a mapping of an unknown
-    class, may load each value as it is asked for, so it is asked for one at a time. In that case
-    the `tree_spec` is complete only once all pairs have been taken.
+    A name may come several times, with different pieces.
     """
 
-    tree_spec: Branch
+    names: list[str]
+    values: list[Any]
+    tree_spec: Branch | None = None
+    # In place of the lists, pairs that are loaded one at a time, and can be iterated only once.
+    # The tree spec is then complete only after the last of them.
+    stream: Iterator[tuple[str, Any]] | None = None
 
-    def __init__(self, given: Any, naming: Naming = PLAIN) -> None:
-        self._naming, self._walk = naming, _Walk(naming)
-        if _are_pairs(given):
-            self.tree_spec = Branch()
-            self._walk.add(None, Streamed(self.tree_spec, given))
-        elif isinstance(root := self._walk.run(given, None, 0), Branch):
-            self.tree_spec = root
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether all tensors exist already, so that holding on to them costs nothing."""
+        return self.stream is None
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return self.stream or zip(self.names, self.values, strict=True)
+
+
+def flatten(state: Any, path: str, with_object_graph: bool = False) -> FlatState:
+    """Flatten a state, or an iterable of (name, value) pairs, for saving at `path`.
+
+    Most containers are walked at once. An iterable, or a mapping of an unknown class, may load each
+    value when it is asked for, so its values are taken only as they are written.
+    """
+    walk = _Walk(_OBJECT_GRAPH_NAMES if with_object_graph else _PLAIN_NAMES)
+    with about(path, None, WHILE_SAVING):
+        if _are_pairs(state):
+            walk.add(None, Streamed(tree_spec := Branch(), state))
+        elif isinstance(root := walk.run(state, None, 0), Branch):
+            tree_spec = root
         else:
             raise InvalidArgumentError(
-                f"expected a mapping or (name, value) pairs, got {type(given).__name__}"
+                f"expected a mapping or (name, value) pairs, got {type(state).__name__}"
             )
-
-    @functools.cached_property
-    def in_memory(self) -> list[Any] | None:
-        """All the tensors, if they exist already, so that holding on to them costs nothing."""
-        values = self._walk.values
-        kinds = set(map(type, values))
-        if any(issubclass(kind, Piece) for kind in kinds):
-            kinds = {type(value.array if isinstance(value, Piece) else value) for value in values}
-        return values if all(map(_holds_its_elements, kinds)) else None
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        if self.in_memory is not None:
-            return zip(self._walk.names, self._walk.values, strict=True)
-        return self._with_streams(self._walk, depth=1)
-
-    def _with_streams(self, walk: "_Walk", depth: int) -> Iterator[tuple[str, Any]]:
-        for name, value in zip(walk.names, walk.values, strict=True):
-            if not isinstance(value, Streamed):
-                yield name, value
-            elif name is None:
-                yield from self._one_at_a_time(value, None, depth)
-            else:
-                check_depth(name, depth)
-                yield from self._one_at_a_time(value, name, depth + 1)
-
-    def _one_at_a_time(
-        self, stream: Streamed, parent: str | None, depth: int
-    ) -> Iterator[tuple[str, Any]]:
-        branch, given = stream
-        is_mapping, (escape, finish, _) = isinstance(given, Mapping), self._naming
-        for pair in given.items() if is_mapping else given:
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                kind = type(pair).__name__
-                raise InvalidArgumentError(
-                    f"expected a (name, value) pair, got {kind}; put a state in a dict"
-                )
-            key = pair[0]
-            name = child_name(parent, key if is_mapping else to_name(key), escape)
-            if type(pair[1]) is np.ndarray and not finish:  # there is nothing to walk
-                add_child(branch, key, ARRAY)
-                yield name, pair[1]
-            else:
-                node = (walk := _Walk(self._naming)).run(pair[1], name, depth)
-                yield from self._with_streams(walk, depth)
-                add_child(branch, key, node)
-                del walk
-            del pair  # so that the next need not fit in memory beside this one
+    if _are_in_memory(walk.values):
+        return FlatState(walk.names, walk.values, tree_spec)
+    return FlatState([], [], tree_spec, _with_streams(walk, depth=1))
 
 
-class HeldTensors(Tensors):
-    """Named tensors that are all in memory. Unlike in a dict, a name may have several pieces."""
+def _with_streams(walk: "_Walk", depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield a walk's pairs, with each stream among them expanded in its place."""
+    for name, value in zip(walk.names, walk.values, strict=True):
+        if not isinstance(value, Streamed):
+            yield name, value
+        elif name is None:
+            yield from _one_at_a_time(value, walk.naming, None, depth)
+        else:
+            check_depth(name, depth)
+            yield from _one_at_a_time(value, walk.naming, name, depth + 1)
 
-    def __init__(self, pairs: list[tuple[str, Any]], tree_spec: Branch) -> None:
-        self._pairs, self.tree_spec = pairs, tree_spec
-        self.in_memory = [tensor for _, tensor in pairs]
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self._pairs)
+def _one_at_a_time(
+    stream: Streamed, naming: _Naming, parent: str | None, depth: int
+) -> Iterator[tuple[str, Any]]:
+    """Yield the flattened pairs of a stream, adding to its tree spec as they come."""
+    branch, state = stream
+    is_mapping, (escape, finish, _) = isinstance(state, Mapping), naming
+    for pair in state.items() if is_mapping else state:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            kind = type(pair).__name__
+            raise InvalidArgumentError(
+                f"expected a (name, value) pair, got {kind}; put a state in a dict"
+            )
+        key = pair[0]
+        name = child_name(parent, key if is_mapping else to_name(key), escape)
+        if type(pair[1]) is np.ndarray and not finish:  # there is nothing to walk
+            add_child(branch, key, ARRAY)
+            yield name, pair[1]
+        else:
+            node = (walk := _Walk(naming)).run(pair[1], name, depth)
+            yield from _with_streams(walk, depth)
+            add_child(branch, key, node)
+            del walk
+        del pair  # so that the next need not fit in memory beside this one
 
 
 class _Walk:
-    """Flattens one value with the handlers, into `names` and `values` and a structure."""
+    """Flattens one value with the handlers, collecting its tensors in `names` and `values`."""
 
-    def __init__(self, naming: Naming) -> None:
+    def __init__(self, naming: _Naming) -> None:
+        self.naming = naming
         self._escape, self._finish, self._unescape = naming
-        self.names: list[Any] = []  # None for a root that is streamed
+        self.names: list[Any] = []  # None stands for a root that is a stream
         self.values: list[Any] = []
-        self._first_names: dict[Any, str] = {}  # by the identity of a tensor that can be tied
+        self._first_names: dict[Any, str] = {}  # by a tensor's identity, to find ties
         self._visited: NamedValues = []
         self._annotations: list[tuple[Branch, Callable[[Branch, NamedValues], None]]] = []
         self._functions: list[tuple[str | None, Any]] = []
         self._has_jax = False
 
     def run(self, value: Any, path: str | None, depth: int) -> TreeSpec:
+        """Walk a value that lies at `path`, and return its tree spec."""
         node = self._node(value, path, depth)
         for branch, annotate in self._annotations:
             annotate(branch, self._visited)
@@ -210,7 +219,7 @@ class _Walk:
             nodes: Iterable[TreeSpec] = map(self._node, values, names, itertools.repeat(depth + 1))
             branch.children = dict(zip(children, nodes, strict=True))
             return branch
-        # The usual case, with no Python for each value.
+        # The usual case, in which no Python code runs for each value.
         self.names += names
         self.values += values
         branch.children = dict.fromkeys(children, _LEAVES[next(iter(kinds), np.ndarray)])
@@ -230,11 +239,12 @@ class _Walk:
         return Leaf(local.leaf_type, name if self._finish else None)
 
     def _note(self, path: str | None, value: Any) -> None:
+        """Remember an object, so that an optimizer can later look up its parameters' names."""
         self._visited.append((path and self._unescape(path), value))
 
 
 def _are_simple(values: list[Any], kinds: set[type]) -> bool:
-    """Whether each is a NumPy array, or a Python scalar that is stored as a tensor."""
+    """Return whether each value is a NumPy array, or a scalar that is stored as a tensor."""
     if not kinds <= _LEAVES.keys():
         return False
     if kinds == {int}:
@@ -242,16 +252,24 @@ def _are_simple(values: list[Any], kinds: set[type]) -> bool:
     return kinds.isdisjoint((int, str)) or not any(map(is_constant, values))
 
 
-def _are_pairs(given: Any) -> bool:
-    """Whether it is a stream of (name, value) pairs, as any iterable of an unknown class is."""
-    handler = HANDLERS.for_value(given)
+def _are_pairs(state: Any) -> bool:
+    """Return whether a state is (name, value) pairs, as any iterable of an unknown class is."""
+    handler = HANDLERS.for_value(state)
     if isinstance(handler, Sequences):
-        first = next(iter(given), None)
+        first = next(iter(state), None)
         is_pair = isinstance(first, list | tuple) and len(first) == 2 and is_name(first[0])
-        return is_pair or all(is_tensor(item) or isinstance(item, SCALAR_TYPES) for item in given)
+        return is_pair or all(is_tensor(item) or isinstance(item, SCALAR_TYPES) for item in state)
     is_unknown = handler.holds_elements or isinstance(handler, Dataclasses | Scalars)
-    is_one_value = isinstance(given, SCALAR_TYPES) or is_tensor(given)
-    return is_unknown and isinstance(given, Iterable) and not is_one_value
+    is_one_value = isinstance(state, SCALAR_TYPES) or is_tensor(state)
+    return is_unknown and isinstance(state, Iterable) and not is_one_value
+
+
+def _are_in_memory(values: list[Any]) -> bool:
+    """Return whether no value is a stream, or a tensor that loads its elements on demand."""
+    kinds = set(map(type, values))
+    if any(issubclass(kind, Piece) for kind in kinds):
+        kinds = {type(value.array if isinstance(value, Piece) else value) for value in values}
+    return all(map(_holds_its_elements, kinds))
 
 
 def _holds_its_elements(kind: type) -> bool:

@@ -1,16 +1,13 @@
-"""The checkpoints of a training run."""
+"""`CheckpointManager`, which keeps the checkpoints of a training run."""
 
 import functools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tsckpt._api.draft import Draft
 from tsckpt._api.loading import Wanted, load_together
-from tsckpt._api.parts import Part, require_mergeable, write_part
-from tsckpt._api.shares import share_of
-from tsckpt._api.writing import walk
-from tsckpt._core.collective import Collective, Group
+from tsckpt._api.parts import Part, new_part, results_in
+from tsckpt._core.collective import Group, collective_of
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -18,33 +15,64 @@ from tsckpt._formats import registry
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
-from tsckpt._save.flatten import Tensors
+from tsckpt._save.flatten import FlatState, flatten
+from tsckpt._save.parts import require_mergeable
+from tsckpt._save.plan import plan_save, require_plannable
+from tsckpt._save.write import Destination
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
 from tsckpt._training import metrics as step_metrics
-from tsckpt._training.background import Background
-from tsckpt._training.history import History
-from tsckpt._training.pruning import Pruner
+from tsckpt._training.background import BackgroundSaves
 from tsckpt._training.restoring import restore_newest
-from tsckpt._training.retention import Retention
-from tsckpt._training.run_folder import RunFolder
-from tsckpt._training.saving import Saver
+from tsckpt._training.retention import Pruner, Retention
+from tsckpt._training.run import RunDirectory, RunState
+from tsckpt._training.saving import SaveRequest, StepSaver
 from tsckpt._training.snapshot import Snapshots
-from tsckpt._training.step_writer import StepWriter
 from tsckpt._transfer.workers import Progress, ProgressTracker
 
 _MAX_STEP = 10**18 - 1
-_MAX_LOOKS = 10
+_MAX_READS = 10
 
 
 class CheckpointManager:
-    """Keeps step-numbered checkpoints in a folder, along with TensorFlow's `checkpoint` file.
+    """Keeps step-numbered checkpoints in a directory, and prunes the old ones.
 
-    Retention keeps the last `max_to_keep` steps saved (None for all), every step that is a multiple
-    of `keep_every`, and the step with the lowest or highest (`best_mode`) metric `keep_best`.
-    Files are named `<checkpoint_name>-<step>`: by default as those in the folder are, or "ckpt".
-    The other options mean what they do for `tsckpt.save`. Making a manager changes nothing on disk.
-    With `group`, every rank makes the same calls of `save` and `restore`.
+    The directory also gets TensorFlow's `checkpoint` state file, which lists the steps. Making a
+    manager changes nothing on disk. As a context manager, it calls `close` on exit.
+
+    Args:
+        directory: The run's folder, as a local path or a URL.
+        max_to_keep: How many of the most recently saved steps to keep. By default, all.
+        keep_every: Also keep every step that is a multiple of this.
+        keep_best: Also keep the step with the best value of the metric of this name.
+        best_mode: "min" if the lowest value is the best, or "max".
+        checkpoint_name: Steps are named `<checkpoint_name>-<step>`. By default the manager adopts
+            the steps that it finds, or else uses "ckpt". If several share a folder, name each.
+        format: "v2" or "v1".
+        durable: Whether to sync the files, so that a save outlasts a power loss.
+        max_shard_bytes: Spread each step's data over files of about this size at most.
+        object_graph: Whether to add what `tf.train.Checkpoint` needs to restore the tensors.
+        group: The ranks of a job, such as `tsckpt.torch.group()`. Every rank then makes the same
+            calls of `save` and `restore`. Only for V2.
+        threads: The most threads to use. By default, one for each usable CPU, up to 8.
+        progress: Called as `progress(done_bytes, total_bytes)` during saves and restores. A
+            background save calls it in its own thread.
+        storage_options: Passed to fsspec, for a URL.
+
+    Raises:
+        InvalidArgumentError: An option is wrong.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> state = {"weights": np.zeros(3), "step": 0}
+        >>> with tsckpt.CheckpointManager("run", max_to_keep=2) as manager:
+        ...     if manager.latest_step() is not None:
+        ...         state = manager.restore(into=state)
+        ...     for step in range(state["step"] + 1, 4):
+        ...         state["step"] = step
+        ...         manager.save(step, state, background=True)
+        >>> manager.steps()
+        [2, 3]
     """
 
     def __init__(
@@ -72,28 +100,22 @@ class CheckpointManager:
                 f"checkpoint_name must be a file name, not {checkpoint_name!r}"
             )
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
-        self._run = RunFolder(*connect(absolute(directory), storage_options), checkpoint_name)
-        # A state file lists prefixes, so steps cannot be files with endings.
+        self._run = RunDirectory(*connect(absolute(directory), storage_options), checkpoint_name)
+        # A state file lists prefixes, so steps cannot be files with suffixes.
         choices = [name for name in registry.writable_names() if not registry.named(name).ending]
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
         self._options = WriteOptions(durable, threads, max_shard_bytes, object_graph=object_graph)
-        self._ranks, self._progress, self._storage_options = (
-            Collective(group),
-            progress,
-            storage_options,
-        )
-        if self._ranks.size > 1:
-            require_mergeable(self._format, self._run.folder)
-        any_prefix = join(self._run.folder, ".any")
-        # This refuses bad options now, and touches no file.
-        Draft.at(
-            self._run.fs, any_prefix, self._format, self._options, ProgressTracker(progress)
-        ).close()
+        self._ranks, self._storage_options = collective_of(group), storage_options
+        self._rank_shown = "" if group is None else f"rank {group.rank} of {group.size}"
+        require_plannable(self._ranks, self._format, self._run.folder)
+        self._destination(join(self._run.folder, ".any")).check_options()
+        self._progress = progress
+        ProgressTracker(progress)  # refuses one that cannot be called
         self._pruner = Pruner(self._run, self._retention, threads)
-        self._saver = Saver(self._run, self._pruner, durable)
-        self._background, self._snapshots = Background(), Snapshots(threads)
+        self._saver = StepSaver(self._run, self._pruner, durable)
+        self._background, self._snapshots = BackgroundSaves(), Snapshots(threads)
         self._restored_step: int | None = None
 
     def save(
@@ -106,46 +128,72 @@ class CheckpointManager:
         background: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Saves a state as a step, and only then removes the steps that retention lets go.
+        """Save a state as a step, and only then prune the steps that retention does not keep.
 
-        With `background`, it returns as soon as it has copied the tensors, into memory that it
-        keeps for the next step until `close`. It first waits for an earlier background save, and
-        raises if that failed. A failure that the program never catches makes it exit with 120.
-        A signal's handler may call it, even in the middle of another save. Without `metrics`, a
-        step that is saved again with the same state keeps its old ones. `progress` is for this
-        call, in place of the manager's.
+        It first waits for any background save. A signal handler may call it, even in the middle of
+        another save.
+
+        Args:
+            step: A whole number from 0 up. A step that exists is replaced atomically.
+            tensors: The state, as for `tsckpt.save`.
+            metrics: Numbers by name, for `keep_best` and `metrics`. Without them, a step that is
+                saved again with the same state keeps its old ones.
+            metadata: A JSON object of your own, which `Checkpoint.metadata` returns.
+            background: Whether to return as soon as the tensors are copied. The copy's memory is
+                kept for the next step until `close`. An error is raised by the next `save`,
+                `restore`, `wait` or `close`. If none catches it, the process exits with status 120.
+            progress: A callback for this save, in place of the manager's.
+
+        Raises:
+            InvalidArgumentError: The step or a metric is wrong, or a value cannot be saved.
+            UnimplementedError: The format cannot hold a tensor's dtype, or the metadata.
+            OSError: The storage failed, in this save or in the background save before it.
         """
+        ranks, progress = self._ranks, progress or self._progress
 
-        def begin() -> tuple[StepWriter, Tensors]:
-            writer = self._begin(step, metrics, metadata, progress)
-            return writer, walk(writer.prefix, tensors, self._options.object_graph)
+        def check_and_flatten() -> tuple[SaveRequest, FlatState]:
+            request = self._new_request(step, metrics, metadata)
+            return request, flatten(tensors, request.destination.prefix, self._options.object_graph)
 
-        ranks = self._ranks
-        writer, given = ranks.each("save in the background" if background else "save", begin)
-        if ranks.size > 1:
-            given = share_of(ranks, f"save of step {writer.step}", writer.prefix, given)
+        stage = "save in the background" if background else "save"
+        request, state = ranks.each(stage, check_and_flatten)
+        prefix = request.destination.prefix
+        plan = plan_save(ranks, f"save of step {request.step}", prefix, state)
         if not background:
-            return writer.write(ranks, given)
-        snapshot = ranks.each("save: copy", lambda: self._snapshots.take(writer.prefix, given))
-        other_ranks = ranks.for_background(self._background.finish)
+            return self._saver.save(request, ranks, plan, progress)
 
-        def write_and_recycle() -> None:
+        snapshot = ranks.each("save: copy", lambda: self._snapshots.take(prefix, plan.state))
+        snapshot_plan = plan._replace(state=snapshot.state)
+        background_ranks = ranks.for_background(self._background.finish)
+
+        def save_snapshot() -> None:
             try:
-                snapshot.require_same_process(writer.prefix)
-                writer.write(other_ranks, snapshot)
+                snapshot.require_same_process(prefix)
+                self._saver.save(request, background_ranks, snapshot_plan, progress)
             finally:
                 self._snapshots.recycle(snapshot)
 
-        self._background.start(write_and_recycle, writer.prefix)
+        self._background.start(save_snapshot, prefix)
 
     def save_part(self, step: int, tensors: Any) -> Part:
-        """Writes one rank's share of a step, as `tsckpt.save_part` does."""
+        """Write one process's share of a step. It stays hidden until `commit_parts`.
+
+        Args:
+            step: The step that the part is for.
+            tensors: A state, as for `tsckpt.save_part`.
+
+        Returns:
+            The receipt to send to the process that commits.
+
+        Raises:
+            InvalidArgumentError: The step is wrong, a value cannot be saved, or the format is V1.
+            OSError: The storage failed.
+        """
         self._run.settle_name_for_saving()
-        prefix, options = self._run.prefix(step := _checked_step(step)), self._options
-        require_mergeable(self._format, prefix)
+        destination = self._destination(self._run.prefix(step := _checked_step(step)))
+        require_mergeable(self._format, destination.prefix)
         self._saver.make_room(step)
-        given = walk(prefix, tensors, options.object_graph)
-        return write_part(self._run.fs, prefix, given, options, self._progress)
+        return new_part(destination, tensors, self._progress)
 
     def commit_parts(
         self,
@@ -155,8 +203,21 @@ class CheckpointManager:
         metrics: Mapping[str, float] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Commits all ranks' shares as a step, which then counts like any that was saved."""
-        self._begin(step, metrics, metadata, None).commit(parts)
+        """Commit parts as a step, which then counts like any other that was saved.
+
+        Args:
+            step: The step that was given to `save_part`.
+            parts: The receipts that `save_part` returned.
+            metrics: Numbers by name, as for `save`.
+            metadata: A JSON object of your own, which `Checkpoint.metadata` returns.
+
+        Raises:
+            InvalidArgumentError: The parts overlap, conflict or leave a gap.
+            NotFoundError: A part's files are not there.
+            OSError: The storage failed.
+        """
+        request = self._new_request(step, metrics, metadata)
+        self._saver.commit_parts(request, results_in(parts, request.destination))
 
     def restore(
         self,
@@ -168,9 +229,23 @@ class CheckpointManager:
         nested: bool = False,
         progress: Progress | None = None,
     ) -> Any:
-        """Loads a step, by default the newest that is intact. The other arguments are `load`'s.
+        """Load a step, by default the newest that is intact. It warns of each damaged one it skips.
 
-        It warns of each damaged step that it passes over, and raises if it finds none to load.
+        Args:
+            step: The step to load. If it is given, there is no falling back to another.
+            names: Load only these tensors, or those in these scopes.
+            like: Return new values in the same nesting as this template.
+            into: Restore this state in place, as `tsckpt.load` does.
+            nested: Whether to return the state in the containers that it was saved in.
+            progress: A callback for this call, in place of the manager's.
+
+        Returns:
+            What `tsckpt.load` returns. `restored_step` then says which step that was.
+
+        Raises:
+            NotFoundError: There is no step, or it lacks a tensor that is asked for.
+            DataLossError: The step that was given is damaged, or every step is.
+            InvalidArgumentError: The template does not match what was saved.
         """
 
         def begin() -> tuple[int | None, Wanted]:
@@ -200,39 +275,46 @@ class CheckpointManager:
         return self._restored_step
 
     def wait(self) -> None:
-        """Waits for a background save, and raises if it failed."""
+        """Wait for a background save, and raise its error if it failed."""
         self._background.wait()
 
     def close(self) -> None:
-        """Waits, and frees the memory of background saves. The manager can still be used."""
+        """Call `wait`, and free the memory of background saves. The manager stays usable."""
         try:
             self.wait()
         finally:
             self._snapshots.free()
-            self._run.manager.close()
+            self._run.close()
 
     def steps(self) -> list[int]:
-        """The steps that are in the folder, ascending."""
-        return sorted(self._history().in_order_of_saving())
+        """Return the steps that are in the directory, in ascending order."""
+        return sorted(self._read_state().in_order_of_saving())
 
     def latest_step(self) -> int | None:
-        """The step that was saved last. After going back in a run, that is not the highest."""
-        return next(reversed(self._history().in_order_of_saving()), None)
+        """Return the step that was saved last, or None if there is none.
+
+        After going back in a run, that is not the highest.
+        """
+        return next(reversed(self._read_state().in_order_of_saving()), None)
 
     def best_step(self) -> int | None:
-        """The step with the best value of the metric `keep_best`, or None if there is no step.
+        """Return the step with the best value of the metric `keep_best`, or None if there is none.
 
-        It raises if there is no such metric to go by, since `restore(None)` loads the latest step.
+        It raises where it has no metric to go by, since `restore(None)` would load the latest step.
+
+        Raises:
+            InvalidArgumentError: The manager was made without `keep_best`.
+            NotFoundError: There are steps, but none has a number for that metric.
         """
         if (metric := self._retention.keep_best) is None:
             reason = "best_step() has no metric to go by; make the manager with keep_best=<name>"
             raise InvalidArgumentError(reason, path=self._run.folder)
-        history = self._history()
-        for _ in range(_MAX_LOOKS):  # the best may be pruned for a better one before it is read
-            metrics_of = functools.partial(step_metrics.read, self._run, history.listing.fs)
-            best = self._retention.best(steps := history.in_order_of_saving(), metrics_of)
-            earlier, history = history, self._run.look()
-            if history.listed == earlier.listed:
+        state = self._read_state()
+        for _ in range(_MAX_READS):  # the best may be pruned while the metrics are being read
+            metrics_of = functools.partial(step_metrics.read, self._run, state.listing.fs)
+            best = self._retention.best(steps := state.in_order_of_saving(), metrics_of)
+            earlier, state = state, self._run.read()
+            if state.listed == earlier.listed:
                 break
         if steps and best is None:
             reason = f"no step has a number for the metric {metric!r}"
@@ -241,14 +323,26 @@ class CheckpointManager:
         return best
 
     def metrics(self, step: int) -> dict[str, float]:
-        """The metrics that were saved with a step."""
+        """Return the metrics that were saved with a step.
+
+        Args:
+            step: A step that is in the directory.
+
+        Raises:
+            NotFoundError: There is no such step.
+            DataLossError: Its metrics are damaged.
+        """
         metrics = step_metrics.read(self._run, self._run.fs, step := _checked_step(step))
-        if not metrics and not self._run.look().has(step):
+        if not metrics and not self._run.read().is_committed(step):
             raise CheckpointNotFoundError(f"there is no step {step}", path=self._run.folder)
         return metrics
 
     def path(self, step: int) -> str:
-        """A step's prefix, for `tsckpt.open` and the like."""
+        """Return a step's prefix, for `tsckpt.open` and the like.
+
+        Args:
+            step: Any step, whether or not it has been saved.
+        """
         return self._run.fs.address(self._run.prefix(_checked_step(step)))
 
     def __enter__(self) -> Self:
@@ -258,31 +352,32 @@ class CheckpointManager:
         self.close()
 
     def __repr__(self) -> str:
-        """It reads nothing, as the folder may be far away."""
-        retention, ranks = self._retention, self._ranks
+        """Show the options, but read nothing, as the directory may be remote."""
+        retention = self._retention
         options = {**vars(retention), "best_mode": retention.keep_best and retention.best_mode}
         words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
-        if ranks.size > 1:
-            words.append(f"rank {ranks.rank} of {ranks.size}")
-        details = ", ".join([self._format.name, *words])
+        details = ", ".join(filter(None, [self._format.name, *words, self._rank_shown]))
         return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"
 
-    def _history(self) -> History:
-        """For the answers by which a run decides whether to start afresh."""
-        history = self._run.look()
-        for surprise in self._run.surprises(history):
-            warn(surprise)
-        return history
+    def _read_state(self) -> RunState:
+        """Read the run's state, and warn of anything that could make a job start afresh wrongly."""
+        state = self._run.read()
+        for message in self._run.warnings_about(state):
+            warn(message)
+        return state
 
-    def _begin(
-        self, step: int, metrics: Any, metadata: Any, progress: Progress | None
-    ) -> StepWriter:
+    def _destination(self, prefix: str, metadata: Any = None) -> Destination:
         options = self._options._replace(metadata=checked_metadata(metadata))
-        save = self._saver.begin(_checked_step(step), self._checked_metrics(metrics))
+        return Destination(self._run.fs, prefix, self._format, options)
+
+    def _new_request(self, step: int, metrics: Any, metadata: Any) -> SaveRequest:
+        """Check the arguments of a save, and wait for the one before it."""
+        step, scores = _checked_step(step), self._checked_metrics(metrics)
+        number = self._saver.next_number()
+        self._run.settle_name_for_saving()
+        destination = self._destination(self._run.prefix(step), metadata)
         self.wait()
-        return StepWriter(
-            self._run, self._saver, save, self._format, options, progress or self._progress
-        )
+        return SaveRequest(step, destination, scores, number)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> step_metrics.Metrics | None:
         if metrics is None:

@@ -1,12 +1,12 @@
-"""A step's metrics, which lie beside its checkpoint and yet change in the same instant.
+"""A step's metrics, which lie in a file beside its checkpoint and yet change atomically with it.
 
-Before a step is replaced, a mark is written with the new metrics and the old checkpoint's
-fingerprint. While the mark is there, its metrics count if the checkpoint has another fingerprint.
+Before a step is replaced, an intent file is written with the new metrics and the old checkpoint's
+fingerprint. While it is there, its metrics count if the checkpoint has another fingerprint.
 """
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from tsckpt._core.errors import (
@@ -18,15 +18,17 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.opening import open_reader
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.staging.base import Staging, Transaction
-from tsckpt._training.run_folder import RunFolder
+from tsckpt._storage.staging.base import Transaction
+from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
+from tsckpt._training.run import AGAIN, RunDirectory
 
 Metrics: TypeAlias = dict[str, float]
-MetricsOf: TypeAlias = Callable[[int], Mapping[str, float]]
+
+_MALFORMED = ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError
 
 
 def to_floats(given: Any, path: str) -> Metrics:
-    """Converts a caller's metrics, each of which may be any framework's tensor of one element."""
+    """Convert a caller's metrics, each of which may be any framework's tensor of one element."""
     if not hasattr(given, "items"):
         reason = f"metrics must map names to numbers, which a {type(given).__name__} does not"
         raise InvalidArgumentError(reason, path=path)
@@ -41,57 +43,59 @@ def to_floats(given: Any, path: str) -> Metrics:
     return metrics
 
 
-def read(run: RunFolder, fs: FileSystem, step: int) -> Metrics:
-    """`fs` may be a listing's, which saves asking for what is not there."""
-    if (content := fs.read_start(path := run.mark(step, "again"), MAX_JSON_BYTES)) is not None:
-        with _as_damage(path):
-            mark = json.loads(content)
-            metrics, replaced = _checked(mark["metrics"]), mark["replaces"]
+def read(run: RunDirectory, fs: FileSystem, step: int) -> Metrics:
+    """Return a step's metrics. With a listing as `fs`, absent files cost no requests."""
+    if (content := fs.read_start(path := run.intent_path(step, AGAIN), MAX_JSON_BYTES)) is not None:
+        with _malformed_as_damage(path):
+            intent = json.loads(content)
+            metrics, replaced = _checked(intent["metrics"]), intent["replaces"]
         if _fingerprint(fs, run.prefix(step)) != replaced:
             return metrics
-    if (content := fs.read_start(path := file_of(run, step), MAX_JSON_BYTES)) is None:
+    if (content := fs.read_start(path := _path_of(run, step), MAX_JSON_BYTES)) is None:
         return {}
-    with _as_damage(path):
+    with _malformed_as_damage(path):
         return _checked(json.loads(content))
 
 
-def write(
-    run: RunFolder, staging: Staging, transaction: Transaction, step: int, metrics: Metrics
+def plan_write(run: RunDirectory, step: int, metrics: Metrics | None) -> Operation:
+    """Return the operation that sets a step's metrics, or with none, removes their file."""
+    path = _path_of(run, step)
+    return Write(json.dumps(metrics).encode(), path) if metrics else Remove(path)
+
+
+def plan_recovery(run: RunDirectory, fs: FileSystem, step: int) -> list[Operation]:
+    """Plan to move the metrics that count into their own file, and to remove any intent file."""
+    if not fs.is_file(intent := run.intent_path(step, AGAIN)):
+        return []
+    try:
+        return [plan_write(run, step, read(run, fs, step)), Sync(), Remove(intent)]
+    except DataLossError:
+        return [Sync(), Remove(intent)]
+
+
+def replace_step(
+    run: RunDirectory,
+    transaction: Transaction,
+    step: int,
+    metrics: Metrics | None,
+    checkpoint: list[Operation],
 ) -> None:
-    if metrics:
-        transaction.put(staging.create_with(json.dumps(metrics).encode()), file_of(run, step))
-    else:
-        transaction.remove(file_of(run, step))
-
-
-@contextlib.contextmanager
-def replacing(
-    run: RunFolder, staging: Staging, transaction: Transaction, step: int, metrics: Metrics | None
-) -> Iterator[None]:
-    """Changes a step's metrics along with its checkpoint, which the block replaces.
+    """Apply the operations that replace a step's checkpoint, and change its metrics with it.
 
     With None, the step keeps its metrics if its checkpoint stays the same, and otherwise has none.
+    The intent file is left for `plan_recovery` to remove.
     """
-    settle(run, staging, transaction, step)
-    fs, prefix, replaced = transaction.fs, run.prefix(step), None
-    if metrics or fs.is_file(file_of(run, step)):
-        mark = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
-        transaction.put(staging.create_with(json.dumps(mark).encode()), run.mark(step, "again"))
-    yield
+    fs, prefix, replaced = transaction.listing.fs, run.prefix(step), None
+    transaction.apply(plan_recovery(run, fs, step))
+    if metrics or fs.is_file(_path_of(run, step)):
+        intent = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
+        transaction.apply([Write(json.dumps(intent).encode(), run.intent_path(step, AGAIN))])
+    transaction.apply([Sync(), *checkpoint])
     if metrics is not None or replaced is None or _fingerprint(fs, prefix) != replaced:
-        write(run, staging, transaction, step, metrics or {})
+        transaction.apply([plan_write(run, step, metrics)])
 
 
-def settle(run: RunFolder, staging: Staging, transaction: Transaction, step: int) -> None:
-    """Completes the change of metrics that a save left unfinished, if any, or gives it up."""
-    if transaction.fs.is_file(mark := run.mark(step, "again")):
-        with contextlib.suppress(DataLossError):
-            write(run, staging, transaction, step, read(run, transaction.fs, step))
-        transaction.sync()
-        transaction.remove(mark)
-
-
-def file_of(run: RunFolder, step: int) -> str:
+def _path_of(run: RunDirectory, step: int) -> str:
     return f"{run.prefix(step)}.metrics"
 
 
@@ -100,23 +104,17 @@ def _checked(stored: Any) -> Metrics:
 
 
 @contextlib.contextmanager
-def _as_damage(path: str) -> Iterator[None]:
+def _malformed_as_damage(path: str) -> Iterator[None]:
     try:
         yield
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        KeyError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         raise DataLossError(f"these metrics are damaged: {error}", path=path) from None
 
 
 def _fingerprint(fs: FileSystem, prefix: str) -> list[int] | None:
+    """Return a checkpoint's fingerprint, or None if it is missing or damaged."""
     try:
-        with contextlib.closing(open_reader(fs, prefix, verify=True, threads=1)) as reader:
+        with contextlib.closing(open_reader(fs, prefix, threads=1)) as reader:
             return reader.fingerprint()
     except ReplacedFileError:
         raise

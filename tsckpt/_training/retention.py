@@ -1,15 +1,28 @@
-"""Which steps of a training run to keep. This only decides; it touches no files."""
+"""Decides which steps of a run to keep, and removes the others and what failed saves left."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._api.checkpoint import Checkpoint
+from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
+from tsckpt._formats.opening import open_reader
+from tsckpt._storage.staging.base import Staging, Transaction
+from tsckpt._storage.staging.lease import SAVING_STEP, digest
+from tsckpt._storage.staging.lock import LockLostError
+from tsckpt._storage.staging.operations import Remove, Sync, Write
+from tsckpt._training import metrics
+from tsckpt._training.run import AGAIN, NEW, RunDirectory, RunState, StateFile
+
+_MetricsOf: TypeAlias = Callable[[int], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
 class Retention:
-    """The manager's options on what to keep, checked."""
+    """The manager's options on which steps to keep. It only decides, and touches no file."""
 
     max_to_keep: int | None
     keep_every: int | None
@@ -28,10 +41,11 @@ class Retention:
         if self.best_mode not in ("min", "max"):
             raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
 
-    def choose(
-        self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]
-    ) -> tuple[set[int], int | None]:
-        """The steps to keep, and the best, if that mattered. `steps` are in the order of saving."""
+    def choose(self, steps: Sequence[int], metrics_of: _MetricsOf) -> tuple[set[int], int | None]:
+        """Return the steps to keep, and the best one if it had to be found.
+
+        `steps` are in the order of saving.
+        """
         if self.max_to_keep is None:
             return set(steps), None
         kept = set(steps[-self.max_to_keep :])
@@ -39,21 +53,190 @@ class Retention:
             kept.update([step for step in steps if step % every == 0])
         if self.keep_best is None or len(kept) == len(steps):
             return kept, None
-        if (best := self.best(steps, metrics)) is not None:
+        if (best := self.best(steps, metrics_of)) is not None:
             return kept | {best}, best
-        if not any(self.keep_best in metrics(step) for step in steps):
+        if not any(self.keep_best in metrics_of(step) for step in steps):
             # The name may be misspelt, and then any step with other metrics could be the best.
-            kept.update(filter(metrics, steps))
+            kept.update(filter(metrics_of, steps))
         return kept, None
 
-    def best(
-        self, steps: Sequence[int], metrics: Callable[[int], Mapping[str, float]]
-    ) -> int | None:
-        """The earliest of equals. A step whose metric is NaN or absent is never the best."""
+    def best(self, steps: Sequence[int], metrics_of: _MetricsOf) -> int | None:
+        """Return the best step, or the earliest of equals. A NaN or absent metric never counts."""
         if self.keep_best is None:
             return None
-        scores = {step: metrics(step).get(self.keep_best, math.nan) for step in steps}
+        scores = {step: metrics_of(step).get(self.keep_best, math.nan) for step in steps}
         scored = [step for step in steps if not math.isnan(scores[step])]
         return (min if self.best_mode == "min" else max)(
             scored, key=scores.__getitem__, default=None
         )
+
+
+class Pruner:
+    """Removes steps, but never a checkpoint unless it knows of an intact step that stays."""
+
+    def __init__(self, run: RunDirectory, retention: Retention, threads: int | None) -> None:
+        self._run, self._retention, self._threads = run, retention, threads
+        self.damaged: set[int] = set()
+        # By step: when it was saved, and its metrics as they were last read.
+        self._metrics: dict[int, tuple[float, Mapping[str, float]]] = {}
+        # The state file as the last pruning left it. While it stays so, there is nothing to prune.
+        self._pruned_file: StateFile | None = None
+
+    def lease_label(self, step: int) -> str:
+        """Return the label of the lease that protects a step from pruning while it is saved."""
+        return f"{SAVING_STEP}-{digest(self._run.name)}-{step}"
+
+    def forget(self, step: int) -> None:
+        """Drop what is known about a step, which has just been saved again."""
+        self.damaged.discard(step)
+        self._metrics.pop(step, None)
+
+    def make_room(self, staging: Staging, step: int) -> RunState:
+        """Remove what killed or failed saves left, before a step is written. This needs no space.
+
+        If nothing has changed since the last pruning, only that step's files and the hidden ones
+        are listed, so the state that is returned must not be asked about other steps' files.
+        """
+        run, unwanted = self._run, []
+        listing = staging.sweep(f"{run.name}-{step}" if self._pruned_file else "")
+        if listing.refusal:
+            raise listing.refusal
+        state = run.read_with(listing)
+        if state.file is not self._pruned_file or state.with_hidden(NEW):
+            if self._pruned_file:
+                state = run.read_with(staging.sweep(""))
+            unwanted = self._unwanted(staging, state)
+        has_checkpoints = any(map(state.has_files, unwanted))
+        intents = (state.with_hidden(NEW) - self._leased(staging)) | state.with_hidden(AGAIN)
+        if not (has_checkpoints or intents or any(map(state.has_any_file, unwanted))):
+            return state
+        intact = self._newest_intact(state) if has_checkpoints else None
+
+        def remove_unwanted(transaction: Transaction) -> None:
+            nonlocal state
+            transaction.make_permanent()
+            state = run.read_with(transaction.listing)
+            with _failure_as_warning():
+                self._remove_unwanted(staging, transaction, state, intact)
+
+        staging.transact(remove_unwanted)
+        return state
+
+    def prune(self, staging: Staging, transaction: Transaction, state: RunState) -> list[int]:
+        """Apply retention once a new step is listed, and return the steps taken off the list."""
+        with _failure_as_warning():
+            latest = next(reversed(state.listed))
+            removed = self._remove_unwanted(staging, transaction, state, intact=latest)
+            # They stay listed until they are gone, so that a crash cannot orphan their files.
+            if unlisted := [step for step in removed if step in state.listed]:
+                content = self._run.encode_without(state, unlisted)
+                transaction.apply([Write(content, self._run.state_path), Sync()])
+                state = self._run.state_from(content, transaction.listing)
+            self._pruned_file = None if self._leased(staging) else state.file
+            return unlisted
+        return []
+
+    def _remove_unwanted(
+        self, staging: Staging, transaction: Transaction, state: RunState, intact: int | None
+    ) -> list[int]:
+        """Remove unwanted steps and stale intent files, and return those steps.
+
+        Whole checkpoints are removed only if the step `intact` stays.
+        """
+        run, listing, unwanted = self._run, transaction.listing, self._unwanted(staging, state)
+        if intact is None or intact in unwanted or not state.is_committed(intact):
+            unwanted = [step for step in unwanted if not state.has_files(step)]
+        done = state.with_hidden(NEW) & state.listed.keys()
+        transaction.apply([Remove(run.intent_path(step, NEW)) for step in done])
+        for step in unwanted:
+            transaction.apply(
+                [
+                    *run.plan_removal(listing, step),
+                    metrics.plan_write(run, step, None),
+                    Remove(run.intent_path(step, AGAIN)),
+                    Sync(),
+                    Remove(run.intent_path(step, NEW)),  # last, as it says that the rest may go
+                ]
+            )
+            self._metrics.pop(step, None)
+        for step in state.with_hidden(AGAIN):
+            transaction.apply(metrics.plan_recovery(run, listing.fs, step))
+        return unwanted
+
+    def _unwanted(self, staging: Staging, state: RunState) -> list[int]:
+        """Return the steps that were never committed, are missing, or are past retention."""
+        kept = self._kept(state, [step for step in state.listed if state.has_files(step)])
+        unwanted = (state.with_hidden(NEW) | state.listed.keys()) - kept
+        return sorted(unwanted - self._leased(staging)) if unwanted else []
+
+    def _leased(self, staging: Staging) -> set[int]:
+        """Return the steps that other live writers are saving."""
+        start = self.lease_label(0).removesuffix("0")
+        numbers = (lease.label.removeprefix(start) for lease in staging.live_peers(start))
+        return {int(number) for number in numbers if number.isdigit()}
+
+    def _kept(self, state: RunState, steps: list[int]) -> set[int]:
+        """Return the steps to keep.
+
+        A damaged step takes no intact one's place, and one whose metrics are damaged stays.
+        """
+        just_read: dict[int, Mapping[str, float] | None] = {}
+
+        def read(step: int) -> Mapping[str, float]:
+            if step not in just_read:
+                just_read[step] = self._read_metrics(state, step)
+            return just_read[step] or {}
+
+        def cached(step: int) -> Mapping[str, float]:
+            known = self._metrics.get(step)
+            return known[1] if known and known[0] == state.listed[step] else read(step)
+
+        intact = [step for step in steps if step not in self.damaged] if self.damaged else []
+        while True:
+            kept, best = self._retention.choose(steps, cached)
+            kept_intact, best_intact = self._retention.choose(intact, cached)
+            kept |= kept_intact
+            # A killed save can change a step's metrics but not its time, which the cache goes by.
+            # So the metrics that decide a removal are read again.
+            dropped = set(steps) - kept if self._retention.keep_best else set()
+            winners = [step for step in (best, best_intact) if step is not None and dropped]
+            unread = [step for step in (*dropped, *winners) if step not in just_read]
+            if [cached(step) for step in unread] == [read(step) for step in unread]:
+                return kept | {step for step, scores in just_read.items() if scores is None}
+
+    def _read_metrics(self, state: RunState, step: int) -> Mapping[str, float] | None:
+        """Read and cache a step's metrics. If they are damaged, warn and return None."""
+        try:
+            scores = metrics.read(self._run, state.listing.fs, step)
+        except DataLossError as error:
+            warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
+            self._metrics.pop(step, None)
+            return None
+        self._metrics[step] = state.listed[step], scores
+        return scores
+
+    def _newest_intact(self, state: RunState) -> int | None:
+        """Return the newest step that verifies in full. None if none does, or the storage fails."""
+        for step in filter(state.has_files, reversed(state.listed)):
+            try:
+                reader = open_reader(self._run.fs, self._run.prefix(step), threads=self._threads)
+                with Checkpoint(reader) as checkpoint:
+                    if not checkpoint.verify():
+                        return step
+            except CheckpointError:
+                pass
+            except OSError:
+                return None
+            self.damaged.add(step)
+        return None
+
+
+@contextlib.contextmanager
+def _failure_as_warning() -> Iterator[None]:
+    """Warn of a file that cannot be removed. That need not fail a save, as the next tries again."""
+    try:
+        yield
+    except LockLostError:
+        raise
+    except OSError as error:
+        warnings.warn(f"old files could not be removed: {error}", RuntimeWarning, stacklevel=1)

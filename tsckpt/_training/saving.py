@@ -1,164 +1,210 @@
-"""The order in which a step is saved, so that a crash at any point loses none.
+"""Saves one step of a run, in an order by which a crash at any point loses none.
 
-1. Claim the step, and remove what earlier saves left.
-2. Stage its files. Other managers may be doing the same.
-3. In the folder's turn: publish the checkpoint with its metrics, list it, and prune.
+1. Take a lease on the step, and remove what earlier saves left.
+2. Write its data files. Other managers in the directory may be doing the same.
+3. Under the directory's commit lock: publish the checkpoint with its metrics, list it in the state
+   file, and only then prune.
+
+All ranks take part in 2. Only rank 0 does 1 and 3. docs/safety.md lists the rules of the order.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tsckpt._api.draft import naming
-from tsckpt._api.parts import remove_abandoned_parts
+from tsckpt._core.collective import Collective
+from tsckpt._formats.registry import require_usable_prefix
+from tsckpt._formats.writer import WriteResult
+from tsckpt._save.commit import commit
+from tsckpt._save.parts import remove_abandoned_parts
+from tsckpt._save.pipeline import write_and_commit
+from tsckpt._save.plan import SavePlan
+from tsckpt._save.write import Destination, errors_naming
 from tsckpt._storage.paths import join
 from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
-from tsckpt._storage.staging.base import Changes, Staging, Transaction
-from tsckpt._storage.staging.turn import OvertakenError, TurnLostError
+from tsckpt._storage.staging.base import Staging, Transaction
+from tsckpt._storage.staging.lock import LockLostError, WriteConflictError
+from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
 from tsckpt._training import metrics
-from tsckpt._training.history import History
 from tsckpt._training.metrics import Metrics
-from tsckpt._training.pruning import Pruner
-from tsckpt._training.run_folder import RunFolder
+from tsckpt._training.retention import Pruner
+from tsckpt._training.run import AGAIN, NEW, PARTS, RunDirectory, RunState
+from tsckpt._transfer.workers import Progress
 
 
-class Save(NamedTuple):
+class SaveRequest(NamedTuple):
     """One call to save a step."""
 
     step: int
+    destination: Destination
     metrics: Metrics | None
-    number: int  # of the call; a signal's handler can begin a save later, and yet end it sooner
+    number: int  # in the order of the calls; a signal handler's save begins later, yet ends sooner
 
 
-class Saver:
-    """Saves one manager's steps. Its calls may overlap."""
+@dataclass
+class _Attempt:
+    """One try at a request, with what is needed to clean up after it."""
 
-    def __init__(self, run: RunFolder, pruner: Pruner, durable: bool) -> None:
+    request: SaveRequest
+    staging: Staging
+    has_early_intent: bool = False  # it wrote the step's `.new` file before the commit
+    names_at_commit: set[str] = field(default_factory=set)
+
+
+class StepSaver:
+    """Saves one manager's steps. A signal handler may call it in the middle of another save."""
+
+    def __init__(self, run: RunDirectory, pruner: Pruner, durable: bool) -> None:
         self._run, self._pruner, self._durable = run, pruner, durable
-        self._calls = 0
-        self._saved_by: dict[int, int] = {}  # for each step, the number of the call
+        self._request_count = 0
+        self._saved_by: dict[int, int] = {}  # for each step, the number of the request
         self._has_swept_parts = False
 
-    def begin(self, step: int, metrics: Metrics | None) -> Save:
-        self._calls = number = self._calls + 1
-        self._run.settle_name_for_saving()
-        return Save(step, metrics, number)
+    def next_number(self) -> int:
+        self._request_count = number = self._request_count + 1
+        return number
+
+    def save(
+        self, request: SaveRequest, ranks: Collective, plan: SavePlan, progress: Progress | None
+    ) -> None:
+        """Write and commit a step. Where the plan allows, start over after a transient error."""
+        destination = request.destination
+
+        def try_once() -> None:
+            with self._attempt(request) as attempt:
+                ranks.on_root("save: make room", lambda: self._prepare(attempt))
+                apply = functools.partial(self._commit_step, attempt)
+                write_and_commit(ranks, attempt.staging, destination, plan, progress, apply)
+
+        if not plan.can_restart:
+            return try_once()
+        try:
+            retry_save(try_once, destination.prefix)
+        except WriteConflictError:
+            retry_save(try_once, destination.prefix)
+
+    def commit_parts(self, request: SaveRequest, results: list[WriteResult]) -> None:
+        """Commit a step whose data files have been written as parts."""
+        with self._attempt(request) as attempt:
+            self._prepare(attempt)
+            apply = functools.partial(self._commit_step, attempt)
+            commit(attempt.staging, request.destination, results, apply)
 
     def make_room(self, step: int) -> None:
-        """For a part of that step."""
-        with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
-            self._tidy_parts(self._pruner.make_room(staging, step), step)
+        """Remove what earlier saves left, before a part of that step is written."""
+        with (
+            errors_naming(self._run.prefix(step)),
+            contextlib.closing(self._new_staging()) as staging,
+        ):
+            self._sweep_parts(self._pruner.make_room(staging, step), step)
 
-    def save(self, save: Save, stage: Callable[[Staging], Changes], can_repeat: bool) -> None:
-        """`stage` writes the checkpoint's files, and gives the changes that publish them."""
-        attempt = functools.partial(self._attempt, save, stage)
-        if can_repeat:
-            attempt = functools.partial(retry_save, attempt, self._run.prefix(save.step))
+    @contextlib.contextmanager
+    def _attempt(self, request: SaveRequest) -> Iterator[_Attempt]:
+        """Provide a staging for the whole directory, and clean up if the block fails."""
+        attempt = _Attempt(request, self._new_staging())
         try:
-            attempt()
-        except OvertakenError:
-            if save.step in self._saved_after(save):
-                return
-            if not can_repeat:
-                raise
-            attempt()
-
-    def _attempt(self, save: Save, stage: Callable[[Staging], Changes]) -> None:
-        step, is_marked = save.step, False
-        seen: set[str] = set()
-
-        def commit(transaction: Transaction) -> None:
-            nonlocal seen
-            seen = transaction.listing.names
-            self._commit(staging, transaction, save, publish)
-
-        try:
-            with naming(self._run.prefix(step)), contextlib.closing(self._new_staging()) as staging:
-                staging.presence.show(claim := self._pruner.claim(step))
-                history = self._pruner.make_room(staging, step)
-                self._tidy_parts(history, step)
-                is_new = step not in history.listed and not history.has(step)
-                if is_marked := staging.write_in_place_unless_shared(claim, is_new):
-                    # A kill may now leave files at their real names.
-                    staging.fs.touch(self._run.mark(step, "new"))
-                publish = stage(staging)
-                staging.commit(commit)
+            with errors_naming(request.destination.prefix), contextlib.closing(attempt.staging):
+                yield attempt
         except BaseException as error:
-            if isinstance(error, TurnLostError):
-                self._relist(seen)
-            if is_marked:
-                self._unmark_if_empty(step)
-            raise
+            if isinstance(error, LockLostError) and attempt.names_at_commit:
+                self._relist_steps_after(attempt.names_at_commit)
+            if attempt.has_early_intent:
+                self._remove_intent_if_unused(request.step)
+            # Losing to a signal handler's newer save of the same step is no failure.
+            if not (isinstance(error, WriteConflictError) and request.step in self._later(request)):
+                raise
 
-    def _commit(
-        self, staging: Staging, transaction: Transaction, save: Save, publish: Changes
+    def _prepare(self, attempt: _Attempt) -> None:
+        """Lease the step, and make room for it."""
+        staging, (step, destination, _, _) = attempt.staging, attempt.request
+        staging.lease.acquire(label := self._pruner.lease_label(step))
+        state = self._pruner.make_room(staging, step)
+        self._sweep_parts(state, step)
+        require_usable_prefix(staging.listing.fs, destination.prefix)
+        is_new = step not in state.listed and not state.is_committed(step)
+        if staging.try_direct_uploads(label, are_names_unused=is_new):
+            # From now on, a kill may leave files under their final names.
+            attempt.has_early_intent = True
+            staging.fs.touch(self._run.intent_path(step, NEW))
+
+    def _commit_step(
+        self, attempt: _Attempt, transaction: Transaction, checkpoint: list[Operation]
     ) -> None:
-        run, step, later = self._run, save.step, self._saved_after(save)
-        if step in later:  # what it staged is older
+        """Apply a checkpoint's operations together with the run's own, under the commit lock."""
+        run, request, listing = self._run, attempt.request, transaction.listing
+        attempt.names_at_commit = listing.names
+        step, later = request.step, self._later(request)
+        if step in later:  # what this attempt has written is out of date
             return
-        history = run.history(transaction.listing)
-        if history.has(step):
-            with metrics.replacing(run, staging, transaction, step, save.metrics):
-                transaction.sync()
-                publish(transaction)
+        state = run.read_with(listing)
+        if state.is_committed(step):
+            metrics.replace_step(run, transaction, step, request.metrics, checkpoint)
         else:
-            if step not in history.listed and step not in history.marked("new"):
-                transaction.put(staging.create_with(b""), run.mark(step, "new"))
-                transaction.sync()
-            transaction.remove(run.mark(step, "again"))
-            metrics.write(run, staging, transaction, step, save.metrics or {})
-            transaction.sync()
-            publish(transaction)
-        content = run.state_with(history, step, later)
-        transaction.put(staging.create_with(content), run.state_path)
-        transaction.sync()
-        transaction.settle()
+            transaction.apply([*self._plan_new_step(request, state), *checkpoint])
+        content = run.encode_with(state, step, later)
+        transaction.apply([Write(content, run.state_path), Sync()])
+        transaction.make_permanent()
 
-        self._saved_by[step] = save.number
-        self._pruner.note_saved(step)
-        history = run.history_of(content, transaction.listing)
-        pruned = self._pruner.prune(staging, transaction, history)
-        self._tidy_parts(history, step, pruned)
+        self._saved_by[step] = request.number
+        self._pruner.forget(step)
+        state = run.state_from(content, listing)
+        pruned = self._pruner.prune(attempt.staging, transaction, state)
+        self._sweep_parts(state, step, pruned)
 
-    def _relist(self, seen: set[str]) -> None:
-        """A state file that arrived late lacks the steps that came after those files were seen."""
+    def _plan_new_step(self, request: SaveRequest, state: RunState) -> list[Operation]:
+        """Plan what precedes a new step's checkpoint: its intent file, and then its metrics."""
+        run, step = self._run, request.step
+        operations: list[Operation] = []
+        if step not in state.listed and step not in state.with_hidden(NEW):
+            operations += [Write(b"", run.intent_path(step, NEW)), Sync()]
+        stale_intent = Remove(run.intent_path(step, AGAIN))
+        return [*operations, stale_intent, metrics.plan_write(run, step, request.metrics), Sync()]
 
-        def add_them(transaction: Transaction) -> None:
-            history = self._run.history(transaction.listing)
-            if content := self._run.state_with_steps_among(history, history.listing.names - seen):
-                transaction.put(staging.create_with(content), self._run.state_path)
-                transaction.sync()
+    def _later(self, request: SaveRequest) -> set[int]:
+        """Return the steps that requests made after this one have saved already."""
+        saved_by = self._saved_by.copy() if self._request_count > request.number else {}
+        return {step for step, number in saved_by.items() if number > request.number}
 
-        if seen:
-            with contextlib.closing(self._new_staging()) as staging:
-                staging.commit(add_them)
+    def _relist_steps_after(self, known_names: set[str]) -> None:
+        """List again the steps that other writers added while this one had stalled in its commit.
 
-    def _saved_after(self, save: Save) -> set[int]:
-        saved_by = self._saved_by.copy() if self._calls > save.number else {}
-        return {step for step, number in saved_by.items() if number > save.number}
+        Its state file may have landed after theirs, and lacks their steps.
+        """
 
-    def _tidy_parts(self, history: History, step: int, pruned: Collection[int] = ()) -> None:
-        """Ranks may be ahead of the commits, but not far behind.
+        def relist(transaction: Transaction) -> None:
+            state = self._run.read_with(transaction.listing)
+            new_names = state.listing.names - known_names
+            if content := self._run.encode_with_steps_among(state, new_names):
+                transaction.apply([Write(content, self._run.state_path), Sync()])
 
-        The parts of the step at hand are looked at only after a restart, as all ranks would.
+        with contextlib.closing(self._new_staging()) as staging:
+            staging.transact(relist)
+
+    def _remove_intent_if_unused(self, step: int) -> None:
+        """Remove a step's `.new` file if it has no others. If it has, the next save removes all."""
+        run, base = self._run, f"{self._run.name}-{step}"
+        with contextlib.suppress(OSError):
+            names = run.fs.names_in(run.folder, (base,))
+            if not any(name == base or name[len(base)] in ".-" for name in names):
+                run.fs.remove(run.intent_path(step, NEW))
+
+    def _sweep_parts(self, state: RunState, step: int, pruned: Collection[int] = ()) -> None:
+        """Remove dead writers' parts, and those of steps that are pruned or before the last two.
+
+        Parts of later steps stay, since ranks may be ahead of the commits. Those of `step` itself
+        are looked at only in a manager's first save, or every rank would do so at every step.
         """
         run, is_first, self._has_swept_parts = self._run, not self._has_swept_parts, True
-        for other in history.marked("parts") - (set() if is_first else {step}):
-            is_behind = other != step and other < min(list(history.listed)[-2:], default=0)
+        for other in state.with_hidden(PARTS) - (set() if is_first else {step}):
+            is_behind = other != step and other < min(list(state.listed)[-2:], default=0)
             with contextlib.suppress(OSError):
                 last_save = run.fs.stat(run.state_path) if is_behind or other in pruned else None
                 before = last_save.modified + 1 if last_save else 0
                 remove_abandoned_parts(run.fs, run.prefix(other), before)
 
-    def _unmark_if_empty(self, step: int) -> None:
-        """Otherwise the mark lets the next save remove what is there."""
-        run, base = self._run, f"{self._run.name}-{step}"
-        with contextlib.suppress(OSError):
-            names = run.fs.names_in(run.folder, (base,))
-            if not any(name == base or name[len(base)] in ".-" for name in names):
-                run.fs.remove(run.mark(step, "new"))
-
     def _new_staging(self) -> Staging:
+        """Return a staging whose commit lock covers the whole directory."""
         return new_staging(self._run.fs, join(self._run.folder, ""), self._durable)

@@ -28,6 +28,7 @@ from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import is_relative, join
 from tsckpt._storage.staging import new_staging, replace_file
 from tsckpt._storage.staging.base import Transaction
+from tsckpt._storage.staging.operations import Remove, Sync
 from tsckpt.compat import _reader
 from tsckpt.compat._absent import refusing
 from tsckpt.compat._reader import CheckpointReader
@@ -148,7 +149,7 @@ def remove_checkpoint(
         by_prefix[_SHARD_ENDING.sub("", files.V2_SUFFIX.sub("", name))].append(path)
     for one, own_paths in by_prefix.items():
         with contextlib.closing(new_staging(fs, one)) as staging:
-            staging.commit(functools.partial(_remove_in_turn, own_paths))
+            staging.transact(functools.partial(_remove_in_order, own_paths))
 
 
 def _is_literal(fs: FileSystem, prefix: str) -> bool:
@@ -156,10 +157,9 @@ def _is_literal(fs: FileSystem, prefix: str) -> bool:
     return fs.is_file(prefix) or fs.is_file(files.index_path(prefix))
 
 
-def _remove_in_turn(paths: list[str], transaction: Transaction) -> None:
+def _remove_in_order(paths: list[str], transaction: Transaction) -> None:
     for path in paths:
-        transaction.remove(path)
-        transaction.sync()  # so that no index outlives its data
+        transaction.apply([Remove(path), Sync()])  # so that no index outlives its data
 
 
 def checkpoints_iterator(

@@ -1,13 +1,10 @@
 """Where a tool writes."""
 
-import contextlib
 import errno
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tsckpt._api.destination import choose_format
-from tsckpt._api.draft import Draft
 from tsckpt._core.errors import (
     REASON_ONLY,
     DestinationExistsError,
@@ -16,8 +13,12 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.types import Path
-from tsckpt._formats.tensorflow import files
+from tsckpt._formats.registry import choose_format, is_occupied
 from tsckpt._formats.writer import WriteOptions
+from tsckpt._save.commit import commit
+from tsckpt._save.flatten import FlatState
+from tsckpt._save.write import CheckpointWriter, write
+from tsckpt._save.write import Destination as Destination_
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import folder_of, join, name_of, split
 from tsckpt._transfer.workers import Progress, ProgressTracker
@@ -51,9 +52,8 @@ class Destination:
                 path=self.path,
                 hint=_hints.USE_AS_PREFIX,
             )
-        self._new_draft(ProgressTracker()).close()  # refuses bad options now
-        own_paths = self.format.paths_at(self._fs, self.path)
-        if not force and (any(map(self._fs.is_file, own_paths)) or files.find(self._fs, self.path)):
+        self._destination().check_options()
+        if not force and is_occupied(self._fs, self.path, self.format):
             raise DestinationExistsError(
                 errno.EEXIST, f"It exists already; {_hints.REPLACE}", self.path
             )
@@ -69,8 +69,9 @@ class Destination:
 
     def cannot_hold(self, rewrite: Rewrite) -> dict[str, str]:
         """The cause for each tensor that the format has no way to store. Writes nothing."""
-        with contextlib.closing(self._new_draft(ProgressTracker())) as draft:
-            return {str(error.tensor): error.reason for error in draft.refusals(rewrite.outline())}
+        with self._destination().staging() as staging:
+            writer = CheckpointWriter(staging, self._destination(), ProgressTracker())
+            return {str(error.tensor): error.reason for error in writer.refusals(rewrite.outline())}
 
     def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
         return UnimplementedError(
@@ -83,19 +84,17 @@ class Destination:
 
     def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
         tracker = ProgressTracker(progress, rewrite.array_bytes)
-        with contextlib.closing(self._new_draft(tracker, rewrite.foreign_labels)) as draft:
-            draft.tree_spec = self.tree_spec
-            draft.add(rewrite.tensors())
-            draft.commit()
-        tracker.finish()
+        destination = self._destination(rewrite.foreign_labels)
+        tree_spec = self.tree_spec if self.format.holds_tree_spec else None
+        state = FlatState([], [], tree_spec, stream=rewrite.tensors())
+        with destination.staging() as staging:
+            commit(staging, destination, [write(staging, destination, state, tracker)])
 
-    def _new_draft(
-        self, tracker: ProgressTracker, labels: Mapping[str, Any] | None = None
-    ) -> Draft:
+    def _destination(self, labels: Mapping[str, Any] | None = None) -> Destination_:
         options = WriteOptions(
             max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, foreign_labels=labels
         )
-        return Draft.at(self._fs, self.path, self.format, options, tracker)
+        return Destination_(self._fs, self.path, self.format, options)
 
 
 def enumerated(causes: Mapping[str, str]) -> str:

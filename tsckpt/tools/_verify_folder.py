@@ -18,8 +18,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import split
 from tsckpt._storage.source import SourceFile
 from tsckpt._training import metrics
-from tsckpt._training.history import step_in
-from tsckpt._training.run_folder import RunFolder
+from tsckpt._training.run import RunDirectory, step_in
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._choice import Choice
 from tsckpt.tools._verdict import Verdict, check
@@ -88,7 +87,7 @@ def _problems_of_metrics(fs: FileSystem, steps: list[Location]) -> Iterator[str]
         if (step := step_in(location.prefix)) is not None:
             folder, name = split(location.prefix)
             try:
-                metrics.read(RunFolder(fs, folder, name.removesuffix(f"-{step}")), fs, step)
+                metrics.read(RunDirectory(fs, folder, name.removesuffix(f"-{step}")), fs, step)
             except DataLossError as error:
                 yield str(error)
 

@@ -2,16 +2,18 @@
 
 from tsckpt._core.sniff import is_zip
 from tsckpt._formats.base import Format
+from tsckpt._formats.export import then_unshadow
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.operations import Operation, Put, Sync
 from tsckpt._transfer.workers import ProgressTracker
 
 
 class NpzFormat(Format):
-    """Any zip archive that has an array counts."""
+    """Any zip archive with a member that ends in `.npy`."""
 
     name = "npz"
     ending = ".npz"
@@ -28,6 +30,11 @@ class NpzFormat(Format):
         from tsckpt._formats.npz.writer import NpzWriter
 
         return NpzWriter(staging, prefix, options, tracker)
+
+    def plan_commit(
+        self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
+    ) -> list[Operation]:
+        return then_unshadow(staging.listing.fs, prefix, [Put(manifest.files[0], prefix), Sync()])
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):

@@ -17,9 +17,8 @@ from tsckpt._core.types import Array
 from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.spool import as_streams
-from tsckpt._formats.tensorflow import commit
+from tsckpt._formats.writer import WriteResult
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import Changes
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.stream import Stream, raw_stream
 from tsckpt._transfer.workers import SMALL_BYTES, Scratch
@@ -30,7 +29,7 @@ _MAX_MEMBER_NAME_BYTES = 65_535
 
 
 class NpzWriter(ExportWriter):
-    """Writes a whole tensor as it comes, and one that comes in slices at the commit."""
+    """Writes a whole tensor as it comes, and buffers one that comes in slices until the end."""
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return -1 if dtype.is_from_ml_dtypes else SMALL_BYTES
@@ -55,14 +54,14 @@ class NpzWriter(ExportWriter):
         else:
             self._write_numbers(item, raw_stream(item.array, item.dtype))
 
-    def finish(self, tree_spec: Branch | None) -> Changes:
+    def finish(self, tree_spec: Branch | None) -> WriteResult:
         for tensor in self._buffer:
             if tensor.dtype is STRING:
                 self._write_strings(tensor.name, tensor.objects())
             else:
                 self._write_numbers(tensor, next(as_streams([tensor.content()])))
         self._archive.close()
-        return commit.publishing_file(self._prefix, self._archive.output.finish())
+        return WriteResult((self._archive.output.finish(),))
 
     @functools.cached_property
     def _archive(self) -> "_Archive":
@@ -75,7 +74,7 @@ class NpzWriter(ExportWriter):
         self._tracker.advance(strings.nbytes)
 
     def _write_numbers(self, tensor: WriteItem | BufferedTensor, stream: Stream) -> None:
-        """zipfile checksums and then writes, so it is given copies, which cannot change."""
+        """Write one member. `zipfile` checksums and then writes, so it gets unchanging copies."""
         reported, foreign = 0, self._options.foreign_labels or {}
         with self._archive.new_member(tensor.name) as member:
             member.write(foreign.get(tensor.name.decode()) or _header(tensor.dtype, tensor.shape))
@@ -110,11 +109,11 @@ class _Archive(zipfile.ZipFile):
         return self.open(zipfile.ZipInfo(f"{name.decode()}.npy"), "w", force_zip64=True)
 
     def __del__(self) -> None:
-        """ZipFile would write its directory now, to a file that has been abandoned."""
+        """Do nothing. `ZipFile` would write its directory now, to an abandoned file."""
 
 
 class _Appending(io.RawIOBase):
-    """An Output as the file object that zipfile wants."""
+    """Wraps an `Output` as the file object that `zipfile` needs."""
 
     def __init__(self, output: Output) -> None:
         self._output = output

@@ -7,17 +7,19 @@ from tsckpt._core.text import is_unicode
 from tsckpt._formats.base import ONE_FILE
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.safetensors.header import OWN_KEY
+from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import list_paths
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
 
 class SafetensorsFormat(ShardSetFormat):
-    """It holds a structure and any metadata as text in its header."""
+    """Safetensors, with the tree spec and any metadata stored as text in the header."""
 
     name = "safetensors"
     ending = ".safetensors"
@@ -40,6 +42,13 @@ class SafetensorsFormat(ShardSetFormat):
         from tsckpt._formats.safetensors.writer import SafetensorsWriter
 
         return SafetensorsWriter(staging, prefix, options, tracker)
+
+    def plan_commit(
+        self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
+    ) -> list[Operation]:
+        if len(manifest.files) == 1:
+            return commit.plan_single_file(staging.listing.fs, prefix, manifest.files[0])
+        return commit.plan_set(staging.listing.fs, prefix, manifest.files, manifest.index.encode)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return key != OWN_KEY and is_unicode(key)

@@ -1,9 +1,9 @@
-"""Writes safetensors files. A header comes first, so all tensors wait for the commit."""
+"""Writes safetensors files. The safetensors library would need all tensors in memory at once."""
 
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import UnimplementedError
@@ -12,19 +12,28 @@ from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.safetensors import float4, metadata
 from tsckpt._formats.safetensors.header import FLOAT4, METADATA_KEY, SIZE_BYTES, SPELLINGS, Label
-from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.shard_list import encode_list
-from tsckpt._formats.shards import check_shard_count
 from tsckpt._formats.spool import as_streams
+from tsckpt._formats.writer import WriteResult, check_shard_count
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import Changes, Place
+from tsckpt._storage.staging.base import UploadTarget
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.tree_spec import Branch
 
 
+class ShardIndex(NamedTuple):
+    """What the `.index.json` of a set of shards is made from."""
+
+    shard_of: dict[str, int]  # by tensor name
+    total_size: int
+
+    def encode(self, file_names: list[str]) -> bytes:
+        return encode_list({t: file_names[n] for t, n in self.shard_of.items()}, self.total_size)
+
+
 class SafetensorsWriter(ExportWriter):
-    """The safetensors library would have to hold all tensors in memory."""
+    """Buffers every tensor until `finish`, since a file's header comes first and lists them all."""
 
     _is_one_file = True
 
@@ -42,8 +51,8 @@ class SafetensorsWriter(ExportWriter):
     def _write_item(self, item: WriteItem) -> None:
         self._buffer.add(item)
 
-    def finish(self, tree_spec: Branch | None) -> Changes:
-        shards = list(self._divided())
+    def finish(self, tree_spec: Branch | None) -> WriteResult:
+        shards = list(self._shards())
         check_shard_count(len(shards))
         self._is_one_file = len(shards) == 1
         output, staged = self._new_output(), []
@@ -53,21 +62,14 @@ class SafetensorsWriter(ExportWriter):
             self._write_file(output, tensors, None if number else tree_spec)
             staged.append(output.file.path)
         output.finish()
-        if self._is_one_file:
-            return commit.publishing_one_file(self._prefix, staged[0])
+        shard_of = {tensor.name.decode(): n for n, some in enumerate(shards) for tensor in some}
+        return WriteResult(tuple(staged), ShardIndex(shard_of, sum(map(_size, self._buffer))))
 
-        def list_for(files: list[str]) -> bytes:
-            pairs = zip(shards, files, strict=True)
-            places = {tensor.name.decode(): file for tensors, file in pairs for tensor in tensors}
-            return encode_list(places, sum(map(_size, self._buffer)))
+    def _upload_targets(self) -> list[UploadTarget]:
+        return super()._upload_targets() if self._is_one_file else []
 
-        return commit.publishing_set(self._staging, self._prefix, staged, list_for)
-
-    def _find_places(self) -> list[Place]:
-        return super()._find_places() if self._is_one_file else []
-
-    def _divided(self) -> Iterator[list[BufferedTensor]]:
-        """In the order in which they came. One that is over the limit has a shard to itself."""
+    def _shards(self) -> Iterator[list[BufferedTensor]]:
+        """Divide the tensors into shards, in order. One that is over the limit has its own."""
         tensors: list[BufferedTensor] = []
         limit, size = self._options.max_shard_bytes or math.inf, 0
         for tensor in self._buffer:

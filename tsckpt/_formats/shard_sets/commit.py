@@ -1,76 +1,55 @@
-"""Replaces a set, or one file with a set or the reverse, so that a whole one is always there.
+"""Plans the operations that replace a set of shards, or switch between a set and a single file.
 
-The list is the switch, as V2's index is. Where the new shards' names are taken, hard links to them
-go live under other names first. A single file at the base hides the set from that path.
+The shard index is the switch, as V2's index is. Where the new shards' names are taken, hard links
+to them go live under spare names first. A single file at the base path hides a set.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from tsckpt._formats.export import then_unshadow
 from tsckpt._formats.shard_sets.names import list_paths, paths_in, set_of, shard_paths
-from tsckpt._formats.tensorflow import commit
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, name_of
-from tsckpt._storage.staging.base import Changes, Staging, Transaction
+from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
 
 
-def publishing_set(
-    staging: Staging, base: str, shards: Sequence[str], encode_list: Callable[[list[str]], bytes]
-) -> Changes:
-    """Takes staged shards, and what gives the list if they have certain names."""
+def plan_set(
+    fs: FileSystem, base: str, shards: Sequence[str], encode_index: Callable[[list[str]], bytes]
+) -> list[Operation]:
+    """Plan the commit of staged shards. `encode_index` is given the file names that they get."""
+    index, *other_indexes = list_paths(base)
 
-    def switch(transaction: Transaction, staged: Sequence[str], paths: list[str]) -> None:
-        for source, path in zip(staged, paths, strict=True):
-            transaction.put(source, path)
-        transaction.sync()
-        content = encode_list(list(map(name_of, paths)))
-        current, *others = list_paths(base)
-        transaction.put(staging.create_with(content), current)
-        transaction.sync()
-        _remove_lists(transaction, others)
+    def switch(puts: Sequence[Put | Link]) -> list[Operation]:
+        content = encode_index([name_of(put.path) for put in puts])
+        return [*puts, Sync(), Write(content, index), Sync(), *_remove(other_indexes)]
 
-    def publish(transaction: Transaction) -> None:
-        commit.require_no_foreign_index(transaction.fs, base)
-        old, paths = _shards_at(transaction.fs, base), shard_paths(base, len(shards))
-        if in_the_way := old.intersection(paths):
-            spares = (shard_paths(base, n)[: len(shards)] for n in itertools.count(len(shards)))
-            spare = next(filter(old.isdisjoint, spares))
-            switch(transaction, list(map(staging.duplicate, shards)), spare)
-            _remove(transaction, in_the_way)  # or old and new ones could look like a set
-            old.update(spare)
-        switch(transaction, shards, paths)
-        _remove(transaction, {base, *old.difference(paths)})
-        commit.remove_what_hides(transaction, base)
-
-    return publish
+    old, paths = _shards_at(fs, base), shard_paths(base, len(shards))
+    operations: list[Operation] = []
+    if in_the_way := old.intersection(paths):
+        spares = (shard_paths(base, n)[: len(shards)] for n in itertools.count(len(shards)))
+        spare = next(filter(old.isdisjoint, spares))
+        operations += switch(list(map(Link, shards, spare)))
+        operations += _remove(in_the_way)  # or old and new shards could pass for one set
+        old.update(spare)
+    operations += [*switch(list(map(Put, shards, paths))), *_remove({base, *old} - set(paths))]
+    return then_unshadow(fs, base, operations)
 
 
-def publishing_one_file(base: str, staged: str) -> Changes:
-    publish_file = commit.publishing_file(base, staged)
-
-    def publish(transaction: Transaction) -> None:
-        publish_file(transaction)
-        if _remove_lists(transaction, list_paths(base)):
-            _remove(transaction, _shards_at(transaction.fs, base))
-
-    return publish
+def plan_single_file(fs: FileSystem, base: str, staged: str) -> list[Operation]:
+    """Plan the commit of one staged file, and the removal of a set that it replaces."""
+    operations = then_unshadow(fs, base, [Put(staged, base), Sync()])
+    if indexes := list(filter(fs.is_file, list_paths(base))):
+        operations += [*_remove(indexes), *_remove(_shards_at(fs, base))]
+    return operations
 
 
 def _shards_at(fs: FileSystem, base: str) -> set[str]:
-    """Of any count, with the names that tsckpt would give them."""
+    """Return the shards, of any count, that have the names that tsckpt would give them."""
     own = set_of(shard_paths(base, 1)[0])
     sets = {path: set_of(path) for path in paths_in(fs, folder_of(base))}
     return {path for path, one in sets.items() if one and one._replace(count_text="00001") == own}
 
 
-def _remove_lists(transaction: Transaction, paths: list[str]) -> bool:
-    """Remove those that are there, and return whether any was."""
-    if present := set(filter(transaction.fs.is_file, paths)):
-        _remove(transaction, present)
-    return bool(present)
-
-
-def _remove(transaction: Transaction, paths: set[str]) -> None:
-    for path in sorted(paths):
-        transaction.remove(path)
-    transaction.sync()
+def _remove(paths: Iterable[str]) -> list[Operation]:
+    return [*map(Remove, sorted(paths)), Sync()]

@@ -1,25 +1,29 @@
-"""New files wait under hidden names, and then take their real names one step at a time."""
+"""Atomic replacement of files: they are written under hidden names, and a commit publishes them.
+
+operations.py    the steps of a commit, as data
+base.py          `Staging` holds one writer's new files; `Transaction` applies operations
+renaming.py      staging on a file system that can rename
+copying.py       staging on an object store, which cannot
+lease.py         how writers tell that another one is alive
+lock.py          the commit lock, which is built on leases
+"""
 
 import contextlib
 
 from tsckpt._storage.base import FileSystem
-from tsckpt._storage.staging.base import Staging, Transaction
+from tsckpt._storage.staging.base import Staging
 from tsckpt._storage.staging.copying import CopyingStaging
+from tsckpt._storage.staging.operations import Operation, Put, Sync
 from tsckpt._storage.staging.renaming import RenamingStaging
 
 
 def new_staging(fs: FileSystem, prefix: str, durable: bool = True) -> Staging:
-    """The safest kind that the file system has the abilities for."""
+    """Return the safest kind of staging that the file system supports."""
     return (RenamingStaging if fs.abilities.rename else CopyingStaging)(fs, prefix, durable)
 
 
 def replace_file(fs: FileSystem, path: str, content: bytes) -> None:
-    """Writes a small file, which replaces any of that name in one step."""
-
-    def publish(transaction: Transaction) -> None:
-        transaction.put(staged, path)
-        transaction.sync()
-
+    """Write a small file, replacing any file of that name atomically."""
     with contextlib.closing(new_staging(fs, path)) as staging:
-        staged = staging.create_with(content)
-        staging.commit(publish)
+        operations: list[Operation] = [Put(staging.create_with(content), path), Sync()]
+        staging.transact(lambda transaction: transaction.apply(operations))

@@ -1,4 +1,4 @@
-"""What the two kinds of staging share."""
+"""A writer's staged files, and the transaction that publishes them, on any kind of storage."""
 
 import abc
 import contextlib
@@ -11,39 +11,62 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
 from tsckpt._storage.staging.file import StagedFile
-from tsckpt._storage.staging.others import Others
-from tsckpt._storage.staging.presence import Presence
-from tsckpt._storage.staging.signs import Sign
-from tsckpt._storage.staging.turn import Turn, TurnLostError
+from tsckpt._storage.staging.lease import HiddenFile, Lease, Peers
+from tsckpt._storage.staging.lock import CommitLock, LockLostError
+from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
 
 
-class Place(NamedTuple):
-    """A real name that a file can be written to at once, as no live checkpoint would suffer."""
+class UploadTarget(NamedTuple):
+    """A final name that a file may be uploaded to before the commit, as no live checkpoint uses it.
+
+    That saves an object store from copying the file at the commit.
+    """
 
     path: str
-    # The file whose change shows that another writer has committed there meanwhile. It is None if
-    # the new file is a whole checkpoint by itself.
-    witness: str | None
+    # The index whose change shows that another writer has committed at this prefix meanwhile. It
+    # is None if the new file is a whole checkpoint by itself.
+    index_path: str | None
+
+
+FindTarget: TypeAlias = Callable[[], UploadTarget | None]
+FindReplaced: TypeAlias = Callable[[FileSystem], Iterable[str]]
 
 
 class Transaction(abc.ABC):
-    """Changes to a folder's real names, each of which is one atomic step."""
+    """Applies operations while the commit lock is held, and keeps `listing` up to date."""
 
-    def __init__(self, listing: Listing, turn: Turn) -> None:
-        self.listing, self.fs, self.turn = listing, listing.fs, turn
+    def __init__(self, staging: "Staging", listing: Listing, lock: CommitLock) -> None:
+        self._staging, self.listing, self._lock = staging, listing, lock
 
-    def put(self, staged: str, path: str) -> None:
-        """Gives a staged file its real name, replacing any file of that name."""
-        self.turn.confirm()
+    def apply(self, operations: Iterable[Operation]) -> None:
+        for operation in operations:
+            match operation:
+                case Put(staged, path):
+                    self._publish(staged, path)
+                case Link(staged, path):
+                    self._publish(self._staging.duplicate(staged), path)
+                case Write(content, path):
+                    self._publish(self._staging.create_with(content), path)
+                case Remove(path):
+                    self._lock.check()
+                    self._remove(path)
+                    self.listing.discard(path)
+                case Sync():
+                    self._sync()
+
+    @abc.abstractmethod
+    def make_permanent(self) -> None:
+        """Give up the ability to roll back, for the operations so far and for all later ones."""
+
+    @abc.abstractmethod
+    def roll_back(self) -> None:
+        """Undo the operations in reverse order, as far as the storage allows."""
+
+    def _publish(self, staged: str, path: str) -> None:
+        self._lock.check()
         self._put(staged, path)
         self.listing.add(path)
-        self.turn.confirm()  # it may have stalled in the very call
-
-    def remove(self, path: str) -> None:
-        """Removes a file, if it is there."""
-        self.turn.confirm()
-        self._remove(path)
-        self.listing.discard(path)
+        self._lock.check()  # the writer may have stalled within that very call
 
     @abc.abstractmethod
     def _put(self, staged: str, path: str) -> None: ...
@@ -52,100 +75,89 @@ class Transaction(abc.ABC):
     def _remove(self, path: str) -> None: ...
 
     @abc.abstractmethod
-    def sync(self) -> None:
-        """No later step can reach the disk before an earlier one."""
-
-    @abc.abstractmethod
-    def settle(self) -> None:
-        """Neither the steps so far nor any later one will be undone."""
-
-    @abc.abstractmethod
-    def undo(self) -> None:
-        """Goes back through the states that the steps led through, as far as it can."""
-
-
-Changes: TypeAlias = Callable[[Transaction], object]
-FindReplaced: TypeAlias = Callable[[FileSystem], Iterable[str]]
-FindPlace: TypeAlias = Callable[[], Place | None]
+    def _sync(self) -> None: ...
 
 
 class Staging(abc.ABC):
-    """One writer's new files for a prefix. Nothing is touched until the first is needed.
+    """One writer's new files for a prefix, which readers cannot see until a transaction.
 
-    A prefix that ends with its folder stands for all that is in that folder.
+    The storage is not touched until the first file is needed. A prefix that ends in a slash stands
+    for the whole folder, and its commit lock then covers every checkpoint in that folder.
     """
 
     def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
         self.fs, self._prefix, self.is_durable = fs, prefix, durable
         self.folder, self._name = split(prefix)
-        self.may_write_in_place = not fs.abilities.rename
-        self._presence: Presence | None = None
+        self.may_upload_directly = not fs.abilities.rename  # that is, to an `UploadTarget`
+        self._lease: Lease | None = None
         self._listing: Listing | None = None
         self._is_committing = self._closes_after_commit = False
         self._paths: list[str] = []
         self._files: list[StagedFile] = []
 
     @property
-    def presence(self) -> Presence:
-        if self._presence is None:
-            self._begin()
-        assert self._presence is not None
-        return self._presence
-
-    def others_showing(self, start: str) -> list[Sign]:
-        """The live signs, in the last listing, whose labels have that start."""
-        others = Others(self.presence)
-        signs = others.showing(self.listing, lambda label: label.startswith(start))
-        return list(filter(others.is_alive, signs))
-
-    def write_in_place_unless_shared(self, label: str, is_new: bool) -> bool:
-        """For files that other writers with that sign may be writing too, which it tells to stop.
-
-        Gives whether its own may go straight to their places.
-        """
-        if self.may_write_in_place:
-            rivals = [sign for sign in self.others_showing(label) if sign.label == label]
-            for rival in rivals:
-                Others(self.presence).stop(rival.owner)
-            self.may_write_in_place = is_new and not rivals
-        return self.may_write_in_place
+    def lease(self) -> Lease:
+        """This writer's lease, which is taken on first use."""
+        if self._lease is None:
+            self._take_lease()
+        assert self._lease is not None
+        return self._lease
 
     @property
     def listing(self) -> Listing:
-        """As of the first use or the last commit. Dead writers' files have been swept from it."""
+        """The folder as of the last sweep or transaction, without dead writers' files."""
         return self._listing or self.sweep()
 
     def sweep(self, start: str | None = None) -> Listing:
-        """Removes the hidden files of writers that have died, and gives a listing of what is left.
+        """Remove the hidden files of dead writers, and return a listing of what is left.
 
-        That has the names with the `start`, by default the prefix's, and the hidden ones.
+        It covers hidden names and those that begin with `start`, by default the prefix's own name.
         """
-        presence, self._listing = self.presence, self._list_folder(start)
-        Others(presence).sweep(self._listing)
+        lease, self._listing = self.lease, self._list_folder(start)
+        Peers(lease).sweep(self._listing)
         return self._listing
 
+    def live_peers(self, start: str) -> list[HiddenFile]:
+        """Return the other writers' live leases whose labels begin with `start`."""
+        peers = Peers(self.lease)
+        leases = peers.leases(self.listing, lambda label: label.startswith(start))
+        return list(filter(peers.is_live, leases))
+
+    def try_direct_uploads(self, label: str, are_names_unused: bool) -> bool:
+        """Decide whether this writer's files may go straight to their final names.
+
+        Other writers whose leases have this label are after the same names. Their leases are
+        revoked, and since their uploads may still land, ours are staged.
+        """
+        if self.may_upload_directly:
+            rivals = [file for file in self.live_peers(label) if file.label == label]
+            for rival in rivals:
+                Peers(self.lease).revoke(rival.owner)
+            self.may_upload_directly = are_names_unused and not rivals
+        return self.may_upload_directly
+
     @abc.abstractmethod
-    def create(self, find_place: FindPlace | None = None) -> StagedFile:
-        """Where renaming is not free, it may be written to the place that the function gives."""
+    def create(self, find_target: FindTarget | None = None) -> StagedFile:
+        """Create a staged file. An object store asks `find_target` where it may upload it."""
 
     @abc.abstractmethod
     def create_spool(self) -> StagedFile:
-        """A file to be read back and thrown away."""
+        """Create a temporary file, which is to be read back and thrown away."""
 
     @abc.abstractmethod
     def duplicate(self, original: str) -> str:
-        """A path that `put` can take, and that leaves the original where it is."""
+        """Return a staged path for a file, whose `Put` leaves the original where it is."""
 
     @abc.abstractmethod
     def adopt(self, original: str) -> str:
-        """As `duplicate`, for another writer's file, which the commit might also overwrite."""
+        """Stage another writer's file. The result survives the original's being overwritten."""
 
     @abc.abstractmethod
     def inherit_access(self, find_replaced: FindReplaced) -> None:
-        """New files will be open to no one who is shut out of the files that they replace."""
+        """Make new files no more accessible than the files that they replace."""
 
     def create_with(self, content: bytes) -> str:
-        """Gives the path of a finished file."""
+        """Stage a small file with this content, and return its path."""
         file = self.create()
         file.is_durable &= bool(content)  # an empty one has no data to sync
         file.write_at(0, memoryview(content))
@@ -153,73 +165,80 @@ class Staging(abc.ABC):
         return file.path
 
     def new_path(self) -> str:
+        """Return an unused hidden path, which `close` will clean up."""
         if self._listing is None:
             self.sweep()
-        self._paths.append(self.presence.path(str(len(self._paths))))
+        self._paths.append(self.lease.path(str(len(self._paths))))
         return self._paths[-1]
 
-    def commit(self, changes: Changes) -> None:
-        """Makes the changes while no other writer makes any for this prefix. A failure undoes them.
+    def transact(self, body: Callable[[Transaction], object]) -> None:
+        """Call `body` with the commit lock held, and roll back what it applied if it raises.
 
-        A signal's handler cannot come between them, and so can make a save of its own.
+        It runs off the main thread. So a signal handler cannot interrupt it, and can itself save.
         """
-        presence = self.presence
-        turn = Turn(presence, self._prefix, self._name, self._shows_its_turn(), self._list_folder)
+        lease = self.lease
+        lock = CommitLock(lease, self._prefix, self._name, self._has_lock_file(), self._list_folder)
 
-        def in_turn() -> None:
+        def run_locked() -> None:
             self._is_committing = True
             try:
-                self._listing = listing = turn.take()
-                Others(presence).sweep(listing)
-                self._transact(changes, self._new_transaction(listing, turn))
+                self._listing = listing = lock.acquire()
+                Peers(lease).sweep(listing)
+                self._run(body, self._new_transaction(listing, lock), lock)
             finally:
                 self._is_committing = False
-                turn.end()
+                lock.release()
                 if self._closes_after_commit:
                     self._closes_after_commit = False
                     self.close()
 
-        run_uninterrupted(in_turn, turn.stop_waiting)
+        run_uninterrupted(run_locked, lock.cancel)
 
     def close(self) -> None:
-        """Removes whatever did not take a real name. A later writer sweeps what this cannot."""
-        presence = self._presence
-        if presence is None or presence.owner.process != os.getpid():  # a child leaves it alone
+        """Remove the files that were not published. A later writer sweeps those that resist."""
+        lease = self._lease
+        if lease is None or lease.owner.process != os.getpid():  # a forked child must not clean up
             return
-        if self._is_committing:  # the caller has stopped waiting for that
+        if self._is_committing:  # after a second Ctrl-C, the transaction goes on by itself
             self._closes_after_commit = True
             return
         try:
-            self._clear_up(presence)
-            self._presence = self._listing = None
+            self._clean_up(lease)
+            self._lease = self._listing = None
         except KeyboardInterrupt:
             self.close()
             raise
 
     @abc.abstractmethod
-    def _begin(self) -> None:
-        """Sets the presence."""
+    def _take_lease(self) -> None:
+        """Set `_lease`."""
 
     @abc.abstractmethod
-    def _shows_its_turn(self) -> bool:
-        """To other processes."""
+    def _has_lock_file(self) -> bool:
+        """Return whether the commit lock is a file, and so excludes other processes too."""
 
     @abc.abstractmethod
-    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction: ...
+    def _new_transaction(self, listing: Listing, lock: CommitLock) -> Transaction: ...
+
+    @abc.abstractmethod
+    def _clean_up(self, lease: Lease) -> None:
+        """Remove the staged files, and then close the lease."""
 
     def _list_folder(self, start: str | None = None) -> Listing:
         start = self._name if start is None else start
         return Listing(self.fs, self.folder, (start, ".") if start else ("",))
 
-    def _transact(self, changes: Changes, transaction: Transaction) -> None:
+    def _run(
+        self, body: Callable[[Transaction], object], transaction: Transaction, lock: CommitLock
+    ) -> None:
         try:
-            changes(transaction)
-        except TurnLostError:
+            body(transaction)
+        except LockLostError:
             raise  # the names are no longer ours to put back
         except BaseException:
             with contextlib.suppress(OSError):  # every state on the way back is a whole checkpoint
-                transaction.turn.confirm()
-                transaction.undo()
+                lock.check()
+                transaction.roll_back()
             raise
 
     def _abandon_files(self) -> None:
@@ -227,7 +246,3 @@ class Staging(abc.ABC):
             with contextlib.suppress(OSError):
                 file.abandon()
         self._files = []
-
-    @abc.abstractmethod
-    def _clear_up(self, presence: Presence) -> None:
-        """Ends by closing the presence."""

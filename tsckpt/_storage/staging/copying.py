@@ -1,9 +1,9 @@
-"""Staging where there is no rename, as on an object store.
+"""Staging on a storage that cannot rename, such as an object store.
 
-A small file waits in memory, and is uploaded to its real name by the commit. A large one goes to
-its `Place` at once. If it has none, it goes to a hidden name, and the commit copies it.
+A small file waits in memory, and the commit uploads it to its final name. A large one is uploaded
+to its `UploadTarget` at once. If it has none, it goes to a hidden name, and the commit copies it.
 
-A real name changes only in the writer's turn, so that is when an upload to a place is completed.
+Final names may change only under the commit lock, so that is when a direct upload is completed.
 """
 
 import contextlib
@@ -15,46 +15,44 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import folder_of
-from tsckpt._storage.staging.base import (
-    FindPlace,
-    FindReplaced,
-    Staging,
-    Transaction,
-)
+from tsckpt._storage.staging.base import FindReplaced, FindTarget, Staging, Transaction
 from tsckpt._storage.staging.file import StagedFile
-from tsckpt._storage.staging.presence import Presence
+from tsckpt._storage.staging.lease import REVOKED, Lease
+from tsckpt._storage.staging.lock import CommitLock, WriteConflictError
 from tsckpt._storage.staging.renaming import temporary_staging
-from tsckpt._storage.staging.signs import STOP
-from tsckpt._storage.staging.turn import OvertakenError, Turn
 
-MAX_HELD_FILE_BYTES = 8 << 20
-_MAX_HELD_BYTES = 32 << 20  # of all files of tensors together
+MAX_HELD_FILE_BYTES = 8 << 20  # of one file that waits in memory
+_MAX_HELD_BYTES = 32 << 20  # of all data files that wait in memory
 
 
 class CopyingStaging(Staging):
-    """Its steps cannot be undone, which would mean copying the old data. Each leaves it whole."""
+    """Publishes files by uploading or copying them.
+
+    A rollback would have to copy the old data, so there is none. The order of the operations alone
+    keeps a whole checkpoint in place.
+    """
 
     def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
         super().__init__(fs, prefix, durable)
         self._spools = temporary_staging()
-        self._waiting: dict[str, _Waiting] = {}  # by the hidden path that stands for each
+        self._pending: dict[str, _PendingFile] = {}  # by staged path
         self._held_bytes = 0
-        self._hidden: list[str] = []  # that have been written to
-        self._placed: set[str] = set()  # until the commit takes them over
-        self._witnesses: dict[str, FileStat | None] = {}
-        self._incomplete: _Waiting | None = None  # the last to be written to a place
+        self._hidden: list[str] = []  # the hidden paths that exist on the store
+        self._direct: set[str] = set()  # final paths that are uploaded to, but not yet committed
+        self._index_stats: dict[str, FileStat | None] = {}  # as of the first direct upload
+        self._incomplete: _PendingFile | None = None  # the last direct upload
 
-    def create(self, find_place: FindPlace | None = None) -> StagedFile:
+    def create(self, find_target: FindTarget | None = None) -> StagedFile:
         path = self.new_path()
-        self._waiting[path] = waiting = _Waiting(self, path, find_place)
-        self._files.append(StagedFile(self.fs, path, waiting, self.is_durable, lambda: False))
+        self._pending[path] = pending = _PendingFile(self, path, find_target)
+        self._files.append(StagedFile(self.fs, path, pending, self.is_durable, lambda: False))
         return self._files[-1]
 
     def create_spool(self) -> StagedFile:
         return self._spools.create_spool()
 
     def duplicate(self, original: str) -> str:
-        return original  # putting it will not use it up
+        return original  # a `Put` here copies, and so never uses up its source
 
     def adopt(self, original: str) -> str:
         if folder_of(original) != self.folder:
@@ -64,50 +62,57 @@ class CopyingStaging(Staging):
         return path
 
     def inherit_access(self, find_replaced: FindReplaced) -> None:
-        """A bucket's policy goes by names."""
+        """Do nothing, since a bucket's policy goes by names."""
 
     def close(self) -> None:
         self._spools.close()
         super().close()
 
-    def begin_upload(self, file: "_Waiting") -> WritableFile:
-        may_be_placed = self.may_write_in_place and not self.listing.refusal
-        if may_be_placed and file.find_place and (place := file.find_place()):
-            if place.witness and place.witness not in self._witnesses:
-                self._witnesses[place.witness] = self.listing.stat(place.witness)
-            file.path = place.path
-            self._placed.add(place.path)
+    def begin_upload(self, file: "_PendingFile") -> WritableFile:
+        """Open the upload of a file: to its final name if that is safe, or else to a hidden one."""
+        may_be_direct = self.may_upload_directly and not self.listing.refusal
+        if may_be_direct and file.find_target and (target := file.find_target()):
+            if target.index_path and target.index_path not in self._index_stats:
+                self._index_stats[target.index_path] = self.listing.stat(target.index_path)
+            file.path = target.path
+            self._direct.add(target.path)
         else:
             self._hidden.append(file.path)
         return self.fs.create(file.path)
 
-    def end_file(self, file: "_Waiting") -> None:
-        """The last upload to a place is left for the commit, so that one shard costs no turn."""
+    def end_file(self, file: "_PendingFile") -> None:
+        """Keep a fully written file in memory, or else upload the rest of it.
+
+        The last direct upload is left for the commit to complete. So a checkpoint of one shard
+        takes the lock only once.
+        """
         if file.content is not None:
             has_room = self._held_bytes + len(file.content) <= _MAX_HELD_BYTES
-            # Without a listing, only a copy shows that we could have seen an old checkpoint.
-            if file.find_place is None or (has_room and not self.listing.refusal):
+            # Without the right to list, only a successful copy proves that we may read, and so
+            # that we would have seen an old checkpoint.
+            if file.find_target is None or (has_room and not self.listing.refusal):
                 self._held_bytes += len(file.content)
                 return
         upload = file.upload()
-        if file.path not in self._placed:
+        if file.path not in self._direct:
             return upload.close()
         if self._incomplete:
-            self.commit(lambda _: self._complete_upload())
+            self.transact(lambda _: self._complete_upload())
         self._incomplete = file
 
     def put(self, staged: str, path: str) -> None:
-        file = self._waiting.get(staged)
+        """Make a staged file appear at a final name, whether it is in memory or on the store."""
+        file = self._pending.get(staged)
         if file and file is self._incomplete:
             self._complete_upload()
         if file and file.content is not None:
-            self._publish(path, functools.partial(self.fs.put, content=file.content))
+            self._write_atomically(path, functools.partial(self.fs.put, content=file.content))
         elif (source := file.path if file else staged) != path:
-            self._publish(path, functools.partial(self.fs.copy, source))
-        self._placed.discard(path)
+            self._write_atomically(path, functools.partial(self.fs.copy, source))
+        self._direct.discard(path)
 
-    def _publish(self, path: str, write: Callable[[str], None]) -> None:
-        """Writes a file under its real name, in one step wherever the storage has a way to."""
+    def _write_atomically(self, path: str, write: Callable[[str], None]) -> None:
+        """Call `write(path)`, or where uploads show as they grow (FTP), write aside and rename."""
         if self.fs.abilities.publish_by_rename:
             self._hidden.append(hidden := self.new_path())
             write(hidden)
@@ -121,47 +126,49 @@ class CopyingStaging(Staging):
             self._incomplete.upload().close()
         self._incomplete = None
 
-    def _begin(self) -> None:
-        """It shows no sign, which would need the right to delete, as a first save does not."""
-        self._presence = Presence(self.fs, self.folder, device=0)
+    def _take_lease(self) -> None:
+        # No lease file yet: removing it takes the right to delete, which a first save may lack.
+        self._lease = Lease(self.fs, self.folder, device=0)
 
-    def _shows_its_turn(self) -> bool:
-        return not self._name
+    def _has_lock_file(self) -> bool:
+        return not self._name  # for the same reason, only a manager's lock on its folder has one
 
-    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction:
-        if listing.is_file(stop := self.presence.path(STOP)):
-            self._hidden.append(stop)
-        witnesses = self._witnesses.items() if self._placed else ()
-        if any(listing.stat(path) != stat for path, stat in witnesses) or (
-            self._placed and stop in self._hidden
+    def _new_transaction(self, listing: Listing, lock: CommitLock) -> Transaction:
+        """Raise if another writer may have overwritten our direct uploads."""
+        if listing.is_file(revoked := self.lease.path(REVOKED)):
+            self._hidden.append(revoked)
+        if self._direct and (
+            any(listing.stat(path) != stat for path, stat in self._index_stats.items())
+            or revoked in self._hidden
         ):
-            path, self._placed = min(self._placed), set()  # those names are the other's now
-            raise OvertakenError(errno.EEXIST, "Another writer is saving this too", path)
-        for path in self._placed:
-            listing.discard(path)  # to the steps, they are still staged
-        return _FinalTransaction(self, listing, turn)
+            path, self._direct = min(self._direct), set()  # those names are the other writer's now
+            raise WriteConflictError(errno.EEXIST, "Another writer is saving this too", path)
+        for path in self._direct:
+            listing.discard(path)  # the commit is planned as if they were still staged
+        return _CopyingTransaction(self, listing, lock)
 
-    def _clear_up(self, presence: Presence) -> None:
+    def _clean_up(self, lease: Lease) -> None:
         self._abandon_files()
         try:
-            # One without a witness is a whole checkpoint, and may have replaced the old one.
-            if self._placed and self._witnesses:
-                with contextlib.suppress(OvertakenError, InvalidArgumentError):
-                    self.commit(lambda _: list(map(self.fs.remove, self._placed)))
+            # A direct upload with no index is a whole checkpoint that may have replaced the old
+            # one, so it must stay.
+            if self._direct and self._index_stats:
+                with contextlib.suppress(WriteConflictError, InvalidArgumentError):
+                    self.transact(lambda _: list(map(self.fs.remove, self._direct)))
             for path in self._hidden:
                 self.fs.remove(path)
         except OSError:
-            pass  # if the store is away, it is waited for only once
-        self._paths, self._hidden, self._placed, self._waiting = [], [], set(), {}
-        presence.close()
+            pass  # if the store is down, do not wait for it again for each file
+        self._paths, self._hidden, self._direct, self._pending = [], [], set(), {}
+        lease.close()
 
 
-class _Waiting(WritableFile):
-    """A file that is kept in memory until it proves too large for that."""
+class _PendingFile(WritableFile):
+    """A new file that is buffered in memory, and becomes an upload once it is too large."""
 
-    def __init__(self, staging: CopyingStaging, hidden: str, find_place: FindPlace | None) -> None:
-        self._staging, self.find_place = staging, find_place
-        self.path = hidden  # of the upload, if there is one
+    def __init__(self, staging: CopyingStaging, path: str, find_target: FindTarget | None) -> None:
+        self._staging, self.find_target = staging, find_target
+        self.path = path  # where it is uploaded to, if it is
         self.content: bytearray | None = bytearray()
         self._upload: WritableFile | None = None
 
@@ -179,6 +186,7 @@ class _Waiting(WritableFile):
             self._upload.abandon()
 
     def upload(self) -> WritableFile:
+        """Return the upload, beginning it with the buffered bytes if need be."""
         if self._upload is None:
             self._upload = self._staging.begin_upload(self)
             self._upload.write_some(0, memoryview(self.content or b""))
@@ -186,23 +194,21 @@ class _Waiting(WritableFile):
         return self._upload
 
 
-class _FinalTransaction(Transaction):
-    def __init__(self, staging: CopyingStaging, listing: Listing, turn: Turn) -> None:
-        super().__init__(listing, turn)
-        self._staging = staging
+class _CopyingTransaction(Transaction):
+    _staging: CopyingStaging
+
+    def make_permanent(self) -> None:
+        """Do nothing, since every operation is permanent."""
+
+    def roll_back(self) -> None:
+        """Leave the folder as the last operation left it."""
 
     def _put(self, staged: str, path: str) -> None:
         self._staging.put(staged, path)
 
     def _remove(self, path: str) -> None:
         if not self.listing.rules_out(path):
-            self.fs.remove(path)
+            self._staging.fs.remove(path)
 
-    def sync(self) -> None:
-        """Each step was durable by the time that it ended."""
-
-    def settle(self) -> None:
-        """So were they all."""
-
-    def undo(self) -> None:
-        """The folder stays as the last step left it."""
+    def _sync(self) -> None:
+        """Do nothing, since each operation is durable by the time that it returns."""

@@ -1,9 +1,11 @@
-"""Staging with renames, in steps that can be undone."""
+"""Staging on a file system that can rename, where a failed commit is rolled back."""
 
 import contextlib
 import errno
 import itertools
 import os
+import tempfile
+from collections.abc import Callable
 
 from tsckpt._core.errors import Subject
 from tsckpt._storage.base import Access, FileSystem
@@ -11,47 +13,43 @@ from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
-from tsckpt._storage.staging.base import Changes, FindPlace, FindReplaced, Staging, Transaction
+from tsckpt._storage.staging.base import FindReplaced, FindTarget, Staging, Transaction
 from tsckpt._storage.staging.file import StagedFile
-from tsckpt._storage.staging.presence import Presence
-from tsckpt._storage.staging.turn import Turn
+from tsckpt._storage.staging.lease import Lease
+from tsckpt._storage.staging.lock import CommitLock
 
-_COPIED_AT_ONCE_BYTES = 1 << 20
+_COPY_BLOCK_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
 _PROBED_OFFSET = 64 << 10
 _OWNER_MAY_WRITE = 0o600
 
 
 class RenamingStaging(Staging):
-    """Files are written under hidden names, and take their real names by being renamed."""
+    """Writes files under hidden names, and publishes them by renaming."""
 
     def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
         super().__init__(fs, prefix, durable)
         self._find_replaced: FindReplaced | None = None
         self._access: Access | None = None
-        self._made_folders: list[str] = []
+        self._made_folders: list[str] = []  # to be removed again, unless a commit succeeds
         self._takes_any_order: bool | None = None
 
-    def create(self, find_place: FindPlace | None = None) -> StagedFile:
+    def create(self, find_target: FindTarget | None = None) -> StagedFile:
         return self._create(self.is_durable)
 
     def create_spool(self) -> StagedFile:
         return self._create(durable=False)
 
     def duplicate(self, original: str) -> str:
-        """A staged hard link to a file, or where there can be none, a copy."""
+        """Stage a hard link to a file, or where there can be none, a copy."""
         if self.fs.abilities.link and self.fs.link(original, path := self.new_path()):
             return path
-        source, copy, subject = (
-            SourceFile(self.fs, original),
-            self.create(),
-            Subject("data to be kept"),
-        )
-        source.require(0, 0, subject)
+        source, copy = SourceFile(self.fs, original), self.create()
+        source.require(0, 0, subject := Subject("data to be kept"))
         if access := self.fs.access(original):
             self.fs.grant(copy.path, access)
-        for start in range(0, source.size, _COPIED_AT_ONCE_BYTES):
-            size = min(_COPIED_AT_ONCE_BYTES, source.size - start)
+        for start in range(0, source.size, _COPY_BLOCK_BYTES):
+            size = min(_COPY_BLOCK_BYTES, source.size - start)
             copy.write_at(start, memoryview(source.read(start, size, subject)))
         copy.finish()
         return copy.path
@@ -66,7 +64,7 @@ class RenamingStaging(Staging):
         self._find_replaced = find_replaced
 
     def access(self) -> Access | None:
-        """For a new file that replaces none of its own name: the strictest of the old ones'."""
+        """Return the strictest permissions among the files that are being replaced."""
         if find_replaced := self._find_replaced:
             accesses = filter(None, map(self.fs.access, find_replaced(self.listing.fs)))
             self._access = min(accesses, key=lambda access: access.mode.bit_count(), default=None)
@@ -76,6 +74,10 @@ class RenamingStaging(Staging):
     def sync_folder(self, folder: str | None = None) -> None:
         if self.is_durable:
             self.fs.sync_folder(self.folder if folder is None else folder)
+
+    def transact(self, body: Callable[[Transaction], object]) -> None:
+        super().transact(body)
+        self._made_folders.clear()
 
     def _create(self, durable: bool) -> StagedFile:
         path = self.new_path()
@@ -88,7 +90,10 @@ class RenamingStaging(Staging):
         return file
 
     def _can_write_in_any_order(self) -> bool:
-        """Is tried on a file of its own, since a mount that refuses may also drop the file."""
+        """Return whether the mount takes writes that are not sequential.
+
+        That is tried on a file of its own, since a mount that refuses may also drop the file.
+        """
         if self._takes_any_order is None:
             probe = self.fs.create(self.new_path())
             try:
@@ -100,18 +105,18 @@ class RenamingStaging(Staging):
                 self._takes_any_order = False
         return self._takes_any_order
 
-    def _begin(self) -> None:
+    def _take_lease(self) -> None:
         for attempt in itertools.count(1):
             try:
-                self._presence = self._presence or Presence(self.fs, self.folder, self._device())
+                self._lease = self._lease or Lease(self.fs, self.folder, self._device())
                 self._make_folder(self.folder)
-                return self._presence.show_lock()
-            except FileNotFoundError:  # another writer has removed it, as it was empty
+                return self._lease.prove_alive()
+            except FileNotFoundError:  # another writer has removed the folder, as it was empty
                 if attempt == _FOLDER_ATTEMPTS:
                     raise
 
     def _device(self) -> int:
-        """That the folder is on, or will be."""
+        """Return the id of the device that the folder is on, or will be on."""
         folder = self.folder
         while not (stat := self.fs.stat(folder)) and folder != folder_of(folder):
             folder = folder_of(folder)
@@ -128,85 +133,81 @@ class RenamingStaging(Staging):
                 self._made_folders.pop()
             self.sync_folder(parent)
 
-    def _shows_its_turn(self) -> bool:
+    def _has_lock_file(self) -> bool:
         return True
 
-    def _new_transaction(self, listing: Listing, turn: Turn) -> Transaction:
-        return _UndoableTransaction(self, listing, turn)
+    def _new_transaction(self, listing: Listing, lock: CommitLock) -> Transaction:
+        return _RenamingTransaction(self, listing, lock)
 
-    def _transact(self, changes: Changes, transaction: Transaction) -> None:
-        super()._transact(changes, transaction)
-        self._made_folders.clear()
-
-    def _clear_up(self, presence: Presence) -> None:
+    def _clean_up(self, lease: Lease) -> None:
         self._abandon_files()
         for path in self._paths:
             with contextlib.suppress(OSError):
                 self.fs.remove(path)
         self._paths = []
-        presence.close()
+        lease.close()
         for folder in reversed(self._made_folders):
-            with contextlib.suppress(OSError):  # as it does if another writer is using it
+            with contextlib.suppress(OSError):  # it is not empty if another writer is using it
                 self.fs.remove_folder(folder)
         self._made_folders = []
 
 
 def temporary_staging() -> Staging:
-    """In this machine's folder for temporary files."""
-    import tempfile  # slow to import, and seldom needed
-
+    """Return a staging in this machine's folder for temporary files."""
     prefix = join(tempfile.gettempdir(), "spool")
     return RenamingStaging(LocalFileSystem(os.sep), prefix, durable=False)
 
 
-class _UndoableTransaction(Transaction):
-    """Logs its steps, so that undoing can walk back through the same states and syncs."""
+class _RenamingTransaction(Transaction):
+    """Keeps an undo log, so that a rollback passes back through the same states and syncs."""
 
-    def __init__(self, staging: RenamingStaging, listing: Listing, turn: Turn) -> None:
-        super().__init__(listing, turn)
-        self._staging = staging
-        # Renames that reverse each step, and None for a sync. Each is logged before its step, so
-        # that no interrupt can come between the two, and has no source if the step never happened.
-        self._log: list[tuple[str, str] | None] = []
-        self._is_settled, self._is_synced = False, True
+    _staging: RenamingStaging
+
+    def __init__(self, staging: RenamingStaging, listing: Listing, lock: CommitLock) -> None:
+        super().__init__(staging, listing, lock)
+        self._fs = staging.fs
+        # The rename that reverses each operation, and None for a sync. It is logged first, so that
+        # no interrupt can come between the two. If the operation never happened, it has no source.
+        self._undo_log: list[tuple[str, str] | None] = []
+        self._is_permanent, self._is_synced = False, True
+
+    def make_permanent(self) -> None:
+        self._undo_log, self._is_permanent = [], True
+
+    def roll_back(self) -> None:
+        is_synced = True
+        for rename in [*reversed(self._undo_log), None]:
+            if rename is None and not is_synced:
+                self._staging.sync_folder()
+                is_synced = True
+            elif rename and self._fs.is_file(rename[0]):
+                self._fs.rename(*rename)
+                is_synced = False
 
     def _put(self, staged: str, path: str) -> None:
-        if self.fs.is_folder(path):
+        if self.listing.is_folder(path):
             raise IsADirectoryError(
                 errno.EISDIR, "A folder is in the way of a checkpoint file", path
             )
-        if access := self.fs.access(path) or self._staging.access():
-            self.fs.grant(staged, access)
-        if not self._is_settled:
-            is_taken = self.fs.is_file(path)
-            self._log.append((self._staging.duplicate(path), path) if is_taken else (path, staged))
+        if access := self._fs.access(path) or self._staging.access():
+            self._fs.grant(staged, access)
+        if not self._is_permanent:
+            backup = self._staging.duplicate(path) if self.listing.is_file(path) else None
+            self._undo_log.append((backup, path) if backup else (path, staged))
         self._is_synced = False
-        self.fs.rename(staged, path)
+        self._fs.rename(staged, path)
 
     def _remove(self, path: str) -> None:
-        if self.fs.is_file(path):
+        if self.listing.is_file(path):
             self._is_synced = False
-            if self._is_settled:
-                self.fs.remove(path)
+            if self._is_permanent:
+                self._fs.remove(path)
             else:
-                self._log.append((aside := self._staging.new_path(), path))
-                self.fs.rename(path, aside)
+                self._undo_log.append((backup := self._staging.new_path(), path))
+                self._fs.rename(path, backup)
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         if not self._is_synced:
-            self._log.append(None)
+            self._undo_log.append(None)
             self._staging.sync_folder()
             self._is_synced = True
-
-    def settle(self) -> None:
-        self._log, self._is_settled = [], True
-
-    def undo(self) -> None:
-        unsynced = False
-        for step in [*reversed(self._log), None]:
-            if step is None and unsynced:
-                self._staging.sync_folder()
-                unsynced = False
-            elif step and self.fs.is_file(step[0]):
-                self.fs.rename(*step)
-                unsynced = True

@@ -7,22 +7,23 @@ from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import only
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
-from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
 from tsckpt._formats.tensorflow.v1.reader import V1Reader
 from tsckpt._formats.tensorflow.v1.writer import V1Writer
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
 SHARD_PATTERN = re.compile(r"(?P<base>.*)-\?{5}-of-(?P<count>[0-9]{5})", re.DOTALL)
 
 
 class V1Format(Format):
-    """Its files have no ending, so they are known by the way that a table ends."""
+    """A format whose files have no suffix, and are known by a table's magic number."""
 
     name = "v1"
     holds_object_graph = True
@@ -36,6 +37,11 @@ class V1Format(Format):
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
         return V1Writer(staging, prefix, options, tracker)
+
+    def plan_commit(
+        self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
+    ) -> list[Operation]:
+        return commit.plan_v1(staging, prefix, manifest.files, options.replace_other_formats)
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         if shard := SHARD_NAME.fullmatch(path):  # one shard stands for its whole set
@@ -71,7 +77,7 @@ class V1Format(Format):
         return [location for prefix in shown for location in files.find_v1(fs, prefix)]
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
-        """As in TensorFlow, all V1 files that match are read as one checkpoint."""
+        """Return all the V1 files that match as one checkpoint, as TensorFlow reads them."""
         tables = [path for path in matches if files.is_v1_file(fs, path)]
         if base := _base_of_all_shards(fs, tables):  # so none may be missing
             if found := files.find_v1_shards(fs, base):
@@ -84,7 +90,7 @@ V1 = V1Format()
 
 
 def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
-    """The error for a set of shards of which only some are there."""
+    """Return the error for a set of which only some shards are there, or None if none is."""
     for count, present in files.shards_by_count(fs, base).items():
         missing = sorted(set(files.shard_paths(base, count)) - set(present))
         return CheckpointNotFoundError(
@@ -94,6 +100,7 @@ def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
 
 
 def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
+    """Return the set of that many shards, or during a replacement, whichever is complete."""
     paths = files.shard_paths(base, count)
     missing = [shard.path for shard in SourceFile.many(fs, paths, hold=False) if not shard.exists]
     if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
@@ -106,6 +113,7 @@ def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
 
 
 def _base_of_all_shards(fs: FileSystem, paths: list[str]) -> str | None:
+    """Return the base name of these shards, if they are all that have it."""
     shard = SHARD_NAME.fullmatch(paths[0]) if paths else None
     sets = files.shards_by_count(fs, shard["base"]).values() if shard else ()
     return shard["base"] if shard and set(paths) == {path for one in sets for path in one} else None

@@ -1,25 +1,23 @@
-"""Writes a V1 checkpoint. catalog.py has the layout.
+"""Writes a V1 checkpoint. reader.py has the layout.
 
 A table needs the list of its tensors first and its keys in order, so nothing can be written until
 all tensors are known. Until then an array is borrowed, or else spooled.
 """
 
-import functools
 from collections.abc import Iterator
 
 from tsckpt._core.dtypes import E8M0, STRING, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import whole_extents
-from tsckpt._formats.shards import check_shard_count, split
-from tsckpt._formats.spool import Spooled, as_streams
+from tsckpt._formats.spool import Spool, Spooled, as_streams
 from tsckpt._formats.tensorflow import commit, version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, WriteOptions, WriteResult, check_shard_count, split
 from tsckpt._kernels.encoding import _v1
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import Changes, Place, Staging
+from tsckpt._storage.staging.base import Staging, UploadTarget
 from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import ProgressTracker
 from tsckpt._values.scalars import lengths_of
@@ -31,7 +29,7 @@ _MAX_LABEL_BYTES = 4096  # of a whole tensor with an ordinary name
 
 
 class V1Writer(FormatWriter):
-    """Assigns each slice to a shard as it comes, and writes the shards' tables at the commit."""
+    """Assigns each slice to a shard as it comes, and writes the shards' tables in `finish`."""
 
     def __init__(
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
@@ -40,6 +38,7 @@ class V1Writer(FormatWriter):
         self._max_shard_bytes = options.max_shard_bytes
         self._shards: list[dict[bytes, WriteItem]] = [{}]
         self._last_shard_cost = 0
+        self._spool = Spool(staging, self._threads, tracker)
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         if not dtype.v1_cost:
@@ -88,15 +87,14 @@ class V1Writer(FormatWriter):
             )
         self._shards[-1][key] = item
 
-    def finish(self, tree_spec: Branch | None) -> Changes:
-        tables = list(map(self._stage_table, self._shards))
-        stage_empty = functools.partial(self._stage_table, {})
-        return commit.publishing_v1(
-            self._staging, self._prefix, tables, stage_empty, self._options.replace_other_formats
-        )
+    def finish(self, tree_spec: Branch | None) -> WriteResult:
+        return WriteResult(tuple(map(self._stage_table, self._shards)))
 
-    def _find_places(self) -> list[Place]:
-        return commit.places_of_files(self._listed, self._prefix, len(self._shards))
+    def close(self) -> None:
+        self._spool.close()
+
+    def _upload_targets(self) -> list[UploadTarget]:
+        return commit.file_upload_targets(self._staging.listing.fs, self._prefix, len(self._shards))
 
     def _stage_table(self, slices: dict[bytes, WriteItem]) -> str:
         output = self._new_output()
@@ -109,6 +107,7 @@ class V1Writer(FormatWriter):
         return v1_values.element_stream(item, self._threads.for_cpu)
 
     def _entries(self, slices: dict[bytes, WriteItem]) -> Iterator[tuple[bytes, Value]]:
+        """Yield a shard's keys and values in key order, after its list of tensors."""
         metadata = _v1.tensor_list(list(slices.values()), version.CURRENT)
         yield b"", (b"", Stream.of(metadata)) if self._options.isolate_tensor_list else metadata
         keys = sorted(slices)
@@ -131,5 +130,6 @@ class V1Writer(FormatWriter):
 
 
 def _worst_cost(item: WriteItem) -> int:
+    """Return the most bytes that an item's elements can take in V1."""
     text_bytes = int(lengths_of(item.array).sum()) if item.dtype is STRING else 0
     return int(item.array.size * item.dtype.v1_cost + text_bytes)

@@ -1,18 +1,22 @@
 """TensorFlow's V2: an index, and the data files that it points into."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
-from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v2.index import stage_index
+from tsckpt._formats.tensorflow.v2.merge import merge
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
 from tsckpt._formats.tensorflow.v2.writer import V2Writer
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions, WriteResult
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
 
@@ -35,6 +39,19 @@ class V2Format(Format):
     ) -> FormatWriter:
         return V2Writer(staging, prefix, options, tracker)
 
+    def build_manifest(
+        self, staging: Staging, prefix: str, results: Sequence[WriteResult], options: WriteOptions
+    ) -> Manifest:
+        # What was written with this staging is checked and staged already.
+        is_own = len(results) == 1 and not (results[0].part or results[0].index.origin)
+        shards, index, _ = results[0] if is_own else merge(staging, prefix, results, options)
+        return Manifest(shards, index, stage_index(staging, index, len(shards)))
+
+    def plan_commit(
+        self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
+    ) -> list[Operation]:
+        return commit.plan_v2(staging, prefix, manifest, options.replace_other_formats)
+
     def holds_metadata(self, key: str, value: Any) -> bool:
         return True
 
@@ -50,7 +67,7 @@ class V2Format(Format):
         return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
     def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
-        """Raises if `torch.save` has written the prefix since, as that is then the latest state."""
+        """Return a `torch.save` file at the prefix. Raise if it is the newer of the two."""
         prefix, index = location.prefix, location.files[0]
         other = fs.stat(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None
         if other is None or not other.is_file:

@@ -7,7 +7,7 @@
 tsckpt adds three fields, which TensorFlow skips. The first is a large payload's, in its Entry:
 
     7001        1 chunk size, 2 the CRC of each chunk of the payload (packed fixed32, unmasked)
-    7002        in the Header: the state's structure, as _values/structure_json.py has it
+    7002        in the Header: the state's tree spec, as _values/tree_spec_json.py encodes it
     7003        in the Header: the user's metadata, a JSON object
 """
 
@@ -23,6 +23,7 @@ from tsckpt._formats.tensorflow.table import INDEX, Table, read_value, write_tab
 from tsckpt._kernels.encoding import _wire
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._wire import delimited, encode_varint
+from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
 from tsckpt._values import tree_spec_json
@@ -50,6 +51,21 @@ class Header(NamedTuple):
             delimited(_TREE_SPEC_FIELD, self.tree_spec) if self.tree_spec else b"",
             delimited(_METADATA_FIELD, self.metadata) if self.metadata else b"",
         ])  # fmt: skip
+
+
+class Index(NamedTuple):
+    """An index in memory. Its entries' shard numbers count the files of one `WriteResult`."""
+
+    header: Header
+    rows: Rows
+    origin: str | None = None  # the prefix of the committed checkpoint that it was read from
+
+    def entries(self) -> dict[bytes, Entry]:
+        """Return a new copy of each entry, in key order."""
+        encoded = dict(self.rows.in_key_order())
+        entries: list[Entry] = []
+        decode_entries(tuple(encoded.values()), entries)
+        return dict(zip(encoded, entries, strict=True))
 
 
 def read_header(table: Table) -> Header:
@@ -81,7 +97,7 @@ def decode_tree_spec(header: Header, tensors: Collection[str], path: str) -> Bra
 
 
 def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
-    """Block by block, every key but the header's, and its entry."""
+    """Yield the keys and entries of each block, without the header."""
     if table.source.size > MAX_INDEX_BYTES:
         raise DataLossError(
             f"an index is limited to {MAX_INDEX_BYTES} bytes", path=table.source.path
@@ -102,10 +118,13 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
         yield keys[skip:], entries
 
 
-def write_index(output: Output, header: Header, rows: Rows) -> None:
-    write_table(output, itertools.chain([(b"", header.encode())], rows.in_key_order()))
+def stage_index(staging: Staging, index: Index, shard_count: int) -> str:
+    """Write the index of a checkpoint with that many shards, and return its staged path."""
+    output, header = Output(staging.create()), index.header._replace(shard_count=shard_count)
+    write_table(output, itertools.chain([(b"", header.encode())], index.rows.in_key_order()))
     if output.size > MAX_INDEX_BYTES:
         raise InvalidArgumentError(f"the index would be over its limit of {MAX_INDEX_BYTES} bytes")
+    return output.finish()
 
 
 def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:
@@ -114,7 +133,7 @@ def encode_chunk_crcs(chunks: ChunkCrcs) -> bytes:
 
 
 def decode_chunk_crcs(entry: Entry) -> ChunkCrcs | None:
-    """The entry's chunk CRCs, unchecked. Another program's field 7001 counts as none."""
+    """Return an entry's chunk CRCs, unchecked, or None if its field 7001 is another program's."""
     try:
         body = _wire.decode_fields(entry.other_fields).get(_CHUNK_CRCS_FIELD)
         fields = _wire.decode_fields(body) if isinstance(body, bytes) else {}

@@ -1,4 +1,4 @@
-"""Writes a V2 checkpoint: the payloads in the order in which they come, and then the index."""
+"""Writes V2 data files, with the payloads in the order in which they come."""
 
 import itertools
 from collections import defaultdict
@@ -8,17 +8,16 @@ from tsckpt._core.dtypes import E8M0, STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
-from tsckpt._formats.shards import check_shard_count, split
 from tsckpt._formats.tensorflow import commit
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
-from tsckpt._formats.writer import FormatWriter, WriteOptions
+from tsckpt._formats.writer import FormatWriter, WriteOptions, WriteResult, check_shard_count, split
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
-from tsckpt._storage.staging.base import Changes, Place, Staging
+from tsckpt._storage.staging.base import Staging, UploadTarget
 from tsckpt._transfer.output import Checksums, Output
 from tsckpt._transfer.stream import raw_stream
 from tsckpt._transfer.workers import SMALL_BYTES, ProgressTracker
@@ -30,7 +29,7 @@ _MAX_RANK_TENSORFLOW_JOINS = 8
 
 
 class V2Writer(FormatWriter):
-    """Appends each payload to the last shard, and holds the index's entries until the commit."""
+    """Appends each payload to the last shard, and collects the entries for the index."""
 
     def __init__(
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
@@ -40,16 +39,16 @@ class V2Writer(FormatWriter):
         self._output: Output | None = None
         self._shards: list[str] = []  # the staged files
         self._rows = Rows()
-        self._unwritten: list[tuple[bytes, Entry, Checksums]] = []  # rows that lack their CRCs
+        self._awaiting_crcs: list[tuple[bytes, Entry, Checksums]] = []
         self._keys_from_zero: set[bytes] = set()
         self._sliced: dict[bytes, Entry] = {}
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._ties: dict[bytes, bytes] = {}
-        # A shard's name has the count in it. So where a file is best written under its real name,
-        # borrowed arrays are put off until they have all been seen.
+        # A shard's name includes the number of shards. So where uploading to final names pays,
+        # borrowed arrays are deferred until all have been seen, and that number is known.
         self._shard_count = 1 if self._max_shard_bytes is None else None
-        puts_off = self._shard_count is None and staging.may_write_in_place
-        self._put_off: list[WriteItem] | None = [] if puts_off else None
+        defers = self._shard_count is None and staging.may_upload_directly
+        self._deferred: list[WriteItem] | None = [] if defers else None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return -1 if dtype is E8M0 else self._max_shard_bytes or SMALL_BYTES
@@ -67,23 +66,24 @@ class V2Writer(FormatWriter):
         return list(split(item, lambda part: part.array.nbytes, self._max_shard_bytes))
 
     def tie(self, name: bytes, first: bytes, nbytes: int) -> bool:
-        if not name or name.startswith(b"\0"):  # `prepare` and `_claim` are to judge those
+        if not name or name.startswith(b"\0"):  # `prepare` and `_reserve_key` must check such names
             return False
         self._ties[name] = first
         self._tracker.advance(nbytes)
         return True
 
     def write(self, items: Iterator[WriteItem]) -> None:
-        while self._put_off is not None and (item := next(items, None)):
+        while self._deferred is not None and (item := next(items, None)):
             if item.is_borrowed:
-                self._put_off.append(item)
+                self._deferred.append(item)
             else:
-                self._write_put_off(is_all=False)
+                self._write_deferred(is_all=False)
                 items = itertools.chain([item], items)
         super().write(items)
 
-    def _write_put_off(self, is_all: bool) -> None:
-        items, self._put_off = self._put_off, None
+    def _write_deferred(self, is_all: bool) -> None:
+        """Write the deferred items. If they are all that will come, count the shards first."""
+        items, self._deferred = self._deferred, None
         if items is None:
             return
         if is_all:
@@ -108,13 +108,13 @@ class V2Writer(FormatWriter):
     def _write_item(self, item: WriteItem) -> None:
         name, dtype, extents, array = item.name, item.dtype, item.extents, item.array
         key = name if extents is None else slice_key(name, extents)
-        self._claim(key)
+        self._reserve_key(key)
         output = self._shard_with_room(item)
         entry = Entry(dtype.code, array.shape, len(self._shards) - 1, output.size)
         if dtype.kind != "O" and array.nbytes >= SMALL_BYTES:
             output.queue(raw_stream(array, dtype), checksums := Checksums(array.nbytes))
             entry.size = array.nbytes
-            self._unwritten.append((key, entry, checksums))
+            self._awaiting_crcs.append((key, entry, checksums))
             if not item.is_borrowed:
                 output.flush()
         else:
@@ -123,12 +123,12 @@ class V2Writer(FormatWriter):
             self._rows.add(key, entry)
         if extents is not None:
             if name not in self._sliced:
-                self._claim(name)
+                self._reserve_key(name)
                 self._sliced[name] = Entry(dtype.code, item.shape)
             self._slices[name].append(extents)
 
     def _write_now(self, output: Output, item: WriteItem) -> int:
-        """Gives the payload's CRC."""
+        """Write a payload without queueing it, and return its CRC."""
         if item.dtype is STRING:
             return write_strings(output, item.array)
         if item.dtype is VARIANT:
@@ -136,10 +136,10 @@ class V2Writer(FormatWriter):
             return write_variants(output, [one.to_bytes() for one in item.array.reshape(-1)])
         return output.stream(raw_stream(item.array, item.dtype))
 
-    def finish(self, tree_spec: Branch | None) -> Changes:
-        self._write_put_off(is_all=True)
+    def finish(self, tree_spec: Branch | None) -> WriteResult:
+        self._write_deferred(is_all=True)
         (self._output or self._new_shard()).finish()
-        for key, entry, checksums in self._unwritten:
+        for key, entry, checksums in self._awaiting_crcs:
             entry.masked_crc = _crc32c.mask(checksums.crc)
             if self._options.chunk_checksums:
                 entry.other_fields = v2_index.encode_chunk_crcs(checksums.chunks)
@@ -153,13 +153,10 @@ class V2Writer(FormatWriter):
             tree_spec=tree_spec_json.encode(tree_spec) if tree_spec else b"",
             metadata=encode_metadata(self._options.metadata),
         )
-        replace_v1 = self._options.replace_other_formats
-        return commit.publishing_v2(
-            self._staging, self._prefix, self._shards, header, self._rows, replace_v1
-        )
+        return WriteResult(tuple(self._shards), v2_index.Index(header, self._rows))
 
     def _add_ties(self) -> None:
-        """Their entries point at the same payloads as the first names' do."""
+        """Add entries for second names, which point at the same payloads as the first ones."""
         rows = dict(self._rows.in_key_order()) if self._ties else {}
         for name, first in self._ties.items():
             slices = self._slices.get(first, [])
@@ -167,22 +164,24 @@ class V2Writer(FormatWriter):
             entries: list[Entry] = []
             decode_entries(tuple(rows[key] for key in keys.values()), entries)
             for key, entry in zip(keys, entries, strict=True):
-                self._claim(key)
+                self._reserve_key(key)
                 self._rows.add(key, entry)
 
-    def _find_places(self) -> list[Place]:
+    def _upload_targets(self) -> list[UploadTarget]:
         count = self._shard_count
-        return commit.places_of_v2_shards(self._listed, self._prefix, count) if count else []
+        return (
+            commit.v2_upload_targets(self._staging.listing.fs, self._prefix, count) if count else []
+        )
 
-    def _claim(self, key: bytes) -> None:
-        """Names never repeat, but one that begins with 00 can equal the key of a slice."""
+    def _reserve_key(self, key: bytes) -> None:
+        """Raise if a key is in use. Names never repeat, but one can equal a slice's key."""
         if key.startswith(b"\0"):
             if key in self._keys_from_zero:
                 raise InvalidArgumentError("its key in the index is taken already")
             self._keys_from_zero.add(key)
 
     def _shard_with_room(self, item: WriteItem) -> Output:
-        """The output to append to, padded so that a large payload can be mapped aligned."""
+        """Return the output to append an item to, padded so that a large payload is aligned."""
         output = self._output
         if output is None or (padding := self._padding_to_fit(item, output.size)) is None:
             return self._new_shard()
@@ -190,7 +189,7 @@ class V2Writer(FormatWriter):
         return output
 
     def _padding_to_fit(self, item: WriteItem, shard_size: int) -> int | None:
-        """None if the item must begin a new shard."""
+        """Return the padding that an item needs, or None if it must begin a new shard."""
         padding = -shard_size % self._options.alignment if item.array.nbytes >= SMALL_BYTES else 0
         limit = self._max_shard_bytes
         fits = limit is None or not shard_size or shard_size + padding + _size(item) <= limit
@@ -211,7 +210,7 @@ def _tensorflow_can_join(item: WriteItem) -> bool:
 
 
 def _size(item: WriteItem) -> int:
-    """At least the size of the item's payload."""
+    """Return an upper bound on the size of an item's payload."""
     if item.dtype is STRING:
         return int(lengths_of(item.array).sum() + 10 * item.array.size + 4)
     if item.dtype is VARIANT:

@@ -9,7 +9,9 @@ import pytest
 from tests.support import FIXTURES
 from tsckpt import cli
 
-OPTIONAL_PACKAGES = {name: f"import {name}" for name in ("dask", "jax", "lightning", "torch")}
+OPTIONAL_PACKAGES = {
+    name: f"import {name}" for name in ("dask", "jax", "lightning", "optax", "torch")
+}
 OPTIONAL_PACKAGES["fsspec"] = "memory://"
 
 
@@ -21,6 +23,10 @@ def python_by_section(page):
     sections = re.split(r"^#+ ", page.read_text(), flags=re.MULTILINE)
     by_title = {text.partition("\n")[0]: code_blocks(text, "python") for text in sections}
     return {title: "\n".join(blocks) for title, blocks in by_title.items() if blocks}
+
+
+def first_program(page):
+    return code_blocks(page.read_text(), "python")[0]
 
 
 def sections(pages):

@@ -17,6 +17,13 @@ def test_python_examples_run(page, title, tmp_path, monkeypatch):
     manual.run_section(page, title)
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_no_python_example_is_passed_over(page):
+    """A repeated title, or a comment that looks like a heading, would hide one from the test."""
+    tested = "\n".join(manual.python_by_section(PAGES[page]).values())
+    assert tested == "\n".join(manual.code_blocks(PAGES[page].read_text(), "python"))
+
+
 @pytest.mark.parametrize("page", ["README.md", "cli.md"])
 def test_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -24,9 +31,14 @@ def test_commands_run(page, tmp_path, monkeypatch):
     assert statuses == dict.fromkeys(statuses, 0) != {}
 
 
+def test_readme_lists_every_page():
+    listed = re.findall(r"^\|.*\]\(docs/([\w.-]+)\)", PAGES["README.md"].read_text(), re.MULTILINE)
+    assert set(listed) == PAGES.keys() - {"README.md"}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page].read_text()):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page].read_text()):
         target = PAGES[page].parent / (file or page)
         assert target.exists()
         if anchor:

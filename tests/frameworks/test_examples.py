@@ -1,15 +1,19 @@
+import os
 import random
 import re
 import subprocess
+import sys
 import time
 
 import pytest
 
 import tsckpt
-from tests.frameworks.support import assert_tensorflow_reads
+from tests import manual
+from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
 from tests.states import exactly
 from tests.test_examples import EXAMPLES, command, run
 
+DOCS = EXAMPLES.parent / "docs"
 NAMES = ["train_pytorch.py", "train_flax.py"]
 
 
@@ -35,3 +39,30 @@ def test_a_run_ends_the_same_however_often_it_is_killed(tf, tmp_path, name):
     states = [exactly(tsckpt.load(folder, nested=True)) for folder in (rough, tmp_path / "calm")]
     assert states[0] == states[1]
     assert_tensorflow_reads(tf, rough)
+
+
+@pytest.mark.parametrize("page", ["training.md", "pytorch.md", "jax.md"])
+def test_a_pages_first_program_resumes(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for expected in None, 10:
+        exec(manual.first_program(DOCS / page), names := {})
+        assert (names["manager"].restored_step, names["state"]["step"]) == (expected, 10)
+
+
+@pytest.mark.posix
+def test_the_manuals_distributed_job_resumes_on_other_rank_counts(tmp_path):
+    def resumed_ranks(*launcher):
+        command, env = [sys.executable, *launcher, "train.py"], os.environ | ON_LOOPBACK
+        output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=300)
+        return output.count("resumed at step 10")
+
+    def torchrun(size):
+        address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+        return JOBS / "torchrun.py", f"--nproc-per-node={size}", *address
+
+    (tmp_path / "train.py").write_text(manual.first_program(DOCS / "distributed.md"))
+    assert resumed_ranks(*torchrun(2)) == 0
+    with tsckpt.open(tmp_path / "run") as checkpoint:
+        assert len(checkpoint["model/weight"].slices) == 2
+    assert resumed_ranks(*torchrun(3)) == 3
+    assert resumed_ranks() == 1

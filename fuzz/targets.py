@@ -36,9 +36,9 @@ from tsckpt._values import tree_spec_json
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._values.tree_spec import Branch
 from tsckpt.errors import CheckpointError
-from tsckpt.tools._restructure import following
-from tsckpt.tools._surgery import rewrite
-from tsckpt.tools._tensorflow_optimizers import optimizer_state
+from tsckpt.tools._optimizers.tensorflow import optimizer_state
+from tsckpt.tools._rewrite.object_graph import rewrite
+from tsckpt.tools._rewrite.tree_spec import following
 
 MAX_FILL = 1 << 16
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tsckpt._values.tree_spec import ARRAY, Branch
-from tsckpt.tools._optax import is_optax_state
+from tsckpt.tools._optimizers.finder import is_optax_state
 
 
 def named(*fields):

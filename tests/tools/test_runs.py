@@ -16,8 +16,8 @@ from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._kernels.arrays import _floats
 from tsckpt._storage.local.filesystem import LocalFile
-from tsckpt.tools._distances import Measure
-from tsckpt.tools._finite import _non_finite_bits
+from tsckpt.tools._compare.values import Measure
+from tsckpt.tools._verify.damage import _non_finite_bits
 
 FLOATS = [dtype for dtype in dtypes.TENSORFLOWS if dtype.is_float]
 COMMANDS = {

@@ -17,7 +17,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
-from tsckpt.cli._hints import with_flags
+from tsckpt.cli._reports import with_flags
 from tsckpt.tools._hints import REPLACE
 
 __all__ = ["main"]

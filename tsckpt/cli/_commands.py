@@ -14,7 +14,7 @@ from typing import Any
 from tsckpt import tools
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt.cli import _listing, _reports
-from tsckpt.cli._hints import with_flags
+from tsckpt.cli._reports import with_flags
 from tsckpt.cli._terminal import print_json, print_lines, progress_bar
 
 _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)

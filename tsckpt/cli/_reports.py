@@ -1,4 +1,7 @@
-"""What the commands other than `ls` print."""
+"""What the commands other than `ls` print.
+
+The tools' hints, as they read on the command line.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ import numpy as np
 from tsckpt._core.text import counted
 from tsckpt._values.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, size_text, table, terminal_width
-from tsckpt.tools._reading import EDGE_ITEMS
+from tsckpt.tools import _hints
+from tsckpt.tools._common.reading import EDGE_ITEMS
 
 if TYPE_CHECKING:
     from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict
@@ -21,6 +25,16 @@ if TYPE_CHECKING:
 _BAR_COLUMNS = 36
 _LEAST_FOR_HISTOGRAM = 10
 _STRING_LETTERS = 200
+_WITH_FLAGS = {
+    _hints.REPLACE: "--force replaces it",
+    _hints.USE_AS_PREFIX: "to use it as a prefix, add --format v2",
+    _hints.EXCLUDE_OR_CAST: "use --exclude, or for floats, --cast float32",
+    _hints.EXCLUDE_OR_SALVAGE: "--exclude leaves it out, and --salvage all that cannot be read",
+    _hints.DROP_THE_GRAPH: "--plain-names leaves the graph out",
+    _hints.USE_PLAIN_NAMES: "--plain-names would give the tensors their variables' names",
+    _hints.KEEP_TEXT: "--keep-text would keep them",
+    _hints.STRIP_INSTEAD: "--strip-optimizer would keep the weights",
+}
 
 
 def summary(found: Summary) -> Iterator[str]:
@@ -129,3 +143,9 @@ def _short(name: str) -> str:
 
 def _number(number: float, digits: int = 6) -> str:
     return str(number) if isinstance(number, int) else f"{number:.{digits}g}"
+
+
+def with_flags(hint: str) -> str:
+    """Reword a hint, or a note that ends in one."""
+    start, separator, end = hint.rpartition("; ")
+    return _WITH_FLAGS.get(hint) or start + separator + _WITH_FLAGS.get(end, end)

@@ -3,14 +3,14 @@
 Tensors of numbers pass through in portions, so memory does not grow with their size.
 """
 
-from tsckpt.tools._average import average
-from tsckpt.tools._changes import Change
-from tsckpt.tools._convert import Conversion, convert
-from tsckpt.tools._diff import Difference, diff
-from tsckpt.tools._ls import Listing, TensorInfo, ls
-from tsckpt.tools._show import Summary, show
-from tsckpt.tools._verdict import Verdict
-from tsckpt.tools._verify import verify
+from tsckpt.tools._compare.diff import Difference, diff
+from tsckpt.tools._compare.values import Change
+from tsckpt.tools._inspect.ls import Listing, TensorInfo, ls
+from tsckpt.tools._inspect.show import Summary, show
+from tsckpt.tools._rewrite.average import average
+from tsckpt.tools._rewrite.convert import convert
+from tsckpt.tools._rewrite.output import Conversion
+from tsckpt.tools._verify.verify import Verdict, verify
 
 __all__ = [
     "Change",

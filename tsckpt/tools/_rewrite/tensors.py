@@ -18,7 +18,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.row_blocks import RowBlocks, row_block_bytes
 from tsckpt._transfer.workers import Scratch
 from tsckpt._values.pieces import LazyTensor, Tie
-from tsckpt.tools._runs import Runs, as_bytes, batches
+from tsckpt.tools._common.reading import Runs, as_bytes, batches
 
 _BLOCK_BYTES = 1 << 20  # of each source, that a recipe is given at a time
 

@@ -17,12 +17,11 @@ from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, tensor_name, without
 from tsckpt.tools import _hints
-from tsckpt.tools._aliases import Aliases, graph_if_any
-from tsckpt.tools._choice import Choice
-from tsckpt.tools._damage import find_damage
-from tsckpt.tools._optimizer import Optimizers
-from tsckpt.tools._plain_values import is_text, plain_nodes_in, read_plain, with_leaves
-from tsckpt.tools._tensorflow_optimizers import weights_filed_under_optimizers
+from tsckpt.tools._common.names import Aliases, Choice, graph_if_any
+from tsckpt.tools._common.plain_values import is_text, plain_nodes_in, read_plain, with_leaves
+from tsckpt.tools._optimizers.finder import Optimizers
+from tsckpt.tools._optimizers.tensorflow import weights_filed_under_optimizers
+from tsckpt.tools._verify.damage import find_damage
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 

@@ -1,18 +1,23 @@
 """Takes along what a checkpoint holds beside its tensors, and notes what must be left behind."""
 
+from dataclasses import dataclass
+
 from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.text import listing
 from tsckpt._values import leaf_types
+from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,
     constants_in,
     is_nested_at_slashes,
 )
-from tsckpt.tools._destination import Destination
-from tsckpt.tools._plain_values import as_tensor, is_text, plain_nodes_in
-from tsckpt.tools._restructure import following
-from tsckpt.tools._rewrite import Rewrite
+from tsckpt.tools import _hints
+from tsckpt.tools._common.plain_values import as_tensor, is_text, plain_nodes_in
+from tsckpt.tools._rewrite.destination import Destination
+from tsckpt.tools._rewrite.source import Taken
+from tsckpt.tools._rewrite.tensors import Rewrite
+from tsckpt.tools._rewrite.tree_spec import following
 
 
 def carry(
@@ -79,3 +84,45 @@ def _carry_as_tensors(
             lost.append(path)
     note = f"{destination.format.name} holds no structure, so only names and tensors are kept"
     return [f"{note}; these values are left out: {listing(lost)}" if lost else note]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` or `average` wrote, or in a dry run, would write."""
+
+    path: str
+    format: str
+    nbytes: int  # of the tensors
+    written: dict[str, str]  # from each old name to the new one
+    dropped: list[str]
+    problems: list[str]  # the damage for which `salvage` dropped tensors
+    notes: list[str]  # about anything else that the destination lacks
+
+
+def report(
+    rewrite: Rewrite, destination: Destination, taken: Taken, notes: list[str]
+) -> Conversion:
+    written, damage = rewrite.new_names | {name: name for name in rewrite.added}, taken.damage
+    known = {**dict.fromkeys(rewrite.source), **damage.tensors}
+    dropped = [name for name in known if name not in written and name not in taken.inlined]
+    return Conversion(
+        destination.path,
+        destination.format.name,
+        rewrite.nbytes,
+        written,
+        dropped,
+        damage.problems,
+        notes,
+    )
+
+
+def fit(rewrite: Rewrite, destination: Destination, way_out: str) -> list[str]:
+    """Refuses tensors that the destination cannot hold, but only notes an object graph."""
+    causes, notes = destination.cannot_hold(rewrite), []
+    if GRAPH_KEY in rewrite.others and (cause := causes.pop(GRAPH_KEY, None)):
+        rewrite.drop(GRAPH_KEY)
+        notes.append(f"the object graph, {GRAPH_KEY}, is left out: {cause}")
+        notes.append(_hints.USE_PLAIN_NAMES)
+    if causes:
+        raise destination.refusal(causes, way_out)
+    return notes

@@ -12,7 +12,13 @@ from tsckpt._formats.registry import format_of
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name
 from tsckpt._values.tree_spec import SEQUENCE_KINDS, Branch, Constant, Leaf, TreeSpec, tensor_name
-from tsckpt.tools._plain_values import SEQUENCES, as_tensor, leaves_in, plain_nodes_in, read_plain
+from tsckpt.tools._common.plain_values import (
+    SEQUENCES,
+    as_tensor,
+    leaves_in,
+    plain_nodes_in,
+    read_plain,
+)
 
 _MAX_SPLIT_ELEMENTS = 1 << 20  # of a tensor that is compared with separate plain values
 

@@ -16,8 +16,8 @@ from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Progress, ProgressTracker
-from tsckpt.tools._aliases import Aliases
-from tsckpt.tools._reading import EDGE_ITEMS, dtype_of, open_checkpoint, portions, read_box
+from tsckpt.tools._common.names import Aliases
+from tsckpt.tools._common.reading import EDGE_ITEMS, dtype_of, open_checkpoint, portions, read_box
 
 _MAX_EDGE_VALUES = 20_000
 _BINS = 10

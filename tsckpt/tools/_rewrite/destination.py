@@ -23,7 +23,7 @@ from tsckpt._storage.paths import folder_of, join, name_of, split
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.tree_spec import Branch
 from tsckpt.tools import _hints
-from tsckpt.tools._rewrite import Rewrite
+from tsckpt.tools._rewrite.tensors import Rewrite
 
 _MAX_NAMED = 20
 _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")

@@ -10,18 +10,16 @@ from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._aliases import Aliases
-from tsckpt.tools._changes import Change, TensorComparison, change_of_value
-from tsckpt.tools._choice import Choice, Patterns
-from tsckpt.tools._names import Rules, renamed
-from tsckpt.tools._pairing import Item, Pairing, Side, moved_fields
-from tsckpt.tools._reading import (
+from tsckpt.tools._common.names import Aliases, Choice, Patterns, Rules, renamed
+from tsckpt.tools._common.reading import (
     array_bytes,
     open_checkpoint,
     open_one_shard,
     set_of_shard,
 )
-from tsckpt.tools._transposing import transposed
+from tsckpt.tools._common.transposing import transposed
+from tsckpt.tools._compare.pairing import Item, Pairing, Side, moved_fields
+from tsckpt.tools._compare.values import Change, TensorComparison, change_of_value
 
 
 @dataclass(frozen=True)

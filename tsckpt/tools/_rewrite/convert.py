@@ -1,36 +1,40 @@
-"""Rewrites a checkpoint. Whatever can be refused is refused before anything is written."""
+"""Rewrites a checkpoint. Whatever can be refused is refused before anything is written.
 
-from dataclasses import dataclass
+Changes the type of float tensors as they pass through.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tsckpt._api.checkpoint import Checkpoint
+from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError
-from tsckpt._core.types import Path
-from tsckpt._transfer.workers import Progress
+from tsckpt._core.types import Array, Path
+from tsckpt._transfer import workers
+from tsckpt._transfer.workers import Progress, ProgressTracker, Scratch
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools import _hints, _names, _recast, _surgery
-from tsckpt.tools._aliases import Aliases, graph_in
-from tsckpt.tools._carrying import carry
-from tsckpt.tools._choice import Choice, Patterns
-from tsckpt.tools._destination import Destination, enumerated
-from tsckpt.tools._reading import open_checkpoint, open_one_shard, set_of_shard
-from tsckpt.tools._rewrite import Rewrite, recipes_by_name
-from tsckpt.tools._taking import Taken
-from tsckpt.tools._transposing import transposed
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What `convert` or `average` wrote, or in a dry run, would write."""
-
-    path: str
-    format: str
-    nbytes: int  # of the tensors
-    written: dict[str, str]  # from each old name to the new one
-    dropped: list[str]
-    problems: list[str]  # the damage for which `salvage` dropped tensors
-    notes: list[str]  # about anything else that the destination lacks
+from tsckpt.tools import _hints
+from tsckpt.tools._common.names import Aliases, Choice, Patterns, Rules, graph_in, plain, renamed
+from tsckpt.tools._common.reading import (
+    Runs,
+    array_bytes,
+    batches,
+    open_checkpoint,
+    open_one_shard,
+    set_of_shard,
+    visits,
+)
+from tsckpt.tools._common.transposing import transposed
+from tsckpt.tools._rewrite import object_graph
+from tsckpt.tools._rewrite.destination import Destination, enumerated
+from tsckpt.tools._rewrite.output import Conversion, carry, fit, report
+from tsckpt.tools._rewrite.source import Taken
+from tsckpt.tools._rewrite.tensors import Recipe, Rewrite, recipes_by_name
 
 
 def convert(
@@ -41,7 +45,7 @@ def convert(
     include: Patterns = (),
     exclude: Patterns = (),
     plain_names: bool = False,
-    rename: _names.Rules = (),
+    rename: Rules = (),
     transpose: Patterns = (),
     cast: Any = None,
     strip_optimizer: bool = False,
@@ -65,7 +69,7 @@ def convert(
     unless `keep_text` is set. The structure, the metadata and an object graph are kept in step.
     A destination that exists, which may be the source, raises `FileExistsError` without `force`.
     """
-    target = None if cast is None else _recast.float_type(cast)
+    target = None if cast is None else float_type(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
     open_source = (
         open_one_shard if set_of_shard(source) and set_of_shard(destination) else open_checkpoint
@@ -79,15 +83,15 @@ def convert(
         taken.settle(copies_foreign=output.format.name == original.format)
         names, notes = taken.names, taken.notes
         unchanged = {name: name for name in names}
-        new_names = _names.plain(aliases, names) if plain_names else unchanged
-        new_names = _names.renamed(original.path, new_names, rename)
+        new_names = plain(aliases, names) if plain_names else unchanged
+        new_names = renamed(original.path, new_names, rename)
         turned = transposed(aliases, transpose, new_names)
         is_rearranged = len(names) < len(original) or new_names != unchanged
         if is_rearranged or target or turned is not original:
             output.require_no_saved_model()
 
         weights = _weights(taken) if target else []
-        recipes = recipes_by_name(original, weights, _recast.recipes(target)) if target else {}
+        recipes = recipes_by_name(original, weights, _cast_recipes(target)) if target else {}
         rewrite = Rewrite([turned], new_names, recipes)
         if GRAPH_KEY in new_names and is_rearranged:
             notes += _update_graph(rewrite, output)
@@ -104,35 +108,6 @@ def convert(
         return report(rewrite, output, taken, notes)
 
 
-def report(
-    rewrite: Rewrite, destination: Destination, taken: Taken, notes: list[str]
-) -> Conversion:
-    written, damage = rewrite.new_names | {name: name for name in rewrite.added}, taken.damage
-    known = {**dict.fromkeys(rewrite.source), **damage.tensors}
-    dropped = [name for name in known if name not in written and name not in taken.inlined]
-    return Conversion(
-        destination.path,
-        destination.format.name,
-        rewrite.nbytes,
-        written,
-        dropped,
-        damage.problems,
-        notes,
-    )
-
-
-def fit(rewrite: Rewrite, destination: Destination, way_out: str) -> list[str]:
-    """Refuses tensors that the destination cannot hold, but only notes an object graph."""
-    causes, notes = destination.cannot_hold(rewrite), []
-    if GRAPH_KEY in rewrite.others and (cause := causes.pop(GRAPH_KEY, None)):
-        rewrite.drop(GRAPH_KEY)
-        notes.append(f"the object graph, {GRAPH_KEY}, is left out: {cause}")
-        notes.append(_hints.USE_PLAIN_NAMES)
-    if causes:
-        raise destination.refusal(causes, way_out)
-    return notes
-
-
 def _weights(taken: Taken) -> list[str]:
     others = taken.optimizers.non_weights()
     return [name for name in taken.names if name not in others]
@@ -142,7 +117,7 @@ def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:
     source = rewrite.source
     graph = graph_in(source)
     try:
-        _surgery.rewrite(graph, source, rewrite.new_names)
+        object_graph.rewrite(graph, source, rewrite.new_names)
     except ValueError as error:
         if destination.format.holds_object_graph:
             raise InvalidArgumentError(
@@ -157,7 +132,7 @@ def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:
 def _require_no_overflow(
     source: Checkpoint, names: list[str], target: DType, progress: Progress | None
 ) -> None:
-    if causes := _recast.overflows(source, names, target, progress):
+    if causes := overflows(source, names, target, progress):
         raise InvalidArgumentError(
             f"the cast would overflow in {enumerated(causes)}. "
             "Choose a type with more range, such as bfloat16 or float32",
@@ -165,3 +140,64 @@ def _require_no_overflow(
             tensor=next(iter(causes)),
             wording=REASON_ONLY,
         )
+
+
+def float_type(spec: Any) -> DType:
+    if not (dtype := dtypes.resolve(spec)).is_float:
+        raise InvalidArgumentError(f"only floats are cast, and {dtype.name} is no float type")
+    if dtype is dtypes.E8M0:
+        raise InvalidArgumentError(f"{dtype.name} is only for scales, as it has no sign and no 0")
+    return dtype
+
+
+def _cast_recipes(target: DType) -> dict[int, Recipe]:
+    """For every other float type."""
+
+    @np.errstate(all="ignore")
+    def cast(dtype: DType, runs: Iterator[Array], out: Array, _: Scratch) -> None:
+        np.copyto(out, casts.computable(next(runs), dtype), "unsafe")
+
+    floats = (dtype for dtype in dtypes.ALL if dtype.is_float and dtype != target)
+    return {dtype.code: Recipe(target, functools.partial(cast, dtype)) for dtype in floats}
+
+
+def overflows(
+    source: Checkpoint, names: list[str], target: DType, progress: Progress | None
+) -> dict[str, str]:
+    """Describes a value that would leave the target's range, for each tensor that has one."""
+    runs, codes = Runs(source), _cast_recipes(target)
+    entries = runs.reader.entries
+    floats = [name for name in names if entries[name].dtype in codes]
+    tracker = ProgressTracker(progress, array_bytes(source, floats) if progress else None)
+    found: dict[str, list[tuple[int, str]]] = defaultdict(list)
+
+    def check(name: str, start: int, run: Array) -> None:
+        if cause := _overflow(run, runs.reader.dtype(name), target):
+            found[name].append((start, cause))
+
+    small = runs.reader.small_among(floats)
+    for code in {entries[name].dtype for name in small}:
+        alike = {name: size for name, size in small.items() if entries[name].dtype == code}
+        for batch, size in batches(alike):
+            if _overflow(runs.read_as_one(batch), dtypes.BY_CODE[code], target):
+                for name, array in zip(batch, runs.read(batch), strict=True):
+                    check(name, 0, array.reshape(-1))
+            tracker.advance(size)
+    large = (name for name in floats if name not in small)
+    tasks = (t for name in large for t in visits([runs.lazy(name)], functools.partial(check, name)))
+    workers.run(tasks, runs.threads.for_cpu, tracker)
+    tracker.finish()
+    return {name: min(found[name])[1] for name in floats if name in found}
+
+
+@np.errstate(all="ignore")
+def _overflow(run: Array, dtype: DType, target: DType) -> str | None:
+    numbers = casts.computable(run, dtype)
+    extremes = np.array([numbers.min(initial=0), numbers.max(initial=0)])
+    try:
+        casts.cast(
+            extremes.astype(run.dtype) if np.isfinite(extremes).all() else run, dtype, target
+        )
+    except InvalidArgumentError as error:
+        return error.reason
+    return None

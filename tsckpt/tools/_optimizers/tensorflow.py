@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from tsckpt._values.object_graph import Graph
-from tsckpt.tools._surgery import tensors_by_attribute
+from tsckpt.tools._common.names import tensors_by_attribute
 
 _TF1_OPTIMIZERS = (
     "Adam|AdamW|AdamWeightDecay|AdamWeightDecayOptimizer|Adamax|AdaMax|Nadam|LazyAdam|AMSGrad|LAMB"

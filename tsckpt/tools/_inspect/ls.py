@@ -8,10 +8,9 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._aliases import Aliases
-from tsckpt.tools._choice import Choice, Patterns
-from tsckpt.tools._damage import Damage
-from tsckpt.tools._reading import open_checkpoint
+from tsckpt.tools._common.names import Aliases, Choice, Patterns
+from tsckpt.tools._common.reading import open_checkpoint
+from tsckpt.tools._verify.damage import Damage
 
 
 @dataclass(frozen=True)

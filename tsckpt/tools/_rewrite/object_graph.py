@@ -7,22 +7,10 @@ from typing import TypeAlias
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.names import decode_name, encode_name
 from tsckpt._values.object_graph import Graph, edge_names, split_key
+from tsckpt.tools._common.names import tensors_by_attribute
 
 _Path: TypeAlias = tuple[bytes, ...]
 _SLOT = "/.OPTIMIZER_SLOT/"
-
-
-def tensors_by_attribute(graph: Graph, names: Collection[str]) -> dict[tuple[int, str], list[str]]:
-    """By node and key. A table's key T stands for T-keys and T-values, and there are others."""
-    by_path = defaultdict(list)
-    for name in names:
-        by_path[split_key(name)[0]].append(name)
-    found = {}
-    for number, node in enumerate(graph.nodes):
-        for key in (decode_name(attribute.key) for attribute in node.attributes):
-            near = [key] if key in names else by_path[split_key(key)[0]]
-            found[number, key] = [name for name in near if name.startswith(key)]
-    return found
 
 
 def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:

@@ -10,8 +10,7 @@ from tsckpt._formats.reader import Foreign, FormatReader, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt.tools._aliases import Aliases
-from tsckpt.tools._choice import Globs, Patterns
+from tsckpt.tools._common.names import Aliases, Globs, Patterns
 
 
 def transposed(aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str]) -> Checkpoint:

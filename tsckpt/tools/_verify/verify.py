@@ -1,7 +1,13 @@
-"""Finds all damage in a folder: in each of its checkpoints, and in what a run lists."""
+"""Finds all damage in one checkpoint.
+
+Finds all damage in a checkpoint or a folder.
+
+Finds all damage in a folder: in each of its checkpoints, and in what a run lists.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.errors import (
@@ -11,18 +17,90 @@ from tsckpt._core.errors import (
     NotACheckpointError,
 )
 from tsckpt._core.sniff import is_zip
+from tsckpt._core.text import listing
+from tsckpt._core.types import Path
+from tsckpt._formats.locate import means_folder
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import Location
 from tsckpt._formats.survey import Survey
 from tsckpt._storage.base import FileSystem
+from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import split
 from tsckpt._storage.source import SourceFile
 from tsckpt._training import metrics
 from tsckpt._training.history import step_in
 from tsckpt._training.run_folder import RunFolder
 from tsckpt._transfer.workers import Progress, ProgressTracker
-from tsckpt.tools._choice import Choice
-from tsckpt.tools._verdict import Verdict, check
+from tsckpt.tools._common.names import Aliases, Choice, Patterns
+from tsckpt.tools._common.reading import open_checkpoint
+from tsckpt.tools._verify.damage import find_damage, find_damage_and_non_finite
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found in a checkpoint, or in all that a folder holds."""
+
+    path: str
+    format: str | None  # of a folder's first checkpoint; None if damage keeps all from opening
+    tensor_count: int
+    problems: list[str]  # each names the file, the tensor and the cause
+    damaged: list[str]  # the tensors that have any
+    notes: list[str] = field(default_factory=list)  # about what could not be checked or read
+    checkpoints: list["Verdict"] = field(default_factory=list)  # of each one in a folder
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no problem."""
+        return not self.problems
+
+
+def check(source: Checkpoint, choice: Choice, finite: bool, progress: Progress | None) -> Verdict:
+    """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
+    reader, aliases = reader_of(source), Aliases(source)
+    names, missing = choice.tensors(aliases), choice.missing(aliases)
+    damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
+    damage.add([*missing, *reader.index_problems()])
+    notes = reader.listing_notes()
+    if odd := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
+        notes.append(f"tsckpt cannot give the values of {listing(odd)}")
+    if not reader.has_checksums:
+        notes.append("it has no checksums, so altered values cannot be found")
+    count = len({*names, *damage.tensors})
+    return Verdict(source.path, source.format, count, damage.problems, list(damage.tensors), notes)
+
+
+def verify(
+    path: Path,
+    *,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    finite: bool = False,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Verdict:
+    """Checks every checksum of a checkpoint, or of all checkpoints in a folder and below it.
+
+    It also checks that slices cover their tensors, and that a run has every step that it lists,
+    with readable metrics. `finite` finds NaN and Inf. `include` and `exclude` are globs that choose
+    the tensors. The index, and whatever belongs to no listed tensor, is checked in any case.
+    """
+    fs, own_path = connect(path, options_for(path, storage_options))
+    choice = Choice(include, exclude)
+    verdict = (
+        check_folder(fs, own_path, choice, finite, progress) if means_folder(fs, own_path) else None
+    )
+    if verdict is None:  # for a folder with no checkpoint, opening says what is there instead
+        try:
+            source = open_checkpoint(path, storage_options)
+        except NotACheckpointError:
+            raise
+        except DataLossError as error:
+            return Verdict(str(path), None, 0, [str(error)], [])
+        with source:
+            verdict = check(source, choice, finite, progress)
+    if all(one.format for one in (verdict, *verdict.checkpoints)):  # or the names are not all known
+        choice.require_used(verdict.path)
+    return verdict
 
 
 def check_folder(

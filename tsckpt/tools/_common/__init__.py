@@ -1,0 +1,1 @@
+"""What the commands share: opening, selecting, renaming, transposing and reading tensors."""

@@ -1,0 +1,1 @@
+"""The commands that describe a checkpoint: `ls` and `show`."""

@@ -1,0 +1,1 @@
+"""Recognises optimizer and scheduler state, so that the commands can tell it from the weights."""

@@ -1,0 +1,1 @@
+"""The `verify` command, and the search for damage, which `convert` also uses to salvage."""

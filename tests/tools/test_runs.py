@@ -16,7 +16,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._kernels.arrays import _floats
 from tsckpt._storage.local.filesystem import LocalFile
-from tsckpt.tools._compare.values import Measure
+from tsckpt.tools._compare.values import ArrayComparator
 from tsckpt.tools._verify.damage import _non_finite_bits
 
 FLOATS = [dtype for dtype in dtypes.TENSORFLOWS if dtype.is_float]
@@ -156,9 +156,9 @@ def test_the_bits_of_nan_and_inf_are_known(dtype):
 def test_the_compiled_comparison_agrees_with_numpy(first, tolerances):
     smooth = np.random.default_rng(0).normal(size=(2, 5003)).round(1)
     for second in first, dtypes.BY_NAME["float32"]:
-        measure = Measure(first, second, *tolerances)
+        comparator = ArrayComparator(first, second, *tolerances)
         wild = random_tensor(first.name, (5003,), 1), random_tensor(second.name, (5003,), 2)
         tame = smooth[0].astype(first.numpy), smooth[1].astype(second.numpy)
         half_alike = wild[0], np.concatenate([wild[0][:4000].astype(second.numpy), tame[1][4000:]])
         for a, b in wild, tame, half_alike:
-            assert measure(a, b) == measure.with_numpy(a, b)
+            assert comparator(a, b) == comparator.with_numpy(a, b)

@@ -17,7 +17,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
-from tsckpt.cli._reports import with_flags
+from tsckpt.cli._reports import reword_with_flags
 from tsckpt.tools._hints import REPLACE
 
 __all__ = ["main"]
@@ -48,9 +48,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = ", and --salvage keeps the rest" if can_salvage else ""
         return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")
     except CheckpointError as error:
-        return _fail(_COULD_NOT_RUN, text_of(error, with_flags(hint_of(error))))
+        return _fail(_COULD_NOT_RUN, text_of(error, reword_with_flags(hint_of(error))))
     except DestinationExistsError as error:
-        return _fail(_COULD_NOT_RUN, f"{error.filename}: It exists already; {with_flags(REPLACE)}")
+        return _fail(
+            _COULD_NOT_RUN, f"{error.filename}: It exists already; {reword_with_flags(REPLACE)}"
+        )
     except OSError as error:
         if error.errno == _PIPE_ERRNO and not error.filename:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit

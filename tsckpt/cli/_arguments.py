@@ -28,7 +28,7 @@ exit status:
   0 for success, 1 for damage or a difference, 2 if the command could not run
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_MANY: dict[str, Any] = {"action": "append", "default": []}
+_REPEATABLE: dict[str, Any] = {"action": "append", "default": []}
 _FLOAT_TYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.is_float]
 
 
@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
 
     def command(run: Callable[[Any], int], summary: str, *examples: str) -> Callable[..., object]:
         name = run.__name__
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name,
             help=summary,
             description=textwrap.fill(run.__doc__ or "", 78),
@@ -53,17 +53,17 @@ def parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        own.set_defaults(run=run)
-        own.add_argument("--json", action="store_true", help="print the result as JSON")
-        return own.add_argument
+        subparser.set_defaults(run=run)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+        return subparser.add_argument
 
     add = command(
         _commands.ls, "list the tensors", "run/", "run/model --tree --depth 2", "model.safetensors"
     )
     add("path", metavar="PATH")
-    _add_choice(add)
+    _add_filter_options(add)
     add("--tree", action="store_true", help="group by scope, with each scope's size")
-    add("--depth", type=_count, metavar="N", help="show only N levels of the tree")
+    add("--depth", type=_parse_count, metavar="N", help="show only N levels of the tree")
     add("--keys", action="store_true", help="show TensorFlow 2's keys in full")
     add("--slices", action="store_true", help="show the slices that tensors are stored in")
     add("--shards", action="store_true", help="show the files, and which holds what")
@@ -79,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
     add("part", metavar="PART", nargs="?", help="a NumPy-style index, such as '[0, 2:8]'")
     add(
         "--max-values",
-        type=_count,
+        type=_parse_count,
         default=1000,
         metavar="N",
         help="abridge a part with more values (default: 1000)",
@@ -87,7 +87,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(_commands.verify, "check every checksum", "run/", "run/model --finite")
     add("path", metavar="PATH")
-    _add_choice(add)
+    _add_filter_options(add)
     add("--finite", action="store_true", help="also find NaN and Inf")
 
     add = command(
@@ -99,8 +99,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add("a", metavar="A")
     add("b", metavar="B")
-    _add_choice(add)
-    _add_changes(add, "A")
+    _add_filter_options(add)
+    _add_rename_and_transpose(add, "A")
     add("--rtol", type=float, default=0.0, help="the tolerance relative to B (default: 0)")
     add("--atol", type=float, default=0.0, help="the absolute tolerance (default: 0)")
 
@@ -115,11 +115,11 @@ def parser() -> argparse.ArgumentParser:
     )
     add("source", metavar="SRC")
     add("destination", metavar="DST", help="a prefix, or a .safetensors or .npz file")
-    _add_choice(add)
+    _add_filter_options(add)
     add(
         "--plain-names", action="store_true", help="use TensorFlow 2's variable names, not its keys"
     )
-    _add_changes(add, "SRC")
+    _add_rename_and_transpose(add, "SRC")
     add(
         "--cast",
         choices=_FLOAT_TYPES,
@@ -140,24 +140,28 @@ def parser() -> argparse.ArgumentParser:
     return main
 
 
-def _add_choice(add: Callable[..., object]) -> None:
-    add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **_MANY)
-    add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **_MANY)
+def _add_filter_options(add: Callable[..., object]) -> None:
+    add(
+        "--include", metavar="GLOB", help="take only tensors that match (repeatable)", **_REPEATABLE
+    )
+    add(
+        "--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **_REPEATABLE
+    )
 
 
-def _add_changes(add: Callable[..., object], whose: str) -> None:
+def _add_rename_and_transpose(add: Callable[..., object], source: str) -> None:
     add(
         "--rename",
         nargs=2,
         metavar=("PATTERN", "REPLACEMENT"),
-        help=f"substitute a regular expression in the names of {whose} (repeatable)",
-        **_MANY,
+        help=f"substitute a regular expression in the names of {source} (repeatable)",
+        **_REPEATABLE,
     )
     add(
         "--transpose",
         metavar="GLOB",
-        help=f"reverse the axes of the tensors of {whose} that match (repeatable)",
-        **_MANY,
+        help=f"reverse the axes of the tensors of {source} that match (repeatable)",
+        **_REPEATABLE,
     )
 
 
@@ -174,20 +178,20 @@ def _add_output_options(add: Callable[..., object]) -> None:
     )
     add(
         "--max-shard-size",
-        type=_size,
+        type=_parse_size,
         metavar="SIZE",
         help="split the data into files of this size, such as 500MB or 2GiB",
     )
     add("--force", action="store_true", help="replace DST if it exists")
 
 
-def _count(text: str) -> int:
+def _parse_count(text: str) -> int:
     if not re.fullmatch("[0-9]{1,18}", text) or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
     return int(text)
 
 
-def _size(text: str) -> int:
+def _parse_size(text: str) -> int:
     if match := _SIZE.fullmatch(text):
         power = " kmgt".index((match[2] or " ").lower())
         whole, _, fraction = match[1].partition(".")

@@ -3,8 +3,6 @@
 Their docstrings are the descriptions in `--help`.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import sys
@@ -14,7 +12,7 @@ from typing import Any
 from tsckpt import tools
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt.cli import _listing, _reports
-from tsckpt.cli._reports import with_flags
+from tsckpt.cli._reports import reword_with_flags
 from tsckpt.cli._terminal import print_json, print_lines, progress_bar
 
 _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
@@ -22,7 +20,9 @@ _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
 def ls(options: Namespace) -> int:
     """Lists each tensor's name, dtype, shape and size, without reading its values."""
-    listing = tools.ls(options.path, slices=options.slices or options.shards, **_choice(options))
+    listing = tools.ls(
+        options.path, slices=options.slices or options.shards, **_filter_options(options)
+    )
     if options.json:
         print_json(listing, **_listing.totals(listing))
     else:
@@ -36,7 +36,7 @@ def show(options: Namespace) -> int:
 
     def summarise(name: str, part: str | None) -> tools.Summary:
         with progress_bar() as progress:
-            index = _index(part or "...")
+            index = _parse_index(part or "...")
             return tools.show(
                 options.path, name, index, max_values=options.max_values, progress=progress
             )
@@ -50,7 +50,7 @@ def show(options: Namespace) -> int:
     if options.json:
         print_json(summary)
     else:
-        print_lines(_reports.summary(summary))
+        print_lines(_reports.summary_lines(summary))
     return 0
 
 
@@ -58,12 +58,12 @@ def verify(options: Namespace) -> int:
     """Checks every checksum of a checkpoint, or of all in a folder, and lists all damage."""
     with progress_bar() as progress:
         verdict = tools.verify(
-            options.path, finite=options.finite, progress=progress, **_choice(options)
+            options.path, finite=options.finite, progress=progress, **_filter_options(options)
         )
     if options.json:
         print_json(verdict, ok=verdict.ok)
     else:
-        print_lines(_reports.verdict(verdict, options.finite))
+        print_lines(_reports.verdict_lines(verdict, options.finite))
     return 0 if verdict.ok else 1
 
 
@@ -78,12 +78,12 @@ def diff(options: Namespace) -> int:
             rtol=options.rtol,
             atol=options.atol,
             progress=progress,
-            **_choice(options),
+            **_filter_options(options),
         )
     if options.json:
         print_json(difference, same=difference.same)
     else:
-        print_lines(_reports.difference(difference))
+        print_lines(_reports.difference_lines(difference))
         _print_notes(difference.notes)
     return 0 if difference.same else 1
 
@@ -102,7 +102,7 @@ def convert(options: Namespace) -> int:
             salvage=options.salvage,
             dry_run=options.dry_run,
             progress=progress,
-            **_choice(options),
+            **_filter_options(options),
             **_output_options(options),
         )
     return _report_conversion(conversion, options.json, options.dry_run)
@@ -122,7 +122,7 @@ def _print_notes(notes: list[str]) -> None:
     print_lines((f"tsckpt: {note}" for note in notes), sys.stderr)
 
 
-def _choice(options: Namespace) -> dict[str, Any]:
+def _filter_options(options: Namespace) -> dict[str, Any]:
     return {"include": options.include, "exclude": options.exclude}
 
 
@@ -136,16 +136,18 @@ def _output_options(options: Namespace) -> dict[str, Any]:
 
 
 def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: bool) -> int:
-    conversion = dataclasses.replace(conversion, notes=list(map(with_flags, conversion.notes)))
+    conversion = dataclasses.replace(
+        conversion, notes=list(map(reword_with_flags, conversion.notes))
+    )
     _print_notes(conversion.problems + conversion.notes)
     if as_json:
         print_json(conversion)
     else:
-        print_lines(_reports.conversion(conversion, dry_run))
+        print_lines(_reports.conversion_lines(conversion, dry_run))
     return 1 if conversion.problems else 0
 
 
-def _index(text: str) -> tuple[Any, ...]:
+def _parse_index(text: str) -> tuple[Any, ...]:
     def item(word: str) -> Any:
         if word in ("...", "None"):
             return ... if word == "..." else None

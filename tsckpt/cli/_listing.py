@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.text import counted
-from tsckpt.cli._terminal import size_text, table, terminal_width
+from tsckpt.cli._terminal import format_size, table, terminal_width
 from tsckpt.tools import Listing, TensorInfo
 
 _Row = tuple[str, str, str, str, str]
@@ -28,17 +28,18 @@ def totals(listing: Listing) -> dict[str, int]:
 
 def lines(listing: Listing, options: Namespace) -> Iterator[str]:
     named = [(t.name if options.keys else t.short_name, t) for t in listing.tensors]
-    named.sort(key=lambda pair: re.sub("[0-9]+", lambda n: n[0].zfill(20), pair[0]))  # 2 before 10
+    # Sort numbers by value, so that layer 2 comes before layer 10.
+    named.sort(key=lambda pair: re.sub("[0-9]+", lambda n: n[0].zfill(20), pair[0]))
     if options.tree or options.depth:
         rows = list(_tree_rows(named, 0, options))
     else:
-        rows = [row for name, tensor in named for row in _rows(name, "", tensor, options)]
+        rows = [row for name, tensor in named for row in _tensor_rows(name, "", tensor, options)]
     if rows:
         yield from _table(rows)
         yield ""
     if options.shards:
         sizes = listing.files.items()
-        yield from table([(f, "missing" if n is None else size_text(n)) for f, n in sizes], 1)
+        yield from table([(f, "missing" if n is None else format_size(n)) for f, n in sizes], 1)
         yield ""
     if listing.metadata:
         yield "metadata"
@@ -46,7 +47,7 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
             yield f"  {key}: {json.dumps(value, ensure_ascii=False)}"
         yield ""
     elements, size = totals(listing).values()
-    amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), size_text(size)
+    amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), format_size(size)
     yield f"{', '.join(amounts)} ({listing.format}) in {listing.path}"
     for file, size_of_file in listing.files.items():
         if size_of_file is None:
@@ -69,13 +70,13 @@ def _table(rows: list[_Row]) -> Iterable[str]:
     return table(narrow, _SIZE_COLUMN)
 
 
-def _rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Iterator[_Row]:
+def _tensor_rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Iterator[_Row]:
     variable = "" if options.keys or tensor.variable == tensor.short_name else tensor.variable
     yield (
         indent + name,
         tensor.dtype,
         str(list(tensor.shape)),
-        size_text(tensor.nbytes),
+        format_size(tensor.nbytes),
         variable or "",
     )
     for spec, file in (tensor.slices or {}).items():
@@ -97,9 +98,9 @@ def _tree_rows(
     indent = "  " * level
     for (scope, has_members), members in scopes.items():
         if not has_members:
-            yield from _rows(scope, indent, members[0][1], options)
+            yield from _tensor_rows(scope, indent, members[0][1], options)
             continue
-        size = size_text(sum(tensor.nbytes for _, tensor in members))
+        size = format_size(sum(tensor.nbytes for _, tensor in members))
         yield indent + scope, "", counted(len(members), "tensor"), size, ""
         if level + 1 != options.depth:
             yield from _tree_rows(members, level + 1, options)

@@ -17,7 +17,7 @@ from tsckpt._core.types import Array
 from tsckpt._transfer.workers import Progress
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
-_LEAST_NAME_COLUMNS = 20
+_MIN_NAME_COLUMNS = 20
 _MAX_NAME_COLUMNS = 200
 
 
@@ -26,23 +26,23 @@ def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
 
 
 def print_json(result: Any, **extra: Any) -> None:
-    print(json.dumps(_plain(result) | extra, indent=2, allow_nan=False))
+    print(json.dumps(_to_json(result) | extra, indent=2, allow_nan=False))
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """JSON has no NaN, infinity or complex number, so those become text and pairs."""
     if isinstance(value, str | int | None):
         return value
     if dataclasses.is_dataclass(value):
-        return _plain(vars(value))
+        return _to_json(vars(value))
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
-        return _plain(as_printable(value).tolist())
+        return _to_json(as_printable(value).tolist())
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if isinstance(value, complex):
-        return _plain([value.real, value.imag])
+        return _to_json([value.real, value.imag])
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     return value if isinstance(value, float) and math.isfinite(value) else str(value)
@@ -52,7 +52,7 @@ def as_printable(array: Array) -> Array:
     return array.view(array.dtype[0]) if array.dtype.names else array
 
 
-def size_text(size: int) -> str:
+def format_size(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / 1024**power:.{1 if power else 0}f} {_UNITS[power]}"
 
@@ -64,16 +64,18 @@ def terminal_width() -> int | None:
 def table(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> Iterator[str]:
     """A name that would push the other columns off the terminal gets a line to itself."""
     cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_display_width, column)) for column in zip(*cells, strict=True)]
     room = _MAX_NAME_COLUMNS
     if columns := terminal_width():
-        room = max(columns - sum(width + 2 for width in widths[1:] if width), _LEAST_NAME_COLUMNS)
-    widths[:1] = [max((w for row in cells if (w := _width(row[0])) <= room), default=0)]
+        room = max(columns - sum(width + 2 for width in widths[1:] if width), _MIN_NAME_COLUMNS)
+    widths[:1] = [max((w for row in cells if (w := _display_width(row[0])) <= room), default=0)]
     for row in cells:
-        if columns and _width(row[0]) > room:
+        if columns and _display_width(row[0]) > room:
             yield row[0]
             row[0] = ""
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        gaps = [
+            " " * (width - _display_width(cell)) for cell, width in zip(row, widths, strict=True)
+        ]
         padded = [
             gap + cell if i == right_aligned else cell + gap
             for i, (cell, gap) in enumerate(zip(row, gaps, strict=True))
@@ -82,7 +84,7 @@ def table(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> It
             yield line
 
 
-def _width(text: str) -> int:
+def _display_width(text: str) -> int:
     if text.isascii():
         return len(text)
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)

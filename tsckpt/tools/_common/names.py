@@ -20,10 +20,10 @@ from tsckpt._core.names import decode_name
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph, split_key
 
 Patterns: TypeAlias = Iterable[str] | str
-Rules: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
+RenameRules: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 
 
-def graph_in(checkpoint: Checkpoint) -> Graph:
+def read_graph(checkpoint: Checkpoint) -> Graph:
     tensor = checkpoint[GRAPH_KEY]
     try:
         if (tensor.dtype_name, tensor.shape) != ("string", ()):
@@ -37,8 +37,8 @@ def graph_in(checkpoint: Checkpoint) -> Graph:
         ) from None
 
 
-def graph_if_any(checkpoint: Checkpoint) -> Graph | None:
-    return graph_in(checkpoint) if GRAPH_KEY in checkpoint else None
+def read_graph_if_present(checkpoint: Checkpoint) -> Graph | None:
+    return read_graph(checkpoint) if GRAPH_KEY in checkpoint else None
 
 
 class Aliases:
@@ -56,10 +56,10 @@ class Aliases:
         """By key, the names that the variables had, if those can be read."""
         with contextlib.suppress(CheckpointError):
             if GRAPH_KEY in self.checkpoint:
-                return graph_in(self.checkpoint).variables()
+                return read_graph(self.checkpoint).variables()
         return {}
 
-    def of(self, key: str) -> tuple[str, str, str]:
+    def names_of(self, key: str) -> tuple[str, str, str]:
         return key, self.short_name(key), self.variables.get(key, key)
 
     def find(self, name: str) -> StoredTensor:
@@ -81,10 +81,10 @@ class Globs:
     """Each matches a whole name. They remember which of them have matched any."""
 
     def __init__(self, globs: Patterns) -> None:
-        self._unused = dict.fromkeys([globs] if isinstance(globs, str) else globs)
+        self._unmatched = dict.fromkeys([globs] if isinstance(globs, str) else globs)
         self._patterns = {
             glob: re.compile(f"{re.escape(glob)}\\Z|{fnmatch.translate(glob)}")
-            for glob in self._unused
+            for glob in self._unmatched
         }
 
     def __bool__(self) -> bool:
@@ -92,18 +92,20 @@ class Globs:
 
     def match(self, *names: str) -> bool:
         """Whether any matches one of the names that something goes by."""
-        matching = [glob for glob, one in self._patterns.items() if any(map(one.match, names))]
+        matching = [
+            glob for glob, pattern in self._patterns.items() if any(map(pattern.match, names))
+        ]
         for glob in matching:
-            self._unused.pop(glob, None)
+            self._unmatched.pop(glob, None)
         return bool(matching)
 
-    def require_used(self, path: str) -> None:
-        for glob in self._unused:
+    def require_all_matched(self, path: str) -> None:
+        for glob in self._unmatched:
             reason = f"no tensor matches {glob!r}; a pattern must match a whole name"
             raise InvalidArgumentError(reason, path=path)
 
 
-class Choice:
+class NameFilter:
     """What `include` and `exclude` say."""
 
     def __init__(self, include: Patterns, exclude: Patterns) -> None:
@@ -112,25 +114,29 @@ class Choice:
     def __bool__(self) -> bool:
         return bool(self._include or self.exclude)
 
-    def takes(self, *names: str) -> bool:
+    def accepts(self, *names: str) -> bool:
         is_included = not self._include or self._include.match(*names)
         return not self.exclude.match(*names) and is_included
 
-    def tensors(self, aliases: Aliases) -> list[str]:
+    def select(self, aliases: Aliases) -> list[str]:
         names = aliases.checkpoint
-        return [name for name in names if self.takes(*aliases.of(name))] if self else list(names)
+        return (
+            [name for name in names if self.accepts(*aliases.names_of(name))]
+            if self
+            else list(names)
+        )
 
-    def missing(self, aliases: Aliases) -> list[CheckpointError]:
+    def missing_errors(self, aliases: Aliases) -> list[CheckpointError]:
         """Of the tensors that it would take, or might, if they were not missing."""
         missing = reader_of(aliases.checkpoint).missing
-        return [loss for loss in missing if loss.tensor is None or self.takes(loss.tensor)]
+        return [error for error in missing if error.tensor is None or self.accepts(error.tensor)]
 
-    def require_used(self, path: str) -> None:
-        self._include.require_used(path)
-        self.exclude.require_used(path)
+    def require_all_matched(self, path: str) -> None:
+        self._include.require_all_matched(path)
+        self.exclude.require_all_matched(path)
 
 
-def plain(aliases: Aliases, names: list[str]) -> dict[str, str]:
+def to_plain_names(aliases: Aliases, names: list[str]) -> dict[str, str]:
     """What each variable was called if that is unique, or else its key without the ending."""
     short_names = {name: aliases.short_name(name) for name in names if name != GRAPH_KEY}
     wanted = {name: aliases.variables.get(name, short) for name, short in short_names.items()}
@@ -138,7 +144,7 @@ def plain(aliases: Aliases, names: list[str]) -> dict[str, str]:
     return {name: new if counts[new] == 1 else short_names[name] for name, new in wanted.items()}
 
 
-def renamed(path: str, names: dict[str, str], rename: Rules) -> dict[str, str]:
+def apply_renames(path: str, names: dict[str, str], rename: RenameRules) -> dict[str, str]:
     """`names` has the name so far for each old one, and so has the result."""
     rules = list(rename.items() if isinstance(rename, Mapping) else rename)
     if not all(isinstance(rule, tuple | list) and len(rule) == 2 for rule in rules):
@@ -146,7 +152,7 @@ def renamed(path: str, names: dict[str, str], rename: Rules) -> dict[str, str]:
     new_names = {old: new for old, new in names.items() if old != GRAPH_KEY}
     for pattern, replacement in rules:
         try:
-            changed = _substituted(new_names, re.compile(pattern), replacement)
+            changed = _substitute(new_names, re.compile(pattern), replacement)
         except (re.error, IndexError, OverflowError, RecursionError) as error:
             raise InvalidArgumentError(
                 f"cannot rename {pattern!r} to {replacement!r}: {error}"
@@ -168,13 +174,16 @@ def renamed(path: str, names: dict[str, str], rename: Rules) -> dict[str, str]:
     return new_names
 
 
-def _substituted(
+def _substitute(
     names: dict[str, str], pattern: re.Pattern[str], replacement: str
 ) -> dict[str, str] | None:
     """Spares TensorFlow 2's "/.ATTRIBUTES/...", unless the pattern can match nothing else."""
-    halves = {old: split_key(name) for old, name in names.items()}
-    if any(pattern.search(path) for path, _ in halves.values()):
-        return {old: pattern.sub(replacement, path) + tail for old, (path, tail) in halves.items()}
+    split_keys = {old: split_key(name) for old, name in names.items()}
+    if any(pattern.search(path) for path, _ in split_keys.values()):
+        return {
+            old: pattern.sub(replacement, path) + suffix
+            for old, (path, suffix) in split_keys.items()
+        }
     if any(map(pattern.search, names.values())):
         return {old: pattern.sub(replacement, name) for old, name in names.items()}
     return None

@@ -11,10 +11,10 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
-from tsckpt._values import leaf_types
 from tsckpt._values.arrays import to_array
 from tsckpt._values.building import checked_in_leaf_type
 from tsckpt._values.keys import child_name
+from tsckpt._values.leaf_types import LeafType, is_array_leaf_type
 from tsckpt._values.tree_spec import (
     ARRAY,
     Branch,
@@ -40,9 +40,7 @@ def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, 
 def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, TreeSpec]]:
     """Yield what `leaves_in` does but for the arrays, which are most nodes and need no paths."""
     for key, child in branch.children.items():
-        if child is ARRAY or (
-            isinstance(child, Leaf) and leaf_types.is_array_leaf_type(child.leaf_type)
-        ):
+        if child is ARRAY or (isinstance(child, Leaf) and is_array_leaf_type(child.leaf_type)):
             continue
         if isinstance(child, Branch) and child.children:
             yield from plain_nodes_in(child, child_name(parent, key))
@@ -50,12 +48,12 @@ def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[
             yield child_name(parent, key), child
 
 
-def with_leaves(
+def map_leaves(
     branch: Branch, change: Callable[[TreeSpec, str], TreeSpec], parent: str | None = None
 ) -> Branch:
     """Return the structure with `change(node, path)` in place of every tensor and constant."""
     children = {
-        key: with_leaves(child, change, child_name(parent, key))
+        key: map_leaves(child, change, child_name(parent, key))
         if isinstance(child, Branch)
         else change(child, child_name(parent, key))
         for key, child in branch.children.items()
@@ -63,7 +61,7 @@ def with_leaves(
     return with_children(branch, children)
 
 
-def plain_tensors(root: Branch) -> dict[str, leaf_types.LeafType]:
+def plain_value_tensors(root: Branch) -> dict[str, LeafType]:
     """Return the form of each tensor that stands for a scalar, or a list of scalars."""
     return {
         tensor_name(node, path): node.leaf_type
@@ -72,7 +70,7 @@ def plain_tensors(root: Branch) -> dict[str, leaf_types.LeafType]:
     }
 
 
-def read_plain(source: Checkpoint, name: str, leaf_type: leaf_types.LeafType) -> Any:
+def read_plain(source: Checkpoint, name: str, leaf_type: LeafType) -> Any:
     """Return the Python value that a tensor stands for."""
     return checked_in_leaf_type(source.path, name, leaf_type, source[name].read())
 
@@ -90,13 +88,11 @@ def is_text(node: TreeSpec, path: str, source: Checkpoint) -> bool:
 
     An array of strings that is stored as a tensor, such as a vocabulary, is no plain value.
     """
-    if isinstance(node, Leaf) and not leaf_types.is_array_leaf_type(node.leaf_type):
+    if isinstance(node, Leaf) and not is_array_leaf_type(node.leaf_type):
         return reader_of(source).entries[tensor_name(node, path)].dtype == STRING.code
-    # A constant of another form only names something, such as a dtype.
+    # A constant with any other leaf type is only the name of something, such as a dtype.
     return (
-        isinstance(node, Constant)
-        and leaf_types.is_array_leaf_type(node.leaf_type)
-        and _has_text(node.value)
+        isinstance(node, Constant) and is_array_leaf_type(node.leaf_type) and _has_text(node.value)
     )
 
 

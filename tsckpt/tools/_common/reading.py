@@ -34,32 +34,40 @@ from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Payload
 from tsckpt._transfer.stream import raw_stream
-from tsckpt._transfer.workers import ONE_THREAD, Scratch, Task
+from tsckpt._transfer.workers import ONE_THREAD, Progress, ProgressTracker, Scratch, Task
 from tsckpt._values.pieces import LazyTensor
 
-EDGE_ITEMS = 3  # that are shown at each end of a long axis
-_PORTION_ELEMENTS = 512 << 10
-_RUN_BYTES = 4 << 20
+_MAX_BOX_ELEMENTS = 512 << 10
+_BLOCK_BYTES = 4 << 20
 _BATCH_BYTES = 2 << 20
-_BYTES_PER_ARRAY = 256  # that a small one takes beside its elements
+_ARRAY_OVERHEAD_BYTES = 256  # the memory that an array takes besides its elements
 
 
-def open_checkpoint(path: Path, storage_options: dict[str, Any] | None) -> Checkpoint:
-    """With no warning of missing shards, as each tool has its own way to report those."""
-    return Checkpoint(open_reader(*connect(path, options_for(path, storage_options)), True, None))
+def open_checkpoint(
+    path: Path, storage_options: dict[str, Any] | None, single_shard: bool = False
+) -> Checkpoint:
+    fs, own_path = connect(path, options_for(path, storage_options))
+    return Checkpoint(open_reader(fs, own_path, locate=_locate_shard if single_shard else locate))
 
 
-def array_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> int:
-    """The progress that reading those tensors makes."""
-    return reader_of(checkpoint).array_bytes(names)
+def _locate_shard(fs: FileSystem, file: str) -> Location:
+    found = locate(fs, file)
+    return Location(found.format, file, (file,)) if found.is_export else found
 
 
-def dtype_of(checkpoint: Checkpoint, name: str) -> DType:
-    return reader_of(checkpoint).dtype(name)
+def shard_set_of(path: Path) -> Numbered | None:
+    """Going by its name alone."""
+    return set_of(absolute(path))
 
 
-def portions(box: Box) -> Iterator[Box]:
-    return cut(box, _PORTION_ELEMENTS) if volume(box) else iter(())
+def new_tracker(
+    source: Checkpoint, names: Iterable[str], progress: Progress | None
+) -> ProgressTracker:
+    return ProgressTracker(progress, reader_of(source).array_bytes(names) if progress else None)
+
+
+def split_box(box: Box) -> Iterator[Box]:
+    return cut(box, _MAX_BOX_ELEMENTS) if volume(box) else iter(())
 
 
 def read_box(tensor: StoredTensor, box: Box) -> Array:
@@ -67,24 +75,7 @@ def read_box(tensor: StoredTensor, box: Box) -> Array:
     return read_selection(tensor, None if shape == tensor.shape else Selection(box, shape))
 
 
-def open_one_shard(path: Path, storage_options: dict[str, Any] | None) -> Checkpoint:
-    """Without the rest of its set."""
-
-    def alone(fs: FileSystem, file: str) -> Location:
-        found = locate(fs, file)
-        return Location(found.format, file, (file,)) if found.is_export else found
-
-    return Checkpoint(
-        open_reader(*connect(path, options_for(path, storage_options)), True, None, alone)
-    )
-
-
-def set_of_shard(path: Path) -> Numbered | None:
-    """Going by its name alone."""
-    return set_of(absolute(path))
-
-
-class Runs:
+class BlockReader:
     """The numbers in one checkpoint. Whatever their layout, each byte is read at most twice."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -92,23 +83,23 @@ class Runs:
         self.threads = self.reader.threads
         self._row_blocks = RowBlocks()
         self._spooled = functools.lru_cache(2)(functools.partial(_spool, self.reader))
-        self._surveyed: set[str] = set()
-        self._survey_lock = threading.Lock()
+        self._primed: set[str] = set()
+        self._priming_lock = threading.Lock()
 
-    def read(self, names: list[str]) -> list[Array]:
+    def read_small(self, names: list[str]) -> list[Array]:
         """A batch of small tensors."""
         return self.reader.read_in_this_thread(whole_requests(names))
 
-    def read_as_one(self, names: list[str]) -> Array:
+    def read_concatenated(self, names: list[str]) -> Array:
         """The elements of a batch of small tensors of one dtype, end to end."""
-        arrays: list[Any] = self.read(names)
+        arrays: list[Any] = self.read_small(names)
         return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
-    def lazy(self, name: str) -> LazyTensor:
+    def lazy_tensor(self, name: str) -> LazyTensor:
         """A large tensor, to be taken in runs that go roughly from first to last."""
-        return self._row_blocks.of(*self.with_columns(name))
+        return self._row_blocks.of(*self.unbuffered_tensor(name))
 
-    def with_columns(self, name: str) -> tuple[LazyTensor, int]:
+    def unbuffered_tensor(self, name: str) -> tuple[LazyTensor, int]:
         """A large tensor and its count of columns, for a caller that takes it band by band.
 
         Raises now if the files cannot back it, before a writer reserves the disk for it.
@@ -116,36 +107,36 @@ class Runs:
         shape, dtype = self.reader.entries[name].shape, self.reader.dtype(name)
         stored = self.reader.payloads(name, whole_box(shape))
         boxes = [box for box, _ in stored]
-        tensor = LazyTensor(shape, dtype, functools.partial(self._read_run, name, boxes))
+        tensor = LazyTensor(shape, dtype, functools.partial(self._read_range, name, boxes))
         columns = count_columns(boxes)
         if tensor.nbytes <= LONG_ROW_BLOCK_BYTES:
             return tensor, columns
         if any(itertools.starmap(_is_transposed, stored)):
-            columns = max(count_columns(_parts_as_stored(stored, dtype)), FEW_COLUMNS + 1)
+            columns = max(count_columns(_contiguous_boxes(stored, dtype)), FEW_COLUMNS + 1)
         if columns > FEW_COLUMNS:
             tensor = LazyTensor(
                 shape, dtype, lambda start, out: self._spooled(name).fill(start, out)
             )
         return tensor, columns
 
-    def _read_run(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
+    def _read_range(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
         shape = self.reader.entries[name].shape
         if len(out) == math.prod(shape):
             requests = [Request(name, None, out.reshape(shape))]
         else:
-            self._survey(name, boxes, out.itemsize)
+            self._prime_slices(name, boxes, out.itemsize)
             parts = parts_of_run(shape, start, out)
             requests = [Request(name, Selection(box, part.shape), part) for box, part in parts]
         self.reader.read_in_this_thread(requests)
 
-    def _survey(self, name: str, boxes: list[Box], itemsize: int) -> None:
+    def _prime_slices(self, name: str, boxes: list[Box], itemsize: int) -> None:
         """The first part of a slice can cost a pass over all of it, which only one thread makes."""
-        with self._survey_lock:
-            if name not in self._surveyed:
-                large = (box for box in boxes if volume(box) * itemsize > _RUN_BYTES)
+        with self._priming_lock:
+            if name not in self._primed:
+                large = (box for box in boxes if volume(box) * itemsize > _BLOCK_BYTES)
                 corners = (tuple(axis[:1] for axis in box) for box in large)
-                self.reader.read([_request(name, corner) for corner in corners])
-                self._surveyed.add(name)
+                self.reader.read([Request(name, Selection.of(corner)) for corner in corners])
+                self._primed.add(name)
 
 
 def _spool(reader: FormatReader, name: str) -> LazyTensor:
@@ -154,12 +145,12 @@ def _spool(reader: FormatReader, name: str) -> LazyTensor:
     Its file is removed at once, and lasts for as long as it is held open.
     """
     shape, dtype = reader.entries[name].shape, reader.dtype(name)
-    boxes = _parts_as_stored(reader.payloads(name, whole_box(shape)), dtype)
+    boxes = _contiguous_boxes(reader.payloads(name, whole_box(shape)), dtype)
     with contextlib.closing(temporary_staging()) as staging:
         spool = Spool(staging)
         slices: list[Array | Spooled] = []
         for box in boxes:
-            (array,) = reader.read([_request(name, box)])
+            (array,) = reader.read([Request(name, Selection.of(box))])
             slices.append(spool.put(raw_stream(array, dtype)))
         return joined(shape, dtype, boxes, slices)
 
@@ -170,7 +161,7 @@ def _is_transposed(box: Box, payload: Payload) -> bool:
     return bool(axes) and axes[0] != min(axes)
 
 
-def _parts_as_stored(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Box]:
+def _contiguous_boxes(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Box]:
     """Boxes of a bounded size, each of which lies together in its file."""
     parts = []
     for box, payload in stored:
@@ -180,7 +171,7 @@ def _parts_as_stored(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Bo
     return parts
 
 
-def as_bytes(foreign: Foreign) -> LazyTensor:
+def raw_bytes_of(foreign: Foreign) -> LazyTensor:
     def make(start: int, out: Array) -> None:
         if len(out):
             wanted = Region((foreign.size,), (range(start, start + len(out)),), out)
@@ -189,33 +180,29 @@ def as_bytes(foreign: Foreign) -> LazyTensor:
     return LazyTensor((foreign.size,), BYTE, make)
 
 
-def batches(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
+def batch_names(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
     """Names of small tensors that are to be read together, and the sum of their sizes."""
-    names, counts = list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes))
-    numbers = np.cumsum(counts + _BYTES_PER_ARRAY) // _BATCH_BYTES
-    ends = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(names)] if names else []
+    names, byte_counts = list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes))
+    batch_numbers = np.cumsum(byte_counts + _ARRAY_OVERHEAD_BYTES) // _BATCH_BYTES
+    ends = [0, *(np.flatnonzero(np.diff(batch_numbers)) + 1), len(names)] if names else []
     for start, stop in itertools.pairwise(ends):
-        yield names[start:stop], int(counts[start:stop].sum())
+        yield names[start:stop], int(byte_counts[start:stop].sum())
 
 
-def visits(tensors: Sequence[LazyTensor], visit: Callable[..., None]) -> Iterator[Task]:
-    """Tasks that call `visit(start, *runs)` all through tensors of one shape.
+def block_tasks(tensors: Sequence[LazyTensor], visit: Callable[..., None]) -> Iterator[Task]:
+    """Tasks that call `visit(start, *blocks)` all through tensors of one shape.
 
     The runs last only for the call. Progress is counted in the first tensor's bytes.
     """
 
     def task(start: int, count: int, scratch: Scratch) -> int:
-        runs = []
+        blocks = []
         for tensor in tensors:
-            runs.append(scratch.array(count, tensor.dtype.numpy))
-            tensor.fill(start, runs[-1])
+            blocks.append(scratch.array(count, tensor.dtype.numpy))
+            tensor.fill(start, blocks[-1])
             scratch = scratch.second
-        visit(start, *runs)
-        return runs[0].nbytes
+        visit(start, *blocks)
+        return blocks[0].nbytes
 
-    size, step = tensors[0].size, _RUN_BYTES // sum(tensor.dtype.itemsize for tensor in tensors)
+    size, step = tensors[0].size, _BLOCK_BYTES // sum(tensor.dtype.itemsize for tensor in tensors)
     return (functools.partial(task, at, min(step, size - at)) for at in range(0, size, step))
-
-
-def _request(name: str, box: Box) -> Request:
-    return Request(name, Selection.of(box))

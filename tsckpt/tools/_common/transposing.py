@@ -13,19 +13,21 @@ from tsckpt._transfer.plan import Payload, Work
 from tsckpt.tools._common.names import Aliases, Globs, Patterns
 
 
-def transposed(aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str]) -> Checkpoint:
+def transposed_view(
+    aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str]
+) -> Checkpoint:
     """For the tensors in `new_names` that match by an old name or the new one.
 
     It lasts for as long as the original is open.
     """
     if not (globs := Globs(patterns)):
         return aliases.checkpoint
-    names = {old for old, new in new_names.items() if globs.match(*aliases.of(old), new)}
-    globs.require_used(aliases.checkpoint.path)
-    return Checkpoint(_Transposed(reader_of(aliases.checkpoint), names))
+    names = {old for old, new in new_names.items() if globs.match(*aliases.names_of(old), new)}
+    globs.require_all_matched(aliases.checkpoint.path)
+    return Checkpoint(_TransposedReader(reader_of(aliases.checkpoint), names))
 
 
-class _Transposed(FormatReader):
+class _TransposedReader(FormatReader):
     def __init__(self, original: FormatReader, names: set[str]) -> None:
         options = ReadOptions(original.verify, original.threads)
         super().__init__(original.fs, original.location, options)
@@ -67,10 +69,10 @@ class _Transposed(FormatReader):
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         if name not in self._names:
             return self._original._open_payload(name, dtype, number, box)
-        return _Reversed(self._original._open_payload(name, dtype, number, box[::-1]))
+        return _TransposedPayload(self._original._open_payload(name, dtype, number, box[::-1]))
 
 
-class _Reversed(Payload):
+class _TransposedPayload(Payload):
     def __init__(self, original: Payload) -> None:
         self._original = original
 

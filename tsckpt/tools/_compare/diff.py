@@ -8,29 +8,28 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core.errors import InvalidArgumentError, without_frames
 from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
-from tsckpt._transfer.workers import Progress, ProgressTracker
+from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._common.names import Aliases, Choice, Patterns, Rules, renamed
+from tsckpt.tools._common.names import NameFilter, Patterns, RenameRules, apply_renames
 from tsckpt.tools._common.reading import (
-    array_bytes,
+    new_tracker,
     open_checkpoint,
-    open_one_shard,
-    set_of_shard,
+    shard_set_of,
 )
-from tsckpt.tools._common.transposing import transposed
-from tsckpt.tools._compare.pairing import Item, Pairing, Side, moved_fields
-from tsckpt.tools._compare.values import Change, TensorComparison, change_of_value
+from tsckpt.tools._common.transposing import transposed_view
+from tsckpt.tools._compare.pairing import CheckpointValues, NamedValue, Pairing, moved_fields
+from tsckpt.tools._compare.values import Change, TensorComparison, compare_values
 
 
 @dataclass(frozen=True)
 class Difference:
     """What `diff` found."""
 
-    added: list[str]  # only in the second
-    removed: list[str]  # only in the first
+    added: list[str]
+    removed: list[str]
     changed: list[Change]
     unchanged_count: int
-    notes: list[str] = field(default_factory=list)  # about what either holds that was not compared
+    notes: list[str] = field(default_factory=list)
 
     @property
     def same(self) -> bool:
@@ -44,7 +43,7 @@ def diff(
     *,
     include: Patterns = (),
     exclude: Patterns = (),
-    rename: Rules = (),
+    rename: RenameRules = (),
     transpose: Patterns = (),
     rtol: float = 0.0,
     atol: float = 0.0,
@@ -59,59 +58,58 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
-    are_of_one_set = a != b and set_of_shard(a) is not None and set_of_shard(a) == set_of_shard(b)
-    open_one = open_one_shard if are_of_one_set else open_checkpoint
-    with open_one(a, storage_options) as old, open_one(b, storage_options) as new:
-        first, second, before, after = Aliases(old), Aliases(new), Side(old), Side(new)
-        choice = Choice(include, exclude)
-        for loss in (*choice.missing(first), *choice.missing(second)):
-            raise without_frames(loss)
+    # Two shards of one set are compared as files, since both would open the same whole set.
+    single_shard = a != b and shard_set_of(a) is not None and shard_set_of(a) == shard_set_of(b)
+    with (
+        open_checkpoint(a, storage_options, single_shard) as old,
+        open_checkpoint(b, storage_options, single_shard) as new,
+    ):
+        before, after = CheckpointValues(old), CheckpointValues(new)
+        name_filter = NameFilter(include, exclude)
+        for side in before, after:
+            for error in name_filter.missing_errors(side.aliases):
+                raise without_frames(error)
         new_names = {name: name for name in (*old, *before.constants)}
         moved = moved_fields(before.tree_spec, after.tree_spec)
         new_names.update(pair for pair in moved if pair[0] in new_names)
-        new_names = renamed(old.path, new_names, rename) if rename else new_names
-        turned = transposed(first, transpose, {name: new_names[name] for name in old})
+        new_names = apply_renames(old.path, new_names, rename) if rename else new_names
+        view = transposed_view(before.aliases, transpose, {name: new_names[name] for name in old})
 
-        # Tensors of one name are the usual case, and are paired at once.
+        # Pair tensors of the same name directly, the usual case. `Pairing` does the rest.
         in_new = reader_of(new).entries
-        twins = {name: new_names[name] for name in old if new_names[name] in in_new}
-        paired = set(twins.values())
-        # An export is complete without the object graph, which only TensorFlow has a use for.
+        tensors = {name: new_names[name] for name in old if new_names[name] in in_new}
+        paired = set(tensors.values())
+        # Only TensorFlow uses the object graph, so its absence from another format is no change.
         could_have_graphs = all(format_of(reader_of(one)).holds_object_graph for one in (old, new))
         ignored = () if could_have_graphs else (GRAPH_KEY,)
-        rest = {was: n for was, n in new_names.items() if was not in twins and was not in ignored}
-        others = {n: n for n in (*new, *after.constants) if n not in paired and n not in ignored}
-        pairing = Pairing(old, new, [*before.items(rest, turned)], [*after.items(others, new)])
+        old_rest = {n: to for n, to in new_names.items() if n not in tensors and n not in ignored}
+        new_rest = {n: n for n in (*new, *after.constants) if n not in paired and n not in ignored}
+        pairing = Pairing(old, new, [*before.items(old_rest, view)], [*after.items(new_rest, new)])
 
-        def takes(a: Item | None, b: Item | None) -> bool:
-            return not choice or choice.takes(*_names_of(first, a), *_names_of(second, b))
+        def accepts(a: NamedValue | None, b: NamedValue | None) -> bool:
+            return not name_filter or name_filter.accepts(*before.names_of(a), *after.names_of(b))
 
-        if choice:
-            twins = {
-                was: n for was, n in twins.items() if choice.takes(*first.of(was), *second.of(n))
+        if name_filter:
+            tensors = {
+                name: to
+                for name, to in tensors.items()
+                if name_filter.accepts(*before.aliases.names_of(name), *after.aliases.names_of(to))
             }
-        removed = [item.name for item in pairing.removed if takes(item, None)]
-        added = [item.name for item in pairing.added if takes(None, item)]
-        values = []
-        for one, other in (pair for pair in pairing.pairs if takes(*pair)):
+        removed = [item.name for item in pairing.removed if accepts(item, None)]
+        added = [item.name for item in pairing.added if accepts(None, item)]
+        values = []  # the pairs in which at least one side is not a stored tensor
+        for one, other in (pair for pair in pairing.pairs if accepts(*pair)):
             if isinstance(one.value, StoredTensor) and isinstance(other.value, StoredTensor):
-                twins[one.origin] = other.origin
+                tensors[one.origin] = other.origin
             else:
                 values.append((one, other))
-        choice.require_used(old.path)
+        name_filter.require_all_matched(old.path)
 
-        tracker = ProgressTracker(progress, array_bytes(old, twins) if progress else None)
-        changes = TensorComparison(turned, new, twins, tracker).changes(rtol, atol)
-        changed = [changes[name] for name in twins if name in changes]
-        found = (change_of_value(y.name, x.value, y.value, rtol, atol) for x, y in values)
+        tracker = new_tracker(old, tensors, progress)
+        changes = TensorComparison(view, new, tensors, tracker).changes(rtol, atol)
+        changed = [changes[name] for name in tensors if name in changes]
+        found = (compare_values(y.name, x.value, y.value, rtol, atol) for x, y in values)
         changed += filter(None, found)
         tracker.finish()
         notes = [f"{one.path}: {note}" for one in (old, new) for note in reader_of(one).notes()]
-        return Difference(added, removed, changed, len(twins) + len(values) - len(changed), notes)
-
-
-def _names_of(aliases: Aliases, item: Item | None) -> tuple[str, ...]:
-    """Return all that a pattern may choose an item by. As a tensor, its name could have dots."""
-    if item is None:
-        return ()
-    return item.name, item.path, item.path.replace("/", "."), *aliases.of(item.origin)
+        return Difference(added, removed, changed, len(tensors) + len(values) - len(changed), notes)

@@ -8,7 +8,7 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._common.names import Aliases, Choice, Patterns
+from tsckpt.tools._common.names import Aliases, NameFilter, Patterns
 from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._verify.damage import Damage
 
@@ -18,12 +18,12 @@ class TensorInfo:
     """One tensor in a `Listing`."""
 
     name: str
-    short_name: str  # beside an object graph, without "/.ATTRIBUTES/VARIABLE_VALUE"
-    variable: str | None  # what the object graph says that the variable was called
+    short_name: str
+    variable: str | None
     dtype: str
     shape: Shape
     nbytes: int
-    slices: dict[str, str] | None  # on request, the file of each stored slice
+    slices: dict[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Listing:
 
     path: str
     format: str
-    files: dict[str, int | None]  # each one's size, or None if it is missing
+    files: dict[str, int | None]
     tensors: list[TensorInfo]
     metadata: dict[str, Any] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)  # the tensors that only a list of shards has
-    notes: list[str] = field(default_factory=list)  # about anything that is not among the tensors
+    missing: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def ls(
@@ -52,16 +52,16 @@ def ls(
     `include` and `exclude` are globs that choose the tensors.
     """
     with open_checkpoint(path, storage_options) as source:
-        reader, aliases, choice = (
+        reader, aliases, name_filter = (
             reader_of(source),
             Aliases(source),
-            Choice(include, exclude),
+            NameFilter(include, exclude),
         )
         sizes = {file.path: file.size if file.exists else None for file in reader.sources}
-        tensors = [_describe(aliases, source[name], slices) for name in choice.tensors(aliases)]
+        tensors = [_describe(aliases, source[name], slices) for name in name_filter.select(aliases)]
         missing = Damage({})
-        missing.add(choice.missing(aliases))
-        choice.require_used(source.path)
+        missing.add(name_filter.missing_errors(aliases))
+        name_filter.require_all_matched(source.path)
         notes = missing.problems + reader.listing_notes()
         return Listing(
             source.path,
@@ -83,11 +83,11 @@ def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> Tens
         tensor.dtype_name,
         tensor.shape,
         tensor.nbytes,
-        _file_of_each_slice(checkpoint, name) if with_slices else None,
+        _slice_files(checkpoint, name) if with_slices else None,
     )
 
 
-def _file_of_each_slice(checkpoint: Checkpoint, name: str) -> dict[str, str]:
+def _slice_files(checkpoint: Checkpoint, name: str) -> dict[str, str]:
     reader = reader_of(checkpoint)
     entry = reader.entry(name)
     stored = enumerate(entry.slices or [whole_extents(entry.shape)])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tsckpt._api.checkpoint import reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.boxes import volume
 from tsckpt._core.casts import computable
@@ -17,10 +18,11 @@ from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools._common.names import Aliases
-from tsckpt.tools._common.reading import EDGE_ITEMS, dtype_of, open_checkpoint, portions, read_box
+from tsckpt.tools._common.reading import open_checkpoint, read_box, split_box
 
 _MAX_EDGE_VALUES = 20_000
 _BINS = 10
+EDGE_ITEMS = 3  # how many values are shown at each end of a long axis
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,15 @@ class Summary:
 
     name: str
     dtype: str
-    shape: Shape  # of the part that was asked for
-    values: Array | None  # if there are few enough
-    edges: Array | None  # otherwise, with each long axis cut to its first 4 and last 3 positions
+    shape: Shape
+    values: Array | None
+    edges: Array | None
     min: float | None = None
     max: float | None = None
     mean: float | None = None
     nan_count: int = 0
     inf_count: int = 0
-    histogram: list[tuple[float, float, int]] = field(default_factory=list)  # low, high, count
+    histogram: list[tuple[float, float, int]] = field(default_factory=list)
 
 
 def show(
@@ -52,29 +54,29 @@ def show(
     """Summarises a tensor, given by any name that `ls` shows, or the part `index` of it."""
     with open_checkpoint(path, storage_options) as source:
         tensor = Aliases(source).find(name)
-        key, dtype = tensor.name, dtype_of(source, tensor.name)
+        key, dtype = tensor.name, reader_of(source).dtype(tensor.name)
         with about(source.path, key):
             selection = select(index, tensor.shape)
         size = volume(selection.ranges)
         values = tensor.read(index) if size <= max_values else None
-        edges = _edges(tensor, selection) if values is None else None
+        edges = _read_edges(tensor, selection) if values is None else None
         summary = Summary(key, dtype.name, selection.shape, values, edges)
         if dtype.kind == "O":
             return summary
         tracker = ProgressTracker(progress, 2 * size * dtype.itemsize)
 
-        def numbers() -> Iterator[Array]:
-            for box in portions(selection.ranges):
-                yield computable(portion := read_box(tensor, box), dtype).reshape(-1)
-                tracker.advance(portion.nbytes)
+        def read_blocks() -> Iterator[Array]:
+            for box in split_box(selection.ranges):
+                yield computable(block := read_box(tensor, box), dtype).reshape(-1)
+                tracker.advance(block.nbytes)
 
         with np.errstate(all="ignore"):
-            summary = _with_statistics(summary, numbers)
+            summary = _add_statistics(summary, read_blocks)
         tracker.finish()
         return summary
 
 
-def _edges(tensor: StoredTensor, selection: Selection) -> Array | None:
+def _read_edges(tensor: StoredTensor, selection: Selection) -> Array | None:
     """NumPy prints it as it would the whole, so the middle of the 7 positions is never seen."""
     kept = 2 * EDGE_ITEMS + 1
     shape = tuple(min(dim, kept) for dim in selection.shape)
@@ -90,14 +92,14 @@ def _edges(tensor: StoredTensor, selection: Selection) -> Array | None:
     return edges
 
 
-def _with_statistics(summary: Summary, numbers: Callable[[], Iterator[Array]]) -> Summary:
+def _add_statistics(summary: Summary, read_blocks: Callable[[], Iterator[Array]]) -> Summary:
     size = math.prod(summary.shape)
     scale = 2.0 ** -size.bit_length()  # exact, and keeps a sum of large values finite
     extremes: list[Any] = []
     count, nans, total = 0, 0, 0.0
-    for portion in numbers():
-        nans += int(np.isnan(portion).sum())
-        if (finite := _finite(portion)).size:
+    for block in read_blocks():
+        nans += int(np.isnan(block).sum())
+        if (finite := _finite_values(block)).size:
             extremes = [min([finite.min(), *extremes]), max([finite.max(), *extremes])]
             count += finite.size
             total += float(np.multiply(finite, scale, dtype=np.float64).sum())
@@ -106,20 +108,20 @@ def _with_statistics(summary: Summary, numbers: Callable[[], Iterator[Array]]) -
         return summary
     low, high = (extreme.item() for extreme in extremes)
     bounds = _bin_bounds(low, high)
-    counts = sum(np.histogram(_finite(portion), bounds)[0] for portion in numbers())
+    counts = sum(np.histogram(_finite_values(block), bounds)[0] for block in read_blocks())
     bins = list(
         zip(bounds[:-1].tolist(), bounds[1:].tolist(), np.asarray(counts).tolist(), strict=True)
     )
     return replace(summary, min=low, max=high, mean=total / count / scale, histogram=bins)
 
 
-def _finite(portion: Array) -> Array:
-    if portion.dtype.kind in "biu":
-        return portion.view(np.uint8) if portion.dtype == bool else portion
-    finite: Array = portion[np.isfinite(portion)]
-    if portion.dtype.kind == "c":
+def _finite_values(block: Array) -> Array:
+    if block.dtype.kind in "biu":
+        return block.view(np.uint8) if block.dtype == bool else block
+    finite: Array = block[np.isfinite(block)]
+    if block.dtype.kind == "c":
         return np.abs(finite.astype(np.complex128)).clip(max=np.finfo(np.float64).max)
-    return finite.astype(np.float32) if portion.dtype == np.float16 else finite
+    return finite.astype(np.float32) if block.dtype == np.float16 else finite
 
 
 def _bin_bounds(low: float, high: float) -> Array:
@@ -127,7 +129,7 @@ def _bin_bounds(low: float, high: float) -> Array:
     if isinstance(low, int) and isinstance(high, int):
         width = (high - low) // _BINS + 1
         return np.array([*range(low, high + 1, width), high], np.uint64 if low >= 0 else np.int64)
-    share = np.linspace(0, 1, _BINS + 1)
-    spaced = low * (1 - share) + high * share  # high - low may overflow
+    fraction = np.linspace(0, 1, _BINS + 1)
+    spaced = low * (1 - fraction) + high * fraction  # high - low may overflow
     bounds = np.unique(spaced.clip(low, high))
     return bounds if len(bounds) > 1 else np.array([low, high])

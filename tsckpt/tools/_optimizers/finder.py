@@ -10,8 +10,8 @@ from typing import Any
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import dtypes
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._values import leaf_types
 from tsckpt._values.keys import child_name
+from tsckpt._values.leaf_types import is_array_leaf_type
 from tsckpt._values.object_graph import GRAPH_KEY, Graph
 from tsckpt._values.tree_spec import (
     Branch,
@@ -24,13 +24,13 @@ from tsckpt._values.tree_spec import (
     with_tensors,
     without,
 )
-from tsckpt.tools._common.plain_values import plain_tensors
+from tsckpt.tools._common.plain_values import plain_value_tensors
 from tsckpt.tools._optimizers import tensorflow
 
 # "opt" may also be a model or its options, so such a key alone proves nothing.
 _OPTIMIZER_KEY = re.compile(r"(\w+_)?opt(im(izer)?s?)?(_\w+)?")
 _OPTAX_KEY = re.compile(r"(\w+_)?opt(im(izer)?s?)?|optim(izer)?_\w+")
-_KEYS_OF_WEIGHTS = {"model", "params", "target", "_trainable_variables"}
+_WEIGHT_KEYS = {"model", "params", "target", "_trainable_variables"}
 _PYTORCH_SLOT = (
     "step|(max_)?exp_avg(_sq)?|momentum_buffer|square_avg|grad_avg|sum|exp_inf|acc_delta"
 )
@@ -42,14 +42,14 @@ _OPTIMIZER_NAME = re.compile(
 )
 _SCHEDULER_NAME = re.compile(r"(^|[/.])(base_lrs|_last_lr|(\w+_)?lr_schedulers?)($|[/.])")
 _SCHEDULER_KEYS = [{"last_epoch", "base_lrs"}, {"_last_lr"}, {"fin_steps", "scale"}]
-# A named tuple is a state of optax's if it has one of these fields,
-_OWN_FIELDS = {
+# A named tuple is an optax state if it has one of these fields,
+_OPTAX_FIELDS = {
     *("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state", "fast_state"),
     *("sum_of_squares", "prev_updates", "diff_params_memory", "numerator_weighted", "grad_acc"),
     *("grad_sum_of_squares", "plateau_count", "previous_gradient"),
 }
 # or all the fields in one of these,
-_OWN_SETS = [
+_OPTAX_FIELD_SUBSETS = [
     {"count", "mu"},
     {"count", "nu"},
     {"count", "v_row", "v_col"},
@@ -58,33 +58,33 @@ _OWN_SETS = [
     {"m", "v", "n", "g", "t"},
 ]
 # or exactly these.
-_OWN_TUPLES = [{"trace"}, {"nu"}, {"mu", "nu"}]
-_ADAMS = [{"count", "mu", "nu"}, {"count", "mu", "nu", "nu_max"}]
-_NNX_OPTIMIZER = {"step", "opt_state"}  # beside its private attributes
+_OPTAX_EXACT_FIELDS = [{"trace"}, {"nu"}, {"mu", "nu"}]
+_ADAM_KEYS = [{"count", "mu", "nu"}, {"count", "mu", "nu", "nu_max"}]
+_NNX_OPTIMIZER = {"step", "opt_state"}  # its keys, apart from private attributes
 
 
-class Optimizers:
+class OptimizerFinder:
     """Finds the optimizer state in one checkpoint, by its structure, its graph and its names."""
 
     def __init__(self, source: Checkpoint, tree_spec: Branch | None, graph: Graph | None) -> None:
         self._entries, self._graph = reader_of(source).entries, graph
-        if tree_spec is None:  # TensorFlow 2's keys say too little of what belongs to what
+        if tree_spec is None:  # nest names at "/", but not TensorFlow 2's keys, which mislead
             nested = () if GRAPH_KEY in source else (name for name in source if "/" in name)
             tree_spec = with_tensors(Branch(), nested)
         self._tree_spec = tree_spec
-        self._optimizers = dict(_outermost(tree_spec, None, self._is_optimizer))
-        self._schedulers = dict(_outermost(tree_spec, None, _is_scheduler))
+        self._optimizers = dict(_find_outermost(tree_spec, None, self._is_optimizer))
+        self._schedulers = dict(_find_outermost(tree_spec, None, _is_scheduler))
 
     def tensors(self) -> set[str]:
         """Return the names of the optimizers' tensors."""
         found = _tensors_under(self._optimizers)
-        # Every such name has one of these words, and looking for those is far quicker.
+        # Every matching name has one of these words, and `in` is far quicker than the regex.
         named = (name for name in self._entries if "state" in name or "param_groups" in name)
         found.update(filter(_OPTIMIZER_NAME.search, named))
-        found -= tensorflow.weights_filed_under_optimizers(found)
+        found -= tensorflow.weights_under_optimizer_keys(found)
         return found | tensorflow.optimizer_state(self._entries, self._graph)
 
-    def stripped(self, root: Branch) -> Branch:
+    def strip(self, root: Branch) -> Branch:
         """Return the structure, or any part that was chosen of it, without the optimizers."""
 
         def is_dropped(node: TreeSpec, path: str) -> bool:
@@ -100,10 +100,10 @@ class Optimizers:
             *self.tensors(),
             *_tensors_under(self._schedulers),
             *filter(_SCHEDULER_NAME.search, named),
-            *plain_tensors(self._tree_spec),
+            *plain_value_tensors(self._tree_spec),
         }
 
-    def holds(self, path: str) -> bool:
+    def contains_constant(self, path: str) -> bool:
         """Return whether a constant at that path belongs to an optimizer or a scheduler."""
         scopes = (*self._optimizers, *self._schedulers)
         is_within = any(scope is None or path.startswith(f"{scope}/") for scope in scopes)
@@ -115,18 +115,18 @@ class Optimizers:
         if path is None:
             return False
         if "step" in branch.children and "exp_avg" in branch.children:
-            return True  # Adam's state for one parameter, however it is filed
+            return True  # Adam's state for one parameter, wherever it is in the tree
         key = path.rpartition("/")[2]
         if _OPTIMIZER_KEY.fullmatch(key) and _has_pytorch_optimizer(branch):
-            return True  # a wrapper, which goes too, with its master weights
+            return True  # a wrapper around an optimizer, including its master weights
         if "state" in path and _OPTIMIZER_NAME.search(path):
             return True
         is_named = (branch.kind == "tuple" and _OPTAX_KEY.fullmatch(key)) or path == "optimizer"
-        is_named = is_named and branch.children.keys().isdisjoint(_KEYS_OF_WEIGHTS)
-        return bool(is_named) and any(map(leaf_types.is_array_leaf_type, leaf_types_in(branch)))
+        is_named = is_named and branch.children.keys().isdisjoint(_WEIGHT_KEYS)
+        return bool(is_named) and any(map(is_array_leaf_type, leaf_types_in(branch)))
 
 
-def _outermost(
+def _find_outermost(
     branch: Branch, path: str | None, is_wanted: Callable[[Branch, str | None], bool]
 ) -> Iterator[tuple[str | None, Branch]]:
     """Yield the wanted containers that lie in no other such, with their paths."""
@@ -135,7 +135,7 @@ def _outermost(
         return
     for key, child in branch.children.items():
         if isinstance(child, Branch):
-            yield from _outermost(child, child_name(path, key), is_wanted)
+            yield from _find_outermost(child, child_name(path, key), is_wanted)
 
 
 def _tensors_under(branches: dict[str | None, Branch]) -> set[str]:
@@ -165,11 +165,15 @@ def is_optax_state(branch: Branch, path: str | None, entries: Mapping[str, Entry
     if branch.kind != "tuple":  # `to_state_dict` and `nnx.state` turn named tuples into dicts
         if "opt_state" in (keys := branch.children.keys()):
             return {key for key in keys if not str(key).startswith("_")} == _NNX_OPTIMIZER
-        return keys in _ADAMS
+        return keys in _ADAM_KEYS
     if not fields:
         return _is_chain(branch, path, entries)
-    has_own_field = not fields.isdisjoint(_OWN_FIELDS)
-    return has_own_field or fields in _OWN_TUPLES or any(own <= fields for own in _OWN_SETS)
+    has_optax_field = not fields.isdisjoint(_OPTAX_FIELDS)
+    return (
+        has_optax_field
+        or fields in _OPTAX_EXACT_FIELDS
+        or any(own <= fields for own in _OPTAX_FIELD_SUBSETS)
+    )
 
 
 def _is_chain(branch: Branch, path: str | None, entries: Mapping[str, Entry]) -> bool:
@@ -179,14 +183,16 @@ def _is_chain(branch: Branch, path: str | None, entries: Mapping[str, Entry]) ->
     if len(states) < len(links):
         return False
     are_known = [is_optax_state(link, at, entries) for at, link in states]
-    are_counted = [_begins_with_a_count(link, at, entries) for at, link in states]
+    have_count = [_starts_with_count(link, at, entries) for at, link in states]
     # An optimizer ends by scaling its updates, which takes no state or only a schedule's count.
-    are_bare = [len(link.children) == n for (_, link), n in zip(states, are_counted, strict=True)]
-    fit = all(map(any, zip(are_known, are_counted, are_bare, strict=True)))
-    return fit and (any(are_known) or (any(are_counted) and len(links) > 1 and are_bare[-1]))
+    are_stateless = [
+        len(link.children) == n for (_, link), n in zip(states, have_count, strict=True)
+    ]
+    fit = all(map(any, zip(are_known, have_count, are_stateless, strict=True)))
+    return fit and (any(are_known) or (any(have_count) and len(links) > 1 and are_stateless[-1]))
 
 
-def _begins_with_a_count(branch: Branch, path: str, entries: Mapping[str, Entry]) -> bool:
+def _starts_with_count(branch: Branch, path: str, entries: Mapping[str, Entry]) -> bool:
     """Return whether the first item is an int32 scalar. Older files have no fields to go by."""
     if not branch.children or _fields_of(branch) - {"count", "ema", "rng_key"}:
         return False

@@ -18,11 +18,11 @@ _STATE_NAME = re.compile(
     r"|.*/(m|v|vhat|rms|mg|momentum|accumulator|linear|accum_grad|accum_var))$"
     r"|(^|/)beta[12]_power(_[0-9]+)?$"
     r"|_slot_(m|v|vr|vc)$"  # Mesh TensorFlow's Adafactor
-    r"|/\.OPTIMIZER_SLOT/"  # and TensorFlow 2's keys, where their graph has been lost
+    r"|/\.OPTIMIZER_SLOT/"  # TensorFlow 2's keys, for when the object graph is lost
     r"|(^|/)optimizer/(iter|_?iterations|_?learning_rate|decay|beta_[12]|_variables/[0-9]+)(/|$)"
 )
-# Every name that matches has one of these.
-_WORDS = (
+# Every name that matches `_STATE_NAME` contains one of these.
+_STATE_KEYWORDS = (
     *_TF1_OPTIMIZERS.split("|"),
     "adam_",
     "lamb_",
@@ -33,7 +33,7 @@ _WORDS = (
     "optimizer/",
 )
 _STEP_COUNTERS = {b"iterations", b"_iterations"}
-# All that an older Keras optimizer holds, if it has no slots.
+# The only children of an older Keras optimizer that has no slots.
 _SETTINGS = {b"iter", b"learning_rate", b"decay", b"momentum", b"rho", b"beta_1", b"beta_2"}
 _MODEL_WEIGHTS = b"_trainable_variables"
 
@@ -43,9 +43,9 @@ def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
 
     Names are not enough there, as Keras 3 files a model's weights under the optimizer's keys.
     """
-    # One search for a telling word in all names is far quicker than the full search in each.
+    # One search for keywords in all the names is far quicker than running the regex on each.
     joined = "\n".join(names)
-    may_have_any = any(word in joined for word in _WORDS)
+    may_have_any = any(word in joined for word in _STATE_KEYWORDS)
     state = set(filter(_STATE_NAME.search, names)) if may_have_any else set()
     if graph is not None:
         model = _reachable_without_optimizers(graph)
@@ -54,7 +54,7 @@ def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
     return state
 
 
-def weights_filed_under_optimizers(names: Collection[str]) -> set[str]:
+def weights_under_optimizer_keys(names: Collection[str]) -> set[str]:
     return {name for name in names if f"/{_MODEL_WEIGHTS.decode()}/" in name}
 
 
@@ -72,8 +72,8 @@ def _reachable_without_optimizers(graph: Graph) -> set[int]:
     while pending:
         number = pending.pop()
         for name, child in graph.edges[number].items():
-            is_open = not number or number not in optimizers or name == _MODEL_WEIGHTS
-            if is_open and child not in seen:
+            is_followed = not number or number not in optimizers or name == _MODEL_WEIGHTS
+            if is_followed and child not in seen:
                 seen.add(child)
                 pending.append(child)
     return seen

@@ -15,7 +15,7 @@ _SLOT = "/.OPTIMIZER_SLOT/"
 
 def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:
     """`new_names` lacks what is dropped. Raises ValueError for a name that no graph can have."""
-    useful_before = _leading_to_values(graph)
+    had_values = _nodes_with_values(graph)
     new_keys = {
         key: _new_key(key, tensors, new_names)
         for (_, key), tensors in tensors_by_attribute(graph, names).items()
@@ -35,11 +35,11 @@ def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) 
         ]
         del node.slots[:]
         node.slots.extend(slots)
-    # With no edge to it, TensorFlow reports a dropped variable as not restored.
-    emptied = useful_before - _leading_to_values(graph)
+    # Remove the edges to dropped variables, so that TensorFlow reports them as not restored.
+    emptied = had_values - _nodes_with_values(graph)
     graph.edges = [{n: to for n, to in edges.items() if to not in emptied} for edges in graph.edges]
     paths = [(split_key(old)[0], split_key(new)[0]) for old, new in new_keys.items()]
-    _move(graph, {edge_names(old): edge_names(new) for old, new in paths if _SLOT not in old})
+    _move_edges(graph, {edge_names(old): edge_names(new) for old, new in paths if _SLOT not in old})
 
 
 def _new_key(key: str, tensors: list[str], new_names: Mapping[str, str]) -> str:
@@ -50,7 +50,7 @@ def _new_key(key: str, tensors: list[str], new_names: Mapping[str, str]) -> str:
     return paths.pop() + split_key(key)[1] if paths else key
 
 
-def _leading_to_values(graph: Graph) -> set[int]:
+def _nodes_with_values(graph: Graph) -> set[int]:
     parents = defaultdict(list)
     for number, edges in enumerate(graph.edges):
         for child in edges.values():
@@ -68,7 +68,7 @@ def _leading_to_values(graph: Graph) -> set[int]:
     return found
 
 
-def _move(graph: Graph, paths: dict[_Path, _Path]) -> None:
+def _move_edges(graph: Graph, paths: dict[_Path, _Path]) -> None:
     """Lets objects restore under the new names, and under the old ones that are still free."""
     moves = []
     for old, new in _largest_moves(paths):
@@ -87,10 +87,10 @@ def _largest_moves(paths: dict[_Path, _Path]) -> list[tuple[_Path, _Path]]:
     """An object whose variables all moved alike moves whole, and so keeps its slots and aliases."""
     old_counts = Counter(prefix for path in paths for prefix in _prefixes(path))
     new_counts = Counter(prefix for path in paths.values() for prefix in _prefixes(path))
-    options = [list(_explanations(old, new)) for old, new in paths.items() if old != new]
-    counts = Counter(move for moves in options for move in moves)
+    candidates = [list(_candidate_moves(old, new)) for old, new in paths.items() if old != new]
+    counts = Counter(move for moves in candidates for move in moves)
     largest: dict[tuple[_Path, _Path], None] = {}
-    for moves in options:
+    for moves in candidates:
         whole = [(a, b) for a, b in moves if counts[a, b] == old_counts[a] == new_counts[b]]
         largest[whole[-1] if whole else moves[0]] = None
     return sorted(largest, key=lambda move: len(move[1]))
@@ -100,7 +100,7 @@ def _prefixes(path: _Path) -> Iterator[_Path]:
     return (path[:length] for length in range(1, min(len(path), MAX_NESTING) + 1))
 
 
-def _explanations(old: _Path, new: _Path) -> Iterator[tuple[_Path, _Path]]:
+def _candidate_moves(old: _Path, new: _Path) -> Iterator[tuple[_Path, _Path]]:
     """The moves that would take one path to the other, from the variable's own upwards."""
     yield old, new
     while 1 < min(len(old), len(new)) <= MAX_NESTING and old[-1] == new[-1]:

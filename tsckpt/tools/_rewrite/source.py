@@ -17,51 +17,59 @@ from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, tensor_name, without
 from tsckpt.tools import _hints
-from tsckpt.tools._common.names import Aliases, Choice, graph_if_any
-from tsckpt.tools._common.plain_values import is_text, plain_nodes_in, read_plain, with_leaves
-from tsckpt.tools._optimizers.finder import Optimizers
-from tsckpt.tools._optimizers.tensorflow import weights_filed_under_optimizers
+from tsckpt.tools._common.names import Aliases, NameFilter, read_graph_if_present
+from tsckpt.tools._common.plain_values import is_text, map_leaves, plain_nodes_in, read_plain
+from tsckpt.tools._optimizers.finder import OptimizerFinder
+from tsckpt.tools._optimizers.tensorflow import weights_under_optimizer_keys
 from tsckpt.tools._verify.damage import find_damage
 
 _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
 
-class Taken:
-    """The tensors, and the structure with the plain values in it. Call `settle` last."""
+class SourceSelection:
+    """The tensors, and the structure with the plain values in it. Call `finalize` last."""
 
     def __init__(
-        self, aliases: Aliases, choice: Choice, salvage: bool, progress: Progress | None
+        self,
+        aliases: Aliases,
+        name_filter: NameFilter,
+        decoded: tuple[Branch | None, list[CheckpointError]],
+        salvage: bool = False,
+        progress: Progress | None = None,
     ) -> None:
-        self._source, self._choice, self._salvage = aliases.checkpoint, choice, salvage
-        self._reader = reader = reader_of(self._source)
-        self.names, self._losses = choice.tensors(aliases), choice.missing(aliases)
-        if GRAPH_KEY in self._source and not choice.exclude.match(GRAPH_KEY):  # it comes along
-            self.names = list(filter({GRAPH_KEY, *self.names}.__contains__, self._source))
-        self.tree_spec, problems = reader.salvage_tree_spec()
-        self._whole = self.tree_spec
-        self.inlined: set[str] = set()  # the tensors whose values have moved into the structure
-        self._losses += problems
-        if self.tree_spec is not None and choice:
-            self.tree_spec = without(self.tree_spec, self._is_unwanted_value)
-        choice.require_used(self._source.path)
-        self.notes = reader.listing_notes() + self._warn_of_lost_weights()
-        self.damage = find_damage(self._source, self.names if salvage else [], progress)
+        self.source, self._name_filter, self._salvage = aliases.checkpoint, name_filter, salvage
+        self._reader = reader_of(self.source)
+        self.names, self._errors = name_filter.select(aliases), name_filter.missing_errors(aliases)
+        # The object graph is kept, whatever `include` says, unless it is excluded.
+        if GRAPH_KEY in self.source and not name_filter.exclude.match(GRAPH_KEY):
+            self.names = list(filter({GRAPH_KEY, *self.names}.__contains__, self.source))
+        self.tree_spec, problems = decoded
+        self._full_tree_spec = self.tree_spec
+        self.inlined: set[str] = set()  # tensors whose values were moved into the tree spec
+        self._errors += problems
+        if self.tree_spec is not None and name_filter:
+            self.tree_spec = without(self.tree_spec, self._is_filtered_out)
+        name_filter.require_all_matched(self.source.path)
+        self.notes = self._reader.listing_notes() + self._lost_weights_notes()
+        self.damage = find_damage(self.source, self.names if salvage else [], progress)
 
     @functools.cached_property
-    def optimizers(self) -> Optimizers:
+    def optimizers(self) -> OptimizerFinder:
         """Those of the whole source, as a part that was chosen may not show what it belongs to."""
-        graph = None if GRAPH_KEY in self.damage.tensors else graph_if_any(self._source)
-        return Optimizers(self._source, self._whole, graph)
+        graph = None if GRAPH_KEY in self.damage.tensors else read_graph_if_present(self.source)
+        return OptimizerFinder(self.source, self._full_tree_spec, graph)
 
     def strip_optimizer(self) -> None:
         state, before = self.optimizers.tensors(), self.tree_spec
         if before is not None:
-            self.tree_spec = self.optimizers.stripped(before)
+            self.tree_spec = self.optimizers.strip(before)
         self.names = [name for name in self.names if name not in state]
         if not state and self.tree_spec == before:
             self.notes.append("found no optimizer state to strip")
 
-    def settle_text(self, format: Format, keep_text: bool, strip_optimizer: bool = False) -> None:
+    def strip_or_inline_text(
+        self, format: Format, keep_text: bool, strip_optimizer: bool = False
+    ) -> None:
         """Leave out the state's text if the result may be published, or else fit it to a format."""
         if not keep_text and (strip_optimizer or format.is_for_publishing):
             self._strip_text()
@@ -70,9 +78,9 @@ class Taken:
 
     def _strip_text(self) -> None:
         """Leave out strings, bytes and paths, which may hold tokens or tell of private files."""
-        if self.tree_spec is not None and (texts := self._texts()):
+        if self.tree_spec is not None and (texts := self._text_nodes()):
             self.tree_spec = without(
-                self.tree_spec, lambda node, path: is_text(node, path, self._source)
+                self.tree_spec, lambda node, path: is_text(node, path, self.source)
             )
             self._drop_tensors_of(texts)
             self.notes.append(
@@ -85,19 +93,19 @@ class Taken:
         def inlined(node: TreeSpec, path: str) -> TreeSpec:
             if not isinstance(node, Leaf) or texts.get(path) is not node:
                 return node
-            return Constant(read_plain(self._source, tensor_name(node, path), node.leaf_type))
+            return Constant(read_plain(self.source, tensor_name(node, path), node.leaf_type))
 
-        if self.tree_spec is not None and (texts := self._texts()):
-            self.tree_spec = with_leaves(self.tree_spec, inlined)
+        if self.tree_spec is not None and (texts := self._text_nodes()):
+            self.tree_spec = map_leaves(self.tree_spec, inlined)
             self.inlined = self._drop_tensors_of(texts)
 
-    def _texts(self) -> dict[str, TreeSpec]:
+    def _text_nodes(self) -> dict[str, TreeSpec]:
         """Return the nodes of the text that is taken, by their paths."""
         assert self.tree_spec is not None
         texts = {
             at: node
             for at, node in plain_nodes_in(self.tree_spec)
-            if is_text(node, at, self._source)
+            if is_text(node, at, self.source)
         }
         readable = set(self.names).difference(self.damage.tensors) if texts else ()
         return {
@@ -111,12 +119,14 @@ class Taken:
         self.names = [name for name in self.names if name not in names]
         return names
 
-    def settle(self, copies_foreign: bool) -> None:
+    def finalize(self, copies_foreign: bool) -> None:
         """Drops what cannot be read, or without `salvage`, raises for it."""
         entries, damaged = self._reader.entries, self.damage.tensors
-        odd = (n for n in self.names if entries[n].dtype not in dtypes.BY_CODE and n not in damaged)
-        refused = (name for name in odd if not (copies_foreign and self._reader.foreign(name)))
-        problems = [*self._losses, *map(self._refusal, refused)]
+        unknown = (
+            n for n in self.names if entries[n].dtype not in dtypes.BY_CODE and n not in damaged
+        )
+        refused = (name for name in unknown if not (copies_foreign and self._reader.foreign(name)))
+        problems = [*self._errors, *map(self._unknown_dtype_error, refused)]
         if problems and not self._salvage:
             raise without_frames(problems[0])
         self.damage.add(problems)
@@ -125,25 +135,27 @@ class Taken:
         if set(self.names) <= _BOOKKEEPING and (causes or not entries.keys() <= _BOOKKEEPING):
             cause = next(iter(causes), "all are left out")
             reason = f"there is no tensor to write; {cause}"
-            raise InvalidArgumentError(reason, path=self._source.path)
-        self._drop_leaves_not_taken()
+            raise InvalidArgumentError(reason, path=self.source.path)
+        self._drop_unselected_leaves()
 
-    def _drop_leaves_not_taken(self) -> None:
+    def _drop_unselected_leaves(self) -> None:
         """Drop just those, so that the plain values beside them stay."""
-        if self.tree_spec is not None and len(self.names) < len(self._source):
-            taken = set(self.names)
+        if self.tree_spec is not None and len(self.names) < len(self.source):
+            selection = set(self.names)
             self.tree_spec = without(
                 self.tree_spec,
-                lambda node, path: isinstance(node, Leaf) and tensor_name(node, path) not in taken,
+                lambda node, path: (
+                    isinstance(node, Leaf) and tensor_name(node, path) not in selection
+                ),
             )
 
-    def _is_unwanted_value(self, node: TreeSpec, path: str) -> bool:
+    def _is_filtered_out(self, node: TreeSpec, path: str) -> bool:
         """It is chosen as a tensor in its place would be, whose name may have dots."""
         if isinstance(node, Leaf) or (isinstance(node, Branch) and node.children):
             return False
-        return not self._choice.takes(path, path.replace("/", "."))
+        return not self._name_filter.accepts(path, path.replace("/", "."))
 
-    def _refusal(self, name: str) -> CheckpointError:
+    def _unknown_dtype_error(self, name: str) -> CheckpointError:
         try:
             self._reader.dtype(name)
         except UnimplementedError as error:
@@ -153,8 +165,8 @@ class Taken:
             )
         raise AssertionError("it has a dtype after all")
 
-    def _warn_of_lost_weights(self) -> list[str]:
-        weights = weights_filed_under_optimizers(self._source)
+    def _lost_weights_notes(self) -> list[str]:
+        weights = weights_under_optimizer_keys(self.source)
         if not weights or not weights.isdisjoint(self.names):
             return []
         return [

@@ -25,7 +25,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _floats
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Progress, ProgressTracker, Scratch, Task
-from tsckpt.tools._common.reading import Runs, array_bytes, batches, visits
+from tsckpt.tools._common.reading import BlockReader, batch_names, block_tasks, new_tracker
 
 _INEXACT = {dtype.code for dtype in dtypes.ALL if dtype.is_inexact}
 
@@ -45,32 +45,27 @@ class Damage:
 
     @property
     def problems(self) -> list[str]:
-        return _one_for_each_missing_file(self._errors)
+        groups: dict[object, list[CheckpointError]] = defaultdict(list)
+        for error in self._errors:
+            groups[error.path if isinstance(error, MissingFileError) else id(error)].append(error)
+        return [
+            f"{first} and {len(others):,} more" if others else str(first)
+            for first, *others in groups.values()
+        ]
 
 
 def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:
-    tracker = ProgressTracker(progress, array_bytes(source, names) if progress else None)
+    tracker = new_tracker(source, names, progress)
     damage = Damage(reader_of(source).find_problems(names, tracker))
     if names:
         tracker.finish()
     return damage
 
 
-def _one_for_each_missing_file(errors: list[CheckpointError]) -> list[str]:
-    """The errors' texts. A missing file is named once, with a count of what else it held."""
-    groups: dict[object, list[CheckpointError]] = defaultdict(list)
-    for error in errors:
-        groups[error.path if isinstance(error, MissingFileError) else id(error)].append(error)
-    return [
-        f"{first} and {len(others):,} more" if others else str(first)
-        for first, *others in groups.values()
-    ]
-
-
-class _Finding(NamedTuple):
+class _NonFiniteCount(NamedTuple):
     """Of one run of a tensor."""
 
-    first: int  # element
+    first: int  # the flat index of the first NaN or Inf
     nans: int
     infs: int
 
@@ -80,78 +75,78 @@ def find_damage_and_non_finite(
 ) -> Damage:
     reader = reader_of(source)
     entries = reader.entries
-    tracker = ProgressTracker(progress, array_bytes(source, names) if progress else None)
+    tracker = new_tracker(source, names, progress)
     floats = [name for name in names if entries[name].dtype in _INEXACT]
-    search = _Search(Runs(source))
-    search.look_through(floats, tracker)
-    errors = reader.find_problems(list(search.unread), ProgressTracker())
+    scan = _NonFiniteScan(BlockReader(source))
+    scan.run(floats, tracker)
+    errors = reader.find_problems(list(scan.read_errors), ProgressTracker())
     errors |= reader.find_problems([n for n in names if entries[n].dtype not in _INEXACT], tracker)
-    for name, error in search.unread.items():
+    for name, error in scan.read_errors.items():
         errors.setdefault(name, [error])
-    for name, findings in search.findings.items():
-        errors.setdefault(name, [_error(source, name, findings)])
+    for name, counts in scan.counts.items():
+        errors.setdefault(name, [_non_finite_error(source, name, counts)])
     tracker.finish()
     return Damage({name: errors[name] for name in names if name in errors} if errors else {})
 
 
-class _Search:
+class _NonFiniteScan:
     """Reading a tensor checks it, so only one that cannot be read needs a closer look."""
 
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
-        self.findings: dict[str, list[_Finding]] = defaultdict(list)
-        self.unread: dict[str, CheckpointError] = {}
+    def __init__(self, blocks: BlockReader) -> None:
+        self._blocks = blocks
+        self.counts: dict[str, list[_NonFiniteCount]] = defaultdict(list)
+        self.read_errors: dict[str, CheckpointError] = {}
 
-    def look_through(self, names: list[str], tracker: ProgressTracker) -> None:
-        small = self._runs.reader.small_among(names)
-        for batch, size in batches(small):
-            self._look_at_small(batch)
+    def run(self, names: list[str], tracker: ProgressTracker) -> None:
+        small = self._blocks.reader.small_among(names)
+        for batch, size in batch_names(small):
+            self._scan_batch(batch)
             tracker.advance(size)
-        tasks = (task for name in names if name not in small for task in self._tasks(name))
-        workers.run(tasks, self._runs.threads.for_cpu, tracker)
+        tasks = (task for name in names if name not in small for task in self._block_tasks(name))
+        workers.run(tasks, self._blocks.threads.for_cpu, tracker)
 
-    def _look_at_small(self, names: list[str]) -> None:
+    def _scan_batch(self, names: list[str]) -> None:
         try:
-            arrays = self._runs.read(names)
+            arrays = self._blocks.read_small(names)
         except CheckpointError as error:
             if len(names) == 1:
-                self.unread[names[0]] = without_frames(error)
+                self.read_errors[names[0]] = without_frames(error)
             else:
-                self._look_at_small(names[: len(names) // 2])
-                self._look_at_small(names[len(names) // 2 :])
+                self._scan_batch(names[: len(names) // 2])
+                self._scan_batch(names[len(names) // 2 :])
             return
-        entries = self._runs.reader.entries
+        entries = self._blocks.reader.entries
         for name, array in zip(names, arrays, strict=True):
             if _floats.has_pattern(array, *_non_finite_bits(entries[name].dtype)):
-                self._note(name, 0, array)
+                self._count(name, 0, array)
 
-    def _tasks(self, name: str) -> Iterator[Task]:
-        def visit(start: int, run: Array) -> None:
-            if _floats.has_pattern(run, *_non_finite_bits(tensor.dtype.code)):
-                self._note(name, start, run)
+    def _block_tasks(self, name: str) -> Iterator[Task]:
+        def visit(start: int, block: Array) -> None:
+            if _floats.has_pattern(block, *_non_finite_bits(tensor.dtype.code)):
+                self._count(name, start, block)
 
         def guarded(task: Task, scratch: Scratch) -> int:
             try:
                 return task(scratch)
             except CheckpointError as error:
-                self.unread[name] = without_frames(error)
+                self.read_errors[name] = without_frames(error)
                 return 0
 
         try:
-            tensor = self._runs.lazy(name)
+            tensor = self._blocks.lazy_tensor(name)
         except CheckpointError as error:
-            self.unread[name] = without_frames(error)
+            self.read_errors[name] = without_frames(error)
             return
-        for task in visits([tensor], visit):
-            if name in self.unread:
+        for task in block_tasks([tensor], visit):
+            if name in self.read_errors:
                 return
             yield functools.partial(guarded, task)
 
-    def _note(self, name: str, start: int, run: Array) -> None:
-        numbers = computable(run.reshape(-1), self._runs.reader.dtype(name))
+    def _count(self, name: str, start: int, block: Array) -> None:
+        numbers = computable(block.reshape(-1), self._blocks.reader.dtype(name))
         is_finite, nans = np.isfinite(numbers), int(np.isnan(numbers).sum())
         infs = int((~is_finite).sum()) - nans
-        self.findings[name].append(_Finding(start + int(is_finite.argmin()), nans, infs))
+        self.counts[name].append(_NonFiniteCount(start + int(is_finite.argmin()), nans, infs))
 
 
 @functools.cache
@@ -159,7 +154,7 @@ def _non_finite_bits(code: int) -> tuple[int, int, int]:
     """The size of each float, a mask, and the pattern that just NaN and Inf have under it."""
     dtype = dtypes.BY_CODE[code]
     unit = dtype.swap_unit
-    if dtype.name == "float4_e2m1fn":  # has neither
+    if dtype.name == "float4_e2m1fn":  # has no NaN or Inf
         return unit, 0, 1
     if dtype is dtypes.E8M0:  # has one NaN, and no sign
         return unit, 0xFF, 0xFF
@@ -172,9 +167,11 @@ def _non_finite_bits(code: int) -> tuple[int, int, int]:
     return unit, exponent, exponent
 
 
-def _error(source: Checkpoint, name: str, findings: list[_Finding]) -> DataLossError:
-    nans, infs = sum(one.nans for one in findings), sum(one.infs for one in findings)
-    first = [int(i) for i in np.unravel_index(min(findings).first, source[name].shape)]
+def _non_finite_error(
+    source: Checkpoint, name: str, counts: list[_NonFiniteCount]
+) -> DataLossError:
+    nans, infs = sum(one.nans for one in counts), sum(one.infs for one in counts)
+    first = [int(i) for i in np.unravel_index(min(counts).first, source[name].shape)]
     where = f", the first at {first}" if first else ""
     return DataLossError(
         f"has {nans} NaN and {infs} Inf{where}", path=source.path, tensor=name, wording=AS_SENTENCE

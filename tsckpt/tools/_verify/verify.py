@@ -31,7 +31,7 @@ from tsckpt._training import metrics
 from tsckpt._training.history import step_in
 from tsckpt._training.run_folder import RunFolder
 from tsckpt._transfer.workers import Progress, ProgressTracker
-from tsckpt.tools._common.names import Aliases, Choice, Patterns
+from tsckpt.tools._common.names import Aliases, NameFilter, Patterns
 from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._verify.damage import find_damage, find_damage_and_non_finite
 
@@ -41,32 +41,17 @@ class Verdict:
     """What `verify` found in a checkpoint, or in all that a folder holds."""
 
     path: str
-    format: str | None  # of a folder's first checkpoint; None if damage keeps all from opening
+    format: str | None
     tensor_count: int
-    problems: list[str]  # each names the file, the tensor and the cause
-    damaged: list[str]  # the tensors that have any
-    notes: list[str] = field(default_factory=list)  # about what could not be checked or read
-    checkpoints: list["Verdict"] = field(default_factory=list)  # of each one in a folder
+    problems: list[str]
+    damaged: list[str]
+    notes: list[str] = field(default_factory=list)
+    checkpoints: list["Verdict"] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
         """Whether there is no problem."""
         return not self.problems
-
-
-def check(source: Checkpoint, choice: Choice, finite: bool, progress: Progress | None) -> Verdict:
-    """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
-    reader, aliases = reader_of(source), Aliases(source)
-    names, missing = choice.tensors(aliases), choice.missing(aliases)
-    damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
-    damage.add([*missing, *reader.index_problems()])
-    notes = reader.listing_notes()
-    if odd := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
-        notes.append(f"tsckpt cannot give the values of {listing(odd)}")
-    if not reader.has_checksums:
-        notes.append("it has no checksums, so altered values cannot be found")
-    count = len({*names, *damage.tensors})
-    return Verdict(source.path, source.format, count, damage.problems, list(damage.tensors), notes)
 
 
 def verify(
@@ -85,11 +70,13 @@ def verify(
     the tensors. The index, and whatever belongs to no listed tensor, is checked in any case.
     """
     fs, own_path = connect(path, options_for(path, storage_options))
-    choice = Choice(include, exclude)
+    name_filter = NameFilter(include, exclude)
     verdict = (
-        check_folder(fs, own_path, choice, finite, progress) if means_folder(fs, own_path) else None
+        _verify_folder(fs, own_path, name_filter, finite, progress)
+        if means_folder(fs, own_path)
+        else None
     )
-    if verdict is None:  # for a folder with no checkpoint, opening says what is there instead
+    if verdict is None:  # if it is a folder with no checkpoint, opening it raises a helpful error
         try:
             source = open_checkpoint(path, storage_options)
         except NotACheckpointError:
@@ -97,24 +84,42 @@ def verify(
         except DataLossError as error:
             return Verdict(str(path), None, 0, [str(error)], [])
         with source:
-            verdict = check(source, choice, finite, progress)
-    if all(one.format for one in (verdict, *verdict.checkpoints)):  # or the names are not all known
-        choice.require_used(verdict.path)
+            verdict = _verify_checkpoint(source, name_filter, finite, progress)
+    # A pattern that matched nothing may be meant for a checkpoint that could not be opened.
+    if all(one.format for one in (verdict, *verdict.checkpoints)):
+        name_filter.require_all_matched(verdict.path)
     return verdict
 
 
-def check_folder(
-    fs: FileSystem, folder: str, choice: Choice, finite: bool, progress: Progress | None
+def _verify_checkpoint(
+    source: Checkpoint, name_filter: NameFilter, finite: bool, progress: Progress | None
+) -> Verdict:
+    """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
+    reader, aliases = reader_of(source), Aliases(source)
+    names, missing = name_filter.select(aliases), name_filter.missing_errors(aliases)
+    damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
+    damage.add([*missing, *reader.index_problems()])
+    notes = reader.listing_notes()
+    if unreadable := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
+        notes.append(f"tsckpt cannot give the values of {listing(unreadable)}")
+    if not reader.has_checksums:
+        notes.append("it has no checksums, so altered values cannot be found")
+    count = len({*names, *damage.tensors})
+    return Verdict(source.path, source.format, count, damage.problems, list(damage.tensors), notes)
+
+
+def _verify_folder(
+    fs: FileSystem, folder: str, name_filter: NameFilter, finite: bool, progress: Progress | None
 ) -> Verdict | None:
     """Check all checkpoints under a folder. Return None if it has no trace of any."""
     survey, tracker = Survey(fs, folder), ProgressTracker(progress)
     verdicts: dict[Location, Verdict] = {}
     pending, notes = list(survey.locations), list(survey.notes)
-    for location in pending:  # which may grow
-        own_progress = progress if len(pending) == 1 or not progress else _part_of(tracker)
+    for location in pending:  # grows if supposed shards turn out to be separate checkpoints
+        own_progress = progress if len(pending) == 1 or not progress else _add_progress_to(tracker)
         try:
             with _open(fs, location) as source:
-                verdicts[location] = check(source, choice, finite, own_progress)
+                verdicts[location] = _verify_checkpoint(source, name_filter, finite, own_progress)
                 others = reader_of(source).other_checkpoints
         except (DataLossError, CheckpointNotFoundError) as error:
             if _is_other_archive(fs, error):
@@ -127,19 +132,19 @@ def check_folder(
         tracker.finish()
     problems = list(map(str, survey.problems))
     if problems or not all(verdict.ok for verdict in verdicts.values()):
-        # A run may have been pruning steps meanwhile, so only what is still wrong counts.
+        # A training run may have pruned steps meanwhile, so report only what is still wrong.
         again = Survey(fs, folder)
         problems = list(filter(set(map(str, again.problems)).__contains__, problems))
         for location in set(survey.steps) - set(again.locations):
             verdicts.pop(location, None)
-    problems += _problems_of_metrics(fs, survey.steps)
+    problems += _metrics_problems(fs, survey.steps)
     if not verdicts and not problems:
         return None
-    return _combined(fs.address(folder), list(verdicts.values()), problems, notes)
+    return _combine(fs.address(folder), list(verdicts.values()), problems, notes)
 
 
 def _open(fs: FileSystem, location: Location) -> Checkpoint:
-    return Checkpoint(open_reader(fs, location.prefix, True, None, lambda *_: location))
+    return Checkpoint(open_reader(fs, location.prefix, locate=lambda *_: location))
 
 
 def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
@@ -149,7 +154,7 @@ def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
     return is_zip(SourceFile(fs, error.path).head())
 
 
-def _part_of(tracker: ProgressTracker) -> Progress:
+def _add_progress_to(tracker: ProgressTracker) -> Progress:
     """Return a callback that adds one checkpoint's progress to that of the folder."""
     reported = 0
 
@@ -161,7 +166,7 @@ def _part_of(tracker: ProgressTracker) -> Progress:
     return advance
 
 
-def _problems_of_metrics(fs: FileSystem, steps: list[Location]) -> Iterator[str]:
+def _metrics_problems(fs: FileSystem, steps: list[Location]) -> Iterator[str]:
     for location in steps:
         if (step := step_in(location.prefix)) is not None:
             folder, name = split(location.prefix)
@@ -171,7 +176,7 @@ def _problems_of_metrics(fs: FileSystem, steps: list[Location]) -> Iterator[str]
                 yield str(error)
 
 
-def _combined(path: str, verdicts: list[Verdict], problems: list[str], notes: list[str]) -> Verdict:
+def _combine(path: str, verdicts: list[Verdict], problems: list[str], notes: list[str]) -> Verdict:
     """Sum up the checkpoints' verdicts, and the folder's own problems and notes."""
     if len(verdicts) == 1 and not problems:
         return replace(verdicts[0], notes=verdicts[0].notes + notes, checkpoints=verdicts)

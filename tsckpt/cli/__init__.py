@@ -17,7 +17,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
-from tsckpt.cli._reports import reword_with_flags
+from tsckpt.cli._reports import with_flags
 from tsckpt.tools._hints import REPLACE
 
 __all__ = ["main"]
@@ -28,11 +28,27 @@ _PIPE_ERRNO = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command. Gives 0, or 1 for damage or a difference, or 2 if it could not run.
+    """Run one `tsckpt` command, print its output and return its exit status.
 
-    Wrong usage, `--help` and `--version` raise `SystemExit`, as argparse does.
+    Args:
+        arguments: The command line, without the program's name. The default is `sys.argv[1:]`.
+
+    Returns:
+        0 for success, 1 for damage or a difference, and 2 if the command could not run. After
+        Ctrl-C it is 130, and after a closed pipe 141.
+
+    Raises:
+        SystemExit: For wrong usage, `--help` and `--version`, as argparse does.
+
+    Example:
+        >>> import tsckpt, tsckpt.cli
+        >>> tsckpt.save("model", {"w": [1.0, 2.0], "step": 7})
+        >>> tsckpt.cli.main(["verify", "model"])
+        model: OK, 2 tensors
+        0
     """
-    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # if closed
+    # Python sets a stream to None if the process was started with it closed.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     options = parser().parse_args(arguments)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
@@ -48,14 +64,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = ", and --salvage keeps the rest" if can_salvage else ""
         return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")
     except CheckpointError as error:
-        return _fail(_COULD_NOT_RUN, text_of(error, reword_with_flags(hint_of(error))))
+        return _fail(_COULD_NOT_RUN, text_of(error, with_flags(hint_of(error))))
     except DestinationExistsError as error:
-        return _fail(
-            _COULD_NOT_RUN, f"{error.filename}: It exists already; {reword_with_flags(REPLACE)}"
-        )
+        return _fail(_COULD_NOT_RUN, f"{error.filename}: It exists already; {with_flags(REPLACE)}")
     except OSError as error:
         if error.errno == _PIPE_ERRNO and not error.filename:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+            # Python flushes standard output at exit, which would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return _PIPE_CLOSED
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return _fail(_COULD_NOT_RUN, message)
@@ -65,5 +80,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(status: int, *lines: str) -> int:
+    """Print an error message to standard error, and return `status`."""
     print("tsckpt:", "\n".join(map(printable, lines)), file=sys.stderr)
     return status

@@ -1,4 +1,4 @@
-"""The commands' arguments and help."""
+"""Defines the command line's arguments and help text."""
 
 import argparse
 import re
@@ -28,11 +28,12 @@ exit status:
   0 for success, 1 for damage or a difference, 2 if the command could not run
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_REPEATABLE: dict[str, Any] = {"action": "append", "default": []}
+_APPEND: dict[str, Any] = {"action": "append", "default": []}
 _FLOAT_TYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.is_float]
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the argument parser. It sets `run` to the function of the chosen command."""
     main = argparse.ArgumentParser(
         "tsckpt",
         description=_OVERVIEW,
@@ -44,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
     commands = main.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(run: Callable[[Any], int], summary: str, *examples: str) -> Callable[..., object]:
+        """Add the subcommand that `run` implements, and return its `add_argument`."""
         name = run.__name__
         subparser = commands.add_parser(
             name,
@@ -141,12 +143,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_filter_options(add: Callable[..., object]) -> None:
-    add(
-        "--include", metavar="GLOB", help="take only tensors that match (repeatable)", **_REPEATABLE
-    )
-    add(
-        "--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **_REPEATABLE
-    )
+    add("--include", metavar="GLOB", help="take only tensors that match (repeatable)", **_APPEND)
+    add("--exclude", metavar="GLOB", help="leave out tensors that match (repeatable)", **_APPEND)
 
 
 def _add_rename_and_transpose(add: Callable[..., object], source: str) -> None:
@@ -155,13 +153,13 @@ def _add_rename_and_transpose(add: Callable[..., object], source: str) -> None:
         nargs=2,
         metavar=("PATTERN", "REPLACEMENT"),
         help=f"substitute a regular expression in the names of {source} (repeatable)",
-        **_REPEATABLE,
+        **_APPEND,
     )
     add(
         "--transpose",
         metavar="GLOB",
         help=f"reverse the axes of the tensors of {source} that match (repeatable)",
-        **_REPEATABLE,
+        **_APPEND,
     )
 
 
@@ -192,6 +190,7 @@ def _parse_count(text: str) -> int:
 
 
 def _parse_size(text: str) -> int:
+    """Return the bytes in a size such as "500MB" or "2GiB"."""
     if match := _SIZE.fullmatch(text):
         power = " kmgt".index((match[2] or " ").lower())
         whole, _, fraction = match[1].partition(".")

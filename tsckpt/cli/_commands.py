@@ -1,4 +1,4 @@
-"""Each command calls its tool, prints the result and gives the exit status.
+"""One function for each command, which calls its tool, prints the result and returns the status.
 
 Their docstrings are the descriptions in `--help`.
 """
@@ -12,7 +12,7 @@ from typing import Any
 from tsckpt import tools
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt.cli import _listing, _reports
-from tsckpt.cli._reports import reword_with_flags
+from tsckpt.cli._reports import with_flags
 from tsckpt.cli._terminal import print_json, print_lines, progress_bar
 
 _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
@@ -20,9 +20,7 @@ _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
 def ls(options: Namespace) -> int:
     """Lists each tensor's name, dtype, shape and size, without reading its values."""
-    listing = tools.ls(
-        options.path, slices=options.slices or options.shards, **_filter_options(options)
-    )
+    listing = tools.ls(options.path, slices=options.slices or options.shards, **_globs(options))
     if options.json:
         print_json(listing, **_listing.totals(listing))
     else:
@@ -43,7 +41,7 @@ def show(options: Namespace) -> int:
 
     try:
         summary = summarise(options.name, options.part)
-    except TensorNotFoundError:
+    except TensorNotFoundError:  # the name may have the part attached, as in "w[:2]"
         if options.part or not (joined := _NAME_AND_PART.fullmatch(options.name)):
             raise
         summary = summarise(joined[1], joined[2])
@@ -58,7 +56,7 @@ def verify(options: Namespace) -> int:
     """Checks every checksum of a checkpoint, or of all in a folder, and lists all damage."""
     with progress_bar() as progress:
         verdict = tools.verify(
-            options.path, finite=options.finite, progress=progress, **_filter_options(options)
+            options.path, finite=options.finite, progress=progress, **_globs(options)
         )
     if options.json:
         print_json(verdict, ok=verdict.ok)
@@ -78,7 +76,7 @@ def diff(options: Namespace) -> int:
             rtol=options.rtol,
             atol=options.atol,
             progress=progress,
-            **_filter_options(options),
+            **_globs(options),
         )
     if options.json:
         print_json(difference, same=difference.same)
@@ -102,7 +100,7 @@ def convert(options: Namespace) -> int:
             salvage=options.salvage,
             dry_run=options.dry_run,
             progress=progress,
-            **_filter_options(options),
+            **_globs(options),
             **_output_options(options),
         )
     return _report_conversion(conversion, options.json, options.dry_run)
@@ -118,11 +116,12 @@ def average(options: Namespace) -> int:
 
 
 def _print_notes(notes: list[str]) -> None:
+    """Print notes to standard error, after what has been printed to standard output."""
     sys.stdout.flush()
     print_lines((f"tsckpt: {note}" for note in notes), sys.stderr)
 
 
-def _filter_options(options: Namespace) -> dict[str, Any]:
+def _globs(options: Namespace) -> dict[str, Any]:
     return {"include": options.include, "exclude": options.exclude}
 
 
@@ -136,9 +135,7 @@ def _output_options(options: Namespace) -> dict[str, Any]:
 
 
 def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: bool) -> int:
-    conversion = dataclasses.replace(
-        conversion, notes=list(map(reword_with_flags, conversion.notes))
-    )
+    conversion = dataclasses.replace(conversion, notes=list(map(with_flags, conversion.notes)))
     _print_notes(conversion.problems + conversion.notes)
     if as_json:
         print_json(conversion)
@@ -148,6 +145,8 @@ def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: boo
 
 
 def _parse_index(text: str) -> tuple[Any, ...]:
+    """Parse text such as "[0, 2:8, ::-1]" into a NumPy index."""
+
     def item(word: str) -> Any:
         if word in ("...", "None"):
             return ... if word == "..." else None
@@ -155,10 +154,8 @@ def _parse_index(text: str) -> tuple[Any, ...]:
             return int(word)
         return slice(*(int(number) if number.strip() else None for number in word.split(":")))
 
+    inner = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",")
     try:
-        words = (
-            text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").split(",")
-        )
-        return tuple(item(word.strip()) for word in words)
+        return tuple(item(word.strip()) for word in inner.split(","))
     except (ValueError, TypeError):
         raise InvalidArgumentError(f"{text!r} is not a part such as '[0, 2:8, ::-1]'") from None

@@ -1,4 +1,4 @@
-"""What `ls` prints."""
+"""Formats the result of `ls` as text."""
 
 import json
 import math
@@ -27,6 +27,7 @@ def totals(listing: Listing) -> dict[str, int]:
 
 
 def lines(listing: Listing, options: Namespace) -> Iterator[str]:
+    """Yield the table of tensors, any files and metadata, and a summary line."""
     named = [(t.name if options.keys else t.short_name, t) for t in listing.tensors]
     # Sort numbers by value, so that layer 2 comes before layer 10.
     named.sort(key=lambda pair: re.sub("[0-9]+", lambda n: n[0].zfill(20), pair[0]))
@@ -55,7 +56,10 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
 
 
 def _table(rows: list[_Row]) -> Iterable[str]:
-    """Where the terminal has no room for their own column, variables follow their keys."""
+    """Format the rows under a heading.
+
+    If the terminal has no room for a column of variable names, each follows its tensor's name.
+    """
     has_variables = any(row[-1] for row in rows)
     heading = "name", "dtype", "shape", "size", "variable" if has_variables else ""
     needed = sum(max(map(len, column)) + 2 for column in zip(heading, *rows, strict=True)) - 2
@@ -71,14 +75,10 @@ def _table(rows: list[_Row]) -> Iterable[str]:
 
 
 def _tensor_rows(name: str, indent: str, tensor: TensorInfo, options: Namespace) -> Iterator[_Row]:
+    """Yield a tensor's row, and on request a row for each of its stored slices."""
     variable = "" if options.keys or tensor.variable == tensor.short_name else tensor.variable
-    yield (
-        indent + name,
-        tensor.dtype,
-        str(list(tensor.shape)),
-        format_size(tensor.nbytes),
-        variable or "",
-    )
+    shape, size = str(list(tensor.shape)), format_size(tensor.nbytes)
+    yield indent + name, tensor.dtype, shape, size, variable or ""
     for spec, file in (tensor.slices or {}).items():
         words = [f"slice {spec}"] if options.slices and spec.strip("-:") else []
         if options.shards:
@@ -90,6 +90,7 @@ def _tensor_rows(name: str, indent: str, tensor: TensorInfo, options: Namespace)
 def _tree_rows(
     named: list[tuple[str, TensorInfo]], level: int, options: Namespace
 ) -> Iterator[_Row]:
+    """Yield rows that group tensors by scope. The names in `named` are relative to this level."""
     scopes = defaultdict(list)
     for name, tensor in named:
         found = _SCOPE.match(name) if level < MAX_NESTING else None

@@ -1,7 +1,4 @@
-"""What the commands other than `ls` print.
-
-The tools' hints, as they read on the command line.
-"""
+"""Formats the results of the commands other than `ls`, and the tools' hints, as text."""
 
 import math
 import reprlib
@@ -32,7 +29,7 @@ _WITH_FLAGS = {
 
 
 def summary_lines(summary: Summary) -> Iterator[str]:
-    yield f"{_short_name(summary.name)}: {summary.dtype} {list(summary.shape)}"
+    yield f"{_short(summary.name)}: {summary.dtype} {list(summary.shape)}"
     yield ""
     yield from _value_lines(summary)
     size = math.prod(summary.shape)
@@ -40,11 +37,7 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         return
     yield ""
     numbers = {"min": summary.min, "max": summary.max, "mean": summary.mean}
-    words = [
-        f"{label} {_format_number(number)}"
-        for label, number in numbers.items()
-        if number is not None
-    ]
+    words = [f"{label} {_format_number(n)}" for label, n in numbers.items() if n is not None]
     if "float" in summary.dtype or "complex" in summary.dtype:
         words += f"NaN {summary.nan_count:,}", f"Inf {summary.inf_count:,}"
     yield ("magnitudes: " if "complex" in summary.dtype else "") + "   ".join(words)
@@ -89,6 +82,7 @@ def verdict_lines(verdict: Verdict, finite: bool) -> Iterator[str]:
 
 
 def _verdict_line(verdict: Verdict, finite: bool) -> str:
+    """Return the one line that sums up a checkpoint's verdict."""
     count = counted(verdict.tensor_count, "tensor")
     if verdict.format is None:
         return f"{verdict.path}: it cannot be opened"
@@ -98,22 +92,15 @@ def _verdict_line(verdict: Verdict, finite: bool) -> str:
     return f"{verdict.path}: OK, {count}, all finite" if finite else f"{verdict.path}: OK, {count}"
 
 
-def difference_lines(difference: Difference) -> Iterator[str]:
-    yield from (f"- {_short_name(name)}" for name in difference.removed)
-    yield from (f"+ {_short_name(name)}" for name in difference.added)
-    if difference.changed:
-        yield from table(
-            [(f"~ {_short_name(one.name)}", _describe_change(one)) for one in difference.changed]
-        )
-    if difference.same:
-        yield f"no differences in {counted(difference.unchanged_count, 'tensor')}"
+def difference_lines(diff: Difference) -> Iterator[str]:
+    yield from (f"- {_short(name)}" for name in diff.removed)
+    yield from (f"+ {_short(name)}" for name in diff.added)
+    if diff.changed:
+        yield from table([(f"~ {_short(one.name)}", _describe_change(one)) for one in diff.changed])
+    if diff.same:
+        yield f"no differences in {counted(diff.unchanged_count, 'tensor')}"
         return
-    counts = (
-        len(difference.added),
-        len(difference.removed),
-        len(difference.changed),
-        difference.unchanged_count,
-    )
+    counts = len(diff.added), len(diff.removed), len(diff.changed), diff.unchanged_count
     yield ""
     yield "{:,} added, {:,} removed, {:,} changed, {:,} unchanged".format(*counts)
 
@@ -128,23 +115,21 @@ def _describe_change(change: Change) -> str:
     return ", ".join(words) or "the bytes differ"
 
 
-def conversion_lines(conversion: Conversion, dry_run: bool) -> Iterator[str]:
+def conversion_lines(result: Conversion, dry_run: bool) -> Iterator[str]:
     if dry_run:
-        yield from (f"drop    {_short_name(name)}" for name in conversion.dropped)
-        for old, new in conversion.written.items():
-            names = (
-                (_short_name(old), _short_name(new))
-                if _short_name(old) != _short_name(new)
-                else (old, new)
-            )
-            yield f"keep    {_short_name(old)}" if old == new else "rename  {} -> {}".format(*names)
+        yield from (f"drop    {_short(name)}" for name in result.dropped)
+        for old, new in result.written.items():
+            names = (_short(old), _short(new)) if _short(old) != _short(new) else (old, new)
+            yield f"keep    {_short(old)}" if old == new else "rename  {} -> {}".format(*names)
         yield ""
-    what = f"{counted(len(conversion.written), 'tensor')}, {format_size(conversion.nbytes)}"
-    dropped = f"; {len(conversion.dropped):,} left out" if conversion.dropped else ""
-    yield f"{'would write' if dry_run else 'wrote'} {conversion.path} ({conversion.format}): {what}{dropped}"
+    what = f"{counted(len(result.written), 'tensor')}, {format_size(result.nbytes)}"
+    dropped = f"; {len(result.dropped):,} left out" if result.dropped else ""
+    verb = "would write" if dry_run else "wrote"
+    yield f"{verb} {result.path} ({result.format}): {what}{dropped}"
 
 
-def _short_name(name: str) -> str:
+def _short(name: str) -> str:
+    """Return a name without TensorFlow 2's "/.ATTRIBUTES/VARIABLE_VALUE" suffix."""
     return name.removesuffix(VALUE_SUFFIX) or name
 
 
@@ -152,7 +137,7 @@ def _format_number(number: float, digits: int = 6) -> str:
     return str(number) if isinstance(number, int) else f"{number:.{digits}g}"
 
 
-def reword_with_flags(hint: str) -> str:
-    """Reword a hint, or a note that ends in one."""
+def with_flags(hint: str) -> str:
+    """Reword a hint, or a note that ends in one, to name flags instead of Python arguments."""
     start, separator, end = hint.rpartition("; ")
     return _WITH_FLAGS.get(hint) or start + separator + _WITH_FLAGS.get(end, end)

@@ -1,4 +1,4 @@
-"""Output: lines, tables, JSON and the progress bar."""
+"""Prints lines, tables, JSON and the progress bar."""
 
 import contextlib
 import dataclasses
@@ -22,15 +22,17 @@ _MAX_NAME_COLUMNS = 200
 
 
 def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
+    """Print the lines with control characters escaped, since names come from untrusted files."""
     (file or sys.stdout).writelines(f"{printable(line)}\n" for line in lines)
 
 
 def print_json(result: Any, **extra: Any) -> None:
+    """Print a result's fields, and the `extra` keys, as one JSON object."""
     print(json.dumps(_to_json(result) | extra, indent=2, allow_nan=False))
 
 
 def _to_json(value: Any) -> Any:
-    """JSON has no NaN, infinity or complex number, so those become text and pairs."""
+    """Convert a value to JSON's types. NaN and infinities become strings, and complex a pair."""
     if isinstance(value, str | int | None):
         return value
     if dataclasses.is_dataclass(value):
@@ -49,6 +51,7 @@ def _to_json(value: Any) -> Any:
 
 
 def as_printable(array: Array) -> Array:
+    """Return a quantized array as its plain integers, and any other array unchanged."""
     return array.view(array.dtype[0]) if array.dtype.names else array
 
 
@@ -58,11 +61,15 @@ def format_size(size: int) -> str:
 
 
 def terminal_width() -> int | None:
+    """Return the width of the terminal, or None if standard output is not one."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def table(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> Iterator[str]:
-    """A name that would push the other columns off the terminal gets a line to itself."""
+    """Yield the rows with their columns aligned. `right_aligned` is the index of one column.
+
+    A first cell that would push the other columns off the terminal gets a line to itself.
+    """
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(_display_width, column)) for column in zip(*cells, strict=True)]
     room = _MAX_NAME_COLUMNS
@@ -85,6 +92,7 @@ def table(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> It
 
 
 def _display_width(text: str) -> int:
+    """Return the terminal columns that text takes, allowing for wide and combining characters."""
     if text.isascii():
         return len(text)
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
@@ -93,7 +101,10 @@ def _display_width(text: str) -> int:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Progress | None]:
-    """Appears only on a terminal, and only after a second."""
+    """Yield a progress callback that draws a bar, or None if standard error is no terminal.
+
+    The bar appears only after a second.
+    """
     if not sys.stderr.isatty():
         yield None
         return

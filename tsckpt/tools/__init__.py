@@ -1,6 +1,6 @@
-"""What the `tsckpt` commands do, as functions, for every format that `tsckpt.open` reads.
+"""The `tsckpt` commands as functions. They read every format that `tsckpt.open` does.
 
-Tensors of numbers pass through in portions, so memory does not grow with their size.
+Numeric tensors are processed a block at a time, so memory does not grow with their size.
 """
 
 from tsckpt.tools._compare.diff import Difference, diff

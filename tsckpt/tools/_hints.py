@@ -1,4 +1,4 @@
-"""The ways out that the tools offer in errors and notes. The commands reword them with flags."""
+"""The hints that end the tools' errors and notes. The command line rewords them to name flags."""
 
 REPLACE = "force=True replaces it"
 USE_AS_PREFIX = "to use it as a prefix, pass format='v2'"

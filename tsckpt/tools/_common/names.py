@@ -1,8 +1,10 @@
-"""The other names that TensorFlow 2's tensors go by.
+"""Looks up, filters and renames tensors by name.
 
-Which tensors a command takes.
+A TensorFlow 2 tensor has up to three names, and the commands accept any of them:
 
-The new names that a command gives to tensors.
+- its key, such as "net/kernel/.ATTRIBUTES/VARIABLE_VALUE"
+- its short name, which is the key without that suffix
+- the name of its variable, which the object graph records
 """
 
 import contextlib
@@ -23,47 +25,31 @@ Patterns: TypeAlias = Iterable[str] | str
 RenameRules: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 
 
-def read_graph(checkpoint: Checkpoint) -> Graph:
-    tensor = checkpoint[GRAPH_KEY]
-    try:
-        if (tensor.dtype_name, tensor.shape) != ("string", ()):
-            raise ValueError("it is not one string")
-        return Graph(tensor[()])
-    except CheckpointError:
-        raise
-    except ValueError as error:
-        raise DataLossError(
-            f"its object graph is malformed: {error}", path=checkpoint.path
-        ) from None
-
-
-def read_graph_if_present(checkpoint: Checkpoint) -> Graph | None:
-    return read_graph(checkpoint) if GRAPH_KEY in checkpoint else None
-
-
 class Aliases:
-    """A tensor has a key, a short name without the key's ending, and perhaps a variable's name."""
+    """Maps between the key, the short name and the variable name of a checkpoint's tensors."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
     def short_name(self, key: str) -> str:
+        """Return the key without TensorFlow 2's suffix, unless another tensor has that name."""
         short = key.removesuffix(VALUE_SUFFIX)
         return key if not short or short in self.checkpoint else short
 
     @functools.cached_property
     def variables(self) -> dict[str, str]:
-        """By key, the names that the variables had, if those can be read."""
+        """The variable name for each key. It is empty if there is no readable object graph."""
         with contextlib.suppress(CheckpointError):
             if GRAPH_KEY in self.checkpoint:
                 return read_graph(self.checkpoint).variables()
         return {}
 
     def names_of(self, key: str) -> tuple[str, str, str]:
+        """Return a tensor's key, short name and variable name, with the key for any it lacks."""
         return key, self.short_name(key), self.variables.get(key, key)
 
     def find(self, name: str) -> StoredTensor:
-        """A tensor, given by any name that `ls` shows for it."""
+        """Return the tensor that has this key, short name or variable name."""
         for key in name, name + VALUE_SUFFIX:
             if key in self.checkpoint:
                 return self.checkpoint[key]
@@ -78,7 +64,10 @@ class Aliases:
 
 
 class Globs:
-    """Each matches a whole name. They remember which of them have matched any."""
+    """Glob patterns that match whole names, with a record of which have not matched yet.
+
+    A pattern also matches its own text, so a name with brackets needs no escaping.
+    """
 
     def __init__(self, globs: Patterns) -> None:
         self._unmatched = dict.fromkeys([globs] if isinstance(globs, str) else globs)
@@ -91,22 +80,21 @@ class Globs:
         return bool(self._patterns)
 
     def match(self, *names: str) -> bool:
-        """Whether any matches one of the names that something goes by."""
-        matching = [
-            glob for glob, pattern in self._patterns.items() if any(map(pattern.match, names))
-        ]
+        """Return whether any glob matches any of the names, and mark those globs as matched."""
+        matching = [glob for glob, regex in self._patterns.items() if any(map(regex.match, names))]
         for glob in matching:
             self._unmatched.pop(glob, None)
         return bool(matching)
 
     def require_all_matched(self, path: str) -> None:
+        """Raise if a glob has never matched, which is probably a typo."""
         for glob in self._unmatched:
             reason = f"no tensor matches {glob!r}; a pattern must match a whole name"
             raise InvalidArgumentError(reason, path=path)
 
 
 class NameFilter:
-    """What `include` and `exclude` say."""
+    """The `include` and `exclude` globs of a command. It is false if there are none."""
 
     def __init__(self, include: Patterns, exclude: Patterns) -> None:
         self._include, self.exclude = Globs(include), Globs(exclude)
@@ -115,19 +103,20 @@ class NameFilter:
         return bool(self._include or self.exclude)
 
     def accepts(self, *names: str) -> bool:
+        """Return whether a value with these alternative names is included and not excluded."""
         is_included = not self._include or self._include.match(*names)
         return not self.exclude.match(*names) and is_included
 
     def select(self, aliases: Aliases) -> list[str]:
-        names = aliases.checkpoint
-        return (
-            [name for name in names if self.accepts(*aliases.names_of(name))]
-            if self
-            else list(names)
-        )
+        """Return the keys of the checkpoint's tensors that pass the filter."""
+        keys = aliases.checkpoint
+        return [key for key in keys if self.accepts(*aliases.names_of(key))] if self else list(keys)
 
     def missing_errors(self, aliases: Aliases) -> list[CheckpointError]:
-        """Of the tensors that it would take, or might, if they were not missing."""
+        """Return the errors for missing tensors that pass the filter, and for missing shards.
+
+        A missing shard whose tensors are unknown always counts, as one of them might pass.
+        """
         missing = reader_of(aliases.checkpoint).missing
         return [error for error in missing if error.tensor is None or self.accepts(error.tensor)]
 
@@ -137,7 +126,10 @@ class NameFilter:
 
 
 def to_plain_names(aliases: Aliases, names: list[str]) -> dict[str, str]:
-    """What each variable was called if that is unique, or else its key without the ending."""
+    """Map each key to its variable name if that is unique, and else to its short name.
+
+    The object graph is left out of the result.
+    """
     short_names = {name: aliases.short_name(name) for name in names if name != GRAPH_KEY}
     wanted = {name: aliases.variables.get(name, short) for name, short in short_names.items()}
     counts = Counter(wanted.values())
@@ -145,7 +137,11 @@ def to_plain_names(aliases: Aliases, names: list[str]) -> dict[str, str]:
 
 
 def apply_renames(path: str, names: dict[str, str], rename: RenameRules) -> dict[str, str]:
-    """`names` has the name so far for each old one, and so has the result."""
+    """Apply the rules in turn to the values of `names`, which maps old names to new ones.
+
+    Returns a new mapping, in which the object graph keeps its name. Raises if a rule is malformed
+    or matches nothing, or if a new name is empty or not unique.
+    """
     rules = list(rename.items() if isinstance(rename, Mapping) else rename)
     if not all(isinstance(rule, tuple | list) and len(rule) == 2 for rule in rules):
         raise InvalidArgumentError("rename must be a list of (pattern, replacement), or a mapping")
@@ -177,20 +173,42 @@ def apply_renames(path: str, names: dict[str, str], rename: RenameRules) -> dict
 def _substitute(
     names: dict[str, str], pattern: re.Pattern[str], replacement: str
 ) -> dict[str, str] | None:
-    """Spares TensorFlow 2's "/.ATTRIBUTES/...", unless the pattern can match nothing else."""
-    split_keys = {old: split_key(name) for old, name in names.items()}
-    if any(pattern.search(path) for path, _ in split_keys.values()):
-        return {
-            old: pattern.sub(replacement, path) + suffix
-            for old, (path, suffix) in split_keys.items()
-        }
+    """Substitute the pattern in each new name. Return None if it matches none of them.
+
+    TensorFlow 2's "/.ATTRIBUTES/..." suffix is left alone, unless the pattern matches only there.
+    """
+    split = {old: split_key(name) for old, name in names.items()}
+    if any(pattern.search(path) for path, _ in split.values()):
+        return {old: pattern.sub(replacement, path) + tail for old, (path, tail) in split.items()}
     if any(map(pattern.search, names.values())):
         return {old: pattern.sub(replacement, name) for old, name in names.items()}
     return None
 
 
+def read_graph(checkpoint: Checkpoint) -> Graph:
+    """Read and parse the object graph. Raise `DataLossError` if it is malformed."""
+    tensor = checkpoint[GRAPH_KEY]
+    try:
+        if (tensor.dtype_name, tensor.shape) != ("string", ()):
+            raise ValueError("it is not one string")
+        return Graph(tensor[()])
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise DataLossError(
+            f"its object graph is malformed: {error}", path=checkpoint.path
+        ) from None
+
+
+def read_graph_if_present(checkpoint: Checkpoint) -> Graph | None:
+    return read_graph(checkpoint) if GRAPH_KEY in checkpoint else None
+
+
 def tensors_by_attribute(graph: Graph, names: Collection[str]) -> dict[tuple[int, str], list[str]]:
-    """By node and key. A table's key T stands for T-keys and T-values, and there are others."""
+    """Return the tensors of each attribute in an object graph, by node number and key.
+
+    An attribute may have several. For example, a lookup table with key T has T-keys and T-values.
+    """
     by_path = defaultdict(list)
     for name in names:
         by_path[split_key(name)[0]].append(name)

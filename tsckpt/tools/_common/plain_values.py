@@ -1,4 +1,8 @@
-"""A state's plain values. V2 stores most as tensors, and a pickle has all in its structure."""
+"""Finds and reads a state's plain values: numbers, strings, None and others that are not arrays.
+
+V2 stores most of them as tensors, with a leaf type that says what they were. A pickle has all of
+them as constants in its tree spec.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +42,10 @@ def leaves_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, 
 
 
 def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[str, TreeSpec]]:
-    """Yield what `leaves_in` does but for the arrays, which are most nodes and need no paths."""
+    """Yield what `leaves_in` does, except array tensors.
+
+    Arrays are most of the nodes, so not building their paths saves much time.
+    """
     for key, child in branch.children.items():
         if child is ARRAY or (isinstance(child, Leaf) and is_array_leaf_type(child.leaf_type)):
             continue
@@ -51,7 +58,7 @@ def plain_nodes_in(branch: Branch, parent: str | None = None) -> Iterator[tuple[
 def map_leaves(
     branch: Branch, change: Callable[[TreeSpec, str], TreeSpec], parent: str | None = None
 ) -> Branch:
-    """Return the structure with `change(node, path)` in place of every tensor and constant."""
+    """Return the tree spec with each tensor and constant replaced by `change(node, path)`."""
     children = {
         key: map_leaves(child, change, child_name(parent, key))
         if isinstance(child, Branch)
@@ -61,22 +68,18 @@ def map_leaves(
     return with_children(branch, children)
 
 
-def plain_value_tensors(root: Branch) -> dict[str, LeafType]:
-    """Return the form of each tensor that stands for a scalar, or a list of scalars."""
-    return {
-        tensor_name(node, path): node.leaf_type
-        for path, node in plain_nodes_in(root)
-        if isinstance(node, Leaf)
-    }
+def plain_value_tensors(root: Branch) -> list[str]:
+    """Return the names of the tensors that store a scalar or a list of scalars."""
+    return [tensor_name(node, at) for at, node in plain_nodes_in(root) if isinstance(node, Leaf)]
 
 
 def read_plain(source: Checkpoint, name: str, leaf_type: LeafType) -> Any:
-    """Return the Python value that a tensor stands for."""
+    """Read a tensor, and convert it back to the Python value that it stores."""
     return checked_in_leaf_type(source.path, name, leaf_type, source[name].read())
 
 
 def as_tensor(value: Any) -> tuple[Array, DType] | None:
-    """Return the tensor that `save` would make of a plain value, if it would make one."""
+    """Return the array and dtype that `save` would store for a value, or None if it cannot."""
     try:
         return to_array(value)
     except InvalidArgumentError:
@@ -84,9 +87,9 @@ def as_tensor(value: Any) -> tuple[Array, DType] | None:
 
 
 def is_text(node: TreeSpec, path: str, source: Checkpoint) -> bool:
-    """Return whether a node is a string, bytes or a path, or a list or a set with any in it.
+    """Return whether a node is a string, bytes or a path, or a container with any in it.
 
-    An array of strings that is stored as a tensor, such as a vocabulary, is no plain value.
+    An array of strings that is stored as a tensor, such as a vocabulary, does not count.
     """
     if isinstance(node, Leaf) and not is_array_leaf_type(node.leaf_type):
         return reader_of(source).entries[tensor_name(node, path)].dtype == STRING.code

@@ -1,6 +1,7 @@
-"""What the tools ask of an open checkpoint.
+"""Opens checkpoints for the commands, and reads their tensors in bounded memory.
 
-Reads tensors of numbers in bounded memory: small ones in batches, large ones a run at a time.
+Small tensors are read in batches. Large ones are read in blocks, where a block is a flat array of
+consecutive elements in C order.
 """
 
 import contextlib
@@ -46,27 +47,34 @@ _ARRAY_OVERHEAD_BYTES = 256  # the memory that an array takes besides its elemen
 def open_checkpoint(
     path: Path, storage_options: dict[str, Any] | None, single_shard: bool = False
 ) -> Checkpoint:
+    """Open a checkpoint without warning of missing shards, which each command reports itself.
+
+    With `single_shard`, a file of a sharded set is opened alone, without the rest of the set.
+    """
     fs, own_path = connect(path, options_for(path, storage_options))
     return Checkpoint(open_reader(fs, own_path, locate=_locate_shard if single_shard else locate))
 
 
 def _locate_shard(fs: FileSystem, file: str) -> Location:
+    """Locate a file such as a safetensors shard alone. V1, V2 and DCP stay whole."""
     found = locate(fs, file)
     return Location(found.format, file, (file,)) if found.is_export else found
 
 
 def shard_set_of(path: Path) -> Numbered | None:
-    """Going by its name alone."""
+    """Return the sharded set that a path belongs to, judging by its name alone."""
     return set_of(absolute(path))
 
 
 def new_tracker(
     source: Checkpoint, names: Iterable[str], progress: Progress | None
 ) -> ProgressTracker:
+    """Return a progress tracker whose total is the size of those tensors as arrays."""
     return ProgressTracker(progress, reader_of(source).array_bytes(names) if progress else None)
 
 
 def split_box(box: Box) -> Iterator[Box]:
+    """Split a box into boxes that are small enough to read at once. An empty box yields none."""
     return cut(box, _MAX_BOX_ELEMENTS) if volume(box) else iter(())
 
 
@@ -76,7 +84,10 @@ def read_box(tensor: StoredTensor, box: Box) -> Array:
 
 
 class BlockReader:
-    """The numbers in one checkpoint. Whatever their layout, each byte is read at most twice."""
+    """Reads the numeric tensors of one checkpoint, in batches or in blocks.
+
+    Whatever the stored layout, each byte is read at most twice.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.reader = reader_of(checkpoint)
@@ -87,22 +98,27 @@ class BlockReader:
         self._priming_lock = threading.Lock()
 
     def read_small(self, names: list[str]) -> list[Array]:
-        """A batch of small tensors."""
+        """Read a batch of small tensors on the calling thread."""
         return self.reader.read_in_this_thread(whole_requests(names))
 
     def read_concatenated(self, names: list[str]) -> Array:
-        """The elements of a batch of small tensors of one dtype, end to end."""
+        """Read a batch of small tensors of one dtype into a single flat array."""
         arrays: list[Any] = self.read_small(names)
         return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
     def lazy_tensor(self, name: str) -> LazyTensor:
-        """A large tensor, to be taken in runs that go roughly from first to last."""
+        """Return a large tensor whose blocks are cheap to read in roughly ascending order."""
         return self._row_blocks.of(*self.unbuffered_tensor(name))
 
     def unbuffered_tensor(self, name: str) -> tuple[LazyTensor, int]:
-        """A large tensor and its count of columns, for a caller that takes it band by band.
+        """Return a large tensor and its number of column slices, with no buffer of row blocks.
 
-        Raises now if the files cannot back it, before a writer reserves the disk for it.
+        The caller should read it in row blocks of a size that suits that number. A very large
+        tensor that has many column slices, or is stored transposed, is copied to a temporary file
+        on its first read.
+
+        This raises at once if the files cannot hold the tensor, before a writer reserves disk space
+        for it.
         """
         shape, dtype = self.reader.entries[name].shape, self.reader.dtype(name)
         stored = self.reader.payloads(name, whole_box(shape))
@@ -120,6 +136,7 @@ class BlockReader:
         return tensor, columns
 
     def _read_range(self, name: str, boxes: list[Box], start: int, out: Array) -> None:
+        """Fill `out` with the tensor's elements from `start` on. `boxes` are its stored slices."""
         shape = self.reader.entries[name].shape
         if len(out) == math.prod(shape):
             requests = [Request(name, None, out.reshape(shape))]
@@ -130,7 +147,11 @@ class BlockReader:
         self.reader.read_in_this_thread(requests)
 
     def _prime_slices(self, name: str, boxes: list[Box], itemsize: int) -> None:
-        """The first part of a slice can cost a pass over all of it, which only one thread makes."""
+        """Read one element of each large slice of a tensor, once, while other threads wait.
+
+        The first partial read of a slice can cost a pass over all of it. Without this, every thread
+        would make that pass.
+        """
         with self._priming_lock:
             if name not in self._primed:
                 large = (box for box in boxes if volume(box) * itemsize > _BLOCK_BYTES)
@@ -140,9 +161,10 @@ class BlockReader:
 
 
 def _spool(reader: FormatReader, name: str) -> LazyTensor:
-    """A copy with no checksums, which would have each band read whole chunks of every slice.
+    """Copy a tensor to a temporary file, and return a lazy tensor that reads the copy.
 
-    Its file is removed at once, and lasts for as long as it is held open.
+    The copy has no checksums, since verifying them would make each row block read whole chunks of
+    every slice. The file is unlinked at once, and lasts as long as it is held open.
     """
     shape, dtype = reader.entries[name].shape, reader.dtype(name)
     boxes = _contiguous_boxes(reader.payloads(name, whole_box(shape)), dtype)
@@ -156,13 +178,16 @@ def _spool(reader: FormatReader, name: str) -> LazyTensor:
 
 
 def _is_transposed(box: Box, payload: Payload) -> bool:
-    """Then each run of it in C order is spread over all of its bytes."""
+    """Return whether a slice's outermost axis in the file is not its first one.
+
+    Any block of such a slice is spread over all of its bytes.
+    """
     axes = [axis for axis in payload.stored_order(len(box)) if len(box[axis]) > 1]
     return bool(axes) and axes[0] != min(axes)
 
 
 def _contiguous_boxes(stored: list[tuple[Box, Payload]], dtype: DType) -> list[Box]:
-    """Boxes of a bounded size, each of which lies together in its file."""
+    """Split stored slices into boxes of bounded size, each contiguous in its file."""
     parts = []
     for box, payload in stored:
         order = payload.stored_order(len(box))
@@ -172,6 +197,8 @@ def _contiguous_boxes(stored: list[tuple[Box, Payload]], dtype: DType) -> list[B
 
 
 def raw_bytes_of(foreign: Foreign) -> LazyTensor:
+    """Return the bytes of a tensor with an unsupported dtype, as a lazy tensor."""
+
     def make(start: int, out: Array) -> None:
         if len(out):
             wanted = Region((foreign.size,), (range(start, start + len(out)),), out)
@@ -181,7 +208,7 @@ def raw_bytes_of(foreign: Foreign) -> LazyTensor:
 
 
 def batch_names(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
-    """Names of small tensors that are to be read together, and the sum of their sizes."""
+    """Group small tensors into batches to read together. Yield each one's names and byte size."""
     names, byte_counts = list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes))
     batch_numbers = np.cumsum(byte_counts + _ARRAY_OVERHEAD_BYTES) // _BATCH_BYTES
     ends = [0, *(np.flatnonzero(np.diff(batch_numbers)) + 1), len(names)] if names else []
@@ -190,9 +217,10 @@ def batch_names(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:
 
 
 def block_tasks(tensors: Sequence[LazyTensor], visit: Callable[..., None]) -> Iterator[Task]:
-    """Tasks that call `visit(start, *blocks)` all through tensors of one shape.
+    """Return tasks that call `visit(start, *blocks)` for every block of tensors of one shape.
 
-    The runs last only for the call. Progress is counted in the first tensor's bytes.
+    `start` is the flat index of the first element, and there is one block for each tensor. The
+    blocks are valid only during the call. Progress is counted in the first tensor's bytes.
     """
 
     def task(start: int, count: int, scratch: Scratch) -> int:

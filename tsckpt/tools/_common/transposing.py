@@ -1,4 +1,4 @@
-"""Shows an open checkpoint with the axes of some tensors reversed."""
+"""Provides a view of an open checkpoint in which some tensors have their axes reversed."""
 
 from collections.abc import Mapping
 
@@ -16,9 +16,10 @@ from tsckpt.tools._common.names import Aliases, Globs, Patterns
 def transposed_view(
     aliases: Aliases, patterns: Patterns, new_names: Mapping[str, str]
 ) -> Checkpoint:
-    """For the tensors in `new_names` that match by an old name or the new one.
+    """Return a view that transposes the tensors whose old or new name matches a pattern.
 
-    It lasts for as long as the original is open.
+    Only the tensors in `new_names` are considered. With no patterns, this returns the checkpoint
+    itself. The view is valid as long as the original is open.
     """
     if not (globs := Globs(patterns)):
         return aliases.checkpoint
@@ -28,6 +29,8 @@ def transposed_view(
 
 
 class _TransposedReader(FormatReader):
+    """A format reader that wraps another, and reverses the axes of the tensors in `names`."""
+
     def __init__(self, original: FormatReader, names: set[str]) -> None:
         options = ReadOptions(original.verify, original.threads)
         super().__init__(original.fs, original.location, options)
@@ -60,6 +63,7 @@ class _TransposedReader(FormatReader):
         return self._original.foreign(name)
 
     def ties(self) -> dict[str, str]:
+        """Return the original's ties, except those in which just one tensor is transposed."""
         ties = self._original.ties().items()
         return {a: b for a, b in ties if (a in self._names) == (b in self._names)}
 
@@ -73,6 +77,8 @@ class _TransposedReader(FormatReader):
 
 
 class _TransposedPayload(Payload):
+    """A stored slice that is read with its axes reversed."""
+
     def __init__(self, original: Payload) -> None:
         self._original = original
 

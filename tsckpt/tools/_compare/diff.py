@@ -1,4 +1,4 @@
-"""How two checkpoints differ."""
+"""The `diff` command, which compares two checkpoints of any formats."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,7 @@ from tsckpt._formats.registry import format_of
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt.tools._common.names import NameFilter, Patterns, RenameRules, apply_renames
-from tsckpt.tools._common.reading import (
-    new_tracker,
-    open_checkpoint,
-    shard_set_of,
-)
+from tsckpt.tools._common.reading import new_tracker, open_checkpoint, shard_set_of
 from tsckpt.tools._common.transposing import transposed_view
 from tsckpt.tools._compare.pairing import CheckpointValues, NamedValue, Pairing, moved_fields
 from tsckpt.tools._compare.values import Change, TensorComparison, compare_values
@@ -23,7 +19,15 @@ from tsckpt.tools._compare.values import Change, TensorComparison, compare_value
 
 @dataclass(frozen=True)
 class Difference:
-    """What `diff` found."""
+    """The result of `diff`.
+
+    Attributes:
+        added: The names of the values that only `b` has.
+        removed: The names of the values that only `a` has.
+        changed: A `Change` for each value that both have, and that differs.
+        unchanged_count: The number of values that are equal, within the tolerance.
+        notes: Remarks on what either checkpoint holds that was not compared.
+    """
 
     added: list[str]
     removed: list[str]
@@ -50,11 +54,41 @@ def diff(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Difference:
-    """Compares the tensors and plain values of two checkpoints, whatever their formats.
+    """Compare the tensors and plain values of two checkpoints, whatever their formats.
 
-    Numbers are alike if `|a - b| <= atol + rtol * |b|`, or if both are NaN.
-    `rename` and `transpose` apply to `a`, as in `convert`, and the result has the new names.
-    `include` and `exclude` are globs that choose values by their names on either side.
+    Two numbers are equal if `|a - b| <= atol + rtol * |b|`, or if both are NaN. A different dtype
+    is a change even if the values are equal. Metadata and container types are not compared.
+
+    Args:
+        a: The old checkpoint, given by any path that `tsckpt.open` accepts.
+        b: The new checkpoint.
+        include: A glob, or several. If given, only values that match are compared. A glob may
+            match a value's name in either checkpoint.
+        exclude: A glob, or several, for values to leave out.
+        rename: Patterns and replacements for the names in `a`, as in `convert`. The result has the
+            new names.
+        transpose: A glob, or several, for the tensors of `a` whose axes are reversed first.
+        rtol: The tolerance relative to the values in `b`.
+        atol: The absolute tolerance.
+        progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Difference`, whose `same` says whether the checkpoints are equal.
+
+    Raises:
+        CheckpointNotFoundError: A checkpoint, or one of its files, is missing.
+        DataLossError: A checkpoint is damaged.
+        InvalidArgumentError: A tolerance is negative, a pattern matches nothing, or `rename` gives
+            two values the same name.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("old", {"w": [1.0, 2.0]})
+        >>> tsckpt.save("new", {"w": [1.0, 2.5], "step": 1})
+        >>> difference = tsckpt.tools.diff("old", "new")
+        >>> difference.added, [(c.name, c.max_difference) for c in difference.changed]
+        (['step'], [('w', 0.5)])
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")

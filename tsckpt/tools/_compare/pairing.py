@@ -1,4 +1,8 @@
-"""Pairs up the values of two checkpoints, however their formats name and store them."""
+"""Pairs up the values of two checkpoints, even if their formats name and store them differently.
+
+For example, DCP's "model.w" is V2's "model/w". A list of numbers may be one tensor in one
+checkpoint, and a separate value for each item in the other.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -26,7 +30,7 @@ _MAX_SPLIT_ELEMENTS = 1 << 20  # a larger tensor is not split to compare it with
 
 
 class NamedValue(NamedTuple):
-    """A tensor, a plain value, or an item within either."""
+    """A tensor, a plain value, or an item within either, with its names."""
 
     name: str  # the name to report
     path: str  # its keys in the state, joined with "/"
@@ -35,14 +39,14 @@ class NamedValue(NamedTuple):
     leaf_type: LeafType = leaf_types.ARRAY  # only meaningful for a tensor
 
     def read_if_plain(self, source: Checkpoint) -> Any:
-        """Return the value, having read it if it is a tensor that stands for a plain one."""
+        """Return the value. If it is a tensor that stores a plain value, read that value."""
         if isinstance(self.value, StoredTensor) and not is_array_leaf_type(self.leaf_type):
             return read_plain(source, self.origin, self.leaf_type)
         return self.value
 
 
 class CheckpointValues:
-    """The values of one checkpoint. Its structure may say what it has beside its tensors."""
+    """The values of one checkpoint: its tensors, and the constants in its tree spec."""
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.aliases = source, Aliases(source)
@@ -56,12 +60,15 @@ class CheckpointValues:
 
     @functools.cached_property
     def _leaves(self) -> dict[str, tuple[str, LeafType]]:
-        """The path and the form of each tensor."""
+        """The path and the leaf type of each tensor, by name."""
         leaves = ((path, one) for path, one in leaves_in(self.tree_spec) if isinstance(one, Leaf))
         return {tensor_name(leaf, path): (path, leaf.leaf_type) for path, leaf in leaves}
 
     def items(self, new_names: Mapping[str, str], view: Checkpoint) -> Iterator[NamedValue]:
-        """Yield those in `new_names`. The tensors are from `view`, which may transpose some."""
+        """Yield the values in `new_names`, under their new names.
+
+        Tensors come from `view`, which is the checkpoint or a transposed view of it.
+        """
         for name, new in new_names.items():
             if name in self.constants:
                 yield NamedValue(new, new, self.constants[name], name)
@@ -70,6 +77,7 @@ class CheckpointValues:
                 yield NamedValue(new, path if new == name else new, view[name], name, leaf_type)
 
     def names_of(self, item: NamedValue | None) -> tuple[str, ...]:
+        """Return every name by which a glob may select the item."""
         if item is None:
             return ()
         dotted = item.path.replace("/", ".")  # its name in a format that joins keys with dots
@@ -84,7 +92,10 @@ class CheckpointValues:
 def moved_fields(
     one: TreeSpec, other: TreeSpec | None, path: str | None = None, new_path: str | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Yield both names of each value whose field has moved in the other's named tuple."""
+    """Yield the old and the new name of each value whose named-tuple field changed position.
+
+    A named tuple's items are named by position, so reordering its fields renames them.
+    """
     if not isinstance(one, Branch):
         if path != new_path:
             yield _name_of(one, path), _name_of(other, new_path)
@@ -103,7 +114,11 @@ def _name_of(node: TreeSpec | None, path: str | None) -> str:
 
 
 class Pairing:
-    """Pairs items by their paths, and splits a list where the other side has its items apart."""
+    """Pairs the values of two checkpoints by path, into `pairs`, `removed` and `added`.
+
+    If one side has a container or an array where the other has separate items, it is split into its
+    items, and those are paired in turn.
+    """
 
     def __init__(
         self, old: Checkpoint, new: Checkpoint, first: list[NamedValue], second: list[NamedValue]
@@ -121,9 +136,11 @@ class Pairing:
             self.removed, self.added = removed, added
 
     def _key(self, item: NamedValue) -> str:
+        """Return the item's path, with a separator that makes both formats agree."""
         return item.path.replace("/", self._separator)
 
     def _match(self, old: Checkpoint, new: Checkpoint) -> None:
+        """Move the items with equal keys from `removed` and `added` to `pairs`."""
         positions = {self._key(item): i for i, item in enumerate(self.added)}
         paired, removed, added = set(), [], []
         for item in self.removed:
@@ -149,7 +166,11 @@ class Pairing:
     def _split_containers(
         self, source: Checkpoint, items: list[NamedValue], others: list[NamedValue]
     ) -> list[NamedValue]:
-        """Split those items that others lie within. Return the same list if there are none."""
+        """Replace each item that is an ancestor of one of `others` with its children.
+
+        An array is split only to meet plain values. If nothing is split, this returns `items`
+        itself.
+        """
         plain = [one for one in others if not _is_array(one)]
         ancestors = {key for one in others for key in self._ancestor_keys(one)}
         plain_ancestors = {key for one in plain for key in self._ancestor_keys(one)}
@@ -168,7 +189,7 @@ class Pairing:
 
 
 def _children_of(source: Checkpoint, item: NamedValue) -> list[NamedValue] | None:
-    """Return the items in a container or the rows of an array, and None for anything else."""
+    """Return the items of a container or the rows of an array, and None for anything else."""
     value = item.read_if_plain(source)
     if isinstance(value, StoredTensor) and value.ndim and value.size <= _MAX_SPLIT_ELEMENTS:
         value = value.read()
@@ -185,7 +206,7 @@ def _children_of(source: Checkpoint, item: NamedValue) -> list[NamedValue] | Non
 
 
 def _is_mixed(value: Any) -> bool:
-    """Return whether it is a container that no one tensor could hold, such as `[1, "a"]`."""
+    """Return whether a value is a container that no tensor could hold, such as `[1, "a"]`."""
     return isinstance(value, Mapping) or (
         isinstance(value, SEQUENCES) and not as_tensor(list(value))
     )

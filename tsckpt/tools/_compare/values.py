@@ -1,7 +1,4 @@
-"""How two tensors, or two plain values, differ.
-
-How far apart the numbers in two arrays are.
-"""
+"""Compares pairs of tensors or plain values, and measures how far apart they are."""
 
 import functools
 import itertools
@@ -13,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tsckpt._api.checkpoint import Checkpoint
+from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import NUMBERS, DType
@@ -41,7 +38,17 @@ Mismatches: TypeAlias = tuple[int, float]  # how many elements differ, and the l
 
 @dataclass(frozen=True)
 class Change:
-    """A tensor or a plain value that both checkpoints have, but not alike."""
+    """A tensor or a plain value that both checkpoints have, and that differs between them.
+
+    Attributes:
+        name: Its name in the second checkpoint.
+        dtypes: The names of its old and its new dtype, or Python type.
+        shapes: Its old and its new shape.
+        count: The number of elements that differ. None if they cannot be compared, as when the
+            shapes differ.
+        max_difference: The largest absolute difference among those elements, which is infinite
+            where just one is NaN. None if none differ, or if they are not numbers.
+    """
 
     name: str
     dtypes: tuple[str, str]
@@ -51,7 +58,7 @@ class Change:
 
 
 class ArrayComparator:
-    """For C-contiguous arrays of those two dtypes."""
+    """Compares C-contiguous numeric arrays of two given dtypes, within a tolerance."""
 
     def __init__(self, first: DType, second: DType, rtol: float, atol: float) -> None:
         self.dtype_names = first.name, second.name
@@ -68,6 +75,7 @@ class ArrayComparator:
         return self.with_numpy(a.reshape(-1), b.reshape(-1))
 
     def with_numpy(self, a: Array, b: Array) -> Mismatches:
+        """Compare flat arrays of any numeric dtypes. The compiled kernel handles only floats."""
         count, largest = 0, 0
         for start in range(0, len(a), _BLOCK_ELEMENTS):
             block = slice(start, start + _BLOCK_ELEMENTS)
@@ -78,48 +86,44 @@ class ArrayComparator:
 
 
 class TensorComparison:
-    """Compares two checkpoints' tensors. `new_names` maps the first's names to the second's."""
+    """Compares the tensors of two checkpoints. `new_names` maps names in `old` to `new`'s."""
 
     def __init__(
         self, old: Checkpoint, new: Checkpoint, new_names: dict[str, str], tracker: ProgressTracker
     ) -> None:
         self._old, self._new, self._new_names, self._tracker = old, new, new_names, tracker
         self._old_blocks, self._new_blocks = BlockReader(old), BlockReader(new)
-        self._old_entries, self._new_entries = (
-            self._old_blocks.reader.entries,
-            self._new_blocks.reader.entries,
-        )
+        self._old_reader, self._new_reader = reader_of(old), reader_of(new)
         self._changes: dict[str, Change] = {}
 
     def changes(self, rtol: float, atol: float) -> dict[str, Change]:
+        """Compare all pairs, and return the changes by the tensors' old names."""
         numbers = defaultdict(list)  # (old dtype, new dtype) -> names of numeric tensors
         for name, new_name in self._new_names.items():
-            a, b = self._old_entries[name], self._new_entries[new_name]
+            a, b = self._old_reader.entries[name], self._new_reader.entries[new_name]
             if a.shape == b.shape and a.dtype in NUMBERS and b.dtype in NUMBERS:
                 numbers[a.dtype, b.dtype].append(name)
             else:
                 self._compare_others(name, new_name)
         for (first, second), names in numbers.items():
             comparator = ArrayComparator(NUMBERS[first], NUMBERS[second], rtol, atol)
-            small = self._old_blocks.reader.small_among(names)
+            small = self._old_reader.small_among(names)
             for batch, size in batch_names(small):
-                seconds = self._new_blocks.read_small(list(map(self._new_names.__getitem__, batch)))
-                self._record(
-                    batch, map(comparator, self._old_blocks.read_small(batch), seconds), comparator
-                )
+                news = self._new_blocks.read_small(list(map(self._new_names.__getitem__, batch)))
+                olds = self._old_blocks.read_small(batch)
+                self._record(batch, map(comparator, olds, news), comparator)
                 self._tracker.advance(size)
             self._compare_large([name for name in names if name not in small], comparator)
         return self._changes
 
     def _compare_large(self, names: list[str], comparator: ArrayComparator) -> None:
+        """Compare large numeric tensors block by block, on several threads."""
         found: list[list[Mismatches]] = [[] for _ in names]
 
         def tasks(name: str, results: list[Mismatches]) -> Iterator[Task]:
-            tensors = (
-                self._old_blocks.lazy_tensor(name),
-                self._new_blocks.lazy_tensor(self._new_names[name]),
-            )
-            return block_tasks(tensors, lambda _, a, b: results.append(comparator(a, b)))
+            old = self._old_blocks.lazy_tensor(name)
+            new = self._new_blocks.lazy_tensor(self._new_names[name])
+            return block_tasks((old, new), lambda _, a, b: results.append(comparator(a, b)))
 
         threads = max(self._old_blocks.threads.for_cpu, self._new_blocks.threads.for_cpu)
         workers.run(itertools.chain.from_iterable(map(tasks, names, found)), threads, self._tracker)
@@ -127,52 +131,48 @@ class TensorComparison:
         self._record(names, totals, comparator)
 
     def _compare_others(self, name: str, new_name: str) -> None:
+        """Compare a pair that differs in shape, or in which either tensor is not numeric."""
         old, new = self._old[name], self._new[new_name]
         dtype_names, shapes = (old.dtype_name, new.dtype_name), (old.shape, new.shape)
-        first, second = (
-            self._old_blocks.reader.foreign(name),
-            self._new_blocks.reader.foreign(new_name),
-        )
+        first, second = self._old_reader.foreign(name), self._new_reader.foreign(new_name)
         count = None
         if first and second:
             if first.label == second.label and _bytes_are_equal(first, second):
                 count = 0
         elif not first and not second:
             # `dtype` raises for a type that tsckpt cannot read.
-            dtypes = self._old_blocks.reader.dtype(name), self._new_blocks.reader.dtype(new_name)
+            dtypes = self._old_reader.dtype(name), self._new_reader.dtype(new_name)
             if old.shape == new.shape and dtypes[0] == dtypes[1]:
                 boxes = split_box(whole_box(old.shape))
                 count = sum(int(np.sum(read_box(old, box) != read_box(new, box))) for box in boxes)
         if count != 0:
             self._changes[name] = Change(new_name, dtype_names, shapes, count, None)
-        self._tracker.advance(self._old_blocks.reader.array_bytes([name]))
+        self._tracker.advance(self._old_reader.array_bytes([name]))
 
     def _record(
         self, names: list[str], found: Iterable[Mismatches], comparator: ArrayComparator
     ) -> None:
-        dtype_names, pair_of = comparator.dtype_names, functools.cache(lambda shape: (shape, shape))
+        """Add a `Change` for each tensor whose values or dtype differ."""
+        dtypes = comparator.dtype_names
+        pair_of = functools.cache(lambda shape: (shape, shape))  # many changes share one tuple
         for name, (count, largest) in zip(names, found, strict=True):
-            if count or dtype_names[0] != dtype_names[1]:
-                shapes, most = pair_of(self._old_entries[name].shape), largest if count else None
-                self._changes[name] = Change(
-                    self._new_names[name], dtype_names, shapes, count, most
-                )
+            if count or dtypes[0] != dtypes[1]:
+                shapes = pair_of(self._old_reader.entries[name].shape)
+                most = largest if count else None
+                self._changes[name] = Change(self._new_names[name], dtypes, shapes, count, most)
 
 
 def compare_values(name: str, a: Any, b: Any, rtol: float, atol: float) -> Change | None:
-    """Compare two values as the tensors that `save` would make of them, or else as Python does.
+    """Return how two values differ, or None if they are equal.
 
-    Either may be a `StoredTensor`, which is read only if the shapes agree.
+    They are compared as the tensors that `save` would make of them, or else with `==`. Either may
+    be a `StoredTensor`, which is read only if the shapes agree.
     """
     (a, first, shape), (b, second, other_shape) = _describe(a), _describe(b)
     dtype_names, shapes = (first, second), (shape, other_shape)
     are_tensors = [isinstance(one, np.ndarray | StoredTensor) for one in (a, b)]
     if not any(are_tensors):
-        return (
-            None
-            if dtype_names[0] == dtype_names[1] and a == b
-            else Change(name, dtype_names, shapes, 1, None)
-        )
+        return None if first == second and a == b else Change(name, dtype_names, shapes, 1, None)
     if not all(are_tensors) or shape != other_shape:
         return Change(name, dtype_names, shapes, None, None)
     (a, dtype), (b, other_dtype) = (
@@ -191,7 +191,7 @@ def compare_values(name: str, a: Any, b: Any, rtol: float, atol: float) -> Chang
 
 @np.errstate(all="ignore")
 def _lookup_table(dtype: DType) -> Array | None:
-    """The value of each bit pattern of a narrow float."""
+    """Return the value of every bit pattern of a 1- or 2-byte float, or None for a wider one."""
     if dtype.itemsize > 2:
         return None
     patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
@@ -200,7 +200,7 @@ def _lookup_table(dtype: DType) -> Array | None:
 
 @np.errstate(all="ignore")
 def _distances(a: Array, b: Array, rtol: float, atol: float) -> Array:
-    """Between those elements that are not alike."""
+    """Return the absolute differences of the elements that differ by more than the tolerance."""
     unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
     a, b = a[unequal], b[unequal]
     wide = np.result_type(a, b, np.float64)

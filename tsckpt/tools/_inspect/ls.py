@@ -1,4 +1,4 @@
-"""What a checkpoint holds."""
+"""The `ls` command, which lists a checkpoint without reading its values."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,18 @@ from tsckpt.tools._verify.damage import Damage
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One tensor in a `Listing`."""
+    """One tensor in a `Listing`.
+
+    Attributes:
+        name: The tensor's full name.
+        short_name: The name without "/.ATTRIBUTES/VARIABLE_VALUE" if the checkpoint has a
+            TensorFlow 2 object graph, and else the same as `name`.
+        variable: The name of its variable in the object graph, or None.
+        dtype: The name of its dtype.
+        shape: Its shape.
+        nbytes: Its size in bytes.
+        slices: The file of each stored slice, by slice spec. None unless `slices` was requested.
+    """
 
     name: str
     short_name: str
@@ -28,7 +39,17 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Listing:
-    """What `ls` found."""
+    """The result of `ls`.
+
+    Attributes:
+        path: The checkpoint's path or prefix.
+        format: The name of its format, such as "v2" or "safetensors".
+        files: The size of each file in bytes, by path. The size is None if the file is missing.
+        tensors: The tensors that pass `include` and `exclude`.
+        metadata: The metadata that was saved with the checkpoint.
+        missing: The tensors that a list of shards names, but that no shard provides.
+        notes: Remarks on what is missing, or is stored but is not among the tensors.
+    """
 
     path: str
     format: str
@@ -47,31 +68,40 @@ def ls(
     slices: bool = False,
     storage_options: dict[str, Any] | None = None,
 ) -> Listing:
-    """Lists a checkpoint's files, tensors and metadata, and with `slices`, where each is stored.
+    """List a checkpoint's tensors, files and metadata, without reading the tensors' values.
 
-    `include` and `exclude` are globs that choose the tensors.
+    Args:
+        path: The checkpoint, given by any path that `tsckpt.open` accepts.
+        include: A glob, or several. If given, only tensors that match are listed. A glob must
+            match the whole of any name that `ls` shows, and `*` also matches "/".
+        exclude: A glob, or several, for tensors to leave out.
+        slices: Also report the stored slices of each tensor, and the file that holds each.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Listing`.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at the path.
+        DataLossError: The index is damaged, or the file is not a checkpoint.
+        InvalidArgumentError: A glob matches no tensor.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("model", {"enc": {"w": [1.5, 2.5]}, "step": 7})
+        >>> [(t.name, t.dtype, t.shape) for t in tsckpt.tools.ls("model").tensors]
+        [('enc/w', 'float64', (2,)), ('step', 'int64', ())]
     """
     with open_checkpoint(path, storage_options) as source:
-        reader, aliases, name_filter = (
-            reader_of(source),
-            Aliases(source),
-            NameFilter(include, exclude),
-        )
+        reader, aliases = reader_of(source), Aliases(source)
+        name_filter = NameFilter(include, exclude)
         sizes = {file.path: file.size if file.exists else None for file in reader.sources}
         tensors = [_describe(aliases, source[name], slices) for name in name_filter.select(aliases)]
         missing = Damage({})
         missing.add(name_filter.missing_errors(aliases))
         name_filter.require_all_matched(source.path)
-        notes = missing.problems + reader.listing_notes()
-        return Listing(
-            source.path,
-            source.format,
-            sizes,
-            tensors,
-            source.metadata,
-            list(missing.tensors),
-            notes,
-        )
+        absent, notes = list(missing.tensors), missing.problems + reader.listing_notes()
+        return Listing(source.path, source.format, sizes, tensors, source.metadata, absent, notes)
 
 
 def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> TensorInfo:
@@ -88,6 +118,7 @@ def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> Tens
 
 
 def _slice_files(checkpoint: Checkpoint, name: str) -> dict[str, str]:
+    """Return the file of each stored slice of a tensor, by slice spec."""
     reader = reader_of(checkpoint)
     entry = reader.entry(name)
     stored = enumerate(entry.slices or [whole_extents(entry.shape)])

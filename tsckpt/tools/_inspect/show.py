@@ -1,4 +1,4 @@
-"""One tensor's values and statistics."""
+"""The `show` command, which reads one tensor's values and computes its statistics."""
 
 import itertools
 import math
@@ -27,7 +27,25 @@ EDGE_ITEMS = 3  # how many values are shown at each end of a long axis
 
 @dataclass(frozen=True)
 class Summary:
-    """What `show` found. Statistics are of the finite values, or if complex, their magnitudes."""
+    """The result of `show`.
+
+    The statistics cover only finite values. For complex numbers they describe the magnitudes.
+    `min`, `max` and `mean` are None if there is no finite number.
+
+    Attributes:
+        name: The tensor's full name.
+        dtype: The name of its dtype.
+        shape: The shape of the requested part.
+        values: The requested part, or None if it has more than `max_values` elements.
+        edges: If `values` is None, the part with each long axis cut to its first 4 and last 3
+            positions. None otherwise, or if even that would be too large.
+        min: The smallest value.
+        max: The largest value.
+        mean: The mean.
+        nan_count: The number of NaNs.
+        inf_count: The number of infinities.
+        histogram: Up to 10 bins, each `(low, high, count)`. Only the last includes `high`.
+    """
 
     name: str
     dtype: str
@@ -51,7 +69,33 @@ def show(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Summary:
-    """Summarises a tensor, given by any name that `ls` shows, or the part `index` of it."""
+    """Return the values and statistics of one tensor, or of a part of it.
+
+    Args:
+        path: The checkpoint, given by any path that `tsckpt.open` accepts.
+        name: Any name that `ls` shows for the tensor.
+        index: The part to summarise, as a basic NumPy index. The default is the whole tensor.
+        max_values: Return only the edges of a part that has more elements than this.
+        progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Summary`.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at the path, or a data file is missing.
+        TensorNotFoundError: No tensor has that name.
+        InvalidArgumentError: The index is invalid, or several variables have that name.
+        DataLossError: The checkpoint is damaged.
+        UnimplementedError: tsckpt does not support the tensor's dtype.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("model", {"w": [1.0, 2.0, 6.0]})
+        >>> summary = tsckpt.tools.show("model", "w")
+        >>> summary.min, summary.max, summary.mean
+        (1.0, 6.0, 3.0)
+    """
     with open_checkpoint(path, storage_options) as source:
         tensor = Aliases(source).find(name)
         key, dtype = tensor.name, reader_of(source).dtype(tensor.name)
@@ -77,7 +121,11 @@ def show(
 
 
 def _read_edges(tensor: StoredTensor, selection: Selection) -> Array | None:
-    """NumPy prints it as it would the whole, so the middle of the 7 positions is never seen."""
+    """Read both ends of each long axis of the selection, or return None if that is too much.
+
+    Each long axis keeps 7 positions. NumPy prints "..." in place of the middle one, so the result
+    prints just as the whole selection would.
+    """
     kept = 2 * EDGE_ITEMS + 1
     shape = tuple(min(dim, kept) for dim in selection.shape)
     if math.prod(shape) > _MAX_EDGE_VALUES:
@@ -93,6 +141,7 @@ def _read_edges(tensor: StoredTensor, selection: Selection) -> Array | None:
 
 
 def _add_statistics(summary: Summary, read_blocks: Callable[[], Iterator[Array]]) -> Summary:
+    """Return the summary with statistics. The histogram takes a second pass over the blocks."""
     size = math.prod(summary.shape)
     scale = 2.0 ** -size.bit_length()  # exact, and keeps a sum of large values finite
     extremes: list[Any] = []
@@ -116,6 +165,7 @@ def _add_statistics(summary: Summary, read_blocks: Callable[[], Iterator[Array]]
 
 
 def _finite_values(block: Array) -> Array:
+    """Return the finite values, or magnitudes if complex, in a dtype that suits statistics."""
     if block.dtype.kind in "biu":
         return block.view(np.uint8) if block.dtype == bool else block
     finite: Array = block[np.isfinite(block)]
@@ -125,7 +175,7 @@ def _finite_values(block: Array) -> Array:
 
 
 def _bin_bounds(low: float, high: float) -> Array:
-    """Each bin but the last leaves out its upper bound."""
+    """Return the histogram's bin edges. Each bin but the last excludes its upper edge."""
     if isinstance(low, int) and isinstance(high, int):
         width = (high - low) // _BINS + 1
         return np.array([*range(low, high + 1, width), high], np.uint64 if low >= 0 else np.int64)

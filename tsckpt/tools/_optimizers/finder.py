@@ -1,6 +1,7 @@
-"""Tells the state of optimizers and schedulers from the weights, in any framework.
+"""Finds optimizer and scheduler state by a checkpoint's tree spec and tensor names.
 
-Recognises the state of optax's optimizers in a checkpoint's structure.
+No format marks such state, so these are heuristics. Those for PyTorch, optax and Flax are here, and
+those for TensorFlow are in `tensorflow`.
 """
 
 import re
@@ -64,11 +65,12 @@ _NNX_OPTIMIZER = {"step", "opt_state"}  # its keys, apart from private attribute
 
 
 class OptimizerFinder:
-    """Finds the optimizer state in one checkpoint, by its structure, its graph and its names."""
+    """Finds the optimizer state in one checkpoint, by its tree spec, object graph and names."""
 
     def __init__(self, source: Checkpoint, tree_spec: Branch | None, graph: Graph | None) -> None:
         self._entries, self._graph = reader_of(source).entries, graph
-        if tree_spec is None:  # nest names at "/", but not TensorFlow 2's keys, which mislead
+        if tree_spec is None:
+            # Nest the names at "/", except TensorFlow 2's keys, which do not show what owns what.
             nested = () if GRAPH_KEY in source else (name for name in source if "/" in name)
             tree_spec = with_tensors(Branch(), nested)
         self._tree_spec = tree_spec
@@ -85,7 +87,7 @@ class OptimizerFinder:
         return found | tensorflow.optimizer_state(self._entries, self._graph)
 
     def strip(self, root: Branch) -> Branch:
-        """Return the structure, or any part that was chosen of it, without the optimizers."""
+        """Return the tree spec, or a filtered part of it, without the optimizers."""
 
         def is_dropped(node: TreeSpec, path: str) -> bool:
             is_setting = isinstance(node, Constant) and _OPTIMIZER_NAME.search(path) is not None
@@ -94,7 +96,7 @@ class OptimizerFinder:
         return Branch() if None in self._optimizers else without(root, is_dropped)
 
     def non_weights(self) -> set[str]:
-        """Return the tensors that hold optimizer state, a scheduler's state or Python's values."""
+        """Return the tensors that hold optimizer state, scheduler state or plain values."""
         named = (name for name in self._entries if "lr" in name)
         return {
             *self.tensors(),
@@ -104,7 +106,7 @@ class OptimizerFinder:
         }
 
     def contains_constant(self, path: str) -> bool:
-        """Return whether a constant at that path belongs to an optimizer or a scheduler."""
+        """Return whether the constant at that path belongs to an optimizer or a scheduler."""
         scopes = (*self._optimizers, *self._schedulers)
         is_within = any(scope is None or path.startswith(f"{scope}/") for scope in scopes)
         return is_within or _OPTIMIZER_NAME.search(path) is not None
@@ -129,7 +131,7 @@ class OptimizerFinder:
 def _find_outermost(
     branch: Branch, path: str | None, is_wanted: Callable[[Branch, str | None], bool]
 ) -> Iterator[tuple[str | None, Branch]]:
-    """Yield the wanted containers that lie in no other such, with their paths."""
+    """Yield the path and branch of each wanted container that is not inside another one."""
     if is_wanted(branch, path):
         yield path, branch
         return
@@ -143,12 +145,15 @@ def _tensors_under(branches: dict[str | None, Branch]) -> set[str]:
 
 
 def _is_scheduler(branch: Branch, _: str | None) -> bool:
-    """Return whether it is the state of a PyTorch scheduler, or of Flax's loss scaling."""
+    """Return whether a branch is the state of a PyTorch scheduler, or of Flax's loss scaling."""
     return any(branch.children.keys() >= own for own in _SCHEDULER_KEYS)
 
 
 def _is_pytorch_optimizer(node: TreeSpec) -> bool:
-    """DCP drops a container that is empty, as the state of plain SGD is."""
+    """Return whether a node looks like the `state_dict()` of a PyTorch optimizer.
+
+    "state" may be absent: plain SGD's is empty, and DCP drops empty containers.
+    """
     if not isinstance(node, Branch) or not isinstance(node.children.get("param_groups"), Branch):
         return False
     return len(node.children) == 1 or any(str(key).endswith("state") for key in node.children)
@@ -160,7 +165,7 @@ def _has_pytorch_optimizer(node: TreeSpec) -> bool:
 
 
 def is_optax_state(branch: Branch, path: str | None, entries: Mapping[str, Entry]) -> bool:
-    """Return whether the branch is one transformation's state, a chain's, or an NNX optimizer."""
+    """Return whether a branch is the state of an optax transformation, chain or NNX optimizer."""
     fields = _fields_of(branch)
     if branch.kind != "tuple":  # `to_state_dict` and `nnx.state` turn named tuples into dicts
         if "opt_state" in (keys := branch.children.keys()):
@@ -168,16 +173,12 @@ def is_optax_state(branch: Branch, path: str | None, entries: Mapping[str, Entry
         return keys in _ADAM_KEYS
     if not fields:
         return _is_chain(branch, path, entries)
-    has_optax_field = not fields.isdisjoint(_OPTAX_FIELDS)
-    return (
-        has_optax_field
-        or fields in _OPTAX_EXACT_FIELDS
-        or any(own <= fields for own in _OPTAX_FIELD_SUBSETS)
-    )
+    has_subset = any(subset <= fields for subset in _OPTAX_FIELD_SUBSETS)
+    return has_subset or fields in _OPTAX_EXACT_FIELDS or not fields.isdisjoint(_OPTAX_FIELDS)
 
 
 def _is_chain(branch: Branch, path: str | None, entries: Mapping[str, Entry]) -> bool:
-    """Return whether a tuple holds only transformations' states, as `optax.chain` makes one."""
+    """Return whether a tuple holds only transformations' states, as one from `optax.chain` does."""
     links = [(child_name(path, key), child) for key, child in branch.children.items()]
     states = [(at, link) for at, link in links if isinstance(link, Branch) and link.kind == "tuple"]
     if len(states) < len(links):
@@ -185,15 +186,16 @@ def _is_chain(branch: Branch, path: str | None, entries: Mapping[str, Entry]) ->
     are_known = [is_optax_state(link, at, entries) for at, link in states]
     have_count = [_starts_with_count(link, at, entries) for at, link in states]
     # An optimizer ends by scaling its updates, which takes no state or only a schedule's count.
-    are_stateless = [
-        len(link.children) == n for (_, link), n in zip(states, have_count, strict=True)
-    ]
-    fit = all(map(any, zip(are_known, have_count, are_stateless, strict=True)))
-    return fit and (any(are_known) or (any(have_count) and len(links) > 1 and are_stateless[-1]))
+    are_trivial = [len(link.children) == n for (_, link), n in zip(states, have_count, strict=True)]
+    fit = all(map(any, zip(are_known, have_count, are_trivial, strict=True)))
+    return fit and (any(are_known) or (any(have_count) and len(links) > 1 and are_trivial[-1]))
 
 
 def _starts_with_count(branch: Branch, path: str, entries: Mapping[str, Entry]) -> bool:
-    """Return whether the first item is an int32 scalar. Older files have no fields to go by."""
+    """Return whether a tuple's first item looks like a step count, which is an int32 scalar.
+
+    Older files do not record the field names, so the dtype and shape have to decide.
+    """
     if not branch.children or _fields_of(branch) - {"count", "ema", "rng_key"}:
         return False
     key = next(iter(branch.children))

@@ -1,4 +1,4 @@
-"""Tells the state of TensorFlow's optimizers from the model's."""
+"""Finds the state of TensorFlow's optimizers, by the object graph and by tensor names."""
 
 import re
 from collections.abc import Collection
@@ -39,9 +39,10 @@ _MODEL_WEIGHTS = b"_trainable_variables"
 
 
 def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
-    """Return the optimizers' tensors, which with a graph are those that the model cannot reach.
+    """Return the names of the tensors that belong to TensorFlow optimizers.
 
-    Names are not enough there, as Keras 3 files a model's weights under the optimizer's keys.
+    With an object graph, those are the tensors that the model cannot reach. The graph overrides the
+    names, since Keras 3 stores a model's weights under the optimizer's keys.
     """
     # One search for keywords in all the names is far quicker than running the regex on each.
     joined = "\n".join(names)
@@ -55,17 +56,25 @@ def optimizer_state(names: Collection[str], graph: Graph | None) -> set[str]:
 
 
 def weights_under_optimizer_keys(names: Collection[str]) -> set[str]:
+    """Return the model weights that Keras 3 has stored under an optimizer's keys."""
     return {name for name in names if f"/{_MODEL_WEIGHTS.decode()}/" in name}
 
 
 def _is_optimizer(graph: Graph, number: int) -> bool:
-    """A counter and a rate are no proof, since a model may have its own."""
+    """Return whether a node has slots, or the children of a Keras optimizer.
+
+    A step counter and a learning rate are not enough, since a model may have its own.
+    """
     names = graph.edges[number].keys()
     is_keras = b"_variables" in names and not names.isdisjoint(_STEP_COUNTERS)
     return bool(graph.nodes[number].slots) or is_keras or {b"iter", b"decay"} <= names <= _SETTINGS
 
 
 def _reachable_without_optimizers(graph: Graph) -> set[int]:
+    """Return the nodes that the root reaches without passing through an optimizer.
+
+    An optimizer's edge to the model's weights is followed, and so are all edges of the root.
+    """
     optimizers = {number for number in range(len(graph.nodes)) if _is_optimizer(graph, number)}
     optimizers |= {edges[b"optimizer"] for edges in graph.edges if b"optimizer" in edges}
     seen, pending = {0}, [0]

@@ -1,7 +1,4 @@
-"""The mean of several checkpoints.
-
-Checks that checkpoints have the same weights, so that their mean has a meaning.
-"""
+"""The `average` command, which writes the mean of the weights of several checkpoints."""
 
 import contextlib
 import functools
@@ -35,13 +32,13 @@ from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._compare.pairing import moved_fields
 from tsckpt.tools._optimizers.finder import OptimizerFinder
 from tsckpt.tools._rewrite.destination import Destination
-from tsckpt.tools._rewrite.output import Conversion, prepare_output, summarise
+from tsckpt.tools._rewrite.output import Conversion, write_output
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite, Transform, transforms_by_name
 
 
 class _Weights:
-    """Says which values of one checkpoint are weights."""
+    """Tells which values of one source checkpoint are weights."""
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.entries = source, reader_of(source).entries
@@ -52,9 +49,7 @@ class _Weights:
         self.arrays = {  # path -> a weight that a pickle holds as a constant, and not as a tensor
             path: value
             for path, value in constants_in(self.tree_spec)
-            if isinstance(value, np.ndarray)
-            and _is_inexact(value.dtype)
-            and not optimizers.contains_constant(path)
+            if _is_inexact_array(value) and not optimizers.contains_constant(path)
         }
 
 
@@ -69,11 +64,41 @@ def average(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Conversion:
-    """Writes the mean of the float and complex weights, and takes all else from the last source.
+    """Write the mean of the float and complex weights of several checkpoints.
 
-    That includes the state of optimizers and schedulers, and Python's numbers. Sums are made in
-    higher precision, and dtypes are kept. All sources must have the same weights, with floats of
-    the same dtypes and shapes. The options are those of `convert`.
+    Everything else comes from the last source, including optimizer and scheduler state and Python
+    numbers. Sums are computed in higher precision, and each weight keeps its dtype.
+
+    Args:
+        sources: The checkpoints to average. They must have the same weights, with the same float
+            dtypes and shapes.
+        destination: The prefix, or the .safetensors or .npz file, to write.
+        format: "v1", "v2", "safetensors" or "npz". The default follows from the extension of
+            `destination`, or else is "v2".
+        keep_text: Keep the state's strings, bytes and paths where they would be left out, as in
+            `convert`.
+        max_shard_bytes: Split V1, V2 or safetensors output into files of at most this size.
+        force: Replace `destination` if it exists. It may even be one of the sources.
+        progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Conversion` that describes what was written.
+
+    Raises:
+        CheckpointNotFoundError: A source, or one of its files, is missing.
+        DataLossError: A source is damaged.
+        InvalidArgumentError: `sources` is empty or is a single path, or their weights do not match.
+        UnimplementedError: A tensor has a dtype that tsckpt or the destination does not support.
+        FileExistsError: The destination exists, and `force` is not set.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("a", {"w": np.array([1.0, 2.0]), "step": 1})
+        >>> tsckpt.save("b", {"w": np.array([3.0, 6.0]), "step": 2})
+        >>> _ = tsckpt.tools.average(["a", "b"], "mean")
+        >>> tsckpt.load("mean", nested=True)
+        {'w': array([2., 4.]), 'step': 2}
     """
     if isinstance(sources, str | bytes | os.PathLike) or not (paths := list(sources)):
         raise InvalidArgumentError("expected a list of the checkpoints to average")
@@ -88,25 +113,18 @@ def average(
         for other in weights[:-1]:
             _require_same_weights(other, weights[-1], non_weights)
 
-        selection = SourceSelection(
-            Aliases(last), NameFilter((), ()), (weights[-1].stored_tree_spec, [])
-        )
+        decoded = weights[-1].stored_tree_spec
+        selection = SourceSelection(Aliases(last), NameFilter((), ()), (decoded, []))
         selection.strip_or_inline_text(output.format, keep_text)
         selection.finalize(copies_foreign=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         means = {one.code: Transform(one, functools.partial(_mean, one)) for one in inexact}
-        transforms = transforms_by_name(
-            last, (n for n in selection.names if n not in non_weights), means
-        )
+        averaged = (name for name in selection.names if name not in non_weights)
+        transforms = transforms_by_name(last, averaged, means)
         rewrite = Rewrite(inputs, {name: name for name in selection.names}, transforms)
-        selection.tree_spec = selection.tree_spec and _average_constants(
-            selection.tree_spec, weights
-        )
-        notes = selection.notes + prepare_output(
-            selection, rewrite, output, keep_text, _hints.AVERAGE_INTO_V2
-        )
-        output.write(rewrite, progress)
-        return summarise(rewrite, output, selection, notes)
+        if selection.tree_spec is not None:
+            selection.tree_spec = _average_constants(selection.tree_spec, weights)
+        return write_output(selection, rewrite, output, keep_text, _hints.AVERAGE_INTO_V2, progress)
 
 
 def _require_known_dtypes(source: Checkpoint) -> None:
@@ -117,7 +135,10 @@ def _require_known_dtypes(source: Checkpoint) -> None:
 
 
 def _average_constants(tree_spec: Branch, sources: list[_Weights]) -> Branch:
-    """Average the weights that a pickle holds as constants, such as small NumPy arrays."""
+    """Return the tree spec with the mean of each weight that is a constant in it.
+
+    A pickle holds small NumPy arrays that way.
+    """
 
     def averaged(node: TreeSpec, path: str) -> TreeSpec:
         if not isinstance(node, Constant) or path not in sources[-1].arrays:
@@ -132,6 +153,7 @@ def _average_constants(tree_spec: Branch, sources: list[_Weights]) -> Branch:
 
 @np.errstate(all="ignore")
 def _mean(dtype: DType, blocks: Iterator[Array], out: Array, scratch: Scratch) -> None:
+    """Write the elementwise mean of the blocks to `out`, summing in a wider dtype."""
     first, count = computable(next(blocks), dtype), 1
     wide = np.result_type(first, np.longdouble if dtype.swap_unit == 8 else np.float64)
     total = scratch.array(len(out), wide)
@@ -139,13 +161,13 @@ def _mean(dtype: DType, blocks: Iterator[Array], out: Array, scratch: Scratch) -
     for block in blocks:
         total += computable(block, dtype)
         count += 1
-    parts = total.view(total.real.dtype)  # complex division would turn an infinity into NaN
+    parts = total.view(total.real.dtype)  # complex division would put NaN beside an infinity
     parts /= count
     np.copyto(out, total, "unsafe")
 
 
 def _require_same_weights(one: _Weights, other: _Weights, non_weights: Collection[str]) -> None:
-    """Raise unless both have the same weights. The `non_weights` tensors are not averaged."""
+    """Raise unless two sources have the same weights. Tensors in `non_weights` may differ."""
     for has, lacks in (one, other), (other, one):
         # Non-weights may be absent, since optimizer state or a log of losses grows during
         # training. The top-level keys of a state do not change, so those must match.
@@ -167,9 +189,8 @@ def _require_same_weights(one: _Weights, other: _Weights, non_weights: Collectio
             raise _mismatch_error(one, name, f"is {mine}, but {theirs} in {other.source.path}")
     for name, _ in moved_fields(one.tree_spec, other.tree_spec):
         if name not in non_weights:
-            raise _mismatch_error(
-                one, name, f"is another field of its named tuple in {other.source.path}"
-            )
+            reason = f"is another field of its named tuple in {other.source.path}"
+            raise _mismatch_error(one, name, reason)
     for name in _sparse_components(other.tree_spec, None):
         is_index = name not in non_weights and not reader_of(other.source).dtype(name).is_inexact
         if is_index and not np.array_equal(one.source[name].read(), other.source[name].read()):
@@ -184,25 +205,22 @@ def _mismatch_error(weights: _Weights, name: str, reason: str) -> InvalidArgumen
 def _float_signatures(
     one: _Weights, other: _Weights, non_weights: Collection[str]
 ) -> Iterator[tuple[str, list[str]]]:
-    """Yield the dtype and shape on both sides of each float weight that may differ in those."""
+    """Yield the name of each float weight that may not match, and its dtype and shape in both."""
     sources = one.source, other.source
-    for name, entry in one.entries.items():
+    for name in one.entries:
         if name in non_weights:
             continue
-        other_entry = other.entries[name]
-        if (
-            entry.dtype == other_entry.dtype
-            and entry.shape == other_entry.shape
-            and entry.dtype in dtypes.BY_CODE
-        ):
+        a, b = one.entries[name], other.entries[name]
+        if a.dtype == b.dtype and a.shape == b.shape and a.dtype in dtypes.BY_CODE:
             continue
         if any(reader_of(source).dtype(name).is_inexact for source in sources):
             yield name, [f"{source[name].dtype_name} {source[name].shape}" for source in sources]
     for path in one.arrays:
-        yield path, [f"{a.dtype.name} {a.shape}" for a in (one.arrays[path], other.arrays[path])]
+        yield path, [f"{x.dtype.name} {x.shape}" for x in (one.arrays[path], other.arrays[path])]
 
 
 def _sparse_components(branch: Branch, path: str | None) -> Iterator[str]:
+    """Yield the names of the tensors that make up sparse tensors: their indices and values."""
     if branch.kind in SPARSE_KINDS:
         yield from tensors_in(branch, path)
         return
@@ -211,6 +229,6 @@ def _sparse_components(branch: Branch, path: str | None) -> Iterator[str]:
             yield from _sparse_components(child, child_name(path, key))
 
 
-def _is_inexact(dtype: np.dtype) -> bool:
-    known = dtypes.from_numpy(dtype)
+def _is_inexact_array(value: Any) -> bool:
+    known = dtypes.from_numpy(value.dtype) if isinstance(value, np.ndarray) else None
     return known is not None and known.is_inexact

@@ -1,7 +1,4 @@
-"""Rewrites a checkpoint. Whatever can be refused is refused before anything is written.
-
-Changes the type of float tensors as they pass through.
-"""
+"""The `convert` command, which copies a checkpoint and changes it on the way."""
 
 import functools
 from collections import defaultdict
@@ -39,7 +36,7 @@ from tsckpt.tools._common.reading import (
 from tsckpt.tools._common.transposing import transposed_view
 from tsckpt.tools._rewrite import object_graph
 from tsckpt.tools._rewrite.destination import Destination, enumerated
-from tsckpt.tools._rewrite.output import Conversion, prepare_output, summarise
+from tsckpt.tools._rewrite.output import Conversion, write_output
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite, Transform, transforms_by_name
 
@@ -64,17 +61,55 @@ def convert(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Conversion:
-    """Copies a checkpoint, in the format that the destination's ending names, or else in V2.
+    """Copy a checkpoint, optionally changing its format, names or dtypes, or dropping tensors.
 
-    `include` and `exclude` are globs. `plain_names` replaces TensorFlow 2's keys and object graph
-    with the variables' own names. `rename` has patterns and replacements for `re.sub`, as pairs or
-    a mapping, applied in turn. `transpose` has globs for the tensors whose axes are to be reversed.
-    `cast` is the dtype for the float weights; optimizer state and Python's numbers keep theirs.
-    `salvage` drops the tensors that cannot be read instead of raising.
+    The tree structure, the metadata and a TensorFlow 2 object graph are copied too, and follow what
+    is renamed or dropped. The request is checked in full before anything is written.
 
-    A state's strings, bytes and paths are left out of safetensors, and with `strip_optimizer`,
-    unless `keep_text` is set. The structure, the metadata and an object graph are kept in step.
-    A destination that exists, which may be the source, raises `FileExistsError` without `force`.
+    Args:
+        source: The checkpoint to read, given by any path that `tsckpt.open` accepts.
+        destination: The prefix, or the .safetensors or .npz file, to write.
+        format: "v1", "v2", "safetensors" or "npz". The default follows from the extension of
+            `destination`, or else is "v2".
+        include: A glob, or several. If given, only tensors that match are copied. A glob must
+            match the whole of any name that `ls` shows, and `*` also matches "/".
+        exclude: A glob, or several, for tensors to leave out.
+        plain_names: Name TensorFlow 2's tensors after their variables, and drop the object graph.
+        rename: Patterns and replacements for `re.sub`, as pairs or as a mapping. They are applied
+            in turn, after `include`, `exclude` and `plain_names`.
+        transpose: A glob, or several, for the tensors whose axes are reversed. It may match the old
+            name or the new one.
+        cast: The float dtype to store the float weights as. Optimizer state, scheduler state and
+            Python numbers keep theirs.
+        strip_optimizer: Leave out optimizer state.
+        keep_text: Keep the state's strings, bytes and paths. They may hold secrets, so by default
+            they are left out of safetensors, and whenever `strip_optimizer` is set.
+        max_shard_bytes: Split V1, V2 or safetensors output into files of at most this size.
+        salvage: Drop the tensors that cannot be read, instead of raising.
+        dry_run: Return what would be written, but write nothing.
+        force: Replace `destination` if it exists. It may even be the source.
+        progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Conversion` that describes what was written and what was left out.
+
+    Raises:
+        CheckpointNotFoundError: The source, or one of its files, is missing.
+        DataLossError: The source is damaged.
+        InvalidArgumentError: A pattern matches nothing, two tensors would get the same name, the
+            cast would overflow, or no tensor is left to write.
+        UnimplementedError: A tensor has a dtype that tsckpt or the destination does not support.
+        FileExistsError: The destination exists, and `force` is not set.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("model", {"enc": {"w": np.ones(2)}, "head": {"w": np.ones(1)}})
+        >>> result = tsckpt.tools.convert(
+        ...     "model", "body.safetensors", include="enc/*", rename={"^enc/": ""}, cast="float16"
+        ... )
+        >>> result.written, result.dropped
+        ({'enc/w': 'w'}, ['head/w'])
     """
     target = None if cast is None else _float_dtype(cast)
     output = Destination(destination, format, max_shard_bytes, force, storage_options)
@@ -89,7 +124,7 @@ def convert(
             selection.strip_optimizer()
         selection.strip_or_inline_text(output.format, keep_text, strip_optimizer)
         selection.finalize(copies_foreign=output.format.name == original.format)
-        names, notes = selection.names, selection.notes
+        names = selection.names
         unchanged = {name: name for name in names}
         new_names = to_plain_names(aliases, names) if plain_names else unchanged
         new_names = apply_renames(original.path, new_names, rename)
@@ -103,18 +138,22 @@ def convert(
         by_dtype = _cast_transforms(target) if target else {}
         rewrite = Rewrite([view], new_names, transforms_by_name(original, weights, by_dtype))
         if GRAPH_KEY in new_names and is_rearranged:
-            notes += _update_graph(rewrite, output)
+            selection.notes += _update_graph(rewrite, output)
         if target:
             _require_no_overflow(original, weights, target, progress)
         if target and not weights:
-            notes.append("nothing is cast, as optimizer state and plain values keep their types")
-        notes += prepare_output(selection, rewrite, output, keep_text, _hints.EXCLUDE_OR_CAST)
-        if not dry_run:
-            output.write(rewrite, progress)
-        return summarise(rewrite, output, selection, notes)
+            note = "nothing is cast, as optimizer state and plain values keep their types"
+            selection.notes.append(note)
+        hint = _hints.EXCLUDE_OR_CAST
+        return write_output(selection, rewrite, output, keep_text, hint, progress, dry_run)
 
 
 def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:
+    """Make the object graph follow the dropped and renamed tensors, and return any notes.
+
+    If no graph can have the new names, this raises, or drops the graph if the format has no use for
+    one.
+    """
     source = rewrite.source
     graph = read_graph(source)
     try:
@@ -131,6 +170,7 @@ def _update_graph(rewrite: Rewrite, destination: Destination) -> list[str]:
 
 
 def _float_dtype(spec: Any) -> DType:
+    """Return the dtype that the `cast` argument names. Raise unless weights can be cast to it."""
     if not (dtype := dtypes.resolve(spec)).is_float:
         raise InvalidArgumentError(f"only floats are cast, and {dtype.name} is no float type")
     if dtype is dtypes.E8M0:
@@ -139,7 +179,7 @@ def _float_dtype(spec: Any) -> DType:
 
 
 def _cast_transforms(target: DType) -> dict[int, Transform]:
-    """For every other float type."""
+    """Return a transform to `target` for every other float dtype, by dtype code."""
 
     @np.errstate(all="ignore")
     def cast(dtype: DType, blocks: Iterator[Array], out: Array, _: Scratch) -> None:
@@ -152,7 +192,7 @@ def _cast_transforms(target: DType) -> dict[int, Transform]:
 def _require_no_overflow(
     source: Checkpoint, names: list[str], target: DType, progress: Progress | None
 ) -> None:
-    """Describes a value that would leave the target's range, for each tensor that has one."""
+    """Read the tensors, and raise if the cast would overflow in any, naming each such tensor."""
     blocks, codes = BlockReader(source), _cast_transforms(target)
     entries = blocks.reader.entries
     floats = [name for name in names if entries[name].dtype in codes]
@@ -187,6 +227,7 @@ def _require_no_overflow(
 
 @np.errstate(all="ignore")
 def _overflow_reason(block: Array, dtype: DType, target: DType) -> str | None:
+    """Describe a value in the block that is out of the target's range, or return None."""
     numbers = casts.computable(block, dtype)
     extremes = np.array([numbers.min(initial=0), numbers.max(initial=0)])
     # Casting the extremes is enough, unless a NaN or an infinity hides the finite ones.

@@ -1,4 +1,4 @@
-"""Where a tool writes."""
+"""Checks and writes the destination of `convert` and `average`."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ _OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|
 
 
 class Destination:
-    """A path and a format, checked before the tool does any work."""
+    """The path and the format to write. They are checked before the command does any work."""
 
     def __init__(
         self,
@@ -59,6 +59,7 @@ class Destination:
             )
 
     def require_no_saved_model(self) -> None:
+        """Raise if this would replace a SavedModel's variables, as its graph is not rewritten."""
         folder, name = split(self.path)
         graph = join(folder_of(folder), "saved_model.pb")
         if name == name_of(folder) == "variables" and self._fs.is_file(graph):
@@ -68,11 +69,12 @@ class Destination:
             )
 
     def cannot_hold(self, rewrite: Rewrite) -> dict[str, str]:
-        """The cause for each tensor that the format has no way to store. Writes nothing."""
+        """Return the reason for each tensor that the format cannot store. Write nothing."""
         with contextlib.closing(self._new_draft(ProgressTracker())) as draft:
             return {str(error.tensor): error.reason for error in draft.refusals(rewrite.outline())}
 
     def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
+        """Return the error for the result of `cannot_hold`, with `way_out` as its hint."""
         return UnimplementedError(
             f"cannot save {enumerated(causes)}",
             path=self.path,
@@ -99,6 +101,7 @@ class Destination:
 
 
 def enumerated(causes: Mapping[str, str]) -> str:
+    """Format tensor names with their causes for a message, abridging a long list."""
     named = [f"{name!r} ({cause})" for name, cause in list(causes.items())[:_MAX_NAMED]]
     more = f" and {len(causes) - len(named)} more" if len(causes) > len(named) else ""
     return ", ".join(named) + more

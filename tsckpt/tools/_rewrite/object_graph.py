@@ -1,4 +1,4 @@
-"""Makes an object graph agree with tensors that have been dropped or renamed."""
+"""Updates a TensorFlow 2 object graph after tensors have been dropped or renamed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +14,10 @@ _SLOT = "/.OPTIMIZER_SLOT/"
 
 
 def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:
-    """`new_names` lacks what is dropped. Raises ValueError for a name that no graph can have."""
+    """Update the graph in place. `new_names` maps old names to new, and omits dropped tensors.
+
+    `names` are all the old names. Raises `ValueError` for a new name that no graph can have.
+    """
     had_values = _nodes_with_values(graph)
     new_keys = {
         key: _new_key(key, tensors, new_names)
@@ -43,6 +46,7 @@ def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) 
 
 
 def _new_key(key: str, tensors: list[str], new_names: Mapping[str, str]) -> str:
+    """Return an attribute's new key. Its tensors must share one path and keep their suffixes."""
     paths = {split_key(new_names[name])[0] for name in tensors}
     for name in tensors:
         if len(paths) > 1 or split_key(new_names[name])[1] != split_key(name)[1]:
@@ -51,6 +55,7 @@ def _new_key(key: str, tensors: list[str], new_names: Mapping[str, str]) -> str:
 
 
 def _nodes_with_values(graph: Graph) -> set[int]:
+    """Return the nodes that have attributes, slots or a registered saver, and their ancestors."""
     parents = defaultdict(list)
     for number, edges in enumerate(graph.edges):
         for child in edges.values():
@@ -69,7 +74,10 @@ def _nodes_with_values(graph: Graph) -> set[int]:
 
 
 def _move_edges(graph: Graph, paths: dict[_Path, _Path]) -> None:
-    """Lets objects restore under the new names, and under the old ones that are still free."""
+    """Add edges so that objects restore under their new paths.
+
+    They also still restore under their old paths, unless something else has moved there.
+    """
     moves = []
     for old, new in _largest_moves(paths):
         parent, node = graph.find(old[:-1]), graph.find(old)
@@ -84,7 +92,11 @@ def _move_edges(graph: Graph, paths: dict[_Path, _Path]) -> None:
 
 
 def _largest_moves(paths: dict[_Path, _Path]) -> list[tuple[_Path, _Path]]:
-    """An object whose variables all moved alike moves whole, and so keeps its slots and aliases."""
+    """Return moves of whole objects that account for the renamed variables, shortest target first.
+
+    If all variables of an object moved in the same way, the object itself moves, and so keeps its
+    slots and aliases.
+    """
     old_counts = Counter(prefix for path in paths for prefix in _prefixes(path))
     new_counts = Counter(prefix for path in paths.values() for prefix in _prefixes(path))
     candidates = [list(_candidate_moves(old, new)) for old, new in paths.items() if old != new]
@@ -101,7 +113,7 @@ def _prefixes(path: _Path) -> Iterator[_Path]:
 
 
 def _candidate_moves(old: _Path, new: _Path) -> Iterator[tuple[_Path, _Path]]:
-    """The moves that would take one path to the other, from the variable's own upwards."""
+    """Yield each move that would turn one path into the other, from the variable upwards."""
     yield old, new
     while 1 < min(len(old), len(new)) <= MAX_NESTING and old[-1] == new[-1]:
         old, new = old[:-1], new[:-1]

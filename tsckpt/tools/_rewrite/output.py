@@ -1,17 +1,13 @@
-"""Takes along what a checkpoint holds beside its tensors, and notes what must be left behind."""
+"""Fits the result of `convert` or `average` to its format, writes it and reports on it."""
 
 from dataclasses import dataclass
 
 from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.text import listing
+from tsckpt._transfer.workers import Progress
 from tsckpt._values.leaf_types import is_array_leaf_type
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt._values.tree_spec import (
-    Branch,
-    Constant,
-    constants_in,
-    is_nested_at_slashes,
-)
+from tsckpt._values.tree_spec import Branch, Constant, constants_in, is_nested_at_slashes
 from tsckpt.tools import _hints
 from tsckpt.tools._common.plain_values import as_tensor, is_text, plain_nodes_in
 from tsckpt.tools._rewrite.destination import Destination
@@ -22,7 +18,17 @@ from tsckpt.tools._rewrite.tree_spec import following
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` or `average` wrote, or in a dry run, would write."""
+    """The result of `convert` or `average`: what was written, or would be in a dry run.
+
+    Attributes:
+        path: The destination's path or prefix.
+        format: The name of its format.
+        nbytes: The total size of its tensors in bytes.
+        written: The new name of each tensor that was written, by its old name.
+        dropped: The names of the source's tensors that were left out.
+        problems: Messages about the damage for which `salvage` dropped tensors.
+        notes: Remarks on anything else that the destination lacks.
+    """
 
     path: str
     format: str
@@ -33,14 +39,21 @@ class Conversion:
     notes: list[str]
 
 
-def prepare_output(
+def write_output(
     selection: SourceSelection,
     rewrite: Rewrite,
     destination: Destination,
     keep_text: bool,
     hint: str,
-) -> list[str]:
-    notes: list[str] = []
+    progress: Progress | None,
+    dry_run: bool = False,
+) -> Conversion:
+    """Write the tensors with the metadata and the tree spec, and report what was kept and lost.
+
+    If the format cannot hold a tensor, this raises an error that ends in `hint`, before anything
+    is written. An object graph that it cannot hold is only dropped, with a note.
+    """
+    source, format, notes = selection.source, destination.format, selection.notes
     causes = destination.cannot_hold(rewrite)
     if GRAPH_KEY in rewrite.unbatched and (cause := causes.pop(GRAPH_KEY, None)):
         rewrite.drop(GRAPH_KEY)
@@ -48,41 +61,29 @@ def prepare_output(
     if causes:
         raise destination.refusal(causes, hint)
 
-    notes += _copy_metadata(selection.source, destination)
+    notes += _copy_metadata(source, destination)
     if selection.tree_spec is not None:
         tree_spec = following(selection.tree_spec, rewrite.new_names)
-        if destination.format.holds_tree_spec:
+        if format.holds_tree_spec:
             notes += _copy_tree_spec(tree_spec, destination)
         else:
-            notes += _add_constants_as_tensors(
-                selection.source, tree_spec, rewrite, destination, keep_text
-            )
-    if not destination.format.holds_ties and (ties := rewrite.ties()):
-        notes.append(
-            f"{destination.format.name} cannot tie weights, so these are stored as copies of "
-            f"others: {listing(list(ties))}"
-        )
-    return notes
+            notes += _add_constants_as_tensors(source, tree_spec, rewrite, destination, keep_text)
+    if not format.holds_ties and (ties := rewrite.ties()):
+        note = f"{format.name} cannot tie weights, so these are stored as copies of others"
+        notes.append(f"{note}: {listing(list(ties))}")
+    if not dry_run:
+        destination.write(rewrite, progress)
 
-
-def summarise(
-    rewrite: Rewrite, destination: Destination, selection: SourceSelection, notes: list[str]
-) -> Conversion:
     written, damage = rewrite.new_names | {name: name for name in rewrite.added}, selection.damage
-    known = {**dict.fromkeys(rewrite.source), **damage.tensors}
+    known = dict.fromkeys(rewrite.source) | damage.tensors
     dropped = [name for name in known if name not in written and name not in selection.inlined]
     return Conversion(
-        destination.path,
-        destination.format.name,
-        rewrite.nbytes,
-        written,
-        dropped,
-        damage.problems,
-        notes,
+        destination.path, format.name, rewrite.nbytes, written, dropped, damage.problems, notes
     )
 
 
 def _copy_metadata(source: Checkpoint, destination: Destination) -> list[str]:
+    """Copy the metadata that the format can hold, and return a note on the rest."""
     metadata, holds = source.metadata, destination.format.holds_metadata
     destination.metadata = {key: value for key, value in metadata.items() if holds(key, value)}
     lost = {key: value for key, value in metadata.items() if not holds(key, value)}
@@ -90,6 +91,7 @@ def _copy_metadata(source: Checkpoint, destination: Destination) -> list[str]:
 
 
 def _copy_tree_spec(tree_spec: Branch, destination: Destination) -> list[str]:
+    """Copy the tree spec, and return a note if that exposes plain values in a published file."""
     destination.tree_spec = tree_spec
     plain = [path for path, value in constants_in(tree_spec) if value is not None]
     if plain and destination.format.is_for_publishing:
@@ -104,7 +106,10 @@ def _add_constants_as_tensors(
     destination: Destination,
     keep_text: bool,
 ) -> list[str]:
-    """Add the constants to the rewrite as tensors, which is how `save` would have stored them."""
+    """Add a tree spec's constants to the rewrite as tensors, as `save` would have stored them.
+
+    This is for a format that holds no tree spec. Returns a note on what is lost.
+    """
     if is_nested_at_slashes(tree_spec):
         return []
     used_names, lost = set(rewrite.new_names.values()), []

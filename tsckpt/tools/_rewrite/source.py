@@ -1,6 +1,7 @@
-"""What a conversion takes from its source."""
+"""Selects the tensors and plain values that `convert` and `average` copy from a source."""
 
 import functools
+from collections.abc import Callable
 
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import dtypes
@@ -27,7 +28,11 @@ _BOOKKEEPING = {GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
 
 
 class SourceSelection:
-    """The tensors, and the structure with the plain values in it. Call `finalize` last."""
+    """The tensors (`names`) and the tree spec to copy, which the methods narrow down.
+
+    `decoded` is the source's tree spec, with the errors of any parts that could not be decoded.
+    With `salvage`, the constructor verifies the selected tensors. Call `finalize` last.
+    """
 
     def __init__(
         self,
@@ -47,19 +52,20 @@ class SourceSelection:
         self._full_tree_spec = self.tree_spec
         self.inlined: set[str] = set()  # tensors whose values were moved into the tree spec
         self._errors += problems
-        if self.tree_spec is not None and name_filter:
-            self.tree_spec = without(self.tree_spec, self._is_filtered_out)
+        if name_filter:
+            self._drop_nodes(self._is_filtered_out)
         name_filter.require_all_matched(self.source.path)
         self.notes = self._reader.listing_notes() + self._lost_weights_notes()
         self.damage = find_damage(self.source, self.names if salvage else [], progress)
 
     @functools.cached_property
     def optimizers(self) -> OptimizerFinder:
-        """Those of the whole source, as a part that was chosen may not show what it belongs to."""
+        """The optimizers of the whole source, since a selected part may not be recognisable."""
         graph = None if GRAPH_KEY in self.damage.tensors else read_graph_if_present(self.source)
         return OptimizerFinder(self.source, self._full_tree_spec, graph)
 
     def strip_optimizer(self) -> None:
+        """Leave out optimizer state, or add a note if there is none."""
         state, before = self.optimizers.tensors(), self.tree_spec
         if before is not None:
             self.tree_spec = self.optimizers.strip(before)
@@ -77,18 +83,16 @@ class SourceSelection:
             self._inline_text()
 
     def _strip_text(self) -> None:
-        """Leave out strings, bytes and paths, which may hold tokens or tell of private files."""
-        if self.tree_spec is not None and (texts := self._text_nodes()):
-            self.tree_spec = without(
-                self.tree_spec, lambda node, path: is_text(node, path, self.source)
-            )
+        """Leave out strings, bytes and paths, which may hold tokens or reveal private files."""
+        if texts := self._text_nodes():
+            self._drop_nodes(lambda node, path: is_text(node, path, self.source))
             self._drop_tensors_of(texts)
             self.notes.append(
                 f"strings, bytes and paths are left out: {listing(list(texts))}; {_hints.KEEP_TEXT}"
             )
 
     def _inline_text(self) -> None:
-        """Move strings and bytes into the structure, for a format with no tensors of strings."""
+        """Move strings and bytes into the tree spec, for a format that has no string tensors."""
 
         def inlined(node: TreeSpec, path: str) -> TreeSpec:
             if not isinstance(node, Leaf) or texts.get(path) is not node:
@@ -100,13 +104,9 @@ class SourceSelection:
             self.inlined = self._drop_tensors_of(texts)
 
     def _text_nodes(self) -> dict[str, TreeSpec]:
-        """Return the nodes of the text that is taken, by their paths."""
-        assert self.tree_spec is not None
-        texts = {
-            at: node
-            for at, node in plain_nodes_in(self.tree_spec)
-            if is_text(node, at, self.source)
-        }
+        """Return the nodes of the selected and readable text, by path."""
+        nodes = plain_nodes_in(self.tree_spec or Branch())
+        texts = {path: node for path, node in nodes if is_text(node, path, self.source)}
         readable = set(self.names).difference(self.damage.tensors) if texts else ()
         return {
             path: node
@@ -115,17 +115,21 @@ class SourceSelection:
         }
 
     def _drop_tensors_of(self, nodes: dict[str, TreeSpec]) -> set[str]:
+        """Deselect the tensors of those nodes, and return their names."""
         names = {tensor_name(node, path) for path, node in nodes.items() if isinstance(node, Leaf)}
         self.names = [name for name in self.names if name not in names]
         return names
 
     def finalize(self, copies_foreign: bool) -> None:
-        """Drops what cannot be read, or without `salvage`, raises for it."""
+        """Drop the tensors that cannot be read if salvaging, and else raise for the first.
+
+        With `copies_foreign`, tensors of unsupported dtypes are kept, to be copied as raw bytes.
+        This also raises if nothing but TensorFlow's bookkeeping is left to write.
+        """
         entries, damaged = self._reader.entries, self.damage.tensors
-        unknown = (
-            n for n in self.names if entries[n].dtype not in dtypes.BY_CODE and n not in damaged
-        )
-        refused = (name for name in unknown if not (copies_foreign and self._reader.foreign(name)))
+        unknown = (name for name in self.names if entries[name].dtype not in dtypes.BY_CODE)
+        intact = (name for name in unknown if name not in damaged)
+        refused = (name for name in intact if not (copies_foreign and self._reader.foreign(name)))
         problems = [*self._errors, *map(self._unknown_dtype_error, refused)]
         if problems and not self._salvage:
             raise without_frames(problems[0])
@@ -136,21 +140,19 @@ class SourceSelection:
             cause = next(iter(causes), "all are left out")
             reason = f"there is no tensor to write; {cause}"
             raise InvalidArgumentError(reason, path=self.source.path)
-        self._drop_unselected_leaves()
-
-    def _drop_unselected_leaves(self) -> None:
-        """Drop just those, so that the plain values beside them stay."""
         if self.tree_spec is not None and len(self.names) < len(self.source):
-            selection = set(self.names)
-            self.tree_spec = without(
-                self.tree_spec,
-                lambda node, path: (
-                    isinstance(node, Leaf) and tensor_name(node, path) not in selection
-                ),
-            )
+            kept = set(self.names)  # drop only leaves, so that the plain values beside them stay
+            self._drop_nodes(lambda n, at: isinstance(n, Leaf) and tensor_name(n, at) not in kept)
+
+    def _drop_nodes(self, is_dropped: Callable[[TreeSpec, str], bool]) -> None:
+        if self.tree_spec is not None:
+            self.tree_spec = without(self.tree_spec, is_dropped)
 
     def _is_filtered_out(self, node: TreeSpec, path: str) -> bool:
-        """It is chosen as a tensor in its place would be, whose name may have dots."""
+        """Return whether the name filter rejects a constant or an empty container.
+
+        It is matched as a tensor at that path would be, whose name may join the keys with dots.
+        """
         if isinstance(node, Leaf) or (isinstance(node, Branch) and node.children):
             return False
         return not self._name_filter.accepts(path, path.replace("/", "."))
@@ -166,6 +168,7 @@ class SourceSelection:
         raise AssertionError("it has a dtype after all")
 
     def _lost_weights_notes(self) -> list[str]:
+        """Return a warning if the filter left out all weights that Keras put under an optimizer."""
         weights = weights_under_optimizer_keys(self.source)
         if not weights or not weights.isdisjoint(self.names):
             return []

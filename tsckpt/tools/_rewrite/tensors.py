@@ -1,4 +1,4 @@
-"""The tensors of a new checkpoint, each made from those of one name in some old ones."""
+"""Produces the tensors of a new checkpoint lazily, each from the sources' tensors of one name."""
 
 import functools
 import itertools
@@ -20,14 +20,15 @@ from tsckpt._transfer.workers import Scratch
 from tsckpt._values.pieces import LazyTensor, Tie
 from tsckpt.tools._common.reading import BlockReader, batch_names, raw_bytes_of
 
-_TRANSFORM_BYTES = 1 << 20  # of each source, that a recipe is given at a time
+_TRANSFORM_BYTES = 1 << 20  # how much of each source a transform gets at a time
 
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """How to compute tensors from sources of one dtype.
+    """An elementwise computation, such as a cast or a mean, on source tensors of one dtype.
 
-    `apply(blocks, out, scratch)` fills a flat array from the same elements of each source.
+    `apply(blocks, out, scratch)` fills the flat array `out`, whose type is `dtype`. `blocks` yields
+    the same range of elements from each source in turn.
     """
 
     dtype: DType
@@ -35,16 +36,20 @@ class Transform:
 
 
 class _Scratches(threading.local):
-    """A scratch for each thread. Bands are made one at a time, so all share the one for those."""
+    """A scratch buffer for each thread, and one for row blocks that all threads share.
+
+    Sharing is safe because row blocks are filled one at a time.
+    """
 
     def __init__(self, for_row_blocks: Scratch) -> None:
         self.own, self.for_row_blocks = Scratch(), for_row_blocks
 
 
 class Rewrite:
-    """A tensor is copied from the last source, unless there is a recipe for its name.
+    """The tensors to write. Each is copied from the last source, unless it has a transform.
 
-    Making one reads no tensor, but raises for any that the indexes show to be unreadable.
+    Small numeric tensors are read in batches, and other tensors when the writer asks for them. The
+    constructor reads no tensor, but raises for any that the indexes show to be unreadable.
     """
 
     def __init__(
@@ -70,16 +75,18 @@ class Rewrite:
         }
 
     def drop(self, name: str) -> None:
+        """Leave out a tensor that is in `unbatched`."""
         del self.new_names[name], self.unbatched[name]
 
     def outline(self) -> Iterator[tuple[str, Any]]:
-        """What `tensors` gives, with stand-ins for those that it would have to read."""
+        """Return what `tensors` does without reading: small tensors are only placeholders."""
         entries = list(map(self._entries.__getitem__, self._small))
         codes, shapes = (map(operator.attrgetter(field), entries) for field in ("dtype", "shape"))
         transforms = map(self._transforms.get, self._small)
         return self._interleave(map(functools.cache(_placeholder), transforms, codes, shapes))
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
+        """Return the new name and the value of each tensor, reading small ones along the way."""
         made = (self._make_batch(names) for names, _ in batch_names(self._small))
         pairs = self._interleave(itertools.chain.from_iterable(made))
         if not (ties := self.ties()):
@@ -87,7 +94,10 @@ class Rewrite:
         return ((name, Tie(ties[name], value) if name in ties else value) for name, value in pairs)
 
     def ties(self) -> dict[str, str]:
-        """By their new names, the tensors that are tied to an earlier one in every source."""
+        """Map each tied tensor to the first one that it is tied to, both by their new names.
+
+        A tie is kept only if every source has it, and both tensors have the same transform.
+        """
         first, *rest = (one.reader.ties() for one in self._readers)
         shared = {n: to for n, to in first.items() if all(one.get(n) == to for one in rest)}
         ties: dict[str, str] = {}
@@ -99,6 +109,7 @@ class Rewrite:
         return ties
 
     def _interleave(self, small: Iterator[Array]) -> Iterator[tuple[str, Any]]:
+        """Return all names and values in order, taking those of small tensors from `small`."""
         unbatched = self.unbatched
         values = (unbatched[old] if old in unbatched else next(small) for old in self.new_names)
         return itertools.chain(
@@ -107,13 +118,13 @@ class Rewrite:
 
     @property
     def nbytes(self) -> int:
-        """With strings at their size on disk."""
+        """The total size of the new tensors, with strings counted at their size on disk."""
         unbatched = [*self.unbatched.values(), *self.added.values()]
         return self._small_bytes + sum(len(v) if type(v) is bytes else v.nbytes for v in unbatched)
 
     @property
     def array_bytes(self) -> int:
-        """The progress that writing them makes."""
+        """The total size of the new tensors as arrays, which is the total for progress."""
         sizes = (
             v.nbytes if isinstance(v, LazyTensor) else STRING.itemsize * getattr(v, "size", 1)
             for v in self.unbatched.values()
@@ -131,6 +142,7 @@ class Rewrite:
         )
 
     def _lazy_value(self, name: str) -> Any:
+        """Return a value that reads and transforms an unbatched tensor when it is written."""
         if foreign := self._last.reader.foreign(name):
             self.foreign_labels[self.new_names[name]] = foreign.label
             return raw_bytes_of(foreign)
@@ -148,7 +160,7 @@ class Rewrite:
         return self._row_blocks.of(LazyTensor(tensors[0].shape, transform.dtype, fill), columns)
 
     def _make_batch(self, names: list[str]) -> Iterable[Array]:
-        """A batch of small tensors. All with one recipe go through it as one run."""
+        """Read and transform a batch of small tensors, and return them in the same order."""
         if not self._transforms:
             return self._last.read_small(names)
         transforms = list(map(self._transforms.get, names))
@@ -159,6 +171,7 @@ class Rewrite:
         return map(next, map(made.__getitem__, transforms))
 
     def _transform_batch(self, transform: Transform | None, names: list[str]) -> list[Array]:
+        """Read small tensors that share a transform, and apply it to them as one flat array."""
         if transform is None:
             return self._last.read_small(names)
         shapes = [self._entries[name].shape for name in names]
@@ -172,12 +185,13 @@ class Rewrite:
 def transforms_by_name(
     source: Checkpoint, names: Iterable[str], by_dtype: Mapping[int, Transform]
 ) -> dict[str, Transform]:
-    """Return the recipe for each of those tensors whose dtype has one."""
+    """Return the transform for each of those tensors whose dtype code is in `by_dtype`."""
     entries = reader_of(source).entries
     return {name: by_dtype[code] for name in names if (code := entries[name].dtype) in by_dtype}
 
 
 def _placeholder(transform: Transform | None, code: int, shape: Shape) -> Array:
+    """Return an array that has a new tensor's dtype and shape, but takes no memory."""
     dtype = transform.dtype if transform else NUMBERS[code]
     return np.broadcast_to(np.zeros((), dtype.numpy), shape)
 
@@ -190,6 +204,7 @@ def _fill_transformed(
     start: int,
     out: Array,
 ) -> None:
+    """Fill `out` with the transformed elements from `start` on, a block at a time."""
     scratch = scratches.for_row_blocks if row_block_size else scratches.own
     dtype = tensors[0].dtype
 

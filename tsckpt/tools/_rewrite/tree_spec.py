@@ -1,4 +1,4 @@
-"""Makes a state's structure agree with tensors that have been dropped or updated."""
+"""Updates a tree spec after tensors have been dropped or renamed."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,7 +21,11 @@ _SCATTERED = "/ scattered /"
 
 
 def following(root: Branch, new_names: Mapping[str, str]) -> Branch:
-    """`new_names` lacks what is dropped. A container goes where all of its tensors have gone."""
+    """Return the tree spec for `new_names`, which maps old names to new and omits dropped ones.
+
+    If all tensors of a container moved to one place, the container moves there too, with its kind
+    and its constants.
+    """
     if all(new_names.get(name) == name for name in tensors_in(root)):
         return root
     mover = _Mover(new_names)
@@ -36,7 +40,7 @@ def following(root: Branch, new_names: Mapping[str, str]) -> Branch:
 
 
 def _rename_parameters(branch: Branch, paths: Mapping[str, str]) -> Branch:
-    """Make each optimizer call its parameters by their new paths."""
+    """Update the parameter names that PyTorch optimizers record, given new paths by old ones."""
     children = {
         key: _rename_parameters(child, paths) if isinstance(child, Branch) else child
         for key, child in branch.children.items()
@@ -48,7 +52,7 @@ def _rename_parameters(branch: Branch, paths: Mapping[str, str]) -> Branch:
 
 
 class _Mover:
-    """Takes out of a structure what is dropped or has moved, and notes where the latter went."""
+    """Removes dropped and moved nodes from a tree spec, and lists the moved ones in `moves`."""
 
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
@@ -60,6 +64,7 @@ class _Mover:
         return {old: new for paths in found for old, new in (paths or {}).items()}
 
     def unmoved_children(self, branch: Branch, path: str | None) -> Branch:
+        """Return the branch without what is dropped or moved."""
         children = {}
         for key, child in branch.children.items():
             if (stays := self._unmoved_part(child, child_name(path, key))) is not None:
@@ -67,6 +72,7 @@ class _Mover:
         return with_children(branch, children)
 
     def _unmoved_part(self, node: TreeSpec, path: str) -> TreeSpec | None:
+        """Return the part of a node that stays at its path, or None. Record what moves."""
         paths = self._new_paths(node, path)
         if paths is None:
             return node  # it has no tensors that could move it
@@ -83,7 +89,10 @@ class _Mover:
         return rest if rest.children else None
 
     def _new_paths(self, node: TreeSpec, path: str) -> dict[str, str] | None:
-        """By the path of each leaf that is kept. None if there was no leaf."""
+        """Map the old path of each kept leaf under a node to its new one.
+
+        Returns None if the node never had a leaf, and an empty dict if all of them are dropped.
+        """
         if isinstance(node, Constant):
             return None
         if isinstance(node, Leaf):
@@ -95,11 +104,12 @@ class _Mover:
         return {old: new for paths in known for old, new in paths.items()} if known else None
 
     def _path_of(self, name: str) -> str:
+        """Return the path for a new tensor name, decoding it if it is a TensorFlow 2 key."""
         is_key = GRAPH_KEY in self._new_names and name.endswith(VALUE_SUFFIX)
         return unescape(name.removesuffix(VALUE_SUFFIX)) if is_key else name
 
     def _rename_leaves(self, node: TreeSpec, path: str) -> TreeSpec | None:
-        """Without what is dropped, and with the new name in each leaf."""
+        """Return the node without its dropped leaves, and with the new name in each other leaf."""
         if isinstance(node, Leaf):
             new = self._new_names.get(tensor_name(node, path))
             return None if new is None else Leaf(node.leaf_type, new)
@@ -107,14 +117,15 @@ class _Mover:
             return node
         if self._new_paths(node, path) == {}:
             return None
-        children = {
-            k: self._rename_leaves(c, child_name(path, k)) for k, c in node.children.items()
-        }
-        return with_children(node, {k: c for k, c in children.items() if c is not None})
+        pairs = ((k, self._rename_leaves(c, child_name(path, k))) for k, c in node.children.items())
+        return with_children(node, {k: c for k, c in pairs if c is not None})
 
 
 def _new_container_path(container: str, old: str, new: str) -> str | None:
-    """Where a container has gone, for all that one leaf in it shows. None is the root."""
+    """Return where a container has moved, judging by one leaf's old and new path.
+
+    Returns None for the root, and `_SCATTERED` if the leaf's path within the container changed.
+    """
     rest = old.removeprefix(container)
     if new.endswith(rest):
         return new.removesuffix(rest)

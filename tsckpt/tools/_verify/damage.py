@@ -1,7 +1,4 @@
-"""Which tensors cannot be read, and why.
-
-Finds NaN and Inf, in the same pass that checks the checksums.
-"""
+"""Finds the tensors of a checkpoint that are damaged, and optionally those with NaN or Inf."""
 
 import functools
 import itertools
@@ -31,7 +28,7 @@ _INEXACT = {dtype.code for dtype in dtypes.ALL if dtype.is_inexact}
 
 
 class Damage:
-    """The problems of some tensors, and of their files."""
+    """The errors found in a checkpoint, and the names of the tensors that they affect."""
 
     def __init__(self, errors: Mapping[str, list[CheckpointError]]) -> None:
         self.tensors = dict.fromkeys(errors)  # an ordered set
@@ -45,6 +42,7 @@ class Damage:
 
     @property
     def problems(self) -> list[str]:
+        """The errors' messages. A missing file has just one, with a count of its other tensors."""
         groups: dict[object, list[CheckpointError]] = defaultdict(list)
         for error in self._errors:
             groups[error.path if isinstance(error, MissingFileError) else id(error)].append(error)
@@ -55,6 +53,7 @@ class Damage:
 
 
 def find_damage(source: Checkpoint, names: Collection[str], progress: Progress | None) -> Damage:
+    """Verify the checksums and the slice coverage of those tensors."""
     tracker = new_tracker(source, names, progress)
     damage = Damage(reader_of(source).find_problems(names, tracker))
     if names:
@@ -63,7 +62,7 @@ def find_damage(source: Checkpoint, names: Collection[str], progress: Progress |
 
 
 class _NonFiniteCount(NamedTuple):
-    """Of one run of a tensor."""
+    """The NaNs and infinities in one block of a tensor."""
 
     first: int  # the flat index of the first NaN or Inf
     nans: int
@@ -73,6 +72,7 @@ class _NonFiniteCount(NamedTuple):
 def find_damage_and_non_finite(
     source: Checkpoint, names: Collection[str], progress: Progress | None
 ) -> Damage:
+    """Do what `find_damage` does, and report NaN and Inf too, in one pass over the data."""
     reader = reader_of(source)
     entries = reader.entries
     tracker = new_tracker(source, names, progress)
@@ -90,7 +90,10 @@ def find_damage_and_non_finite(
 
 
 class _NonFiniteScan:
-    """Reading a tensor checks it, so only one that cannot be read needs a closer look."""
+    """Reads float and complex tensors, and records non-finite values and read errors.
+
+    Reading a tensor verifies its checksums, so only those in `read_errors` need a separate check.
+    """
 
     def __init__(self, blocks: BlockReader) -> None:
         self._blocks = blocks
@@ -106,6 +109,7 @@ class _NonFiniteScan:
         workers.run(tasks, self._blocks.threads.for_cpu, tracker)
 
     def _scan_batch(self, names: list[str]) -> None:
+        """Scan a batch of small tensors. If reading fails, bisect it to find the damaged ones."""
         try:
             arrays = self._blocks.read_small(names)
         except CheckpointError as error:
@@ -121,6 +125,8 @@ class _NonFiniteScan:
                 self._count(name, 0, array)
 
     def _block_tasks(self, name: str) -> Iterator[Task]:
+        """Yield tasks that scan a large tensor, and stop after its first read error."""
+
         def visit(start: int, block: Array) -> None:
             if _floats.has_pattern(block, *_non_finite_bits(tensor.dtype.code)):
                 self._count(name, start, block)
@@ -143,6 +149,7 @@ class _NonFiniteScan:
             yield functools.partial(guarded, task)
 
     def _count(self, name: str, start: int, block: Array) -> None:
+        """Record the NaNs and infinities of a block that is known to have some."""
         numbers = computable(block.reshape(-1), self._blocks.reader.dtype(name))
         is_finite, nans = np.isfinite(numbers), int(np.isnan(numbers).sum())
         infs = int((~is_finite).sum()) - nans
@@ -151,7 +158,10 @@ class _NonFiniteScan:
 
 @functools.cache
 def _non_finite_bits(code: int) -> tuple[int, int, int]:
-    """The size of each float, a mask, and the pattern that just NaN and Inf have under it."""
+    """Return `(size, mask, pattern)` for a dtype, where `size` is the bytes in one float.
+
+    A float is NaN or Inf exactly if `bits & mask == pattern`.
+    """
     dtype = dtypes.BY_CODE[code]
     unit = dtype.swap_unit
     if dtype.name == "float4_e2m1fn":  # has no NaN or Inf

@@ -1,9 +1,4 @@
-"""Finds all damage in one checkpoint.
-
-Finds all damage in a checkpoint or a folder.
-
-Finds all damage in a folder: in each of its checkpoints, and in what a run lists.
-"""
+"""The `verify` command, which finds all damage in a checkpoint or in a folder of them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -38,7 +33,18 @@ from tsckpt.tools._verify.damage import find_damage, find_damage_and_non_finite
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `verify` found in a checkpoint, or in all that a folder holds."""
+    """The result of `verify`. For a folder, it sums up all the checkpoints in it.
+
+    Attributes:
+        path: The checkpoint or folder that was verified.
+        format: The checkpoint's format, or that of a folder's first checkpoint. None if damage
+            kept every checkpoint from opening.
+        tensor_count: The number of tensors that were checked, including the damaged ones.
+        problems: A message for each problem, with the file, the tensor and the cause.
+        damaged: The names of the tensors that have a problem.
+        notes: Remarks on what could not be checked or read.
+        checkpoints: For a folder, the verdict of each checkpoint in it.
+    """
 
     path: str
     format: str | None
@@ -50,7 +56,7 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
-        """Whether there is no problem."""
+        """Whether no problem was found."""
         return not self.problems
 
 
@@ -63,19 +69,40 @@ def verify(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Verdict:
-    """Checks every checksum of a checkpoint, or of all checkpoints in a folder and below it.
+    """Verify every checksum of a checkpoint, or of all checkpoints in a folder and below it.
 
-    It also checks that slices cover their tensors, and that a run has every step that it lists,
-    with readable metrics. `finite` finds NaN and Inf. `include` and `exclude` are globs that choose
-    the tensors. The index, and whatever belongs to no listed tensor, is checked in any case.
+    This also checks that slices cover their tensors, and that a training run has every step that it
+    lists, with readable metrics. The index, and any data that belongs to no listed tensor, is
+    checked whatever `include` and `exclude` say. Damage is returned, not raised.
+
+    Args:
+        path: A checkpoint, given by any path that `tsckpt.open` accepts, or a folder.
+        include: A glob, or several. If given, only tensors that match are checked. A glob must
+            match the whole of any name that `ls` shows, and `*` also matches "/".
+        exclude: A glob, or several, for tensors to leave out.
+        finite: Also report NaN and Inf as problems.
+        progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
+        storage_options: Options for the fsspec file system of a path that is a URL.
+
+    Returns:
+        A `Verdict`, whose `ok` says whether everything is intact.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at the path.
+        InvalidArgumentError: A glob matches no tensor, or the file is not a checkpoint.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("model", {"b": [0.5], "w": [1.0, float("nan")]})
+        >>> tsckpt.tools.verify("model").ok
+        True
+        >>> tsckpt.tools.verify("model", finite=True).damaged
+        ['w']
     """
     fs, own_path = connect(path, options_for(path, storage_options))
     name_filter = NameFilter(include, exclude)
-    verdict = (
-        _verify_folder(fs, own_path, name_filter, finite, progress)
-        if means_folder(fs, own_path)
-        else None
-    )
+    is_folder = means_folder(fs, own_path)
+    verdict = _verify_folder(fs, own_path, name_filter, finite, progress) if is_folder else None
     if verdict is None:  # if it is a folder with no checkpoint, opening it raises a helpful error
         try:
             source = open_checkpoint(path, storage_options)
@@ -94,7 +121,7 @@ def verify(
 def _verify_checkpoint(
     source: Checkpoint, name_filter: NameFilter, finite: bool, progress: Progress | None
 ) -> Verdict:
-    """Check the chosen tensors of an open checkpoint, and all else that its files hold."""
+    """Verify the selected tensors of an open checkpoint, and everything else in its files."""
     reader, aliases = reader_of(source), Aliases(source)
     names, missing = name_filter.select(aliases), name_filter.missing_errors(aliases)
     damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
@@ -111,7 +138,7 @@ def _verify_checkpoint(
 def _verify_folder(
     fs: FileSystem, folder: str, name_filter: NameFilter, finite: bool, progress: Progress | None
 ) -> Verdict | None:
-    """Check all checkpoints under a folder. Return None if it has no trace of any."""
+    """Verify all checkpoints under a folder. Return None if it has no trace of any."""
     survey, tracker = Survey(fs, folder), ProgressTracker(progress)
     verdicts: dict[Location, Verdict] = {}
     pending, notes = list(survey.locations), list(survey.notes)
@@ -143,12 +170,8 @@ def _verify_folder(
     return _combine(fs.address(folder), list(verdicts.values()), problems, notes)
 
 
-def _open(fs: FileSystem, location: Location) -> Checkpoint:
-    return Checkpoint(open_reader(fs, location.prefix, locate=lambda *_: location))
-
-
 def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
-    """Return whether the error is about a sound archive of another kind, such as TorchScript."""
+    """Return whether the error is about an intact zip of another kind, such as TorchScript."""
     if not isinstance(error, NotACheckpointError) or error.path is None:
         return False
     return is_zip(SourceFile(fs, error.path).head())
@@ -167,6 +190,7 @@ def _add_progress_to(tracker: ProgressTracker) -> Progress:
 
 
 def _metrics_problems(fs: FileSystem, steps: list[Location]) -> Iterator[str]:
+    """Yield a message for each step of a training run whose metrics file is damaged."""
     for location in steps:
         if (step := step_in(location.prefix)) is not None:
             folder, name = split(location.prefix)
@@ -177,7 +201,7 @@ def _metrics_problems(fs: FileSystem, steps: list[Location]) -> Iterator[str]:
 
 
 def _combine(path: str, verdicts: list[Verdict], problems: list[str], notes: list[str]) -> Verdict:
-    """Sum up the checkpoints' verdicts, and the folder's own problems and notes."""
+    """Merge the checkpoints' verdicts with the folder's own problems and notes."""
     if len(verdicts) == 1 and not problems:
         return replace(verdicts[0], notes=verdicts[0].notes + notes, checkpoints=verdicts)
     return Verdict(
@@ -189,3 +213,7 @@ def _combine(path: str, verdicts: list[Verdict], problems: list[str], notes: lis
         [*notes, *(f"{one.path}: {note}" for one in verdicts for note in one.notes)],
         verdicts,
     )
+
+
+def _open(fs: FileSystem, location: Location) -> Checkpoint:
+    return Checkpoint(open_reader(fs, location.prefix, locate=lambda *_: location))

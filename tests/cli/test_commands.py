@@ -16,7 +16,10 @@ COMMANDS = ["ls", "show", "verify", "diff", "convert", "average"]
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command beside a checkpoint "model", and gives its lines, stderr's last."""
+    """Save a checkpoint "model", and return a function that runs a command.
+
+    The function returns the lines of standard output, and then those of standard error.
+    """
     monkeypatch.chdir(tmp_path)
     tsckpt.save("model", MODEL, durable=False)
 

@@ -1,4 +1,4 @@
-"""Named tuples are known as optax's states by their fields."""
+"""Named tuples are recognised as optax states by their fields."""
 
 import pytest
 

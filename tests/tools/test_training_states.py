@@ -1,4 +1,4 @@
-"""The commands tell weights from the rest of a training state, with no framework at hand."""
+"""The commands tell weights from the rest of a training state, without any framework."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def nested(path):
 
 
 def non_weights(x):
-    """By a word for each kind, a part of a state that has the number in it."""
+    """Return a part of a state for each kind of non-weight, with `x` as its values."""
     adam = {"state": {0: {"step": full(x), "exp_avg": full(x)}}, "param_groups": [{"lr": full(x)}]}
     return {
         "pytorch": {"disc": adam},

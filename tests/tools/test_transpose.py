@@ -21,7 +21,7 @@ def test_the_axes_are_reversed(path, format, dtype, shape):
     assert tools.diff(old, path, transpose="w").same
 
 
-def test_a_large_tensor_is_not_read_again_for_each_run(path, monkeypatch):
+def test_a_large_tensor_is_not_read_again_for_each_block(path, monkeypatch):
     tsckpt.save(
         old := f"{path}0", {"w": (array := random_tensor("int32", (6000, 2000)))}, durable=False
     )

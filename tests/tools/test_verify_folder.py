@@ -148,7 +148,7 @@ def test_subfolders_count_but_hidden_ones_do_not():
 
 
 @pytest.mark.posix
-def test_links_neither_loop_nor_hide_a_loss():
+def test_links_neither_loop_nor_hide_a_missing_file():
     tsckpt.save("a/b/model.npz", W)
     os.symlink("..", "a/b/up")
     os.symlink(".", "a/here")

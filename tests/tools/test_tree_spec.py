@@ -1,4 +1,4 @@
-"""`convert` and `average` carry a state's structure and metadata along."""
+"""`convert` and `average` keep a state's tree spec and metadata."""
 
 import numpy as np
 import pytest

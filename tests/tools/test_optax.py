@@ -1,9 +1,9 @@
-"""Named tuples are known as optax's states by their fields."""
+"""Named tuples are recognised as optax states by their fields."""
 
 import pytest
 
 from tsckpt._values.tree_spec import ARRAY, Branch
-from tsckpt.tools._optax import is_optax_state
+from tsckpt.tools._optimizers.finder import is_optax_state
 
 
 def named(*fields):

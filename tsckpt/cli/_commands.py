@@ -1,9 +1,7 @@
-"""Each command calls its tool, prints the result and gives the exit status.
+"""One function for each command, which calls its tool, prints the result and returns the status.
 
 Their docstrings are the descriptions in `--help`.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import re
@@ -14,7 +12,7 @@ from typing import Any
 from tsckpt import tools
 from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
 from tsckpt.cli import _listing, _reports
-from tsckpt.cli._hints import with_flags
+from tsckpt.cli._reports import with_flags
 from tsckpt.cli._terminal import print_json, print_lines, progress_bar
 
 _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
@@ -22,7 +20,7 @@ _NAME_AND_PART = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
 def ls(options: Namespace) -> int:
     """Lists each tensor's name, dtype, shape and size, without reading its values."""
-    listing = tools.ls(options.path, slices=options.slices or options.shards, **_choice(options))
+    listing = tools.ls(options.path, slices=options.slices or options.shards, **_globs(options))
     if options.json:
         print_json(listing, **_listing.totals(listing))
     else:
@@ -36,21 +34,21 @@ def show(options: Namespace) -> int:
 
     def summarise(name: str, part: str | None) -> tools.Summary:
         with progress_bar() as progress:
-            index = _index(part or "...")
+            index = _parse_index(part or "...")
             return tools.show(
                 options.path, name, index, max_values=options.max_values, progress=progress
             )
 
     try:
         summary = summarise(options.name, options.part)
-    except TensorNotFoundError:
+    except TensorNotFoundError:  # the name may have the part attached, as in "w[:2]"
         if options.part or not (joined := _NAME_AND_PART.fullmatch(options.name)):
             raise
         summary = summarise(joined[1], joined[2])
     if options.json:
         print_json(summary)
     else:
-        print_lines(_reports.summary(summary))
+        print_lines(_reports.summary_lines(summary))
     return 0
 
 
@@ -58,12 +56,12 @@ def verify(options: Namespace) -> int:
     """Checks every checksum of a checkpoint, or of all in a folder, and lists all damage."""
     with progress_bar() as progress:
         verdict = tools.verify(
-            options.path, finite=options.finite, progress=progress, **_choice(options)
+            options.path, finite=options.finite, progress=progress, **_globs(options)
         )
     if options.json:
         print_json(verdict, ok=verdict.ok)
     else:
-        print_lines(_reports.verdict(verdict, options.finite))
+        print_lines(_reports.verdict_lines(verdict, options.finite))
     return 0 if verdict.ok else 1
 
 
@@ -78,12 +76,12 @@ def diff(options: Namespace) -> int:
             rtol=options.rtol,
             atol=options.atol,
             progress=progress,
-            **_choice(options),
+            **_globs(options),
         )
     if options.json:
         print_json(difference, same=difference.same)
     else:
-        print_lines(_reports.difference(difference))
+        print_lines(_reports.difference_lines(difference))
         _print_notes(difference.notes)
     return 0 if difference.same else 1
 
@@ -102,7 +100,7 @@ def convert(options: Namespace) -> int:
             salvage=options.salvage,
             dry_run=options.dry_run,
             progress=progress,
-            **_choice(options),
+            **_globs(options),
             **_output_options(options),
         )
     return _report_conversion(conversion, options.json, options.dry_run)
@@ -118,11 +116,12 @@ def average(options: Namespace) -> int:
 
 
 def _print_notes(notes: list[str]) -> None:
+    """Print notes to standard error, after what has been printed to standard output."""
     sys.stdout.flush()
     print_lines((f"tsckpt: {note}" for note in notes), sys.stderr)
 
 
-def _choice(options: Namespace) -> dict[str, Any]:
+def _globs(options: Namespace) -> dict[str, Any]:
     return {"include": options.include, "exclude": options.exclude}
 
 
@@ -141,11 +140,13 @@ def _report_conversion(conversion: tools.Conversion, as_json: bool, dry_run: boo
     if as_json:
         print_json(conversion)
     else:
-        print_lines(_reports.conversion(conversion, dry_run))
+        print_lines(_reports.conversion_lines(conversion, dry_run))
     return 1 if conversion.problems else 0
 
 
-def _index(text: str) -> tuple[Any, ...]:
+def _parse_index(text: str) -> tuple[Any, ...]:
+    """Parse text such as "[0, 2:8, ::-1]" into a NumPy index."""
+
     def item(word: str) -> Any:
         if word in ("...", "None"):
             return ... if word == "..." else None
@@ -153,10 +154,8 @@ def _index(text: str) -> tuple[Any, ...]:
             return int(word)
         return slice(*(int(number) if number.strip() else None for number in word.split(":")))
 
+    inner = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",")
     try:
-        words = (
-            text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").split(",")
-        )
-        return tuple(item(word.strip()) for word in words)
+        return tuple(item(word.strip()) for word in inner.split(","))
     except (ValueError, TypeError):
         raise InvalidArgumentError(f"{text!r} is not a part such as '[0, 2:8, ::-1]'") from None

@@ -20,7 +20,7 @@ from tsckpt import tensor_util, tools
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import messages
 from tsckpt._formats.dcp import reader as dcp_reader
-from tsckpt._formats.npz import payload as npz_payload
+from tsckpt._formats.npz import arrays as npz_payload
 from tsckpt._formats.pytorch import payload as pytorch_payload
 from tsckpt._formats.pytorch import storages
 from tsckpt._formats.tensorflow import table as table_reader

@@ -7,7 +7,7 @@ from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without_frames
 from tsckpt._core.slices import Box
-from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem

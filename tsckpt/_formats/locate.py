@@ -1,6 +1,8 @@
 """From whatever path a user has, to the one checkpoint that it means.
 
 Finds checkpoints as TensorFlow's ops and its CheckpointReader do, and only in its formats.
+
+Says what a folder holds, if that is a model in a format that tsckpt does not read.
 """
 
 import contextlib
@@ -10,12 +12,11 @@ import warnings
 from collections.abc import Sequence
 
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, warn
-from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table
+from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table, other_kind
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import names_of, only, recognised
-from tsckpt._formats.other_kinds import kind_of_folder
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
@@ -39,6 +40,19 @@ _MODEL_SUFFIXES = (
     ".safetensors",
 )
 _MAX_STEPS_FOLLOWED = 1000
+_MAX_LOOKED_AT = 100
+_ORBAX = "an Orbax checkpoint"
+_KINDS_BY_NAME = {
+    "_CHECKPOINT_METADATA": _ORBAX,
+    "_METADATA": _ORBAX,
+    "_sharding": _ORBAX,
+    "manifest.ocdbt": _ORBAX,
+    "model.weights.h5": "a Keras model",
+    "data.pkl": "an unzipped file of torch.save",
+    ".zarray": "a Zarr array",
+    ".zgroup": "a Zarr store",
+    "zarr.json": "a Zarr store",
+}
 
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
@@ -306,3 +320,25 @@ def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
     paths = files.shards_by_count(fs, shards["base"]).get(int(shards["count"])) if shards else None
     paths = paths or list(filter(fs.is_file, fs.glob(pattern)))
     return files.v1_at(pattern, paths) if paths else None
+
+
+def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
+    """The start of a sentence, such as "this folder is an Orbax checkpoint"."""
+    names = sorted(fs.names_in(folder))
+    if kind := kind_by_names(names):
+        return f"this folder is {kind}"
+    for name in names[:_MAX_LOOKED_AT]:
+        path = join(folder, name)
+        with contextlib.suppress(PermissionError):
+            if fs.is_file(path):
+                kind = other_kind(SourceFile(fs, path).head(), path)
+            else:
+                kind = kind_by_names(fs.names_in(path))
+            if kind:
+                return f"{name!r} in this folder is {kind}"
+    return None
+
+
+def kind_by_names(names: list[str]) -> str | None:
+    """Return what a folder with those names is, such as "an Orbax checkpoint"."""
+    return next((kind for name, kind in _KINDS_BY_NAME.items() if name in names), None)

@@ -31,8 +31,7 @@ from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._formats.layout import Layout
-from tsckpt._formats.small import Decoder, SmallTensors
+from tsckpt._formats.planning import Decoder, Layout, SmallTensors
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.base import FileSystem

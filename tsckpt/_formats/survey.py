@@ -15,8 +15,7 @@ from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import is_foreign, what_is
 from tsckpt._formats import registry
 from tsckpt._formats.dcp.format import DATA_ENDING
-from tsckpt._formats.locate import locate, locate_by_content
-from tsckpt._formats.other_kinds import kind_by_names
+from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.format import is_stale
 from tsckpt._formats.shard_sets.names import LIST_NAME, paths_in

@@ -14,9 +14,8 @@ from tsckpt._core.errors import DataLossError, MissingFileError, Subject
 from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_BYTES
 from tsckpt._core.slices import Shape
 from tsckpt._formats.archive.members import as_damage
-from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance, refusing
 from tsckpt._formats.pytorch.tensors import dtype_named, shape_in
-from tsckpt._formats.pytorch.unpickling import pairs_in, unpickle
+from tsckpt._formats.pytorch.unpickling import VALUE_COST, Allowance, pairs_in, refusing, unpickle
 from tsckpt._storage.source import SourceFile
 
 _SUBJECT = Subject("this file")

@@ -16,16 +16,14 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.slices import Box, Shape, shape_of
-from tsckpt._formats.archive.members import as_damage
-from tsckpt._formats.archive.unpacked import Unpacked
+from tsckpt._formats.archive.members import Unpacked, as_damage
 from tsckpt._formats.dcp.metadata import Contents, Place, Sliced
-from tsckpt._formats.dcp.nesting import nested
-from tsckpt._formats.dcp.values import Values
+from tsckpt._formats.dcp.tree import Values, nested
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload
 from tsckpt._formats.pytorch.tensors import Unreadable, View, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
-from tsckpt._formats.raw import RawPayload
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem

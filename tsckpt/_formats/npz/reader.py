@@ -13,14 +13,11 @@ from tsckpt._core.slices import Box
 from tsckpt._core.sniff import what_is
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.files import ReadAhead
-from tsckpt._formats.archive.members import Member, as_damage, open_archive
-from tsckpt._formats.archive.unpacked import Unpacked
+from tsckpt._formats.archive.members import Member, ReadAhead, Unpacked, as_damage, open_archive
 from tsckpt._formats.flat import FlatReader
-from tsckpt._formats.npz.arrays import Npy, read_header
-from tsckpt._formats.npz.payload import NpyPayload
+from tsckpt._formats.npz.arrays import Npy, NpyPayload, read_header
+from tsckpt._formats.planning import Decoder
 from tsckpt._formats.reader import Foreign, Location, ReadOptions
-from tsckpt._formats.small import Decoder
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile

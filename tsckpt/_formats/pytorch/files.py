@@ -24,9 +24,13 @@ from tsckpt._core.limits import (
     MIN_PICKLE_ALLOWANCE,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip, may_be_damaged_table, what_is
-from tsckpt._formats.archive.files import SeekableSource
-from tsckpt._formats.archive.members import Member, as_damage, open_archive
-from tsckpt._formats.archive.unpacked import Unpacked
+from tsckpt._formats.archive.members import (
+    Member,
+    SeekableSource,
+    Unpacked,
+    as_damage,
+    open_archive,
+)
 from tsckpt._formats.pytorch.storages import COUNT_BYTES, LegacyStorage, Storage, ZipStorage
 from tsckpt._formats.pytorch.tensors import StorageId, storage_id
 from tsckpt._formats.pytorch.unpickling import unpickle

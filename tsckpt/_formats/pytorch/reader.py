@@ -1,7 +1,11 @@
-"""Lists the tensors of `torch.save` files: one, or a set of shards."""
+"""Lists the tensors of `torch.save` files: one, or a set of shards.
+
+NumPy's arrays in a pickle. They may be its weights, or only such as a generator's state.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,22 +13,24 @@ import numpy as np
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
+from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.unpacked import Unpacked
-from tsckpt._formats.pytorch.allowance import Allowance, refusing
-from tsckpt._formats.pytorch.arrays import ArrayPayload, arrays_to_list, with_leaves_for
+from tsckpt._formats.archive.members import Unpacked
 from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
-from tsckpt._formats.pytorch.walking import Tensor, Walk
+from tsckpt._formats.pytorch.tree import Tensor, Walk
+from tsckpt._formats.pytorch.unpickling import Allowance, refusing
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import SourceFile
-from tsckpt._transfer.plan import Payload, Plan
-from tsckpt._values.tree_spec import Branch, Leaf, TreeSpec, copied, tensor_name, without
+from tsckpt._transfer.plan import Payload, Plan, Work
+from tsckpt._values import leaf_types
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, copied, tensor_name, without
 
 _FILE = Subject("this file")
+_MAX_PLAIN_BYTES = 64 << 10  # of all of a file's arrays together
 
 
 class _Shard(NamedTuple):
@@ -145,3 +151,38 @@ class PytorchReader(ShardSetReader):
         saved, subject = self._files[entry.shard].saved, Subject(tensor=name)
         storages = (storage_in(saved, k, subject, self.file_of(name, 0)) for k in tensor.storages)
         return [StoragePayload(storage, subject) for storage in storages]
+
+
+def arrays_to_list(arrays: Mapping[str, Array], has_tensors: bool) -> dict[str, Array]:
+    """All that hold numbers, or none."""
+    numbers = {name: array for name, array in arrays.items() if array.dtype.kind not in "SU"}
+    are_few = sum(array.nbytes for array in numbers.values()) <= _MAX_PLAIN_BYTES
+    return {} if has_tensors and are_few else numbers
+
+
+def with_leaves_for(arrays: Mapping[str, Array], root: Branch) -> Branch:
+    names = {id(array): name for name, array in arrays.items()}
+
+    def replaced(node: TreeSpec) -> TreeSpec:
+        if isinstance(node, Constant) and id(node.value) in names:
+            return Leaf(leaf_types.ARRAY, names[id(node.value)])
+        return within(node) if isinstance(node, Branch) else node
+
+    def within(branch: Branch) -> Branch:
+        return replace(branch, children={key: replaced(c) for key, c in branch.children.items()})
+
+    return within(root) if names else root
+
+
+class ArrayPayload(Payload):
+    """It has been read and checked with the pickle."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def read(self, region: Region, verify: bool) -> Work:
+        region.out[...] = region.pick(self._array)
+        yield region.out.nbytes
+
+    def verify(self) -> Work:
+        yield 0

@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from tsckpt._core.errors import Subject
-from tsckpt._formats.archive.members import Member
-from tsckpt._formats.archive.unpacked import ProcessLock, Unpacked
+from tsckpt._formats.archive.members import Member, ProcessLock, Unpacked
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Scratch

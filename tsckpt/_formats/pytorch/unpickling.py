@@ -1,12 +1,18 @@
 """Unpickles into inert records. Nothing that a file names is imported or called, not even `dict`.
 
 So nothing from the file is hashed here either, which a tuple made of tuples could make endless.
+
+Bounds the work on a pickle, which can refer to one value any number of times.
 """
 
+import contextlib
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, ClassVar
+
+from tsckpt._core.errors import CheckpointError, DataLossError
+from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_EXPANSION, MIN_PICKLE_ALLOWANCE
 
 _MAX_NAME_LETTERS = 200
 _MODULES_TODAY = {
@@ -21,6 +27,7 @@ _FAULTS = (
 )
 # Registered extensions get past `find_class`. The others are of a protocol that PyTorch cannot use.
 _REFUSED_OPCODES = pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.PUT + pickle.GET + pickle.PERSID
+VALUE_COST = 64  # beside that of its name and its own bytes
 
 
 class Inert:
@@ -142,3 +149,38 @@ class _InertUnpickler(pickle._Unpickler):
         pickle.FROZENSET[0]: _frozenset,
         pickle.BYTEARRAY8[0]: _bytearray,
     }
+
+
+class OverLimitError(Exception):
+    """Unlike a ValueError, it costs more than one value."""
+
+
+class Allowance:
+    """In bytes, roughly those of memory."""
+
+    def __init__(self, pickle_bytes: int) -> None:
+        self._left = MIN_PICKLE_ALLOWANCE + MAX_PICKLE_EXPANSION * pickle_bytes
+
+    def add(self, pickle_bytes: int) -> None:
+        self._left += MAX_PICKLE_EXPANSION * pickle_bytes
+
+    def spend(self, cost: int, depth: int = 0) -> None:
+        self._left -= cost
+        if self._left < 0:
+            raise OverLimitError(
+                f"its pickle repeats values until it is over the limit of {MAX_PICKLE_EXPANSION} "
+                "times its size"
+            )
+        if depth > MAX_NESTING:
+            raise OverLimitError(f"its containers nest over the limit of {MAX_NESTING} deep")
+
+
+@contextlib.contextmanager
+def refusing(path: str) -> Iterator[None]:
+    """Around the work on that file's pickle."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (OverLimitError, ValueError) as error:
+        raise DataLossError(f"{error!s:.300}", path=path) from None

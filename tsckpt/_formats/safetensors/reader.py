@@ -1,5 +1,13 @@
-"""Finds the payloads of safetensors files, which have no checksums."""
+"""Finds the payloads of safetensors files, which have no checksums.
 
+Recognises the files of DCP's `HuggingFaceStorageWriter(save_distributed=True)`.
+
+Each holds one rank's pieces under the names of the whole tensors, and does not record their shapes.
+"""
+
+import contextlib
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +16,16 @@ from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import Box, checked_shape
 from tsckpt._core.sniff import is_safetensors, other_kind, what_is
-from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import Foreign
-from tsckpt._formats.safetensors import header, metadata, ranks
+from tsckpt._formats.safetensors import header, metadata
 from tsckpt._formats.safetensors.float4 import Float4Payload
-from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits
-from tsckpt._formats.safetensors.objections import objections
+from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits, objections
+from tsckpt._formats.shard_sets.names import paths_in
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
+from tsckpt._storage.base import FileSystem
+from tsckpt._storage.paths import folder_of, name_of
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
@@ -23,6 +33,8 @@ from tsckpt._values import tree_spec_json
 from tsckpt._values.tree_spec import Branch
 
 _PIECES = "its file has only one rank's pieces; join them with DCP's consolidate_safetensors_files"
+_OFFSETS = "DCP_SHARDING_INFO"
+_RANKS_FILE = re.compile(r"shard-([0-9]+)-.*\.safetensors")
 
 
 class SafetensorsReader(ShardSetReader):
@@ -49,7 +61,7 @@ class SafetensorsReader(ShardSetReader):
         notes = super().notes()
         if self._tree_spec and not self.missing and self.read_tree_spec() is None:
             notes.append("the structure in its metadata does not fit its tensors, and is ignored")
-        if ranks.is_of_one_rank(self.sources[0].path, self._metadata):
+        if is_of_one_rank(self.sources[0].path, self._metadata):
             notes.append("it was written by one rank, so it is whole only if the job had no other")
         return notes
 
@@ -111,7 +123,7 @@ class SafetensorsReader(ShardSetReader):
             self.drops_versions = metadata.may_have_dropped_versions(stated)
         self._tree_spec = self._tree_spec or tree_spec
         self._readable.append(source)
-        if ranks.holds_pieces(self.fs, source.path, own):
+        if holds_pieces(self.fs, source.path, own):
             return {name: self._as_piece(name, entry) for name, entry in entries.items()}
         return entries
 
@@ -136,3 +148,21 @@ class SafetensorsReader(ShardSetReader):
         if dtype is None:
             self._unknown_dtypes[entry] = word
         return entry
+
+
+def is_of_one_rank(path: str, metadata: Metadata) -> bool:
+    """Return whether the file was written that way."""
+    return _OFFSETS in metadata and _RANKS_FILE.fullmatch(name_of(path)) is not None
+
+
+def holds_pieces(fs: FileSystem, path: str, metadata: Metadata) -> bool:
+    """Return whether the file's offsets or its neighbours show that there were other ranks."""
+    if _OFFSETS not in metadata:
+        return False
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        if any(any(one["saved_offsets"]) for one in json.loads(metadata[_OFFSETS]).values()):
+            return True
+    if not is_of_one_rank(path, metadata):
+        return False
+    matches = (_RANKS_FILE.fullmatch(name_of(other)) for other in paths_in(fs, folder_of(path)))
+    return len({match[1] for match in matches if match}) > 1

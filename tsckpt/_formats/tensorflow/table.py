@@ -38,6 +38,10 @@ INDEX = Subject("the index")
 _HEAD_BYTES = BLOCK_BYTES * 2  # holds all that can precede the value that overfills a block
 _LARGE_BLOCK_BYTES = BLOCK_BYTES * 4
 _FOOTER = Subject("the footer")
+OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
+Value: TypeAlias = bytes | tuple[bytes, Stream]  # a stream comes after a head
+_RESTART_INTERVAL = 16
+_ONE_RESTART = struct.pack("<II", 0, 1)
 
 
 class _Place(NamedTuple):
@@ -227,14 +231,6 @@ def _expand(kind: int, stored: memoryview) -> Buffer:
     except cramjam.DecompressionError as error:
         raise ValueError(str(error)) from None
     return expanded
-
-
-OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
-
-Value: TypeAlias = bytes | tuple[bytes, Stream]  # a stream comes after a head
-
-_RESTART_INTERVAL = 16
-_ONE_RESTART = struct.pack("<II", 0, 1)
 
 
 def write_table(output: Output, entries: Iterator[tuple[bytes, Value]]) -> None:

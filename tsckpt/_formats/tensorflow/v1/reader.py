@@ -27,8 +27,8 @@ from tsckpt._core.slices import Box, Extents
 from tsckpt._core.sniff import may_be_damaged_table, what_is
 from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
+from tsckpt._formats.planning import Decoder
 from tsckpt._formats.reader import Location, ReadOptions
-from tsckpt._formats.small import Decoder
 from tsckpt._formats.tensorflow import version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.reader import TensorflowReader

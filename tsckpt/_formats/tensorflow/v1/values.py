@@ -4,7 +4,11 @@
 
 The TensorProto has only the repeated field for the dtype. That field comes last, so the elements
 are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
+
+Writes packed varints, which is how V1 holds integers, bools and 16-bit floats.
 """
+
+import functools
 
 import numpy as np
 
@@ -15,21 +19,26 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.tensorflow.strings import string_stream
 from tsckpt._formats.tensorflow.table import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
-from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._kernels.encoding._wire import field_head
+from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.pieces import Elements
 from tsckpt._values.scalars import lengths_of
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
+_MAX_VARINT_BYTES = 10
+_ELEMENTS_PER_PART = 48 << 10
+_PARTS_PER_TASK = 8
 
 
 def element_stream(item: WriteItem, threads: int) -> Stream:
@@ -136,3 +145,37 @@ def _element_bytes(value: bytes, dtype: DType) -> Buffer:
         value = proto.SerializeToString()
         start = _wire.find_final_field(value, len(value), path[2:]) or 0
     return memoryview(value)[start:]
+
+
+def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
+    """Passes over a large array twice, since a field's size comes before its bytes."""
+    raw, step = raw_stream(array, dtype), _ELEMENTS_PER_PART * dtype.itemsize
+    sizes = [0] * len(range(0, raw.size, step))
+    in_place = None
+    if isinstance(raw.content, np.ndarray) and raw.content.flags.c_contiguous:
+        in_place = raw.content.reshape(-1).view(np.uint8).data
+
+    def take(number: int, scratch: Scratch) -> memoryview:
+        if in_place is not None:
+            return in_place[number * step :][:step]
+        items = scratch.take(min(step, raw.size - number * step))
+        raw.fill(number * step, items, scratch.second)
+        return items
+
+    def measure(numbers: range, scratch: Scratch) -> int:
+        for number in numbers:
+            sizes[number] = _wire.encoded_size(take(number, scratch), dtype.kind, dtype.itemsize)
+        return 0
+
+    def encode(number: int, scratch: Scratch) -> memoryview:
+        items = take(number, scratch.second)
+        room = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
+        return room[: _wire.encode(items, dtype.kind, dtype.itemsize, room)]
+
+    if len(sizes) == 1:
+        data = bytes(encode(0, Scratch()))
+        return Stream(len(data), data, raw.size)
+    numbers = range(len(sizes))
+    groups = (numbers[i : i + _PARTS_PER_TASK] for i in numbers[::_PARTS_PER_TASK])
+    workers.run((functools.partial(measure, group) for group in groups), threads)
+    return Stream.in_parts(sizes, encode, raw.size)

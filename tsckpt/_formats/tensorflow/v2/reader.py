@@ -1,9 +1,15 @@
-"""Finds the payloads of a V2 checkpoint."""
+"""Finds the payloads of a V2 checkpoint.
+
+Reads long runs of scalar tensors straight into Python's values, with no array for each.
+"""
 
 import bisect
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import NUMBERS, STRING, VARIANT, DType
@@ -11,17 +17,16 @@ from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.metadata import Metadata, decode_metadata
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, shape_of
-from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.reader import TensorflowReader
 from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
-from tsckpt._formats.tensorflow.v2.scalars import read_scalars
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
-from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding import _crc32c, _scalars
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
@@ -30,6 +35,9 @@ from tsckpt._transfer.plan import Payload
 from tsckpt._values.tree_spec import Branch
 
 _START = operator.attrgetter("shard", "offset")
+MIN_RUN = 64  # fewer are left to the engine, which makes its reads side by side
+_MAX_GAP_BYTES = 4096
+_READ_BYTES = 16 << 20
 
 
 class V2Reader(TensorflowReader):
@@ -158,3 +166,20 @@ class V2Reader(TensorflowReader):
 
     def _bad_entry(self, subject: Subject, fault: str) -> DataLossError:
         return subject.error(DataLossError, self.sources[0].path, fault)
+
+
+def read_scalars(entries: list[Entry], shards: list[SourceFile]) -> list[Any]:
+    """Return each entry's value, or None where it has to be read, or refused, in the usual way."""
+    values: list[Any] = [None] * len(entries)
+    places = _scalars.places_of(entries)
+    order = np.lexsort((places[:, 1], places[:, 0]))
+    shard, start, end = places[order].T
+    is_apart = (start[1:] - end[:-1] > _MAX_GAP_BYTES) | (np.diff(start // _READ_BYTES) != 0)
+    breaks = np.flatnonzero(is_apart | (np.diff(shard) != 0)) + 1
+    for first, stop in itertools.pairwise([0, *breaks.tolist(), len(entries)]):
+        if stop - first >= MIN_RUN and 0 <= shard[first] < len(shards):
+            source, low, high = shards[shard[first]], int(start[first]), int(end[first:stop].max())
+            if source.exists and high <= source.size:
+                data = source.read(low, high - low, Subject("its plain values"))
+                _scalars.decode(data, low, entries, order[first:stop].tolist(), values)
+    return values

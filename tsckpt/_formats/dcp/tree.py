@@ -1,7 +1,10 @@
-"""The values in a distributed checkpoint that are no tensors. Each is a `torch.save` of its own."""
+"""The values in a distributed checkpoint that are no tensors. Each is a `torch.save` of its own.
+
+Undoes the flattening of a state, whose keys a distributed checkpoint joins with dots.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +12,11 @@ import numpy as np
 from tsckpt._core.errors import CheckpointError, Subject, without_frames
 from tsckpt._core.selection import Region
 from tsckpt._formats.dcp.metadata import Place
-from tsckpt._formats.pytorch.allowance import Allowance, refusing
 from tsckpt._formats.pytorch.files import Saved
 from tsckpt._formats.pytorch.payload import ViewPayload
 from tsckpt._formats.pytorch.tensors import View
-from tsckpt._formats.pytorch.walking import Walk
+from tsckpt._formats.pytorch.tree import Walk
+from tsckpt._formats.pytorch.unpickling import Allowance, refusing
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values import leaf_types
@@ -65,3 +68,32 @@ class Values:
         if array.size:
             reading.run(payload.read(Region.whole(array), True), True, ONE_THREAD)
         return Constant(array, leaf_types.TORCH)
+
+
+def nested(values: Iterable[tuple[str, tuple[str | int, ...], TreeSpec]]) -> Branch:
+    """Takes each value's flat name, the keys on the way to it, and its node."""
+    root = Branch()
+    made = {id(root): root}
+    for name, keys, node in values:
+        if not _put(root, keys, node, made):
+            _put(root, (name,), node, made)
+    for branch in made.values():  # a dict's keys were made strings, so numbers are positions
+        positions = range(len(branch.children))
+        if positions and all(position in branch.children for position in positions):
+            branch.kind, branch.children = "list", {i: branch.children[i] for i in positions}
+    return root
+
+
+def _put(
+    root: Branch, keys: tuple[str | int, ...], node: TreeSpec, made: dict[int, Branch]
+) -> bool:
+    """Not if another value is in the way. `made` has the containers made so far, by their ids."""
+    parent = root
+    for key in keys[:-1]:
+        if key not in parent.children:
+            parent.children[key] = new = Branch()
+            made[id(new)] = new
+        if id(parent.children[key]) not in made:
+            return False
+        parent = made[id(parent.children[key])]
+    return parent.children.setdefault(keys[-1], node) is node

@@ -11,10 +11,9 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
-from tsckpt._formats.pytorch.allowance import VALUE_COST, Allowance
-from tsckpt._formats.pytorch.plain import dtype_or_device, plain_value
 from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
-from tsckpt._formats.pytorch.unpickling import Inert
+from tsckpt._formats.pytorch.unpickling import VALUE_COST, Allowance, Inert
+from tsckpt._formats.pytorch.values import dtype_or_device, plain_value
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import name_of_key, with_distinct_hashes
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec

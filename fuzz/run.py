@@ -1,4 +1,4 @@
-"""Runs the targets under atheris, which follows coverage in both the Python and the kernels."""
+"""Runs the fuzz targets under atheris, which tracks coverage in Python and in the kernels."""
 
 import importlib
 import pkgutil
@@ -12,7 +12,7 @@ import atheris
 with atheris.instrument_imports(include=["tsckpt"]):
     from fuzz import targets
 
-    # What is imported only on use would otherwise go without coverage.
+    # Modules that are imported lazily would otherwise not be instrumented.
     for package in map(
         importlib.import_module,
         ["tsckpt._api", "tsckpt._restore", "tsckpt._formats", "tsckpt.tools"],

@@ -1,6 +1,6 @@
-"""What the fuzzer tries on its inputs. The first byte of an input chooses the parser.
+"""The fuzz targets, one for each parser. The first byte of an input chooses the target.
 
-Any error but a CheckpointError is a finding, and so are two readings of one file that disagree.
+Any error but a CheckpointError is a finding, and so are two reads of one file that disagree.
 """
 
 import contextlib
@@ -20,10 +20,10 @@ from tsckpt import tensor_util, tools
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import messages
 from tsckpt._formats.dcp import reader as dcp_reader
-from tsckpt._formats.npz import arrays as npz_payload
+from tsckpt._formats.npz import arrays as npz_arrays
 from tsckpt._formats.pytorch import payload as pytorch_payload
 from tsckpt._formats.pytorch import storages
-from tsckpt._formats.tensorflow import table as table_reader
+from tsckpt._formats.tensorflow import table as table
 from tsckpt._formats.tensorflow.state import read_state
 from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
@@ -44,7 +44,7 @@ MAX_FILL = 1 << 16
 
 
 class AnyCrc(int):
-    """Equals every number."""
+    """A CRC that equals every number, so that checksums always pass."""
 
     __hash__ = int.__hash__
 
@@ -56,34 +56,36 @@ class AnyCrc(int):
 
 
 def open_the_way(patch):
-    """Lets altered files past the checksums, and small ones into the code for large ones."""
+    """Disable the checksums, and lower the thresholds so that small files take large-file paths."""
     for name in "mask", "unmask", "without_head", "without_tail":
         real = getattr(_crc32c, name)
         patch(_crc32c, name, lambda *arguments, real=real: AnyCrc(real(*arguments)))
     checksums = v2_strings._checksums
     patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
     patch(zipfile, "crc32", lambda *_: AnyCrc())
-    patch(npz_payload, "_HELD_BYTES", 32)
-    patch(storages.ZipStorage, "_judge", lambda *_: None)
+    patch(npz_arrays, "_MAX_IN_MEMORY_BYTES", 32)
+    patch(storages.ZipStorage, "_check_crc", lambda *_: None)
     patch(pytorch_payload, "_MAX_SPAN_BYTES", 32)
     for module in pytorch_payload, dcp_reader:
         patch(module, "MAX_REPEATED_BYTES", MAX_FILL)
-    patch(table_reader, "_HEAD_BYTES", 128)
-    patch(table_reader, "_LARGE_BLOCK_BYTES", 256)
+    patch(table, "_HEAD_BYTES", 128)
+    patch(table, "_LARGE_BLOCK_BYTES", 256)
     patch(v1_segments, "_SEGMENT_BYTES", 32)
 
 
-def refusal():
+def allow_errors():
+    """Ignore a CheckpointError, which is the right response to bad input."""
     return contextlib.suppress(CheckpointError)
 
 
 def read_every_way(path):
+    """List, verify and load a checkpoint, and compare partial reads with whole ones."""
     with tsckpt.open(path, verify=False, threads=1) as checkpoint:
         repr(checkpoint), checkpoint.verify()
-        with refusal():
+        with allow_errors():
             _ = checkpoint.metadata
         for tensor in list(checkpoint.values())[:8]:
-            with refusal():
+            with allow_errors():
                 _ = tensor.nbytes, tensor.slices, tensor.covers()
                 index = (*[np.s_[::-2], np.s_[1:]][: tensor.ndim], ...)
                 part, whole = tensor.read(index), tensor.read()
@@ -101,6 +103,7 @@ def v1(folder, data):
 
 
 def v2(folder, data):
+    """Split the input into a data file and an index. Its first two bytes are the former's size."""
     size = int.from_bytes(data[:2])
     (folder / "v2.data-00000-of-00001").write_bytes(data[2 : 2 + size])
     (folder / "v2.index").write_bytes(data[2 + size :])
@@ -131,7 +134,7 @@ def read_with_tools(path, data):
     path.write_bytes(data)
     tools.verify(path, finite=True)
     for tensor in tools.ls(path, slices=True).tensors[:8]:
-        with refusal():
+        with allow_errors():
             tools.show(path, tensor.name)
 
 
@@ -151,13 +154,14 @@ def pytorch(folder, data):
 
 
 def pytorch_pickle(folder, data):
-    """In an archive that is sound, so that no time goes on getting past zipfile."""
-    forge.pytorch(path := folder / "pickled.pt", data, sound_storages())
+    """Fuzz only the pickle, in a valid archive, so that no time goes on getting past zipfile."""
+    forge.pytorch(path := folder / "pickled.pt", data, sample_storages())
     pytorch(folder, path.read_bytes())
 
 
 @functools.cache
-def sound_storages():
+def sample_storages():
+    """Return the storages of the sample PyTorch file, by key."""
     with zipfile.ZipFile(FIXTURES / "pytorch/zip.pt") as archive:
         names = (name for name in archive.namelist() if "/data/" in name)
         return {name.rpartition("/")[2]: archive.read(name) for name in names}
@@ -172,13 +176,13 @@ def dcp(folder, data):
 
 
 def require_storable(path):
-    """Whatever structure a pickle gives, V2 must be able to hold it and read it back."""
+    """Check that V2 can store, and read back, whatever tree spec a pickle yields."""
     with tsckpt.open(path) as checkpoint:
         tree_spec = reader_of(checkpoint).read_tree_spec() or Branch()
         tree_spec_json.decode(tree_spec_json.encode(tree_spec), checkpoint)
 
 
-def shard_list(folder, data):
+def shard_index(folder, data):
     tsckpt.save(folder / "set.safetensors", {"a": 1, "b": 2}, max_shard_bytes=8, durable=False)
     read_with_tools(folder / "set.safetensors.index.json", data)
 
@@ -196,19 +200,19 @@ def object_graph(folder, data):
 
 
 @functools.cache
-def sound_state():
-    """The entries and the data of a checkpoint with every kind of value."""
+def sample_state():
+    """Return the index entries and the data of a checkpoint with every kind of value."""
     prefix = FIXTURES / "states/python"
-    blocks = table_reader.Table(SourceFile(*connect(f"{prefix}.index"))).blocks()
+    blocks = table.Table(SourceFile(*connect(f"{prefix}.index"))).blocks()
     entries = {key: value for block in blocks for key, value in zip(*block, strict=True) if key}
     return entries, Path(f"{prefix}.data-00000-of-00001").read_bytes()
 
 
 def tree_spec(folder, data):
-    forge.v2(path := folder / "state", *sound_state(), Header(1, tree_spec=data).encode())
+    forge.v2(path := folder / "state", *sample_state(), Header(1, tree_spec=data).encode())
     loaded = tsckpt.load(path, nested=True)
     for way in {"into": every_kind_of_state()}, {"like": every_kind_of_state()}, {"into": loaded}:
-        with refusal(), warnings.catch_warnings(action="ignore"):
+        with allow_errors(), warnings.catch_warnings(action="ignore"):
             tsckpt.load(path, **way)
     if data:
         names = list(tsckpt.load(path))
@@ -219,18 +223,18 @@ def tree_spec(folder, data):
 
 TARGETS = [
     *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, tree_spec),
-    *(pytorch, pytorch_pickle, dcp, shard_list),
+    *(pytorch, pytorch_pickle, dcp, shard_index),
 ]
 
 
 def try_input(folder, data):
     if data:
-        with refusal():
+        with allow_errors():
             TARGETS[data[0] % len(TARGETS)](folder, data[1:])
 
 
 def starting_inputs(folder):
-    """Sound inputs of every kind, for the fuzzer to alter."""
+    """Yield valid inputs of every kind, for the fuzzer to mutate."""
 
     def tagged(target, data):
         return bytes([TARGETS.index(target)]) + data
@@ -262,7 +266,7 @@ def starting_inputs(folder):
         yield tagged(pytorch, (FIXTURES / "pytorch" / name).read_bytes())
     yield tagged(pytorch_pickle, zipfile.ZipFile(FIXTURES / "pytorch/zip.pt").read("zip/data.pkl"))
     yield tagged(dcp, (FIXTURES / "pytorch/dcp/.metadata").read_bytes())
-    yield tagged(shard_list, b'{"weight_map": {"a": "set-00001-of-00002.safetensors"}}')
+    yield tagged(shard_index, b'{"weight_map": {"a": "set-00001-of-00002.safetensors"}}')
     yield tagged(slice_spec, b"0,2:-:13,4")
     yield tagged(object_graph, tsckpt.load(FIXTURES / "tensorflow/objects")[GRAPH_KEY].item())
     np.savez_compressed(

@@ -1,1 +1,4 @@
-"""Turns names and boxes into byte ranges and back. docs/format.md describes the bytes."""
+"""The checkpoint formats, which map tensor names and boxes to byte ranges in files.
+
+docs/format.md describes the bytes.
+"""

@@ -1,4 +1,4 @@
-"""Some values must be decoded to be indexed, so those read in part are kept for the next part."""
+"""Caches values that must be decoded whole, so that reading another part of one is cheap."""
 
 from collections.abc import Hashable
 
@@ -9,7 +9,10 @@ _STRING_OVERHEAD_BYTES = 48
 
 
 class DecodedCache:
-    """Forgets everything when it is full. That needs no lock, which `fork` could find held."""
+    """A bounded cache of arrays that drops everything when it is full.
+
+    This policy needs no lock, which a forked process could inherit in the locked state.
+    """
 
     def __init__(self) -> None:
         self._arrays: dict[Hashable, Array] = {}

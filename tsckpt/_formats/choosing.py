@@ -1,4 +1,4 @@
-"""Picks the one checkpoint that a path means, and lists the candidates when that fails."""
+"""Chooses the one checkpoint that a path means, and lists the candidates if it is ambiguous."""
 
 from collections.abc import Sequence
 
@@ -9,34 +9,40 @@ from tsckpt._formats.reader import Location
 from tsckpt._storage.base import FileSystem
 
 
-def recognised(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | None:
-    """A refusal counts only if nothing is found, as a store may refuse to say what is not there."""
-    refusals = []
+def find_at(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | None:
+    """Return the checkpoint that the first of the formats recognises at a path, or None.
+
+    A `PermissionError` is raised only if no format finds anything, because some stores answer
+    "forbidden" for paths that do not exist.
+    """
+    denials = []
     for ask in *(one.recognise for one in formats), *(one.recognise_by_listing for one in formats):
         try:
             if location := ask(fs, path):
                 return location
         except PermissionError as error:
-            refusals.append(error)
-    if refusals:
-        raise refusals[0]
+            denials.append(error)
+    if denials:
+        raise denials[0]
     return None
 
 
 def only(path: str, found: list[Location]) -> Location | None:
-    """Raises if several have the lowest precedence."""
+    """Return the location with the lowest precedence, or None if there is none. Raise on a tie."""
     lowest = min((location.precedence for location in found), default=0)
     found = [location for location in found if location.precedence == lowest]
     if len(found) > 1:
-        # One that is known by this very pattern needs a name that tells it from the others.
-        found = [at._replace(prefix=at.files[0]) if at.prefix == path else at for at in found]
+        # A candidate whose prefix is the pattern itself is listed by its first file instead.
+        found = [one._replace(prefix=one.files[0]) if one.prefix == path else one for one in found]
         raise InvalidArgumentError(
-            f"{len(found)} checkpoints could be meant; choose one of {names_of(found)}", path=path
+            f"{len(found)} checkpoints could be meant; choose one of {list_candidates(found)}",
+            path=path,
         )
     return found[0] if found else None
 
 
-def names_of(found: list[Location]) -> str:
+def list_candidates(found: list[Location]) -> str:
+    """List the checkpoints for an error message: by prefix, or by file if prefixes repeat."""
     prefixes = [location.prefix for location in found]
     is_unique = len(set(prefixes)) == len(prefixes)
     return listing(prefixes if is_unique else [location.files[0] for location in found])

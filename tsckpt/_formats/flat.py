@@ -1,4 +1,4 @@
-"""The catalog of a format whose files each list whole tensors."""
+"""The base reader for formats whose files each list whole tensors, with no slices."""
 
 import abc
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ from tsckpt._transfer.plan import Payload
 
 
 class FlatReader(FormatReader):
-    """By default, an entry's offset and size are those of little-endian elements in C order."""
+    """A reader for which a subclass only has to implement `_read_entries`.
+
+    By default, an entry's offset and size locate little-endian elements in C order.
+    """
 
     def __init__(
         self, fs: FileSystem, location: Location, options: ReadOptions, paths: Sequence[str] = ()
@@ -25,12 +28,12 @@ class FlatReader(FormatReader):
         """Open the files at `paths`, or by default those of the location."""
         super().__init__(fs, location, options)
         self.sources = SourceFile.many(fs, list(paths or location.files))
-        self._unknown_dtypes: dict[Entry, str] = {}  # in the file's own words
-        self._refusals: dict[Entry, CheckpointError] = {}  # where there is more to say than that
+        self._unknown_dtypes: dict[Entry, str] = {}  # the dtype's name in the file
+        self._read_errors: dict[Entry, CheckpointError] = {}  # if more specific than "no dtype"
 
     @abc.abstractmethod
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
-        """An entry's dtype code is 0 if tsckpt has no such dtype."""
+        """Return one file's entries by name. A dtype that tsckpt lacks has the code 0."""
 
     def read_index(self) -> None:
         (source,) = self.sources
@@ -38,17 +41,17 @@ class FlatReader(FormatReader):
         self.entries = dict(sorted(self._read_entries(source, 0).items()))
 
     def dtype(self, name: str) -> DType:
-        if refusal := self._refusals.get(self.entry(name)):
-            raise without_frames(refusal)
+        if error := self._read_errors.get(self.entry(name)):
+            raise without_frames(error)
         return super().dtype(name)
 
     def dtype_name(self, name: str) -> str:
         return self._unknown_dtypes.get(self.entry(name)) or super().dtype_name(name)
 
     def _damaged_entry(self, error: CheckpointError, shard: int = 0) -> Entry:
-        """For a tensor of which no more than the name is left."""
+        """Return the entry for a tensor of which only the name is intact. Reading it raises."""
         entry = Entry(0, (), shard)
-        self._unknown_dtypes[entry], self._refusals[entry] = "damaged", without_frames(error)
+        self._unknown_dtypes[entry], self._read_errors[entry] = "damaged", without_frames(error)
         return entry
 
     def stored_bytes(self, name: str) -> int:
@@ -58,7 +61,10 @@ class FlatReader(FormatReader):
         return self.sources[self.entries[name].shard].path
 
     def fingerprint(self) -> list[int]:
-        """With no checksums to go by, this tells the files apart. Devices differ by machine."""
+        """Identify the files by inode, size and modification time, as there are no checksums.
+
+        The device number is left out, because it differs between machines.
+        """
         stats = (source.stat for source in self.sources if source.stat)
         return [number for stat in stats for number in (stat.inode, stat.size, stat.modified)]
 

@@ -1,4 +1,4 @@
-"""Keeps tensors until the commit, and joins their slices, for formats that store only wholes."""
+"""Buffers tensors until the commit and joins their slices, for formats that cannot slice."""
 
 import math
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ from tsckpt._transfer.stream import Stream, raw_stream
 from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values.pieces import LazyTensor
 
-FEW_COLUMNS = 32  # which every segment can afford to visit
+FEW_COLUMNS = 32  # up to this many slices side by side, joining needs no row blocks
 
 
 class BufferedTensor:
-    """One tensor, which has come whole or in slices. Each is borrowed, or else spooled."""
+    """One tensor that has arrived whole or in slices. Each slice is borrowed or spooled to disk."""
 
     def __init__(self, first: WriteItem, spool: Spool, row_blocks: RowBlocks) -> None:
         self.name = first.name
@@ -36,9 +36,10 @@ class BufferedTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def add(self, item: WriteItem) -> None:
+        """Hold on to a slice, or to the whole tensor. It is copied unless it can be borrowed."""
         is_lazy_slice = item.extents is not None and isinstance(item.array, LazyTensor)
         if is_lazy_slice or not item.is_borrowed:
-            if self.dtype.kind == "O":  # the strings themselves cannot change
+            if self.dtype.kind == "O":  # a shallow copy is enough, as strings are immutable
                 held = item.array.copy()
             else:
                 held = self._spool.put(raw_stream(item.array, self.dtype))
@@ -46,14 +47,14 @@ class BufferedTensor:
         self._items.append(item)
 
     def objects(self) -> Array:
-        """All the elements of a tensor of strings."""
+        """Return a string tensor as one array."""
         whole = np.empty(self.shape, object)
         for box, item in zip(self._boxes(), self._items, strict=True):
             view(whole, box)[...] = item.array
         return whole
 
     def content(self) -> Stream | Spooled:
-        """The bytes of a tensor of numbers, in C order."""
+        """Return the bytes of a numeric tensor, in C order."""
         if len(self._items) == 1:
             only = self._items[0].array
             return only if isinstance(only, Spooled) else raw_stream(only, self.dtype)
@@ -70,7 +71,7 @@ class BufferedTensor:
 
 
 class TensorBuffer:
-    """The tensors that have been kept, in the order in which they first came."""
+    """The buffered tensors, in the order in which they first arrived."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._row_blocks = spool, RowBlocks()
@@ -88,7 +89,7 @@ class TensorBuffer:
 def joined(
     shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Spooled]
 ) -> LazyTensor:
-    """The tensor that those slices cover. Of one that is spooled, it reads just what it needs."""
+    """Return a lazy tensor made of those slices. It reads only what it needs of spooled ones."""
     tree = BoxTree(boxes)
     stored = [one.byte_range() if isinstance(one, Spooled) else one for one in slices]
 
@@ -96,11 +97,11 @@ def joined(
         copies = []
         for wanted, part in parts_of_run(shape, start, out):
             for number in tree.touching(wanted):
-                share, one = region(wanted, part, boxes[number]), stored[number]
+                target, one = region(wanted, part, boxes[number]), stored[number]
                 if isinstance(one, np.ndarray):
-                    share.out[...] = view(one, share.ranges)
+                    target.out[...] = view(one, target.ranges)
                 else:
-                    copies.append(one.copy_to(share))
+                    copies.append(one.copy_to(target))
         copying.run(copies, False, ONE_THREAD)
 
     return LazyTensor(shape, dtype, make)

@@ -1,8 +1,7 @@
-"""From whatever path a user has, to the one checkpoint that it means.
+"""Resolves whatever path a user gives to the one checkpoint that it means.
 
-Finds checkpoints as TensorFlow's ops and its CheckpointReader do, and only in its formats.
-
-Says what a folder holds, if that is a model in a format that tsckpt does not read.
+`locate` takes a prefix, a file, a folder or a glob pattern, in any format. `locate_v1` and
+`locate_v2_or_v1` follow the narrower rules of TensorFlow's ops and its `CheckpointReader`.
 """
 
 import contextlib
@@ -16,7 +15,7 @@ from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table,
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import names_of, only, recognised
+from tsckpt._formats.choosing import find_at, list_candidates, only
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, signposts
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
@@ -39,8 +38,8 @@ _MODEL_SUFFIXES = (
     ".pth",
     ".safetensors",
 )
-_MAX_STEPS_FOLLOWED = 1000
-_MAX_LOOKED_AT = 100
+_MAX_STATE_READS = 1000
+_MAX_FILES_SNIFFED = 100
 _ORBAX = "an Orbax checkpoint"
 _KINDS_BY_NAME = {
     "_CHECKPOINT_METADATA": _ORBAX,
@@ -56,9 +55,12 @@ _KINDS_BY_NAME = {
 
 
 def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
-    """Among those formats, or by default, all."""
+    """Return the checkpoint that a path means, trying those formats or by default all.
+
+    Warn if it hides another checkpoint of the same name. Raise if there is none, or several.
+    """
     search = _Search(fs, formats or registry.FORMATS)
-    location = search.corrected(search.locate(path), path)
+    location = search.check_content(search.locate(path), path)
     if path not in location.files:
         with contextlib.suppress(PermissionError):
             if other := registry.named(location.format).namesake_of(fs, location):
@@ -67,16 +69,16 @@ def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -
 
 
 def means_folder(fs: FileSystem, path: str) -> bool:
-    """Return whether the path stands for what is in a folder, and is no checkpoint's prefix."""
+    """Return whether the path means a folder's contents, and is not a checkpoint's prefix."""
     with contextlib.suppress(PermissionError):
         if fs.is_file(path):
             return False
     search = _Search(fs, registry.FORMATS)
     with contextlib.suppress(PermissionError):
-        if not fs.is_folder(path) and not search.is_run(path):
+        if not fs.is_folder(path) and not search.has_state_file(path):
             return False
-        return recognised(fs, path, registry.FORMATS) is None
-    return search.is_run(path)
+        return find_at(fs, path, registry.FORMATS) is None
+    return search.has_state_file(path)
 
 
 def locate_by_content(fs: FileSystem, path: str) -> Location | None:
@@ -85,10 +87,10 @@ def locate_by_content(fs: FileSystem, path: str) -> Location | None:
 
 
 class _Search:
-    """Asks the formats, and where they find nothing, works out what the user should be told.
+    """Asks each format to find a checkpoint, and builds a helpful error if none does.
 
-    A file that no format knows is taken for V1, whose files have no ending and may be damaged.
-    Opening it then says what it is.
+    A file that no format recognises is taken for V1, whose files have no extension and may be
+    damaged. Opening it then reports what the file really is.
     """
 
     def __init__(self, fs: FileSystem, formats: Sequence[Format]) -> None:
@@ -96,21 +98,21 @@ class _Search:
 
     def locate(self, path: str) -> Location:
         try:
-            if location := recognised(self._fs, path, self._formats):
+            if location := find_at(self._fs, path, self._formats):
                 return location
         except PermissionError:
-            if self.is_run(path):
+            if self.has_state_file(path):
                 return self._from_state(path)
             raise
         if self._fs.is_folder(path):
             return self._from_folder(path)
         location = self._from_file(path) if self._fs.is_file(path) else self._from_pattern(path)
-        if location is None and not self.is_run(path):
+        if location is None and not self.has_state_file(path):
             raise self._not_found(path)
         return location or self._from_state(path)
 
-    def corrected(self, location: Location, path: str) -> Location:
-        """A file's content counts for more than the ending by which it was found."""
+    def check_content(self, location: Location, path: str) -> Location:
+        """Correct the format of a file that was found by its name, if its content disagrees."""
         format, (file, *others) = registry.named(location.format), location.files
         if others or not (format.has_ending(file) or location.prefix != path == file):
             return location
@@ -120,18 +122,21 @@ class _Search:
         return self.by_content(file) or location
 
     def by_content(self, path: str) -> Location | None:
+        """Return the checkpoint that a file belongs to, judging by its first bytes."""
         format = self._format_of(path)
         return format.around(self._fs, path) if format else None
 
     def _format_of(self, path: str) -> Format | None:
+        """Return the format that a file's first bytes show, or None."""
         if not (source := SourceFile(self._fs, path)).exists:
             return None
         head = source.head()
-        if is_no_data(head):  # a failed download, for which no other file is to stand in
+        if is_no_data(head):  # a failed download: claim it, or another file would be opened instead
             return next((one for one in self._formats if path.endswith(one.usual_endings)), None)
         return next((one for one in self._formats if one.has_content(source, head)), None)
 
     def _by_contents(self, paths: list[str]) -> list[Location]:
+        """Return the checkpoints among those files, judging by their first bytes."""
         found = []
         for path in filter(self._fs.is_file, paths):
             with contextlib.suppress(PermissionError):
@@ -139,8 +144,11 @@ class _Search:
                     found.append((format, path, format.precedence_of(name_of(path))))
         return [Location(one.name, path, (path,), rank) for one, path, rank in found if rank]
 
-    def is_run(self, path: str) -> bool:
-        """A server that lists nothing does not show that a path is a folder."""
+    def has_state_file(self, path: str) -> bool:
+        """Return whether the path is a training run's folder: one with a `checkpoint` file.
+
+        This works even on a server that cannot list folders, and so cannot show that a path is one.
+        """
         with contextlib.suppress(PermissionError):
             return self._fs.is_file(join(path, STATE_FILE))
         return False
@@ -159,8 +167,8 @@ class _Search:
             return None
         fs = self._fs
         matches = list(filter(fs.is_file, fs.glob(pattern)))
-        found = [at for format in self._formats for at in format.find_among(fs, pattern, matches)]
-        if any(map(self._is_tensorflows_data, matches)):  # an export must not stand in for that
+        found = [one for format in self._formats for one in format.find_among(fs, pattern, matches)]
+        if any(map(self._is_tensorflow_data, matches)):  # even if damaged, it beats an export
             found = [location for location in found if not location.is_export]
         elif not found:
             found = self._by_contents(matches)
@@ -169,6 +177,7 @@ class _Search:
         return files.v1_at(pattern, matches)
 
     def _from_folder(self, folder: str) -> Location:
+        """Locate a folder's checkpoint through its state file, or else among its files."""
         state = join(folder, STATE_FILE)
         if not self._fs.is_file(state) or files.holds_table(self._fs, state):
             return self._from_files_in(folder)
@@ -178,109 +187,120 @@ class _Search:
             # Converting a run and deleting its checkpoints leaves the state file behind.
             export = self._export_in(folder, self._all_in(folder))
             if export is None:
-                raise self._other_kind(folder) or error from None
+                raise self._unsupported_error(folder) or error from None
             warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
             return export
 
     def _export_in(self, folder: str, found: list[Location]) -> Location | None:
-        """Only if nothing of TensorFlow's is there, not even damaged, that could be meant."""
+        """Return the folder's export, unless TensorFlow data, even damaged, could be meant."""
         if not found or not all(location.is_export for location in found):
             return None
         paths = (join(folder, name) for name in self._names_in(folder))
-        if any(map(self._is_tensorflows_data, paths)) or self._all_in(join(folder, "variables")):
+        if any(map(self._is_tensorflow_data, paths)) or self._all_in(join(folder, "variables")):
             return None
         return only(folder, found)
 
     def _from_files_in(self, folder: str) -> Location:
+        """Locate the checkpoint of a folder that has no state file."""
         fs = self._fs
         if location := signposts.in_saved_model(fs, folder):
             return location
         found = self._all_in(folder)
-        own = [location for location in found if not location.is_export]
-        if location := only(folder, own) or self._export_in(folder, found):
+        native = [location for location in found if not location.is_export]
+        if location := only(folder, native) or self._export_in(folder, found):
             return location
-        # What is there instead explains more than "none", and a graph explains the least.
+        # Open a likely file, as its error says more than "no checkpoint". A .meta file says least.
         names = self._names_in(folder)
         paths = [join(folder, name) for name in sorted(names, key=lambda n: n.endswith(".meta"))]
-        if path := next(filter(self._is_tensorflows_data, paths), None):
+        if path := next(filter(self._is_tensorflow_data, paths), None):
             return self.locate(path)
         variables = join(folder, "variables")
-        if not self._all_in(variables) and (path := next(filter(self._is_mix_up, paths), None)):
+        lookalikes = filter(self._is_lookalike, paths)
+        if not self._all_in(variables) and (path := next(lookalikes, None)):
             return self.locate(path)
         if fs.is_folder(variables):
             return self._from_folder(variables)
-        if error := self._other_kind(folder):
+        if error := self._unsupported_error(folder):
             raise error
         below = [name for name in names if fs.is_folder(join(folder, name))]
-        if location := self._set_below(folder, below):
+        if location := self._set_in_subfolder(folder, below):
             return location
         hint = f"; its subfolders are {listing(below)}" if below else ""
         raise CheckpointNotFoundError(f"there is no checkpoint in this folder{hint}", path=folder)
 
-    def _other_kind(self, folder: str) -> CheckpointNotFoundError | None:
-        if kind := kind_of_folder(self._fs, folder):
+    def _unsupported_error(self, folder: str) -> CheckpointNotFoundError | None:
+        """Return the error for a folder that holds a model in an unsupported format, or None."""
+        if kind := _kind_of_folder(self._fs, folder):
             return CheckpointNotFoundError(f"{kind}, which tsckpt does not read", path=folder)
         return None
 
-    def _set_below(self, folder: str, subfolders: list[str]) -> Location | None:
-        """A set of shards that is all that a folder's only subfolder holds, as a download is."""
-        if len(shown := [name for name in subfolders if not name.startswith(".")]) != 1:
+    def _set_in_subfolder(self, folder: str, subfolders: list[str]) -> Location | None:
+        """Return the shard set that is the only checkpoint in a folder's only subfolder.
+
+        Downloads are often laid out this way.
+        """
+        if len(visible := [name for name in subfolders if not name.startswith(".")]) != 1:
             return None
-        found = self._all_in(join(folder, shown[0]))
-        is_set = len(found) == 1 and (found[0].is_list or len(found[0].files) > 1)
+        found = self._all_in(join(folder, visible[0]))
+        is_set = len(found) == 1 and (found[0].is_indexed or len(found[0].files) > 1)
         return found[0] if is_set and found[0].is_export else None
 
     def _from_state(self, folder: str) -> Location:
-        """The step that it names may be pruned meanwhile, but then it names a newer one."""
-        fs, state, missed = self._fs, join(folder, STATE_FILE), None
-        for _ in range(_MAX_STEPS_FOLLOWED):
+        """Locate the current checkpoint of a folder's state file.
+
+        That step may be pruned concurrently. The file then names a newer one, so it is read again.
+        """
+        fs, state, previous = self._fs, join(folder, STATE_FILE), None
+        for _ in range(_MAX_STATE_READS):
             try:
-                stated = read_state(fs, state).current
+                entry = read_state(fs, state).current
             except DataLossError as error:
-                reason = f"{error.reason}; {self._what_is_in(folder)}"
+                reason = f"{error.reason}; {self._describe(folder)}"
                 raise DataLossError(reason, path=error.path) from None
-            if location := signposts.resolve_stated(fs, folder, stated):
+            if location := signposts.resolve_stated(fs, folder, entry):
                 if location.files == (location.prefix,):  # one file, which may not be V1 after all
-                    known = recognised(fs, location.prefix, self._formats)
+                    known = find_at(fs, location.prefix, self._formats)
                     return known or self.by_content(location.prefix) or location
                 return location
-            if stated == missed:
+            if entry == previous:
                 break
-            missed = stated
+            previous = entry
         raise CheckpointNotFoundError(
-            f"this state file names {stated!r}, which is not there; {self._what_is_in(folder)}",
+            f"this state file names {entry!r}, which is not there; {self._describe(folder)}",
             path=state,
         )
 
     def _names_in(self, folder: str) -> list[str]:
-        """Without macOS's companions of other files."""
+        """List a folder in sorted order, without macOS's `._*` resource files."""
         return sorted(name for name in self._fs.names_in(folder) if not name.startswith("._"))
 
     def _all_in(self, folder: str) -> list[Location]:
+        """Return all checkpoints in a folder: by name, or if that finds none, by content."""
         names = self._names_in(folder)
-        found = [at for format in self._formats for at in format.find_in(self._fs, folder, names)]
+        found = [one for format in self._formats for one in format.find_in(self._fs, folder, names)]
         found = found or self._by_contents([join(folder, name) for name in names])
         return sorted(found, key=lambda location: location.prefix)
 
-    def _is_tensorflows_data(self, path: str) -> bool:
-        """Whether the file seems to hold tensors in V1 or V2, if perhaps damaged ones."""
+    def _is_tensorflow_data(self, path: str) -> bool:
+        """Return whether the file seems to hold V1 or V2 tensors, even damaged ones."""
         if SHARD_NAME.fullmatch(path):
             return bool(V2_SUFFIX.search(path)) or files.holds_table(self._fs, path)
         if path.endswith(".ckpt") and self._fs.is_file(path):
             return may_be_damaged_table(SourceFile(self._fs, path).head())
         return False
 
-    def _is_mix_up(self, path: str) -> bool:
-        """Whether the user may have taken the file for a checkpoint."""
-        if not self._fs.is_file(path) or self._format_of(path):  # then it has been passed over
+    def _is_lookalike(self, path: str) -> bool:
+        """Return whether the user may have mistaken the file for a checkpoint."""
+        if not self._fs.is_file(path) or self._format_of(path):  # a real one was skipped on purpose
             return False
         return path.endswith(_MODEL_SUFFIXES) or is_lfs_pointer(SourceFile(self._fs, path).head())
 
-    def _what_is_in(self, folder: str) -> str:
+    def _describe(self, folder: str) -> str:
         found = self._all_in(folder)
-        return f"the folder has {names_of(found) if found else 'no checkpoint'}"
+        return f"the folder has {list_candidates(found) if found else 'no checkpoint'}"
 
     def _not_found(self, path: str) -> CheckpointNotFoundError:
+        """Return the most helpful error for a path at which nothing was found."""
         prefix, folder = V2_SUFFIX.sub("", path), folder_of(path)
         if files.shards_by_count(self._fs, files.data_base(prefix)):
             return CheckpointNotFoundError(
@@ -292,14 +312,14 @@ class _Search:
         if "\\" in path and os.sep == "/":
             hint = "; the path has backslashes, which separate folders only on Windows"
         elif self._fs.is_folder(folder):
-            hint = f"; {self._what_is_in(folder)}"
+            hint = f"; {self._describe(folder)}"
         else:
             hint = f", nor a folder {folder!r}"
         return CheckpointNotFoundError(f"there is no such checkpoint{hint}", path=path)
 
 
 def locate_v1(fs: FileSystem, pattern: str) -> Location:
-    """As TensorFlow's V1 ops do it: just the files that match, be they only some of the shards."""
+    """Locate as TensorFlow's V1 ops do: just the matching files, even if shards are missing."""
     if location := _matching_v1(fs, pattern):
         return location
     hint = "; only RestoreV2 reads V2" if fs.is_file(files.index_path(pattern)) else ""
@@ -307,7 +327,7 @@ def locate_v1(fs: FileSystem, pattern: str) -> Location:
 
 
 def locate_v2_or_v1(fs: FileSystem, prefix: str) -> Location:
-    """As TensorFlow's RestoreV2 does it, and failing that, in the everyday way."""
+    """Locate as TensorFlow's RestoreV2 does, and fall back to `locate` for V2 and V1."""
     location = None if fs.is_file(files.index_path(prefix)) else _matching_v1(fs, prefix)
     is_v1 = location and all(files.is_v1_file(fs, path) for path in location.files)
     return location if location and is_v1 else locate(fs, prefix, [V2, V1])
@@ -322,12 +342,12 @@ def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
     return files.v1_at(pattern, paths) if paths else None
 
 
-def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
-    """The start of a sentence, such as "this folder is an Orbax checkpoint"."""
+def _kind_of_folder(fs: FileSystem, folder: str) -> str | None:
+    """Describe a model in an unsupported format: "this folder is an Orbax checkpoint"."""
     names = sorted(fs.names_in(folder))
     if kind := kind_by_names(names):
         return f"this folder is {kind}"
-    for name in names[:_MAX_LOOKED_AT]:
+    for name in names[:_MAX_FILES_SNIFFED]:
         path = join(folder, name)
         with contextlib.suppress(PermissionError):
             if fs.is_file(path):
@@ -340,5 +360,5 @@ def kind_of_folder(fs: FileSystem, folder: str) -> str | None:
 
 
 def kind_by_names(names: list[str]) -> str | None:
-    """Return what a folder with those names is, such as "an Orbax checkpoint"."""
+    """Return the unsupported format that a folder's names show, such as "a Zarr store"."""
     return next((kind for name, kind in _KINDS_BY_NAME.items() if name in names), None)

@@ -25,8 +25,8 @@ def open_reader(
     locate: Locator = locate,
 ) -> FormatReader:
     """Find the checkpoint that a path means, open its files and read its index."""
-    chosen = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
-    reader = _open_one_version(fs, path, ReadOptions(verify, chosen), locate)
+    read_threads = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
+    reader = _open_one_version(fs, path, ReadOptions(verify, read_threads), locate)
     reader.read_index()
     reader.reopen = functools.partial(_reopen, fs, reader.location, verify, threads)
     return reader
@@ -47,11 +47,11 @@ def _open_one_version(
     fs: FileSystem, path: str, options: ReadOptions, locate: Locator
 ) -> FormatReader:
     """Open all the files, and start again if a writer replaced any of them meanwhile."""
-    misses, missed = 0, None
+    misses, previous = 0, None
     for _ in range(_MAX_REPLACEMENTS):
         try:
             location = locate(fs, path)
-            misses, missed = (misses if missed in (None, location) else 0), location
+            misses, previous = (misses if previous in (None, location) else 0), location
             reader = registry.named(location.format).open(fs, location, options)
         except (CheckpointNotFoundError, InvalidArgumentError):
             misses += 1
@@ -60,9 +60,9 @@ def _open_one_version(
             continue
         if not all(source.is_in_place() for source in reader.sources):
             continue
-        if reader.has_found_its_files:
+        if reader.found_all_files:
             return reader
-        misses += 1  # a file that had gone before it was opened is "in place" as absent
+        misses += 1  # `is_in_place` also holds for a file that was removed before it was opened
         if misses >= _MAX_MISSES:
             return reader
     raise CheckpointNotFoundError(

@@ -1,9 +1,4 @@
-"""Where a tensor's stored slices lie within it.
-
-Elements as they lie in memory, in C order: how most formats hold numbers.
-
-Reads many small tensors of a format whose index does not simply point at their elements.
-"""
+"""The parts of a read plan that formats share: slice lookup, raw payloads and batches."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -21,11 +16,11 @@ from tsckpt._transfer.plan import Batch, Extract, Payload, Work
 from tsckpt._transfer.workers import SEGMENT_BYTES
 
 
-class Layout:
-    """The boxes of one tensor's stored slices, which do not overlap. There may be gaps."""
+class SliceLayout:
+    """The boxes of one tensor's stored slices. They never overlap, but may leave gaps."""
 
     def __init__(self, entry: Entry) -> None:
-        """Raises `DataLossError`, with no context, if the entry's slices cannot be right."""
+        """Raise `DataLossError` for malformed or overlapping slices. The caller adds context."""
         self._tree: BoxTree | None = None
         if not entry.slices:
             self.boxes = [whole_box(entry.shape)]
@@ -40,30 +35,33 @@ class Layout:
             raise DataLossError(f"has slices that overlap: {first} and {second}")
 
     def touching(self, ranges: Box) -> list[int]:
-        """The numbers of the slices that hold any of a selection."""
+        """Return the numbers of the slices that hold any element of a selection."""
         if not all(ranges):
             return []
         if self._tree is None:
             return [0]
-        near = self._tree.touching(ranges)
-        return [number for number in near if all(positions_within(ranges, self.boxes[number]))]
+        nearby = self._tree.touching(ranges)
+        return [number for number in nearby if all(positions_within(ranges, self.boxes[number]))]
 
     def find_gap(self, ranges: Box, touching: list[int]) -> Box | None:
-        """A part of the selection that none of the slices that touch it holds."""
+        """Return a part of the selection that none of the `touching` slices covers, if any."""
         if self._tree is None:
             return None
-        shares = [positions_within(ranges, self.boxes[number]) for number in touching]
-        gap = find_gap(shares, whole_box(shape_of(ranges)))
+        parts = [positions_within(ranges, self.boxes[number]) for number in touching]
+        gap = find_gap(parts, whole_box(shape_of(ranges)))
         if gap is None:
             return None
         return tuple(
-            range(axis[share.start], axis[share.stop - 1] + 1)
-            for axis, share in zip(ranges, gap, strict=True)
+            range(axis[part.start], axis[part.stop - 1] + 1)
+            for axis, part in zip(ranges, gap, strict=True)
         )
 
 
 class RawPayload(Payload):
-    """Numbers in C order. `swap_unit` is the size of each, if their bytes must be reversed."""
+    """Numbers stored as they lie in memory, in C order. Most formats store them this way.
+
+    A `swap_unit` above 1 is the size of each number whose bytes must be reversed.
+    """
 
     def __init__(self, byte_range: ByteRange, swap_unit: int = 1) -> None:
         self._range, self._swap_unit = byte_range, swap_unit
@@ -81,12 +79,16 @@ class RawPayload(Payload):
         return self._range.copy_to(region, self._swap_unit)
 
 
-# From a name and `verify`, all of a tensor's elements in C order, or None if it is unusual.
+# Takes a name and `verify`. Returns all elements in C order, or None if it has no fast path.
 Decoder: TypeAlias = Callable[[str, bool], Array | None]
 
 
-class SmallTensors(Batch):
-    """Each has a name, a size and perhaps an array to fill. Any that fails goes the usual way."""
+class SmallTensorBatch(Batch):
+    """Many small tensors decoded in one loop, for formats whose bytes cannot just be copied.
+
+    Each is given as its name, its size, and the array to fill or None to only verify it. A tensor
+    that `decode` declines or fails on falls back to its ordinary payload.
+    """
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class SmallTensors(Batch):
             except (CheckpointError, ValueError):
                 elements = None
             if elements is None:
-                payload = _Unopened(functools.partial(self._open_payload, name))
+                payload = _LazyPayload(functools.partial(self._open_payload, name))
                 yield Extract(name, payload, None if out is None else Region.whole(out), size)
                 continue
             if out is not None:
@@ -116,8 +118,8 @@ class SmallTensors(Batch):
         yield unreported
 
 
-class _Unopened(Payload):
-    """Raises only when it is used, where an error is put down to its tensor."""
+class _LazyPayload(Payload):
+    """A payload that is opened on first use, where an error is attributed to its tensor."""
 
     def __init__(self, open_payload: Callable[[], Payload]) -> None:
         self._open = open_payload

@@ -1,4 +1,4 @@
-"""What an open checkpoint of any format holds, and how requests for it become a plan."""
+"""`FormatReader`: an open checkpoint of any format, which turns requests into read plans."""
 
 import abc
 import functools
@@ -31,7 +31,7 @@ from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._formats.planning import Decoder, Layout, SmallTensors
+from tsckpt._formats.planning import Decoder, SliceLayout, SmallTensorBatch
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.base import FileSystem
@@ -53,13 +53,16 @@ class Location(NamedTuple):
 
     format: str
     prefix: str  # the path by which it is known
-    files: tuple[str, ...]  # those that opening it begins with
-    precedence: int = 0  # where a folder or a pattern has several checkpoints, the lowest counts
-    is_list: bool = False  # whether its one file only lists the shards
+    files: tuple[str, ...]  # the files to open first, which may name others
+    precedence: int = 0  # among several checkpoints in a folder or pattern, the lowest wins
+    is_indexed: bool = False  # whether `files` is just a shard index (`.index.json`)
 
     @property
     def is_export(self) -> bool:
-        """Such a file may lie beside a V1, V2 or DCP checkpoint, and is then not what is meant."""
+        """Whether this is an export: a safetensors, npz or `torch.save` checkpoint.
+
+        Such files often lie beside a V1, V2 or DCP checkpoint, which then takes precedence.
+        """
         return self.precedence > 0
 
 
@@ -71,132 +74,144 @@ class ReadOptions(NamedTuple):
 
 
 class Foreign(NamedTuple):
-    """A tensor of a dtype that tsckpt lacks, whose bytes can be checked, compared and copied."""
+    """An opaque tensor: tsckpt lacks its dtype, but can verify, compare and copy its bytes."""
 
-    label: Any  # with which a sink of the same format describes them
+    label: Any  # the dtype and shape, in the form that a writer of the same format needs
     size: int
     payload: Payload
 
 
 class FormatReader(abc.ABC):
-    """The tensors of one open checkpoint. A subclass says where its format keeps their payloads.
+    """The tensors of one open checkpoint. A subclass says where its format stores each one.
 
-    Its constructor opens the files and `read_index` reads them, so that a writer has little time to
-    come between the opening of one file and the next.
+    A tensor is stored as one or more slices, numbered from 0. A `Payload` reads one slice.
+
+    The constructor only opens the files, and `read_index` then parses them. That leaves a
+    concurrent writer little time to replace one file after another has been opened.
     """
 
     entries: dict[str, Entry]  # in name order
     sources: list[SourceFile]  # all its files
     reopen: Callable[[list[int]], "FormatReader"]  # for unpickling; `open_reader` sets it
     has_checksums = False
-    drops_versions = True  # without a structure, whether modules' versions may have been lost
-    _kind_of_gap: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
+    drops_versions = True  # with no tree spec, whether PyTorch module versions may have been lost
+    _gap_error_type: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         self.fs, self.location, self.prefix = fs, location, location.prefix
         self.verify, self.threads = options
         self._is_closed = False
-        # What is known to be missing from `entries`: a tensor, or if not even its name, a shard.
+        # An error for each tensor known to be missing, or for a shard if its tensors are unknown.
         self.missing: list[CheckpointError] = []
-        self.unlisted_arrays: list[str] = []  # the paths of those that are plain values
-        self.other_checkpoints: list[str] = []  # files that were taken for its shards, but are not
+        self.unlisted_arrays: list[str] = []  # the paths of NumPy arrays that count as plain values
+        self.other_checkpoints: list[str] = []  # files that are only named like its shards
         self._notes: list[str] = []
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, SliceLayout] = {}
         self._payloads: dict[tuple[str, int], Payload] = {}
         self._entry_planner: EntryPlanner | None = None
 
     @abc.abstractmethod
     def read_index(self) -> None:
-        """Sets `entries`."""
+        """Parse the files' index and set `entries`."""
 
     @abc.abstractmethod
     def fingerprint(self) -> list[int]:
-        """Differs from that of any checkpoint with other values that takes this one's place."""
+        """Return numbers that change if the checkpoint is replaced by one with other values."""
 
     @abc.abstractmethod
     def stored_bytes(self, name: str) -> int:
-        """The room that the tensor takes in the files."""
+        """Return the number of bytes that the tensor takes in the files."""
 
     @abc.abstractmethod
     def file_of(self, name: str, number: int) -> str:
-        """The path of the file that holds the tensor's stored slice of that number."""
+        """Return the path of the file that holds slice `number` of the tensor."""
 
     @abc.abstractmethod
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        """The tensor's stored slice of that number. Raises if its file is too small for it."""
+        """Return the payload of slice `number`. Raise if its file is too small to hold it."""
 
     def read_metadata(self) -> Metadata:
-        """A new copy each time."""
+        """Return a new copy of the user's metadata."""
         return {}
 
     def read_tree_spec(self) -> Branch | None:
-        """A new copy each time, or None if none is recorded."""
+        """Return a new copy of the tree spec, or None if the checkpoint has none."""
         return None
 
     def salvage_tree_spec(self) -> tuple[Branch | None, list[CheckpointError]]:
-        """As much of it as is intact, and the problems of the rest."""
+        """Return the intact part of the tree spec, and the errors of the rest."""
         try:
             return self.read_tree_spec(), []
         except DataLossError as error:
             return None, [error]
 
     def read_scalars(self, names: list[str]) -> list[Any]:
-        """Return the Python value of each scalar tensor that is quick to read, and else None."""
+        """Return each scalar tensor's Python value, or None where there is no fast path for it."""
         return [None] * len(names)
 
     def ties(self) -> dict[str, str]:
-        """For each tensor whose bytes an earlier name has too, that name."""
+        """Map each tensor that shares its bytes with an earlier one to the first such name."""
         return {}
 
     def notes(self) -> list[str]:
-        """About what the files hold that is left out or changed, though it is not damaged."""
+        """Return notes about undamaged content that reading leaves out or changes."""
         return list(self._notes)
 
     def listing_notes(self) -> list[str]:
-        """With one more, for whoever takes only the tensors."""
+        """Return the notes for a caller that reads only tensors, and so misses plain arrays."""
         arrays, notes = self.unlisted_arrays, self.notes()
         if arrays:
             notes.append(f"NumPy arrays are plain values here, and no tensors: {listing(arrays)}")
         return notes
 
-    def require_whole(self, starts: tuple[str, ...] = ("",)) -> None:
-        """Raises if a tensor whose name has one of those starts is missing, or may be."""
-        for loss in self.missing:
-            if loss.tensor is None or loss.tensor.startswith(starts):
-                raise without_frames(loss)
+    def require_whole(self, prefixes: tuple[str, ...] = ("",)) -> None:
+        """Raise if a tensor whose name has one of those prefixes is missing, or may be."""
+        for error in self.missing:
+            if error.tensor is None or error.tensor.startswith(prefixes):
+                raise without_frames(error)
 
     def foreign(self, name: str) -> Foreign | None:
-        """None for an ordinary tensor, and for one whose bytes mean nothing by themselves."""
+        """Return the raw bytes of a tensor whose dtype tsckpt lacks.
+
+        The result is None for an ordinary tensor, and if the bytes mean nothing by themselves.
+        """
         return None
 
     def index_problems(self) -> Iterator[CheckpointError]:
-        """Check all that belongs to no listed tensor, such as the index, by reading it again."""
+        """Read again all that is part of no listed tensor, such as the index, and yield errors."""
         return iter(())
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
-        """What there is to check of a tensor that tsckpt cannot read, unless that is a fault."""
+        """Return the payloads to verify for a tensor that tsckpt cannot read.
+
+        None means that being unreadable is itself the problem to report.
+        """
         return [foreign.payload] if (foreign := self.foreign(name)) else None
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        """Whether the files have room for that many elements, which slices could lie about."""
+        """Return whether the files could hold that many elements. An index may overstate them."""
         return True
 
     def _small_decoder(self) -> Decoder | None:
-        """A quick way to read small tensors, by offset and then by name, for one thread."""
+        """Return a fast decoder for small tensors, if the format has one.
+
+        It is called on one thread, in order of offset and then of name.
+        """
         return None
 
-    def _entries_point_at_elements(self, shards: list[SourceFile], has_crcs: bool) -> None:
-        """Says that an unsliced entry of numbers stands for a little-endian `RawPayload`.
+    def _use_entry_planner(self, shards: list[SourceFile], has_crcs: bool) -> None:
+        """Plan reads of unsliced numeric tensors in compiled code, which is far faster.
 
-        Plans then come out the same, but are made far sooner.
+        Call this only if each such entry stands for a little-endian `RawPayload`. The plans are
+        then the same.
         """
         self._entry_planner = EntryPlanner(
             self.entries, shards, has_crcs, _ITEMSIZES, dtypes.numpy_dtype
         )
 
     @property
-    def has_found_its_files(self) -> bool:
-        """If not, a writer may have come between locating and opening them."""
+    def found_all_files(self) -> bool:
+        """Whether all files exist. If not, a writer may have removed one after it was located."""
         return all(source.exists for source in self.sources)
 
     @property
@@ -224,7 +239,7 @@ class FormatReader(abc.ABC):
         return plan.arrays
 
     def read_in_this_thread(self, requests: list[Request]) -> list[Array]:
-        """Read an array for each request without starting threads, for a caller that is one."""
+        """Read an array for each request without starting threads. Worker threads call this."""
         self.require_open()
         plan = self.plan(requests)
         reading.fill(plan, self.verify, ONE_THREAD)
@@ -250,16 +265,17 @@ class FormatReader(abc.ABC):
         return self.fingerprint()
 
     def entry(self, name: str) -> Entry:
+        """Return a tensor's entry. Raise, with similar names as a hint, if there is none."""
         try:
             return self.entries[name]
         except KeyError:
             near = near_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-        for loss in self.missing:
-            if loss.tensor == name:
-                raise without_frames(loss)
-            if loss.tensor is None:
-                hint = f", unless it is in {loss.path}: {loss.reason}"
+        for error in self.missing:
+            if error.tensor == name:
+                raise without_frames(error)
+            if error.tensor is None:
+                hint = f", unless it is in {error.path}: {error.reason}"
         raise TensorNotFoundError(
             f"there is no tensor {name!r}{hint}",
             path=self.prefix,
@@ -268,16 +284,18 @@ class FormatReader(abc.ABC):
         )
 
     def dtype(self, name: str) -> DType:
+        """Return a tensor's dtype. Raise `UnimplementedError` if tsckpt lacks it."""
         code = self.entry(name).dtype
         if code not in dtypes.BY_CODE:
             raise self._unreadable(name, f"tsckpt has no dtype for {self.dtype_name(name)}")
         return dtypes.BY_CODE[code]
 
     def dtype_name(self, name: str) -> str:
+        """Return the name of a tensor's dtype, even if tsckpt lacks that dtype."""
         return dtypes.name_of(self.entry(name).dtype)
 
     def subject(self, name: str, number: int) -> Subject:
-        """What errors call a stored slice."""
+        """Return how error messages refer to slice `number` of the tensor."""
         slices = self.entries[name].slices
         return Subject(f"slice {format_extents(slices[number])}" if len(slices) > 1 else "", name)
 
@@ -286,7 +304,7 @@ class FormatReader(abc.ABC):
         return self.requested_bytes(whole_requests(names))
 
     def requested_bytes(self, requests: Iterable[Request]) -> int:
-        """The size of the arrays that they give, in which progress is counted."""
+        """Return the total size of the requested arrays, which is the unit of progress."""
         total = 0
         for request in requests:
             entry = self.entry(request.name)
@@ -296,16 +314,19 @@ class FormatReader(abc.ABC):
         return total
 
     def small_among(self, names: Iterable[str]) -> dict[str, int]:
-        """The array bytes of each that is a small tensor of numbers."""
+        """Return the array size in bytes of each small numeric tensor among those, by name."""
         return small_sizes(self.entries, names, _ITEMSIZES, SMALL_BYTES)
 
     def find_gap(self, name: str, ranges: Box) -> Box | None:
-        """A part of the selection that is not stored."""
+        """Return a part of the selection that no stored slice covers, or None."""
         layout = self._layout(name)
         return layout.find_gap(ranges, layout.touching(ranges))
 
     def payloads(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
-        """The stored slices that hold a selection. Raises unless the files can back all of it."""
+        """Return the box and payload of each stored slice that a selection touches.
+
+        Raise if the selection is not fully stored, or if the files are too small to hold it.
+        """
         dtype, layout = self.dtype(name), self._layout(name)
         if len(ranges) > MAX_ARRAY_RANK:
             raise self._unreadable(name, f"NumPy allows no more than {MAX_ARRAY_RANK} axes")
@@ -325,31 +346,35 @@ class FormatReader(abc.ABC):
         return found
 
     def plan(self, requests: list[Request]) -> Plan:
-        """A plan that fills an array for each request. Raises if any cannot be met."""
+        """Return a plan that fills an array for each request. Raise if any cannot be met."""
         arrays: list[Any] = [None] * len(requests)
         plan = Plan(arrays, [], [], [])
-        for i in self._plan_from_entries(requests, arrays, plan):
+        for i in self._plan_fast_paths(requests, arrays, plan):
             arrays[i] = self._plan_read(requests[i], plan)
         return plan
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
-        """A plan that checks those tensors, and by name, the problems that planning has found."""
+        """Return a plan that verifies those tensors, and the (name, error) pairs found so far."""
         requests, plan = whole_requests(names), Plan([], [], [], [])
         problems = [
             (requests[i].name, without_frames(problem))
-            for i in self._plan_from_entries(requests, None, plan)
+            for i in self._plan_fast_paths(requests, None, plan)
             for problem in self._plan_check(requests[i].name, plan)
         ]
         return plan, problems
 
-    def _plan_from_entries(
+    def _plan_fast_paths(
         self, requests: list[Request], arrays: list[Any] | None, plan: Plan
     ) -> list[int]:
-        """Gives the positions of the requests that are left, in name order, as V1's blocks are."""
-        left: Iterable[int] = range(len(requests))
+        """Plan the requests that have a fast path, and return the positions of the others.
+
+        Those come in name order, which is the order of V1's blocks. If `arrays` is None, the plan
+        only verifies.
+        """
+        remaining: Iterable[int] = range(len(requests))
         if self._entry_planner:
-            left = self._entry_planner.plan(requests, arrays, plan.copies)
-        in_order = sorted(left, key=lambda i: requests[i].name)
+            remaining = self._entry_planner.plan(requests, arrays, plan.copies)
+        in_order = sorted(remaining, key=lambda i: requests[i].name)
         if len(in_order) > 1 and (decode := self._small_decoder()):
             return self._plan_small(requests, in_order, arrays, plan, decode)
         return in_order
@@ -362,17 +387,17 @@ class FormatReader(abc.ABC):
         plan: Plan,
         decode: Decoder,
     ) -> list[int]:
-        """Plans one batch of those that are for the whole of a small tensor, and gives the rest."""
+        """Plan one batch for the requests of whole small tensors, and return the others."""
         names = (requests[i].name for i in positions if not requests[i].selection)
         sizes = self.small_among(filter(self.entries.__contains__, names))
         if not self._can_hold(sum(sizes.values()) // _MAX_ITEMSIZE, dtypes.BYTE):
-            return positions  # the index lies, and nothing is to be allocated on its word
-        tensors, left = [], []
+            return positions  # the index overstates the sizes, so allocate nothing for it
+        tensors, remaining = [], []
         for i in positions:
             name, out = requests[i].name, requests[i].out
             size = 0 if requests[i].selection else sizes.get(name)
             if not size or not _is_stored_whole(entry := self.entries[name]):
-                left.append(i)
+                remaining.append(i)
                 continue
             if arrays is not None:
                 if out is None:
@@ -380,13 +405,14 @@ class FormatReader(abc.ABC):
                 arrays[i] = out
             tensors.append((name, size, out))
         tensors.sort(key=lambda tensor: self.entries[tensor[0]].offset)
-        plan.batches.append(SmallTensors(tensors, decode, self._only_payload))
-        return left
+        plan.batches.append(SmallTensorBatch(tensors, decode, self._whole_payload))
+        return remaining
 
-    def _only_payload(self, name: str) -> Payload:
+    def _whole_payload(self, name: str) -> Payload:
         return self.payloads(name, whole_box(self.entries[name].shape))[0][1]
 
     def _plan_read(self, request: Request, plan: Plan) -> Array:
+        """Add one request to the plan, and return the array that it will fill."""
         name, array = request.name, request.out
         selection = request.selection or select(..., self.entry(name).shape)
         payloads = self.payloads(name, selection.ranges)
@@ -395,16 +421,17 @@ class FormatReader(abc.ABC):
                 array = np.empty(selection.shape, self.dtype(name).numpy)
             except ValueError as error:  # too many axes, or empty with others past 2**63
                 raise self._unreadable(name, str(error)) from None
-        lined_up = array[selection.to_axes]
+        aligned = array[selection.to_axes]
         for box, payload in payloads:
-            share = region(selection.ranges, lined_up, box)
-            if copy := payload.as_copy(share):
+            part = region(selection.ranges, aligned, box)
+            if copy := payload.as_copy(part):
                 plan.copies.append(copy)
             else:
-                plan.extracts.append(Extract(name, payload, share, share.out.nbytes))
+                plan.extracts.append(Extract(name, payload, part, part.out.nbytes))
         return array
 
     def _plan_check(self, name: str, plan: Plan) -> Iterator[CheckpointError]:
+        """Add the verification of one tensor to the plan, and yield the errors found so far."""
         try:
             if (
                 not self.entry(name).dtype
@@ -430,7 +457,10 @@ class FormatReader(abc.ABC):
                 plan.extracts.append(Extract(name, payload, None, volume(box) * dtype.itemsize))
 
     def _payload(self, name: str, dtype: DType, number: int, box: Box, keep: bool) -> Payload:
-        """One that is read in part is kept, as the next part gains from what it has learnt."""
+        """Return a slice's payload, and cache it if `keep` is set.
+
+        A partial read asks for that, as the next one can reuse what the payload has parsed.
+        """
         payload = self._payloads.get((name, number))
         if payload is None:
             payload = self._open_payload(name, dtype, number, box)
@@ -438,18 +468,18 @@ class FormatReader(abc.ABC):
                 self._payloads[name, number] = payload
         return payload
 
-    def _layout(self, name: str) -> Layout:
+    def _layout(self, name: str) -> SliceLayout:
         entry = self.entry(name)
         if not entry.slices:
-            return Layout(entry)
+            return SliceLayout(entry)
         if name not in self._layouts:
             with about(self.prefix, name, AS_SENTENCE):
-                self._layouts[name] = Layout(entry)
+                self._layouts[name] = SliceLayout(entry)
         return self._layouts[name]
 
     def _gap_error(self, name: str, gap: Box) -> CheckpointError:
         missing = format_extents(extents_for(gap, self.entries[name].shape))
-        return self._kind_of_gap(
+        return self._gap_error_type(
             f"is only partly stored; no slice covers '{missing}'",
             path=self.prefix,
             tensor=name,

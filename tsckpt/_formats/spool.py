@@ -1,4 +1,4 @@
-"""Holds bytes on disk until a format that cannot write as it goes is ready for them."""
+"""A temporary file that holds bytes for a format that cannot write them as they arrive."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ _BATCH_BYTES = 4 << 20
 
 
 class Spool:
-    """A temporary file, made when it is first needed. Nothing can be put once any is read."""
+    """A temporary file, created on first use. All calls of `put` must precede the first read."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Spool:
         return Spooled(self, offset, stream.size)
 
     def close(self) -> None:
-        """Windows cannot remove a file that is open."""
+        """Close the file if it was opened for reading, since Windows cannot remove an open one."""
         if "source" in vars(self):
             self.source.close()
 
@@ -51,7 +51,7 @@ class Spool:
 
 
 class Spooled(NamedTuple):
-    """Where some bytes lie in a spool. They have been counted as progress."""
+    """A range of bytes in a spool. They have been counted as progress already."""
 
     spool: Spool
     offset: int
@@ -62,7 +62,10 @@ class Spooled(NamedTuple):
 
 
 def as_streams(contents: Iterable[Stream | Spooled]) -> Iterator[Stream]:
-    """Reads back many small ones at a time, and leaves a large one to be read as it is written."""
+    """Yield a stream for each content.
+
+    Small spooled ones are read back in batches. A large one is read only as it is written.
+    """
     streams, copies, size = [], [], 0
     for content in contents:
         if isinstance(content, Stream):

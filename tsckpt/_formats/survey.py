@@ -1,4 +1,4 @@
-"""Finds every checkpoint in a folder and its subfolders, whole or damaged."""
+"""Scans a folder and its subfolders for every checkpoint, whole or damaged."""
 
 import json
 import os
@@ -14,11 +14,11 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import is_foreign, what_is
 from tsckpt._formats import registry
-from tsckpt._formats.dcp.format import DATA_ENDING
+from tsckpt._formats.dcp.format import DATA_SUFFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.format import is_stale
-from tsckpt._formats.shard_sets.names import LIST_NAME, paths_in
+from tsckpt._formats.shard_sets.names import INDEX_NAME, paths_in
 from tsckpt._formats.shard_sets.shard_list import shards_in
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
@@ -28,7 +28,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.source import SourceFile
 
-# A file with such a name is a checkpoint, however little of one is left in it.
+# A file with such a name counts as a checkpoint, however damaged its content is.
 _CHECKPOINT_NAME = re.compile(
     r".*\.(pt|pth|ckpt|safetensors|npz)"
     r"|(.*pytorch_model|adapter_model|training_args|optimizer|scheduler).*\.bin"
@@ -39,9 +39,9 @@ _TRAINER_STATE = "trainer_state.json"
 
 
 class Survey:
-    """The checkpoints under a folder, and the damage that shows without opening any of them.
+    """A scan of a folder tree: its checkpoints, and the damage seen without opening them.
 
-    Hidden files and folders are passed over, since writers stage their files in those.
+    Hidden files and folders are skipped, because writers stage their files there.
     """
 
     def __init__(self, fs: FileSystem, folder: str) -> None:
@@ -51,10 +51,10 @@ class Survey:
         self.notes: list[str] = []  # about what cannot be checked
         self._fs = fs
         self._known: set[str] = set()  # the files that are accounted for
-        self._look_in([folder])
+        self._scan([folder])
 
-    def _look_in(self, folders: list[str]) -> None:
-        """Survey the last of the folders. The others are those on the way to it."""
+    def _scan(self, folders: list[str]) -> None:
+        """Scan the last of `folders` recursively. The others are its ancestors."""
         fs, folder, first = self._fs, folders[-1], len(self.locations)
         is_run = self._add_listed_steps(folder)
         try:
@@ -68,19 +68,20 @@ class Survey:
             for location in format.find_in(fs, folder, names):
                 if not location.is_export:
                     self._add(location)
-        shown = (name for name in names if not name.startswith("."))
-        # A set's list comes first, as it accounts for the shards.
-        paths = [join(folder, n) for n in sorted(shown, key=lambda n: not LIST_NAME.fullmatch(n))]
-        below = [path for path in paths if not self._is_known(path) and self._visit(path, is_run)]
+        visible = (name for name in names if not name.startswith("."))
+        # A shard index comes first, as it accounts for its shards.
+        ordered = sorted(visible, key=lambda name: not INDEX_NAME.fullmatch(name))
+        paths = [join(folder, name) for name in ordered]
+        subfolders = [one for one in paths if not self._is_known(one) and self._visit(one, is_run)]
         self.locations[first:] = sorted(self.locations[first:], key=lambda one: one.precedence)
-        for path in below:
+        for path in subfolders:
             # A link that leads back up would make the walk endless.
-            is_loop = any(fs.is_within(join(above, "_"), path) for above in folders)
+            is_loop = any(fs.is_within(join(ancestor, "_"), path) for ancestor in folders)
             if not is_loop and len(folders) < MAX_NESTING:
-                self._look_in([*folders, path])
+                self._scan([*folders, path])
 
     def _add_listed_steps(self, folder: str) -> bool:
-        """Add what the folder's state file lists, and return whether it has one."""
+        """Add the steps that the folder's state file lists, and return whether it has one."""
         fs, path = self._fs, join(folder, STATE_FILE)
         try:
             if not fs.is_file(path) or files.holds_table(fs, path) or locate_by_content(fs, path):
@@ -95,16 +96,16 @@ class Survey:
         except CheckpointError as error:
             self.problems.append(without_frames(error))
             return True
-        for stated in dict.fromkeys([*state.saved_at, state.current]):
+        for entry in dict.fromkeys([*state.saved_at, state.current]):
             try:
-                self._add_step(folder, stated)
+                self._add_step(folder, entry)
             except CheckpointError as error:
                 self.problems.append(without_frames(error))
         return True
 
-    def _add_step(self, folder: str, stated: str) -> None:
-        if (location := resolve_stated(self._fs, folder, stated)) is None:
-            reason = f"this state file lists {stated!r}, whose files are missing or incomplete"
+    def _add_step(self, folder: str, entry: str) -> None:
+        if (location := resolve_stated(self._fs, folder, entry)) is None:
+            reason = f"this state file lists {entry!r}, whose files are missing or incomplete"
             raise MissingFileError(reason, path=join(folder, STATE_FILE))
         if location.files == (location.prefix,):  # one file, which may not be V1 after all
             location = locate(self._fs, location.prefix)
@@ -112,7 +113,7 @@ class Survey:
         self._add(location)
 
     def _visit(self, path: str, is_run: bool) -> bool:
-        """Account for a file, or return True for a folder."""
+        """Record a file, or the problem with it. Return True if the path is a folder instead."""
         try:
             if (stat := self._fs.stat(path)) and stat.is_folder:
                 return True
@@ -129,17 +130,18 @@ class Survey:
         return False
 
     def _add_file(self, path: str, is_run: bool) -> None:
+        """Classify a file that no known checkpoint accounts for. Raise if it is damaged."""
         fs, name = self._fs, name_of(path)
-        if name.endswith(DATA_ENDING):
-            return  # DCP's, whose folder has been added
+        if name.endswith(DATA_SUFFIX):
+            return  # a DCP data file, whose folder has been added already
         if V2_SUFFIX.search(name) and not files.is_renamed_v1(fs, path):
             if SHARD_NAME.fullmatch(name) and not fs.is_file(
                 files.index_path(V2_SUFFIX.sub("", path))
             ):
-                self._add_remains(path, is_run)
+                self._add_orphan_shard(path, is_run)
         elif SHARD_NAME.fullmatch(name) and files.holds_table(fs, path):
-            self._add_remains(path, is_run)
-        elif LIST_NAME.fullmatch(name):
+            self._add_orphan_shard(path, is_run)
+        elif INDEX_NAME.fullmatch(name):
             found = (format.recognise(fs, path) for format in registry.FORMATS)
             if (location := next(filter(None, found), None)) and not is_stale(fs, path):
                 self._add(location)
@@ -155,20 +157,21 @@ class Survey:
             # An empty file at a V2 prefix is only there for scripts that want the path to exist.
             raise DataLossError(what_is(head, path), path=path)
 
-    def _add_remains(self, path: str, is_run: bool) -> None:
+    def _add_orphan_shard(self, path: str, is_run: bool) -> None:
         """Report a shard of V1 or V2 whose other files are missing."""
-        if is_run:  # a save that is under way or was killed leaves such files, but lists none
+        if is_run:  # an unfinished or killed save leaves such files, and does not list them
             self.notes.append(f"{path}: it belongs to no whole step, so it is not checked")
             return
         base = SHARD_NAME.sub(r"\g<base>", path)
         shards = files.shards_by_count(self._fs, base).values()
         self._known.update(os.path.normpath(shard) for some in shards for shard in some)
-        self._add(locate(self._fs, path))  # which raises, and says what is missing
+        self._add(locate(self._fs, path))  # raises an error that says what is missing
 
     def _add(self, location: Location) -> None:
+        """Record a checkpoint, unless it is known already, and mark its files as known."""
         if not self._is_known(location.files[0]):
             self.locations.append(location)
-        shards = shards_in(self._fs, location.prefix) if location.is_list else ()
+        shards = shards_in(self._fs, location.prefix) if location.is_indexed else ()
         self._known.update(map(os.path.normpath, (*location.files, *shards)))
 
     def _is_known(self, path: str) -> bool:

@@ -1,1 +1,1 @@
-"""Reads zip archives, in which NumPy and PyTorch keep their arrays."""
+"""Reads zip archives, the container of NumPy's .npz and of `torch.save`."""

@@ -1,9 +1,4 @@
-"""A `SourceFile` as the file object that Python's own parsers want.
-
-An archive's directory, and the bytes of its members.
-
-Keeps compressed members unpacked, since each can be unpacked only from its start.
-"""
+"""Reads a zip archive in a `SourceFile`: its directory, and the bytes of its members."""
 
 import contextlib
 import io
@@ -25,14 +20,14 @@ from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import SEGMENT_BYTES
 
-_MAX_GAP_BYTES = 16 << 10
-ARCHIVE = Subject("the archive")
+_MAX_GAP_BYTES = 16 << 10  # a longer skip forward resets the read-ahead
+_ARCHIVE = Subject("the archive")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the two fields that follow it
-_END_MARK = b"PK\x05\x06"
+_END_SIGNATURE = b"PK\x05\x06"
 _END_RECORD = struct.Struct("<10xH10x")  # has the count of members; a comment may follow it
 _MAX_SHORT = 0xFFFF
 # What zipfile and NumPy raise for malformed input.
-_FAULTS = (
+_PARSE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, TokenError, struct.error),
     *(RuntimeError, ValueError, TypeError, LookupError, OverflowError),
 )
@@ -40,7 +35,7 @@ _MAX_SPOOLED_MEMBERS = 4
 
 
 class ReadAhead:
-    """Serves short reads that mostly go forward from a few long ones. For one thread."""
+    """A read-ahead buffer for short reads that mostly go forward. It is not thread-safe."""
 
     def __init__(self, source: SourceFile) -> None:
         self._source, self._start, self._data = source, 0, memoryview(b"")
@@ -57,7 +52,7 @@ class ReadAhead:
 
 
 class SeekableSource(io.RawIOBase):
-    """The stretch of a source from `start` to `stop`, as a file of its own."""
+    """The range `start:stop` of a source file, as a file object for zipfile and pickle."""
 
     def __init__(self, source: SourceFile, subject: Subject, start: int, stop: int) -> None:
         self._file, self._subject = ReadAhead(source), subject
@@ -88,7 +83,7 @@ class SeekableSource(io.RawIOBase):
 
 
 class Member(NamedTuple):
-    """One file in an archive. The first `skipped` bytes are checked with it, but not wanted."""
+    """One file in an archive. Its first `skipped` bytes are under its CRC, but are not returned."""
 
     source: SourceFile
     info: zipfile.ZipInfo
@@ -101,21 +96,24 @@ class Member(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Once it is unpacked."""
+        """The uncompressed size, without the skipped bytes."""
         return self.info.file_size - self.skipped
 
     def in_file(self, subject: Subject) -> ByteRange:
-        """The bytes of a member that is not compressed, unchecked."""
+        """Return the byte range of an uncompressed member. Reading it checks no CRC."""
         return ByteRange(self.source, self.start(subject) + self.skipped, self.size, None, subject)
 
     def segments(self, subject: Subject) -> Iterator[bytes]:
-        """Its bytes, in whole elements of any dtype. The CRC is compared at their end."""
+        """Yield the uncompressed bytes in segments, and check the CRC at the end.
+
+        No segment splits an element, whatever the dtype.
+        """
         if self.info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise subject.error(DataLossError, self.source.path, "is packed in an unknown way")
-        # Not through the ZipFile, whose lock a forked process could find held.
-        packed = SeekableSource(self.source, subject, self.start(subject), self.source.size)
-        with as_damage(self.source.path, "is damaged", subject):
-            file, done = zipfile.ZipExtFile(packed, "r", self.info), 0
+        # Bypass ZipFile, whose lock a forked process could inherit in the locked state.
+        stored = SeekableSource(self.source, subject, self.start(subject), self.source.size)
+        with wrap_parse_errors(self.source.path, "is damaged", subject):
+            file, done = zipfile.ZipExtFile(stored, "r", self.info), 0
             file.read(self.skipped)
             while data := file.read(SEGMENT_BYTES):
                 done += len(data)
@@ -126,15 +124,15 @@ class Member(NamedTuple):
                 raise ValueError(f"it has {done} of its {self.size} bytes")
 
     def start(self, subject: Subject, file: ReadAhead | None = None) -> int:
-        """Where in the source its stored bytes begin."""
+        """Return the offset in the source file at which the member's stored bytes begin."""
         offset = self.archive_start + self.info.header_offset
         header = (file or self.source).read(offset, _LOCAL_HEADER.size, subject)
         return offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)))
 
 
 def open_archive(source: SourceFile, start: int, stop: int) -> zipfile.ZipFile:
-    """Reads the directory of the archive that lies there. Call it within `as_damage`."""
-    file = SeekableSource(source, ARCHIVE, start, stop)
+    """Read the directory of the archive at `start:stop`. Call this inside `wrap_parse_errors`."""
+    file = SeekableSource(source, _ARCHIVE, start, stop)
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
@@ -146,44 +144,48 @@ def open_archive(source: SourceFile, start: int, stop: int) -> zipfile.ZipFile:
 
 
 def _check_member_count(file: SeekableSource, size: int, found: int) -> None:
-    """The directory has no checksum, and zipfile passes over members that damage to it hides."""
+    """Raise unless zipfile found as many members as the end record declares.
+
+    The directory has no checksum, and zipfile silently skips members that damage to it hides.
+    """
     for tail_size in _END_RECORD.size, _END_RECORD.size + _MAX_SHORT:
         file.seek(max(size - tail_size, 0))
-        if (tail := file.read()).startswith(_END_MARK):
+        if (tail := file.read()).startswith(_END_SIGNATURE):
             break
-    start = tail.rindex(_END_MARK, 0, len(tail) - _END_RECORD.size + len(_END_MARK))
-    (stated,) = _END_RECORD.unpack_from(tail, start)
-    if stated not in (found & _MAX_SHORT, _MAX_SHORT):  # the field is too short for a large count
-        raise ValueError(f"its directory lists {found} of its {stated} members")
+    start = tail.rindex(_END_SIGNATURE, 0, len(tail) - _END_RECORD.size + len(_END_SIGNATURE))
+    (declared,) = _END_RECORD.unpack_from(tail, start)
+    if declared not in (found & _MAX_SHORT, _MAX_SHORT):  # the field is too short for a large count
+        raise ValueError(f"its directory lists {found} of its {declared} members")
 
 
 def member_names(source: SourceFile) -> list[str]:
-    """To tell what an archive is. If its directory is lost, that is only its first name."""
-    with contextlib.suppress(DataLossError), as_damage(source.path, "is damaged", ARCHIVE):
+    """Return the members' names, to identify an archive. Without a directory, just the first."""
+    with contextlib.suppress(DataLossError), wrap_parse_errors(source.path, "is damaged", _ARCHIVE):
         return open_archive(source, 0, source.size).namelist()
     if source.size < _LOCAL_HEADER.size:
         return []
-    length, _ = _LOCAL_HEADER.unpack(source.read(0, _LOCAL_HEADER.size, ARCHIVE))
-    file = SeekableSource(source, ARCHIVE, _LOCAL_HEADER.size, source.size)
+    length, _ = _LOCAL_HEADER.unpack(source.read(0, _LOCAL_HEADER.size, _ARCHIVE))
+    file = SeekableSource(source, _ARCHIVE, _LOCAL_HEADER.size, source.size)
     return [file.read(length).decode(errors="replace")]
 
 
 @contextlib.contextmanager
-def as_damage(path: str, fault: str, subject: Subject) -> Iterator[None]:
+def wrap_parse_errors(path: str, fault: str, subject: Subject) -> Iterator[None]:
+    """Turn the errors that parsers raise for malformed input into a `DataLossError`."""
     callers_error = sys.exception()
     try:
         yield
-    except _FAULTS as error:
+    except _PARSE_ERRORS as error:
         if isinstance(error, CheckpointError) and error.path is not None:
             raise
         if isinstance(cause := error.__context__, OSError) and cause is not callers_error:
-            raise cause from None  # zipfile calls any file bad that it cannot read
+            raise cause from None  # an I/O error, which zipfile reports as a bad file
         reason = f"{fault}: {error!s:.200}"
         raise subject.error(DataLossError, path, reason, AS_SENTENCE) from None
 
 
 class ProcessLock:
-    """A lock of which a forked process has its own, as it could wait for ever for its parent's."""
+    """A lock for each process, as a forked child could wait for ever on its parent's."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.Lock] = {}
@@ -192,8 +194,11 @@ class ProcessLock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
 
-class Unpacked:
-    """The members of one checkpoint that were last decompressed, for the next part of each."""
+class MemberCache:
+    """A cache of one checkpoint's recently decompressed members, for partial reads.
+
+    A member can be decompressed only from its start, so the result is reused for the next part.
+    """
 
     def __init__(self) -> None:
         self.in_memory = DecodedCache()
@@ -201,7 +206,8 @@ class Unpacked:
         self._lock = ProcessLock()
 
     def spooled(self, member: Member, subject: Subject) -> ByteRange:
-        with self._lock():  # threads wait for the one that is at it
+        """Return a member's bytes in a temporary file, decompressing it unless it is cached."""
+        with self._lock():  # so that two threads do not decompress the same member
             elements = self._spooled.pop(member, None) or _spool(member, subject)
             self._spooled[member] = elements
             if len(self._spooled) > _MAX_SPOOLED_MEMBERS:
@@ -214,7 +220,7 @@ class Unpacked:
 
 
 def _spool(member: Member, subject: Subject) -> ByteRange:
-    """The file is removed at once, and lasts for as long as it is held open."""
+    """Decompress a member into a temporary file, which is unlinked at once but held open."""
     with contextlib.closing(temporary_staging()) as staging:
         output = Output(staging.create_spool())
         for data in member.segments(subject):

@@ -1,1 +1,1 @@
-"""The folders of `torch.distributed.checkpoint`, read without PyTorch."""
+"""Reads the folders of `torch.distributed.checkpoint` (DCP), without PyTorch."""

@@ -8,12 +8,12 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 
 _METADATA = ".metadata"
-_RANKS_METADATA = re.compile(r"__[0-9]+\.metadata")  # of a save without collectives
-DATA_ENDING = ".distcp"
+_RANK_METADATA = re.compile(r"__[0-9]+\.metadata")  # written by a save without collectives
+DATA_SUFFIX = ".distcp"
 
 
 class DcpFormat(Format):
-    """Its folder is its prefix."""
+    """PyTorch's distributed checkpoint. Its prefix is its folder."""
 
     name = "dcp"
     flattens_states = True
@@ -26,27 +26,28 @@ class DcpFormat(Format):
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         folder, name = split(path)
-        is_own = name == _METADATA or name.endswith(DATA_ENDING) or _RANKS_METADATA.fullmatch(name)
+        is_own = name == _METADATA or name.endswith(DATA_SUFFIX) or _RANK_METADATA.fullmatch(name)
         if not is_own or not fs.is_file(path):
             return None
-        return self._at(folder, [name] if name == _METADATA else fs.names_in(folder))
+        return self._location(folder, [name] if name == _METADATA else fs.names_in(folder))
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
-        has_data = any(name.endswith(DATA_ENDING) for name in names)
+        has_data = any(name.endswith(DATA_SUFFIX) for name in names)
         if has_data or (_METADATA in names and _is_metadata(fs, join(folder, _METADATA))):
-            return [self._at(folder, names)]
+            return [self._location(folder, names)]
         return []
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
-        folders = {split(path)[0] for path in matches if path.endswith(DATA_ENDING)}
-        return [self._at(folder, fs.names_in(folder)) for folder in sorted(folders)]
+        folders = {split(path)[0] for path in matches if path.endswith(DATA_SUFFIX)}
+        return [self._location(folder, fs.names_in(folder)) for folder in sorted(folders)]
 
-    def _at(self, folder: str, names: list[str]) -> Location:
-        of_ranks = [] if _METADATA in names else sorted(filter(_RANKS_METADATA.fullmatch, names))
-        files = tuple(join(folder, name) for name in of_ranks or [_METADATA])
+    def _location(self, folder: str, names: list[str]) -> Location:
+        """Return the location of a folder's `.metadata`, or else of each rank's metadata file."""
+        per_rank = [] if _METADATA in names else sorted(filter(_RANK_METADATA.fullmatch, names))
+        files = tuple(join(folder, name) for name in per_rank or [_METADATA])
         return Location(self.name, folder or ".", files)
 
 
 def _is_metadata(fs: FileSystem, path: str) -> bool:
-    """Other programs have files of that name too."""
+    """Return whether a `.metadata` file is DCP's. Other programs use that name too."""
     return b"Metadata" in (fs.read_start(path, 256) or b"")[:256] and fs.is_file(path)

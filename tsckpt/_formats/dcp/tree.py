@@ -1,7 +1,4 @@
-"""The values in a distributed checkpoint that are no tensors. Each is a `torch.save` of its own.
-
-Undoes the flattening of a state, whose keys a distributed checkpoint joins with dots.
-"""
+"""Rebuilds the tree spec of a distributed checkpoint: its plain values and its nesting."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -11,83 +8,92 @@ import numpy as np
 
 from tsckpt._core.errors import CheckpointError, Subject, without_frames
 from tsckpt._core.selection import Region
-from tsckpt._formats.dcp.metadata import Place
-from tsckpt._formats.pytorch.files import Saved
+from tsckpt._formats.dcp.metadata import StorageInfo
+from tsckpt._formats.pytorch.files import SavedFile
 from tsckpt._formats.pytorch.payload import ViewPayload
-from tsckpt._formats.pytorch.tensors import View
-from tsckpt._formats.pytorch.tree import Walk
-from tsckpt._formats.pytorch.unpickling import Allowance, refusing
+from tsckpt._formats.pytorch.tensors import TensorView
+from tsckpt._formats.pytorch.tree import TreeBuilder
+from tsckpt._formats.pytorch.unpickling import Budget, wrap_pickle_errors
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values import leaf_types
 from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, tensor_name
 
 
-class Values:
-    """Reads them all. A tensor within one, as in a tuple, becomes a constant too."""
+class PlainValues:
+    """Reads all values that are not tensors. Each is stored as its own `torch.save` output.
+
+    A tensor inside such a value, such as in a tuple, becomes a constant too.
+    """
 
     def __init__(
         self,
         path: str,
-        places: Mapping[str, Place | None],
-        read_saved: Callable[[Place | None, Subject], Saved],
+        infos: Mapping[str, StorageInfo | None],
+        read_saved: Callable[[StorageInfo | None, Subject], SavedFile],
     ) -> None:
         self.nodes: dict[str, TreeSpec] = {}
-        self.problems: list[CheckpointError] = []  # of those that are None in `nodes`
-        self._path, self._allowance = path, Allowance(0)
-        self._walk, counted = Walk(self._allowance), set()
-        for name, place in places.items():
+        self.problems: list[CheckpointError] = []  # of the values that are left as None in `nodes`
+        self._path, self._budget = path, Budget(0)
+        self._builder, counted = TreeBuilder(self._budget), set()
+        for name, stored in infos.items():
             try:
-                saved = read_saved(place, Subject(tensor=name))
-                if place is not None and place not in counted:
-                    counted.add(place)
-                    self._allowance.add(place.size)
-                with refusing(path):
-                    self._allowance.spend(saved.pickle_bytes)
-                    self.nodes[name] = self._read(self._walk.node(saved.root, name, 1), saved)
+                saved = read_saved(stored, Subject(tensor=name))
+                if stored is not None and stored not in counted:
+                    counted.add(stored)
+                    self._budget.add(stored.size)
+                with wrap_pickle_errors(path):
+                    self._budget.spend(saved.pickle_bytes)
+                    node = self._builder.node(saved.root, name, 1)
+                    self.nodes[name] = self._read_tensors(node, saved)
             except CheckpointError as error:
                 self.nodes[name] = Constant(None)
                 self.problems.append(without_frames(error))
+        self.notes = self._builder.notes()
 
-    def notes(self) -> list[str]:
-        return self._walk.notes()
-
-    def _read(self, node: TreeSpec, saved: Saved) -> TreeSpec:
+    def _read_tensors(self, node: TreeSpec, saved: SavedFile) -> TreeSpec:
+        """Return the node with each tensor in it read into a constant."""
         if isinstance(node, Branch):
-            return replace(
-                node, children={k: self._read(c, saved) for k, c in node.children.items()}
-            )
+            children = {k: self._read_tensors(child, saved) for k, child in node.children.items()}
+            return replace(node, children=children)
         if isinstance(node, Constant):
             return node
-        view = self._walk.tensors[name := tensor_name(node, None)]
-        if not isinstance(view, View):
-            return self._walk.lost(name, "it is a tensor of a kind that tsckpt does not read")
+        view = self._builder.tensors[name := tensor_name(node, None)]
+        if not isinstance(view, TensorView):
+            return self._builder.drop(name, "it is a tensor of a kind that tsckpt does not read")
         payload = ViewPayload(view, saved, Subject(tensor=name), self._path)
-        self._allowance.spend(math.prod(view.shape) * view.dtype.itemsize)
+        self._budget.spend(math.prod(view.shape) * view.dtype.itemsize)
         array = np.empty(view.shape, view.dtype.numpy)
         if array.size:
             reading.run(payload.read(Region.whole(array), True), True, ONE_THREAD)
         return Constant(array, leaf_types.TORCH)
 
 
-def nested(values: Iterable[tuple[str, tuple[str | int, ...], TreeSpec]]) -> Branch:
-    """Takes each value's flat name, the keys on the way to it, and its node."""
+def unflatten(values: Iterable[tuple[str, tuple[str | int, ...], TreeSpec]]) -> Branch:
+    """Undo DCP's flattening, which joins a state's keys with dots.
+
+    Each item is a value's flat name, its path of keys and its node. If another value blocks that
+    path, the flat name becomes the key.
+    """
     root = Branch()
     made = {id(root): root}
     for name, keys, node in values:
-        if not _put(root, keys, node, made):
-            _put(root, (name,), node, made)
-    for branch in made.values():  # a dict's keys were made strings, so numbers are positions
+        if not _insert(root, keys, node, made):
+            _insert(root, (name,), node, made)
+    for branch in made.values():  # DCP turns dict keys into strings, so ints are list indices
         positions = range(len(branch.children))
         if positions and all(position in branch.children for position in positions):
             branch.kind, branch.children = "list", {i: branch.children[i] for i in positions}
     return root
 
 
-def _put(
+def _insert(
     root: Branch, keys: tuple[str | int, ...], node: TreeSpec, made: dict[int, Branch]
 ) -> bool:
-    """Not if another value is in the way. `made` has the containers made so far, by their ids."""
+    """Insert a node at a path of keys. Return False if another value is in the way.
+
+    `made` holds the containers that have been created so far, by id.
+    """
     parent = root
     for key in keys[:-1]:
         if key not in parent.children:

@@ -1,1 +1,1 @@
-"""NumPy's .npz."""
+"""NumPy's .npz format."""

@@ -1,7 +1,4 @@
-"""One .npy array in a zip archive.
-
-Reads an array in an .npz. It can be checked, or decompressed, only from its start to its end.
-"""
+"""Reads one .npy array in a zip archive: its header and its elements."""
 
 import copy
 import functools
@@ -20,18 +17,18 @@ from tsckpt._core.errors import Subject
 from tsckpt._core.selection import Region
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import Member, ReadAhead, Unpacked, as_damage
+from tsckpt._formats.archive.members import Member, MemberCache, ReadAhead, wrap_parse_errors
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._values.arrays import to_array
 
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
-_HELD_BYTES = 4 << 20
+_MAX_IN_MEMORY_BYTES = 4 << 20
 
 
 class Npy(NamedTuple):
-    """What the archive's directory and the array's header say."""
+    """One array, as the archive's directory and the .npy header describe it."""
 
     member: Member  # without the header
     header: bytes
@@ -41,11 +38,11 @@ class Npy(NamedTuple):
     subject: Subject
 
     def as_bytes(self) -> "Npy":
-        """The same member, whatever its elements are."""
+        """Return the same member as a flat array of bytes, whatever its dtype."""
         return self._replace(shape=(self.member.size,), dtype=np.dtype("u1"), is_fortran=False)
 
-    def plain_elements(self, file: ReadAhead, verify: bool) -> Array | None:
-        """All of a small one, if it needs no unpacking or rearranging, and is sound."""
+    def read_small(self, file: ReadAhead, verify: bool) -> Array | None:
+        """Read a small array whole. Return None if it is compressed, in F order or damaged."""
         member, info = self.member, self.member.info
         if member.is_compressed or self.is_fortran:
             return None
@@ -55,9 +52,9 @@ class Npy(NamedTuple):
         return np.frombuffer(data, self.dtype, offset=member.skipped)
 
     def array(self) -> Array:
-        """All of it, checked, with the dtype that reading gives."""
+        """Read and verify the whole array, and convert it to the dtype that tsckpt returns."""
         data = b"".join(self.member.segments(self.subject))
-        with as_damage(self.member.source.path, "is damaged", self.subject):
+        with wrap_parse_errors(self.member.source.path, "is damaged", self.subject):
             order: Any = "F" if self.is_fortran else "C"
             stored = np.ndarray(self.shape, self.dtype, data, order=order)
             array, dtype = to_array(with_sound_text(stored))
@@ -67,7 +64,7 @@ class Npy(NamedTuple):
 def read_header(
     subject: Subject, source: SourceFile, archive: zipfile.ZipFile, info: zipfile.ZipInfo
 ) -> Npy | None:
-    """None if the member is some other file, of which NumPy too takes no notice."""
+    """Parse a member's .npy header. Return None if it is no array, as NumPy ignores those too."""
     is_named_as_array = info.filename.endswith(".npy")
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("NumPy does not compress in that way")
@@ -82,31 +79,38 @@ def read_header(
         text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
     shape, is_fortran, dtype = _parse_header(version, text)
     member = Member(source, info, skipped=len(header := magic + length + text))
-    if not member.size:  # no read will come to check it
+    if not member.size:  # an empty array is never read, so verify it now
         list(member.segments(subject))
     return Npy(member, header, checked_shape(shape), dtype, is_fortran, subject)
 
 
 @functools.lru_cache(256)
 def _parse_header(version: tuple[int, int], text: bytes) -> tuple[Any, bool, np.dtype[Any]]:
-    """Slow, but many members have the same. The versions differ only in their encodings."""
+    """Return the shape, the Fortran flag and the dtype in a header.
+
+    Parsing is slow, and many members have the same header, hence the cache. The .npy versions
+    differ only in their text encoding.
+    """
     encoding = {(1, 0): "latin-1", (2, 0): "latin-1", (3, 0): "utf-8"}[version]
     text = text.decode(encoding).encode("ascii", "backslashreplace")
     return npy.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text))
 
 
 class NpyPayload(Payload):
-    """A whole read takes one pass. So does the first part, which later ones need not repeat."""
+    """The elements of one array, which can be verified or decompressed only from start to end.
 
-    def __init__(self, npy: Npy, dtype: DType, unpacked: Unpacked) -> None:
-        self._npy, self._member, self._dtype, self._unpacked = npy, npy.member, dtype, unpacked
+    A whole read makes one pass. So does the first partial read, which later ones need not repeat.
+    """
+
+    def __init__(self, npy: Npy, dtype: DType, cache: MemberCache) -> None:
+        self._npy, self._member, self._dtype, self._cache = npy, npy.member, dtype, cache
         self._swap_unit = 1 if npy.dtype.isnative else dtype.swap_unit
         self._is_checked = False
 
     def read(self, region: Region, verify: bool) -> Work:
         member = self._member
-        is_held = member.is_compressed and member.size <= _HELD_BYTES and not region.is_whole
-        if is_held or self._dtype is STRING:
+        is_cacheable = member.is_compressed and member.size <= _MAX_IN_MEMORY_BYTES
+        if (is_cacheable and not region.is_whole) or self._dtype is STRING:
             return self._read_from_memory(region)
         if self._npy.is_fortran:
             region = region.transposed()
@@ -127,7 +131,8 @@ class NpyPayload(Payload):
         return list(range(rank))[:: -1 if self._npy.is_fortran else 1]
 
     def _read_from_memory(self, region: Region) -> Work:
-        cache, key = self._unpacked.in_memory, self._npy.subject
+        """Decode the whole array, or take it from the cache, and copy the region out."""
+        cache, key = self._cache.in_memory, self._npy.subject
         if (array := cache.get(key)) is None:
             array = self._npy.array()
             if not region.is_whole:
@@ -136,6 +141,7 @@ class NpyPayload(Payload):
         yield region.out.nbytes
 
     def _read_in_one_pass(self, region: Region) -> Work:
+        """Stream the member into the region, verifying it on the way."""
         scatter, position = _copy.Scatter(region.out, region.shape, region.ranges), 0
         for data in self._member.segments(self._npy.subject):
             if self._swap_unit > 1:
@@ -144,8 +150,9 @@ class NpyPayload(Payload):
             position += len(data)
 
     def _read_in_place(self, region: Region, verify: bool) -> Work:
+        """Read just the region, from the archive or from a decompressed temporary copy."""
         if self._member.is_compressed:
-            elements = self._unpacked.spooled(self._member, self._npy.subject)
+            elements = self._cache.spooled(self._member, self._npy.subject)
         else:
             if verify and not self._is_checked:
                 yield from self.verify()

@@ -13,7 +13,13 @@ from tsckpt._core.slices import Box
 from tsckpt._core.sniff import what_is
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import Member, ReadAhead, Unpacked, as_damage, open_archive
+from tsckpt._formats.archive.members import (
+    Member,
+    MemberCache,
+    ReadAhead,
+    open_archive,
+    wrap_parse_errors,
+)
 from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.npz.arrays import Npy, NpyPayload, read_header
 from tsckpt._formats.planning import Decoder
@@ -25,7 +31,7 @@ from tsckpt._transfer.plan import Payload
 
 
 class NpzReader(FlatReader):
-    """An entry's offset is its member's. Its size is that of the elements, once unpacked."""
+    """Reads an .npz file. An entry has its member's offset, and the uncompressed array size."""
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
@@ -33,11 +39,11 @@ class NpzReader(FlatReader):
         self._arrays: dict[str, Npy] = {}
         self._directory: list[tuple[str, int]] = []  # each member's name and CRC
         self._other_members: list[Member] = []
-        self._unpacked = Unpacked()
+        self._cache = MemberCache()
 
     def close(self) -> None:
         super().close()
-        self._unpacked.clear()
+        self._cache.clear()
 
     def fingerprint(self) -> list[int]:
         return [zlib.crc32(repr(self._directory).encode())]
@@ -54,12 +60,12 @@ class NpzReader(FlatReader):
         if self.entries[name].dtype or name not in self._arrays:
             return None
         npy = self._arrays[name]
-        payload = NpyPayload(npy.as_bytes(), dtypes.BYTE, self._unpacked)
+        payload = NpyPayload(npy.as_bytes(), dtypes.BYTE, self._cache)
         return Foreign(npy.header, npy.member.size, payload)
 
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         head = source.checked_head()
-        with as_damage(source.path, "is not a sound .npz file", Subject("this")):
+        with wrap_parse_errors(source.path, "is not a sound .npz file", Subject("this")):
             archive = open_archive(source, 0, source.size)
         self._directory = [(info.filename, info.CRC) for info in archive.infolist()]
         entries, others = {}, []
@@ -69,14 +75,14 @@ class NpzReader(FlatReader):
             if (name := info.filename.removesuffix(".npy")) in entries:
                 raise DataLossError(f"the archive has {info.filename!r} twice", path=source.path)
             try:
-                with as_damage(source.path, "is damaged", subject := Subject(tensor=name)):
+                with wrap_parse_errors(source.path, "is damaged", subject := Subject(tensor=name)):
                     if npy := read_header(subject, source, archive, info):
                         entries[name] = self._entry(name, npy)
                     else:
                         others.append(info.filename)
                         self._other_members.append(Member(source, info))
             except DataLossError as error:
-                if not info.filename.endswith(".npy"):  # so its very name may be damaged
+                if not info.filename.endswith(".npy"):  # so even its name may be damaged
                     reason = f"{info.filename!r} is not a sound .npy array"
                     raise DataLossError(reason, path=source.path) from None
                 entries[name] = self._damaged_entry(error)
@@ -87,11 +93,12 @@ class NpzReader(FlatReader):
         return entries
 
     def _entry(self, name: str, npy: Npy) -> Entry:
+        """Register an array and return its entry. Raise ValueError if its size cannot be right."""
         member, count = npy.member, math.prod(npy.shape)
-        most = member.source.size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
+        limit = member.source.size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
         is_pickled = npy.dtype.hasobject
-        fits = is_pickled or (member.size == count * npy.dtype.itemsize and count <= most)
-        if not fits or member.size > most:
+        fits = is_pickled or (member.size == count * npy.dtype.itemsize and count <= limit)
+        if not fits or member.size > limit:
             raise ValueError(f"the archive does not have the bytes for the shape {npy.shape}")
         self._arrays[name] = npy
         dtype = None if is_pickled else dtypes.from_numpy(npy.dtype)
@@ -107,9 +114,9 @@ class NpzReader(FlatReader):
 
         def decode(name: str, verify: bool) -> Array | None:
             npy = self._arrays[name]
-            return npy.plain_elements(file_of(npy.member.source), verify)
+            return npy.read_small(file_of(npy.member.source), verify)
 
         return decode
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        return NpyPayload(self._arrays[name], dtype, self._unpacked)
+        return NpyPayload(self._arrays[name], dtype, self._cache)

@@ -1,1 +1,1 @@
-"""The files of `torch.save`, read without PyTorch. docs/format.md describes them."""
+"""Reads the files of `torch.save`, without PyTorch. docs/format.md describes them."""

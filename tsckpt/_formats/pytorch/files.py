@@ -1,8 +1,8 @@
-"""The two ways in which `torch.save` lays out a pickle and its storages.
+"""Parses the two layouts in which `torch.save` stores a pickle and its storages.
 
 zip       <folder>/data.pkl, <folder>/data/<key> for each storage, and <folder>/byteorder
 legacy    five pickles: a magic number, a version, the system, the state and the storages' keys;
-          then each storage, after the count of its elements
+          then each storage, preceded by its number of elements
 """
 
 import io
@@ -26,10 +26,10 @@ from tsckpt._core.limits import (
 from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip, may_be_damaged_table, what_is
 from tsckpt._formats.archive.members import (
     Member,
+    MemberCache,
     SeekableSource,
-    Unpacked,
-    as_damage,
     open_archive,
+    wrap_parse_errors,
 )
 from tsckpt._formats.pytorch.storages import COUNT_BYTES, LegacyStorage, Storage, ZipStorage
 from tsckpt._formats.pytorch.tensors import StorageId, storage_id
@@ -45,28 +45,28 @@ _OTHER_ARCHIVES = {  # by a member that only they have
 }
 
 
-class Saved(NamedTuple):
+class SavedFile(NamedTuple):
     """What one call of `torch.save` wrote."""
 
-    root: Any  # in inert records
+    root: Any  # the pickled state, as inert records
     pickle_bytes: int
     storages: dict[str, Storage]
     path: str
-    needed_bytes: dict[str, int]  # of each storage that the pickle refers to
-    other_members: dict[str, Storage]  # that are neither storages nor read on opening
+    needed_bytes: dict[str, int]  # the size that the pickle declares for each storage
+    other_members: dict[str, Storage]  # zip members that are not storages, and not yet read
     is_big_endian: bool = False  # a legacy file never is, whatever wrote it
-    crc: int | None = None  # of all of its CRCs, if it has those
+    crc: int | None = None  # over all members' CRCs, if the file has CRCs
 
 
 def read_saved(
-    source: SourceFile, start: int, stop: int, subject: Subject, unpacked: Unpacked
-) -> Saved:
-    """Reads no storage."""
+    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache
+) -> SavedFile:
+    """Parse the `torch.save` output at `start:stop` of a file, without reading any storage."""
     source.require(start, stop - start, subject)
     head = bytes(source.read(start, min(SNIFF_BYTES, stop - start), subject))
-    with as_damage(source.path, "is not sound as PyTorch saves it", subject):
+    with wrap_parse_errors(source.path, "is not sound as PyTorch saves it", subject):
         if is_zip(head):
-            return _read_zip(source, start, stop, subject, unpacked)
+            return _read_zip(source, start, stop, subject, cache)
         if is_legacy_pytorch(head):
             return _read_legacy(source, start, stop, subject)
     if subject.tensor is None:
@@ -76,9 +76,9 @@ def read_saved(
 
 
 def unlisted_problems(
-    saved: Saved, listed: Collection[str], subject: Subject | None = None
+    saved: SavedFile, listed: Collection[str], subject: Subject | None = None
 ) -> Iterator[CheckpointError]:
-    """Check every storage but those whose keys are `listed`, and the archive's other members."""
+    """Verify the other members, and the storages whose keys are not `listed`. Yield errors."""
     for key, size in saved.needed_bytes.items():
         if key not in listed and (key not in saved.storages or saved.storages[key].size < size):
             own = subject or Subject(f"the storage {key!r:.100}")
@@ -86,20 +86,20 @@ def unlisted_problems(
     rest = {f"the member {name!r:.100}": one for name, one in saved.other_members.items()}
     rest |= {f"the storage {k!r:.100}": one for k, one in saved.storages.items() if k not in listed}
     scratch = Scratch()
-    for words, storage in rest.items():
+    for description, storage in rest.items():
         try:
-            storage.check(subject or Subject(words), scratch)
+            storage.check(subject or Subject(description), scratch)
         except CheckpointError as error:
             yield without_frames(error)
 
 
 def _read_zip(
-    source: SourceFile, start: int, stop: int, subject: Subject, unpacked: Unpacked
-) -> Saved:
+    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache
+) -> SavedFile:
     infos = open_archive(source, start, stop).infolist()
     names = [info.filename for info in infos]
-    for mark, kind in _OTHER_ARCHIVES.items():
-        if any(name.partition("/")[2] == mark for name in names):
+    for telltale, kind in _OTHER_ARCHIVES.items():
+        if any(name.partition("/")[2] == telltale for name in names):
             reason = f"the file is {kind}, which tsckpt does not read; save its state_dict()"
             raise NotACheckpointError(reason, path=source.path)
     pickles = [name for name in names if name.rpartition("/")[2] == "data.pkl"]
@@ -108,49 +108,51 @@ def _read_zip(
     folder = pickles[0].removesuffix("data.pkl")
     members = {info.filename.removeprefix(folder): Member(source, info, start) for info in infos}
     for name, member in members.items():
-        most = member.info.compress_size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
-        if member.size > most or member.info.compress_size > stop - start:
+        limit = member.info.compress_size * (MAX_DEFLATE_EXPANSION if member.is_compressed else 1)
+        if member.size > limit or member.info.compress_size > stop - start:
             raise ValueError(f"it does not have the bytes for its member {name!r}")
-    data = _read_record(members["data.pkl"], subject, unpacked)
-    order = (
-        _read_record(members["byteorder"], subject, unpacked) if "byteorder" in members else None
-    )
+    data = _read_member(members["data.pkl"], subject, cache)
+    order = _read_member(members["byteorder"], subject, cache) if "byteorder" in members else None
     if order not in (None, b"little", b"big"):
         raise ValueError("its byte order is unknown")
     storages: dict[str, Storage] = {
-        name.removeprefix("data/"): ZipStorage(member, unpacked)
+        name.removeprefix("data/"): ZipStorage(member, cache)
         for name, member in members.items()
         if name.startswith("data/")
     }
     crcs = [info.CRC for info in infos]
     crc = zlib.crc32(repr(crcs).encode()) if members["data.pkl"].info.CRC else None
     others: dict[str, Storage] = {
-        name: ZipStorage(member, unpacked)
+        name: ZipStorage(member, cache)
         for name, member in members.items()
         if not name.startswith("data/") and name not in ("data.pkl", "byteorder")
     }
     ids = _StorageIds()
-    root = unpickle(io.BytesIO(data), ids.note)
-    return Saved(root, len(data), storages, source.path, ids.sizes(), others, order == b"big", crc)
+    root = unpickle(io.BytesIO(data), ids.load)
+    return SavedFile(
+        root, len(data), storages, source.path, ids.sizes(), others, order == b"big", crc
+    )
 
 
-def _read_record(member: Member, subject: Subject, unpacked: Unpacked) -> bytes:
+def _read_member(member: Member, subject: Subject, cache: MemberCache) -> bytes:
+    """Read and verify a member that is held in memory, such as the pickle."""
     allowed = MIN_PICKLE_ALLOWANCE + MAX_PICKLE_EXPANSION * member.info.compress_size
     if member.size > (limit := min(MAX_PICKLE_BYTES, allowed)):
         raise ValueError(f"its pickle is over the limit of {limit:,} bytes")
     data = bytearray(member.size)
     own = subject if subject.tensor is not None else Subject(f"the member {member.info.filename!r}")
-    ZipStorage(member, unpacked).read_checked(memoryview(data), own)
+    ZipStorage(member, cache).read_checked(memoryview(data), own)
     return bytes(data)
 
 
-def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) -> Saved:
-    file = _Bounded(SeekableSource(source, subject, start, min(stop, start + MAX_PICKLE_BYTES)))
+def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) -> SavedFile:
+    limit = min(stop, start + MAX_PICKLE_BYTES)
+    file = _BoundedReader(SeekableSource(source, subject, start, limit))
     ids = _StorageIds()
     _magic, version, _system = (unpickle(file) for _ in range(3))
     if version != _LEGACY_VERSION:
         raise ValueError("its version is unknown")
-    root, keys = unpickle(file, ids.note), unpickle(file)
+    root, keys = unpickle(file, ids.load), unpickle(file)
     if not isinstance(keys, list) or not all(isinstance(key, str) and key in ids for key in keys):
         raise ValueError("its list of storages does not fit its pickle")
     storages: dict[str, Storage] = {}
@@ -159,14 +161,15 @@ def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) ->
         size = ids[key].count * ids[key].dtype.itemsize
         storages[key] = LegacyStorage(source, offset, ids[key].count, size)
         offset += COUNT_BYTES + size
-    return Saved(root, file.tell(), storages, source.path, ids.sizes(), {})
+    return SavedFile(root, file.tell(), storages, source.path, ids.sizes(), {})
 
 
 class _StorageIds(dict[str, StorageId]):
     """The storages that a pickle refers to, by their keys."""
 
-    def note(self, stated: Any) -> Any:
-        if isinstance(found := storage_id(stated), StorageId):
+    def load(self, raw: Any) -> Any:
+        """Parse and record a persistent id. This is the unpickler's `persistent_load`."""
+        if isinstance(found := storage_id(raw), StorageId):
             self.setdefault(found.key, found)
         return found
 
@@ -174,8 +177,8 @@ class _StorageIds(dict[str, StorageId]):
         return {key: found.count * found.dtype.itemsize for key, found in self.items()}
 
 
-class _Bounded(io.BufferedReader):
-    """A buffered reader would allocate all that a length in the pickle asks for."""
+class _BoundedReader(io.BufferedReader):
+    """A buffered reader that caps reads at the file's size, so a false length allocates little."""
 
     def __init__(self, raw: SeekableSource) -> None:
         super().__init__(raw)

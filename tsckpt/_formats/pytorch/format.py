@@ -7,11 +7,12 @@ from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
 
-_MARKS = ("data.pkl", "archive_format", "extern_modules")  # the catalog names the last two's kind
+# The last two mean torch.export and torch.package, which the reader rejects with a clear error.
+_TELLTALE_MEMBERS = ("data.pkl", "archive_format", "extern_modules")
 
 
 class PytorchFormat(ShardSetFormat):
-    """It has no ending, since `.pt`, `.bin` and `.ckpt` are used for much else."""
+    """Files of `torch.save`, known by content, as much else is named `.pt`, `.bin` or `.ckpt`."""
 
     name = "pytorch"
     usual_name = "pytorch_model.bin"
@@ -24,7 +25,7 @@ class PytorchFormat(ShardSetFormat):
         return PytorchReader(fs, location, options)
 
     def precedence_of(self, name: str) -> int | None:
-        """A trainer leaves its optimizer and its arguments beside the model."""
+        """Prefer the model to the optimizer and the arguments that a trainer leaves beside it."""
         if name == "training_args.bin":
             return None
         return BY_CONTENT - 1 if name.endswith("model.bin") else BY_CONTENT
@@ -35,5 +36,5 @@ class PytorchFormat(ShardSetFormat):
         from tsckpt._formats.archive.members import member_names
 
         return b"/data.pkl" in head or any(
-            name.rpartition("/")[2] in _MARKS for name in member_names(source)
+            name.rpartition("/")[2] in _TELLTALE_MEMBERS for name in member_names(source)
         )

@@ -1,7 +1,4 @@
-"""Lists the tensors of `torch.save` files: one, or a set of shards.
-
-NumPy's arrays in a pickle. They may be its weights, or only such as a generator's state.
-"""
+"""Reads `torch.save` files: a single one, or a shard set."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,12 +13,12 @@ from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import Unpacked
-from tsckpt._formats.pytorch.files import Saved, read_saved, unlisted_problems
-from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, storage_in
-from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View
-from tsckpt._formats.pytorch.tree import Tensor, Walk
-from tsckpt._formats.pytorch.unpickling import Allowance, refusing
+from tsckpt._formats.archive.members import MemberCache
+from tsckpt._formats.pytorch.files import SavedFile, read_saved, unlisted_problems
+from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, find_storage
+from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable
+from tsckpt._formats.pytorch.tree import Tensor, TreeBuilder
+from tsckpt._formats.pytorch.unpickling import Budget, wrap_pickle_errors
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import SourceFile
@@ -30,27 +27,29 @@ from tsckpt._values import leaf_types
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, copied, tensor_name, without
 
 _FILE = Subject("this file")
-_MAX_PLAIN_BYTES = 64 << 10  # of all of a file's arrays together
+_MAX_PLAIN_BYTES = 64 << 10  # for all of a file's NumPy arrays together
 
 
 class _Shard(NamedTuple):
-    saved: Saved
+    """One parsed file, and the tree spec of its state."""
+
+    saved: SavedFile
     state: Branch
 
 
 class PytorchReader(ShardSetReader):
-    """Holds the pickles' structure and plain values in memory."""
+    """Holds the tree specs and plain values in memory, and reads storages on demand."""
 
     def read_index(self) -> None:
-        self._unpacked = Unpacked()
+        self._cache = MemberCache()
         self._files: dict[int, _Shard] = {}
-        self._tensors: dict[Entry, View | Unreadable | Array] = {}
+        self._tensors: dict[Entry, TensorView | Unreadable | Array] = {}
         super().read_index()
         self.has_checksums = all(file.saved.crc is not None for file in self._files.values())
 
     def close(self) -> None:
         super().close()
-        self._unpacked.clear()
+        self._cache.clear()
 
     def fingerprint(self) -> list[int]:
         crcs = [file.saved.crc or 0 for file in self._files.values()]
@@ -59,32 +58,32 @@ class PytorchReader(ShardSetReader):
     def read_tree_spec(self) -> Branch:
         if len(self._files) == 1 == len(self.sources):
             return copied(self._files[0].state)
-        states = list(map(self._own_state, self._files))
+        states = list(map(self._shard_state, self._files))
         children = {key: child for state in states for key, child in state.children.items()}
         versions = {key: one for state in states for key, one in (state.versions or {}).items()}
         kind = "ordered dict" if states[0].kind == "ordered dict" else "dict"
         return copied(Branch(kind, children, None, versions or None))
 
     def ties(self) -> dict[str, str]:
-        first_names: dict[tuple[int, View], str] = {}
+        first_names: dict[tuple[int, TensorView], str] = {}
         found = {
             name: first_names.setdefault((entry.shard, view), name)
             for name, entry in self.entries.items()
-            if isinstance(view := self._tensors.get(entry), View) and view.reach
+            if isinstance(view := self._tensors.get(entry), TensorView) and view.end_byte
         }
         return {name: first for name, first in found.items() if name != first}
 
     def index_problems(self) -> Iterator[CheckpointError]:
         listed: dict[int, set[str]] = {number: set() for number in self._files}
         for entry in self.entries.values():
-            if isinstance(tensor := self._tensors.get(entry), View):
+            if isinstance(tensor := self._tensors.get(entry), TensorView):
                 listed[entry.shard].add(tensor.storage)
             elif isinstance(tensor, Unreadable):
                 listed[entry.shard].update(tensor.storages)
         for number, keys in listed.items():
             source = self.sources[number]
             try:
-                saved = read_saved(source, 0, source.size, _FILE, self._unpacked)
+                saved = read_saved(source, 0, source.size, _FILE, self._cache)
             except CheckpointError as error:
                 yield error
             else:
@@ -96,8 +95,8 @@ class PytorchReader(ShardSetReader):
                 storage.forget()
         return super().plan_checks(names)
 
-    def _own_state(self, shard: int) -> Branch:
-        """Without the tensors that the list of shards takes from another."""
+    def _shard_state(self, shard: int) -> Branch:
+        """Return a shard's tree spec, without tensors that the index takes from other shards."""
 
         def is_elsewhere(node: TreeSpec, path: str) -> bool:
             entry = self.entries.get(tensor_name(node, path)) if isinstance(node, Leaf) else None
@@ -106,42 +105,41 @@ class PytorchReader(ShardSetReader):
         return without(self._files[shard].state, is_elsewhere)
 
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
-        saved = read_saved(source, 0, source.size, _FILE, self._unpacked)
-        walk = Walk(Allowance(saved.pickle_bytes))
-        with refusing(source.path):
-            state = walk.state(saved.root)
-        arrays = arrays_to_list(walk.arrays, has_tensors=bool(walk.tensors))
-        self._files[shard] = _Shard(saved._replace(root=None), with_leaves_for(arrays, state))
-        self._notes += walk.notes()
-        self.unlisted_arrays += [name for name in walk.arrays if name not in arrays]
+        saved = read_saved(source, 0, source.size, _FILE, self._cache)
+        builder = TreeBuilder(Budget(saved.pickle_bytes))
+        with wrap_pickle_errors(source.path):
+            state = builder.state(saved.root)
+        arrays = _arrays_as_tensors(builder.arrays, has_tensors=bool(builder.tensors))
+        self._files[shard] = _Shard(saved._replace(root=None), _with_leaves_for(arrays, state))
+        self._notes += builder.notes()
+        self.unlisted_arrays += [name for name in builder.arrays if name not in arrays]
         return {
             name: self._entry(name, shard, tensor)
-            for name, tensor in (walk.tensors | arrays).items()
+            for name, tensor in (builder.tensors | arrays).items()
         }
 
     def _entry(self, name: str, shard: int, tensor: Tensor | Array) -> Entry:
         if isinstance(tensor, Malformed):
             path, fault = self.sources[shard].path, f"is malformed: {tensor.fault}"
-            return self._damaged_entry(
-                Subject(tensor=name).error(DataLossError, path, fault), shard
-            )
-        if isinstance(tensor, View):
-            size = math.prod(tensor.shape) * tensor.dtype.itemsize
-            entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, min(size, tensor.reach, 2**62))
+            error = Subject(tensor=name).error(DataLossError, path, fault)
+            return self._damaged_entry(error, shard)
+        if isinstance(tensor, TensorView):
+            size = min(math.prod(tensor.shape) * tensor.dtype.itemsize, tensor.end_byte, 2**62)
+            entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, size)
         elif isinstance(tensor, np.ndarray):
             entry = Entry(dtypes.resolve(tensor.dtype).code, tensor.shape, shard, 0, tensor.nbytes)
         else:
             entry = Entry(0, tensor.shape, shard)
             self._unknown_dtypes[entry] = tensor.kind
-            self._refusals[entry] = self._unreadable(name, tensor.cause)
+            self._read_errors[entry] = self._unreadable(name, tensor.cause)
         self._tensors[entry] = tensor
         return entry
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         view = self._tensors[entry := self.entries[name]]
         if isinstance(view, np.ndarray):
-            return ArrayPayload(view)
-        assert isinstance(view, View)
+            return _ArrayPayload(view)
+        assert isinstance(view, TensorView)
         saved = self._files[entry.shard].saved
         return ViewPayload(view, saved, Subject(tensor=name), self.file_of(name, 0))
 
@@ -149,18 +147,23 @@ class PytorchReader(ShardSetReader):
         if not isinstance(tensor := self._tensors.get(entry := self.entries[name]), Unreadable):
             return None
         saved, subject = self._files[entry.shard].saved, Subject(tensor=name)
-        storages = (storage_in(saved, k, subject, self.file_of(name, 0)) for k in tensor.storages)
+        storages = (find_storage(saved, k, subject, self.file_of(name, 0)) for k in tensor.storages)
         return [StoragePayload(storage, subject) for storage in storages]
 
 
-def arrays_to_list(arrays: Mapping[str, Array], has_tensors: bool) -> dict[str, Array]:
-    """All that hold numbers, or none."""
+def _arrays_as_tensors(arrays: Mapping[str, Array], has_tensors: bool) -> dict[str, Array]:
+    """Return the NumPy arrays in a pickle that count as tensors: all numeric ones, or none.
+
+    Arrays may be the weights. A few small ones beside real tensors are more likely something like a
+    random generator's state, and stay plain values.
+    """
     numbers = {name: array for name, array in arrays.items() if array.dtype.kind not in "SU"}
     are_few = sum(array.nbytes for array in numbers.values()) <= _MAX_PLAIN_BYTES
     return {} if has_tensors and are_few else numbers
 
 
-def with_leaves_for(arrays: Mapping[str, Array], root: Branch) -> Branch:
+def _with_leaves_for(arrays: Mapping[str, Array], root: Branch) -> Branch:
+    """Return the tree spec with the constants for those arrays replaced by tensor leaves."""
     names = {id(array): name for name, array in arrays.items()}
 
     def replaced(node: TreeSpec) -> TreeSpec:
@@ -174,8 +177,8 @@ def with_leaves_for(arrays: Mapping[str, Array], root: Branch) -> Branch:
     return within(root) if names else root
 
 
-class ArrayPayload(Payload):
-    """It has been read and checked with the pickle."""
+class _ArrayPayload(Payload):
+    """A NumPy array, which was read and verified as part of the pickle."""
 
     def __init__(self, array: Array) -> None:
         self._array = array

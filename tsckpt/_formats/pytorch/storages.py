@@ -1,21 +1,21 @@
-"""A storage is a run of bytes in the file, of which any number of tensors are views."""
+"""Reads and verifies storages: ranges of bytes, of which any number of tensors are views."""
 
 import abc
 import zlib
 from collections.abc import Callable
 
 from tsckpt._core.errors import Subject
-from tsckpt._formats.archive.members import Member, ProcessLock, Unpacked
+from tsckpt._formats.archive.members import Member, MemberCache, ProcessLock
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Scratch
 
-_STEP_BYTES = 1 << 20  # that are still in the CPU's cache when they are checksummed
+_BLOCK_BYTES = 1 << 20  # small enough to still be in the CPU's cache when checksummed
 COUNT_BYTES = 8  # before each storage of a legacy file
 
 
 class Storage(abc.ABC):
-    """Making one reads nothing. Its methods take the subject that their errors are to name."""
+    """One storage. Creating it reads nothing. Each method takes the subject for its errors."""
 
     source: SourceFile
     size: int
@@ -23,86 +23,86 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def in_file(self, subject: Subject) -> ByteRange:
-        """Unchecked."""
+        """Return the range of its uncompressed bytes. Reading that range checks no CRC."""
 
     def check(self, subject: Subject, scratch: Scratch) -> None:
-        """Raises if it is damaged. That takes one pass over all of it, the first time."""
+        """Raise if the storage is damaged. If it has a CRC, the first call reads all of it."""
         self.in_file(subject)
 
     def read_checked(self, out: memoryview, subject: Subject) -> None:
-        """All of it."""
+        """Read the whole storage into `out`, and raise if it is damaged."""
         self.in_file(subject).read_into(0, out, verify=False)
 
+    @abc.abstractmethod
     def forget(self) -> None:
-        """Makes the next check a new one."""
-        return None
+        """Discard the result of earlier checks, so that the next one reads the file again."""
 
 
 class LegacyStorage(Storage):
-    """It follows the count of its elements, which is all that there is to check."""
+    """A storage in a legacy file. Only the element count before it can be checked."""
 
     def __init__(self, source: SourceFile, offset: int, count: int, size: int) -> None:
         self.source, self.size, self._offset, self._count = source, size, offset, count
-        self._is_in_place = False
+        self._is_checked = False
 
     def in_file(self, subject: Subject) -> ByteRange:
         stored = ByteRange(self.source, self._offset + COUNT_BYTES, self.size, None, subject)
-        if not self._is_in_place:
-            stated = int.from_bytes(self.source.read(self._offset, COUNT_BYTES, subject), "little")
-            if stated != self._count:
-                raise stored.damage(f"has a storage of {stated} elements, and not {self._count}")
-            self._is_in_place = True
+        if not self._is_checked:
+            count = int.from_bytes(self.source.read(self._offset, COUNT_BYTES, subject), "little")
+            if count != self._count:
+                raise stored.damage(f"has a storage of {count} elements, and not {self._count}")
+            self._is_checked = True
         return stored
 
     def forget(self) -> None:
-        self._is_in_place = False
+        self._is_checked = False
 
 
 class ZipStorage(Storage):
-    """A member of the archive. PyTorch can be told to write 0 in the place of its CRC."""
+    """A storage in a zip member. PyTorch can be told to write 0 instead of its CRC."""
 
-    def __init__(self, member: Member, unpacked: Unpacked) -> None:
+    def __init__(self, member: Member, cache: MemberCache) -> None:
         self.source, self.size = member.source, member.size
         self.has_crc, self.is_compressed = bool(member.info.CRC), member.is_compressed
-        self._member, self._unpacked, self._lock = member, unpacked, ProcessLock()
+        self._member, self._cache, self._lock = member, cache, ProcessLock()
         self._start: int | None = None
         self._found_crc: int | None = None
 
     def in_file(self, subject: Subject) -> ByteRange:
         if self.is_compressed:
-            return self._unpacked.spooled(self._member, subject).about(subject)
+            return self._cache.spooled(self._member, subject).about(subject)
         if self._start is None:
             self._start = self._member.start(subject)
         return ByteRange(self.source, self._start, self.size, None, subject)
 
     def check(self, subject: Subject, scratch: Scratch) -> None:
-        with self._lock():  # its other views wait, and do not make the same pass
+        with self._lock():  # other views of it wait, rather than repeat the scan
             if self._found_crc is None:
-                self._found_crc = self._pass_over(subject, lambda _, size: scratch.take(size))
-        self._judge(self._found_crc, subject)
+                self._found_crc = self._scan(subject, lambda _, size: scratch.take(size))
+        self._check_crc(self._found_crc, subject)
 
     def read_checked(self, out: memoryview, subject: Subject) -> None:
-        self._found_crc = crc = self._pass_over(subject, lambda at, size: out[at : at + size])
-        self._judge(crc, subject)
+        self._found_crc = crc = self._scan(subject, lambda at, size: out[at : at + size])
+        self._check_crc(crc, subject)
 
     def forget(self) -> None:
         self._found_crc = None
 
-    def _pass_over(self, subject: Subject, room: Callable[[int, int], memoryview]) -> int:
-        """Puts each stretch into `room(start, size)`, and gives the CRC of all."""
+    def _scan(self, subject: Subject, buffer_for: Callable[[int, int], memoryview]) -> int:
+        """Read the storage block by block into `buffer_for(start, size)`, and return its CRC."""
         crc = start = 0
         if self.is_compressed:
             for data in self._member.segments(subject):  # which checks the CRC itself
-                room(start, len(data))[:] = data
+                buffer_for(start, len(data))[:] = data
                 start += len(data)
             return self._member.info.CRC
         stored = self.in_file(subject)
-        for start in range(0, self.size, _STEP_BYTES):
-            stretch = room(start, min(_STEP_BYTES, self.size - start))
-            self.source.read_into(stored.offset + start, stretch, subject)
-            crc = zlib.crc32(stretch, crc)
+        for start in range(0, self.size, _BLOCK_BYTES):
+            block = buffer_for(start, min(_BLOCK_BYTES, self.size - start))
+            self.source.read_into(stored.offset + start, block, subject)
+            crc = zlib.crc32(block, crc)
         return crc
 
-    def _judge(self, crc: int, subject: Subject) -> None:
+    def _check_crc(self, crc: int, subject: Subject) -> None:
         if self.has_crc and crc != self._member.info.CRC:
             raise self.in_file(subject).damage("fails its checksum")

@@ -1,11 +1,11 @@
-"""What PyTorch's own functions would rebuild from the records in a pickle."""
+"""Interprets the pickle records from which PyTorch's `_rebuild_*` functions make tensors."""
 
 from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.slices import Shape, checked_shape
-from tsckpt._formats.pytorch.unpickling import Inert, pairs_in
+from tsckpt._formats.pytorch.unpickling import Inert, pickled_pairs
 
 _MAX_RANK = 254  # as for listing TensorFlow's tensors
 _MAX_WRAPPERS = 8
@@ -18,13 +18,13 @@ _STORAGE_DTYPES = {
 }
 _UTILS = "torch._utils._rebuild_"
 _PLAIN = (f"{_UTILS}tensor", f"{_UTILS}tensor_v2", f"{_UTILS}tensor_v3")
-_AROUND_THE_FIRST_ARGUMENT = (
+_WRAPPERS = (
     *(f"{_UTILS}parameter", f"{_UTILS}parameter_with_state"),
     *(f"{_UTILS}device_tensor_from_cpu_tensor", "torch.nn.parameter.Parameter"),
 )
 _SUBCLASSES = ("_rebuild_from_type", "_rebuild_from_type_v2")
 _OLD_VARIABLES = ("torch.autograd.variable.Variable", "torch.nn.parameter.Parameter")
-# By function: what a listing calls it, why it cannot be read, and which argument has its shape.
+# By rebuild function: the kind that listings show, why it is unreadable, and its shape argument.
 _UNREADABLE: dict[str, tuple[str, str, int | None]] = {
     "qtensor": ("quantized", "it is quantized; save it dequantized", 2),
     "sparse_tensor": ("sparse", "it is sparse; save it dense", 1),
@@ -38,15 +38,15 @@ _UNREADABLE: dict[str, tuple[str, str, int | None]] = {
 
 
 class StorageId:
-    """How a pickle refers to a storage. It is no tuple, which a pickle could take apart."""
+    """A pickle's reference to a storage. It is not a tuple, which a pickle could take apart."""
 
     def __init__(self, key: str, dtype: DType, count: int, first: int) -> None:
         self.key, self.dtype, self.count = key, dtype, count
-        self.first = first  # element that it begins with, if it is itself a view, as in early files
+        self.first = first  # its first element, in early files, where a storage can be a view
 
 
-class View(NamedTuple):
-    """A tensor. Its offset and strides are in its own elements."""
+class TensorView(NamedTuple):
+    """A tensor, as a view of a storage. Its offset and strides count elements."""
 
     storage: str
     dtype: DType
@@ -57,8 +57,8 @@ class View(NamedTuple):
     is_negated: bool = False
 
     @property
-    def reach(self) -> int:
-        """The bytes that its storage must have."""
+    def end_byte(self) -> int:
+        """The offset just past its last byte, which is the least size that its storage needs."""
         if 0 in self.shape:
             return 0
         last = sum((dim - 1) * step for dim, step in zip(self.shape, self.strides, strict=True))
@@ -66,63 +66,63 @@ class View(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """A tensor that is listed, but whose values tsckpt cannot give."""
+    """A tensor that is listed, but whose values tsckpt cannot read."""
 
-    kind: str  # in the place of a dtype
+    kind: str  # shown instead of a dtype
     cause: str
     shape: Shape
     storages: tuple[str, ...]
 
 
 class Malformed(NamedTuple):
-    """A tensor whose record cannot be right."""
+    """A tensor whose record is invalid."""
 
     fault: str
 
 
-def storage_id(stated: Any) -> StorageId | Any:
-    """For a pickle's persistent id. Legacy files give the class of a module in that way too."""
-    if stated[0] == "module":
-        return stated[1]
-    kind, storage_class, key, _device, count, *view = stated
-    word = storage_class.name.rpartition(".")[2].removesuffix("Storage")
+def storage_id(raw: Any) -> StorageId | Any:
+    """Parse a pickle's persistent id. In a legacy file, it may be a module's class instead."""
+    if raw[0] == "module":
+        return raw[1]
+    kind, storage_class, key, _device, count, *view = raw
+    name = storage_class.name.rpartition(".")[2].removesuffix("Storage")
     first = view[0][1] if view and view[0] is not None else 0
-    if kind != "storage" or not isinstance(key, str) or word not in _STORAGE_DTYPES:
+    if kind != "storage" or not isinstance(key, str) or name not in _STORAGE_DTYPES:
         raise ValueError("it refers to a storage of an unknown kind")
-    return StorageId(key, dtypes.BY_NAME[_STORAGE_DTYPES[word]], *_numbers((count, first)))
+    return StorageId(key, dtypes.BY_NAME[_STORAGE_DTYPES[name]], *_numbers((count, first)))
 
 
-def dtype_named(stated: Any) -> DType | str:
-    """For a `torch.dtype`. Of one that tsckpt lacks, it gives the name."""
-    word: str = stated.name.removeprefix("torch.")
-    dtype = dtypes.BY_NAME.get(word)
-    return dtype if dtype and dtype.kind != "O" and not word.startswith("q") else word
+def parse_dtype(raw: Any) -> DType | str:
+    """Return the dtype for a `torch.dtype` record, or just its name if tsckpt lacks it."""
+    name: str = raw.name.removeprefix("torch.")
+    dtype = dtypes.BY_NAME.get(name)
+    return dtype if dtype and dtype.kind != "O" and not name.startswith("q") else name
 
 
-def shape_in(stated: Any) -> Shape:
-    """For a tuple or a `torch.Size`."""
-    if isinstance(stated, Inert) and stated.name == "torch.Size" and stated.arguments:
-        stated = stated.arguments[0]
-    return checked_shape(_numbers(stated))
+def parse_shape(raw: Any) -> Shape:
+    """Return the shape that a tuple or a `torch.Size` record holds."""
+    if isinstance(raw, Inert) and raw.name == "torch.Size" and raw.arguments:
+        raw = raw.arguments[0]
+    return checked_shape(_numbers(raw))
 
 
-def as_tensor(record: Inert) -> View | Unreadable | None:
-    """None if it is no tensor. Raises ValueError if it is a malformed one."""
+def as_tensor(record: Inert) -> TensorView | Unreadable | None:
+    """Interpret a record as a tensor, or return None. Raise ValueError for a malformed one."""
     try:
         for _ in range(_MAX_WRAPPERS):
-            if (inner := _unwrapped(record)) is None:
-                return _rebuilt(record)
+            if (inner := _unwrap(record)) is None:
+                return _rebuild(record)
             record = inner
         raise ValueError("it is wrapped in itself")
     except (TypeError, LookupError, AttributeError):
         raise ValueError(f"{record.name} is given the wrong arguments") from None
 
 
-def _unwrapped(record: Inert) -> Inert | None:
-    """The tensor in a parameter, or in an instance of a subclass that only adds attributes."""
+def _unwrap(record: Inert) -> Inert | None:
+    """Return the tensor inside a parameter, or inside a subclass that only adds attributes."""
     name, arguments = record.name, record.arguments
     inner: Any = None
-    if arguments and name in _AROUND_THE_FIRST_ARGUMENT:
+    if arguments and name in _WRAPPERS:
         inner = arguments[0]
     elif arguments and name.startswith("torch.") and name.endswith(_SUBCLASSES):
         if not isinstance(arguments[2], tuple):
@@ -135,51 +135,55 @@ def _unwrapped(record: Inert) -> Inert | None:
     return inner
 
 
-def _rebuilt(record: Inert) -> View | Unreadable | None:
+def _rebuild(record: Inert) -> TensorView | Unreadable | None:
+    """Interpret a call of a `_rebuild_*` function. Return None for any other record."""
     if (arguments := record.arguments) is None or not record.name.startswith(_UTILS):
         return None
     if record.name in _PLAIN:
-        return _view(record.name, *arguments[:8])
+        return _parse_view(record.name, *arguments[:8])
     function = record.name.removeprefix(_UTILS)
-    kind, cause, place = _UNREADABLE.get(function, ("unknown", f"it needs {record.name}", None))
+    kind, cause, shape_at = _UNREADABLE.get(function, ("unknown", f"it needs {record.name}", None))
     parts = [*arguments[:8], *arguments[1][:8]] if kind == "sparse" else list(arguments[:8])
     sizes = [part for part in parts if isinstance(part, Inert) and part.name == "torch.Size"]
-    shape = shape_in(sizes[0] if kind == "sparse" else arguments[place]) if place else ()
+    shape = parse_shape(sizes[0] if kind == "sparse" else arguments[shape_at]) if shape_at else ()
     return Unreadable(kind, cause, shape, tuple(_storages_among(parts)))
 
 
-def _view(
+def _parse_view(
     function: str, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any
-) -> View | Unreadable:
+) -> TensorView | Unreadable:
+    """Interpret the arguments of `_rebuild_tensor`, or of its v2 or v3."""
     if not isinstance(storage, StorageId):
         raise TypeError
-    shape, strides, (offset,) = shape_in(shape), _numbers(strides), _numbers((offset,))
+    shape, strides, (offset,) = parse_shape(shape), _numbers(strides), _numbers((offset,))
     if len(strides) != len(shape):
         raise ValueError("its shape and its strides differ in length")
     dtype, flags = storage.dtype, rest[2:]  # after requires_grad and the hooks
     if function.endswith("v3"):
-        if isinstance(named := dtype_named(rest[2]), str):
+        if isinstance(named := parse_dtype(rest[2]), str):
             return Unreadable(named, f"tsckpt has no dtype for {named}", shape, (storage.key,))
         dtype, flags = named, rest[3:]
-    pairs = pairs_in(flags[0]) if flags else []
+    pairs = pickled_pairs(flags[0]) if flags else []
     signs = [key for key, is_set in pairs[:8] if is_set is True]
     is_conjugated, is_negated = "conj" in signs, "neg" in signs
     if is_negated and dtype.kind == "b":
         raise ValueError("it is the negative of a bool")
     is_conjugated &= dtype.kind == "c"
-    return View(
+    return TensorView(
         storage.key, dtype, storage.first + offset, shape, strides, is_conjugated, is_negated
     )
 
 
 def _storages_among(parts: list[Any]) -> list[str]:
+    """Return the keys of the storages that those arguments are, or are tensors of."""
     firsts = (p.arguments[0] if isinstance(p, Inert) and p.arguments else p for p in parts)
     return [first.key for first in firsts if isinstance(first, StorageId)]
 
 
-def _numbers(stated: Any) -> tuple[int, ...]:
-    if not isinstance(stated, tuple | list) or len(stated) > _MAX_RANK:
+def _numbers(raw: Any) -> tuple[int, ...]:
+    """Return a tuple of sizes, strides or offsets. Raise ValueError if any is invalid."""
+    if not isinstance(raw, tuple | list) or len(raw) > _MAX_RANK:
         raise ValueError(f"its shape or its strides are not a tuple of up to {_MAX_RANK} numbers")
-    if not all(type(number) is int and 0 <= number < 2**63 for number in stated):
+    if not all(type(number) is int and 0 <= number < 2**63 for number in raw):
         raise ValueError("it has a size, a stride or an offset that is no whole number from 0 up")
-    return tuple(stated)
+    return tuple(raw)

@@ -1,4 +1,4 @@
-"""Turns the records of a pickled state into a structure, and names its tensors."""
+"""Turns the records of a pickled state into a tree spec, and names its tensors."""
 
 import contextlib
 from collections import defaultdict
@@ -11,16 +11,16 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
-from tsckpt._formats.pytorch.tensors import Malformed, Unreadable, View, as_tensor
-from tsckpt._formats.pytorch.unpickling import VALUE_COST, Allowance, Inert
+from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable, as_tensor
+from tsckpt._formats.pytorch.unpickling import VALUE_COST, Budget, Inert
 from tsckpt._formats.pytorch.values import dtype_or_device, plain_value
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import name_of_key, with_distinct_hashes
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec
 
-Tensor: TypeAlias = View | Unreadable | Malformed
+Tensor: TypeAlias = TensorView | Unreadable | Malformed
 
-_BARE_TENSOR, _BARE_VALUE = "tensor", "value"  # the names of what is in no container
+_BARE_TENSOR, _BARE_VALUE = "tensor", "value"  # the names for a root that is not a container
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _MAPPINGS = {
     "builtins.dict": "dict",
@@ -33,30 +33,34 @@ _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _MAX_NOTES = 20
 
 
-class Walk:
-    """Whatever it cannot make becomes None, and is noted. It may raise `OverLimitError`."""
+class TreeBuilder:
+    """Walks the records of a pickle to build its tree spec, collecting tensors on the way.
 
-    def __init__(self, allowance: Allowance) -> None:
+    A value that cannot be rebuilt becomes None, with a note. Any method may raise `OverLimitError`.
+    """
+
+    def __init__(self, budget: Budget) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.arrays: dict[str, Array] = {}  # NumPy's, which are constants in the structure
-        self._allowance = allowance
-        self._open: set[int] = set()  # the containers on the way to the present value
-        self._open_objects = 0  # how many of those are objects of unknown classes
-        self._opened: dict[int, Inert] = {}  # all such objects so far, by their ids
-        self._remarks: dict[str, list[str]] = defaultdict(list)  # the names that each is about
+        self.arrays: dict[str, Array] = {}  # NumPy arrays, which are constants in the tree spec
+        self._budget = budget
+        self._ancestors: set[int] = set()  # the ids of the current value's ancestors
+        self._object_depth = 0  # how many of those are objects of unknown classes
+        self._expanded: dict[int, Inert] = {}  # all such objects so far, by their ids
+        self._notes: dict[str, list[str]] = defaultdict(list)  # note -> the names it is about
 
     def notes(self) -> list[str]:
+        """Return a bounded list of notes about values that were changed or left out."""
         notes = [
-            f"{first!r:.200} and {len(others):,} more: {remark}"
+            f"{first!r:.200} and {len(others):,} more: {note}"
             if others
-            else f"{first!r:.200}: {remark}"
-            for remark, (first, *others) in self._remarks.items()
+            else f"{first!r:.200}: {note}"
+            for note, (first, *others) in self._notes.items()
         ]
         more = len(notes) - _MAX_NOTES
         return [*notes[:_MAX_NOTES], f"and {more:,} more notes"] if more > 0 else notes
 
     def state(self, root: Any) -> Branch:
-        """Of a whole file."""
+        """Return the tree spec of a whole file. A root that is no container is put in a dict."""
         if isinstance(root, list | tuple):
             node: TreeSpec = self._sequence(type(root).__name__, root, None, 0)
         else:
@@ -66,27 +70,29 @@ class Walk:
         return Branch("dict", {_BARE_TENSOR if isinstance(node, Leaf) else _BARE_VALUE: node})
 
     def node(self, value: Any, name: str | None, depth: int) -> TreeSpec:
-        self._allowance.spend(VALUE_COST + len(name or "") // 2 + _size(value), depth)
+        """Return the tree spec of one value. `name` is its path, or None for the root."""
+        self._budget.spend(VALUE_COST + len(name or "") // 2 + _cost(value), depth)
         if isinstance(value, Unreadable):
             return self._leaf(value, name or _BARE_TENSOR)
         if type(value) in _SCALARS or isinstance(value, bytearray):
             return Constant(value)
-        if id(value) in self._open:
-            return self.lost(name, "it holds itself")
-        self._open.add(id(value))
+        if id(value) in self._ancestors:
+            return self.drop(name, "it holds itself")
+        self._ancestors.add(id(value))
         try:
             if isinstance(value, Inert):
                 return self._object(value, name, depth)
             if not isinstance(value, list | tuple):
-                return self.lost(name, "it is a storage or a buffer, with no tensor around it")
+                return self.drop(name, "it is a storage or a buffer, with no tensor around it")
             if value and set(map(type, value)) <= _SCALARS:
-                self._allowance.spend(sum(map(_size, value)))
+                self._budget.spend(sum(map(_cost, value)))
                 return Constant(value)
             return self._sequence(type(value).__name__, value, name, depth)
         finally:
-            self._open.remove(id(value))
+            self._ancestors.remove(id(value))
 
     def _object(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
+        """Return the tree spec of a record, which may be a tensor, a container or any object."""
         try:
             tensor: Tensor | None = as_tensor(record)
         except ValueError as error:
@@ -112,17 +118,19 @@ class Walk:
         with contextlib.suppress(ValueError):
             value = self._constant(record, depth)
             if isinstance(value, np.ndarray):
-                self.arrays[self._unused(_BARE_VALUE if name is None else name)] = value
+                self.arrays[self._unique_name(_BARE_VALUE if name is None else name)] = value
             return Constant(value)
         return self._unknown(record, name, depth)
 
     def _unknown(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
-        """Its class is never run, but what a module, a dict or a list holds is plain to see."""
+        """Return the contents of an object of an unknown class, without running that class.
+
+        This works if it is pickled like a module, a dict, a list, a named tuple or a plain object.
+        """
         if self._fields(record.state).keys() >= {"_parameters", "_buffers", "_modules"}:
             self._note(name, f"the module {record.name} is read as its parameters and buffers")
-            return self._mapping(
-                "ordered dict", list(self._weights(record, "", depth)), name, depth
-            )
+            weights = list(self._weights(record, "", depth))
+            return self._mapping("ordered dict", weights, name, depth)
         if record.pairs:
             self._note(name, f"the class {record.name} is read as a dict")
             return self._mapping("dict", record.pairs, name, depth)
@@ -133,51 +141,56 @@ class Walk:
             self._note(name, f"the class {record.name} is read as a tuple")
             return self._sequence("tuple", fields, name, depth)
         if record.name.startswith("numpy."):
-            return self.lost(name, "it is a NumPy value that is not made of numbers or text")
-        if (attributes := self._attributes(record)) and self._may_open(record, depth):
+            return self.drop(name, "it is a NumPy value that is not made of numbers or text")
+        if (attributes := self._attributes(record)) and self._may_expand(record, depth):
             self._note(name, f"the class {record.name} is read as a dict of its attributes")
-            self._open_objects += 1
+            self._object_depth += 1
             try:
                 return self._mapping("dict", list(attributes.items()), name, depth)
             finally:
-                self._open_objects -= 1
-        return self.lost(name, f"it needs {record.name}, which tsckpt does not run")
+                self._object_depth -= 1
+        return self.drop(name, f"it needs {record.name}, which tsckpt does not run")
 
     def _attributes(self, record: Inert) -> dict[str, Any]:
-        """Return those of an object that is pickled in the default way, as a dataclass is."""
+        """Return the attributes of an object that is pickled by default, as a dataclass is."""
         if not record.is_new and not record.name.endswith("._reconstructor"):
             return {}
         states = record.state[:2] if isinstance(record.state, tuple) else [record.state]  # slots
         return {key: value for state in states for key, value in self._fields(state).items()}
 
-    def _may_open(self, record: Inert, depth: int) -> bool:
-        """Objects may refer to each other in a web, so within one, each is read only once."""
-        is_repeated = self._open_objects > 0 and id(record) in self._opened
-        self._opened[id(record)] = record
+    def _may_expand(self, record: Inert, depth: int) -> bool:
+        """Return whether to descend into an object's attributes.
+
+        Objects may form a dense graph, so an object inside another one is expanded only once.
+        """
+        is_repeated = self._object_depth > 0 and id(record) in self._expanded
+        self._expanded[id(record)] = record
         return not is_repeated and depth < MAX_NESTING // 2
 
     def _weights(self, module: Any, scope: str, depth: int) -> Iterator[tuple[str, Any]]:
-        self._allowance.spend(VALUE_COST + len(scope), depth)
+        """Yield a pickled module's parameters and persistent buffers, named as in a state dict."""
+        self._budget.spend(VALUE_COST + len(scope), depth)
         fields = self._fields(getattr(module, "state", None))
         if isinstance(module, Inert) and ("_modules" not in fields or "_packed_params" in fields):
             cause = f"the module {module.name} keeps its weights in a way of its own"
             yield scope.rstrip("."), Unreadable("packed", f"{cause}; save its state_dict()", (), ())
         unsaved = fields.get("_non_persistent_buffers_set")
-        left_out = {key for key in self._listed(unsaved) if isinstance(key, str)}
+        left_out = {key for key in self._items(unsaved) if isinstance(key, str)}
         for kind in "_parameters", "_buffers", "_modules":
             for key, value in self._fields(fields.get(kind)).items():
-                self._allowance.spend(len(scope) + len(key))
+                self._budget.spend(len(scope) + len(key))
                 if kind == "_modules":
                     yield from self._weights(value, f"{scope}{key}.", depth + 1)
                 elif value is not None and key not in left_out:
                     yield scope + key, value
 
     def _leaf(self, tensor: Tensor, name: str) -> Leaf:
-        self._allowance.spend(VALUE_COST + 8 * len(getattr(tensor, "shape", ())))
-        self.tensors[name := self._unused(name)] = tensor
+        self._budget.spend(VALUE_COST + 8 * len(getattr(tensor, "shape", ())))
+        self.tensors[name := self._unique_name(name)] = tensor
         return Leaf(leaf_types.TORCH, name)
 
-    def _unused(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
+        """Return the name, with a number appended if a tensor or an array has it already."""
         while name in self.tensors or name in self.arrays:
             self._note(name, "a later tensor would have this name too, so a number is added")
             name = f"{name}~{len(self.tensors) + len(self.arrays)}"
@@ -185,8 +198,8 @@ class Walk:
 
     def _child(self, value: Any, parent: str | None, key: Any, depth: int) -> TreeSpec:
         if type(value) not in _SCALARS:
-            return self.node(value, _within(parent, key), depth + 1)
-        self._allowance.spend(VALUE_COST // 4 + len(parent or "") // 8 + _own_size(value))
+            return self.node(value, _child_name(parent, key), depth + 1)
+        self._budget.spend(VALUE_COST // 4 + len(parent or "") // 8 + _own_cost(value))
         return Constant(value)  # there may be millions, and they need no names
 
     def _sequence(self, kind: str, items: Any, name: str | None, depth: int) -> Branch:
@@ -201,20 +214,21 @@ class Walk:
         nodes = (self._child(value, name, key, depth) for key, value in values.items())
         return Branch(kind, dict(zip(values, nodes, strict=True)))
 
-    def _key(self, stated: Any, position: int, name: str | None, depth: int) -> Any:
-        if type(stated) in (str, int):
-            self._allowance.spend(_own_size(stated))
-            return stated
+    def _key(self, raw: Any, position: int, name: str | None, depth: int) -> Any:
+        """Return a dict key, or a placeholder with its position if it is not a plain value."""
+        if type(raw) in (str, int):
+            self._budget.spend(_own_cost(raw))
+            return raw
         with contextlib.suppress(ValueError, TypeError):
-            key = self._constant(stated, depth + 1)
+            key = self._constant(raw, depth + 1)
             hash(key), name_of_key(key)
             return key.item() if isinstance(key, np.generic) else key
         self._note(name, "a key that is no plain value is replaced by its position")
         return f"<key {position}>"
 
     def _constant(self, value: Any, depth: int) -> Any:
-        """Raises ValueError unless it is plain all through."""
-        self._allowance.spend(VALUE_COST // 2 + _size(value), depth)
+        """Rebuild a plain value. Raise ValueError if any part of it is not plain."""
+        self._budget.spend(VALUE_COST // 2 + _cost(value), depth)
         if type(value) in _SCALARS:
             return value
         if isinstance(value, tuple):
@@ -222,16 +236,16 @@ class Walk:
         if not isinstance(value, Inert):
             raise ValueError("it is no plain value")
         if value.name in _SETS and value.arguments is not None:
-            items = [self._constant(item, depth + 1) for item in self._listed(value)]
+            items = [self._constant(item, depth + 1) for item in self._items(value)]
             try:
                 return _SETS[value.name](with_distinct_hashes(items))
             except TypeError as error:
                 raise ValueError(str(error)) from None
-        self._allowance.spend(8 * _bytes_in(value))
+        self._budget.spend(8 * _bytes_in(value))
         return plain_value(value)
 
     def _versions(self, record: Inert) -> dict[str, Any] | None:
-        """Those of the modules, if it is a state dict."""
+        """Return the module versions in a state dict's `_metadata`, or None."""
         modules = self._fields(self._fields(record.state).get("_metadata"))
         with contextlib.suppress(InvalidArgumentError, ValueError):
             versions = {
@@ -242,30 +256,33 @@ class Walk:
         return None
 
     def _fields(self, mapping: Any) -> dict[str, Any]:
+        """Return the items of a dict record that have string keys."""
         pairs = _pairs_of(mapping) if isinstance(mapping, Inert) else []
-        self._allowance.spend(sum(VALUE_COST // 8 + _size(key) for key, _ in pairs))
+        self._budget.spend(sum(VALUE_COST // 8 + _cost(key) for key, _ in pairs))
         return {key: value for key, value in pairs if isinstance(key, str)}
 
-    def _listed(self, record: Any) -> list[Any]:
+    def _items(self, record: Any) -> list[Any]:
         items = _items_of(record) if isinstance(record, Inert) else []
-        self._allowance.spend(len(items))
+        self._budget.spend(len(items))
         return items
 
-    def lost(self, name: str | None, cause: str) -> Constant:
+    def drop(self, name: str | None, cause: str) -> Constant:
+        """Note that a value is left out, and return the None that stands in for it."""
         self._note(name, f"left out, with all that it holds, since {cause}")
         return Constant(None, leaf_types.UNKNOWN)
 
-    def _note(self, name: str | None, remark: str) -> None:
-        self._remarks[remark].append("the state" if name is None else name)
+    def _note(self, name: str | None, note: str) -> None:
+        self._notes[note].append("the state" if name is None else name)
 
 
-def _within(name: str | None, key: Any) -> str:
+def _child_name(name: str | None, key: Any) -> str:
+    """Return the name of the child that has that key."""
     own = str(key) if isinstance(key, tuple | bytes) else name_of_key(key)
     return own if name is None else f"{name}/{own}"
 
 
 def _pairs_of(record: Inert) -> list[tuple[Any, Any]]:
-    """Python 2's OrderedDict, and any Counter, is given its pairs as an argument."""
+    """Return a mapping's items. Counter, and Python 2's OrderedDict, take them as an argument."""
     given = record.arguments[0] if record.arguments else None
     if isinstance(given, list) and all(isinstance(p, list | tuple) and len(p) == 2 for p in given):
         return [*given, *record.pairs]
@@ -277,24 +294,23 @@ def _items_of(record: Inert) -> list[Any]:
     return [*given, *record.items] if isinstance(given, list | tuple) else record.items
 
 
-def _size(value: Any) -> int:
-    """What it costs to look at a value, but not into it."""
+def _cost(value: Any) -> int:
+    """Return the budget cost of looking at a value, without descending into it."""
     if isinstance(value, Inert):
-        return sum(map(_own_size, (value.pairs, value.items, *(value.arguments or ())[:1])))
-    return _own_size(value)
+        return sum(map(_own_cost, (value.pairs, value.items, *(value.arguments or ())[:1])))
+    return _own_cost(value)
 
 
-def _own_size(value: Any) -> int:
+def _own_cost(value: Any) -> int:
     if isinstance(value, int):
         return value.bit_length() // 8
     if isinstance(value, Inert):
         return len(value.pairs)
-    return (
-        len(value) if isinstance(value, str | bytes | bytearray | memoryview | list | tuple) else 0
-    )
+    is_sized = isinstance(value, str | bytes | bytearray | memoryview | list | tuple)
+    return len(value) if is_sized else 0
 
 
 def _bytes_in(record: Inert) -> int:
-    """Of an array or the like, which has them among its arguments or in its state."""
+    """Return the size of the data that an array or the like has in its arguments or state."""
     state = record.state if isinstance(record.state, tuple) else ()
-    return sum(map(_size, (*(record.arguments or ())[:8], *state[:8])))
+    return sum(map(_cost, (*(record.arguments or ())[:8], *state[:8])))

@@ -1,8 +1,7 @@
-"""Unpickles into inert records. Nothing that a file names is imported or called, not even `dict`.
+"""Unpickles untrusted data into inert records, and bounds the work of interpreting them.
 
-So nothing from the file is hashed here either, which a tuple made of tuples could make endless.
-
-Bounds the work on a pickle, which can refer to one value any number of times.
+Nothing that a file names is imported or called, not even `dict`. So nothing from the file is hashed
+here either: hashing a tuple of shared tuples can take exponential time.
 """
 
 import contextlib
@@ -14,26 +13,26 @@ from typing import IO, Any, ClassVar
 from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_EXPANSION, MIN_PICKLE_ALLOWANCE
 
-_MAX_NAME_LETTERS = 200
-_MODULES_TODAY = {
+_MAX_NAME_LENGTH = 200
+_RENAMED_MODULES = {
     "__builtin__": "builtins",
     "numpy.core.multiarray": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
     "pathlib._local": "pathlib",
 }
-_FAULTS = (
+_PARSE_ERRORS = (
     *(pickle.UnpicklingError, struct.error, ValueError, TypeError, LookupError),
     *(AttributeError, OverflowError, AssertionError),
 )
-# Registered extensions get past `find_class`. The others are of a protocol that PyTorch cannot use.
+# The EXT opcodes bypass `find_class`. The others are of protocol 0, which PyTorch cannot use.
 _REFUSED_OPCODES = pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.PUT + pickle.GET + pickle.PERSID
-VALUE_COST = 64  # beside that of its name and its own bytes
+VALUE_COST = 64  # charged to the budget for each value, on top of its name and its bytes
 
 
 class Inert:
-    """Stands in for a class or a function, or with `arguments`, for what calling that would give.
+    """A stand-in for a class or function, or if it has `arguments`, for the result of calling it.
 
-    It only notes what the pickle does to it.
+    It only records what the pickle does to it.
     """
 
     __slots__ = ("arguments", "is_new", "items", "name", "pairs", "state")
@@ -42,8 +41,8 @@ class Inert:
         self.name, self.arguments = name, arguments
         self.is_new = False  # whether the arguments are for `__new__`, as a named tuple's are
         self.state: Any = None
-        self.pairs: list[tuple[Any, Any]] = []  # as of a dict
-        self.items: list[Any] = []  # as of a list or a set
+        self.pairs: list[tuple[Any, Any]] = []  # set with `[]`, as in a dict
+        self.items: list[Any] = []  # appended or added, as in a list or a set
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.pairs.append((key, value))
@@ -57,17 +56,17 @@ class Inert:
         return f"<{self.name}>"
 
 
-def pairs_in(value: Any) -> list[tuple[Any, Any]]:
-    """A dict's keys and values, or an object's attributes. Anything else has none."""
+def pickled_pairs(value: Any) -> list[tuple[Any, Any]]:
+    """Return a dict's items or an object's attributes, and no pairs for anything else."""
     if not isinstance(value, Inert):
         return []
     return value.pairs or (value.state.pairs if isinstance(value.state, Inert) else [])
 
 
 def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    """Reads one pickle, and raises ValueError if it is malformed.
+    """Read one pickle into inert records. Raise ValueError if it is malformed.
 
-    Python 2's strings become text, in which any bytes survive.
+    Python 2's byte strings become `str`, with surrogate escapes so that no byte is lost.
     """
     unpickler = _InertUnpickler(file, encoding="utf-8", errors="surrogateescape")
     if persistent_load:
@@ -76,22 +75,22 @@ def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = Non
         return unpickler.load()
     except EOFError:
         raise ValueError("its pickle is cut off") from None
-    except _FAULTS as error:
+    except _PARSE_ERRORS as error:
         if getattr(error, "path", None):  # the file itself could not be read
             raise
         raise ValueError(f"its pickle is malformed ({type(error).__name__}: {error})") from None
 
 
 class _InertUnpickler(pickle._Unpickler):
-    """The standard one in Python. The one in C allocates whatever a number in the file asks for."""
+    """Builds on the pure-Python unpickler, as the C one allocates whatever the file asks for."""
 
     stack: list[Any]
     pop_mark: Callable[[], list[Any]]
     read: Callable[[int], bytes]
 
     def find_class(self, module: str, name: str) -> Inert:
-        module = module[:_MAX_NAME_LETTERS]
-        return Inert(f"{_MODULES_TODAY.get(module, module)}.{name[:_MAX_NAME_LETTERS]}")
+        module = module[:_MAX_NAME_LENGTH]
+        return Inert(f"{_RENAMED_MODULES.get(module, module)}.{name[:_MAX_NAME_LENGTH]}")
 
     def _instantiate(self, called: Any, arguments: Any) -> None:
         if not isinstance(called, Inert) or not isinstance(arguments, tuple | list):
@@ -152,19 +151,24 @@ class _InertUnpickler(pickle._Unpickler):
 
 
 class OverLimitError(Exception):
-    """Unlike a ValueError, it costs more than one value."""
+    """The budget is exceeded. It is not a ValueError, which would only drop the current value."""
 
 
-class Allowance:
-    """In bytes, roughly those of memory."""
+class Budget:
+    """A limit on the work for a pickle, which can refer to one value any number of times.
+
+    It is counted in bytes, roughly those of memory, and grows with the size of the pickle.
+    """
 
     def __init__(self, pickle_bytes: int) -> None:
         self._left = MIN_PICKLE_ALLOWANCE + MAX_PICKLE_EXPANSION * pickle_bytes
 
     def add(self, pickle_bytes: int) -> None:
+        """Raise the budget for one more pickle of that size."""
         self._left += MAX_PICKLE_EXPANSION * pickle_bytes
 
     def spend(self, cost: int, depth: int = 0) -> None:
+        """Charge a cost. Raise `OverLimitError` if it is over budget or nested too deeply."""
         self._left -= cost
         if self._left < 0:
             raise OverLimitError(
@@ -176,8 +180,8 @@ class Allowance:
 
 
 @contextlib.contextmanager
-def refusing(path: str) -> Iterator[None]:
-    """Around the work on that file's pickle."""
+def wrap_pickle_errors(path: str) -> Iterator[None]:
+    """Turn a ValueError or an `OverLimitError` into a `DataLossError` for that file."""
     try:
         yield
     except CheckpointError:

@@ -1,4 +1,4 @@
-"""The few classes, beside containers, whose values can be made from their records as mere data."""
+"""Rebuilds pickled values of a few safe classes, such as bytes, paths and NumPy arrays."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import numpy as np
 
 from tsckpt._core.casts import with_sound_text
 from tsckpt._core.types import Array
-from tsckpt._formats.pytorch.tensors import shape_in
+from tsckpt._formats.pytorch.tensors import parse_shape
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._values import leaf_types
 from tsckpt._values.tree_spec import Constant
@@ -24,11 +24,11 @@ _MAX_PATH_PARTS = 1000
 
 
 def plain_value(record: Inert) -> Any:
-    """Raises ValueError if it is of some other class, or is malformed."""
-    if record.name not in _MAKERS or record.arguments is None:
+    """Rebuild a record's value. Raise ValueError if its class is unknown or it is malformed."""
+    if record.name not in _BUILDERS or record.arguments is None:
         raise ValueError("it is no plain value")
     try:
-        return _MAKERS[record.name](record, *record.arguments[: _MAX_PATH_PARTS + 1])
+        return _BUILDERS[record.name](record, *record.arguments[: _MAX_PATH_PARTS + 1])
     except (TypeError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
@@ -44,36 +44,37 @@ def dtype_or_device(record: Inert) -> Constant | None:
     return None
 
 
-def _bytes(stated: Any = b"") -> bytes:
-    """Protocol 2 spells them as a call that encodes text, and Python 2 as a string."""
-    if isinstance(stated, Inert) and stated.arguments is not None:
-        if stated.name == "_codecs.encode":
-            return _latin(*stated.arguments[:3])
-        if stated.name == "builtins.bytes" and not stated.arguments:
+def _bytes(raw: Any = b"") -> bytes:
+    """Return pickled bytes. Protocol 2 stores a call that encodes text, and Python 2 a string."""
+    if isinstance(raw, Inert) and raw.arguments is not None:
+        if raw.name == "_codecs.encode":
+            return _latin1(*raw.arguments[:3])
+        if raw.name == "builtins.bytes" and not raw.arguments:
             return b""
-    if isinstance(stated, str):
-        return stated.encode("utf-8", "surrogateescape")
-    if not isinstance(stated, bytes | bytearray | memoryview):
+    if isinstance(raw, str):
+        return raw.encode("utf-8", "surrogateescape")
+    if not isinstance(raw, bytes | bytearray | memoryview):
         raise TypeError("it has no bytes")
-    return bytes(stated)
+    return bytes(raw)
 
 
-def _latin(text: Any, encoding: Any) -> bytes:
+def _latin1(text: Any, encoding: Any) -> bytes:
     if encoding not in ("latin1", "latin-1"):
         raise ValueError("its encoding is unusual")
     return str.encode(text, "latin-1")
 
 
-def _elements(stated_dtype: Any, data: Any) -> Array:
-    code, order = stated_dtype.arguments[0], stated_dtype.state[1]
-    if stated_dtype.name != "numpy.dtype" or not _SIMPLE_DTYPE.fullmatch(code):
+def _elements(dtype: Any, data: Any) -> Array:
+    """Return a flat array in native byte order, from a `numpy.dtype` record and its bytes."""
+    code, order = dtype.arguments[0], dtype.state[1]
+    if dtype.name != "numpy.dtype" or not _SIMPLE_DTYPE.fullmatch(code):
         raise ValueError("its dtype is unusual")
     elements = np.frombuffer(_bytes(data), np.dtype(code).newbyteorder(order))
     return with_sound_text(elements).astype(elements.dtype.newbyteorder("="))
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Array:
-    elements, shape = _elements(dtype, data), shape_in(shape)
+    elements, shape = _elements(dtype, data), parse_shape(shape)
     if math.prod(shape) != len(elements):
         raise ValueError("its bytes do not fit its shape")
     return np.asarray(elements.reshape(shape, order=order), order="C")
@@ -86,36 +87,36 @@ def _reconstructed_array(record: Inert, array_class: Any, *_: Any) -> Array:
     return _array(data, dtype, shape, "F" if is_fortran else "C")
 
 
-def _path(pure: type[PurePath], is_ours: bool) -> Callable[..., PurePath]:
-    """A path of another system is only a name here."""
+def _path_builder(pure: type[PurePath], is_native: bool) -> Callable[..., PurePath]:
+    """Return a builder of paths. One from another operating system becomes a pure path."""
 
     def make(_: Inert, *parts: Any) -> PurePath:
         if len(parts) > _MAX_PATH_PARTS or sum(map(len, parts)) > 1 << 16:
             raise ValueError("it is too long a path")
-        return (Path if is_ours else pure)(*parts)
+        return (Path if is_native else pure)(*parts)
 
     return make
 
 
-def _numbers(*stated: Any) -> tuple[Any, ...]:
-    if not all(type(n) is float or (type(n) is int and abs(n) < 2**64) for n in stated):
+def _numbers(*raw: Any) -> tuple[Any, ...]:
+    if not all(type(n) is float or (type(n) is int and abs(n) < 2**64) for n in raw):
         raise TypeError("it is not made of numbers")
-    return stated
+    return raw
 
 
-_MAKERS: dict[str, Callable[..., Any]] = {
+_BUILDERS: dict[str, Callable[..., Any]] = {
     "_codecs.encode": lambda record, *_: _bytes(record),
     "builtins.bytes": lambda record: b"",
-    "builtins.bytearray": lambda _, *data: bytearray(_latin(*data) if data[1:] else _bytes(*data)),
+    "builtins.bytearray": lambda _, *data: bytearray(_latin1(*data) if data[1:] else _bytes(*data)),
     "builtins.complex": lambda _, *parts: complex(*_numbers(*parts)),
     "builtins.range": lambda _, *ends: range(*_numbers(*ends)),
     "builtins.xrange": lambda _, *ends: range(*_numbers(*ends)),
     "numpy._core.multiarray.scalar": lambda _, dtype, data: _array(data, dtype, (), "C")[()],
     "numpy._core.multiarray._reconstruct": _reconstructed_array,
     "numpy._core.numeric._frombuffer": lambda _, *arguments: _array(*arguments),
-    "pathlib.PosixPath": _path(PurePosixPath, os.name == "posix"),
-    "pathlib.WindowsPath": _path(PureWindowsPath, os.name == "nt"),
-    "pathlib.PurePosixPath": _path(PurePosixPath, False),
-    "pathlib.PureWindowsPath": _path(PureWindowsPath, False),
-    "torch.Size": lambda record, _: shape_in(record),
+    "pathlib.PosixPath": _path_builder(PurePosixPath, os.name == "posix"),
+    "pathlib.WindowsPath": _path_builder(PureWindowsPath, os.name == "nt"),
+    "pathlib.PurePosixPath": _path_builder(PurePosixPath, False),
+    "pathlib.PureWindowsPath": _path_builder(PureWindowsPath, False),
+    "torch.Size": lambda record, _: parse_shape(record),
 }

@@ -1,4 +1,4 @@
-"""F4 has two elements in each byte, the first in its low half. NumPy gives each a byte."""
+"""Packs and unpacks F4: two elements in each byte, low half first. NumPy gives each a byte."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 
 class Float4Payload(Payload):
-    """Reads the rows that a window touches, a few at a time."""
+    """Unpacks the rows that a region touches, a few at a time."""
 
     def __init__(self, stored: ByteRange) -> None:
         self._stored = stored
@@ -29,19 +29,22 @@ class Float4Payload(Payload):
         yield self._stored.copy_to(None)
 
     def _read_box(self, wanted: Region, box: Box) -> int:
+        """Unpack one contiguous box, copy its wanted part out, and return that part's size."""
         first = int(np.ravel_multi_index([axis.start for axis in box], wanted.shape))
         count = volume(box)
         pairs = np.frombuffer(self._stored.peek(first // 2, (first % 2 + count + 1) // 2), np.uint8)
         halves = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)[first % 2 :][:count]
-        share = region(wanted.ranges, wanted.out, box)
-        share.out.view(np.uint8)[...] = share.pick(halves)
-        return share.out.nbytes
+        part = region(wanted.ranges, wanted.out, box)
+        part.out.view(np.uint8)[...] = part.pick(halves)
+        return part.out.nbytes
 
 
 def packed(elements: Stream) -> Stream:
+    """Return a stream that packs a stream of one element per byte into two per byte."""
+
     def fill(start: int, out: memoryview, scratch: Scratch) -> None:
-        elements.fill(2 * start, room := scratch.take(2 * len(out)), scratch.second)
-        halves = np.frombuffer(room, np.uint8)
+        elements.fill(2 * start, buffer := scratch.take(2 * len(out)), scratch.second)
+        halves = np.frombuffer(buffer, np.uint8)
         np.bitwise_or(halves[::2] & 15, halves[1::2] << 4, out=np.frombuffer(out, np.uint8))
 
     return Stream(elements.size // 2, fill, elements.array_bytes)

@@ -1,9 +1,7 @@
-"""The header of a safetensors file.
+"""Reads, parses and validates the header of a safetensors file.
 
-file = header size (8 bytes), header, payloads
+file   = header size (8 bytes), header, payloads
 header = JSON: {name: {"dtype", "shape", "data_offsets": [start, stop]}, "__metadata__": {...}}
-
-What the safetensors library refuses in a file that tsckpt can read all the same.
 """
 
 import json
@@ -37,26 +35,26 @@ SPELLINGS = {
 }
 BY_SPELLING = {spelling: dtypes.BY_NAME[name] for name, spelling in SPELLINGS.items()}
 FLOAT4 = BY_SPELLING["F4"]
-_BITS = {word: 8 * dtype.itemsize for word, dtype in BY_SPELLING.items()}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SPELLING.items()}
 _BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-_DTYPE_WORD = re.compile("[A-Z][A-Z0-9_]*")
+_DTYPE_NAME = re.compile("[A-Z][A-Z0-9_]*")
 _MAX_DEPTH = 127  # of the library's JSON parser
 
 
 class Label(NamedTuple):
-    """What a header says that some bytes are."""
+    """A tensor's dtype and shape, as a header spells them."""
 
     dtype: str
     shape: Shape
 
 
 def fits(dtype: str, shape: Shape, size: int) -> bool:
-    """Any size fits a dtype that is newer than tsckpt."""
+    """Return whether `size` bytes match the dtype and shape. Any size fits an unknown dtype."""
     return dtype not in _BITS or 8 * size == math.prod(shape) * _BITS[dtype]
 
 
 def read_text(source: SourceFile) -> bytes:
-    """Raises ValueError if it is too long."""
+    """Read the header's JSON text. Raise ValueError if it is too long."""
     subject = Subject("the header")
     size = int.from_bytes(source.read(0, SIZE_BYTES, subject), "little")
     if size > MAX_JSON_BYTES:
@@ -65,9 +63,9 @@ def read_text(source: SourceFile) -> bytes:
 
 
 def parse(text: bytes) -> dict[str, Any]:
-    """Raises ValueError unless it is an object."""
+    """Parse the header. Raise ValueError unless it is a JSON object without duplicate keys."""
     try:
-        parsed: dict[str, Any] = json.loads(text, object_pairs_hook=_without_repeats)
+        parsed: dict[str, Any] = json.loads(text, object_pairs_hook=_unique_dict)
     except RecursionError:
         raise ValueError("its header nests too deeply") from None
     if not isinstance(parsed, dict):
@@ -75,14 +73,14 @@ def parse(text: bytes) -> dict[str, Any]:
     return parsed
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(unique := dict(pairs)) < len(pairs):
         raise ValueError("its header has a name twice")
     return unique
 
 
-def objections(text: bytes, file_size: int) -> Iterator[str]:
-    """For a header that the catalog has accepted."""
+def library_rejections(text: bytes, file_size: int) -> Iterator[str]:
+    """Yield the reasons why the safetensors library would reject a header that tsckpt accepts."""
     try:
         header = json.loads(
             text.decode(), parse_constant=_finite, parse_float=_finite, parse_int=_integer
@@ -100,7 +98,7 @@ def objections(text: bytes, file_size: int) -> Iterator[str]:
         shape, (start, stop) = fields["shape"], fields["data_offsets"]
         if not all(map(_are_whole_numbers, (shape, fields["data_offsets"]))):
             yield f"the shape or the offsets of tensor {name!r} are not lists of whole numbers"
-        elif not _DTYPE_WORD.fullmatch(fields["dtype"]):
+        elif not _DTYPE_NAME.fullmatch(fields["dtype"]):
             yield f"tensor {name!r} has the dtype {fields['dtype']!r:.60}"
         elif not fits(fields["dtype"], shape, stop - start):
             yield f"the bytes of tensor {name!r} do not fit its shape"
@@ -116,6 +114,7 @@ def _finite(text: str) -> float:
 
 
 def _integer(text: str) -> float:
+    """Parse an integer as the library does, for which -0 and very long ones are floats."""
     return _finite(text) if text == "-0" or len(text) > 20 else int(text)
 
 

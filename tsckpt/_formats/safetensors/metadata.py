@@ -1,11 +1,11 @@
-"""Fits the user's metadata and a state's structure into a header, which holds only strings.
+"""Encodes the user's metadata and the tree spec into a header, whose metadata holds only strings.
 
-What takes more than those is a JSON object under the key "tsckpt", with any of these fields:
+Whatever plain strings cannot express goes into a JSON object under the key "tsckpt":
 
-    "added"       the keys that are there only for other programs
-    "json"        the keys whose strings are JSON for some other value
-    "structure"   the structure
-    "versions"    1, in place of a structure whose modules all have that version
+    "added"       the keys that tsckpt added only for other programs
+    "json"        the keys whose strings are JSON for a value of another type
+    "structure"   the tree spec
+    "versions"    1, in place of a tree spec whose modules all have that version
 """
 
 import contextlib
@@ -19,42 +19,46 @@ from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._values import leaf_types, tree_spec_json
 from tsckpt._values.tree_spec import Branch, is_nested_at_slashes, leaf_types_in
 
-_FOR_OTHERS = {"format": "pt"}  # without which transformers refuses the file
+_ADDED = {"format": "pt"}  # without which transformers refuses the file
 
 
 def encode(metadata: Metadata, tree_spec: Branch | None) -> dict[str, str]:
+    """Return the strings to store as the header's `__metadata__`."""
     own: dict[str, Any] = {
-        "added": [key for key in _FOR_OTHERS if key not in metadata],
+        "added": [key for key in _ADDED if key not in metadata],
         "json": [key for key, value in metadata.items() if not _is_text(value)],
     }
-    if tree_spec is not None and _says_more_than_the_names(tree_spec):
+    if tree_spec is not None and _needs_storing(tree_spec):
         own["structure"] = tree_spec_json.encode(tree_spec).decode("utf-8", "surrogatepass")
     elif tree_spec is not None and any(_versions_in(tree_spec)):
         own["versions"] = 1
-    strings = _FOR_OTHERS | metadata | {key: json.dumps(metadata[key]) for key in own["json"]}
+    strings = _ADDED | metadata | {key: json.dumps(metadata[key]) for key in own["json"]}
     own = {field: value for field, value in own.items() if value}
     return strings | {OWN_KEY: json.dumps(own, separators=(",", ":"))} if own else strings
 
 
-def decode(stated: Metadata) -> tuple[Metadata, bytes]:
-    """The metadata and any encoded structure. Other programs may have edited what we wrote."""
+def decode(stored: Metadata) -> tuple[Metadata, bytes]:
+    """Return the user's metadata, and the encoded tree spec or b"".
+
+    Other programs may have edited the header. If it no longer parses, it is returned as it is.
+    """
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        own = json.loads(stated[OWN_KEY])
-        metadata = {key: value for key, value in stated.items() if key != OWN_KEY}
+        own = json.loads(stored[OWN_KEY])
+        metadata = {key: value for key, value in stored.items() if key != OWN_KEY}
         for key in own.get("added", ()):
-            if metadata.get(key) == _FOR_OTHERS[key]:
+            if metadata.get(key) == _ADDED[key]:
                 del metadata[key]
         for key in own.get("json", ()):
             with contextlib.suppress(KeyError, ValueError):
-                metadata[key] = json.loads(stated[key])
+                metadata[key] = json.loads(stored[key])
         return checked_metadata(metadata), own.get("structure", "").encode("utf-8", "surrogatepass")
-    return stated, b""
+    return stored, b""
 
 
-def may_have_dropped_versions(stated: Metadata) -> bool:
-    """Whether tsckpt wrote the header, but did not say which versions the modules had."""
+def may_have_dropped_versions(stored: Metadata) -> bool:
+    """Return whether tsckpt wrote the header without recording the modules' versions."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        return "versions" not in json.loads(stated[OWN_KEY])
+        return "versions" not in json.loads(stored[OWN_KEY])
     return False
 
 
@@ -65,8 +69,11 @@ def _versions_in(branch: Branch) -> Iterator[Any]:
             yield from _versions_in(child)
 
 
-def _says_more_than_the_names(tree_spec: Branch) -> bool:
-    """A published model's header is not to have all of its names twice."""
+def _needs_storing(tree_spec: Branch) -> bool:
+    """Return whether the tree spec holds anything that the tensors' names do not imply.
+
+    Otherwise it is left out, so that a published model's header does not list every name twice.
+    """
     has_only_arrays = all(
         leaf_type in (leaf_types.ARRAY, leaf_types.JAX) or leaf_types.is_torch_leaf_type(leaf_type)
         for leaf_type in set(leaf_types_in(tree_spec))

@@ -1,9 +1,4 @@
-"""Finds the payloads of safetensors files, which have no checksums.
-
-Recognises the files of DCP's `HuggingFaceStorageWriter(save_distributed=True)`.
-
-Each holds one rank's pieces under the names of the whole tensors, and does not record their shapes.
-"""
+"""Reads safetensors files, which have no checksums."""
 
 import contextlib
 import json
@@ -20,7 +15,7 @@ from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import Foreign
 from tsckpt._formats.safetensors import header, metadata
 from tsckpt._formats.safetensors.float4 import Float4Payload
-from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits, objections
+from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits, library_rejections
 from tsckpt._formats.shard_sets.names import paths_in
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
@@ -33,25 +28,28 @@ from tsckpt._values import tree_spec_json
 from tsckpt._values.tree_spec import Branch
 
 _PIECES = "its file has only one rank's pieces; join them with DCP's consolidate_safetensors_files"
-_OFFSETS = "DCP_SHARDING_INFO"
-_RANKS_FILE = re.compile(r"shard-([0-9]+)-.*\.safetensors")
+_OFFSETS_KEY = "DCP_SHARDING_INFO"
+_RANK_FILE = re.compile(r"shard-([0-9]+)-.*\.safetensors")
 
 
 class SafetensorsReader(ShardSetReader):
-    """Unlike the safetensors library, it can read a part of a tensor without holding the rest."""
+    """Reads a file or a shard set. Unlike the library, it reads a part without holding the rest."""
 
     def read_index(self) -> None:
         self._metadata: Metadata = {}
         self._tree_spec = b""
         self._readable: list[SourceFile] = []
         super().read_index()
-        self._entries_point_at_elements(self.sources, has_crcs=False)
+        self._use_entry_planner(self.sources, has_crcs=False)
 
     def read_metadata(self) -> Metadata:
         return checked_metadata(self._metadata)
 
     def read_tree_spec(self) -> Branch | None:
-        """One that no longer fits is no damage: a program has changed the tensors, and kept it."""
+        """Return the tree spec, or None if there is none that fits the tensors.
+
+        A mismatch is not damage: another program changed the tensors and copied the metadata.
+        """
         try:
             return tree_spec_json.decode(self._tree_spec, self.entries) if self._tree_spec else None
         except ValueError:
@@ -61,15 +59,15 @@ class SafetensorsReader(ShardSetReader):
         notes = super().notes()
         if self._tree_spec and not self.missing and self.read_tree_spec() is None:
             notes.append("the structure in its metadata does not fit its tensors, and is ignored")
-        if is_of_one_rank(self.sources[0].path, self._metadata):
+        if _is_rank_file(self.sources[0].path, self._metadata):
             notes.append("it was written by one rank, so it is whole only if the job had no other")
         return notes
 
     def index_problems(self) -> Iterator[CheckpointError]:
         for source in self._readable:
             try:
-                for objection in objections(header.read_text(source), source.size):
-                    reason = f"the safetensors library refuses this file, since {objection}"
+                for rejection in library_rejections(header.read_text(source), source.size):
+                    reason = f"the safetensors library refuses this file, since {rejection}"
                     yield DataLossError(reason, path=source.path)
             except CheckpointError as error:
                 yield error
@@ -77,7 +75,7 @@ class SafetensorsReader(ShardSetReader):
                 yield DataLossError("its header has changed since it was opened", path=source.path)
 
     def foreign(self, name: str) -> Foreign | None:
-        if (entry := self.entries[name]).dtype or entry in self._refusals:
+        if (entry := self.entries[name]).dtype or entry in self._read_errors:
             return None
         label = Label(self._unknown_dtypes[entry], entry.shape)
         if not fits(*label, entry.size):
@@ -85,7 +83,7 @@ class SafetensorsReader(ShardSetReader):
         return Foreign(label, entry.size, RawPayload(self._bytes_of(name)))
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
-        if self.entries[name] in self._refusals:
+        if self.entries[name] in self._read_errors:
             return [RawPayload(self._bytes_of(name))]
         return super()._payloads_of_unreadable(name)
 
@@ -104,7 +102,7 @@ class SafetensorsReader(ShardSetReader):
             raise DataLossError(what_is(head, source.path), path=source.path)
         try:
             fields = header.parse(text := header.read_text(source))
-            stated = checked_metadata(fields.pop(header.METADATA_KEY, None))
+            strings = checked_metadata(fields.pop(header.METADATA_KEY, None))
             end = header.SIZE_BYTES + len(text)
             entries = {name: self._entry(name, shard, end, fields[name]) for name in fields}
             for offset, length in sorted((entry.offset, entry.size) for entry in entries.values()):
@@ -117,52 +115,54 @@ class SafetensorsReader(ShardSetReader):
             raise DataLossError(
                 f"this is not a sound safetensors file: {error!s:.200}", path=source.path
             ) from None
-        own, tree_spec = metadata.decode(stated)
+        own, tree_spec = metadata.decode(strings)
         self._metadata |= own
-        if not self._readable:  # the first shard has the structure
-            self.drops_versions = metadata.may_have_dropped_versions(stated)
+        if not self._readable:  # the first shard has the tree spec
+            self.drops_versions = metadata.may_have_dropped_versions(strings)
         self._tree_spec = self._tree_spec or tree_spec
         self._readable.append(source)
-        if holds_pieces(self.fs, source.path, own):
+        if _holds_pieces(self.fs, source.path, own):
             return {name: self._as_piece(name, entry) for name, entry in entries.items()}
         return entries
 
     def _as_piece(self, name: str, entry: Entry) -> Entry:
-        """Return an entry that is listed but refuses to be read, lest it pass for the whole."""
+        """Return an entry for one rank's piece. Reading it raises, so it cannot pass as whole."""
         piece = Entry(0, entry.shape, entry.shard, entry.offset, entry.size)
-        self._unknown_dtypes[piece], self._refusals[piece] = (
-            "piece",
-            self._unreadable(name, _PIECES),
-        )
+        self._unknown_dtypes[piece] = "piece"
+        self._read_errors[piece] = self._unreadable(name, _PIECES)
         return piece
 
     def _entry(self, name: str, shard: int, base: int, fields: dict[str, Any]) -> Entry:
+        """Validate one tensor's header fields. `base` is the offset at which the header ends."""
         shape, (start, stop) = checked_shape(fields["shape"]), fields["data_offsets"]
-        if not isinstance(word := fields["dtype"], str):
-            raise ValueError(f"tensor {name!r} has the dtype {word!r}")
+        if not isinstance(spelling := fields["dtype"], str):
+            raise ValueError(f"tensor {name!r} has the dtype {spelling!r}")
         if not isinstance(start + stop, int) or stop < start:
             raise ValueError(f"tensor {name!r} has the offsets {start} and {stop}")
-        if (dtype := BY_SPELLING.get(word)) and not fits(word, shape, stop - start):
+        if (dtype := BY_SPELLING.get(spelling)) and not fits(spelling, shape, stop - start):
             raise ValueError(f"tensor {name!r} has {stop - start} bytes for the shape {shape}")
         entry = Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
         if dtype is None:
-            self._unknown_dtypes[entry] = word
+            self._unknown_dtypes[entry] = spelling
         return entry
 
 
-def is_of_one_rank(path: str, metadata: Metadata) -> bool:
-    """Return whether the file was written that way."""
-    return _OFFSETS in metadata and _RANKS_FILE.fullmatch(name_of(path)) is not None
+def _is_rank_file(path: str, metadata: Metadata) -> bool:
+    """Return whether DCP's `HuggingFaceStorageWriter(save_distributed=True)` wrote the file.
+
+    Such a file holds one rank's pieces under the whole tensors' names, without their full shapes.
+    """
+    return _OFFSETS_KEY in metadata and _RANK_FILE.fullmatch(name_of(path)) is not None
 
 
-def holds_pieces(fs: FileSystem, path: str, metadata: Metadata) -> bool:
-    """Return whether the file's offsets or its neighbours show that there were other ranks."""
-    if _OFFSETS not in metadata:
+def _holds_pieces(fs: FileSystem, path: str, metadata: Metadata) -> bool:
+    """Return whether a rank's file is incomplete, going by its offsets or other ranks' files."""
+    if _OFFSETS_KEY not in metadata:
         return False
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        if any(any(one["saved_offsets"]) for one in json.loads(metadata[_OFFSETS]).values()):
+        if any(any(one["saved_offsets"]) for one in json.loads(metadata[_OFFSETS_KEY]).values()):
             return True
-    if not is_of_one_rank(path, metadata):
+    if not _is_rank_file(path, metadata):
         return False
-    matches = (_RANKS_FILE.fullmatch(name_of(other)) for other in paths_in(fs, folder_of(path)))
+    matches = (_RANK_FILE.fullmatch(name_of(other)) for other in paths_in(fs, folder_of(path)))
     return len({match[1] for match in matches if match}) > 1

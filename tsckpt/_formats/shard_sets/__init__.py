@@ -1,1 +1,1 @@
-"""Sets of files that each hold whole tensors, as the Hugging Face libraries write them."""
+"""Shard sets as Hugging Face writes them: files of whole tensors, and a JSON shard index."""

@@ -1,4 +1,4 @@
-"""Finds a set by its list, its folder, any of its shards, or the name that it has as one file."""
+"""Finds a shard set by its index, its folder, any shard, or its name as a single file."""
 
 import contextlib
 import os
@@ -8,9 +8,9 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.choosing import only
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.names import (
-    LIST_ENDING,
-    LIST_NAME,
-    base_of_list,
+    INDEX_NAME,
+    INDEX_SUFFIX,
+    base_of_index,
     list_paths,
     paths_in,
     set_of,
@@ -22,125 +22,137 @@ from tsckpt._storage.paths import URL, folder_of, join, name_of
 
 
 class ShardSetFormat(Format):
-    """A format whose checkpoints are one file or a set of shards."""
+    """A format whose checkpoint is one file, or a set of shards with or without a shard index."""
 
-    usual_name: str  # of a model that is one file; its ending is that of the shards
-    list_precedence: int  # a set without a list, or a single file, comes next
+    usual_name: str  # of a single-file model; shards have the same extension
+    list_precedence: int  # of a set with an index; one without, or a single file, comes next
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
-        if self._is_list(fs, path):
-            return self._listed(path)
+        if self._is_index(fs, path):
+            return self._indexed(path)
         if self.has_ending(path) and fs.is_file(path):
             return self.around(fs, path)
         return None
 
     def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
-        if not self._has_shard_ending(path) or fs.stat(path):
+        if not self._has_shard_suffix(path) or fs.stat(path):
             return None
-        if listed := next(filter(fs.is_file, list_paths(path)), None):
-            return self._listed(listed)
+        if indexed := next(filter(fs.is_file, list_paths(path)), None):
+            return self._indexed(indexed)
         sets = self._sets_among(paths_in(fs, folder_of(path)))
         return only(path, [location for location in sets if location.prefix == path])
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+        """Return a folder's checkpoints: the indexed sets if there are any, or else the rest."""
         paths = [join(folder, name) for name in names if not name.startswith(".")]
-        lists = [path for path in paths if self._is_list(fs, path) and not is_stale(fs, path)]
-        if usual := [path for path in lists if path.endswith(self._shard_ending + LIST_ENDING)]:
-            return list(map(self._listed, usual))
-        if variants := [path for path in lists if any(map(fs.is_file, shards_in(fs, path)))]:
-            return self._beside_variants(fs, variants) or list(map(self._listed, variants))
+        indexes = [path for path in paths if self._is_index(fs, path) and not is_stale(fs, path)]
+        if usual := [path for path in indexes if path.endswith(self._shard_suffix + INDEX_SUFFIX)]:
+            return list(map(self._indexed, usual))
+        if variants := [path for path in indexes if any(map(fs.is_file, shards_in(fs, path)))]:
+            return self._plain_files(fs, variants) or list(map(self._indexed, variants))
         singles = [path for path in paths if self.has_ending(path) and not set_of(path)]
-        found = [self._unlisted(path, path) for path in singles if fs.is_file(path)]
-        found += [at for at in self._sets_among(paths) if at.prefix not in singles]
-        return found or list(map(self._listed, lists))
+        found = [self._unindexed(path, path) for path in singles if fs.is_file(path)]
+        found += [one for one in self._sets_among(paths) if one.prefix not in singles]
+        return found or list(map(self._indexed, indexes))
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
-        """The files that match are one checkpoint. If they are all of a set, so are its missing."""
-        if lists := [path for path in matches if self._is_list(fs, path)]:
-            return list(map(self._listed, lists))
+        """Treat the files that match as one checkpoint.
+
+        If they are all that exists of a shard set, its missing shards are part of it too.
+        """
+        if indexes := [path for path in matches if self._is_index(fs, path)]:
+            return list(map(self._indexed, indexes))
         shards = [path for path in matches if self.has_ending(path) or self._is_numbered(path)]
         if len(shards) > 1 and all(map(set_of, shards)):
-            if listed := self._list_with(fs, shards[0]):
-                whole = shards_in(fs, listed.prefix)
+            if indexed := self._find_index(fs, shards[0]):
+                whole = shards_in(fs, indexed.prefix)
             else:
-                whole = self._unlisted_set(fs, shards[0])
+                whole = self._all_shards(fs, shards[0])
             if set(filter(fs.is_file, whole)) == set(shards):
-                return [listed or self._unlisted(pattern, *whole)]
-        return [self._unlisted(pattern, *shards)] if shards else []
+                return [indexed or self._unindexed(pattern, *whole)]
+        return [self._unindexed(pattern, *shards)] if shards else []
 
     def around(self, fs: FileSystem, path: str) -> Location:
-        if listed := self._list_with(fs, path):
-            return listed
+        if indexed := self._find_index(fs, path):
+            return indexed
         is_shard = self._is_numbered(path)
-        return self._unlisted(path, *self._unlisted_set(fs, path) if is_shard else [path])
+        return self._unindexed(path, *self._all_shards(fs, path) if is_shard else [path])
 
     def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
-        joined = base_of_list(location.prefix) if location.is_list else None
-        is_there = joined is not None and fs.is_file(joined)
-        return joined if is_there and joined not in shards_in(fs, location.prefix) else None
+        single = base_of_index(location.prefix) if location.is_indexed else None
+        is_there = single is not None and fs.is_file(single)
+        return single if is_there and single not in shards_in(fs, location.prefix) else None
 
-    def _beside_variants(self, fs: FileSystem, lists: list[str]) -> list[Location]:
-        """Return the single files that those lists are variants of, which transformers prefers."""
-        bases = filter(None, map(base_of_list, lists))
+    def _plain_files(self, fs: FileSystem, indexes: list[str]) -> list[Location]:
+        """Return the single files that those indexes are variants of. transformers prefers them."""
+        bases = filter(None, map(base_of_index, indexes))
         plain = {path for base in bases if (path := without_variant(base)) != base}
-        return [self._unlisted(path, path) for path in sorted(plain) if fs.is_file(path)]
+        return [self._unindexed(path, path) for path in sorted(plain) if fs.is_file(path)]
 
-    def _list_with(self, fs: FileSystem, shard: str) -> Location | None:
-        for path in self._possible_lists(fs, shard):
+    def _find_index(self, fs: FileSystem, shard: str) -> Location | None:
+        """Return the set whose index names this shard, or None."""
+        for path in self._index_candidates(fs, shard):
             with contextlib.suppress(PermissionError):
-                listed = shards_in(fs, path) if self._is_list(fs, path) else ()
-                if os.path.normpath(shard) in map(os.path.normpath, listed):
-                    return self._listed(path)
+                indexed = shards_in(fs, path) if self._is_index(fs, path) else ()
+                if os.path.normpath(shard) in map(os.path.normpath, indexed):
+                    return self._indexed(path)
         return None
 
-    def _possible_lists(self, fs: FileSystem, shard: str) -> Iterator[str]:
-        """Listing a folder for each of its ordinary files would take quadratic time."""
+    def _index_candidates(self, fs: FileSystem, shard: str) -> Iterator[str]:
+        """Yield the paths at which a shard's index may be, in its folder or the one above.
+
+        Folders are listed only for a numbered shard. Doing so for every ordinary file would take
+        quadratic time.
+        """
         folder, numbered = folder_of(shard), set_of(shard)
         if numbered:
             yield from list_paths(numbered.base)
         parent = folder_of(folder)
         is_top = parent == folder or URL.fullmatch(parent)  # above it lie other servers
-        for place in [folder] if is_top else [folder, parent]:
-            yield from list_paths(join(place, self.usual_name))
-            yield from paths_in(fs, place) if numbered else ()
+        for candidate in [folder] if is_top else [folder, parent]:
+            yield from list_paths(join(candidate, self.usual_name))
+            yield from paths_in(fs, candidate) if numbered else ()
 
-    def _is_list(self, fs: FileSystem, path: str) -> bool:
+    def _is_index(self, fs: FileSystem, path: str) -> bool:
+        """Return whether the file is a shard index of this format."""
         name = name_of(path)
-        if not LIST_NAME.fullmatch(name) or not fs.is_file(path):
+        if not INDEX_NAME.fullmatch(name) or not fs.is_file(path):
             return False
-        return f"{self._shard_ending}." in name or any(
-            map(self._has_shard_ending, shards_in(fs, path))
+        return f"{self._shard_suffix}." in name or any(
+            map(self._has_shard_suffix, shards_in(fs, path))
         )
 
     def _sets_among(self, paths: list[str]) -> list[Location]:
+        """Group the numbered shards among those paths into sets, without using an index."""
         shards = list(filter(self._is_numbered, paths))
         sets = filter(None, dict.fromkeys(map(set_of, shards)))
-        return [self._unlisted(one.base, *one.paths(shards)) for one in sets]
+        return [self._unindexed(one.base, *one.paths(shards)) for one in sets]
 
-    def _unlisted_set(self, fs: FileSystem, shard: str) -> tuple[str, ...]:
+    def _all_shards(self, fs: FileSystem, shard: str) -> tuple[str, ...]:
+        """Return the paths of all shards in a numbered shard's set, including missing ones."""
         numbered = set_of(shard)
         assert numbered is not None
         return numbered.paths([*paths_in(fs, numbered.folder), shard])
 
-    def _listed(self, path: str) -> Location:
-        return Location(self.name, path, (path,), self.list_precedence, is_list=True)
+    def _indexed(self, path: str) -> Location:
+        return Location(self.name, path, (path,), self.list_precedence, is_indexed=True)
 
-    def _unlisted(self, prefix: str, *files: str) -> Location:
+    def _unindexed(self, prefix: str, *files: str) -> Location:
         return Location(self.name, prefix, files, self.list_precedence + 1)
 
     def _is_numbered(self, path: str) -> bool:
-        return self._has_shard_ending(path) and set_of(path) is not None
+        return self._has_shard_suffix(path) and set_of(path) is not None
 
-    def _has_shard_ending(self, path: str) -> bool:
-        return path.lower().endswith(self._shard_ending)
+    def _has_shard_suffix(self, path: str) -> bool:
+        return path.lower().endswith(self._shard_suffix)
 
     @property
-    def _shard_ending(self) -> str:
+    def _shard_suffix(self) -> str:
         return self.usual_name[self.usual_name.rindex(".") :]
 
 
 def is_stale(fs: FileSystem, path: str) -> bool:
-    """Whether the list's shards have been joined into one file, and it was left behind."""
-    if (joined := base_of_list(path)) is None or not fs.is_file(joined):
+    """Return whether a shard index was left behind when its shards were joined into one file."""
+    if (single := base_of_index(path)) is None or not fs.is_file(single):
         return False
     return not any(map(fs.is_file, shards_in(fs, path)))

@@ -1,9 +1,9 @@
-"""The names of a set's files. For `model.safetensors`, they are usually these:
+"""The file names of a shard set. For the base path `model.safetensors`, they are usually:
 
-model.safetensors.index.json             the list, which says which shard has each tensor
-model-00001-of-00003.safetensors, ...    the shards
+    model.safetensors.index.json             the shard index, which maps each tensor to its shard
+    model-00001-of-00003.safetensors, ...    the shards
 
-A variant, such as `model.fp16.safetensors`, has the list `model.safetensors.index.fp16.json`.
+A variant, such as `model.fp16.safetensors`, has the index `model.safetensors.index.fp16.json`.
 """
 
 import contextlib
@@ -15,21 +15,23 @@ from tsckpt._core.limits import MAX_SHARDS
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, split
 
-LIST_NAME = re.compile(r"(.*[._-])?index(\..+)?\.json", re.DOTALL)  # perhaps with a variant
-_VARIANT = re.compile(r"(?P<stem>[^.]*model)\.(?P<variant>.+)(?P<ending>\.[^.]+)")
-_VARIANT_LIST = re.compile(r"(?P<stem>[^.]*model)(?P<ending>\.[^.]+)\.index\.(?P<variant>.+)\.json")
-LIST_ENDING = ".index.json"
+INDEX_NAME = re.compile(r"(.*[._-])?index(\..+)?\.json", re.DOTALL)  # perhaps with a variant
+_VARIANT = re.compile(r"(?P<stem>[^.]*model)\.(?P<variant>.+)(?P<suffix>\.[^.]+)")
+_VARIANT_INDEX = re.compile(
+    r"(?P<stem>[^.]*model)(?P<suffix>\.[^.]+)\.index\.(?P<variant>.+)\.json"
+)
+INDEX_SUFFIX = ".index.json"
 _NUMBERED = re.compile(r"(|.*\D)([0-9]{1,9})-of-([0-9]{1,9})(\.[^-]*)", re.DOTALL)
 _USUAL_DIGITS = 5
 
 
 class Numbered(NamedTuple):
-    """What the names of all shards in a set have in common."""
+    """The parts of a file name that all shards of a set have in common."""
 
     folder: str
     stem: str  # before a shard's own number
     count_text: str
-    tail: str  # the ending, and any variant before it
+    tail: str  # the extension, and any variant before it
 
     @property
     def base(self) -> str:
@@ -40,7 +42,10 @@ class Numbered(NamedTuple):
         return join(self.folder, f"{self.stem}{number:0{digits}}-of-{self.count_text}{self.tail}")
 
     def paths(self, present: Iterable[str]) -> tuple[str, ...]:
-        """Of all its shards, given some. A few programs count from 0, and then maybe too far."""
+        """Return the paths of all shards in the set, given at least one that is present.
+
+        Some programs number shards from 0, and may then write one more than the count says.
+        """
         numbers = {
             shard[1]: path for path in present if (shard := _parse(path)) and shard[0] == self
         }
@@ -51,11 +56,12 @@ class Numbered(NamedTuple):
 
 
 def set_of(path: str) -> Numbered | None:
-    """For a path that is named like a shard."""
+    """Return the set that a path belongs to, or None if it is not named like a shard."""
     return shard[0] if (shard := _parse(path)) else None
 
 
 def _parse(path: str) -> tuple[Numbered, str] | None:
+    """Split a shard's path into its set and its own number, as text."""
     folder, name = split(path)
     if not (match := _NUMBERED.fullmatch(name)):
         return None
@@ -67,41 +73,41 @@ def _parse(path: str) -> tuple[Numbered, str] | None:
 
 
 def list_paths(base: str) -> list[str]:
-    """Return the paths that a set's list may have. The first is where transformers looks."""
+    """Return the paths that a set's index may have. The first is where transformers looks."""
     folder, name = split(base)
     if match := _VARIANT.fullmatch(name):
         return [
-            join(folder, match.expand(r"\g<stem>\g<ending>.index.\g<variant>.json")),
-            base + LIST_ENDING,
+            join(folder, match.expand(r"\g<stem>\g<suffix>.index.\g<variant>.json")),
+            base + INDEX_SUFFIX,
         ]
-    return [base + LIST_ENDING]
+    return [base + INDEX_SUFFIX]
 
 
-def base_of_list(path: str) -> str | None:
-    """Return the path that a list's checkpoint would have as one file, if its name tells."""
+def base_of_index(path: str) -> str | None:
+    """Return the path that an index's checkpoint would have as one file, if its name shows it."""
     folder, name = split(path)
-    if match := _VARIANT_LIST.fullmatch(name):
-        return join(folder, match.expand(r"\g<stem>.\g<variant>\g<ending>"))
-    return path.removesuffix(LIST_ENDING) if name.endswith(LIST_ENDING) else None
+    if match := _VARIANT_INDEX.fullmatch(name):
+        return join(folder, match.expand(r"\g<stem>.\g<variant>\g<suffix>"))
+    return path.removesuffix(INDEX_SUFFIX) if name.endswith(INDEX_SUFFIX) else None
 
 
 def without_variant(base: str) -> str:
     """Return `model.safetensors` for `model.fp16.safetensors`."""
     folder, name = split(base)
     match = _VARIANT.fullmatch(name)
-    return join(folder, match["stem"] + match["ending"]) if match else base
+    return join(folder, match["stem"] + match["suffix"]) if match else base
 
 
 def shard_paths(base: str, count: int) -> list[str]:
-    """As tsckpt names them."""
+    """Return the paths that tsckpt gives the shards of a set that it writes."""
     folder, name = split(base)
-    stem, dot, ending = name.rpartition(".")
-    numbered = Numbered(folder, f"{stem}-", f"{count:0{_USUAL_DIGITS}}", dot + ending)
+    stem, dot, suffix = name.rpartition(".")
+    numbered = Numbered(folder, f"{stem}-", f"{count:0{_USUAL_DIGITS}}", dot + suffix)
     return [numbered.path(number) for number in range(1, count + 1)]
 
 
 def paths_in(fs: FileSystem, folder: str) -> list[str]:
-    """There are none if the folder may not be listed, as on a web server."""
+    """Return a folder's visible paths, or none if listing is forbidden, as on a web server."""
     with contextlib.suppress(PermissionError):
         return [join(folder, name) for name in sorted(fs.names_in(folder)) if name[:1] != "."]
     return []

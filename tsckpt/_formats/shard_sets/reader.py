@@ -1,4 +1,4 @@
-"""The catalog of a set, of which some shards may be missing."""
+"""Reads a shard set, even if some of its shards are missing or damaged."""
 
 from tsckpt._core.errors import (
     AS_SENTENCE,
@@ -11,24 +11,27 @@ from tsckpt._core.errors import (
 from tsckpt._core.text import listing
 from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.reader import Location, ReadOptions
-from tsckpt._formats.shard_sets.shard_list import read_list
+from tsckpt._formats.shard_sets.shard_list import read_shard_index
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
 
-_OPEN_A_SHARD = "if that index is stale, give one of the files that are there"
+_STALE_INDEX_HINT = "if that index is stale, give one of the files that are there"
 _Entries = dict[str, Entry]
 
 
 class ShardSetReader(FlatReader):
-    """Its sources are the shards, and then any list. One file is a set too."""
+    """Merges the entries of all shards. A single file counts as a set of one.
+
+    `sources` holds the shards, followed by the shard index if there is one.
+    """
 
     def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
-        lists = SourceFile.many(fs, list(location.files)) if location.is_list else []
-        self._places = read_list(fs, lists[0]) if lists else {}  # each tensor's shard
-        paths = sorted(set(self._places.values())) or location.files
+        indexes = SourceFile.many(fs, list(location.files)) if location.is_indexed else []
+        self._weight_map = read_shard_index(fs, indexes[0]) if indexes else {}
+        paths = sorted(set(self._weight_map.values())) or location.files
         super().__init__(fs, location, options, paths)
-        self._shards, self.sources = self.sources, self.sources + lists
+        self._shards, self.sources = self.sources, self.sources + indexes
 
     def read_index(self) -> None:
         found: dict[str, _Entries] = {}
@@ -41,14 +44,17 @@ class ShardSetReader(FlatReader):
                 failures[source.path] = without_frames(error)
         if not found:
             first = min(failures.values(), key=lambda error: isinstance(error, MissingFileError))
-            if self._places and isinstance(first, MissingFileError):
+            if self._weight_map and isinstance(first, MissingFileError):
                 reason = f"this file is missing, as are all that {self.prefix} names"
-                raise MissingFileError(reason, path=first.path, hint=_OPEN_A_SHARD)
+                raise MissingFileError(reason, path=first.path, hint=_STALE_INDEX_HINT)
             raise first
-        entries = self._by_list(found, failures) if self._places else self._joined(found, failures)
-        self.entries = dict(sorted(entries.items()))
+        merge = self._merge_by_index if self._weight_map else self._merge_unindexed
+        self.entries = dict(sorted(merge(found, failures).items()))
 
-    def _joined(self, found: dict[str, _Entries], failures: dict[str, CheckpointError]) -> _Entries:
+    def _merge_unindexed(
+        self, found: dict[str, _Entries], failures: dict[str, CheckpointError]
+    ) -> _Entries:
+        """Merge the shards of a set with no index. A repeated name shows that they are no set."""
         entries: _Entries = {}
         for path, own in found.items():
             if shared := entries.keys() & own.keys():
@@ -65,13 +71,14 @@ class ShardSetReader(FlatReader):
         self.missing = list(failures.values())
         return entries
 
-    def _by_list(
+    def _merge_by_index(
         self, found: dict[str, _Entries], failures: dict[str, CheckpointError]
     ) -> _Entries:
+        """Take each tensor from the shard that the index names, and add any that it lacks."""
         entries: _Entries = {}
-        for name, path in self._places.items():
+        for name, path in self._weight_map.items():
             if path in failures:
-                self.missing.append(_loss_of(name, failures[path]))
+                self.missing.append(_missing_error(name, failures[path]))
             elif name in found[path]:
                 entries[name] = found[path][name]
             else:
@@ -79,7 +86,7 @@ class ShardSetReader(FlatReader):
                 self.missing.append(Subject(tensor=name).error(DataLossError, path, fault))
         unlisted: _Entries = {}
         for path, own in found.items():
-            for name in own.keys() - self._places.keys():
+            for name in own.keys() - self._weight_map.keys():
                 if unlisted.setdefault(name, own[name]) is not own[name]:
                     reason = "is in another file too, and the index lacks it"
                     raise DataLossError(reason, path=path, tensor=name, wording=AS_SENTENCE)
@@ -88,7 +95,8 @@ class ShardSetReader(FlatReader):
         return entries | unlisted
 
 
-def _loss_of(name: str, failure: CheckpointError) -> CheckpointError:
+def _missing_error(name: str, failure: CheckpointError) -> CheckpointError:
+    """Return the error for a tensor whose shard is missing or damaged."""
     reason = "this file is missing" if isinstance(failure, MissingFileError) else failure.reason
     wording = "{reason}; it holds {subject}"
     return type(failure)(reason, path=failure.path, tensor=name, wording=wording)

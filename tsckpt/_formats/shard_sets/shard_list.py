@@ -1,4 +1,4 @@
-"""A set's list: `{"metadata": {"total_size": bytes}, "weight_map": {tensor: shard}}`."""
+"""The shard index: `{"metadata": {"total_size": bytes}, "weight_map": {tensor: shard}}`."""
 
 import contextlib
 import functools
@@ -13,35 +13,38 @@ from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
 
 
-def read_list(fs: FileSystem, source: SourceFile) -> dict[str, str]:
-    """The path of each tensor's shard."""
+def read_shard_index(fs: FileSystem, source: SourceFile) -> dict[str, str]:
+    """Parse a shard index, and return the path of each tensor's shard by tensor name."""
     source.require(0, 0, subject := Subject("the index"))
     source.checked_head()
     try:
         if source.size > MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {MAX_JSON_BYTES} bytes")
-        stated = json.loads(source.read(0, source.size, subject))["weight_map"]
-        if not 0 < len(set(stated.values())) <= MAX_SHARDS:
+        weight_map = json.loads(source.read(0, source.size, subject))["weight_map"]
+        if not 0 < len(set(weight_map.values())) <= MAX_SHARDS:
             raise ValueError(f"it names no file, or more than the limit of {MAX_SHARDS}")
         path_of = functools.cache(functools.partial(_path_of, fs, folder_of(source.path)))
-        return {tensor: path_of(shard) for tensor, shard in stated.items()}
+        return {tensor: path_of(shard) for tensor, shard in weight_map.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = f"this is no sound index of shards ({error!s:.200}); a shard opens without it"
         raise DataLossError(reason, path=source.path) from None
 
 
 def shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
-    """Return the paths of the shards that a list names, or none if it cannot be read."""
+    """Return the paths of the shards that an index names, or none if it cannot be read."""
     with contextlib.suppress(CheckpointError, PermissionError):
-        return tuple(set(read_list(fs, SourceFile(fs, path)).values()))
+        return tuple(set(read_shard_index(fs, SourceFile(fs, path)).values()))
     return ()
 
 
-def _path_of(fs: FileSystem, folder: str, stated: str) -> str:
-    """It never leads out of the folder. A shard may also have been moved up beside the list."""
-    *subfolders, name = parts = [part for part in re.split(r"[/\\]", stated) if part != "."]
-    if "\0" in stated or name in ("", ".."):
-        raise ValueError(f"{stated!r} is no file's name")
+def _path_of(fs: FileSystem, folder: str, shard: str) -> str:
+    """Resolve a shard's name in the index to a path that never leaves the index's folder.
+
+    A shard that is not in the subfolder named may have been moved up beside the index.
+    """
+    *subfolders, name = parts = [part for part in re.split(r"[/\\]", shard) if part != "."]
+    if "\0" in shard or name in ("", ".."):
+        raise ValueError(f"{shard!r} is no file's name")
     beside = join(folder, name)
     if not subfolders or any(part in ("", "..") or ":" in part for part in subfolders):
         return beside
@@ -50,6 +53,6 @@ def _path_of(fs: FileSystem, folder: str, stated: str) -> str:
 
 
 def encode_list(shards: Mapping[str, str], total_size: int) -> bytes:
-    """`shards` has the name of each tensor's file."""
+    """Encode a shard index. `shards` maps each tensor's name to its file's name."""
     fields = {"metadata": {"total_size": total_size}, "weight_map": shards}
     return json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,1 +1,1 @@
-"""TensorFlow's V1 and V2, and what they share: file names, the table and the commit."""
+"""TensorFlow's V1 and V2 formats, and what they share: file names, the table and the commit."""

@@ -1,4 +1,4 @@
-"""The names of a checkpoint's files, and which checkpoint a prefix P stands for.
+"""The file names of TensorFlow checkpoints, and which checkpoint a prefix P stands for.
 
 In order of precedence:
 
@@ -6,8 +6,8 @@ In order of precedence:
     P                                      V1
     P-00000-of-00002, ...                  V1 in shards
 
-While V1 shards are being replaced, two complete sets can be there. An empty file `.P.replacing`
-then says that either will do.
+While V1 shards are being replaced, two complete sets can exist. An empty intent file,
+`.P.replacing`, then tells readers that either one is valid.
 """
 
 import contextlib
@@ -43,6 +43,7 @@ def data_base(prefix: str) -> str:
 
 
 def replacing_mark(prefix: str) -> str:
+    """Return the path of the intent file that exists while V1 shards are being replaced."""
     folder, name = split(prefix)
     return join(folder, f".{name}.replacing")
 
@@ -52,7 +53,7 @@ def shard_paths(base: str, count: int) -> list[str]:
 
 
 def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
-    """The shards that are there, under the count that their names give."""
+    """Return the existing `base-?????-of-N` files, grouped by N."""
     folder, stem = split(base)
     found = defaultdict(list)
     for name in sorted(fs.names_in(folder, (stem + "-",))):
@@ -63,7 +64,7 @@ def shards_by_count(fs: FileSystem, base: str) -> dict[int, list[str]]:
 
 
 def paths_at(fs: FileSystem, prefix: str) -> list[str]:
-    """Those that a checkpoint at the prefix may have, in any format. Not all need be there."""
+    """Return the paths that a checkpoint at the prefix may use in any format, existing or not."""
     bases = data_base(prefix), prefix
     shards = (path for base in bases for one in shards_by_count(fs, base).values() for path in one)
     return [index_path(prefix), prefix, *shards]
@@ -85,7 +86,10 @@ def is_v1_file(fs: FileSystem, path: str) -> bool:
 
 
 def is_renamed_v1(fs: FileSystem, path: str) -> bool:
-    """For a name of V2's. V1's first value begins with a message, and V2's with a number."""
+    """Return whether a file that is named like part of V2 is really a V1 checkpoint.
+
+    The first value of a V1 table begins with a message field, and that of a V2 index with a number.
+    """
     with contextlib.suppress(CheckpointError):
         if holds_table(fs, path):
             first = Table(SourceFile(fs, path)).get(b"", INDEX) or b""
@@ -94,12 +98,15 @@ def is_renamed_v1(fs: FileSystem, path: str) -> bool:
 
 
 def are_v1_shards(fs: FileSystem, paths: Iterable[str]) -> bool:
-    """TFRecord files are named alike. One table is enough, as the others may have been cut off."""
+    """Return whether the files are V1 shards, and not TFRecord files, which are named alike.
+
+    One table among them is enough, since the others may be truncated.
+    """
     return any(holds_table(fs, path) for path in paths)
 
 
 def find(fs: FileSystem, prefix: str) -> list[Location]:
-    """The checkpoint at a prefix. There are several if V1 shards of several counts are there."""
+    """Return the checkpoint at a prefix, or several if V1 shard sets of several counts exist."""
     if fs.is_file(index_path(prefix)):
         return [v2_at(prefix)]
     return find_v1(fs, prefix)
@@ -110,6 +117,7 @@ def find_v1(fs: FileSystem, prefix: str) -> list[Location]:
 
 
 def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
+    """Return the complete sets of V1 shards at a prefix: just one during a replacement."""
     by_count = sorted(shards_by_count(fs, base).items())
     sets = [tuple(paths) for count, paths in by_count if len(paths) == count]
     if len(sets) > 1:

@@ -1,4 +1,4 @@
-"""What the catalogs of V1 and V2 share: an index that is one or more tables."""
+"""The base reader for V1 and V2, whose index is one or more tables."""
 
 import abc
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from tsckpt._storage.source import SourceFile
 
 
 class TensorflowReader(FormatReader):
-    """A catalog whose index has checksums, which also serve as its fingerprint."""
+    """A reader whose tables have checksums, which also serve as its fingerprint."""
 
     has_checksums = True
     _tables: list[Table]
 
     @abc.abstractmethod
     def _check_table(self, table: Table) -> None:
-        """Reads again, with checksums, what `read_index` read of it."""
+        """Read again, and verify, the part of a table that `read_index` read."""
 
     @property
     def index_sources(self) -> list[SourceFile]:

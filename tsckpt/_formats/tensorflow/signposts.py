@@ -1,9 +1,9 @@
-"""TensorFlow's files that lead to a checkpoint without being part of one."""
+"""Follows the files that point to a checkpoint: state files, SavedModels and .meta graphs."""
 
 import os
 import re
 
-from tsckpt._formats.choosing import only, recognised
+from tsckpt._formats.choosing import find_at, only
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import V2_SUFFIX
@@ -18,7 +18,7 @@ _MAX_PATH_PARTS = 64
 
 
 def from_graph(fs: FileSystem, path: str) -> Location | None:
-    """The checkpoint beside a SavedModel's file, or beside TensorFlow 1's .meta file."""
+    """Return the checkpoint beside a SavedModel's file, or beside TensorFlow 1's .meta file."""
     folder, name = split(path)
     if name in _SAVED_MODEL_FILES:
         return in_saved_model(fs, folder)
@@ -26,39 +26,41 @@ def from_graph(fs: FileSystem, path: str) -> Location | None:
 
 
 def in_saved_model(fs: FileSystem, folder: str) -> Location | None:
+    """Return the `variables/variables` checkpoint of a SavedModel's folder, or None."""
     return _at_prefix(fs, join(folder, "variables", "variables"))
 
 
-def resolve_stated(fs: FileSystem, folder: str, stated: str) -> Location | None:
-    """The checkpoint that a state file means, though its folder may have been moved or copied.
+def resolve_stated(fs: FileSystem, folder: str, entry: str) -> Location | None:
+    """Resolve a path in a folder's state file, even if the folder has been moved or copied.
 
-    The folder's own files beat a path that leads out of it, lest a copy of a run silently read the
-    original's weights.
+    The folder's own files win over an absolute path that leads out of it. Otherwise a copy of a run
+    would silently read the original's weights.
     """
-    if "\0" in stated:
+    if "\0" in entry:
         return None
-    path = join(folder, "" if stated == "." else stated)
-    # A state file never sends us to another server, or to another folder of one.
+    path = join(folder, "" if entry == "." else entry)
+    # Never follow a state file to another server, or out of its folder on a server.
     may_follow = (
-        "://" not in stated if fs.abilities.follow_paths_outside else fs.is_within(path, folder)
+        "://" not in entry if fs.abilities.follow_paths_outside else fs.is_within(path, folder)
     )
-    as_stated = _from_stated(fs, path) if may_follow else None
-    if as_stated and (not os.path.isabs(stated) or fs.is_within(path, folder)):
-        return as_stated
-    if "/" in stated and fs.is_within(path, folder) and fs.is_folder(folder_of(path)):
+    literal = _at_path(fs, path) if may_follow else None
+    if literal and (not os.path.isabs(entry) or fs.is_within(path, folder)):
+        return literal
+    if "/" in entry and fs.is_within(path, folder) and fs.is_folder(folder_of(path)):
         return None  # nothing has moved; that checkpoint is gone
-    parts = [part for part in re.split(r"[/\\]", stated) if part][-_MAX_PATH_PARTS:]
-    endings = [join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
-    found = [location for ending in endings if (location := _from_stated(fs, ending))]
-    return only(join(folder, STATE_FILE), list(dict.fromkeys(found))) or as_stated
+    parts = [part for part in re.split(r"[/\\]", entry) if part][-_MAX_PATH_PARTS:]
+    candidates = [join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
+    found = [location for one in candidates if (location := _at_path(fs, one))]
+    return only(join(folder, STATE_FILE), list(dict.fromkeys(found))) or literal
 
 
-def _from_stated(fs: FileSystem, prefix: str) -> Location | None:
-    if location := recognised(fs, prefix, [V2, V1]):
+def _at_path(fs: FileSystem, prefix: str) -> Location | None:
+    """Return the V2 or V1 checkpoint at one candidate path, or None."""
+    if location := find_at(fs, prefix, [V2, V1]):
         return location
     if name_of(prefix) == STATE_FILE or V2_SUFFIX.search(prefix) or not fs.is_file(prefix):
         return None
-    # Opening it says what it is, if it is no checkpoint.
+    # If it is not a checkpoint, opening it as V1 reports what it is.
     return from_graph(fs, prefix) or files.v1_at(prefix, [prefix])
 
 

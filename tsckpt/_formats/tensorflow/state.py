@@ -21,8 +21,8 @@ READ_BYTES = MAX_STATE_FILE_BYTES + 1  # enough to tell that a file is over the 
 _PLAIN = r"[ !#-&(-\[\]-~]"  # ASCII that needs no escape
 _NUMBER = r"[1-9][0-9]{0,20}\.[0-9]{1,20}"
 _PLAIN_TEXT = re.compile(f"{_PLAIN}*")
-# Protobuf's parser is in Python, and takes 20 times as long over the list of a long run.
-_AS_WRITTEN = re.compile(
+# A fast path for the usual layout. Protobuf's parser, in Python, is 20 times slower on long lists.
+_USUAL_LAYOUT = re.compile(
     (
         f'model_checkpoint_path: "(?P<current>{_PLAIN}++)"\n'
         f'(?P<paths>(?:all_model_checkpoint_paths: "{_PLAIN}*+"\n)*+)'
@@ -33,7 +33,7 @@ _AS_WRITTEN = re.compile(
 
 
 class State(NamedTuple):
-    """What a state file says."""
+    """The contents of a state file."""
 
     current: str
     saved_at: dict[str, float]  # all paths, oldest first; 0 where the time is not recorded
@@ -41,20 +41,23 @@ class State(NamedTuple):
 
 
 def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: float) -> bytes:
-    """The last path is the current one. Protobuf would give the same text, but far more slowly."""
+    """Encode a state file whose current checkpoint is the last path.
+
+    Protobuf would produce the same text, but far more slowly.
+    """
     quoted = paths if _PLAIN_TEXT.fullmatch("".join(paths)) else list(map(_escaped, paths))
     lines = [
         *([f'model_checkpoint_path: "{quoted[-1]}"\n'] if quoted[-1] else []),
         *(f'all_model_checkpoint_paths: "{path}"\n' for path in quoted),
-        *map(_line_of_time, times),
+        *map(_timestamp_line, times),
         *([f"last_preserved_timestamp: {float(last_preserved)}\n"] if last_preserved else []),
     ]
     return "".join(lines).encode()
 
 
 @functools.lru_cache(1 << 16)
-def _line_of_time(time: float) -> str:
-    """Spelling a float is slow, and a run lists the same ones at every save."""
+def _timestamp_line(time: float) -> str:
+    """Format a timestamp line. That is slow, and each save lists the same times again."""
     return f"all_model_checkpoint_timestamps: {float(time)}\n"
 
 
@@ -65,9 +68,9 @@ def _escaped(path: str) -> str:
 
 
 def stated_path(location: Location, as_in: str = "") -> str:
-    """What a state file calls a checkpoint: for V1 shards, a pattern.
+    """Return the path that a state file records for a checkpoint: for V1 shards, a pattern.
 
-    A lone shard keeps its own name if the state file's text, `as_in`, gave it that way.
+    A lone shard keeps its own name if the existing entry, `as_in`, names it that way.
     """
     if location.format != "v1" or location.files == (location.prefix,):
         return location.prefix
@@ -83,7 +86,8 @@ def read_state(fs: FileSystem, path: str) -> State:
 
 
 def decode_state(data: bytes, path: str) -> State:
-    if len(data) <= MAX_STATE_FILE_BYTES and (usual := _AS_WRITTEN.fullmatch(data)):
+    """Parse a state file's bytes. `path` is only for error messages."""
+    if len(data) <= MAX_STATE_FILE_BYTES and (usual := _USUAL_LAYOUT.fullmatch(data)):
         current, paths = usual["current"].decode(), usual["paths"].decode().split('"')[1::2]
         known_times = list(map(float, usual["times"].split()[1::2]))
         last_preserved = float(usual["preserved"] or 0)
@@ -99,7 +103,7 @@ def decode_state(data: bytes, path: str) -> State:
 
 
 def parse_state(data: bytes, path: str) -> Any:
-    """Gives protobuf's message."""
+    """Parse a state file with protobuf, and return its message."""
     from google.protobuf import text_format
 
     if len(data) > MAX_STATE_FILE_BYTES:

@@ -1,4 +1,4 @@
-"""What the string codecs of V1 and V2 share."""
+"""Batches and concatenates strings, for both V1 and V2."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,10 @@ from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
 
 def batches(starts: Array, stops: Array, span: int) -> Iterator[slice]:
-    """Runs of ascending strings that lie within `span` bytes. A longer one is a run by itself."""
+    """Group strings, given by ascending byte offsets, into slices within `span` bytes each.
+
+    A longer string is a batch by itself.
+    """
     first = 0
     while first < len(starts):
         last = max(int(stops.searchsorted(starts[first] + np.uint64(span), "right")), first + 1)
@@ -20,7 +23,10 @@ def batches(starts: Array, stops: Array, span: int) -> Iterator[slice]:
 
 
 def string_stream(strings: Array, lengths: Array, field: int = 0) -> Stream:
-    """The strings back to back: bare, or each as the protobuf field with that one-byte tag."""
+    """Return a stream of the strings back to back.
+
+    If `field` is set, each is encoded as that protobuf field, whose tag must take one byte.
+    """
     flat, sizes = np.ascontiguousarray(strings).reshape(-1), lengths
     if field:
         varint_limits = np.uint64(128) ** np.arange(1, 9, dtype=np.uint64)

@@ -1,13 +1,12 @@
-"""Reads a sorted table: the container of a V1 checkpoint and of a V2 index.
+"""Reads and writes LevelDB's sorted table, the container of a V1 checkpoint and of a V2 index.
 
     table   = data blocks, metaindex block, index block, footer
     trailer = after each block: 1 byte of type (raw or Snappy), masked CRC of the block and type
-    place   = varint offset, varint size without the trailer
-    footer  = metaindex place, index place, zeros up to 40 bytes, magic number
+    handle  = varint offset, varint size without the trailer
+    footer  = metaindex handle, index handle, zeros up to 40 bytes, magic number
 
-The index block maps a key at or after each data block's last to that block's place.
-
-Writes a sorted table, making each choice as TensorFlow does. reader.py has the layout.
+For each data block, the index block maps a separator (a key at or after the block's last) to the
+block's handle. Writing makes each choice as TensorFlow does.
 """
 
 import bisect
@@ -33,19 +32,20 @@ FOOTER_BYTES = 48
 TRAILER = struct.Struct("<BI")
 RAW, SNAPPY = 0, 1
 BLOCK_BYTES = 256 << 10
+OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
 INDEX = Subject("the index")
+
+Value: TypeAlias = bytes | tuple[bytes, Stream]  # a large value is a head, followed by a stream
 
 _HEAD_BYTES = BLOCK_BYTES * 2  # holds all that can precede the value that overfills a block
 _LARGE_BLOCK_BYTES = BLOCK_BYTES * 4
 _FOOTER = Subject("the footer")
-OWN_BLOCK_BYTES = 2 * BLOCK_BYTES  # an entry this large is alone in its block
-Value: TypeAlias = bytes | tuple[bytes, Stream]  # a stream comes after a head
 _RESTART_INTERVAL = 16
 _ONE_RESTART = struct.pack("<II", 0, 1)
 
 
-class _Place(NamedTuple):
-    """Where a block lies, without its trailer."""
+class _Handle(NamedTuple):
+    """A block's offset and size, without its trailer."""
 
     offset: int
     size: int
@@ -56,16 +56,18 @@ class _Block(NamedTuple):
 
     keys: list[bytes]
     values: Sequence[bytes]
-    large_value: ByteRange | None = None  # of the last key, left in the file
+    large_value: ByteRange | None = None  # the last key's value, if it is left in the file
 
 
 def is_table(source: SourceFile) -> bool:
+    """Return whether the file ends with a table's magic number."""
     if not source.exists or source.size < FOOTER_BYTES:
         return False
     return source.read(source.size - len(MAGIC), len(MAGIC), _FOOTER) == MAGIC
 
 
 def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
+    """Return a result of `Table.get` as bytes, reading it if it was left in the file."""
     if isinstance(value, bytes):
         return value
     if value.size > MAX_BLOCK_BYTES:
@@ -76,33 +78,36 @@ def read_value(value: bytes | ByteRange, verify: bool) -> bytes:
 
 
 class Table:
-    """An open table. It holds its index block, and the data block that was last used."""
+    """An open table. It holds its index block in memory, and caches the last data block used."""
 
     def __init__(self, source: SourceFile) -> None:
         self.source = source
         source.require(0, 0, INDEX)
         if not is_table(source):
             raise DataLossError(what_is(source.head(), source.path), path=source.path)
-        self._separators, self._places = self._read_index_block()
-        self._latest: tuple[tuple[int, bool], _Block] | None = None
+        self._separators, self._handles = self._read_index_block()
+        self._cached: tuple[tuple[int, bool], _Block] | None = None
 
     def blocks(self) -> Iterator[tuple[list[bytes], Sequence[bytes]]]:
-        """The keys and values of each block, in order."""
-        for number in range(len(self._places)):
-            block = self._whole_block(self._places[number], INDEX)
+        """Yield the keys and values of each data block, in order."""
+        for number in range(len(self._handles)):
+            block = self._whole_block(self._handles[number], INDEX)
             self._check_order(number, block.keys)
             yield block.keys, block.values
 
     def get(self, key: bytes, subject: Subject, verify: bool = True) -> bytes | ByteRange | None:
-        """The value for a key. A large one is not read, and is checked when it is."""
+        """Return the value for a key, or None.
+
+        A large value is returned as a byte range, which is verified when it is read.
+        """
         number = bisect.bisect_left(self._separators, key)
-        if number == len(self._places):
+        if number == len(self._handles):
             return None
-        latest = self._latest
-        if latest is None or latest[0] != (number, verify):
-            block = self._block(self._places[number], subject, verify)
-            latest = self._latest = (number, verify), block
-        keys, values, large_value = latest[1]
+        cached = self._cached
+        if cached is None or cached[0] != (number, verify):
+            block = self._block(self._handles[number], subject, verify)
+            cached = self._cached = (number, verify), block
+        keys, values, large_value = cached[1]
         if large_value and key == keys[-1]:
             return large_value.about(subject)
         if large_value and verify:
@@ -111,60 +116,60 @@ class Table:
         return values[position] if keys[position : position + 1] == [key] else None
 
     def can_hold(self, key: bytes, size: int) -> bool:
-        """Whether the block for that key is large enough for a value of that size."""
+        """Return whether the block for that key is large enough for a value of that size."""
         number = bisect.bisect_left(self._separators, key)
-        if number == len(self._places):
+        if number == len(self._handles):
             return not size
-        offset, stored = self._places[number]
+        offset, stored = self._handles[number]
         if size <= stored:
             return True
         is_snappy = self.source.read(offset + stored, 1, INDEX)[0] == SNAPPY
         return is_snappy and size <= stored * MAX_SNAPPY_EXPANSION
 
     def forget(self) -> None:
-        """Makes the next `get` go to the file."""
-        self._latest = None
+        """Drop the cached block, so that the next `get` reads the file."""
+        self._cached = None
 
     def fingerprint(self) -> int:
-        """Differs between tables with different contents."""
+        """Return a CRC over all data blocks' trailers, which changes with the table's contents."""
         crc = 0
-        for offset, size in self._places:
+        for offset, size in self._handles:
             crc = _crc32c.crc32c(self.source.read(offset + size, TRAILER.size, INDEX), crc)
         return crc
 
-    def _read_index_block(self) -> tuple[list[bytes], list[_Place]]:
+    def _read_index_block(self) -> tuple[list[bytes], list[_Handle]]:
+        """Return the separator and the handle of each data block."""
         at, size = self.source.size - FOOTER_BYTES, FOOTER_BYTES
         try:
             footer = self.source.read(at, size, _FOOTER)
-            at, size = index = _decode_place(footer, _decode_place(footer, 0)[1])[0]
+            at, size = index = _decode_handle(footer, _decode_handle(footer, 0)[1])[0]
             separators, values, _ = self._whole_block(index, INDEX)
-            places = [_decode_place(value, 0)[0] for value in values]
+            handles = [_decode_handle(value, 0)[0] for value in values]
         except DataLossError:
             raise
         except ValueError as error:
             raise self.source.damage(INDEX, f"is malformed: {error}", at, size) from None
         end = 0
-        for place in [*places, index]:
-            if place.offset < end:
+        for handle in [*handles, index]:
+            if handle.offset < end:
                 raise self.source.damage(INDEX, "lists blocks that overlap", at, size)
-            end = place.offset + place.size + TRAILER.size
-        return separators, places
+            end = handle.offset + handle.size + TRAILER.size
+        return separators, handles
 
     def _check_order(self, number: int, keys: list[bytes]) -> None:
+        """Raise unless a block's keys lie between its neighbouring separators."""
         too_low = keys and number and keys[0] <= self._separators[number - 1]
         if too_low or (keys and keys[-1] > self._separators[number]):
-            raise self.source.damage(INDEX, "has keys out of order", *self._places[number])
+            raise self.source.damage(INDEX, "has keys out of order", *self._handles[number])
 
-    def _block(self, place: _Place, subject: Subject, verify: bool) -> _Block:
-        if place.size >= _LARGE_BLOCK_BYTES and (
-            block := self._large_block(place, subject, verify)
-        ):
-            return block
-        return self._whole_block(place, subject, verify)
+    def _block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block:
+        is_large = handle.size >= _LARGE_BLOCK_BYTES
+        block = self._large_block(handle, subject, verify) if is_large else None
+        return block or self._whole_block(handle, subject, verify)
 
-    def _large_block(self, place: _Place, subject: Subject, verify: bool) -> _Block | None:
-        """Reads around the last value, if that is what makes the block large."""
-        offset, size = place
+    def _large_block(self, handle: _Handle, subject: Subject, verify: bool) -> _Block | None:
+        """Read a block without its last value. Return None unless that is what makes it large."""
+        offset, size = handle
         end = self.source.read(offset + size - 4, 4 + TRAILER.size, subject)
         kind, masked_crc = TRAILER.unpack(end[4:])
         block = ByteRange(self.source, offset, size + 1, _crc32c.unmask(masked_crc), subject)
@@ -180,12 +185,12 @@ class Table:
             if start < stop == size - restarts_size:
                 value = block.between(head[:start], block.peek(stop, restarts_size + 1))
                 return _Block(keys, values, value)
-        if verify:  # so that mere damage does not get the whole block read into memory
+        if verify:  # first in bounded memory, so that a damaged block is never loaded whole
             block.check()
         return None
 
-    def _whole_block(self, place: _Place, subject: Subject, verify: bool = True) -> _Block:
-        offset, size = place
+    def _whole_block(self, handle: _Handle, subject: Subject, verify: bool = True) -> _Block:
+        offset, size = handle
         self.source.require(offset, size + TRAILER.size, subject)
         try:
             _check_size(size)
@@ -193,19 +198,19 @@ class Table:
             kind, masked_crc = TRAILER.unpack(stored[size:])
             if verify and _crc32c.mask(_crc32c.crc32c(stored[: size + 1])) != masked_crc:
                 raise self.source.damage(subject, "fails its checksum", offset, size)
-            return _Block(
-                *_table.decode_block(_expand(kind, stored[:size]), MAX_KEY_EXPANSION * size)
-            )
+            data = _decompress(kind, stored[:size])
+            return _Block(*_table.decode_block(data, MAX_KEY_EXPANSION * size))
         except DataLossError:
             raise
         except ValueError as error:
             raise self.source.damage(subject, f"is malformed: {error}", offset, size) from None
 
 
-def _decode_place(data: Buffer, position: int) -> tuple[_Place, int]:
+def _decode_handle(data: Buffer, position: int) -> tuple[_Handle, int]:
+    """Return the handle at that position, and the position after it."""
     offset, position = _wire.decode_varint(data, position)
     size, position = _wire.decode_varint(data, position)
-    return _Place(offset, size), position
+    return _Handle(offset, size), position
 
 
 def _check_size(size: int) -> None:
@@ -213,7 +218,7 @@ def _check_size(size: int) -> None:
         raise ValueError(f"a block of {size} bytes is over the limit of {MAX_BLOCK_BYTES}")
 
 
-def _expand(kind: int, stored: memoryview) -> Buffer:
+def _decompress(kind: int, stored: memoryview) -> Buffer:
     if kind == RAW:
         return stored
     if kind != SNAPPY:
@@ -234,9 +239,9 @@ def _expand(kind: int, stored: memoryview) -> Buffer:
 
 
 def write_table(output: Output, entries: Iterator[tuple[bytes, Value]]) -> None:
-    """Takes entries in key order. A value with a stream gets a block to itself.
+    """Write entries, which must be in key order. A value with a stream gets its own block.
 
-    TensorFlow would do that only from OWN_BLOCK_BYTES up.
+    TensorFlow does that only for entries of at least `OWN_BLOCK_BYTES`.
     """
     index = BlockBuilder(1)
     entry = next(entries, None)
@@ -245,20 +250,20 @@ def write_table(output: Output, entries: Iterator[tuple[bytes, Value]]) -> None:
         if isinstance(value, tuple):
             head, stream = value
             sizes = b"".join(map(encode_varint, (0, len(last_key), len(head) + stream.size)))
-            place = _write_block(output, sizes + last_key + head, stream, _ONE_RESTART)
+            handle = _write_block(output, sizes + last_key + head, stream, _ONE_RESTART)
             entry = next(entries, None)
         else:
             block = BlockBuilder(_RESTART_INTERVAL)
             entry = block.fill(entry, entries, BLOCK_BYTES)
-            last_key, place = block.last_key, _write_block(output, block.finish())
-        index.add(_separator(last_key, entry[0]) if entry else _successor(last_key), place)
+            last_key, handle = block.last_key, _write_block(output, block.finish())
+        index.add(_separator(last_key, entry[0]) if entry else _successor(last_key), handle)
 
-    places = _write_block(output, BlockBuilder(1).finish()) + _write_block(output, index.finish())
-    output.write(places.ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
+    handles = _write_block(output, BlockBuilder(1).finish()) + _write_block(output, index.finish())
+    output.write(handles.ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
 
 
 def _write_block(output: Output, *parts: bytes | Stream) -> bytes:
-    """Gives the block's place."""
+    """Write a block and its trailer, and return its encoded handle."""
     offset, crc = output.size, 0
     for part in parts:
         if isinstance(part, Stream):
@@ -266,13 +271,13 @@ def _write_block(output: Output, *parts: bytes | Stream) -> bytes:
         else:
             output.write(part)
             crc = _crc32c.crc32c(part, crc)
-    place = encode_varint(offset) + encode_varint(output.size - offset)
+    handle = encode_varint(offset) + encode_varint(output.size - offset)
     output.write(TRAILER.pack(RAW, _crc32c.mask(_crc32c.crc32c(bytes([RAW]), crc))))
-    return place
+    return handle
 
 
 def _separator(last: bytes, following: bytes) -> bytes:
-    """A short key from `last` up to, but not including, `following`."""
+    """Return a short key that is at least `last`, and less than `following`."""
     for at, (low, high) in enumerate(zip(last, following, strict=False)):
         if low != high:
             return last[:at] + bytes([low + 1]) if low + 1 < high else last
@@ -280,5 +285,6 @@ def _separator(last: bytes, following: bytes) -> bytes:
 
 
 def _successor(last: bytes) -> bytes:
+    """Return a short key that is at least `last`."""
     at = len(last) - len(last.lstrip(b"\xff"))
     return last[:at] + bytes([last[at] + 1]) if at < len(last) else last

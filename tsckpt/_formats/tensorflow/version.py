@@ -7,6 +7,7 @@ CURRENT = b"\x08\x01"
 
 
 def check(version: bytes, path: str) -> None:
+    """Raise if an encoded Version message excludes readers of version 1, such as tsckpt."""
     if version not in (CURRENT, b""):  # the usual two spare us importing protobuf
         message = messages.parse("VersionDef", version)
         if message.min_consumer > 1 or 1 in message.bad_consumers:

@@ -1,4 +1,4 @@
-"""Finds the values of a V1 checkpoint, which is one table or several.
+"""Reads a V1 checkpoint, which is one table or several. A table's keys and values are:
 
     ""          1 meta {1 tensor* {1 name, 2 Shape, 3 dtype, 4 Slice*}, 2 Version}
     slice key   that slice's value
@@ -39,7 +39,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload
 
-_FIELDS_OF_PACKED_OR_STRING_VALUES = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)
+_ELEMENT_FIELDS = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)  # TensorProto's packed or string fields
 
 
 class V1Reader(TensorflowReader):
@@ -55,37 +55,39 @@ class V1Reader(TensorflowReader):
         self._decoded.clear()
 
     def read_index(self) -> None:
-        _require_no_mix_up(self.sources[0])
+        _require_table(self.sources[0])
         self._tables = [Table(source) for source in self.sources]
         first: dict[bytes, Entry] = {}
         self._table_of: dict[Entry, Table] = {}
         shared: dict[bytes, list[Entry]] = {}  # the entries of the tensors that several tables list
         for table in self._tables:
-            for key, entry in self._read_metadata(table, self.verify):
+            for key, entry in self._list_tensors(table, self.verify):
                 self._table_of[entry] = table
                 if first.setdefault(key, entry) is not entry:
                     shared.setdefault(key, [first[key]]).append(entry)
-        self._tables_of_slices = {decode_name(key): self._join(key, shared[key]) for key in shared}
+        self._tables_of_slices = {
+            decode_name(key): self._merge_entries(key, shared[key]) for key in shared
+        }
         keys = sorted(first)
         self.entries = dict(zip(decode_names(keys), map(first.__getitem__, keys), strict=True))
         self._file_bytes = sum(source.size for source in self.sources)
 
-    def _join(self, key: bytes, entries: list[Entry]) -> list[Table]:
-        """Gives the first entry the slices of all, and gives the table of each slice."""
+    def _merge_entries(self, key: bytes, entries: list[Entry]) -> list[Table]:
+        """Merge the slices of a tensor's entries into the first, and return each slice's table."""
         first, name = entries[0], decode_name(key)
-        holder_of: dict[Extents, Table] = {}
+        owners: dict[Extents, Table] = {}
         for entry in entries:
             table = self._table_of[entry]
             if (first.dtype, first.shape) != (entry.dtype, entry.shape):
                 raise DataLossError(
-                    "has another dtype or "
-                    "shape here than in an earlier shard; are they from different checkpoints?",
+                    "has another dtype or shape here than in an earlier shard; "
+                    "are they from different checkpoints?",
                     path=table.source.path,
                     tensor=name,
                     wording=AS_SENTENCE,
                 )
             for extents in entry.slices:
-                if (other := holder_of.setdefault(extents, table)) is not table:
+                if (other := owners.setdefault(extents, table)) is not table:
                     raise InvalidArgumentError(
                         f"{other.source.path!r} and {table.source.path!r} both hold tensor "
                         f"{name!r}, so they are different checkpoints; choose one",
@@ -97,53 +99,53 @@ class V1Reader(TensorflowReader):
         first.slices = tuple(extents for entry in entries for extents in entry.slices)
         return tables
 
-    def _holder(self, name: str, number: int) -> Table:
+    def _slice_table(self, name: str, number: int) -> Table:
+        """Return the table that holds slice `number` of the tensor."""
         tables = self._tables_of_slices.get(name)
         return tables[number] if tables else self._table_of[self.entries[name]]
 
-    def _read_metadata(self, table: Table, verify: bool) -> Iterator[tuple[bytes, Entry]]:
+    def _list_tensors(self, table: Table, verify: bool) -> Iterator[tuple[bytes, Entry]]:
+        """Yield the name and entry of each tensor that a table lists."""
         path, value = table.source.path, table.get(b"", INDEX, verify)
         try:
             message = messages.parse("SavedTensorSlices", read_value(value or b"", verify))
             if not message.HasField("meta"):
                 raise ValueError("it has no list of tensors, so it may be a renamed V2 index")
             version.check(message.meta.versions, path)
-            shape_in, slice_in = functools.cache(decode_shape), functools.cache(decode_slice)
+            shape_in, slice_in = (functools.cache(decode_shape), functools.cache(decode_slice))
             for tensor in message.meta.tensor:
                 if not (slices := tuple(map(slice_in, tensor.slice[:]))):
                     raise ValueError(f"tensor {decode_name(tensor.name)!r} has no slices")
-                yield tensor.name, Entry(tensor.type, shape_in(tensor.shape), 0, 0, 0, 0, slices)
+                yield (tensor.name, Entry(tensor.type, shape_in(tensor.shape), 0, 0, 0, 0, slices))
         except CheckpointError:
             raise
         except ValueError as error:
             raise DataLossError(f"this is not a sound V1 checkpoint: {error}", path=path) from None
 
     def _check_table(self, table: Table) -> None:
-        for _ in self._read_metadata(table, verify=True):
+        for _ in self._list_tensors(table, verify=True):
             pass
 
     def stored_bytes(self, name: str) -> int:
-        values = [
-            self._holder(name, number).get(
-                self._key(name, number), self.subject(name, number), self.verify
-            )
-            or b""
-            for number in range(len(self.entries[name].slices))
-        ]
-        return sum(len(value) if isinstance(value, bytes) else value.size for value in values)
+        total = 0
+        for number in range(len(self.entries[name].slices)):
+            key, subject = self._key(name, number), self.subject(name, number)
+            value = self._slice_table(name, number).get(key, subject, self.verify) or b""
+            total += len(value) if isinstance(value, bytes) else value.size
+        return total
 
     def file_of(self, name: str, number: int) -> str:
-        return self._holder(name, number).source.path
+        return self._slice_table(name, number).source.path
 
     def _key(self, name: str, number: int) -> bytes:
         return slice_key(name.encode("utf-8", "surrogateescape"), self.entries[name].slices[number])
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        if dtype.field not in _FIELDS_OF_PACKED_OR_STRING_VALUES:
+        if dtype.field not in _ELEMENT_FIELDS:
             raise self._unreadable(name, f"V1 has no encoding for {dtype.name}")
-        table, subject = self._holder(name, number), self.subject(name, number)
+        table, subject = self._slice_table(name, number), self.subject(name, number)
         key = self._key(name, number)
-        if not table.can_hold(key, _least_bytes(volume(box), dtype)):
+        if not table.can_hold(key, _min_bytes(volume(box), dtype)):
             raise subject.error(DataLossError, table.source.path, "has too few bytes for its shape")
         return V1Payload(table, key, dtype, volume(box), subject, self._decoded)
 
@@ -152,22 +154,22 @@ class V1Reader(TensorflowReader):
 
     def _decode_small(self, name: str, verify: bool) -> Array | None:
         entry = self.entries[name]
-        dtype, value = (
-            dtypes.BY_CODE[entry.dtype],
-            self._table_of[entry].get(self._key(name, 0), INDEX, verify),
-        )
-        if type(value) is not bytes or dtype.field not in _FIELDS_OF_PACKED_OR_STRING_VALUES:
+        dtype = dtypes.BY_CODE[entry.dtype]
+        value = self._table_of[entry].get(self._key(name, 0), INDEX, verify)
+        if type(value) is not bytes or dtype.field not in _ELEMENT_FIELDS:
             return None
         return decode(value, dtype, math.prod(entry.shape))
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        return _least_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION
+        return _min_bytes(count, dtype) <= self._file_bytes * MAX_SNAPPY_EXPANSION
 
 
-def _require_no_mix_up(source: SourceFile) -> None:
+def _require_table(source: SourceFile) -> None:
+    """Raise `NotACheckpointError` if the file is not a table, not even a damaged one."""
     if source.exists and not may_be_damaged_table(head := source.head()) and not is_table(source):
         raise NotACheckpointError(what_is(head, source.path), path=source.path)
 
 
-def _least_bytes(count: int, dtype: DType) -> int:
+def _min_bytes(count: int, dtype: DType) -> int:
+    """Return the fewest bytes that can encode that many elements."""
     return count * (dtype.itemsize if dtype.is_raw_in_proto else 1)

@@ -1,7 +1,7 @@
 """Reads a large V1 value whose elements vary in size: varints or strings.
 
-A first pass checks it and cuts it into segments of whole elements. Then any segment can be
-decoded and checked by itself, on any thread.
+A first pass verifies the value and splits it into segments of whole elements. After that, any
+segment can be decoded and verified by itself, on any thread.
 """
 
 import bisect
@@ -25,17 +25,17 @@ _SEGMENT_BYTES = 256 << 10
 
 
 class _Segment(NamedTuple):
-    """A run of whole elements, and the bytes that hold them."""
+    """A contiguous range of whole elements, and the bytes that hold them."""
 
-    first: int  # element
-    length: int
-    start: int  # byte
+    first: int  # the index of its first element
+    length: int  # in elements
+    start: int  # its byte offset within the value
     size: int
     crc: int
 
 
 class SegmentedPayload(Payload):
-    """Remembers its segments, so that only the first read passes over all of it."""
+    """A large value that remembers its segments, so that only the first read scans all of it."""
 
     def __init__(
         self, byte_range: ByteRange, dtype: DType, count: int, cache: DecodedCache
@@ -45,7 +45,7 @@ class SegmentedPayload(Payload):
         self._cache, self._cache_key = cache, object()
 
     def read(self, region: Region, verify: bool) -> Work:
-        yield from self._survey(verify)
+        yield from self._scan(verify)
         read = self._read_strings if self._dtype is STRING else self._read_numbers
         yield from read(region, verify)
 
@@ -53,7 +53,7 @@ class SegmentedPayload(Payload):
         def check(segment: _Segment, scratch: Scratch) -> int:
             return self._decode(segment, True, scratch).nbytes
 
-        yield from self._survey(verify=True)
+        yield from self._scan(verify=True)
         yield from (functools.partial(check, segment) for segment in self._segments)
 
     def _read_numbers(self, region: Region, verify: bool) -> Work:
@@ -61,9 +61,8 @@ class SegmentedPayload(Payload):
         itemsize = self._dtype.itemsize
 
         def fill(segment: _Segment, scratch: Scratch) -> int:
-            return scatter.fill(
-                self._items(segment, region, verify, scratch), segment.first * itemsize
-            )
+            items = self._items(segment, region, verify, scratch)
+            return scatter.fill(items, segment.first * itemsize)
 
         position = 0
         while span := scatter.next_span(position, itemsize, itemsize):
@@ -84,11 +83,11 @@ class SegmentedPayload(Payload):
         region.out[...] = strings.reshape(region.out.shape)
 
     def _segment_of(self, element: int) -> _Segment:
-        return self._segments[
-            bisect.bisect(self._segments, element, key=lambda segment: segment.first) - 1
-        ]
+        after = bisect.bisect(self._segments, element, key=lambda segment: segment.first)
+        return self._segments[after - 1]
 
-    def _survey(self, verify: bool) -> Iterator[int]:
+    def _scan(self, verify: bool) -> Iterator[int]:
+        """Find the segments and verify the value, unless that is done. Yield zero progress."""
         if self._segments:
             return
         segments, scratch = [], Scratch()
@@ -106,6 +105,7 @@ class SegmentedPayload(Payload):
         self._segments = segments
 
     def _segment_at(self, first: int, start: int, scratch: Scratch) -> _Segment:
+        """Return the segment that begins at element `first` and byte `start`."""
         rest = self._range.size - start
         data = self._read(start, min(_SEGMENT_BYTES, rest), scratch)
         try:
@@ -121,12 +121,11 @@ class SegmentedPayload(Payload):
         return _Segment(first, length, start, size, _crc32c.crc32c(data))
 
     def _items(self, segment: _Segment, region: Region, verify: bool, scratch: Scratch) -> Array:
+        """Return a segment's decoded elements, from the cache if they are there."""
         key = self._cache_key, segment.first
         if (items := self._cache.get(key)) is None:
             items = self._decode(segment, verify, scratch)
-            if (
-                region.out.size < segment.length
-            ):  # reads this short ask for a segment again and again
+            if region.out.size < segment.length:  # such short reads hit one segment repeatedly
                 self._cache.put(key, items, segment.size)
         return items
 
@@ -141,9 +140,8 @@ class SegmentedPayload(Payload):
             else:
                 _wire.decode(data, self._dtype.kind, self._dtype.itemsize, items)
         except ValueError as error:
-            raise self._range.damage(
-                f"is malformed: {error}", segment.start, segment.size
-            ) from None
+            fault = f"is malformed: {error}"
+            raise self._range.damage(fault, segment.start, segment.size) from None
         return items
 
     def _read(self, start: int, size: int, scratch: Scratch) -> memoryview:

@@ -1,11 +1,9 @@
-"""The value of one slice in a V1 table.
+"""Encodes and decodes the value of one slice in a V1 table.
 
     value = 2 data {1 name, 2 Slice, 3 TensorProto}
 
 The TensorProto has only the repeated field for the dtype. That field comes last, so the elements
-are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
-
-Writes packed varints, which is how V1 holds integers, bools and 16-bit floats.
+are a contiguous range at the end of the value, and a large range is moved like a V2 payload.
 """
 
 import functools
@@ -42,6 +40,7 @@ _PARTS_PER_TASK = 8
 
 
 def element_stream(item: WriteItem, threads: int) -> Stream:
+    """Return a stream of the item's elements, encoded for its TensorProto field."""
     array, dtype = item.array, item.dtype
     if dtype is STRING:
         return string_stream(item.array, lengths_of(item.array), dtype.field)
@@ -51,7 +50,7 @@ def element_stream(item: WriteItem, threads: int) -> Stream:
 
 
 class V1Payload(Payload):
-    """Looks its value up when it is first used, so that planning a read costs no memory."""
+    """One slice. Its value is looked up on first use, so that planning a read takes no memory."""
 
     def __init__(
         self,
@@ -79,6 +78,10 @@ class V1Payload(Payload):
         return iter(()) if isinstance(content, np.ndarray) else content.verify()
 
     def _content(self, verify: bool, keep: bool) -> Payload | Array:
+        """Return the decoded elements, or for a large value, a payload that reads the file.
+
+        `keep` caches the result for the next partial read.
+        """
         if (known := self._large or self._cache.get(self._cache_key)) is not None:
             return known
         value = self._table.get(self._key, self._subject, verify)
@@ -97,6 +100,7 @@ class V1Payload(Payload):
         return elements
 
     def _in_file(self, value: ByteRange) -> Payload | None:
+        """Return a payload for the elements of a large value, or None if it is oddly encoded."""
         head = value.peek(0, _FRAME_BYTES)
         start = _wire.find_final_field(head, value.size, _path_to_elements(self._dtype))
         if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
@@ -113,6 +117,7 @@ class V1Payload(Payload):
 
 
 def decode(value: bytes, dtype: DType, count: int) -> Array:
+    """Decode a value into a flat array of `count` elements. Raise ValueError if it is malformed."""
     data = _element_bytes(value, dtype)
     if len(data) < count:
         raise ValueError(f"it has too few bytes for {count} values")
@@ -130,13 +135,15 @@ def decode(value: bytes, dtype: DType, count: int) -> Array:
 
 
 def _path_to_elements(dtype: DType) -> tuple[int, ...]:
+    """Return the field numbers that lead from a value to its elements."""
     return (2, 3) if dtype is STRING else (2, 3, dtype.field)
 
 
 def _element_bytes(value: bytes, dtype: DType) -> Buffer:
+    """Return the part of a value that encodes its elements."""
     path = _path_to_elements(dtype)
     start = _wire.find_final_field(value, len(value), path)
-    if start is None:  # a legal but unusual encoding, which the protobuf runtime straightens out
+    if start is None:  # a legal but unusual encoding, which protobuf can normalise
         proto = messages.parse("SavedTensorSlices", value).data.data
         proto.DiscardUnknownFields()
         for field, _ in proto.ListFields():
@@ -148,7 +155,10 @@ def _element_bytes(value: bytes, dtype: DType) -> Buffer:
 
 
 def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
-    """Passes over a large array twice, since a field's size comes before its bytes."""
+    """Return a stream of packed varints, which is how V1 holds ints, bools and 16-bit floats.
+
+    A large array is scanned twice, because a field's size precedes its bytes.
+    """
     raw, step = raw_stream(array, dtype), _ELEMENTS_PER_PART * dtype.itemsize
     sizes = [0] * len(range(0, raw.size, step))
     in_place = None
@@ -169,8 +179,8 @@ def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
 
     def encode(number: int, scratch: Scratch) -> memoryview:
         items = take(number, scratch.second)
-        room = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
-        return room[: _wire.encode(items, dtype.kind, dtype.itemsize, room)]
+        buffer = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
+        return buffer[: _wire.encode(items, dtype.kind, dtype.itemsize, buffer)]
 
     if len(sizes) == 1:
         data = bytes(encode(0, Scratch()))

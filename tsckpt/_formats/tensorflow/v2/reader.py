@@ -1,7 +1,4 @@
-"""Finds the payloads of a V2 checkpoint.
-
-Reads long runs of scalar tensors straight into Python's values, with no array for each.
-"""
+"""Reads a V2 checkpoint: an index, and the data files that it points into."""
 
 import bisect
 import itertools
@@ -16,7 +13,7 @@ from tsckpt._core.dtypes import NUMBERS, STRING, VARIANT, DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.metadata import Metadata, decode_metadata
 from tsckpt._core.names import decode_name, decode_names
-from tsckpt._core.slices import Box, shape_of
+from tsckpt._core.slices import Box, Extents, shape_of
 from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.tensorflow import files
@@ -35,7 +32,7 @@ from tsckpt._transfer.plan import Payload
 from tsckpt._values.tree_spec import Branch
 
 _START = operator.attrgetter("shard", "offset")
-MIN_RUN = 64  # fewer are left to the engine, which makes its reads side by side
+_MIN_SCALAR_BATCH = 64  # fewer adjacent scalars are left to the engine, which reads in parallel
 _MAX_GAP_BYTES = 4096
 _READ_BYTES = 16 << 20
 
@@ -59,23 +56,24 @@ class V2Reader(TensorflowReader):
             split = bisect.bisect_left(keys, b"\x01")
             self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
             self.entries.update(zip(decode_names(keys[split:]), entries[split:], strict=True))
-        if odd_names := self._names_among_the_slices():
+        if odd_names := self._zero_prefixed_names():
             self.entries = odd_names | self.entries
         if not self.header.is_big_endian:
-            self._entries_point_at_elements(self.shards, has_crcs=True)
+            self._use_entry_planner(self.shards, has_crcs=True)
 
-    def _names_among_the_slices(self) -> dict[str, Entry]:
-        """Slice keys begin with 00, but so may a name. Only those that a tensor lists count."""
+    def _zero_prefixed_names(self) -> dict[str, Entry]:
+        """Return the tensors whose names begin with a zero byte, as slice keys do.
+
+        Such a key belongs to a slice only if some tensor lists that slice.
+        """
         names = {decode_name(key): entry for key, entry in self._slice_entries.items()}
         for name, entry in [*names.items(), *self.entries.items()] if names else ():
             for extents in entry.slices:
-                names.pop(
-                    decode_name(slice_key(name.encode("utf-8", "surrogateescape"), extents)), None
-                )
+                names.pop(decode_name(_slice_key(name, extents)), None)
         return names
 
     @property
-    def has_found_its_files(self) -> bool:
+    def found_all_files(self) -> bool:
         return True  # the index names its shards, so a missing one is damage
 
     def read_metadata(self) -> Metadata:
@@ -91,23 +89,27 @@ class V2Reader(TensorflowReader):
     def read_scalars(self, names: list[str]) -> list[Any]:
         if self.header.is_big_endian:
             return super().read_scalars(names)
-        return read_scalars(list(map(self.entries.__getitem__, names)), self.shards)
+        return _read_scalars(list(map(self.entries.__getitem__, names)), self.shards)
 
     def ties(self) -> dict[str, str]:
         if len(set(map(_START, self.entries.values()))) == len(self.entries):
             return {}
         first_names: dict[tuple[Any, ...], str] = {}
         found = {
-            name: first_names.setdefault(self._place_of(name), name)
+            name: first_names.setdefault(self._storage_key(name), name)
             for name, entry in self.entries.items()
             if entry.dtype in NUMBERS and 0 not in entry.shape
         }
         return {name: first for name, first in found.items() if name != first}
 
-    def _place_of(self, name: str) -> tuple[Any, ...]:
-        entry, key = self.entries[name], name.encode("utf-8", "surrogateescape")
-        slices = (self._slice_entries.get(slice_key(key, extents)) for extents in entry.slices)
-        return tuple(one.encode() if one else name for one in (entry, *slices))
+    def _storage_key(self, name: str) -> tuple[Any, ...]:
+        """Return a key that is equal for tensors that are stored in the same bytes."""
+        return tuple(one.encode() if one else name for one in self._all_entries(name))
+
+    def _all_entries(self, name: str) -> list[Entry | None]:
+        """Return a tensor's entry, and then that of each slice, or None where it is missing."""
+        entry = self.entries[name]
+        return [entry, *(self._slice_entries.get(_slice_key(name, one)) for one in entry.slices)]
 
     def index_problems(self) -> Iterator[CheckpointError]:
         yield from super().index_problems()
@@ -122,9 +124,7 @@ class V2Reader(TensorflowReader):
             pass
 
     def stored_bytes(self, name: str) -> int:
-        tensor, key = self.entries[name], name.encode("utf-8", "surrogateescape")
-        slices = (self._slice_entries.get(slice_key(key, extents)) for extents in tensor.slices)
-        return tensor.size + sum(entry.size for entry in slices if entry)
+        return sum(entry.size for entry in self._all_entries(name) if entry)
 
     def file_of(self, name: str, number: int) -> str:
         return self.shards[self._stored_entry(name, number).shard].path
@@ -150,9 +150,10 @@ class V2Reader(TensorflowReader):
         return RawPayload(byte_range, dtype.swap_unit if self.header.is_big_endian else 1)
 
     def _stored_entry(self, name: str, number: int) -> Entry:
+        """Return the entry that points at the bytes of slice `number`. Raise if it is invalid."""
         entry = self.entries[name]
         if entry.slices:
-            key = slice_key(name.encode("utf-8", "surrogateescape"), entry.slices[number])
+            key = _slice_key(name, entry.slices[number])
             if key not in self._slice_entries:
                 raise self._bad_entry(self.subject(name, number), "lists a slice that has no entry")
             entry = self._slice_entries[key]
@@ -168,16 +169,23 @@ class V2Reader(TensorflowReader):
         return subject.error(DataLossError, self.sources[0].path, fault)
 
 
-def read_scalars(entries: list[Entry], shards: list[SourceFile]) -> list[Any]:
-    """Return each entry's value, or None where it has to be read, or refused, in the usual way."""
+def _slice_key(name: str, extents: Extents) -> bytes:
+    return slice_key(name.encode("utf-8", "surrogateescape"), extents)
+
+
+def _read_scalars(entries: list[Entry], shards: list[SourceFile]) -> list[Any]:
+    """Decode many adjacent scalar tensors straight into Python values, with no array for each.
+
+    A value is None where the ordinary path has to read it, or to raise its error.
+    """
     values: list[Any] = [None] * len(entries)
-    places = _scalars.places_of(entries)
-    order = np.lexsort((places[:, 1], places[:, 0]))
-    shard, start, end = places[order].T
+    ranges = _scalars.places_of(entries)
+    order = np.lexsort((ranges[:, 1], ranges[:, 0]))
+    shard, start, end = ranges[order].T
     is_apart = (start[1:] - end[:-1] > _MAX_GAP_BYTES) | (np.diff(start // _READ_BYTES) != 0)
     breaks = np.flatnonzero(is_apart | (np.diff(shard) != 0)) + 1
     for first, stop in itertools.pairwise([0, *breaks.tolist(), len(entries)]):
-        if stop - first >= MIN_RUN and 0 <= shard[first] < len(shards):
+        if stop - first >= _MIN_SCALAR_BATCH and 0 <= shard[first] < len(shards):
             source, low, high = shards[shard[first]], int(start[first]), int(end[first:stop].max())
             if source.exists and high <= source.size:
                 data = source.read(low, high - low, Subject("its plain values"))

@@ -1,4 +1,4 @@
-"""A V2 string payload.
+"""Reads and writes the payload of a V2 string tensor.
 
     payload = a varint length for each string, uint32 M, all the strings' bytes
     L       = the lengths as uint32s, except that one of 2**32 or more is a uint64
@@ -24,29 +24,29 @@ _BATCH_BYTES = 16 << 20
 
 
 def write_strings(output: Output, strings: Array) -> int:
-    """Appends the payload and gives its CRC."""
+    """Append the payload to `output`, and return its CRC."""
     lengths = lengths_of(strings)
     varints = np.empty(_MAX_VARINT_BYTES * len(lengths), np.uint8)
     output.write(varints[: _wire.encode(lengths, "u", 8, varints)].tobytes())
-    mark, crc = _checksums(lengths, is_big_endian=False)
-    output.write(mark)
+    masked_crc, crc = _checksums(lengths, is_big_endian=False)
+    output.write(masked_crc)
     stream = string_stream(strings, lengths)
     return _crc32c.combine(crc, output.stream(stream), stream.size)
 
 
 def _checksums(lengths: Array, is_big_endian: bool) -> tuple[bytes, int]:
-    """M, and the CRC of L and M."""
+    """Return M, and the CRC of L and M, as the module's docstring defines them."""
     order, crc, done = ">" if is_big_endian else "<", 0, 0
     for wide in [*np.flatnonzero(lengths >> np.uint64(32)), len(lengths)]:
         crc = _crc32c.crc32c(lengths[done:wide].astype(f"{order}u4"), crc)
         crc = _crc32c.crc32c(lengths[wide : wide + 1].astype(f"{order}u8"), crc)
         done = wide + 1
-    mark = np.array(_crc32c.mask(crc), f"{order}u4").tobytes()
-    return mark, _crc32c.crc32c(mark, crc)
+    masked_crc = np.array(_crc32c.mask(crc), f"{order}u4").tobytes()
+    return masked_crc, _crc32c.crc32c(masked_crc, crc)
 
 
 class StringPayload(Payload):
-    """Once it has been read in part, it remembers where each string starts."""
+    """A string tensor. After a partial read, it remembers where each string starts."""
 
     def __init__(self, byte_range: ByteRange, count: int, is_big_endian: bool) -> None:
         self._range, self._count, self._is_big_endian = byte_range, count, is_big_endian
@@ -73,7 +73,7 @@ class StringPayload(Payload):
             yield self._parse()[1].copy_to(None)
 
     def _parse(self) -> tuple[Array, ByteRange]:
-        """Where each string starts and the last stops, within the byte_range of their bytes."""
+        """Return the strings' boundary offsets, and the byte range that they index."""
         byte_range = self._range
         head = byte_range.peek(0, _MAX_VARINT_BYTES * self._count + 4)
         offsets = np.zeros(self._count + 1, np.uint64)
@@ -82,8 +82,8 @@ class StringPayload(Payload):
             used = _wire.decode(head, "u", 8, lengths)
         except ValueError as error:
             raise byte_range.damage(f"has malformed string lengths: {error}") from None
-        mark, crc = _checksums(lengths, self._is_big_endian)
-        if not head.startswith(mark, used):
+        masked_crc, crc = _checksums(lengths, self._is_big_endian)
+        if not head.startswith(masked_crc, used):
             raise byte_range.damage("fails the checksum of its string lengths", 0, used + 4)
         text = byte_range.after(used + 4, crc)
         np.cumsum(lengths, out=offsets[1:])

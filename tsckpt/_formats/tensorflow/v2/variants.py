@@ -1,8 +1,8 @@
-"""A V2 variant payload.
+"""Reads and writes the payload of a V2 variant tensor.
 
     element = varint n, n bytes of VariantTensorDataProto, uint32 M
 
-One CRC runs over each element's n (as a uint64), bytes and M. M is its masked value just before.
+A running CRC covers each element's n (as a uint64), bytes and M. M is that CRC so far, masked.
 """
 
 import numpy as np
@@ -17,24 +17,24 @@ from tsckpt._values.variant import Variant
 
 
 def write_variants(output: Output, encoded: list[bytes]) -> int:
-    """Appends the payload and gives its CRC."""
+    """Append the payload to `output`, and return its CRC."""
     crc = 0
     for element in encoded:
-        mark, crc = _checksums(element, crc)
-        for part in _wire.encode_varint(len(element)), element, mark:
+        masked_crc, crc = _checksums(element, crc)
+        for part in _wire.encode_varint(len(element)), element, masked_crc:
             output.write(part)
     return crc
 
 
 def _checksums(element: bytes, crc: int) -> tuple[bytes, int]:
-    """The element's M, and the running CRC after it."""
+    """Return the element's M, and the running CRC after it."""
     crc = _crc32c.crc32c(element, _crc32c.crc32c(len(element).to_bytes(8, "little"), crc))
-    mark = _crc32c.mask(crc).to_bytes(4, "little")
-    return mark, _crc32c.crc32c(mark, crc)
+    masked_crc = _crc32c.mask(crc).to_bytes(4, "little")
+    return masked_crc, _crc32c.crc32c(masked_crc, crc)
 
 
 class VariantPayload(Payload):
-    """Once it has been read in part, it holds all the encoded variants."""
+    """A variant tensor. After a partial read, it holds all encoded elements in memory."""
 
     def __init__(self, byte_range: ByteRange, count: int) -> None:
         self._range, self._count = byte_range, count
@@ -51,6 +51,7 @@ class VariantPayload(Payload):
         yield 0
 
     def _split(self, verify: bool) -> Array:
+        """Read the payload, and return an array of each element's encoded bytes."""
         data = memoryview(self._range.peek(0, self._range.size))
         encoded = np.empty(self._count, object)
         at = crc = 0
@@ -63,8 +64,8 @@ class VariantPayload(Payload):
             if at > len(data):
                 raise self._range.damage("has a variant that reaches past its end")
             encoded[i] = bytes(data[start : at - 4])
-            mark, crc = _checksums(encoded[i], crc)
-            if verify and mark != data[at - 4 : at]:
+            masked_crc, crc = _checksums(encoded[i], crc)
+            if verify and masked_crc != data[at - 4 : at]:
                 raise self._range.damage("fails its checksum", start, size)
         if at != len(data) or (verify and crc != self._range.crc):
             raise self._range.damage("fails its checksum")

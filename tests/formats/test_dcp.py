@@ -1,4 +1,4 @@
-"""Distributed checkpoints, without PyTorch. tests/frameworks compares with the real one."""
+"""Reading DCP folders without PyTorch. tests/frameworks compares with PyTorch itself."""
 
 import shutil
 
@@ -43,15 +43,15 @@ def test_the_state_is_nested_again(folder):
     assert_same(blank["model"], STATE["model"])
 
 
-@pytest.mark.parametrize("ending", ["", ".safetensors"])
-def test_conversion_joins_it_and_keeps_the_state(folder, path, ending):
-    tools.convert(folder, path + ending, exclude="list.*")
-    assert len(tsckpt.open(path + ending)["model.enc.w"].slices) == 1
+@pytest.mark.parametrize("suffix", ["", ".safetensors"])
+def test_conversion_joins_it_and_keeps_the_state(folder, path, suffix):
+    tools.convert(folder, path + suffix, exclude="list.*")
+    assert len(tsckpt.open(path + suffix)["model.enc.w"].slices) == 1
     expected = {key: value for key, value in STATE.items() if key != "list"}
-    assert exactly(tsckpt.load(path + ending, nested=True)) == exactly(expected)
+    assert exactly(tsckpt.load(path + suffix, nested=True)) == exactly(expected)
 
 
-def test_a_damaged_chunk_costs_only_its_tensor(folder, path):
+def test_a_damaged_chunk_affects_only_its_tensor(folder, path):
     file = file_with(folder, column := GRID[:, 0].tobytes())
     flip_byte(file, file.read_bytes().index(column))
     (problem,) = tsckpt.open(folder).verify()
@@ -60,7 +60,7 @@ def test_a_damaged_chunk_costs_only_its_tensor(folder, path):
     assert tools.convert(folder, path, salvage=True).dropped == ["model.enc.w"]
 
 
-def test_a_damaged_plain_value_costs_only_itself(folder, path):
+def test_a_damaged_plain_value_affects_only_itself(folder, path):
     file = file_with(folder, seven := b"\x80\2K\7.")
     flip_byte(file, file.read_bytes().index(seven) + 3)
     assert tools.verify(folder).damaged == ["step"]
@@ -90,7 +90,7 @@ def test_it_is_never_led_out_of_its_folder(folder):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_any_changed_byte_of_the_metadata_gives_sound_values_or_an_error(folder):
-    """It has no checksum, so a name may change."""
+    """The metadata has no checksum, so a name may change."""
     metadata, refused = folder / ".metadata", 0
     for offset in range(metadata.stat().st_size):
         flip_byte(metadata, offset)

@@ -127,7 +127,7 @@ def test_wrong_path_gets_a_hint(tmp_path, name, hint):
         tsckpt.open(tmp_path / name)
 
 
-def test_state_file_is_not_misled_by_namesakes(tmp_path):
+def test_state_file_is_not_misled_by_checkpoints_of_the_same_name(tmp_path):
     run = tmp_path / "run"
     save(run / "model", 1)
     save(run / "run/model", 2)

@@ -35,7 +35,7 @@ def test_we_read_numpys_whole_and_in_part(file, savez):
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
-def test_reading_members_in_turns_passes_over_each_once(file, savez, monkeypatch):
+def test_reading_members_alternately_scans_each_once(file, savez, monkeypatch):
     savez(file, a=LARGE, b=LARGE, c=LARGE[:99])
     checkpoint, segments, passes = tsckpt.open(file), Member.segments, []
     monkeypatch.setattr(Member, "segments", lambda *given: passes.append(1) or segments(*given))
@@ -45,7 +45,7 @@ def test_reading_members_in_turns_passes_over_each_once(file, savez, monkeypatch
 
 
 @pytest.mark.parametrize("array", [LARGE.T, LARGE.astype(">i4"), np.array(["a"])])
-def test_mmap_refuses_what_lies_otherwise_in_the_file(file, array):
+def test_mmap_refuses_an_array_that_is_not_stored_as_in_memory(file, array):
     np.savez(file, w=array)
     np.savez_compressed(compressed := file.with_stem("compressed"), w=LARGE[0])
     for path in file, compressed:

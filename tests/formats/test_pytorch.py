@@ -1,4 +1,4 @@
-"""Files of `torch.save`, without PyTorch. tests/frameworks compares with the real one."""
+"""Reading `torch.save` files without PyTorch. tests/frameworks compares with PyTorch itself."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def pickled(value):
 
 
 def tensor(offset, shape, strides, count=6, key="0"):
-    """The opcodes for a view of a storage of float32."""
+    """Return the pickle opcodes for a view of a float32 storage."""
     storage = b"(" + pickled("storage") + b"ctorch\nFloatStorage\n"
     storage += pickled(key) + pickled("cuda:0") + pickled(count) + b"tQ"
     arguments = storage + b"".join(map(pickled, (offset, shape, strides)))
@@ -95,12 +95,12 @@ def test_into_and_like_take_plain_values_too(sample):
     assert tsckpt.load(sample, like=like)["optimizer"]["state"] == STATE["optimizer"]["state"]
 
 
-@pytest.mark.parametrize("ending", ["", ".safetensors"])
-def test_conversion_keeps_the_state(sample, path, ending):
-    done = tools.convert(sample, path + ending, keep_text=True)
-    assert exactly(tsckpt.load(path + ending, nested=True)) == exactly(STATE)
-    assert tools.diff(sample, path + ending).same
-    assert any("cannot tie" in note for note in done.notes) == bool(ending)
+@pytest.mark.parametrize("suffix", ["", ".safetensors"])
+def test_conversion_keeps_the_state(sample, path, suffix):
+    done = tools.convert(sample, path + suffix, keep_text=True)
+    assert exactly(tsckpt.load(path + suffix, nested=True)) == exactly(STATE)
+    assert tools.diff(sample, path + suffix).same
+    assert any("cannot tie" in note for note in done.notes) == bool(suffix)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -124,7 +124,7 @@ def test_any_changed_byte_or_truncation_gives_right_values_or_an_error(sample):
     assert refused > len(original) // 3
 
 
-def test_damage_to_a_storage_costs_just_its_views(path):
+def test_damage_to_a_storage_affects_only_its_views(path):
     shutil.copy(SAMPLES / "zip.pt", path)
     checkpoint = tsckpt.open(path)
     assert checkpoint.verify() == []
@@ -221,7 +221,7 @@ def test_names_that_collide_and_a_list_that_holds_itself(path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_tensor_that_lies_costs_only_itself(path, opcodes, cause):
+def test_a_malformed_tensor_spares_the_others(path, opcodes, cause):
     forge.pytorch(path, state_of(bad=opcodes, w=W), SIX)
     with pytest.raises(errors.CheckpointError, match=f"tensor 'bad' .*{cause}"):
         tsckpt.load(path)
@@ -236,7 +236,7 @@ def test_a_pickle_that_would_exhaust_the_machine_is_refused(path, opcodes, cause
         tsckpt.open(path)
 
 
-def test_a_set_of_shards_by_its_list_its_folder_or_any_shard(tmp_path):
+def test_a_set_of_shards_by_its_index_its_folder_or_any_shard(tmp_path):
     shards = {"a": "pytorch_model-00001-of-00002.bin", "b": "pytorch_model-00002-of-00002.bin"}
     forge.pytorch(tmp_path / shards["a"], state_of(a=W, b=tensor(0, (), ())), SIX)
     forge.pytorch(tmp_path / shards["b"], state_of(b=W), SIX)

@@ -1,4 +1,4 @@
-"""Bands: what they give, and the memory that they take."""
+"""Row blocks: the elements that they return, and the memory that they take."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ LENGTH = row_block_bytes(COLUMNS) // INT32.itemsize
 
 
 def counting_up(size):
-    """A tensor in bands, and the arrays in which those were made."""
+    """Return a tensor of 0, 1, 2, ... read in row blocks, and the arrays that held the blocks."""
     made = []
 
     def make(start, out):

@@ -67,7 +67,7 @@ def entry(**changes):
         {"w": None},
     ],
 )
-def test_lies_are_damage(file, header):
+def test_a_malformed_header_is_damage(file, header):
     write(file, header)
     with pytest.raises(errors.DataLossError, match=r"model\.safetensors"):
         tsckpt.load(file)
@@ -119,20 +119,20 @@ def test_parts_of_float4(file, shape):
         tsckpt.save(file, {"w": array.reshape(-1)[:3]})
 
 
-SOUND = json.dumps({"w": entry()})
+VALID = json.dumps({"w": entry()})
 
 
 @pytest.mark.parametrize(
     "header",
     [
-        SOUND,
-        f" {SOUND}\n",
-        "\ufeff" + SOUND,
-        SOUND + "\0",
-        SOUND.replace('"w"', '"\\ud800"'),
-        SOUND.replace("[0, 8]", "[-0, 8]"),
+        VALID,
+        f" {VALID}\n",
+        "\ufeff" + VALID,
+        VALID + "\0",
+        VALID.replace('"w"', '"\\ud800"'),
+        VALID.replace("[0, 8]", "[-0, 8]"),
         *(
-            pytest.param(SOUND.replace('"F32"', f'"F32", "x": {extra}'), id=extra[:9])
+            pytest.param(VALID.replace('"F32"', f'"F32", "x": {extra}'), id=extra[:9])
             for extra in [
                 "1",
                 "NaN",
@@ -178,10 +178,10 @@ def test_a_header_says_the_format_and_no_more_than_it_must(file):
         tsckpt.save(file, {}, metadata={"tsckpt": "mine"})
 
 
-def test_a_structure_that_another_program_has_outdated_is_ignored(file):
+def test_a_tree_spec_that_another_program_has_outdated_is_ignored(file):
     tsckpt.save(file, {"layers": [np.ones(2)], "best": None})
-    kept = safetensors.safe_open(file, "np").metadata()
-    safetensors.numpy.save_file({"other": np.ones(2)}, file, kept)
+    metadata = safetensors.safe_open(file, "np").metadata()
+    safetensors.numpy.save_file({"other": np.ones(2)}, file, metadata)
     with pytest.warns(RuntimeWarning, match="does not fit its tensors"):
         assert list(tsckpt.load(file, nested=True)) == ["other"]
     assert tools.verify(file).ok

@@ -1,10 +1,12 @@
-"""The value of one slice in a V1 table.
+"""Encodes and decodes the value of one slice in a V1 table.
 
     value = 2 data {1 name, 2 Slice, 3 TensorProto}
 
 The TensorProto has only the repeated field for the dtype. That field comes last, so the elements
-are a run of bytes at the end of the value, and a large run is moved like a V2 payload.
+are a contiguous range at the end of the value, and a large range is moved like a V2 payload.
 """
+
+import functools
 
 import numpy as np
 
@@ -15,24 +17,30 @@ from tsckpt._core.limits import MAX_NAME_BYTES
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Array, Buffer
 from tsckpt._formats.cache import DecodedCache
-from tsckpt._formats.raw import RawPayload
+from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.tensorflow.strings import string_stream
 from tsckpt._formats.tensorflow.table import Table, read_value
 from tsckpt._formats.tensorflow.v1.segments import SegmentedPayload
-from tsckpt._formats.tensorflow.v1.varints import varint_stream
 from tsckpt._kernels.encoding import _crc32c, _strings, _wire
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._kernels.encoding._wire import field_head
+from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.workers import Scratch
+from tsckpt._values.pieces import Elements
 from tsckpt._values.scalars import lengths_of
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]
+_MAX_VARINT_BYTES = 10
+_ELEMENTS_PER_PART = 48 << 10
+_PARTS_PER_TASK = 8
 
 
 def element_stream(item: WriteItem, threads: int) -> Stream:
+    """Return a stream of the item's elements, encoded for its TensorProto field."""
     array, dtype = item.array, item.dtype
     if dtype is STRING:
         return string_stream(item.array, lengths_of(item.array), dtype.field)
@@ -42,7 +50,7 @@ def element_stream(item: WriteItem, threads: int) -> Stream:
 
 
 class V1Payload(Payload):
-    """Looks its value up when it is first used, so that planning a read costs no memory."""
+    """One slice. Its value is looked up on first use, so that planning a read takes no memory."""
 
     def __init__(
         self,
@@ -70,6 +78,10 @@ class V1Payload(Payload):
         return iter(()) if isinstance(content, np.ndarray) else content.verify()
 
     def _content(self, verify: bool, keep: bool) -> Payload | Array:
+        """Return the decoded elements, or for a large value, a payload that reads the file.
+
+        `keep` caches the result for the next partial read.
+        """
         if (known := self._large or self._cache.get(self._cache_key)) is not None:
             return known
         value = self._table.get(self._key, self._subject, verify)
@@ -88,6 +100,7 @@ class V1Payload(Payload):
         return elements
 
     def _in_file(self, value: ByteRange) -> Payload | None:
+        """Return a payload for the elements of a large value, or None if it is oddly encoded."""
         head = value.peek(0, _FRAME_BYTES)
         start = _wire.find_final_field(head, value.size, _path_to_elements(self._dtype))
         if start is None or (self._dtype is STRING and not head.startswith(_STRING_TAG, start)):
@@ -104,6 +117,7 @@ class V1Payload(Payload):
 
 
 def decode(value: bytes, dtype: DType, count: int) -> Array:
+    """Decode a value into a flat array of `count` elements. Raise ValueError if it is malformed."""
     data = _element_bytes(value, dtype)
     if len(data) < count:
         raise ValueError(f"it has too few bytes for {count} values")
@@ -121,13 +135,15 @@ def decode(value: bytes, dtype: DType, count: int) -> Array:
 
 
 def _path_to_elements(dtype: DType) -> tuple[int, ...]:
+    """Return the field numbers that lead from a value to its elements."""
     return (2, 3) if dtype is STRING else (2, 3, dtype.field)
 
 
 def _element_bytes(value: bytes, dtype: DType) -> Buffer:
+    """Return the part of a value that encodes its elements."""
     path = _path_to_elements(dtype)
     start = _wire.find_final_field(value, len(value), path)
-    if start is None:  # a legal but unusual encoding, which the protobuf runtime straightens out
+    if start is None:  # a legal but unusual encoding, which protobuf can normalise
         proto = messages.parse("SavedTensorSlices", value).data.data
         proto.DiscardUnknownFields()
         for field, _ in proto.ListFields():
@@ -136,3 +152,40 @@ def _element_bytes(value: bytes, dtype: DType) -> Buffer:
         value = proto.SerializeToString()
         start = _wire.find_final_field(value, len(value), path[2:]) or 0
     return memoryview(value)[start:]
+
+
+def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
+    """Return a stream of packed varints, which is how V1 holds ints, bools and 16-bit floats.
+
+    A large array is scanned twice, because a field's size precedes its bytes.
+    """
+    raw, step = raw_stream(array, dtype), _ELEMENTS_PER_PART * dtype.itemsize
+    sizes = [0] * len(range(0, raw.size, step))
+    in_place = None
+    if isinstance(raw.content, np.ndarray) and raw.content.flags.c_contiguous:
+        in_place = raw.content.reshape(-1).view(np.uint8).data
+
+    def take(number: int, scratch: Scratch) -> memoryview:
+        if in_place is not None:
+            return in_place[number * step :][:step]
+        items = scratch.take(min(step, raw.size - number * step))
+        raw.fill(number * step, items, scratch.second)
+        return items
+
+    def measure(numbers: range, scratch: Scratch) -> int:
+        for number in numbers:
+            sizes[number] = _wire.encoded_size(take(number, scratch), dtype.kind, dtype.itemsize)
+        return 0
+
+    def encode(number: int, scratch: Scratch) -> memoryview:
+        items = take(number, scratch.second)
+        buffer = scratch.take(len(items) // dtype.itemsize * _MAX_VARINT_BYTES)
+        return buffer[: _wire.encode(items, dtype.kind, dtype.itemsize, buffer)]
+
+    if len(sizes) == 1:
+        data = bytes(encode(0, Scratch()))
+        return Stream(len(data), data, raw.size)
+    numbers = range(len(sizes))
+    groups = (numbers[i : i + _PARTS_PER_TASK] for i in numbers[::_PARTS_PER_TASK])
+    workers.run((functools.partial(measure, group) for group in groups), threads)
+    return Stream.in_parts(sizes, encode, raw.size)

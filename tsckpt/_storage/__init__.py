@@ -1,1 +1,1 @@
-"""Files and folders, local or remote, and how to change them safely. Knows no format."""
+"""Local and remote file systems, and how to replace files on them safely. Knows no format."""

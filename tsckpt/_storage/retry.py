@@ -1,4 +1,4 @@
-"""Tries again after a fault that may pass, for about six seconds in all."""
+"""Retries calls after transient errors, with exponential backoff, for about six seconds in all."""
 
 import errno
 import os
@@ -8,7 +8,8 @@ from typing import TypeVar
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds
 
-# A network share says these while its server is away or busy, and a store's faults are given them.
+# A network share returns these while its server is down or busy. Remote stores' transient errors
+# are translated to them too.
 TRANSIENT = frozenset(
     {
         *(errno.EAGAIN, errno.EBUSY, errno.ESTALE, errno.ETIMEDOUT),
@@ -23,12 +24,18 @@ _T = TypeVar("_T")
 
 
 def retried(call: Callable[[], _T], transient: Container[int | None] = TRANSIENT) -> _T:
-    """The call must be safe to repeat, even if it took effect before it failed."""
+    """Return `call()`, retrying if it raises an `OSError` whose errno is in `transient`.
+
+    The call must be safe to repeat, even if it took effect before it failed.
+    """
     return _retried(call, lambda error: error.errno in transient)
 
 
 def retry_save(save: Callable[[], _T], prefix: str) -> _T:
-    """A write that failed may have lost earlier ones too, so only the whole save is repeated."""
+    """Return `save()`, retrying it after a transient error on a path that begins with `prefix`.
+
+    A failed write may have lost earlier writes too, so the whole save must be repeated.
+    """
 
     def is_transient(error: OSError) -> bool:
         return error.errno in TRANSIENT and str(error.filename).startswith(prefix)
@@ -42,14 +49,17 @@ def _retried(call: Callable[[], _T], is_transient: Callable[[OSError], bool]) ->
         try:
             return call()
         except OSError as error:
-            if not is_transient(error) or hasattr(error, "_has_lasted"):
+            if not is_transient(error) or hasattr(error, "_was_retried"):
                 raise
             if (pause := next(pauses, None)) is None:
-                vars(error)["_has_lasted"] = True  # so that callers do not multiply the wait
+                vars(error)["_was_retried"] = True  # or nested retries would multiply the wait
                 raise
         sleep_about(pause)
 
 
 def sleep_about(seconds: float) -> None:
-    """Keeps processes from acting in step, without drawing on the user's `random`."""
+    """Sleep for `seconds`, with 25% jitter so that processes do not act in lockstep.
+
+    The jitter does not come from `random`, whose state belongs to the user.
+    """
     time.sleep(seconds * (0.75 + os.urandom(1)[0] / 512))

@@ -1,4 +1,4 @@
-"""A file being read, which stays the same file for as long as the checkpoint is open."""
+"""Reads a checkpoint's file, and makes sure that every read sees the version that was opened."""
 
 import functools
 import mmap
@@ -16,36 +16,39 @@ from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, is_no_data, what_is
 from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
 from tsckpt._storage.paths import split
 
-_FEW_FILES = 100
+_MANY_FILES = 100
 
 
 class SourceFile:
-    """A file being read. Its methods take the `subject` that their errors are to name."""
+    """One version of a file that is being read. `stat` is from the time it was opened.
+
+    With `hold`, the file is kept open. That keeps it readable after it is replaced, but takes a
+    descriptor. The `subject` argument of a method is what its errors name.
+    """
 
     def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
-        """Holding the file open keeps it readable after it is replaced, but takes a descriptor."""
         self.abilities = fs.abilities
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
         if hold:
-            self._stat = self._held.stat() if self._held else None
+            self.stat = self._held.stat() if self._held else None
         else:
-            self._stat = self._look()
+            self.stat = self._current_stat()
 
     @classmethod
     def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["SourceFile"]:
-        """For files that stay in use. Holds as many as the process can spare descriptors for.
+        """Open several files, and hold as many open as the process can spare descriptors for.
 
-        A wrong shard count can name 99,999 files that are not there. So once one of many is
-        missing, a listing says which of the rest to look for.
+        A wrong shard count can name 99,999 files that do not exist. So once one of many files is
+        missing, a listing of the folder decides which of the rest to open.
         """
         names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
         sources: list[SourceFile] = []
         found = 0
         for path in paths:
             folder, name = split(path)
-            if len(paths) > _FEW_FILES and found < len(sources) and name not in names_in(folder):
-                sources.append(_Absent(fs, path, hold=False))
+            if len(paths) > _MANY_FILES and found < len(sources) and name not in names_in(folder):
+                sources.append(_MissingFile(fs, path, hold=False))
             else:
                 sources.append(source := cls(fs, path, hold=hold))
                 found += 1 if source.exists else 0
@@ -55,33 +58,28 @@ class SourceFile:
 
     @property
     def exists(self) -> bool:
-        return self._stat is not None and self._stat.is_file
+        return self.stat is not None and self.stat.is_file
 
     @property
     def size(self) -> int:
-        return self._stat.size if self._stat else 0
-
-    @property
-    def stat(self) -> FileStat | None:
-        """From when it was opened."""
-        return self._stat
+        return self.stat.size if self.stat else 0
 
     def is_in_place(self) -> bool:
-        """Whether the path still names the file that it did."""
-        return self._look() == self._stat
+        """Return whether the path still refers to the file that was opened."""
+        return self._current_stat() == self.stat
 
-    def _look(self) -> FileStat | None:
+    def _current_stat(self) -> FileStat | None:
         return self._fs.stat(self.path)
 
     def release(self) -> None:
-        """Stops holding the file open. Each read then opens it, and raises if it was replaced."""
+        """Stop holding the file open. Each read then reopens it, and raises if it was replaced."""
         self._held = None
 
     def close(self) -> None:
         self._closed, self._held = True, None
 
     def require(self, offset: int, size: int, subject: Subject) -> None:
-        """Checks that the file can back a range, before anything is allocated for it."""
+        """Raise unless the file exists and contains the range. Call this before allocating."""
         if not self.exists:
             wording = "{reason}; it holds {subject}"
             raise subject.error(MissingFileError, self.path, "this file is missing", wording)
@@ -103,6 +101,7 @@ class SourceFile:
             done += count
 
     def map(self, offset: int, size: int, subject: Subject) -> mmap.mmap:
+        """Map the whole file, after checking that it still contains the range."""
         if not self.abilities.map:
             raise subject.error(
                 UnimplementedError, self.path, "cannot be mapped from this storage; use read()"
@@ -113,41 +112,43 @@ class SourceFile:
         return file.map()
 
     def damage(self, subject: Subject, fault: str, offset: int, size: int) -> DataLossError:
+        """Return the error for a damaged range, or for a file that is only a Git LFS pointer."""
         if is_lfs_pointer(head := self.head()):
             wording = "cannot read {subject}: {reason}"
             return subject.error(DataLossError, self.path, what_is(head, self.path), wording)
         return subject.error(DataLossError, self.path, f"{fault} (bytes {offset}-{offset + size})")
 
     def head(self) -> bytes:
-        """Its first bytes, to tell what it is. Unlike `read`, it takes whatever is there."""
+        """Return the first bytes, to identify the file. Unlike `read`, accept a short file."""
         return self.file().read_start(SNIFF_BYTES)
 
     def checked_head(self) -> bytes:
-        """Raises if the file is only what a failed download or clone leaves."""
+        """Return `head()`, or raise if the file is the remnant of a failed download or clone."""
         if is_no_data(head := self.head()):
             raise DataLossError(what_is(head, self.path), path=self.path)
         return head
 
     def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
+        """Return the error for a range that lies outside the file, which has `end` bytes."""
         fault = f"lies outside the file, which has {end} bytes and may have been cut off"
         error = self.damage(subject, fault, offset, size)
         error.error_code = OUT_OF_RANGE
         return error
 
     def file(self) -> ReadableFile:
-        """If it is not held, it is opened for as long as the caller refers to it."""
+        """Return the open file. If it is not held, reopen it for as long as the caller keeps it."""
         if file := self._held:
             return file
         if self._closed:
             raise InvalidArgumentError("the checkpoint is closed", path=self.path)
         file = self._fs.open(self.path)
-        if file is None or file.stat() != self._stat:
+        if file is None or file.stat() != self.stat:
             raise was_replaced(self.path, ", and there were too many files to hold it open")
         return file
 
 
-class _Absent(SourceFile):
-    """A file that is known to be missing, so that no time goes on looking for it."""
+class _MissingFile(SourceFile):
+    """A file that is known to be missing, so no time is spent looking for it."""
 
-    def _look(self) -> None:
+    def _current_stat(self) -> None:
         return None

@@ -1,1 +1,1 @@
-"""The machine's own file system."""
+"""The local file system, including network mounts."""

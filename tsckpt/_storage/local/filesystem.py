@@ -1,9 +1,4 @@
-"""This operating system's calls, and the errors by which it says "not there" and "cannot".
-
-An open local file.
-
-The local file system.
-"""
+"""The local file system and its open files. `calls` is the module for this operating system."""
 
 import contextlib
 import errno
@@ -30,25 +25,33 @@ from tsckpt._storage.base import (
 from tsckpt._storage.paths import URL
 from tsckpt._storage.retry import TRANSIENT, TRANSIENT_IN_READS, retried
 
-__all__ = ["ABSENT", "UNSUPPORTED", "calls", "ignoring"]
+__all__ = ["LocalFile", "LocalFileSystem", "calls"]
 
-ABSENT = [errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG]
-_KERNELS_ENOTSUPP = 524  # which NFS and Lustre let slip
-UNSUPPORTED = [
-    *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _KERNELS_ENOTSUPP),
+# The errors that mean "no such file", and those that mean "this mount cannot do that".
+_ABSENT = [errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG]
+_ENOTSUPP = 524  # internal to Linux, but NFS and Lustre leak it
+_UNSUPPORTED = [
+    *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP),
     *(errno.ENOTTY, errno.ESPIPE, errno.EPERM),
 ]
 
 if sys.platform == "win32":
     from tsckpt._storage.local import windows as calls
 
-    ABSENT.append(errno.EINVAL)  # no name there can have the "?" or "*" of a pattern
+    _ABSENT.append(errno.EINVAL)  # for a name with a wildcard, which Windows forbids
 else:
     from tsckpt._storage.local import posix as calls
 
+_T = TypeVar("_T")
+
+# The open descriptors, by mode.
+_read_descriptors: set[int] = set()
+_write_descriptors: set[int] = set()
+
 
 @contextlib.contextmanager
-def ignoring(*codes: int) -> Iterator[None]:
+def _ignoring(*codes: int) -> Iterator[None]:
+    """Suppress an `OSError` whose errno is one of `codes`."""
     try:
         yield
     except OSError as error:
@@ -56,27 +59,20 @@ def ignoring(*codes: int) -> Iterator[None]:
             raise
 
 
-_T = TypeVar("_T")
-
-# The descriptors that are open.
-_readable: set[int] = set()
-_writable: set[int] = set()
-
-
-def stat_of(status: os.stat_result) -> FileStat:
+def _to_file_stat(status: os.stat_result) -> FileStat:
     kinds = stat.S_ISREG(status.st_mode), stat.S_ISDIR(status.st_mode)
     return FileStat(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, *kinds)
 
 
 class LocalFile(ReadableFile, WritableFile, LockFile):
-    """An open file. It closes with its last reference, so never under a thread that is using it."""
+    """An open file. It closes with its last reference, so never while a thread is using it."""
 
     _last_stat: FileStat | None = None
     _buffered: "LocalFile | None" = None  # the original, if this one is for direct I/O
 
     def __init__(self, path: str, flags: int) -> None:
         self.path, self._flags = path, flags
-        numbers = _writable if flags & (os.O_WRONLY | os.O_RDWR) else _readable
+        numbers = _write_descriptors if flags & (os.O_WRONLY | os.O_RDWR) else _read_descriptors
         self._open = retried(lambda: Descriptor(calls.open_file(path, flags), numbers))
 
     @property
@@ -86,7 +82,7 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
     def close(self) -> None:
         try:
             self._open.close()
-        except OSError as error:  # a share or a bucket's mount may report failed writes here
+        except OSError as error:  # a network or bucket mount may report failed writes only here
             error.filename = self.path
             raise
 
@@ -95,28 +91,33 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
             self.close()
 
     def stat(self) -> FileStat:
-        self._last_stat = stat_of(self._reading(lambda: self._call(os.fstat)))
+        self._last_stat = _to_file_stat(self._retry_read(lambda: self._call(os.fstat)))
         return self._last_stat
 
     def can_stay_open(self) -> bool:
-        """A new descriptor is the lowest free one, so it tells how many the program uses."""
+        """Return whether both tsckpt and the whole process are well under the descriptor limit.
+
+        A new descriptor gets the lowest free number, which shows how many the process uses.
+        """
         limit = calls.max_open_files()
-        return len(_readable) <= limit // 2 and self._descriptor <= limit * 3 // 4
+        return len(_read_descriptors) <= limit // 2 and self._descriptor <= limit * 3 // 4
 
     def descriptor(self) -> int | None:
         return self._descriptor if calls.HAS_POSITIONED_IO else None
 
     def direct(self) -> Self | None:
         with contextlib.suppress(OSError):
-            twin = type(self)(*calls.direct_twin(self._descriptor, self._flags))
-            twin.path, twin._buffered = self.path, self
-            return twin
+            direct_file = type(self)(*calls.direct_twin(self._descriptor, self._flags))
+            direct_file.path, direct_file._buffered = self.path, self
+            return direct_file
         return None
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        return self._reading(lambda: self._move(calls.read_at, buffer, offset))
+        return self._retry_read(lambda: self._read_or_write(calls.read_at, buffer, offset))
 
-    def _reading(self, call: Callable[[], _T]) -> _T:
+    def _retry_read(self, call: Callable[[], _T]) -> _T:
+        """Return `call()`, retrying after transient errors and reopening a stale NFS handle."""
+
         def attempt() -> _T:
             try:
                 return call()
@@ -128,24 +129,30 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         return retried(attempt, TRANSIENT_IN_READS)
 
     def _reopen(self) -> None:
-        """NFS forgets an open file that another host replaced, and may after a fail-over."""
+        """Reopen the file under the same descriptor, or raise if it has been replaced.
+
+        An NFS handle goes stale when another host replaces the file, and may after a failover.
+        """
         known = (self._buffered or self)._last_stat
         try:
-            again = LocalFile(self.path, os.O_RDONLY)
+            reopened = LocalFile(self.path, os.O_RDONLY)
         except FileNotFoundError:
             raise was_replaced(self.path) from None
-        if known not in (None, stat_of(os.fstat(again._descriptor))):
+        if known not in (None, _to_file_stat(os.fstat(reopened._descriptor))):
             raise was_replaced(self.path)
-        os.dup2(again._descriptor, self._descriptor, inheritable=False)
+        os.dup2(reopened._descriptor, self._descriptor, inheritable=False)
 
     def is_cached(self, offset: int) -> bool:
         return calls.is_cached(self._descriptor, offset)
 
     def write_some(self, offset: int, data: memoryview) -> int:
-        return self._move(calls.write_at, data, offset)
+        return self._read_or_write(calls.write_at, data, offset)
 
-    def _move(self, function: Callable[..., int], memory: memoryview, offset: int) -> int:
-        """A file system may open a file for direct I/O, and then refuse a call's alignment."""
+    def _read_or_write(self, function: Callable[..., int], memory: memoryview, offset: int) -> int:
+        """Read or write, and fall back to the buffered file if direct I/O is refused.
+
+        A file system may open a file for direct I/O, and then reject a call's alignment.
+        """
         try:
             return self._call(function, memory, offset)
         except OSError as error:
@@ -154,6 +161,7 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         return self._buffered._call(function, memory, offset)
 
     def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `function` on the descriptor, and add the path to any `OSError`."""
         try:
             return function(self._descriptor, *arguments)
         except OSError as error:
@@ -167,11 +175,11 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         calls.write_back(self._descriptor, offset, size, False)
 
     def await_writeback(self, offset: int, size: int) -> None:
-        with ignoring(*UNSUPPORTED):
+        with _ignoring(*_UNSUPPORTED):
             self._call(calls.write_back, offset, size, True)
 
     def sync(self) -> None:
-        with ignoring(*UNSUPPORTED):  # such a mount decides by itself when bytes are safe
+        with _ignoring(*_UNSUPPORTED):  # a mount without sync handles durability itself
             self._call(calls.sync)
 
     def map(self) -> mmap.mmap:
@@ -180,24 +188,26 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
     def try_lock(self) -> bool:
         try:
             calls.try_lock(self._descriptor)
-        except OSError:  # mounts without locks say so in many ways
+        except OSError:  # mounts without locks return many different errors
             return False
         return True
 
 
-def _let_go_of_writable_files() -> None:
-    """A forked worker that outlives its parent must keep neither its locks nor its disk space.
+def _release_writable_files() -> None:
+    """Point the writable descriptors at /dev/null, in a forked child.
 
-    The numbers stay taken, since their objects will close them.
+    A child that outlives its parent must hold neither its locks nor its disk space. The descriptors
+    are not closed, because the objects that own them will do that.
     """
-    if _writable:
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        for number in list(_writable):
-            os.dup2(nothing, number, inheritable=False)
-        os.close(nothing)
+    if _write_descriptors:
+        devnull = os.open(os.devnull, os.O_RDONLY)
+        for number in list(_write_descriptors):
+            os.dup2(devnull, number, inheritable=False)
+        os.close(devnull)
 
 
-calls.after_fork_in_child(_let_go_of_writable_files)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_release_writable_files)
 
 
 class LocalFileSystem(FileSystem):
@@ -229,9 +239,9 @@ class LocalFileSystem(FileSystem):
 
     def stat(self, path: str) -> FileStat | None:
         try:
-            return stat_of(retried(lambda: os.stat(self._full(path)), TRANSIENT_IN_READS))
+            return _to_file_stat(retried(lambda: os.stat(self._full(path)), TRANSIENT_IN_READS))
         except OSError as error:
-            if error.errno in ABSENT:
+            if error.errno in _ABSENT:
                 return None
             raise
 
@@ -240,7 +250,7 @@ class LocalFileSystem(FileSystem):
         return PurePath(parent).is_relative_to(outer)
 
     def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
-        with ignoring(*ABSENT):
+        with _ignoring(*_ABSENT):
             names = retried(lambda: os.listdir(self._full(folder)), TRANSIENT_IN_READS)
             return names if "" in starts else [name for name in names if name.startswith(starts)]
         return []
@@ -249,7 +259,7 @@ class LocalFileSystem(FileSystem):
         return sorted(glob.glob(pattern, root_dir=self._working_folder))
 
     def open(self, path: str) -> LocalFile | None:
-        with ignoring(*ABSENT):
+        with _ignoring(*_ABSENT):
             return LocalFile(self._full(path), os.O_RDONLY)
         return None
 
@@ -268,12 +278,12 @@ class LocalFileSystem(FileSystem):
             os.utime(self._full(path))
 
     def access(self, path: str) -> Access | None:
-        with ignoring(*ABSENT):
+        with _ignoring(*_ABSENT):
             return retried(lambda: calls.access_of(self._full(path)), TRANSIENT_IN_READS)
         return None
 
     def grant(self, path: str, access: Access) -> None:
-        with ignoring(*UNSUPPORTED, errno.EACCES):
+        with _ignoring(*_UNSUPPORTED, errno.EACCES):
             retried(lambda: calls.grant(self._full(path), access))
 
     def open_lock(self, path: str) -> LocalFile:
@@ -283,7 +293,10 @@ class LocalFileSystem(FileSystem):
             return LocalFile(self._full(path), os.O_RDONLY)
 
     def link(self, source: str, target: str) -> bool:
-        """Mounts refuse in many ways. If the cause is a fault, copying will meet that too."""
+        """Return False on any error, since mounts refuse hard links in many ways.
+
+        If the cause is a real I/O error, the copy that the caller falls back to will raise it.
+        """
         try:
             os.link(os.path.realpath(self._full(source)), self._full(target))
         except OSError:
@@ -297,7 +310,7 @@ class LocalFileSystem(FileSystem):
             try:
                 os.replace(self._full(source), self._full(target))
             except OSError as error:
-                # If the server's answer was lost, NFS reports a failure for what it did.
+                # If the server's reply was lost, NFS reports failure for a rename that succeeded.
                 may_be_done = moved and error.errno in (errno.ENOENT, *TRANSIENT)
                 if not may_be_done or self.stat(source) or self.stat(target) != moved:
                     raise
@@ -305,7 +318,7 @@ class LocalFileSystem(FileSystem):
         retried(attempt)
 
     def remove(self, path: str) -> None:
-        with ignoring(*ABSENT):
+        with _ignoring(*_ABSENT):
             retried(lambda: os.unlink(self._full(path)))
 
     def make_folder(self, folder: str) -> None:
@@ -319,5 +332,5 @@ class LocalFileSystem(FileSystem):
             file.sync()
 
     def sync_folder(self, folder: str) -> None:
-        with ignoring(*UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.EROFS):
+        with _ignoring(*_UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.EROFS):
             retried(lambda: self.sync_file(folder))

@@ -1,4 +1,4 @@
-"""The calls on file descriptors that differ between systems, for Linux and macOS."""
+"""The system-specific file and process calls, for Linux and macOS."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from tsckpt._storage.base import Access
@@ -20,7 +19,7 @@ HAS_DIRECT_IO = sys.platform == "linux"
 SYNC_FLAGS = os.O_RDONLY  # to open a file or folder only to sync it
 _SYNC_FILE_RANGE_WAIT, _SYNC_FILE_RANGE_WRITE = 1, 2
 _ACL = "system.posix_acl_access"
-_RWF_NOWAIT = 8  # which `os` lacks in a Python that was built for an old kernel
+_RWF_NOWAIT = 8  # `os` lacks it if Python was built for an old kernel
 
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,12 +34,12 @@ if sys.platform == "linux":
 def open_file(path: str, flags: int) -> int:
     try:  # without O_NONBLOCK, a named pipe would wait for a writer
         return os.open(path, flags | os.O_NONBLOCK, 0o666)
-    except BlockingIOError:  # Samba or NFS has leased it out, and the kernel will get it back
+    except BlockingIOError:  # Samba or NFS holds a lease: wait for the kernel to break it
         return os.open(path, flags, 0o666)
 
 
 def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
-    """A path and flags that open the same file for direct I/O, even if it has lost its name."""
+    """Return a path and flags that reopen a file for direct I/O, even if it has been unlinked."""
     if sys.platform == "linux":
         return f"/proc/self/fd/{descriptor}", flags & os.O_ACCMODE | os.O_DIRECT
     raise OSError("this system has no direct I/O")
@@ -54,10 +53,11 @@ write_at = os.pwrite
 
 
 def is_cached(descriptor: int, offset: int) -> bool:
-    """True unless the system says otherwise, since passing over the cache by mistake costs most.
+    """Return whether the byte at `offset` is in the page cache, or True if that is unknown.
 
-    `mincore` says yes for any file that this user may not write. `RWF_NOWAIT` does not, but many
-    file systems lack it, and its "no" starts to fetch the page. So it is asked second.
+    Bypassing the cache by mistake is the costlier error. `mincore` says yes for any file that this
+    user may not write. `RWF_NOWAIT` has no such flaw, but many file systems lack it, and a miss
+    starts to fetch the page. So it is asked second.
     """
     if sys.platform == "linux":
         state, page = ctypes.create_string_buffer(b"\1", 1), offset - offset % mmap.PAGESIZE
@@ -80,6 +80,7 @@ def reserve(descriptor: int, offset: int, size: int) -> None:
 
 
 def write_back(descriptor: int, offset: int, size: int, wait: bool) -> None:
+    """Start writing a range to disk, or with `wait`, wait for that to finish. Linux only."""
     if sys.platform == "linux":
         action = _SYNC_FILE_RANGE_WAIT if wait else _SYNC_FILE_RANGE_WRITE
         if _libc.sync_file_range(descriptor, offset, size, action) and wait:
@@ -87,7 +88,7 @@ def write_back(descriptor: int, offset: int, size: int, wait: bool) -> None:
 
 
 def sync(descriptor: int) -> None:
-    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+    if sys.platform == "darwin":  # fsync does not flush the drive's cache on macOS
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -95,7 +96,7 @@ def sync(descriptor: int) -> None:
 
 
 def try_lock(descriptor: int) -> None:
-    """Raises if it cannot have the lock now."""
+    """Lock the file exclusively, or raise `OSError` at once."""
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
@@ -122,12 +123,11 @@ def grant(path: str, access: Access) -> None:
     os.chmod(path, access.mode)
 
 
-def after_fork_in_child(call: Callable[[], None]) -> None:
-    os.register_at_fork(after_in_child=call)
-
-
 def boot_and_namespace() -> tuple[str, str]:
-    """What tells apart machines, and containers on one, even if they have the same name."""
+    """Return the boot ID and the PID namespace, or empty strings if they are unknown.
+
+    They distinguish machines, and containers on one machine, that share a host name.
+    """
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
     return "", ""
@@ -140,7 +140,7 @@ def is_running(process: int) -> bool:
         return False
     except PermissionError:
         return True
-    with contextlib.suppress(OSError):  # it may have died, and be waiting for its parent to notice
+    with contextlib.suppress(OSError):  # a zombie accepts signals too
         return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
     return True
 

@@ -1,9 +1,8 @@
-"""What posix.py has, for Windows."""
+"""The functions of `posix.py`, for Windows."""
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 from typing import Any
 
@@ -17,7 +16,7 @@ import msvcrt
 HAS_POSITIONED_IO = HAS_DIRECT_IO = False
 SYNC_FLAGS = os.O_RDWR
 _GENERIC_READ, _GENERIC_WRITE, _SHARE_ALL = 0x8000_0000, 0x4000_0000, 7
-_FOLDERS_TOO = 0x0200_0000  # FILE_FLAG_BACKUP_SEMANTICS
+_FOLDERS_TOO = 0x0200_0000  # FILE_FLAG_BACKUP_SEMANTICS, which allows opening a folder
 _DISPOSITIONS = {os.O_CREAT | os.O_EXCL: 1, 0: 3, os.O_CREAT: 4}  # new, existing, either
 _ERROR_HANDLE_EOF = 38
 _MAX_TRANSFER_BYTES = 1 << 30
@@ -31,19 +30,19 @@ _kernel32.OpenProcess.restype = HANDLE
 _kernel32.ReadFile.argtypes = _kernel32.WriteFile.argtypes = (HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
 
 
-class _Overlapped(ctypes.TreeSpec):
+class _Overlapped(ctypes.Structure):
     """Windows's OVERLAPPED, which gives a read or a write its offset."""
 
     _fields_ = (("internal", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
 
 
 def open_file(path: str, flags: int) -> int:
-    """Unlike with `os.open`, the file can be renamed or removed while it is open."""
+    """Open a file so that, unlike with `os.open`, it can be renamed or removed while open."""
     access = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
     disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
     handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
     if handle == HANDLE(-1).value:
-        # In a variable, the error would form a cycle that keeps the callers' tensors in memory.
+        # An exception in a local variable would form a cycle that keeps callers' tensors alive.
         code = ctypes.get_last_error()
         raise OSError(None, ctypes.FormatError(code), path, code)
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
@@ -75,11 +74,11 @@ def is_cached(descriptor: int, offset: int) -> bool:
 
 
 def reserve(descriptor: int, offset: int, size: int) -> None:
-    """Only Linux takes this hint."""
+    """Do nothing: only Linux takes this hint."""
 
 
 def write_back(descriptor: int, offset: int, size: int, wait: bool) -> None:
-    """Only Linux takes this hint."""
+    """Do nothing: only Linux takes this hint."""
 
 
 sync = os.fsync
@@ -90,16 +89,12 @@ def try_lock(descriptor: int) -> None:
 
 
 def access_of(path: str) -> Access | None:
-    """A new file takes its folder's ACL."""
+    """Return None: a new file inherits its folder's ACL, so there is nothing to preserve."""
     return None
 
 
 def grant(path: str, access: Access) -> None:
-    """There is never one to grant."""
-
-
-def after_fork_in_child(call: Callable[[], None]) -> None:
-    """There is no fork."""
+    """Do nothing: `access_of` never returns permissions."""
 
 
 def boot_and_namespace() -> tuple[str, str]:

@@ -1,5 +1,5 @@
-"""Object stores and other file systems, through fsspec.
+"""Object stores and other remote file systems, through fsspec.
 
-An object appears whole or not at all, and durably, once it is put. But there is no rename, no hard
-link and no lock, and an open object is not kept once it is replaced.
+An uploaded object appears whole or not at all, and is durable at once. But there is no rename, no
+hard link and no lock, and replacing an object makes it unreadable for those who have it open.
 """

@@ -1,18 +1,18 @@
-"""Takes a URL apart, so that a checkpoint's endings go on its path and nowhere else."""
+"""Splits a URL, so that a checkpoint's suffixes are added to its path and not to its query."""
 
 import re
 from typing import NamedTuple
 
-# The question marks in a pattern of V1 shards begin no query.
+# The question marks in a V1 shard pattern do not begin a query.
 _QUERY = re.compile(r"https?://(?:-\?{5}-of-|[^?])*(\?.*)", re.DOTALL)
-# An ending on one of these would name another server or bucket.
+# A bare host or bucket. It needs a slash, or a suffix would change which one it names.
 _ROOT = re.compile(r"(https?|s?ftp|s3a?|gc?s|az|abfss?)://[^/]*")
 # These wrap no other file system, so in their paths "::" is only text.
 _PLAIN = re.compile(r"(https?|s?ftp|s3a?|gc?s|az|abfss?|hf|memory)://")
 
 
 class Address(NamedTuple):
-    """What surrounds a path in a URL. In fsspec's chains, `::` joins file systems."""
+    """The parts of a URL around its path. In fsspec, `::` chains file systems together."""
 
     before: str  # such as "simplecache::"
     query: str  # such as "?token=x"
@@ -20,7 +20,7 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> tuple["Address", str]:
-        """Gives the path too, with its protocol."""
+        """Split a URL into its address and its path. The path keeps its protocol and host."""
         links = url.split("::")
         own = next(i for i, link in enumerate(links) if "://" in link)
         if _PLAIN.match(links[own]):

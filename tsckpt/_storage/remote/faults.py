@@ -1,4 +1,4 @@
-"""Turns what stores' libraries raise into `OSError`s whose errno says whether to try again."""
+"""Translates the errors of storage clients into `OSError`s, whose errno says whether to retry."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from tsckpt._storage.retry import TRANSIENT
 _NETWORK_ERROR = re.compile(
     "Connect|Timeout|Payload|IncompleteRead|Transport|Service(Request|Response)Error"
 )
-_LASTING_NETWORK_ERROR = re.compile("SSL|Certificate")
+_PERMANENT_NETWORK_ERROR = re.compile("SSL|Certificate")
 _ERRNOS_BY_STATUS = {
     **dict.fromkeys((401, 403), errno.EACCES),
     **dict.fromkeys((404, 410), errno.ENOENT),
@@ -27,34 +27,38 @@ _MAX_CAUSES = 8
 
 @contextlib.contextmanager
 def translated(path: str) -> Iterator[None]:
+    """Re-raise a client library's error as an `OSError` about `path`, if it is recognised."""
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:
-        if (fault := _fault_behind(error, path)) is None:
+        if (os_error := _to_os_error(error, path)) is None:
             raise
-        raise fault from error
+        raise os_error from error
 
 
-def _fault_behind(error: BaseException, path: str) -> OSError | None:
-    """Goes by the causes too: fsspec reports any HTTP failure as `FileNotFoundError`."""
+def _to_os_error(error: BaseException, path: str) -> OSError | None:
+    """Return the `OSError` that corresponds to `error`, or None.
+
+    This looks at the error's causes too, as fsspec reports any HTTP failure as `FileNotFoundError`.
+    """
     causes = [error]
     while (cause := causes[-1].__cause__) and len(causes) < _MAX_CAUSES:
         causes.append(cause)
     for cause in causes:
         kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
         if status := _status_of(cause):
-            # S3 says what is wrong in words. An HTTP client's words would show a URL's token.
-            words = getattr(cause, "response", None)
-            detail = words["Error"].get("Message") if isinstance(words, dict) else None
-            is_timeout = isinstance(error, TimeoutError)  # which S3 gives the status 400
+            # Only S3's message is used: an HTTP client's would reveal a token in the URL.
+            response = getattr(cause, "response", None)
+            detail = response["Error"].get("Message") if isinstance(response, dict) else None
+            is_timeout = isinstance(error, TimeoutError)  # S3 reports these with status 400
             code = errno.ETIMEDOUT if is_timeout else _ERRNOS_BY_STATUS.get(status, errno.EIO)
             return OSError(code, f"HTTP {status}: {detail or _PHRASES.get(status)}", path)
         if isinstance(cause, OSError) and cause.errno in TRANSIENT:
             return OSError(cause.errno, cause.strerror, path)
         if _NETWORK_ERROR.search(kinds):
-            code = errno.EIO if _LASTING_NETWORK_ERROR.search(kinds) else errno.ECONNRESET
+            code = errno.EIO if _PERMANENT_NETWORK_ERROR.search(kinds) else errno.ECONNRESET
             return OSError(code, f"{type(cause).__name__}: {cause}", path)
     if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's 403
         return OSError(errno.EACCES, str(error), path)
@@ -64,12 +68,13 @@ def _fault_behind(error: BaseException, path: str) -> OSError | None:
 
 
 def _status_of(error: BaseException) -> int | None:
+    """Return the HTTP error status in any client library's exception, or None."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     else:
-        places = [(error, "status"), (error, "status_code"), (response, "status_code")]
-        statuses = (getattr(owner, name, None) for owner, name in [*places, (error, "code")])
+        attributes = [(error, "status"), (error, "status_code"), (response, "status_code")]
+        statuses = (getattr(owner, name, None) for owner, name in [*attributes, (error, "code")])
         status = next(filter(None, statuses), None)
     return status if isinstance(status, int) and 400 <= status < 600 else None
 

@@ -1,4 +1,4 @@
-"""Reading and writing one object of a store."""
+"""Reads and writes single objects in a remote store."""
 
 import contextlib
 import errno
@@ -14,11 +14,11 @@ from tsckpt._storage.remote.stores import Store
 from tsckpt._storage.retry import retried
 
 _MAX_REQUEST_BYTES = 8 << 20
-_FETCHED_WHOLE_BYTES = 256 << 10
+_MAX_WHOLE_FETCH_BYTES = 256 << 10
 
 
 class Download(ReadableFile):
-    """An object that is read in ranges, each of which is checked to be from the same version."""
+    """An object open for reading. Each range is checked to be from the opened version."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Download(ReadableFile):
         stop = min(offset + min(len(buffer), _MAX_REQUEST_BYTES), size)
         if stop <= offset:
             return 0
-        if size <= _FETCHED_WHOLE_BYTES:  # opening an index takes several small reads
+        if size <= _MAX_WHOLE_FETCH_BYTES:  # opening an index takes several small reads
             self._whole = self._whole or self._fetch(0, size)
             data = self._whole[offset:stop]
         else:
@@ -55,23 +55,24 @@ class Download(ReadableFile):
         return retried(lambda: self._try_to_fetch(start, min(stop, self._stat.size)))
 
     def _try_to_fetch(self, start: int, stop: int) -> bytes:
+        """Fetch a range once. Raise if the object was replaced, or the reply has a wrong size."""
         try:
             data = self._fetch_any_version(start, stop)
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and error.errno != errno.ERANGE:
                 raise
             data = b""
-        if self._fs.stat(self._path) != self._stat:  # or else these bytes were its own
+        if self._fs.stat(self._path) != self._stat:  # checked last, so it covers the fetch
             raise was_replaced(self._path)
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
-        if not data or (len(data) < stop - start and self._stat.size <= _FETCHED_WHOLE_BYTES):
+        if not data or (len(data) < stop - start and self._stat.size <= _MAX_WHOLE_FETCH_BYTES):
             raise OSError(errno.EBUSY, "The store sent less of this file than it has", self._path)
         return data
 
 
 class Upload(WritableFile):
-    """An object that takes its bytes in order, and is there, durably, once it is closed."""
+    """An object being written, in order. It is complete and durable once it is closed."""
 
     def __init__(self, store: Store, stream: Any, path: str) -> None:
         self._store, self._stream, self._path = store, stream, path
@@ -98,8 +99,8 @@ class Upload(WritableFile):
                     self._stream.discard()
         finally:
             with contextlib.suppress(AttributeError):
-                self._stream.closed = True  # or its finaliser would upload a part as the whole
+                self._stream.closed = True  # or its finaliser would publish the partial upload
 
     def __del__(self) -> None:
-        self._is_open = False  # a finaliser may run in fsspec's own thread, which cannot wait
+        self._is_open = False  # a finaliser may run in fsspec's own thread, which cannot block
         self.abandon()

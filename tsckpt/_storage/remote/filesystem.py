@@ -1,4 +1,4 @@
-"""A store that fsspec reaches."""
+"""The `FileSystem` for URLs, on top of fsspec."""
 
 import contextlib
 import errno
@@ -26,13 +26,16 @@ from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store, stat_of, store_for
 from tsckpt._storage.retry import retried
 
-_COPIED_AT_ONCE_BYTES = 8 << 20
+_COPY_BUFFER_BYTES = 8 << 20
 
 _T = TypeVar("_T")
 
 
 class RemoteFileSystem(FileSystem):
-    """A store. Its paths keep their protocol and host, and the `Address` has the rest of a URL."""
+    """A remote store. Its paths include the protocol and host, and `address` adds the rest.
+
+    `any_path` is any path in the store. fsspec needs one to choose and configure a client.
+    """
 
     def __init__(self, address: Address, any_path: str, options: dict[str, Any]) -> None:
         self._address, self._any_path, self._options = address, any_path, options
@@ -54,21 +57,22 @@ class RemoteFileSystem(FileSystem):
             create_whole=self.store.uploads_whole,
             publish_by_rename=self.store.can_rename,
             exact_names=True,
-            follow_paths_outside=False,  # the credentials may open what the file's author could not
+            follow_paths_outside=False,  # our credentials may reach more than the file's author
             reads_at_once=1 if self._address.is_chain else 8,
             min_threaded_bytes=0,
         )
 
     @property
     def store(self) -> Store:
-        """None can cross a fork, and some, such as FTP's, can serve only one thread.
+        """The fsspec client for this process and thread.
 
-        All threads share a chain, or each would fill a cache or open an archive of its own.
+        Clients are not fork-safe, and some, such as FTP's, are not thread-safe. But all threads
+        share a chained file system, or each would fill its own cache or open its own archive.
         """
-        user = os.getpid(), 0 if self._address.is_chain else threading.get_ident()
-        if user not in self._stores:
-            self._stores[user] = store_for(retried(self._connect))
-        return self._stores[user]
+        key = os.getpid(), 0 if self._address.is_chain else threading.get_ident()
+        if key not in self._stores:
+            self._stores[key] = store_for(retried(self._connect))
+        return self._stores[key]
 
     def _connect(self) -> Any:
         try:
@@ -88,14 +92,16 @@ class RemoteFileSystem(FileSystem):
             keep_working_at_exit(fsspec.asyn.get_loop())
         return fs
 
-    def _own(self, path: str) -> str:
-        """As the store spells it."""
+    def _resolve(self, path: str) -> str:
+        """Return the path as the client expects it: without the protocol, and with any query."""
         return str(self.store.fs._strip_protocol(path)) + self._address.query
 
     def _request(self, path: str, call: Callable[[str], _T]) -> _T:
+        """Call `call` with the client's form of `path`, translating errors and retrying."""
+
         def attempt() -> _T:
             with translated(path):
-                return call(self._own(path))
+                return call(self._resolve(path))
 
         try:
             return retried(attempt)
@@ -120,16 +126,16 @@ class RemoteFileSystem(FileSystem):
 
     def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
         try:
-            return self._request(folder, lambda own: self.store.names_in(own, starts))
+            return self._request(folder, lambda name: self.store.names_in(name, starts))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def glob(self, pattern: str) -> list[str]:
         self.store.fs.invalidate_cache()
-        own = str(self.store.fs._strip_protocol(pattern))
-        matches = self._request(pattern, lambda _: self.store.fs.glob(own))
-        # The store's spelling lacks the protocol, and may lack the host.
-        root = pattern.rstrip("/").removesuffix(own.lstrip("/"))
+        name = str(self.store.fs._strip_protocol(pattern))
+        matches = self._request(pattern, lambda _: self.store.fs.glob(name))
+        # The client's paths lack the protocol, and may lack the host.
+        root = pattern.rstrip("/").removesuffix(name.lstrip("/"))
         return sorted(root + match.lstrip("/") for match in matches)
 
     def open(self, path: str) -> Download | None:
@@ -142,19 +148,19 @@ class RemoteFileSystem(FileSystem):
         return self._prefetchers.setdefault(os.getpid(), Prefetcher())
 
     def _fetch(self, path: str, start: int, stop: int) -> bytes:
-        return self._request(path, lambda own: self.store.fetch(own, start, stop))
+        return self._request(path, lambda name: self.store.fetch(name, start, stop))
 
     def read_start(self, path: str, size: int) -> bytes | None:
         def attempt() -> bytes | None:
             try:
-                data = self._request(path, lambda own: self.store.fetch_start(own, size))
+                data = self._request(path, lambda name: self.store.fetch_start(name, size))
             except FileNotFoundError:
                 data = None
             except OSError as error:
                 if error.errno != errno.ERANGE:  # an empty file has no first byte to ask for
                     raise
                 data = b""
-            if data is not None and self.store.fetches_in_one_step:
+            if data is not None and self.store.fetches_in_one_request:
                 return data
             if (stat := self.stat(path)) is None or not stat.is_file:
                 return None
@@ -171,27 +177,31 @@ class RemoteFileSystem(FileSystem):
         self._upload(path, lambda upload: upload.write_some(0, memoryview(content)))
 
     def touch(self, path: str) -> None:
-        self.put(path, repr(time.time()).encode())  # which shows even on a store without a clock
+        self.put(path, repr(time.time()).encode())  # changes the stat even without an mtime
 
     def copy(self, source: str, target: str) -> None:
         if (file := self.open(source)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
         size = file.stat().size
 
-        def pass_through(upload: Upload) -> None:
-            buffer, done = memoryview(bytearray(min(size, _COPIED_AT_ONCE_BYTES))), 0
+        def download_and_upload(upload: Upload) -> None:
+            buffer, done = memoryview(bytearray(min(size, _COPY_BUFFER_BYTES))), 0
             while done < size:
                 done += upload.write_some(done, buffer[: file.read_some(done, buffer)])
 
-        if self.store.copies_by_itself:
-            self._request(target, lambda own: self.store.copy(self._own(source), own, size))
+        if self.store.copies_on_server:
+            self._request(target, lambda name: self.store.copy(self._resolve(source), name, size))
         else:
-            self._upload(target, pass_through)
+            self._upload(target, download_and_upload)
 
     def try_rename(self, source: str, target: str) -> bool:
-        return self._request(target, lambda own: self.store.try_rename(self._own(source), own))
+        return self._request(
+            target, lambda name: self.store.try_rename(self._resolve(source), name)
+        )
 
     def _upload(self, path: str, write: Callable[[Upload], object]) -> None:
+        """Create a file and have `write` fill it, starting again after a transient error."""
+
         def attempt() -> None:
             upload = self.create(path)
             try:
@@ -208,15 +218,18 @@ class RemoteFileSystem(FileSystem):
             self._request(path, self.store.fs.rm_file)
 
     def make_folder(self, folder: str) -> None:
-        """A folder comes with its first file."""
+        """Do nothing: a folder is created with its first file."""
 
     def remove_folder(self, folder: str) -> None:
-        """Never a bucket. On an object store, other folders go with their last file anyway."""
-        if "/" in self._own(folder).strip("/") and self.is_folder(folder):
+        """Remove an empty folder, but never a bucket.
+
+        On an object store, a folder disappears with its last file anyway.
+        """
+        if "/" in self._resolve(folder).strip("/") and self.is_folder(folder):
             self._request(folder, self.store.fs.rmdir)
 
     def sync_file(self, path: str) -> None:
-        """What has been put is durable already."""
+        """Do nothing: an uploaded object is durable already."""
 
     def sync_folder(self, folder: str) -> None:
-        """What has been put is durable already."""
+        """Do nothing: an uploaded object is durable already."""

@@ -1,8 +1,8 @@
 """Keeps fsspec's event loop working after the main thread has returned.
 
-Python then shuts all thread pools, before it waits for the threads that are left, such as a
-background save's. But the loop needs a pool to look up a host's name. Pools cannot even be imported
-by then, so this module is imported with tsckpt.
+At that point Python shuts down all thread pools, and only then waits for the remaining threads,
+such as a background save's. But the loop needs a pool to resolve host names. Thread pools cannot
+even be imported by then, so this module must be imported earlier.
 """
 
 import functools
@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-class _LastingPool(ThreadPoolExecutor):
-    """Once it can have no threads, it does the work in the caller's."""
+class _ShutdownProofPool(ThreadPoolExecutor):
+    """A thread pool that runs work on the caller's thread once it has been shut down."""
 
     def submit(self, work: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
         try:
@@ -30,4 +30,5 @@ class _LastingPool(ThreadPoolExecutor):
 
 @functools.cache
 def keep_working_at_exit(loop: Any) -> None:
-    loop.set_default_executor(_LastingPool(thread_name_prefix="fsspec"))
+    """Give an asyncio loop a default executor that still works during interpreter shutdown."""
+    loop.set_default_executor(_ShutdownProofPool(thread_name_prefix="fsspec"))

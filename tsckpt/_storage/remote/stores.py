@@ -1,4 +1,4 @@
-"""What differs between the file systems that fsspec reaches. Paths here are the store's own."""
+"""Adapters for the differences between fsspec's file systems. Paths are in the client's form."""
 
 import contextlib
 import datetime
@@ -23,6 +23,7 @@ _cached_stats: dict[str, FileStat] = {}  # by the path of the local copy
 
 
 def stat_of(info: dict[str, Any]) -> FileStat:
+    """Convert fsspec's `info` to a `FileStat`. A hash of its version fields serves as the inode."""
     version = zlib.crc32(repr([info.get(key) for key in _VERSION_KEYS]).encode())
     when = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
     if isinstance(when, datetime.datetime):
@@ -33,32 +34,36 @@ def stat_of(info: dict[str, Any]) -> FileStat:
 
 
 class Store:
-    """Any of them. It uses fsspec's calls for one file, as the others take a path for a glob."""
+    """The adapter for a generic fsspec file system.
 
-    copies_by_itself = False  # and is done when `cp_file` returns, which Azure is not
-    uploads_whole = False  # nothing shows of an upload until it is closed, and then all of it
-    can_rename = False  # as a rule, in one step
+    It uses fsspec's single-file calls, because the others treat a path as a glob pattern.
+    """
+
+    copies_on_server = False  # server-side, and finished when `cp_file` returns (unlike Azure)
+    uploads_whole = False  # an upload is invisible until it is closed, and then complete
+    can_rename = False  # atomically, though a particular server may refuse
 
     def __init__(self, fs: Any) -> None:
         from fsspec import AbstractFileSystem
 
         self.fs = fs
-        # Without a way of its own, it opens a file, which looks up the size and reads ahead.
-        has_its_own = type(fs).cat_file is not AbstractFileSystem.cat_file
-        self.fetches_in_one_step = has_its_own or type(fs).async_impl
+        # The default `cat_file` opens the file, which looks up its size and reads ahead.
+        overrides_cat_file = type(fs).cat_file is not AbstractFileSystem.cat_file
+        self.fetches_in_one_request = overrides_cat_file or type(fs).async_impl
 
     def info(self, path: str) -> dict[str, Any]:
-        self._forget(path)
+        """Return fsspec's `info` for a path, bypassing its cache."""
+        self._invalidate(path)
         return dict(self.fs.info(path))
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
-        self._forget(folder)
+        self._invalidate(folder)
         paths = [path.rstrip("/") for path in self.fs.ls(folder, detail=False)]
         names = (posixpath.basename(path) for path in paths if path != folder.rstrip("/"))
         return [name for name in names if name.startswith(starts)]
 
     def fetch(self, path: str, start: int, stop: int) -> bytes:
-        options = {} if self.fetches_in_one_step else {"cache_type": "none"}
+        options = {} if self.fetches_in_one_request else {"cache_type": "none"}
         data: bytes = self.fs.cat_file(path, start=start, end=stop, **options)
         return data
 
@@ -70,33 +75,33 @@ class Store:
         return self.fs.open(path, "wb")
 
     def fetch_start(self, path: str, size: int) -> bytes:
-        """Of a small file that changes often."""
+        """Return the first `size` bytes of a small file that changes often, so is never cached."""
         return self.fetch(path, 0, size)
 
     def copy(self, source: str, target: str, size: int) -> None:
-        self._forget(source)
+        self._invalidate(source)
         self.fs.cp_file(source, target)
 
     def try_rename(self, source: str, target: str) -> bool:
         return False
 
     def prepare_part(self, stream: Any) -> None:
-        """Comes before each write to an upload."""
+        """Adjust an upload's part size. This is called before each write."""
 
-    def _forget(self, path: str) -> None:
-        """A cached listing of its folder would answer for a path too."""
+    def _invalidate(self, path: str) -> None:
+        """Drop the cached listings of `path` and of its folder, which fsspec also consults."""
         self.fs.invalidate_cache(path)
         self.fs.invalidate_cache(posixpath.dirname(path.rstrip("/")))
 
 
 class _S3(Store):
-    copies_by_itself = uploads_whole = True
+    copies_on_server = uploads_whole = True
 
     def info(self, path: str) -> dict[str, Any]:
         return dict(self.fs.info(path, refresh=True))
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
-        """`ls` cannot ask for a start, and if the folder is empty, it lists the one above."""
+        """List with the S3 API: `ls` takes no prefix, and lists the parent of an empty folder."""
         bucket, key, _ = self.fs.split_path(folder)
         if not bucket:
             return super().names_in(folder, starts)
@@ -114,18 +119,21 @@ class _S3(Store):
         return list({key.removeprefix(base).rstrip("/") for key in keys} - {""})
 
     def copy(self, source: str, target: str, size: int) -> None:
-        self._forget(source)
+        self._invalidate(source)
         part_bytes = max(_MIN_S3_COPIED_PART_BYTES, size // _MAX_S3_PARTS + 1)
         self.fs.cp_file(source, target, block=part_bytes)
 
     def prepare_part(self, stream: Any) -> None:
-        """Parts of one size would cap a file at 488 GiB. These reach 5 TiB in under 8,000."""
+        """Grow the part size with the upload.
+
+        Parts of a fixed size would cap a file at 488 GiB. These reach 5 TiB in under 8,000 parts.
+        """
         if not self.fs.fixed_upload_size:
             stream.blocksize = max(stream.blocksize, stream.tell() // 1500)
 
 
-class _Google(Store):
-    copies_by_itself = uploads_whole = True
+class _GCS(Store):
+    copies_on_server = uploads_whole = True
 
 
 class _Azure(Store):
@@ -134,7 +142,7 @@ class _Azure(Store):
     def info(self, path: str) -> dict[str, Any]:
         return dict(self.fs.info(path, refresh=True))
 
-    def _forget(self, path: str) -> None:
+    def _invalidate(self, path: str) -> None:
         self.fs.invalidate_cache()  # given a path, it drops only the entry with that spelling
 
 
@@ -143,14 +151,14 @@ class _Hub(Store):
 
 
 class _Memory(Store):
-    copies_by_itself = True
+    copies_on_server = True
 
 
 class _SFTP(Store):
     can_rename = True
 
     def try_rename(self, source: str, target: str) -> bool:
-        """Keeps the replaced file's mode. Not every server has OpenSSH's `posix-rename`."""
+        """Rename, keeping the replaced file's mode. Some servers lack OpenSSH's `posix-rename`."""
         try:
             with contextlib.suppress(FileNotFoundError):
                 self.fs.ftp.chmod(source, stat.S_IMODE(self.fs.ftp.stat(target).st_mode))
@@ -166,7 +174,7 @@ class _FTP(Store):
     can_rename = True
 
     def try_rename(self, source: str, target: str) -> bool:
-        """Keeps the replaced file's mode, if the server lists it. Not every one replaces a file."""
+        """Rename, keeping the replaced file's mode if listed. Some servers refuse to replace."""
         import ftplib
 
         lines: list[str] = []
@@ -182,9 +190,9 @@ class _FTP(Store):
         return True
 
 
-class _Web(Store):
+class _HTTP(Store):
     def info(self, path: str) -> dict[str, Any]:
-        """fsspec calls all of them files, but servers send a folder's URL on to one with a "/"."""
+        """Detect a folder by its redirect to a URL that ends in "/". fsspec calls it a file."""
         info = super().info(path)
         if urlsplit(info.get("url", path)).path.endswith("/"):
             return {"type": "directory"}
@@ -194,16 +202,23 @@ class _Web(Store):
 
 
 class _Cache(Store):
-    """It gives the store's answer about a file, but any copy of the bytes that it has."""
+    """An fsspec cache over another store.
+
+    By itself it would pair the store's current metadata with whatever stale copy it holds.
+    """
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        self._behind = store_for(fs.fs)
-        self.fetches_in_one_step = self._behind.fetches_in_one_step
+        self._backing = store_for(fs.fs)
+        self.fetches_in_one_request = self._backing.fetches_in_one_request
 
     def info(self, path: str) -> dict[str, Any]:
-        """Drops a copy that is of another version, or if that is not known, older than the file."""
-        stat = stat_of(info := self._behind.info(path))
+        """Return the store's `info`, and drop the cached copy if it is of another version.
+
+        If the copy's version is unknown, it is dropped if it is older than the file or differs in
+        size.
+        """
+        stat = stat_of(info := self._backing.info(path))
         if stat.is_file and (cached := self.fs._check_file(path)):
             copy = cached if isinstance(cached, str) else cached[1]
             known, status = _cached_stats.get(copy), os.stat(copy)
@@ -216,7 +231,7 @@ class _Cache(Store):
         return info
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
-        return self._behind.names_in(folder, starts)
+        return self._backing.names_in(folder, starts)
 
     def fetch(self, path: str, start: int, stop: int) -> bytes:
         with self.fs.open(path, "rb") as file:
@@ -224,16 +239,16 @@ class _Cache(Store):
             return bytes(file.read(stop - start))
 
     def fetch_start(self, path: str, size: int) -> bytes:
-        return self._behind.fetch_start(path, size)
+        return self._backing.fetch_start(path, size)
 
 
 _BY_PROTOCOL: dict[str, type[Store]] = {
     "s3": _S3,
-    "gcs": _Google,
+    "gcs": _GCS,
     "abfs": _Azure,
     "hf": _Hub,
     "memory": _Memory,
-    "http": _Web,
+    "http": _HTTP,
     "ftp": _FTP,
     "sftp": _SFTP,
     **dict.fromkeys(["simplecache", "filecache", "blockcache"], _Cache),

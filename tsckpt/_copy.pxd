@@ -11,11 +11,11 @@ cdef struct Axis:
     Py_ssize_t unit  # the bytes copied for each index
 
 
-cdef struct Loops:
+cdef struct Loops:  # the nested loops that copy a box from one layout to another
     int rank
-    Axis* axes       # innermost first
-    Py_ssize_t run   # the bytes that are contiguous on both sides
-    Py_ssize_t size
+    Axis* axes  # innermost first
+    Py_ssize_t block  # the bytes that are contiguous in both layouts
+    Py_ssize_t size  # the bytes in the whole box
 
 
 cdef bint is_slow_for_memcpy(const uint8_t* dst, uintptr_t src) noexcept nogil
@@ -34,7 +34,7 @@ cdef class Gather:
 cdef class Scatter:
     cdef View target
     cdef Loops loops
-    cdef readonly Py_ssize_t first  # the position in the payload of the first selected byte
+    cdef Py_ssize_t first  # the position in the payload of the first selected byte
 
     cdef Py_ssize_t put(
         self, const uint8_t* data, Py_ssize_t position, Py_ssize_t size

@@ -1,8 +1,8 @@
-"""Copies between two strided layouts of one N-d box, without the GIL.
+"""Copies an N-dimensional box between two strided layouts, without the GIL.
 
 NumPy can copy a whole box, but a transfer needs "bytes 3 to 4 MiB of this array, in C order" and
-"whatever part of my selection lies in this chunk of the file". Both are a range of a `Loops`.
-Items are plain bytes here: arrays that hold objects must not come this way.
+"whatever part of my selection lies in this chunk of the file". Both are a byte range of a `Loops`.
+Elements are copied as raw bytes, so arrays of Python objects must not be passed in.
 """
 
 cimport cython
@@ -15,52 +15,54 @@ from tsckpt._kernels.arrays._buffer cimport View, readable, strided, writable
 
 
 cdef extern from "bytes.h" nogil:
-    bint bytes_cpu_has_the_flaw()
-    bint bytes_are_awkward(const uint8_t* to, uintptr_t source)
-    void bytes_copy_by_lines(uint8_t* to, const uint8_t* source, size_t size)
-    void bytes_stream(uint8_t* to, const uint8_t* source, size_t size)
+    bint cpu_has_slow_movsb()
+    bint hits_slow_movsb(const uint8_t* to, uintptr_t source)
+    void copy_by_cache_lines(uint8_t* to, const uint8_t* source, size_t size)
+    void copy_non_temporal(uint8_t* to, const uint8_t* source, size_t size)
 
 
 cdef enum:
     MAX_RANK = 64
     CACHE_LINE = 64
-    LONG_RUN = 2048
-    TOO_LONG_TO_CACHE = 32 << 20
+    LARGE_BLOCK = 2048
+    TOO_LARGE_TO_CACHE = 32 << 20
     TILE = 32
     UNROLL = 4
 
 
-cdef bint has_the_flaw = bytes_cpu_has_the_flaw()
+cdef bint has_slow_movsb = cpu_has_slow_movsb()
 
 
 cdef bint is_slow_for_memcpy(const uint8_t* dst, uintptr_t src) noexcept nogil:
-    return has_the_flaw and bytes_are_awkward(dst, src)
+    """Return whether this CPU's memcpy is slow for these page offsets. `bytes.h` says why."""
+    return has_slow_movsb and hits_slow_movsb(dst, src)
 
 
 cdef void copy_bytes(uint8_t* dst, const uint8_t* src, Py_ssize_t size) noexcept nogil:
-    if size >= TOO_LONG_TO_CACHE:
-        bytes_stream(dst, src, size)
+    """Copy like memcpy, with the routine that is fastest for the size and alignment."""
+    if size >= TOO_LARGE_TO_CACHE:
+        copy_non_temporal(dst, src, size)
     elif is_slow_for_memcpy(dst, <uintptr_t>src):
-        bytes_copy_by_lines(dst, src, size)
+        copy_by_cache_lines(dst, src, size)
     else:
         memcpy(dst, src, size)
 
 
-cdef int start_loops(Loops* loops, View array) except -1:
-    """The caller is to free `loops.axes`."""
-    loops.rank, loops.run, loops.size = 0, array.buffer.itemsize, array.buffer.itemsize
+cdef int init_loops(Loops* loops, View array) except -1:
+    """Initialise `loops` to copy one element of `array`. The caller must free `loops.axes`."""
+    loops.rank, loops.block, loops.size = 0, array.buffer.itemsize, array.buffer.itemsize
     loops.axes = <Axis*>PyMem_Malloc((array.buffer.ndim + 1) * sizeof(Axis))
     if loops.axes == NULL:
         raise MemoryError
 
 
 cdef void add_axis(Loops* loops, Py_ssize_t count, Py_ssize_t src, Py_ssize_t dst) noexcept nogil:
-    """Adds the next axis outwards, merging it into the last one where both sides allow."""
+    """Add the next axis outwards. Merge it into the previous one if both layouts allow."""
     cdef Axis* inner = &loops.axes[max(loops.rank - 1, 0)]
     if count == 1:
         return
-    if loops.rank == 0 and src == loops.run and dst == loops.run:
-        loops.run *= count
+    if loops.rank == 0 and src == loops.block and dst == loops.block:
+        loops.block *= count
     elif loops.rank and src == inner.src * inner.count and dst == inner.dst * inner.count:
         inner.count *= count
     else:
@@ -69,55 +71,57 @@ cdef void add_axis(Loops* loops, Py_ssize_t count, Py_ssize_t src, Py_ssize_t ds
     loops.size *= count
 
 
-cdef inline void copy_runs(
-    uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run
+cdef inline void copy_blocks(
+    uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t block
 ) noexcept nogil:
+    """Copy `axis.count` blocks of `block` bytes in an unrolled loop."""
     cdef Py_ssize_t i
     for _ in range(axis.count // UNROLL):
         for i in range(UNROLL):
-            memcpy(dst + i * axis.dst, src + i * axis.src, run)
+            memcpy(dst + i * axis.dst, src + i * axis.src, block)
         dst, src = dst + UNROLL * axis.dst, src + UNROLL * axis.src
     for i in range(axis.count % UNROLL):
-        memcpy(dst + i * axis.dst, src + i * axis.src, run)
+        memcpy(dst + i * axis.dst, src + i * axis.src, block)
 
 
-cdef void copy_row(uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t run) noexcept nogil:
+cdef void copy_row(uint8_t* dst, const uint8_t* src, Axis axis, Py_ssize_t block) noexcept nogil:
+    """Copy along one axis, with a loop that is specialised for the block size."""
     cdef Py_ssize_t i
     # With a constant size, memcpy compiles to one load and one store.
-    if run == 1:
-        copy_runs(dst, src, axis, 1)
-    elif run == 2:
-        copy_runs(dst, src, axis, 2)
-    elif run == 4:
-        copy_runs(dst, src, axis, 4)
-    elif run == 8:
-        copy_runs(dst, src, axis, 8)
-    elif run == 16:
-        copy_runs(dst, src, axis, 16)
-    elif run >= LONG_RUN:
+    if block == 1:
+        copy_blocks(dst, src, axis, 1)
+    elif block == 2:
+        copy_blocks(dst, src, axis, 2)
+    elif block == 4:
+        copy_blocks(dst, src, axis, 4)
+    elif block == 8:
+        copy_blocks(dst, src, axis, 8)
+    elif block == 16:
+        copy_blocks(dst, src, axis, 16)
+    elif block >= LARGE_BLOCK:
         for i in range(axis.count):
-            copy_bytes(dst + i * axis.dst, src + i * axis.src, run)
+            copy_bytes(dst + i * axis.dst, src + i * axis.src, block)
     else:
-        copy_runs(dst, src, axis, run)
+        copy_blocks(dst, src, axis, block)
 
 
 cdef void copy_tiled(
-    uint8_t* dst, const uint8_t* src, Axis outer, Axis inner, Py_ssize_t run
+    uint8_t* dst, const uint8_t* src, Axis outer, Axis inner, Py_ssize_t block
 ) noexcept nogil:
-    """Copies a transposed plane in strips, so that a cache line is used up before it is evicted."""
+    """Copy a transposed plane in strips, so that each cache line is used up before its eviction."""
     cdef Axis strip = inner
     cdef Py_ssize_t i, done = 0
     while done < inner.count:
         strip.count = min(<Py_ssize_t>TILE, inner.count - done)
         for i in range(outer.count):
-            copy_row(dst + i * outer.dst, src + i * outer.src, strip, run)
+            copy_row(dst + i * outer.dst, src + i * outer.src, strip, block)
         dst += TILE * inner.dst
         src += TILE * inner.src
         done += TILE
 
 
-cdef inline bint is_transposed(Axis outer, Axis inner, Py_ssize_t run) noexcept nogil:
-    return run < CACHE_LINE and (
+cdef inline bint is_transposed(Axis outer, Axis inner, Py_ssize_t block) noexcept nogil:
+    return block < CACHE_LINE and (
         llabs(outer.src) < llabs(inner.src) or llabs(outer.dst) < llabs(inner.dst)
     )
 
@@ -127,32 +131,32 @@ cdef inline Py_ssize_t shorter_stride(Axis axis) noexcept nogil:
 
 
 cdef void copy_axes(
-    uint8_t* dst, const uint8_t* src, const Axis* axes, int rank, Py_ssize_t run
+    uint8_t* dst, const uint8_t* src, const Axis* axes, int rank, Py_ssize_t block
 ) noexcept nogil:
     cdef Axis outer = axes[rank - 1]
     cdef Py_ssize_t i
     if rank == 1:
-        copy_row(dst, src, outer, run)
-    elif rank == 2 and is_transposed(outer, axes[0], run):
-        copy_tiled(dst, src, outer, axes[0], run)
+        copy_row(dst, src, outer, block)
+    elif rank == 2 and is_transposed(outer, axes[0], block):
+        copy_tiled(dst, src, outer, axes[0], block)
     else:
         for i in range(outer.count):
-            copy_axes(dst + i * outer.dst, src + i * outer.src, axes, rank - 1, run)
+            copy_axes(dst + i * outer.dst, src + i * outer.src, axes, rank - 1, block)
 
 
 cdef void copy_box(
     uint8_t* dst, const uint8_t* src, const Loops* loops, int rank, Py_ssize_t count
 ) noexcept nogil:
-    """Copies `count` indices of the axis `rank - 1`, with all of the axes inside it."""
+    """Copy `count` indices of the axis `rank - 1`, with all of the axes inside it."""
     cdef Axis axes[MAX_RANK]
     cdef int i
     memcpy(axes, loops.axes, rank * sizeof(Axis))
     axes[rank - 1].count = count
-    # The order of the loops is free, so the densest of the other axes goes next to the innermost.
+    # Loops may run in any order, so put the outer axis with the shortest stride second innermost.
     for i in range(rank - 1, 1, -1):
         if shorter_stride(axes[i]) < shorter_stride(axes[i - 1]):
             axes[i], axes[i - 1] = axes[i - 1], axes[i]
-    copy_axes(dst, src, axes, rank, loops.run)
+    copy_axes(dst, src, axes, rank, loops.block)
 
 
 cdef void copy_range(
@@ -163,7 +167,7 @@ cdef void copy_range(
     Py_ssize_t start,
     Py_ssize_t stop,
 ) noexcept nogil:
-    """Copies the bytes start:stop, counted in C order, of the innermost `rank` axes."""
+    """Copy the bytes start:stop, counted in C order, of the innermost `rank` axes."""
     cdef Axis axis
     cdef Py_ssize_t index, inside, size
     cdef uint8_t* to
@@ -185,7 +189,7 @@ cdef void copy_range(
 
 
 def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
-    """Copies the bytes start:stop, in C order, between two arrays of one shape and item size."""
+    """Copy the bytes start:stop, in C order, between two arrays of equal shape and item size."""
     cdef View target = strided(dst, True), source = strided(src, False)
     cdef Loops loops
     cdef int i
@@ -196,7 +200,7 @@ def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
     for i in range(source.buffer.ndim):
         if target.buffer.shape[i] != source.buffer.shape[i]:
             raise ValueError("the arrays differ in shape")
-    start_loops(&loops, source)
+    init_loops(&loops, source)
     for i in reversed(range(source.buffer.ndim)):
         add_axis(&loops, source.buffer.shape[i], source.buffer.strides[i], target.buffer.strides[i])
     with nogil:
@@ -205,7 +209,7 @@ def copy(dst, src, Py_ssize_t start, Py_ssize_t stop):
 
 
 def gather(src, Py_ssize_t start, out):
-    """Fills `out` with the bytes that would lie at `start` if `src` were C-contiguous."""
+    """Fill `out` with the bytes that would lie at `start` if `src` were C-contiguous."""
     cdef Gather source = Gather(src)
     cdef View target = writable(out)
     if not 0 <= start <= source.loops.size - target.size:
@@ -215,7 +219,7 @@ def gather(src, Py_ssize_t start, out):
 
 
 def bounds(array):
-    """The address of the lowest byte of an array that is not empty, and that past its highest."""
+    """Return the address of a non-empty array's lowest byte, and the address past its highest."""
     cdef View view = strided(array, False)
     cdef size_t low = <size_t>view.data, high = low + view.buffer.itemsize
     cdef Py_ssize_t reach
@@ -228,14 +232,14 @@ def bounds(array):
 
 @cython.final
 cdef class Gather:
-    """Gives any range of the bytes that an array would have if it were C-contiguous."""
+    """Reads any range of the bytes that a strided array would have if it were C-contiguous."""
 
     def __cinit__(self, array):
         cdef Py_buffer* source
         cdef int i
         self.source = strided(array, False)
         source = &self.source.buffer
-        start_loops(&self.loops, self.source)
+        init_loops(&self.loops, self.source)
         for i in reversed(range(source.ndim)):
             add_axis(&self.loops, source.shape[i], source.strides[i], self.loops.size)
 
@@ -243,6 +247,7 @@ cdef class Gather:
         PyMem_Free(self.loops.axes)
 
     cdef void take(self, uint8_t* to, Py_ssize_t start, Py_ssize_t size) noexcept nogil:
+        """Copy `size` bytes, from position `start` in C order, to `to`."""
         if size:
             copy_range(
                 to - start, self.source.data, &self.loops, self.loops.rank, start, start + size
@@ -262,7 +267,7 @@ cdef class Scatter:
         self.target = strided(out, True)
         if not len(shape) == len(ranges) == self.target.buffer.ndim:
             raise ValueError("the ranks differ")
-        start_loops(&self.loops, self.target)
+        init_loops(&self.loops, self.target)
         payload_size = <object>self.target.buffer.itemsize  # a Python int cannot overflow
         for i in reversed(range(len(shape))):
             indices, count = ranges[i], self.target.buffer.shape[i]
@@ -278,7 +283,10 @@ cdef class Scatter:
         PyMem_Free(self.loops.axes)
 
     def fill(self, chunk, Py_ssize_t position):
-        """Copies what is selected of the payload's bytes at `position`, and gives their number."""
+        """Copy the selected bytes of `chunk` into `out`, and return their count.
+
+        `chunk` holds the payload's bytes from `position` on.
+        """
         cdef View source = readable(chunk)
         cdef Py_ssize_t count
         with nogil:
@@ -288,6 +296,7 @@ cdef class Scatter:
     cdef Py_ssize_t put(
         self, const uint8_t* data, Py_ssize_t position, Py_ssize_t size
     ) noexcept nogil:
+        """Do the same as `fill`, from a pointer and without the GIL."""
         cdef Py_ssize_t start = self.count_before(position)
         cdef Py_ssize_t stop = self.count_before(position + size)
         cdef const uint8_t* origin = data + (self.first - position)
@@ -295,8 +304,11 @@ cdef class Scatter:
         return stop - start
 
     cpdef tuple next_span(self, Py_ssize_t position, Py_ssize_t granule, Py_ssize_t limit):
-        """The next (start, stop) worth one read: from the first selected byte at or after
-        `position`, across every `granule` that holds another, up to a multiple of `limit`.
+        """Return the next (start, stop) range of the payload to read, or None if none is left.
+
+        It starts at the first selected byte at or after `position`. It extends over consecutive
+        blocks of `granule` bytes while each holds a selected byte, but never crosses a multiple of
+        `limit`.
         """
         cdef Py_ssize_t done = self.count_before(position), start, at, boundary
         if granule <= 0 or limit <= 0:
@@ -312,7 +324,7 @@ cdef class Scatter:
                 return start, self.position_of(done - 1) + 1
 
     cdef Py_ssize_t count_before(self, Py_ssize_t position) noexcept nogil:
-        """How many selected bytes lie before `position` in the payload."""
+        """Return how many selected bytes lie before `position` in the payload."""
         cdef Py_ssize_t index, count = 0, rest = max(position - self.first, 0)
         cdef Axis axis
         cdef int i
@@ -323,10 +335,10 @@ cdef class Scatter:
                 return count + axis.count * axis.unit
             count += index * axis.unit
             rest -= index * axis.src
-        return count + min(rest, self.loops.run)
+        return count + min(rest, self.loops.block)
 
     cdef Py_ssize_t position_of(self, Py_ssize_t count) noexcept nogil:
-        """Where in the payload the selected byte with `count` others before it lies."""
+        """Return the position in the payload of selected byte number `count`, from 0."""
         cdef Py_ssize_t position = self.first
         cdef int i
         for i in reversed(range(self.loops.rank)):

@@ -1,4 +1,4 @@
-"""The blocks of a sorted table.
+"""Encodes and decodes the blocks of a LevelDB-style sorted table: a V1 file or a V2 index.
 
     entry = varint shared, varint unshared, varint value size, unshared key bytes, value
     block = entries, uint32 offset of each restart, uint32 restart count
@@ -11,7 +11,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_Size
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from tsckpt._kernels.arrays._buffer cimport View, readable
 from tsckpt._kernels.encoding._wire cimport (
@@ -22,6 +22,7 @@ from tsckpt._kernels.encoding._wire cimport (
     cursor,
     malformed,
     new_bytes,
+    precedes,
     put_bytes,
     put_varint,
     read_varint,
@@ -30,9 +31,10 @@ from tsckpt._kernels.encoding._wire cimport (
 
 
 def decode_block(block, uint64_t max_key_bytes):
-    """The keys and the values of a block, as two lists.
+    """Return the keys and the values of a block, as two lists.
 
-    Without a bound, some kilobytes of entries that share one long key would unfold into gigabytes.
+    `max_key_bytes` limits the total size of the keys. Without it, a few kilobytes of entries that
+    share one long key could expand into gigabytes.
     """
     cdef View view = readable(block)
     cdef uint32_t restarts
@@ -41,25 +43,30 @@ def decode_block(block, uint64_t max_key_bytes):
     memcpy(&restarts, view.data + view.size - 4, 4)
     if restarts > (view.size - 4) // 4:
         malformed("the block is smaller than its restart count")
-    keys, values, _, overhang = decode_entries(
+    keys, values, _, truncated_size = decode_entries(
         cursor(view.data, view.size - 4 - 4 * <Py_ssize_t>restarts), max_key_bytes
     )
-    if overhang:
+    if truncated_size:
         malformed("a value reaches past the end of the block")
     return keys, values
 
 
 def decode_block_head(head, uint64_t max_key_bytes):
-    """Decodes the start of a block, up to the first value that `head` does not hold in full.
+    """Decode the start of a block, up to the first value that `head` does not hold in full.
 
-    Gives the keys, that value's included; the values before it; and its start and stop.
+    Returns the keys, including that value's key; the values before it; and that value's start and
+    stop offsets.
     """
     cdef View view = readable(head)
     keys, values, start, size = decode_entries(cursor(view.data, view.size), max_key_bytes)
     return keys, values, start, start + size
 
 
-cdef tuple decode_entries(Cursor source, uint64_t key_allowance):
+cdef tuple decode_entries(Cursor source, uint64_t key_budget):
+    """Return the keys, the complete values, and the offset and size of a truncated last value.
+
+    The size is 0 if no value is truncated.
+    """
     cdef const uint8_t* start = source.at
     cdef uint64_t shared, unshared, value_size
     cdef uint64_t previous_size = 0
@@ -73,9 +80,9 @@ cdef tuple decode_entries(Cursor source, uint64_t key_allowance):
         take(&source, unshared, &suffix)
         if shared > previous_size:
             malformed("a key shares more bytes than the one before it has")
-        if shared + unshared > key_allowance:
+        if shared + unshared > key_budget:
             malformed("the keys are implausibly long for their block")
-        key_allowance -= shared + unshared
+        key_budget -= shared + unshared
 
         previous, key = key, new_bytes(shared + unshared)
         put_bytes(put_bytes(bytes_data(key), bytes_data(previous), shared), suffix.at, unshared)
@@ -93,16 +100,9 @@ cdef tuple decode_entries(Cursor source, uint64_t key_allowance):
     return keys, values, source.at - start, 0
 
 
-cdef inline bint precedes(
-    const uint8_t* a, size_t a_size, const uint8_t* b, size_t b_size
-) noexcept nogil:
-    cdef int order = memcmp(a, b, min(a_size, b_size))
-    return order < 0 or (order == 0 and a_size < b_size)
-
-
 @cython.final
 cdef class BlockBuilder:
-    """Collects the entries of one block."""
+    """Builds one block from entries that are added in key order."""
 
     cdef uint8_t* data
     cdef Py_ssize_t size, capacity, count, restart_interval
@@ -138,10 +138,11 @@ cdef class BlockBuilder:
         return 0
 
     def fill(self, first, rest, Py_ssize_t block_size):
-        """Adds the entry `first`, then entries from the iterator `rest` until the block is full.
+        """Add the entry `first`, then entries from the iterator `rest` until the block is full.
 
-        Gives the entry that must start the next block, or None. So does any entry of twice the
-        block size, and any whose value is not bytes.
+        Returns the entry that must start the next block, or None if `rest` ran out. An entry also
+        starts a new block if it has at least twice `block_size` bytes, or if its value is not
+        bytes.
         """
         self.add(first[0], first[1])
         for entry in rest:
@@ -156,6 +157,7 @@ cdef class BlockBuilder:
         return None
 
     def finish(self):
+        """Append the restart offsets, and return the encoded block."""
         cdef uint8_t* out = self.reserve(4 * len(self.restarts) + 4)
         cdef uint32_t number
         for number in [*self.restarts, len(self.restarts)]:
@@ -163,6 +165,7 @@ cdef class BlockBuilder:
         return bytes_between(self.data, out)
 
     cdef uint8_t* reserve(self, Py_ssize_t extra) except NULL:
+        """Make room for `extra` more bytes, and return where they go."""
         cdef void* grown
         if self.size + extra > self.capacity:
             grown = PyMem_Realloc(self.data, 2 * self.size + extra)

@@ -12,7 +12,7 @@ itemsizes = st.sampled_from([1, 2, 3, 4, 8, 16, 24])
 
 @st.composite
 def strided(draw, shape, itemsize):
-    """Random items, with the axes permuted, stepped and reversed."""
+    """Draw an array of random items whose axes are permuted, stepped and reversed."""
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
     base_shape = [shape[axis] * abs(steps[axis]) for axis in order]
@@ -49,7 +49,7 @@ def test_copy_slice_agrees_with_numpy(shape, itemsize, data):
 
 
 @given(shapes, itemsizes, st.data())
-def test_gather_gives_any_range_of_the_c_order_bytes(shape, itemsize, data):
+def test_gather_copies_any_range_of_the_c_order_bytes(shape, itemsize, data):
     src = data.draw(strided(shape, itemsize))
     (wanted,) = data.draw(ranges([src.nbytes]))
     _copy.gather(src, wanted.start, out := bytearray(len(wanted)))

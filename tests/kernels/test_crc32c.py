@@ -32,7 +32,7 @@ def test_every_routine_agrees_with_the_portable_one():
 
 
 @pytest.mark.parametrize("at", [0, 1, 4097, len(DATA)])
-def test_parts_combine_and_come_apart(at):
+def test_crcs_of_parts_combine_and_split(at):
     whole, head, tail, size = crc32c(DATA), crc32c(DATA[:at]), crc32c(DATA[at:]), len(DATA) - at
     assert crc32c(DATA[at:], head) == _crc32c.combine(head, tail, size) == whole
     assert _crc32c.without_head(whole, head, size) == tail

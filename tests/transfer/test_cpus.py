@@ -23,10 +23,10 @@ def test_a_cgroups_quota_is_found(tmp_path, membership, files, quota):
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert workers.quota_in(tmp_path) == quota
+    assert workers.cgroup_cpu_quota(tmp_path) == quota
 
 
-def test_the_default_threads_keep_to_it(monkeypatch):
+def test_the_default_thread_count_respects_the_quota(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(workers, "quota_in", lambda _: 3)
+    monkeypatch.setattr(workers, "cgroup_cpu_quota", lambda _: 3)
     assert Threads.chosen(None).for_cpu == 3

@@ -1,4 +1,4 @@
-"""A plan is data: it can be looked at, and making it reads nothing."""
+"""A plan is data that can be inspected, and making one reads no tensor bytes."""
 
 import numpy as np
 import pytest
@@ -38,13 +38,13 @@ def test_requests_become_ranges_and_destinations(path, monkeypatch):
     assert_same(dict(zip("ab", plan.arrays, strict=True)), {"a": W, "b": W[:2]})
 
 
-@pytest.mark.parametrize("ending", ["", ".safetensors"])
-def test_the_compiled_planner_makes_the_plans_that_the_plain_one_does(path, ending):
-    kinds = V2_DTYPES if not ending else ["bool", "bfloat16", "float64"]
+@pytest.mark.parametrize("suffix", ["", ".safetensors"])
+def test_the_compiled_planner_agrees_with_the_python_one(path, suffix):
+    kinds = V2_DTYPES if not suffix else ["bool", "bfloat16", "float64"]
     shapes = [(), (0, 3), (5,), (2, 3)]
     tensors = {f"{kind} {shape}": random_tensor(kind, shape) for kind in kinds for shape in shapes}
-    tsckpt.save(path + ending, tensors | {"large": np.zeros(99_999)})
-    reader = reader_at(path + ending)
+    tsckpt.save(path + suffix, tensors | {"large": np.zeros(99_999)})
+    reader = reader_at(path + suffix)
     requests = whole_requests(reader.entries)
 
     def contents(plan):

@@ -15,7 +15,7 @@ from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
 
 
-def test_tasks_really_run_side_by_side():
+def test_tasks_run_in_parallel():
     barrier, seen = threading.Barrier(3, timeout=30), []
 
     def task(_):

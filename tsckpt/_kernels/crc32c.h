@@ -1,4 +1,4 @@
-/* CRC-32C over bytes, and the arithmetic that joins the CRCs of neighbouring ranges.
+/* CRC-32C over bytes, and the arithmetic that combines the CRCs of adjacent ranges.
  *
  * This is C because each processor's instructions need a per-function target attribute, so that
  * one binary runs everywhere and picks its routine at run time. A `state` is the bare shift
@@ -45,11 +45,11 @@ static uint32_t crc_x_to_the(uint64_t exponent) {
     return power;
 }
 
-/* The factor that moves a state past `size` zero bytes, and its inverse. */
+/* Return the factor that advances a state over `size` zero bytes, or its inverse. */
 static uint32_t crc_forward(uint64_t size) { return crc_x_to_the(size % CRC_PERIOD * 8); }
 static uint32_t crc_backward(uint64_t size) { return crc_forward(CRC_PERIOD - size % CRC_PERIOD); }
 
-/* Multiplication by one fixed factor, as four look-ups. */
+/* Tables that multiply a state by one fixed factor in four lookups. */
 typedef struct {
     uint32_t products[4][256];
 } crc_shift;
@@ -140,11 +140,13 @@ CRC_TARGET static uint32_t crc_instruction(uint32_t state, const uint8_t *data, 
 /* ---- x86-64 processors with carry-less multiplication ---- */
 
 #if defined(__x86_64__)
-/* A 128-bit lane is "folded" forward by n bytes by multiplying its halves by two powers of x: the
- * sum has the same effect on the CRC there as the lane had here. These are the pairs for 16 << i. */
+/* A 128-bit lane is "folded" forward by n bytes by multiplying its halves by two powers of x. The
+ * sum has the same effect on the CRC at the new position as the lane had at the old one. Row i
+ * holds the two powers for n = 16 << i. */
 static uint64_t crc_fold_factors[5][2];
 
-/* Defines, for vectors of that many bits, a fold and the factors for a number of vectors. */
+/* Define two functions for vectors of `bits` bits: crc_fold_* folds a vector into a later one, and
+ * crc_past_* returns the factors that fold over a distance of `vectors` vectors. */
 #define CRC_VECTORS(bits, features, multiply, broadcast)                                           \
     __attribute__((target(features))) static inline __m##bits##i crc_fold_##bits(                  \
         __m##bits##i lanes, __m##bits##i factors, __m##bits##i next) {                             \
@@ -189,17 +191,17 @@ CRC_FOLDING_ROUTINE(crc_folding_256, CRC_AVX2, 256)
 CRC_FOLDING_ROUTINE(crc_avx512, CRC_AVX512, 512)
 
 /* Folding and the CRC instruction use different units of a core, so with narrower vectors it pays
- * to do both at once. A block is a stretch to fold, and then three lanes for the instruction. */
-#define CRC_MIXED_TURNS 64
-#define CRC_MIXED_WORDS 5 /* of each lane in a turn, which take as long as folding four vectors */
-#define CRC_MIXED_LANE (CRC_MIXED_TURNS * CRC_MIXED_WORDS * 8)
+ * to do both at once. A block is a range to fold, followed by three lanes for the instruction. */
+#define CRC_MIXED_ITERS 64 /* loop iterations per block */
+#define CRC_MIXED_WORDS 5 /* per lane and iteration; takes as long as folding four vectors */
+#define CRC_MIXED_LANE (CRC_MIXED_ITERS * CRC_MIXED_WORDS * 8)
 static crc_shift crc_past_mixed_lane;
 
-#define CRC_MIXED_ROUTINE(name, features, bits, for_the_rest)                                      \
+#define CRC_MIXED_ROUTINE(name, features, bits, tail_routine)                                      \
     __attribute__((target(features))) static uint32_t name(uint32_t state, const uint8_t *data,    \
                                                            size_t size) {                          \
         typedef __m##bits##i vector;                                                               \
-        const size_t folded = CRC_MIXED_TURNS * 4 * sizeof(vector);                                \
+        const size_t folded = CRC_MIXED_ITERS * 4 * sizeof(vector);                                \
         const size_t block = folded + 3 * CRC_MIXED_LANE;                                          \
         const vector by_one = crc_past_##bits(1), by_four = crc_past_##bits(4);                    \
         for (; size >= block; data += block, size -= block) {                                      \
@@ -208,11 +210,11 @@ static crc_shift crc_past_mixed_lane;
             uint64_t lanes[3] = {0, 0, 0};                                                         \
             for (int i = 0; i < 4; i++, in += sizeof next) memcpy(sums + i, in, sizeof next);      \
             sums[0] ^= (vector){state};                                                            \
-            for (int turn = 1;; turn++) {                                                          \
+            for (int iter = 1;; iter++) {                                                          \
                 for (int word = 0; word < CRC_MIXED_WORDS; word++, words += 8)                     \
                     for (int i = 0; i < 3; i++)                                                    \
                         lanes[i] = crc_word(lanes[i], crc_load(words + i * CRC_MIXED_LANE));       \
-                if (turn == CRC_MIXED_TURNS) break;                                                \
+                if (iter == CRC_MIXED_ITERS) break;                                                \
                 for (int i = 0; i < 4; i++, in += sizeof next) {                                   \
                     memcpy(&next, in, sizeof next);                                                \
                     sums[i] = crc_fold_##bits(sums[i], by_four, next);                             \
@@ -224,14 +226,14 @@ static crc_shift crc_past_mixed_lane;
             for (int i = 0; i < 3; i++)                                                            \
                 state = crc_shifted(&crc_past_mixed_lane, state) ^ (uint32_t)lanes[i];             \
         }                                                                                          \
-        return for_the_rest(state, data, size);                                                    \
+        return tail_routine(state, data, size);                                                    \
     }
 
 CRC_MIXED_ROUTINE(crc_pclmul, CRC_PCLMUL, 128, crc_instruction)
 CRC_MIXED_ROUTINE(crc_avx2, CRC_AVX2, 256, crc_folding_256)
 #endif
 
-/* ---- The choice ---- */
+/* ---- Run-time dispatch ---- */
 
 typedef struct {
     const char *name;
@@ -240,7 +242,7 @@ typedef struct {
 
 #define CRC_MAX_CHOICES 5
 
-/* Fills the tables, lists the routines that this processor can run, fastest last, and counts them. */
+/* Fill the tables, list the usable routines in `choices`, fastest last, and return their count. */
 static int crc_init(crc_choice *choices) {
     int count = 0;
     crc_squares[0] = crc_times_x(CRC_ONE);

@@ -5,7 +5,7 @@
 #include <time.h>
 
 #ifdef _WIN32
-/* No file offers a descriptor there, so these are never called. */
+/* On Windows `descriptor()` returns None for every file, so these two are never called. */
 #define system_read(descriptor, to, size, offset) (errno = EINVAL, -1)
 #define system_write(descriptor, data, size, offset) (errno = EINVAL, -1)
 static inline double system_seconds(void) { return (double)clock() / CLOCKS_PER_SEC; }

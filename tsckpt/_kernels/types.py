@@ -7,4 +7,4 @@ import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 NumpyDType: TypeAlias = np.dtype[Any]
-Buffer: TypeAlias = bytes | bytearray | memoryview | Array  # arrays are a typed Buffer from 3.12
+Buffer: TypeAlias = bytes | bytearray | memoryview | Array  # NumPy types Buffer only from 3.12

@@ -1,1 +1,1 @@
-"""Runs a plan: moves and checksums ranges of bytes, on threads. Knows nothing of the formats."""
+"""Moves and checksums byte ranges between files and arrays, on threads. Knows no format."""

@@ -1,7 +1,8 @@
-"""A checksummed range of a file.
+"""A range of a file, with its checksum.
 
-The formats hold one CRC for a whole range. CRCs of its chunks combine into that one, so threads
-can share a range, and once the chunks' CRCs are known, any part can be checked by itself.
+The formats store one CRC for a whole range. The CRCs of its chunks combine into that one, so
+several threads can verify a range together. Once the chunk CRCs are known, any part of the range
+can be verified without reading the rest.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,10 @@ class ChunkCrcs(NamedTuple):
 
 
 class ByteRange:
-    """Bytes that a file has been found to have room for, and their CRC if the format has one."""
+    """A range of a source file, and its CRC if the format has one.
+
+    The constructor raises unless the range lies within the file. `subject` is what errors name.
+    """
 
     def __init__(
         self, source: SourceFile, offset: int, size: int, crc: int | None, subject: Subject
@@ -39,52 +43,64 @@ class ByteRange:
         self.chunks: ChunkCrcs | None = None
 
     def offer(self, chunks: ChunkCrcs) -> None:
-        """Takes chunk CRCs from the file, if they combine into the CRC of the whole."""
+        """Adopt chunk CRCs that the file stores, if they combine into the CRC of the range."""
         fits_segments = chunks.size >= _MIN_CHUNK_BYTES and SEGMENT_BYTES % chunks.size == 0
         if fits_segments and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
             crc = _crc32c.combine_chunks(chunks.packed, chunks.size, self.size)
             self.chunks = chunks if crc == self.crc else None
 
-    def learn(self, chunk_size: int, packed: bytes) -> None:
-        """Takes chunk CRCs from the engine, which has checked all of the range."""
+    def set_chunk_crcs(self, chunk_size: int, packed: bytes) -> None:
+        """Record the chunk CRCs that the engine computed while verifying the whole range."""
         self.chunks = ChunkCrcs(chunk_size, packed)
 
     def about(self, subject: Subject) -> "ByteRange":
+        """Return the same range, with another subject for its errors."""
         return ByteRange(self.source, self.offset, self.size, self.crc, subject)
 
     def copy_to(self, region: Region | None, swap_unit: int = 1) -> Copy:
-        """With no window it is only checked, which even without a CRC finds bytes that are gone."""
+        """Return a `Copy` of this range into `region`.
+
+        With no region the bytes are read and verified, but not kept. Even without a CRC, that
+        detects a truncated file.
+        """
         return Copy(self, region, swap_unit if region else 1)
 
     def damage(self, fault: str, start: int = 0, size: int | None = None) -> DataLossError:
+        """Return the error for damage to `size` bytes from `start`, or to the whole range."""
         size = self.size if size is None else size
         return self.source.damage(self.subject, fault, self.offset + start, size)
 
     def peek(self, start: int, size: int) -> bytearray:
-        """Up to `size` bytes, unchecked."""
+        """Read up to `size` bytes from `start`, without verifying them."""
         return self.source.read(self.offset + start, min(size, self.size - start), self.subject)
 
     def after(self, size: int, crc: int) -> "ByteRange":
-        """The rest of the range after `size` bytes with that CRC. Checking it checks them too."""
+        """Return the rest of the range after its first `size` bytes, whose CRC is `crc`.
+
+        The result's CRC is derived from this range's, so verifying it verifies those bytes too.
+        """
         assert self.crc is not None
         rest = self.size - size
         crc = _crc32c.without_head(self.crc, crc, rest)
         return ByteRange(self.source, self.offset + size, rest, crc, self.subject)
 
     def between(self, head: Buffer, tail: Buffer) -> "ByteRange":
-        """The range without its first and last bytes. Checking it checks them too."""
+        """Return the range without `head` and `tail`, its first and last bytes.
+
+        The result's CRC is derived from this range's, so verifying it verifies those bytes too.
+        """
         assert self.crc is not None
         crc = _crc32c.without_tail(self.crc, _crc32c.crc32c(tail), len(tail))
         front = ByteRange(self.source, self.offset, self.size - len(tail), crc, self.subject)
         return front.after(len(head), _crc32c.crc32c(head))
 
     def check(self) -> None:
-        """In this thread, unless all of it has been found sound before."""
+        """Verify the whole range on the calling thread, unless its chunk CRCs are known."""
         if self.chunks is None:
             copying.run([self.copy_to(None)], True, ONE_THREAD)
 
     def read_into(self, start: int, out: Buffer, verify: bool) -> None:
-        """In this thread."""
+        """Fill `out` with the bytes from `start`, on the calling thread."""
         if len(out):
             wanted = range(start, start + len(out))
             region = Region((self.size,), (wanted,), np.frombuffer(out, np.uint8))

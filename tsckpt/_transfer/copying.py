@@ -1,4 +1,4 @@
-"""Has the engine do a plan's copies, at a pace that suits where each file's bytes are."""
+"""Runs a plan's copies on the engine, with read sizes that suit cached, uncached or direct I/O."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.types import Array
 from tsckpt._kernels.engine._job import NativeFile
-from tsckpt._kernels.engine._plan import Copy, by_file, needing_a_swap
+from tsckpt._kernels.engine._plan import Copy, copies_to_swap, group_by_file
 from tsckpt._kernels.engine._reads import Reads, Spans
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import workers
@@ -23,56 +23,56 @@ from tsckpt._transfer.workers import (
 )
 
 CHUNK_BYTES = 64 << 10
-FILES_AT_ONCE = 8  # in one job, each of which may take two descriptors
-MIN_DIRECT_BYTES = 16 << 20  # less cannot keep enough requests in flight
+FILES_AT_ONCE = 8  # per job; each may take two descriptors
+MIN_DIRECT_BYTES = 16 << 20  # a smaller job cannot keep enough direct requests in flight
 DIRECT_SEGMENT_BYTES = 4 << 20
 
-_MIN_PROBED_BYTES = 2 << 20  # for less, asking whether it is cached costs more than it saves
+_MIN_PROBED_BYTES = 2 << 20  # for less, probing the page cache costs more than it saves
 _MAX_PROBES = 16
 
 
-class _Pace(NamedTuple):
-    """How the engine is to cut up a file's spans."""
+class _ReadPolicy(NamedTuple):
+    """How the engine is to cut a file's spans into reads."""
 
-    segment_bytes: int  # that are read into a buffer at once
-    min_in_place_bytes: int = 0  # from which a span is read straight into its array; 0 for never
-    in_place_bytes: int = 0  # of such a span, that one thread takes at a time
-    step_bytes: int = 0  # of those, that one call reads
+    segment_bytes: int  # the most that is read into a buffer at once
+    min_in_place_bytes: int = 0  # a span this large is read straight into its array; 0 for never
+    in_place_bytes: int = 0  # how much of such a span a thread takes at a time
+    step_bytes: int = 0  # how much of that one call reads
     alignment: int = 1
-    max_gap_bytes: int = 16 << 10  # that is worth reading to save a call
+    max_gap_bytes: int = 16 << 10  # a gap up to this size is read, to save a call
 
 
-_CACHED = _Pace(SEGMENT_BYTES, SMALL_BYTES, 2 << 20, 256 << 10)
-_UNCACHED = _Pace(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # a disk or a network likes long reads
-_DIRECT = _Pace(DIRECT_SEGMENT_BYTES, alignment=4096)
+_CACHED = _ReadPolicy(SEGMENT_BYTES, SMALL_BYTES, 2 << 20, 256 << 10)
+_UNCACHED = _ReadPolicy(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # disks and networks need long reads
+_DIRECT = _ReadPolicy(DIRECT_SEGMENT_BYTES, alignment=4096)
 
 
 def run(
     copies: list[Copy], verify: bool, threads: Threads, tracker: ProgressTracker | None = None
 ) -> None:
-    """Does the copies, or raises for the first that is damaged."""
-    for _, error in faults(copies, verify, threads, tracker):
+    """Run the copies, and raise `DataLossError` for the first that is damaged."""
+    for _, error in find_damage(copies, verify, threads, tracker):
         raise error
-    for copy in needing_a_swap(copies):
+    for copy in copies_to_swap(copies):
         assert copy.out is not None
         swap_bytes(copy.out, copy.swap_unit)
 
 
-def faults(
+def find_damage(
     copies: list[Copy], verify: bool, threads: Threads, tracker: ProgressTracker | None = None
 ) -> Iterator[tuple[Copy, DataLossError]]:
-    """Does the copies, and gives each that is damaged. Raises if a file cannot be read at all."""
-    files = iter(by_file(copies))
-    while some_files := list(itertools.islice(files, FILES_AT_ONCE)):
-        wanted = [(some[0].source, Spans(some, verify, CHUNK_BYTES)) for some in some_files]
+    """Run the copies, and yield each damaged one with its error. Raise if a file is unreadable."""
+    files = iter(group_by_file(copies))
+    while batch := list(itertools.islice(files, FILES_AT_ONCE)):
+        wanted = [(group[0].source, Spans(group, verify, CHUNK_BYTES)) for group in batch]
         _read(wanted, threads, tracker)
         for _, spans in wanted:
-            for copy, is_cut_off, start, size in spans.judge():
-                yield copy, _error(copy, is_cut_off, start, size)
+            for copy, is_cut_off, start, size in spans.find_damage():
+                yield copy, _damage_error(copy, is_cut_off, start, size)
 
 
 def swap_bytes(array: Array, unit: int) -> None:
-    """Reverses each number of `unit` bytes, in place."""
+    """Reverse the byte order of each `unit`-byte number, in place."""
     numbers = array if array.dtype.kind == "c" else array.view(f"u{unit}")
     np.ndarray.byteswap(numbers, inplace=True)
 
@@ -80,32 +80,37 @@ def swap_bytes(array: Array, unit: int) -> None:
 def _read(
     wanted: list[tuple[SourceFile, Spans]], threads: Threads, tracker: ProgressTracker | None
 ) -> None:
+    """Read the spans of several files in one job."""
     job, count, new_scratch = Reads(), threads.for_cpu, Scratch
     total = sum(spans.size for _, spans in wanted)
     for source, spans in wanted:
-        port, pace = _way_to_read(source, spans, total)
-        job.add(spans, port, pace)
-        if pace is _DIRECT:
+        file, policy = _choose_policy(source, spans, total)
+        job.add(spans, file, policy)
+        if policy is _DIRECT:
             count, new_scratch = threads.for_io, DirectScratch
     if total < 2 * source.abilities.min_threaded_bytes:
         count = 1
     workers.run_job(job, [new_scratch() for _ in range(count)], tracker)
 
 
-def _way_to_read(source: SourceFile, spans: Spans, total: int) -> tuple[NativeFile, _Pace]:
+def _choose_policy(source: SourceFile, spans: Spans, total: int) -> tuple[NativeFile, _ReadPolicy]:
+    """Choose how to read a file, by sampling whether its spans are in the page cache.
+
+    `total` is the size of the whole job.
+    """
     file = source.file()
-    is_free_to_ask = file.descriptor() is None  # as a store's file is, which is never cached
-    probes = spans.samples(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free_to_ask)
+    is_free = file.descriptor() is None  # probing a remote file needs no I/O
+    probes = spans.sample_offsets(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free)
     if 2 * sum(map(file.is_cached, probes)) >= len(probes):
         return NativeFile(file), _CACHED
-    # What is read but not wanted, such as other columns, is likely to be asked for next.
+    # Bytes that are read but not wanted, such as other columns, are often wanted next: cache them.
     suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
     if suits_direct_io and source.abilities.direct_io and (direct := file.direct()):
         return NativeFile(direct), _DIRECT
     return NativeFile(file), _UNCACHED
 
 
-def _error(copy: Copy, is_cut_off: bool, start: int, size: int) -> DataLossError:
+def _damage_error(copy: Copy, is_cut_off: bool, start: int, size: int) -> DataLossError:
     source: SourceFile = copy.source
     subject = copy.stored.subject if copy.stored else Subject(tensor=copy.tensor)
     if is_cut_off:

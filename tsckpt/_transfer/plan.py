@@ -1,4 +1,4 @@
-"""A plan: all that a read is to move, and where to, as data that is made before any of it moves."""
+"""The read plan: data that says which bytes go into which arrays. Making one reads no tensors."""
 
 import abc
 from collections.abc import Iterator
@@ -10,36 +10,43 @@ from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Task
 
-# What a payload does: tasks, the progress of what it has done itself, and copies for the engine.
+# The steps of reading a payload. Each is a task for a thread, the progress of work that the
+# iterator did itself, or a copy for the engine.
 Work: TypeAlias = Iterator[Task | int | Copy]
 
 
 class Payload(abc.ABC):
-    """The elements of one stored slice. Making one reads nothing."""
+    """The stored elements of one tensor or slice. Constructing a payload reads nothing."""
 
     @abc.abstractmethod
     def read(self, region: Region, verify: bool) -> Work:
-        """Fills the window. Its progress adds up to the window's bytes."""
+        """Yield the work that fills `region`. Its progress adds up to the region's bytes."""
 
     @abc.abstractmethod
     def verify(self) -> Work:
-        """Reads it all, in bounded memory where it can, and raises if it is damaged."""
+        """Yield the work that reads the whole payload, and raises if it is damaged.
+
+        Memory use is bounded where the encoding allows.
+        """
 
     def plain_bytes(self) -> ByteRange | None:
-        """The elements, if the file holds them just as a little-endian array in C order would."""
+        """Return the payload's range if it is a little-endian array in C order, or else None."""
         return None
 
     def stored_order(self, rank: int) -> list[int]:
-        """Its axes, from the one whose steps are the longest in the file."""
+        """Return the axes in storage order, from the longest stride to the shortest."""
         return list(range(rank))
 
     def as_copy(self, region: Region | None) -> Copy | None:
-        """Reading the window, or with none, verifying, if that is known to need no decoding."""
+        """Return a `Copy` that reads `region`, or None if decoding may be needed.
+
+        With no region, the copy only verifies.
+        """
         return None
 
 
 class Extract(NamedTuple):
-    """Elements to be looked up or decoded, or without a window, only to be checked."""
+    """A region of a payload that needs a lookup or decoding. With no region, only a check."""
 
     tensor: str
     payload: Payload
@@ -48,15 +55,15 @@ class Extract(NamedTuple):
 
 
 class Batch(abc.ABC):
-    """Small tensors to be decoded whole, or checked, at far less cost than an extract for each."""
+    """Small tensors that are decoded whole, or verified, more cheaply than by an extract each."""
 
     @abc.abstractmethod
     def run(self, verify: bool) -> Iterator[int | Extract]:
-        """Yields its progress, and an extract for each tensor that is damaged or unusual."""
+        """Process the tensors. Yield progress, and an extract for each damaged or unusual one."""
 
 
 class Plan(NamedTuple):
-    """Running it fills the arrays, of which there is one for each request."""
+    """All the work of one read. Running it fills `arrays`, which has an array for each request."""
 
     arrays: list[Array]
     copies: list[Copy]

@@ -1,4 +1,4 @@
-"""Bytes that are to be written, any stretch of which any thread can make."""
+"""Streams: bytes to be written, of which any thread can produce any range."""
 
 import bisect
 import itertools
@@ -17,20 +17,23 @@ from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.workers import Scratch
 from tsckpt._values.pieces import Elements, LazyTensor
 
-WRITE_SEGMENT_BYTES = 2 << 20  # a huge page, which the page cache can then take as one
+WRITE_SEGMENT_BYTES = 2 << 20  # the size of a huge page, so the page cache can use one
 _CACHE_LINE_BYTES = 64
 
-Fill: TypeAlias = Callable[[int, memoryview, Scratch], None]  # from a start, as much as fits
-Maker: TypeAlias = Callable[[int, Scratch], bytes | memoryview]  # of the part with that number
+Fill: TypeAlias = Callable[[int, memoryview, Scratch], None]  # fills a buffer, from an offset
+MakePart: TypeAlias = Callable[[int, Scratch], bytes | memoryview]  # returns a part, by number
 
 
 class Stream(NamedTuple):
-    """The engine takes an array's bytes, in C order, without the GIL. A function it must call."""
+    """A source of `size` bytes: an array or buffer, or a function that produces any range.
+
+    The engine reads an array in C order without the GIL. To call a function it takes the GIL.
+    """
 
     size: int
     content: Array | bytes | memoryview | Fill
-    array_bytes: int = 0  # of the arrays that it stands for, in which progress is counted
-    segment_bytes: int = WRITE_SEGMENT_BYTES  # that are best made at once
+    array_bytes: int = 0  # the in-memory size of its arrays, in which progress is counted
+    segment_bytes: int = WRITE_SEGMENT_BYTES  # the best size to produce at once
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Stream":
@@ -38,7 +41,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def from_file(cls, stored: ByteRange) -> "Stream":
-        """Its bytes, unchecked."""
+        """Return a stream of the bytes of `stored`, which are not verified."""
 
         def read(start: int, out: memoryview, _: Scratch) -> None:
             stored.source.read_into(stored.offset + start, out, stored.subject)
@@ -46,18 +49,20 @@ class Stream(NamedTuple):
         return cls(stored.size, read)
 
     @classmethod
-    def in_parts(cls, sizes: Iterable[int], make: Maker, array_bytes: int) -> "Stream":
-        """From parts that can only be made whole, such as runs of varints."""
+    def in_parts(cls, sizes: Iterable[int], make: MakePart, array_bytes: int) -> "Stream":
+        """Return a stream of parts that can only be produced whole, such as blocks of varints."""
         parts = _Parts(sizes, make)
         return cls(parts.starts[-1], parts.fill, array_bytes)
 
     def fill(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        """Fill `out` with the stream's bytes from `start` on."""
         if callable(self.content):
             self.content(start, out, scratch)
         else:
             _copy.gather(self.content, start, out)
 
     def join(self) -> bytes:
+        """Return all of the stream's bytes."""
         if isinstance(self.content, np.ndarray):
             return self.content.tobytes()
         data = bytearray(self.size)
@@ -66,30 +71,35 @@ class Stream(NamedTuple):
 
 
 def raw_stream(array: Elements, dtype: DType) -> Stream:
-    """The little-endian bytes of the elements."""
+    """Return a stream of the elements as little-endian bytes in C order."""
     size = array.nbytes
     if not isinstance(array, LazyTensor) and array.dtype.isnative:
-        return Stream(size, array, size, _segment_for(array))
-    return _made_stream(array, dtype, size)
+        return Stream(size, array, size, _segment_bytes_for(array))
+    return _computed_stream(array, dtype, size)
 
 
-def _made_stream(array: Elements, dtype: DType, size: int) -> Stream:
+def _computed_stream(array: Elements, dtype: DType, size: int) -> Stream:
+    """Return `raw_stream` for a lazy tensor or a big-endian array, which need Python code."""
     if isinstance(array, LazyTensor):
 
         def make(start: int, out: memoryview, _: Scratch) -> None:
             array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))
 
-        return Stream(size, in_whole_units(dtype.itemsize, make), size)
+        return Stream(size, _in_whole_elements(dtype.itemsize, make), size)
 
     def swap(start: int, out: memoryview, _: Scratch) -> None:
         _copy.gather(array, start, out)
         swap_bytes(np.frombuffer(out, dtype.numpy), dtype.swap_unit)
 
-    return Stream(size, in_whole_units(dtype.itemsize, swap), size, _segment_for(array))
+    return Stream(size, _in_whole_elements(dtype.itemsize, swap), size, _segment_bytes_for(array))
 
 
-def _segment_for(array: Array) -> int:
-    """Of a transposed array, enough rows to use up each cache line that is fetched."""
+def _segment_bytes_for(array: Array) -> int:
+    """Return the segment size for an array.
+
+    A transposed array may need larger segments, with enough rows to use up each cache line that is
+    fetched.
+    """
     if array.nbytes <= WRITE_SEGMENT_BYTES:
         return WRITE_SEGMENT_BYTES
     array = array.squeeze()
@@ -98,8 +108,8 @@ def _segment_for(array: Array) -> int:
     return WRITE_SEGMENT_BYTES if wanted <= WRITE_SEGMENT_BYTES else 2 * WRITE_SEGMENT_BYTES
 
 
-def in_whole_units(unit: int, fill: Fill) -> Fill:
-    """Widens what is asked of `fill`, since a segment can end within an element."""
+def _in_whole_elements(unit: int, fill: Fill) -> Fill:
+    """Wrap `fill` so that it is only asked for whole elements. A segment can end inside one."""
 
     def widened(start: int, out: memoryview, scratch: Scratch) -> None:
         before, after = start % unit, -(start + len(out)) % unit
@@ -113,20 +123,24 @@ def in_whole_units(unit: int, fill: Fill) -> Fill:
     return widened
 
 
-class _Shared:
-    """A part that lies in several segments."""
+class _CachedPart:
+    """A part that spans several segments, which is cached until all of it has been consumed."""
 
     def __init__(self, size: int) -> None:
-        self.lock, self.untaken = threading.Lock(), size
+        self.lock, self.remaining = threading.Lock(), size
         self.data: bytes | None = None
 
 
 class _Parts:
-    """Makes each part only once, or the halves of one could come from before and after a change."""
+    """Serves byte ranges from parts that can only be produced whole.
 
-    def __init__(self, sizes: Iterable[int], make: Maker) -> None:
+    Each part is produced only once. Otherwise, if its array changed, one half could come from
+    before the change and the other from after it.
+    """
+
+    def __init__(self, sizes: Iterable[int], make: MakePart) -> None:
         self.starts, self._make = [0, *itertools.accumulate(sizes)], make
-        self._shared: dict[int, _Shared] = {}
+        self._cached: dict[int, _CachedPart] = {}
 
     def fill(self, start: int, out: memoryview, scratch: Scratch) -> None:
         number, done = bisect.bisect(self.starts, start) - 1, 0
@@ -141,18 +155,19 @@ class _Parts:
         return self.starts[number + 1] - self.starts[number]
 
     def _take(self, number: int, count: int, scratch: Scratch) -> bytes | memoryview:
+        """Return a whole part, of which the caller consumes `count` bytes."""
         if count == self._size(number):
-            return self._made(number, scratch)
-        shared = self._shared.setdefault(number, _Shared(self._size(number)))
-        with shared.lock:
-            if shared.data is None:
-                shared.data = bytes(self._made(number, scratch))
-            shared.untaken -= count
-            if not shared.untaken:
-                del self._shared[number]
-            return shared.data
+            return self._make_checked(number, scratch)
+        cached = self._cached.setdefault(number, _CachedPart(self._size(number)))
+        with cached.lock:
+            if cached.data is None:
+                cached.data = bytes(self._make_checked(number, scratch))
+            cached.remaining -= count
+            if not cached.remaining:
+                del self._cached[number]
+            return cached.data
 
-    def _made(self, number: int, scratch: Scratch) -> bytes | memoryview:
+    def _make_checked(self, number: int, scratch: Scratch) -> bytes | memoryview:
         data = self._make(number, scratch)
         if len(data) != self._size(number):
             raise RuntimeError("an array was changed while it was being saved")

@@ -1,5 +1,4 @@
 cimport cython
-from cpython.object cimport PyObject
 from libc.stdint cimport uint8_t
 
 
@@ -13,10 +12,6 @@ cdef View readable(object source)
 cdef View writable(object target)
 cdef View strided(object array, bint write)
 cdef View objects(object array, bint write)
-
-
-cdef inline PyObject** slots(View view) noexcept:
-    return <PyObject**>view.data
 
 
 @cython.final

@@ -1,1 +1,1 @@
-"""Only the other kernels use it."""
+"""This module has no Python interface. Other kernels cimport it."""

@@ -1,8 +1,7 @@
-"""Borrowed memory for the other kernels.
+"""Memory helpers for the kernels: views of Python buffers, and a growable array of C structs.
 
-Typed memoryviews would ask for a format string, which bfloat16 and float8 arrays cannot give.
-
-A growing array of C records.
+`View` stands in for Cython's typed memoryviews, which need a format string that bfloat16 and float8
+arrays cannot provide.
 """
 
 cimport cython
@@ -22,7 +21,7 @@ from libc.string cimport memset, strcmp
 
 @cython.final
 cdef class View:
-    """Keeps an object's memory in place for as long as it lives."""
+    """An acquired Python buffer. The memory stays valid for as long as the view is alive."""
 
     def __dealloc__(self):
         PyBuffer_Release(&self.buffer)
@@ -37,18 +36,22 @@ cdef View acquire(object owner, int flags):
 
 
 cdef View readable(object source):
+    """Return a read-only view of a contiguous buffer."""
     return acquire(source, PyBUF_SIMPLE)
 
 
 cdef View writable(object target):
+    """Return a writable view of a contiguous buffer."""
     return acquire(target, PyBUF_WRITABLE)
 
 
 cdef View strided(object array, bint write):
+    """Return a view of an array with any strides."""
     return acquire(array, PyBUF_STRIDES | (PyBUF_WRITABLE if write else 0))
 
 
 cdef View objects(object array, bint write):
+    """Return a view of the object pointers in a C-contiguous array of dtype `object`."""
     cdef int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (PyBUF_WRITABLE if write else 0)
     cdef View view = acquire(array, flags)
     if strcmp(view.buffer.format, "O") != 0:
@@ -58,6 +61,8 @@ cdef View objects(object array, bint write):
 
 @cython.final
 cdef class Records:
+    """A growable array of fixed-size C records."""
+
     def __cinit__(self, Py_ssize_t record_size):
         self.record_size = record_size
 
@@ -65,7 +70,7 @@ cdef class Records:
         PyMem_Free(self.data)
 
     cdef void* add(self, Py_ssize_t count) except NULL:
-        """Gives the first of that many new records, all zero. The earlier ones may have moved."""
+        """Append `count` zeroed records and return the first. Earlier records may move."""
         cdef Py_ssize_t capacity = 2 * self.count + count + 1
         cdef void* grown
         if self.count + count >= self.capacity:

@@ -18,9 +18,13 @@ cdef enum:
 
 
 def type_code(capsule):
+    """Return the DLPack type code of the tensor in `capsule`."""
     return (<Tensor*>PyCapsule_GetPointer(capsule, "dltensor")).type_code
 
 
 def relabel_as_unsigned(capsule):
-    """Changes only the description, which belongs to the consumer, and never the elements."""
+    """Mark the tensor in `capsule` as holding unsigned integers of the same width.
+
+    Only the description changes, which belongs to the consumer. The elements are untouched.
+    """
     (<Tensor*>PyCapsule_GetPointer(capsule, "dltensor")).type_code = UNSIGNED

@@ -1,6 +1,6 @@
-"""Looks through C-contiguous arrays of floats in one pass, with no temporary arrays.
+"""Scans and compares C-contiguous float arrays in one pass, with no temporary arrays.
 
-NumPy would need several passes, and is slow for every float type that is narrower than 32 bits.
+NumPy would need several passes, and is slow for every float type narrower than 32 bits.
 """
 
 from libc.math cimport INFINITY, fabs
@@ -37,7 +37,7 @@ cdef struct Distances:
 
 
 def has_pattern(array, int unit, uint64_t mask, uint64_t pattern):
-    """Whether any number of `unit` bytes has that pattern in the bits of the mask."""
+    """Return whether any `unit`-byte word of the array satisfies `word & mask == pattern`."""
     cdef View view = readable(array)
     cdef bint found
     if view.size < WORTH_RELEASING_GIL:
@@ -48,6 +48,7 @@ def has_pattern(array, int unit, uint64_t mask, uint64_t pattern):
 
 
 def are_identical(a, b):
+    """Return whether two arrays hold the same bytes."""
     cdef View first = readable(a), second = readable(b)
     cdef bint are_same
     if first.size != second.size or first.size < WORTH_RELEASING_GIL:
@@ -58,9 +59,10 @@ def are_identical(a, b):
 
 
 def compare(a, a_table, b, b_table, double rtol, double atol):
-    """How many pairs are not alike, and their largest distance, which for one NaN is infinite.
+    """Return how many pairs differ by more than the tolerance, and the largest such difference.
 
-    An array of floats of 1 or 2 bytes comes with a table of the float32 for each bit pattern.
+    Two NaNs count as equal, and a NaN is infinitely far from any number. An array of 1-byte or
+    2-byte floats needs a table that maps each bit pattern to its float32 value.
     """
     cdef View first = readable(a), second = readable(b)
     cdef Floats x = floats_of(first, a_table), y = floats_of(second, b_table)
@@ -69,10 +71,10 @@ def compare(a, a_table, b, b_table, double rtol, double atol):
     if count != second.size // y.itemsize:
         raise ValueError("the arrays differ in size")
     if first.size < WORTH_RELEASING_GIL:
-        measure(x, y, count, &found)
+        compare_blocks(x, y, count, &found)
     else:
         with nogil:
-            measure(x, y, count, &found)
+            compare_blocks(x, y, count, &found)
     return found.count, found.largest
 
 
@@ -91,7 +93,7 @@ cdef bint find(
 cdef bint find_in(const uint8_t* data, Py_ssize_t size, Bits mask, Bits pattern) noexcept nogil:
     cdef Bits bits = 0, found = 0
     cdef size_t i
-    for i in range(size // sizeof(Bits)):  # with no early exit, so that it is vectorised
+    for i in range(size // sizeof(Bits)):  # no early exit, so the loop is vectorised
         memcpy(&bits, data + i * sizeof(Bits), sizeof(Bits))
         found |= <Bits>(bits & mask) == pattern
     return found != 0
@@ -109,6 +111,7 @@ cdef Floats floats_of(View array, table) except *:
 
 
 cdef void widen(Floats floats, Py_ssize_t start, Py_ssize_t count, double* out) noexcept nogil:
+    """Convert `count` elements, from index `start`, to doubles in `out`."""
     cdef const uint8_t* data = floats.data + start * floats.itemsize
     cdef Py_ssize_t i
     cdef uint16_t bits
@@ -128,7 +131,8 @@ cdef void widen(Floats floats, Py_ssize_t start, Py_ssize_t count, double* out) 
             out[i] = floats.table[data[i]]
 
 
-cdef void measure(Floats a, Floats b, Py_ssize_t size, Distances* found) noexcept nogil:
+cdef void compare_blocks(Floats a, Floats b, Py_ssize_t size, Distances* found) noexcept nogil:
+    """Compare `size` pairs of elements, a block at a time, and update `found`."""
     cdef double x[BLOCK]
     cdef double y[BLOCK]
     cdef Py_ssize_t length, done, start = 0
@@ -136,19 +140,22 @@ cdef void measure(Floats a, Floats b, Py_ssize_t size, Distances* found) noexcep
         length = min(<Py_ssize_t>BLOCK, size - start)
         widen(a, start, length, x)
         widen(b, start, length, y)
-        done = measure_finite(x, y, length, found)
-        measure_any(x + done, y + done, length - done, found)
+        done = compare_finite(x, y, length, found)
+        compare_any(x + done, y + done, length - done, found)
         start += length
 
 
-cdef Py_ssize_t measure_finite(
+cdef Py_ssize_t compare_finite(
     const double* x, const double* y, Py_ssize_t size, Distances* found
 ) noexcept nogil:
-    """In lanes, so that it is vectorised. Gives how many it took: none if any is not finite."""
+    """Compare pairs in vectorisable groups of `LANES`, and return how many were compared.
+
+    Returns 0, and leaves `found` unchanged, if any difference is not finite.
+    """
     cdef double counts[LANES]
     cdef double largest[LANES]
     cdef double sums[LANES]
-    cdef double apart[LANES]
+    cdef double misses[LANES]
     cdef double distance, count = 0, total = 0, rtol = found.rtol, atol = found.atol
     cdef Py_ssize_t i
     for i in range(LANES):
@@ -158,10 +165,10 @@ cdef Py_ssize_t measure_finite(
             distance = fabs(x[i] - y[i])
             sums[i] += distance
             distance = 0 if distance <= atol + rtol * fabs(y[i]) else distance
-            apart[i] = distance
-        for i in range(LANES):  # a loop of its own, or the compiler would join the branches
-            largest[i] = largest[i] if largest[i] > apart[i] else apart[i]
-            counts[i] += 1.0 if apart[i] != 0 else 0.0
+            misses[i] = distance
+        for i in range(LANES):  # a separate loop, or the compiler would merge the branches
+            largest[i] = largest[i] if largest[i] > misses[i] else misses[i]
+            counts[i] += 1.0 if misses[i] != 0 else 0.0
         x, y = x + LANES, y + LANES
     for i in range(LANES):
         count, total = count + counts[i], total + sums[i]
@@ -173,9 +180,10 @@ cdef Py_ssize_t measure_finite(
     return size - size % LANES
 
 
-cdef void measure_any(
+cdef void compare_any(
     const double* x, const double* y, Py_ssize_t size, Distances* found
 ) noexcept nogil:
+    """Compare pairs one at a time, allowing for NaN and infinity."""
     cdef double distance
     cdef Py_ssize_t i
     for i in range(size):

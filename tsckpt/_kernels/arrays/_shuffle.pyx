@@ -23,19 +23,20 @@ cdef uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ULL
 
 
 cdef inline uint64_t mix(uint64_t x) noexcept nogil:
-    """SplitMix64's finaliser."""
+    """Hash `x` with SplitMix64's finaliser."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ULL
     x = (x ^ x >> 27) * 0x94D049BB133111EBULL
     return x ^ x >> 31
 
 
-cdef inline uint64_t turn(uint64_t digit, uint64_t radix, uint64_t hashed) noexcept nogil:
-    digit += (mix(hashed) >> 32) * radix >> 32
+cdef inline uint64_t feistel_round(uint64_t digit, uint64_t radix, uint64_t salt) noexcept nogil:
+    """Do one Feistel round: return `digit` plus a hash of `salt`, modulo `radix`."""
+    digit += (mix(salt) >> 32) * radix >> 32
     return digit - radix if digit >= radix else digit
 
 
 def permute(positions, epochs, uint64_t n, uint64_t seed):
-    """Replaces each int64 in `positions` with what lies there in the order of its epoch."""
+    """Replace each int64 in `positions` with the index at that position of its epoch's order."""
     cdef View items = writable(positions), keys = readable(epochs)
     cdef uint64_t high_radix = max(math.isqrt(n), MIN_RADIX)
     cdef uint64_t low_radix = max((n + high_radix - 1) // high_radix, <uint64_t>MIN_RADIX)
@@ -55,9 +56,9 @@ def permute(positions, epochs, uint64_t n, uint64_t seed):
                 key = mix(seed + epoch)
                 for _ in range(ROUND_PAIRS):
                     key += GOLDEN_RATIO
-                    high = turn(high, high_radix, key + low)
+                    high = feistel_round(high, high_radix, key + low)
                     key += GOLDEN_RATIO
-                    low = turn(low, low_radix, key + high)
+                    low = feistel_round(low, low_radix, key + high)
                 position = high * low_radix + low
                 if position < n:
                     break

@@ -1,4 +1,4 @@
-"""CRC-32C of buffers, and of ranges whose parts were checksummed separately."""
+"""Computes CRC-32C, and combines or splits the CRCs of adjacent byte ranges."""
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -32,11 +32,12 @@ cdef crc_routine chosen = choices[choice_count - 1].routine
 
 
 cdef uint32_t extend(uint32_t crc, const uint8_t* data, size_t size) noexcept nogil:
+    """Return the CRC of the bytes that `crc` covers, followed by `data`."""
     return ~chosen(~crc, data, size)
 
 
 cpdef uint32_t mask(uint32_t crc) noexcept nogil:
-    """The form in which files hold a CRC."""
+    """Return the masked form of a CRC, which is what TensorFlow's files store."""
     return (crc >> 15 | crc << 17) + 0xA282EAD8U
 
 
@@ -46,7 +47,7 @@ cpdef uint32_t unmask(uint32_t masked) noexcept nogil:
 
 
 def crc32c(data, uint32_t crc=0):
-    """The CRC of `data`, following on from bytes whose CRC is `crc`."""
+    """Return the CRC of `data`, continuing from earlier bytes whose CRC is `crc`."""
     cdef View view = readable(data)
     if view.size < WORTH_RELEASING_GIL:
         return extend(crc, view.data, view.size)
@@ -56,7 +57,10 @@ def crc32c(data, uint32_t crc=0):
 
 
 def crc32c_by_routine(data, uint32_t crc=0):
-    """The same CRC from every routine that this processor can run, so that tests reach them all."""
+    """Return `crc32c(data, crc)` as computed by each routine that this CPU can run, by name.
+
+    tsckpt uses only the fastest, which is listed last. This lets tests reach the others.
+    """
     cdef View view = readable(data)
     cdef int i
     results = {}
@@ -66,14 +70,14 @@ def crc32c_by_routine(data, uint32_t crc=0):
 
 
 def use_routine(str name):
-    """Switches to one that `crc32c_by_routine` names, to measure tsckpt as on an older CPU."""
+    """Switch to a routine that `crc32c_by_routine` names, to benchmark as if on an older CPU."""
     global chosen
     names = [choices[i].name.decode() for i in range(choice_count)]
     chosen = choices[<int>names.index(name)].routine
 
 
 def chunk_crcs(data, Py_ssize_t chunk_size):
-    """The CRC of each `chunk_size` bytes, packed as little-endian uint32s."""
+    """Return the CRC of each `chunk_size` bytes of `data`, packed as little-endian uint32s."""
     cdef View view = readable(data)
     cdef Py_ssize_t i, count = count_chunks(view.size, chunk_size)
     cdef bytes packed = new_bytes(4 * count)
@@ -87,7 +91,7 @@ def chunk_crcs(data, Py_ssize_t chunk_size):
 
 
 def combine_chunks(packed, Py_ssize_t chunk_size, Py_ssize_t size):
-    """The CRC of `size` bytes, from their `chunk_crcs`."""
+    """Return the CRC of `size` bytes, given the CRCs of their chunks as little-endian uint32s."""
     cdef View view = readable(packed)
     cdef Py_ssize_t i, count = count_chunks(size, chunk_size)
     cdef uint32_t total = 0, crc
@@ -106,17 +110,17 @@ def combine_chunks(packed, Py_ssize_t chunk_size, Py_ssize_t size):
 
 
 cpdef uint32_t combine(uint32_t head, uint32_t tail, uint64_t tail_size) noexcept nogil:
-    """The CRC of two neighbouring ranges, from the CRC of each."""
+    """Return the CRC of two adjacent ranges, given the CRC of each."""
     return crc_multiply(head, crc_forward(tail_size)) ^ tail
 
 
 def without_head(uint32_t whole, uint32_t head, uint64_t tail_size):
-    """Solves `combine` for the tail's CRC."""
+    """Return the CRC of a range's tail, given the CRCs of the whole range and of its head."""
     return crc_multiply(head, crc_forward(tail_size)) ^ whole
 
 
 def without_tail(uint32_t whole, uint32_t tail, uint64_t tail_size):
-    """Solves `combine` for the head's CRC."""
+    """Return the CRC of a range's head, given the CRCs of the whole range and of its tail."""
     return crc_multiply(whole ^ tail, crc_backward(tail_size))
 
 

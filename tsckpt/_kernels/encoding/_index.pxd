@@ -20,6 +20,6 @@ cdef class Entry:
 
 @cython.final
 cdef class Rows:
-    cdef Records text, rows
+    cdef Records arena, rows
 
     cpdef int add(self, bytes key, Entry entry) except -1

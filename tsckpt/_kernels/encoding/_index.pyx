@@ -1,4 +1,6 @@
-"""What an index says about one tensor or slice. Compiled because there can be millions.
+"""Encodes and decodes the entries of a V2 index. Compiled because an index can have millions.
+
+The protobuf messages, by field number:
 
     Entry  = 1 dtype, 2 Shape, 3 shard, 4 offset, 5 size, 6 masked CRC (fixed32), 7 Slice*
     Shape  = 2 dim* {1 size}, 3 unknown rank
@@ -6,11 +8,6 @@
 
 As in TensorFlow's output, zeros are left out, except for an extent's length: no length means the
 whole axis. In Python a slice is a tuple of (start, length) pairs, with (0, -1) for a whole axis.
-
-The keys and encoded entries of a V2 index that is being written.
-
-They lie in one block of memory, since sorting and freeing so many small objects would take longer
-than writing the tensors.
 """
 
 cimport cython
@@ -31,7 +28,9 @@ from tsckpt._kernels.encoding._wire cimport (
     cursor,
     malformed,
     next_field,
+    precedes,
     put_bytes,
+    put_field_head,
     put_varint,
     tag,
     varint_size,
@@ -44,10 +43,19 @@ cdef enum:
     MAX_AXIS_SIZE = 2 + 2 * MAX_FIELD_SIZE
 
 
+cdef struct Row:  # offsets into `Rows.arena`
+    Py_ssize_t key
+    Py_ssize_t entry
+    Py_ssize_t end
+
+
 @cython.final
 @cython.no_gc
 cdef class Entry:
-    """One Entry message. `other_fields` holds the encoded fields that have no attribute."""
+    """The index record of one tensor or slice: its dtype, shape, location and CRC.
+
+    `other_fields` holds, still encoded, the fields that have no attribute.
+    """
 
     def __init__(
         self,
@@ -65,17 +73,19 @@ cdef class Entry:
         self.other_fields = other_fields
 
     def encode(self):
-        cdef bytearray room = bytearray(self.max_size())
-        cdef uint8_t* start = room
+        cdef bytearray buffer = bytearray(self.max_size())
+        cdef uint8_t* start = buffer
         return bytes_between(start, self.put(start))
 
     cdef Py_ssize_t max_size(self) except -1:
+        """Return an upper bound on the encoded size."""
         cdef Py_ssize_t size = 6 * MAX_FIELD_SIZE + len(self.shape) * MAX_AXIS_SIZE
         for extents in self.slices:
             size += MAX_FIELD_SIZE + len(<tuple?>extents) * MAX_AXIS_SIZE
         return size + len(self.other_fields)
 
     cdef uint8_t* put(self, uint8_t* out) except NULL:
+        """Encode the entry at `out`, and return the address after it."""
         out = put_shape(put_number(out, 1, self.dtype), 2, self.shape)
         out = put_number(out, 3, self.shard)
         out = put_number(put_number(out, 4, self.offset), 5, self.size)
@@ -86,8 +96,55 @@ cdef class Entry:
         return put_bytes(out, bytes_data(self.other_fields), len(self.other_fields))
 
 
+@cython.final
+cdef class Rows:
+    """Collects the keys and entries of an index that is being written, in any order.
+
+    They are encoded into one block of memory, because sorting and freeing so many small Python
+    objects would take longer than writing the tensors.
+    """
+
+    def __cinit__(self):
+        self.arena, self.rows = Records(1), Records(sizeof(Row))
+
+    cpdef int add(self, bytes key, Entry entry) except -1:
+        if key is None or entry is None:
+            raise TypeError("a row needs a key and an entry")
+        cdef Py_ssize_t start = self.arena.count, key_size = PyBytes_Size(key)
+        cdef uint8_t* out = <uint8_t*>self.arena.add(key_size + entry.max_size())
+        self.arena.count = entry.put(put_bytes(out, bytes_data(key), key_size)) - self.arena.data
+        (<Row*>self.rows.add(1))[0] = Row(start, start + key_size, self.arena.count)
+        return 0
+
+    def __reduce__(self):
+        return Rows, (), list(self.in_key_order())
+
+    def __setstate__(self, list pairs):
+        entries = []
+        decode_entries(tuple([encoded for _, encoded in pairs]), entries)
+        for (key, _), entry in zip(pairs, entries):
+            self.add(key, entry)
+
+    def in_key_order(self):
+        """Yield (key, encoded entry) pairs, sorted by key."""
+        cdef Records spare = Records(sizeof(Row))
+        cdef Row row
+        cdef const uint8_t* arena
+        cdef Py_ssize_t i, count = self.rows.count
+        sort(<Row*>self.rows.data, <Row*>spare.add(count // 2), count, self.arena.data)
+        for i in range(count):
+            row, arena = (<Row*>self.rows.data)[i], self.arena.data
+            yield (
+                bytes_between(arena + row.key, arena + row.entry),
+                bytes_between(arena + row.entry, arena + row.end),
+            )
+
+
 def decode_entries(tuple messages not None, list entries not None):
-    """Appends to `entries`, whose length then tells which message was malformed, if one is."""
+    """Decode each message and append it to `entries`.
+
+    If one is malformed, this raises ValueError, and the length of `entries` tells which it was.
+    """
     cdef Entry entry
     cdef Cursor source, last_shape = Cursor(NULL, NULL)
     cdef const uint8_t* field_start
@@ -102,7 +159,7 @@ def decode_entries(tuple messages not None, list entries not None):
             if field.tag == tag(1, VARINT):
                 entry.dtype = <int32_t>field.value
             elif field.tag == tag(2, DELIMITED):
-                if not are_equal(field.body, last_shape):  # neighbours often share one tuple
+                if not are_equal(field.body, last_shape):  # reuse the last shape if equal
                     shape, last_shape = read_shape(field.body), field.body
                 entry.shape = shape
             elif field.tag == tag(3, VARINT):
@@ -133,16 +190,16 @@ def decode_slice(bytes message not None):
 
 
 def shape_field(uint64_t number, tuple shape not None):
-    """A Shape as the field `number` of some other message."""
-    cdef bytearray room = bytearray(2 * MAX_VARINT_SIZE + len(shape) * MAX_AXIS_SIZE)
-    cdef uint8_t* start = room
+    """Return a Shape message, encoded as field `number` of an enclosing message."""
+    cdef bytearray buffer = bytearray(2 * MAX_VARINT_SIZE + len(shape) * MAX_AXIS_SIZE)
+    cdef uint8_t* start = buffer
     return bytes_between(start, put_shape(start, number, shape))
 
 
 def slice_field(uint64_t number, tuple extents not None):
-    """A Slice as the field `number` of some other message."""
-    cdef bytearray room = bytearray(2 * MAX_VARINT_SIZE + len(extents) * MAX_AXIS_SIZE)
-    cdef uint8_t* start = room
+    """Return a Slice message, encoded as field `number` of an enclosing message."""
+    cdef bytearray buffer = bytearray(2 * MAX_VARINT_SIZE + len(extents) * MAX_AXIS_SIZE)
+    cdef uint8_t* start = buffer
     return bytes_between(start, put_slice(start, number, extents))
 
 
@@ -195,6 +252,7 @@ cdef int append_axis(list axes, object axis) except -1:
 
 
 cdef inline uint8_t* put_number(uint8_t* out, uint64_t number, int64_t value) noexcept:
+    """Write a varint field, or nothing if its value is zero."""
     return put_varint(put_varint(out, tag(number, VARINT)), value) if value else out
 
 
@@ -202,18 +260,14 @@ cdef inline int number_size(int64_t value) noexcept:
     return 1 + varint_size(value) if value else 0
 
 
-cdef inline uint8_t* put_head(uint8_t* out, uint64_t number, Py_ssize_t size) noexcept:
-    return put_varint(put_varint(out, tag(number, DELIMITED)), size)
-
-
 cdef uint8_t* put_shape(uint8_t* out, uint64_t number, tuple shape) except NULL:
     cdef Py_ssize_t size = 0
     cdef int64_t dim
     for dim in shape:
         size += 2 + number_size(dim)
-    out = put_head(out, number, size)
+    out = put_field_head(out, number, size)
     for dim in shape:
-        out = put_number(put_head(out, 2, number_size(dim)), 1, dim)
+        out = put_number(put_field_head(out, 2, number_size(dim)), 1, dim)
     return out
 
 
@@ -226,71 +280,26 @@ cdef uint8_t* put_slice(uint8_t* out, uint64_t number, tuple extents) except NUL
     cdef int64_t start, length
     for start, length in extents:
         size += 2 + extent_size(start, length)
-    out = put_head(out, number, size)
+    out = put_field_head(out, number, size)
     for start, length in extents:
-        out = put_number(put_head(out, 1, extent_size(start, length)), 1, start)
+        out = put_number(put_field_head(out, 1, extent_size(start, length)), 1, start)
         if length != -1:
             out = put_varint(put_varint(out, tag(2, VARINT)), length)
     return out
 
 
-cdef struct Row:  # places in the text
-    Py_ssize_t key
-    Py_ssize_t entry
-    Py_ssize_t end
-
-
-@cython.final
-cdef class Rows:
-    """Takes them in any order."""
-
-    def __cinit__(self):
-        self.text, self.rows = Records(1), Records(sizeof(Row))
-
-    cpdef int add(self, bytes key, Entry entry) except -1:
-        if key is None or entry is None:
-            raise TypeError("a row needs a key and an entry")
-        cdef Py_ssize_t start = self.text.count, key_size = PyBytes_Size(key)
-        cdef uint8_t* out = <uint8_t*>self.text.add(key_size + entry.max_size())
-        self.text.count = entry.put(put_bytes(out, bytes_data(key), key_size)) - self.text.data
-        (<Row*>self.rows.add(1))[0] = Row(start, start + key_size, self.text.count)
-        return 0
-
-    def __reduce__(self):
-        return Rows, (), list(self.in_key_order())
-
-    def __setstate__(self, list pairs):
-        entries = []
-        decode_entries(tuple([encoded for _, encoded in pairs]), entries)
-        for (key, _), entry in zip(pairs, entries):
-            self.add(key, entry)
-
-    def in_key_order(self):
-        cdef Records spare = Records(sizeof(Row))
-        cdef Row row
-        cdef const uint8_t* text
-        cdef Py_ssize_t i, count = self.rows.count
-        sort(<Row*>self.rows.data, <Row*>spare.add(count // 2), count, self.text.data)
-        for i in range(count):
-            row, text = (<Row*>self.rows.data)[i], self.text.data
-            yield (
-                bytes_between(text + row.key, text + row.entry),
-                bytes_between(text + row.entry, text + row.end),
-            )
-
-
-cdef void sort(Row* rows, Row* spare, Py_ssize_t count, const uint8_t* text) noexcept:
-    """A merge sort, which unlike `qsort` gains from the long runs that real names come in."""
+cdef void sort(Row* rows, Row* spare, Py_ssize_t count, const uint8_t* arena) noexcept:
+    """Merge-sort rows by key. Real names are partly sorted, which `qsort` would not exploit."""
     cdef Py_ssize_t half = count // 2, left = 0, right = half
     if count < 2:
         return
-    sort(rows, spare, half, text)
-    sort(rows + half, spare, count - half, text)
-    if precedes(rows[half - 1], rows[half], text):
+    sort(rows, spare, half, arena)
+    sort(rows + half, spare, count - half, arena)
+    if row_precedes(rows[half - 1], rows[half], arena):
         return
     memcpy(spare, rows, half * sizeof(Row))
     while left < half:
-        if right < count and precedes(rows[right], spare[left], text):
+        if right < count and row_precedes(rows[right], spare[left], arena):
             rows[left + right - half] = rows[right]
             right += 1
         else:
@@ -298,6 +307,5 @@ cdef void sort(Row* rows, Row* spare, Py_ssize_t count, const uint8_t* text) noe
             left += 1
 
 
-cdef inline bint precedes(Row a, Row b, const uint8_t* text) noexcept:
-    cdef int order = memcmp(text + a.key, text + b.key, min(a.entry - a.key, b.entry - b.key))
-    return order < 0 or (order == 0 and a.entry - a.key < b.entry - b.key)
+cdef inline bint row_precedes(Row a, Row b, const uint8_t* arena) noexcept:
+    return precedes(arena + a.key, a.entry - a.key, arena + b.key, b.entry - b.key)

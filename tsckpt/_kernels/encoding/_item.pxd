@@ -7,7 +7,7 @@ cdef class WriteItem:
     cdef readonly object dtype
     cdef readonly tuple shape
     cdef readonly tuple extents
-    cdef object value  # its array, or a Python float or int that has not yet become one
+    cdef object value  # an array, or a Python float or int that is not yet converted to one
     cdef readonly bint is_borrowed
 
 

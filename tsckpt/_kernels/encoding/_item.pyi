@@ -10,8 +10,8 @@ class WriteItem:
     name: bytes
     dtype: Any  # a DType
     shape: tuple[int, ...]  # of the whole tensor
-    extents: _Extents | None  # None for all of it
-    array: Any  # a NumPy array, or for numbers, perhaps a Lazy
+    extents: _Extents | None  # None for the whole tensor
+    array: Any  # a NumPy array, or a LazyTensor if the dtype is numeric
     is_borrowed: bool
     def __init__(
         self,

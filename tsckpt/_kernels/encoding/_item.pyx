@@ -1,6 +1,6 @@
-"""What a sink is given to write, and the loop that batches small payloads for a V2 sink.
+"""The item that format writers receive, and the loop that packs small items into a V2 shard.
 
-Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
+Compiled because for a small tensor, Python's overhead would cost far more than moving the bytes.
 """
 
 import numpy as np
@@ -31,9 +31,10 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class WriteItem:
-    """A tensor or one slice of it, on its way to a file.
+    """A tensor, or one slice of it, that is to be written.
 
-    If it `is_borrowed`, a sink may hold on to its array until the commit, and need not copy it.
+    If `is_borrowed` is true, the array stays in memory until the commit anyway, so a format writer
+    may keep a reference to it instead of copying it.
     """
 
     def __init__(
@@ -50,18 +51,18 @@ cdef class WriteItem:
 
     @property
     def array(self):
-        """Its elements. A Python number becomes an array only if a sink asks for one."""
+        """The elements. A Python number is converted to an array on first access."""
         if type(self.value) is float or type(self.value) is int:
             self.value = np.array(self.value)
         return self.value
 
     def part(self, tuple extents, array):
-        """Of the same tensor."""
+        """Return an item for the slice `extents` of the same tensor, holding `array`."""
         return WriteItem(self.name, self.dtype, self.shape, extents, array, self.is_borrowed)
 
 
 cdef WriteItem new_item(bytes name, object dtype, tuple shape, object array, bint is_borrowed):
-    """For a whole tensor. Quicker than calling the class."""
+    """Return an item for a whole tensor. Faster than calling the class."""
     cdef WriteItem item = WriteItem.__new__(WriteItem)
     item.name, item.dtype, item.shape, item.value = name, dtype, shape, array
     item.is_borrowed = is_borrowed
@@ -69,10 +70,12 @@ cdef WriteItem new_item(bytes name, object dtype, tuple shape, object array, bin
 
 
 def pack(items, Py_ssize_t max_size, room, int shard, int64_t offset, Rows rows not None):
-    """Copies payloads into `room`, which is bound for `offset` in a shard, and lists their entries.
+    """Copy small items from an iterator into the buffer `room`, and add their entries to `rows`.
 
-    It stops at an item that is neither numbers in C order nor one string, that is too large, or
-    whose name could be a slice's key. Gives the bytes used, and that item, or None at the end.
+    The buffer will be written at `offset` in data shard number `shard`. Packing stops at an item
+    that is a slice, is too large, is neither C-contiguous numbers nor a single string, or has a
+    name that could be a slice's key. Returns the bytes used and that item, or None in its place if
+    the items ran out.
     """
     cdef View target = writable(room)
     cdef Py_ssize_t used = 0, size, room_left
@@ -105,12 +108,12 @@ def pack(items, Py_ssize_t max_size, room, int shard, int64_t offset, Rows rows 
         entry.masked_crc = mask(crc)
         rows.add(item.name, entry)
         used += size
-        item = value = None  # the iterator may want the memory back
+        item = value = None  # so that the iterator can free or reuse the memory
     return used, None
 
 
 cdef Py_ssize_t copy_if_it_fits(array, uint8_t* to, Py_ssize_t room) except -2:
-    """Gives the size, or -1 if the array is too large or is not in C order."""
+    """Copy the array and return its size, or return -1 if it is too large or not C-contiguous."""
     cdef Py_buffer source
     cdef Py_ssize_t size = -1
     PyObject_GetBuffer(array, &source, PyBUF_STRIDES)

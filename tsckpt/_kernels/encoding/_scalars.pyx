@@ -1,7 +1,7 @@
-"""The names and V2 payloads of Python's scalars, of which a container may have 100,000.
+"""Fast paths for the names and V2 payloads of Python scalars. A container may hold 100,000.
 
-A number's payload is its bytes. A string's is its length as a varint, the masked CRC of that length
-as a uint32, and its bytes. `_formats/tensorflow/v2/strings.py` has the general case.
+A number's payload is its bytes. A string's payload is its length as a varint, the masked CRC of
+that length as a uint32, and its bytes. `_formats/tensorflow/v2/strings.py` has the general case.
 """
 
 from numpy import empty
@@ -23,26 +23,26 @@ from tsckpt._kernels.encoding._wire cimport (
 )
 
 
-cdef enum:  # TensorFlow's codes
+cdef enum:  # TensorFlow's dtype codes
     FLOAT64 = 2
     STRING = 7
     INT64 = 9
     BOOL = 10
 
 cdef enum:
-    MAX_SIZE = 1 << 16  # of a payload that counts as small
+    MAX_SIZE = 1 << 16  # the largest string payload that takes the fast path
 
 
 cdef Py_ssize_t put_number(uint8_t* out, object number, uint32_t* crc) except -1:
-    """Write the payload of a float, or of an int that 64 bits hold, and return its size."""
+    """Write the payload of a float or 64-bit int, set `crc` to its CRC, and return its size."""
     cdef double real
-    cdef int64_t whole
+    cdef int64_t integer
     if type(number) is float:
         real = number
         memcpy(out, &real, 8)
     else:
-        whole = number
-        memcpy(out, &whole, 8)
+        integer = number
+        memcpy(out, &integer, 8)
     crc[0] = extend(0, out, 8)
     return 8
 
@@ -50,22 +50,22 @@ cdef Py_ssize_t put_number(uint8_t* out, object number, uint32_t* crc) except -1
 cdef Py_ssize_t put_string(
     uint8_t* out, const uint8_t* text, uint32_t size, uint32_t* crc
 ) noexcept:
-    """Write a string's payload, and return its size, which is at most 9 more than the string's."""
-    cdef uint32_t mark = head_of(size, crc)
+    """Write a string's payload, set `crc`, and return the size, which is at most `size + 9`."""
+    cdef uint32_t length_crc = checksum_length(size, crc)
     crc[0] = extend(crc[0], text, size)
-    return put_bytes(put_bytes(put_varint(out, size), &mark, 4), text, size) - out
+    return put_bytes(put_bytes(put_varint(out, size), &length_crc, 4), text, size) - out
 
 
-cdef inline uint32_t head_of(uint32_t size, uint32_t* crc) noexcept:
-    """Return the masked CRC of a string's length, and set `crc` to that of both."""
+cdef inline uint32_t checksum_length(uint32_t size, uint32_t* crc) noexcept:
+    """Return the masked CRC of a string's length. Set `crc` to cover the length and that result."""
     crc[0] = extend(0, <uint8_t*>&size, 4)
-    cdef uint32_t mark = mask(crc[0])
-    crc[0] = extend(crc[0], <uint8_t*>&mark, 4)
-    return mark
+    cdef uint32_t length_crc = mask(crc[0])
+    crc[0] = extend(crc[0], <uint8_t*>&length_crc, 4)
+    return length_crc
 
 
 def places_of(list entries not None):
-    """Return a row of shard, start and end for each entry, with shard -1 if it is no scalar."""
+    """Return a (shard, start, end) row for each entry. The shard is -1 for a non-scalar."""
     places = empty((len(entries), 3), "int64")
     cdef View view = writable(places)
     cdef int64_t* row = <int64_t*>view.data
@@ -90,9 +90,10 @@ cdef inline bint is_scalar(Entry entry) except -1:
 
 
 def decode(data, int64_t offset, list entries not None, list numbers not None, list out not None):
-    """Set `out[n]` to the value of `entries[n]`, for each of the numbers whose payload is sound.
+    """Decode the scalar `entries[n]` into `out[n]`, for each `n` in `numbers`.
 
-    `data` is the bytes of their shard from `offset` on.
+    `data` holds their shard's bytes from `offset` on. An entry outside `data` is skipped, and one
+    that `decode_value` rejects decodes to None.
     """
     cdef View view = readable(data)
     cdef Entry entry
@@ -100,33 +101,33 @@ def decode(data, int64_t offset, list entries not None, list numbers not None, l
     for n in numbers:
         entry = <Entry?>entries[n]
         if is_scalar(entry) and 0 <= entry.offset - offset <= view.size - entry.size:
-            out[n] = value_of(entry, view.data + (entry.offset - offset))
+            out[n] = decode_value(entry, view.data + (entry.offset - offset))
 
 
-cdef object value_of(Entry entry, const uint8_t* payload):
-    """Return None if the payload is damaged, or is spelt in an unusual way."""
+cdef object decode_value(Entry entry, const uint8_t* payload):
+    """Return the scalar in a payload, or None if it is damaged or has an unusual encoding."""
     cdef double real
-    cdef int64_t whole
+    cdef int64_t integer
     if entry.dtype == STRING:
-        return string_of(entry, payload)
+        return decode_string(entry, payload)
     if mask(extend(0, payload, entry.size)) != entry.masked_crc:
         return None
     if entry.dtype == BOOL:
         return payload[0] != 0
     if entry.dtype == INT64:
-        memcpy(&whole, payload, 8)
-        return whole
+        memcpy(&integer, payload, 8)
+        return integer
     memcpy(&real, payload, 8)
     return real
 
 
-cdef object string_of(Entry entry, const uint8_t* payload):
+cdef object decode_string(Entry entry, const uint8_t* payload):
     cdef uint8_t head[9]
-    cdef uint32_t crc, mark, size = entry.size - 5
+    cdef uint32_t crc, length_crc, size = entry.size - 5
     while varint_size(<uint64_t>size) + 4 + size > entry.size:
         size -= 1
-    mark = head_of(size, &crc)
-    cdef Py_ssize_t head_size = put_bytes(put_varint(head, size), &mark, 4) - head
+    length_crc = checksum_length(size, &crc)
+    cdef Py_ssize_t head_size = put_bytes(put_varint(head, size), &length_crc, 4) - head
     if head_size + size != entry.size or memcmp(head, payload, head_size):
         return None
     if mask(extend(crc, payload + head_size, size)) != entry.masked_crc:

@@ -1,7 +1,7 @@
-"""Object arrays of bytes to and from flat bytes. These loops touch objects, so they hold the GIL.
+"""Converts between object arrays of bytes and flat buffers. These loops hold the GIL.
 
-Strings lie either bare, back to back, with their lengths kept elsewhere (V2), or each in a
-delimited protobuf field (V1). All arrays are C-contiguous, and numbers are uint64.
+V2 stores strings back to back, with their lengths elsewhere. V1 stores each in a length-delimited
+protobuf field. All arrays must be C-contiguous, and lengths and offsets are uint64.
 """
 
 from cpython.bytes cimport PyBytes_AsStringAndSize
@@ -10,7 +10,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy
 
-from tsckpt._kernels.arrays._buffer cimport View, objects, readable, slots, writable
+from tsckpt._kernels.arrays._buffer cimport View, objects, readable, writable
 from tsckpt._kernels.encoding._wire cimport (
     DELIMITED,
     MAX_VARINT_SIZE,
@@ -31,12 +31,13 @@ from tsckpt._kernels.encoding._wire cimport (
 
 
 cdef extern from "Python.h":
-    # On borrowed pointers: counting a reference would write to each of millions of objects.
+    # These take borrowed pointers: an incref would write to each of millions of objects.
     bint is_exactly_bytes "PyBytes_CheckExact"(PyObject*)
     Py_ssize_t Py_SIZE(PyObject*)
 
 
 def all_bytes(array):
+    """Return whether every element is exactly of type `bytes`."""
     cdef View items = objects(array, False)
     cdef Py_ssize_t i
     for i in range(count(items)):
@@ -46,7 +47,7 @@ def all_bytes(array):
 
 
 def to_bytes(array):
-    """Turns every element into plain bytes, in place. Text becomes UTF-8."""
+    """Convert every element to plain `bytes`, in place. A `str` is encoded as UTF-8."""
     cdef View items = objects(array, True)
     cdef Py_ssize_t i
     for i in range(count(items)):
@@ -60,18 +61,18 @@ def to_bytes(array):
 
 
 def measure(array, lengths):
-    """Fills `lengths` with the length of each string."""
+    """Fill `lengths` with the length of each string."""
     cdef View items = objects(array, False), out = writable(lengths)
     cdef Py_ssize_t i
     cdef uint64_t length
-    check_one_each(items, out)
+    check_same_length(items, out)
     for i in range(count(items)):
         length = length_at(items, i)
         memcpy(out.data + 8 * i, &length, 8)
 
 
 def join(array, uint64_t field=0):
-    """The strings back to back: bare, or each as the protobuf field with that number."""
+    """Concatenate the strings. If `field` is not 0, encode each as that protobuf field."""
     cdef View items = objects(array, False)
     cdef Py_ssize_t i, length, size = 0
     cdef char* data
@@ -90,13 +91,13 @@ def join(array, uint64_t field=0):
 
 
 def split(data, uint64_t base, starts, stops, out):
-    """Fills the array `out` with `data[start - base : stop - base]` for each start and stop."""
+    """Fill the array `out` with `data[start - base : stop - base]` for each start and stop."""
     cdef View source = readable(data), items = objects(out, True)
     cdef View lows = readable(starts), highs = readable(stops)
     cdef Py_ssize_t i
     cdef uint64_t start, stop
-    check_one_each(items, lows)
-    check_one_each(items, highs)
+    check_same_length(items, lows)
+    check_same_length(items, highs)
     for i in range(count(items)):
         memcpy(&start, lows.data + 8 * i, 8)
         memcpy(&stop, highs.data + 8 * i, 8)
@@ -106,9 +107,10 @@ def split(data, uint64_t base, starts, stops, out):
 
 
 def count_fields(head, uint64_t number):
-    """How many fields of that number the start of a message holds in full, and their bytes.
+    """Return the count and total size of the complete fields `number` at the start of `head`.
 
-    It stops at a field of another kind. The first field counts even if it is cut off.
+    Counting stops at any other field. The first field counts even if it is truncated, so that the
+    caller learns how much to read.
     """
     cdef View source = readable(head)
     cdef Cursor rest = cursor(source.data, source.size)
@@ -127,7 +129,7 @@ def count_fields(head, uint64_t number):
 
 
 def split_fields(message, uint64_t number, out):
-    """Fills the array `out` with the fields of that number, of which there must be just enough."""
+    """Fill the array `out` with the bodies of the fields `number`. Raise if the counts differ."""
     cdef View source = readable(message), items = objects(out, True)
     cdef Cursor rest = cursor(source.data, source.size)
     cdef Field field
@@ -140,6 +142,10 @@ def split_fields(message, uint64_t number, out):
             found += 1
     if found < count(items):
         malformed("there are fewer strings than the shape needs")
+
+
+cdef inline PyObject** slots(View view) noexcept:
+    return <PyObject**>view.data
 
 
 cdef inline Py_ssize_t count(View items) noexcept:
@@ -168,7 +174,7 @@ cdef inline void set_item(View items, Py_ssize_t i, object value) noexcept:
     Py_XDECREF(old)
 
 
-cdef int check_one_each(View items, View numbers) except -1:
+cdef int check_same_length(View items, View numbers) except -1:
     if numbers.size != 8 * count(items):
         raise ValueError("expected one uint64 for each string")
     return 0

@@ -1,9 +1,10 @@
 # Protobuf's wire format, inlined into every codec. All input is read through a Cursor, which
-# raises ValueError rather than pass its end.
+# raises ValueError rather than read past its end. Each `put_*` function writes at `out`, where the
+# caller has made room, and returns the address after what it wrote.
 
 from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
 from libc.stdint cimport uint8_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 
 cdef enum:
@@ -21,8 +22,8 @@ cdef struct Cursor:
 
 cdef struct Field:
     uint64_t tag
-    uint64_t value  # of a number
-    Cursor body     # of a delimited field
+    uint64_t value  # for a varint or fixed-width field
+    Cursor body     # for a length-delimited field
 
 
 cdef inline uint64_t tag(uint64_t number, int wire_type) noexcept nogil:
@@ -53,6 +54,7 @@ cdef inline int read_varint(Cursor* source, uint64_t* value) except -1 nogil:
 
 
 cdef inline int take(Cursor* source, uint64_t size, Cursor* part) except -1 nogil:
+    """Set `part` to the next `size` bytes of `source`, and advance past them."""
     if size > <uint64_t>(source.end - source.at):
         return malformed("a length reaches past the end of the data")
     part[0] = cursor(source.at, size)
@@ -61,7 +63,7 @@ cdef inline int take(Cursor* source, uint64_t size, Cursor* part) except -1 nogi
 
 
 cdef inline int read_body(Cursor* source, Field* field) except -1 nogil:
-    """Reads what follows `field.tag`."""
+    """Read the value or body of a field whose tag is already in `field.tag`."""
     cdef int wire_type = field.tag & 7
     if wire_type == VARINT:
         return read_varint(source, &field.value)
@@ -77,6 +79,7 @@ cdef inline int read_body(Cursor* source, Field* field) except -1 nogil:
 
 
 cdef inline int next_field(Cursor* source, Field* field) except -1 nogil:
+    """Read the next field into `field`. Return False at the end of the message."""
     if source.at == source.end:
         return False
     read_varint(source, &field.tag)
@@ -106,8 +109,21 @@ cdef inline uint8_t* put_bytes(uint8_t* out, const void* data, Py_ssize_t size) 
     return out + size
 
 
+cdef inline uint8_t* put_field_head(uint8_t* out, uint64_t number, uint64_t size) noexcept nogil:
+    """Write the tag and length of a length-delimited field whose body has `size` bytes."""
+    return put_varint(put_varint(out, tag(number, DELIMITED)), size)
+
+
+cdef inline bint precedes(
+    const uint8_t* a, size_t a_size, const uint8_t* b, size_t b_size
+) noexcept nogil:
+    """Return whether key `a` sorts before key `b`, byte by byte."""
+    cdef int order = memcmp(a, b, min(a_size, b_size))
+    return order < 0 or (order == 0 and a_size < b_size)
+
+
 cdef inline bytes new_bytes(Py_ssize_t size):
-    """An uninitialised bytes object, to be filled before anyone else sees it."""
+    """Return an uninitialised bytes object, which must be filled before it is shared."""
     return PyBytes_FromStringAndSize(NULL, size)
 
 

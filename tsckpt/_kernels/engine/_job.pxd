@@ -3,10 +3,10 @@ from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 
-cdef struct Tally:  # where the CRCs of a run of bytes add up
-    uint32_t* crcs  # one for each chunk, all 0 at first; NULL if none are wanted
+cdef struct CrcState:  # the chunk CRCs of a byte range, while they are being computed
+    uint32_t* crcs  # one per chunk, initially 0; NULL to skip checksumming
     int64_t chunk_size
-    int64_t size
+    int64_t size  # of the whole range
 
 
 cdef class Job:
@@ -14,13 +14,13 @@ cdef class Job:
     cdef Py_ssize_t next_segment
     cdef int64_t unreported
     cdef PyThread_type_lock lock
-    cdef list kept
+    cdef list keep_alive
 
-    cdef int64_t move(self, Py_ssize_t segment, uint8_t* buffer, scratch) except -1 nogil
-    cdef void report(self, int64_t progress) noexcept nogil
-    cdef Py_ssize_t claim(self) noexcept nogil
-    cdef void add_up(
-        self, Tally tally, int64_t position, const uint8_t* data, int64_t size
+    cdef int64_t run_segment(self, Py_ssize_t segment, uint8_t* buffer, scratch) except -1 nogil
+    cdef void add_progress(self, int64_t progress) noexcept nogil
+    cdef Py_ssize_t take_segment(self) noexcept nogil
+    cdef void update_crcs(
+        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size
     ) noexcept nogil
 
 
@@ -33,4 +33,4 @@ cdef class NativeFile:
     cdef int write(self, int64_t offset, const uint8_t* data, int64_t size, owner) except -1 nogil
 
 
-cdef object memory_at(const uint8_t* data, Py_ssize_t size, object owner)
+cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner)

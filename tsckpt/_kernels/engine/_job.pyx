@@ -1,12 +1,4 @@
-"""The engine's core: a job of numbered segments, which any number of threads do without the GIL.
-
-A subclass lays out all of its work in C records beforehand, and says how to move one segment.
-
-The one place where the engine reads and writes files.
-
-It makes the system call itself if a file offers a descriptor, and otherwise takes the GIL and calls
-the file's own method. That is how it reaches a remote store, and how tests make any call fail.
-"""
+"""The base of the engine: the `Job` class, and the file I/O that jobs do without the GIL."""
 
 import os
 
@@ -28,13 +20,19 @@ from tsckpt._kernels.encoding._crc32c cimport combine, extend
 
 cdef extern from "system.h" nogil:
     double system_seconds()
+    int64_t system_read(int descriptor, void* to, size_t size, int64_t offset)
+    int64_t system_write(int descriptor, const void* data, size_t size, int64_t offset)
 
 
 cdef class Job:
-    """Nothing may be added to a job once a thread is at work on it."""
+    """Work split into numbered segments, which any number of threads run without the GIL.
+
+    A subclass describes all of its work in C records up front, and implements `run_segment`.
+    Nothing may be added to a job once a thread has started on it.
+    """
 
     def __cinit__(self):
-        self.kept = []  # all that the records point into
+        self.keep_alive = []  # the objects that the C records point into
         self.lock = PyThread_allocate_lock()
         if self.lock == NULL:
             raise MemoryError
@@ -44,44 +42,50 @@ cdef class Job:
             PyThread_free_lock(self.lock)
 
     def work(self, scratch, double seconds):
-        """Moves segments until none is left or that time is up, and gives True for the latter."""
+        """Run segments until none is left or `seconds` have passed. Return True on a timeout.
+
+        Each thread calls this with its own `Scratch`. The clock is checked only after a segment.
+        """
         cdef View buffer = writable(scratch.take(self.buffer_bytes))
         cdef double deadline = system_seconds() + seconds
         cdef Py_ssize_t segment
-        cdef bint is_late = False
+        cdef bint timed_out = False
         with nogil:
-            while not is_late:
-                segment = self.claim()
+            while not timed_out:
+                segment = self.take_segment()
                 if segment < 0:
                     break
-                self.report(self.move(segment, buffer.data, scratch))
-                is_late = system_seconds() >= deadline
-        return is_late
+                self.add_progress(self.run_segment(segment, buffer.data, scratch))
+                timed_out = system_seconds() >= deadline
+        return timed_out
 
     def stop(self):
-        """Lets each thread finish the segment that it is at."""
+        """Cancel the segments that have not started. Running ones finish."""
         PyThread_acquire_lock(self.lock, WAIT_LOCK)
         self.next_segment = self.segment_count
         PyThread_release_lock(self.lock)
 
     def take_progress(self):
-        """The array bytes that all threads have moved since the last call."""
+        """Return the array bytes that all threads have moved since the last call."""
         PyThread_acquire_lock(self.lock, WAIT_LOCK)
         progress, self.unreported = self.unreported, 0
         PyThread_release_lock(self.lock)
         return progress
 
-    cdef int64_t move(self, Py_ssize_t segment, uint8_t* buffer, scratch) except -1 nogil:
-        """Gives its progress. `buffer` has `buffer_bytes`, and belongs to the thread's scratch."""
+    cdef int64_t run_segment(self, Py_ssize_t segment, uint8_t* buffer, scratch) except -1 nogil:
+        """Run one segment, and return the array bytes that it moved.
+
+        `buffer` has `buffer_bytes` bytes, and belongs to the thread's `scratch`.
+        """
         return 0
 
-    cdef void report(self, int64_t progress) noexcept nogil:
+    cdef void add_progress(self, int64_t progress) noexcept nogil:
         PyThread_acquire_lock(self.lock, WAIT_LOCK)
         self.unreported += progress
         PyThread_release_lock(self.lock)
 
-    cdef Py_ssize_t claim(self) noexcept nogil:
-        """The next segment that no thread has taken, or -1."""
+    cdef Py_ssize_t take_segment(self) noexcept nogil:
+        """Take the next segment that no thread has started, and return its number, or -1."""
         cdef Py_ssize_t segment = -1
         PyThread_acquire_lock(self.lock, WAIT_LOCK)
         if self.next_segment < self.segment_count:
@@ -90,88 +94,98 @@ cdef class Job:
         PyThread_release_lock(self.lock)
         return segment
 
-    cdef void add_up(
-        self, Tally tally, int64_t position, const uint8_t* data, int64_t size
+    cdef void update_crcs(
+        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size
     ) noexcept nogil:
-        """Checksums the bytes at `position` in a run, whose other bytes may come in any order.
+        """Add the bytes at `position` in a range to the CRCs of the range's chunks.
 
-        A chunk's CRC is the XOR of its parts' CRCs, each shifted past the rest of the chunk.
+        The range's bytes may arrive in any order, on any thread: a chunk's CRC is the XOR of its
+        parts' CRCs, each shifted past the rest of the chunk.
         """
         cdef int64_t chunk, chunk_start, chunk_stop, count
         cdef uint32_t crc
-        while size and tally.crcs != NULL:
-            chunk = position // tally.chunk_size
-            chunk_start = chunk * tally.chunk_size
-            chunk_stop = min(chunk_start + tally.chunk_size, tally.size)
+        while size and crc_state.crcs != NULL:
+            chunk = position // crc_state.chunk_size
+            chunk_start = chunk * crc_state.chunk_size
+            chunk_stop = min(chunk_start + crc_state.chunk_size, crc_state.size)
             count = min(size, chunk_stop - position)
             crc = extend(0, data, count)
             position, data, size = position + count, data + count, size - count
             if count == chunk_stop - chunk_start:
-                tally.crcs[chunk] = crc
+                crc_state.crcs[chunk] = crc
             else:
                 crc = combine(crc, 0, chunk_stop - position)
                 PyThread_acquire_lock(self.lock, WAIT_LOCK)
-                tally.crcs[chunk] ^= crc
+                crc_state.crcs[chunk] ^= crc
                 PyThread_release_lock(self.lock)
-
-
-cdef extern from "system.h" nogil:
-    int64_t system_read(int descriptor, void* to, size_t size, int64_t offset)
-    int64_t system_write(int descriptor, const void* data, size_t size, int64_t offset)
 
 
 @cython.final
 cdef class NativeFile:
-    """A `ReadableFile` or `WritableFile`. `owner` is whatever keeps the memory of a call alive."""
+    """Wraps a `ReadableFile` or `WritableFile` so that the engine can use it without the GIL.
+
+    All of the engine's I/O goes through this class. If the file has a descriptor, it makes the
+    system call itself. Otherwise it takes the GIL and calls the file's method, which is how it
+    reaches remote stores and how tests inject faults. The `owner` argument of a method is the
+    object that keeps the memory alive.
+    """
 
     def __cinit__(self, file):
         descriptor = file.descriptor()
         self.file, self.descriptor = file, -1 if descriptor is None else descriptor
 
     cdef int64_t read_some(self, int64_t offset, uint8_t* to, int64_t size, owner) except -1 nogil:
+        """Read up to `size` bytes at `offset`, and return the count, which is 0 at the end.
+
+        If the system call fails, the file's own method retries or raises.
+        """
         cdef int64_t count = -1
         if self.descriptor >= 0:
-            count = system_read(self.descriptor, to, size, offset)  # the method can try again
-        return count if count >= 0 else call(self, "read_some", offset, to, size, owner)
+            count = system_read(self.descriptor, to, size, offset)
+        return count if count >= 0 else call_method(self, "read_some", offset, to, size, owner)
 
     cdef int write(self, int64_t offset, const uint8_t* data, int64_t size, owner) except -1 nogil:
+        """Write all `size` bytes at `offset`."""
         cdef int64_t count
         while size:
             count = -1
             if self.descriptor >= 0:
-                count = checked(system_write(self.descriptor, data, size, offset), self)
+                count = check_write(system_write(self.descriptor, data, size, offset), self)
             if count < 0:
-                count = call(self, "write_some", offset, data, size, owner)
+                count = call_method(self, "write_some", offset, data, size, owner)
             offset, data, size = offset + count, data + count, size - count
         return 0
 
 
-cdef inline int64_t checked(int64_t count, NativeFile port) except -2 nogil:
-    """Gives -1 for an interrupted write or refused direct I/O, which the file's method deals with.
+cdef inline int64_t check_write(int64_t count, NativeFile native) except -2 nogil:
+    """Return the result of a write, or raise if it failed for good.
 
-    No other failure may be tried again: NFS reports the loss of an earlier write only once.
+    Returns -1 for an interrupted write or refused direct I/O, which the file's own method handles.
+    No other failure may be retried, because NFS reports the loss of an earlier write only once.
     """
     if count < 0 and errno != EINTR and errno != EINVAL:
-        fail(port, errno)
+        raise_os_error(native, errno)
     return count
 
 
-cdef int fail(NativeFile port, int code) except -1 with gil:
-    raise OSError(code, os.strerror(code), port.file.path)
+cdef int raise_os_error(NativeFile native, int code) except -1 with gil:
+    raise OSError(code, os.strerror(code), native.file.path)
 
 
-cdef int64_t call(
-    NativeFile port, const char* method, int64_t offset, const uint8_t* data, int64_t size, owner
+cdef int64_t call_method(
+    NativeFile native, const char* method, int64_t offset, const uint8_t* data, int64_t size, owner
 ) except -1 with gil:
-    cdef int64_t count = getattr(port.file, method.decode())(offset, memory_at(data, size, owner))
+    """Call the file's `read_some` or `write_some` method, and return the byte count."""
+    memory = memoryview_at(data, size, owner)
+    cdef int64_t count = getattr(native.file, method.decode())(offset, memory)
     if not 0 <= count <= size:
         raise ValueError(f"a file claims to have moved {count} of {size} bytes")
     return count
 
 
 @cython.final
-cdef class Memory:
-    """Bytes that stay valid however long Python holds on to them, as a traceback may."""
+cdef class OwnedMemory:
+    """Exposes C memory as a buffer, and keeps its owner alive. A traceback may outlive the job."""
 
     cdef const uint8_t* data
     cdef Py_ssize_t size
@@ -181,8 +195,8 @@ cdef class Memory:
         PyBuffer_FillInfo(buffer, self, <void*>self.data, self.size, False, flags)
 
 
-cdef object memory_at(const uint8_t* data, Py_ssize_t size, object owner):
-    cdef Memory memory = Memory.__new__(Memory)
+cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner):
+    cdef OwnedMemory memory = OwnedMemory.__new__(OwnedMemory)
     memory.data, memory.size, memory.owner = data, size, owner
     return memoryview(memory)
 
@@ -190,9 +204,10 @@ cdef object memory_at(const uint8_t* data, Py_ssize_t size, object owner):
 @cython.final
 @cython.no_gc
 cdef class Descriptor:
-    """Closes with its last reference. While it is open, its number is in the set that it is given.
+    """A file descriptor that is closed when its last reference goes.
 
-    A `__del__` would be Python code, which swallows what a signal's handler raises within it.
+    While it is open, its number is in the set `numbers`. This class is compiled because a `__del__`
+    in Python would swallow any exception that a signal handler raises inside it.
     """
 
     cdef readonly int number

@@ -10,7 +10,7 @@ cdef enum:
 cdef class Copy:
     cdef readonly object tensor, source, out
     cdef readonly int64_t offset, size
-    cdef int64_t stated_crc
-    cdef readonly object stored  # the ByteRange, if one was made, which may have chunk CRCs
-    cdef readonly object region  # unless all of the bytes go into all of `out`, in C order
-    cdef readonly int swap_unit
+    cdef int64_t expected_crc
+    cdef readonly object stored  # the ByteRange, which may have chunk CRCs; None on the fast path
+    cdef readonly object region  # None if all of the bytes go into all of `out`, in C order
+    cdef readonly int swap_unit  # if over 1, the width of the numbers to byte-swap afterwards

@@ -14,13 +14,13 @@ class Request:
 
 class Copy:
     tensor: str | None
-    source: Any  # a Source
+    source: Any  # a SourceFile
     offset: int
     size: int
     crc: int | None
     out: Array | None
     stored: Any  # a ByteRange, or None
-    region: Any  # a Window, or None
+    region: Any  # a Region, or None
     swap_unit: int
     def __init__(self, stored: Any, region: Any, swap_unit: int) -> None: ...
 
@@ -41,5 +41,5 @@ def small_sizes(
     entries: dict[str, Entry], names: Iterable[str], itemsizes: bytes, limit: int
 ) -> dict[str, int]: ...
 def whole_requests(names: Iterable[str]) -> list[Request]: ...
-def needing_a_swap(copies: list[Copy]) -> list[Copy]: ...
-def by_file(copies: list[Copy]) -> list[list[Copy]]: ...
+def copies_to_swap(copies: list[Copy]) -> list[Copy]: ...
+def group_by_file(copies: list[Copy]) -> list[list[Copy]]: ...

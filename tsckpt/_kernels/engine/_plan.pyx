@@ -1,6 +1,6 @@
-"""The records of a plan, and the loops that run over all of them.
+"""The records of a read plan, and the loops that run once per tensor to build and sort them.
 
-Compiled because for a small tensor, Python's work would cost far more than moving the bytes.
+Compiled because for a small tensor, Python's overhead would cost far more than moving the bytes.
 """
 
 from numpy import empty
@@ -22,7 +22,7 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class Request:
-    """A tensor to read: all of it or a selection, into a new array or into `out`."""
+    """A request to read a tensor, or a selection of it, into `out` or into a new array."""
 
     cdef readonly object name, selection, out
 
@@ -33,27 +33,27 @@ cdef class Request:
 @cython.final
 @cython.no_gc
 cdef class Copy:
-    """Bytes that go from a file into `out` with no decoding, or without one, are only checked."""
+    """A byte range to copy from a file into `out`, undecoded. With no `out`, it is only checked."""
 
     def __init__(self, stored, region, int swap_unit):
         self.tensor, self.source, self.stored = stored.subject.tensor, stored.source, stored
         self.offset, self.size, self.swap_unit = stored.offset, stored.size, swap_unit
-        self.stated_crc = NO_CRC if stored.crc is None else stored.crc
+        self.expected_crc = NO_CRC if stored.crc is None else stored.crc
         if region is not None:
             self.out = region.out
-            self.region = None if region.is_whole and is_one_run(self.out) else region
+            self.region = None if region.is_whole and is_contiguous_or_none(self.out) else region
 
     @property
     def crc(self):
-        return None if self.stated_crc == NO_CRC else self.stated_crc
+        return None if self.expected_crc == NO_CRC else self.expected_crc
 
     def __repr__(self):
-        place = f"{self.source.path!r} [{self.offset}:{self.offset + self.size}]"
-        return f"<Copy of {self.tensor!r} from {place}, CRC {self.crc}>"
+        location = f"{self.source.path!r} [{self.offset}:{self.offset + self.size}]"
+        return f"<Copy of {self.tensor!r} from {location}, CRC {self.crc}>"
 
 
 def whole_requests(names):
-    """A request for all of each tensor."""
+    """Return a request for the whole of each named tensor."""
     cdef list requests = []
     cdef Request request
     for name in names:
@@ -64,7 +64,10 @@ def whole_requests(names):
 
 
 def small_sizes(dict entries not None, names, bytes itemsizes not None, int64_t limit):
-    """By name, the array bytes of those tensors of numbers that have fewer than the limit."""
+    """Return the byte size, by name, of each named numeric tensor that is smaller than `limit`.
+
+    `itemsizes` is as for `EntryPlanner`.
+    """
     cdef dict sizes = {}
     cdef Entry entry
     cdef int64_t size, dim
@@ -81,9 +84,10 @@ def small_sizes(dict entries not None, names, bytes itemsizes not None, int64_t 
 
 @cython.final
 cdef class EntryPlanner:
-    """Plans the requests for which an entry says all: those for the whole of a plain payload.
+    """The fast path of planning: turns requests for whole, plainly stored tensors into copies.
 
-    `itemsizes` has a byte for each dtype code, which is 0 if the dtype is not one of numbers.
+    `itemsizes` holds the item size for each dtype code, or 0 if the dtype is not numeric.
+    `dtype_of` maps a code to its NumPy dtype.
     """
 
     cdef dict entries
@@ -105,15 +109,16 @@ cdef class EntryPlanner:
         self.file_sizes = [source.size if source.exists else 0 for source in sources]
 
     def plan(self, list requests not None, list arrays, list copies not None):
-        """Adds to `copies` and sets their items of `arrays`, or if that is None, plans only checks.
+        """Append a `Copy` to `copies` for each simple request, and return the others' indices.
 
-        Gives the positions of the other requests, which include all that must be refused.
+        Sets `arrays[i]` to the destination of request `i`. If `arrays` is None, nothing is
+        allocated, and the copies only verify. Every invalid request is among those returned.
         """
         cdef list others = []
         cdef Request request
         cdef Entry entry
         cdef Copy copy
-        cdef Py_ssize_t i, place = 0
+        cdef Py_ssize_t i, cursor = 0
         cdef PyObject* name
         cdef PyObject* value
         cdef bint is_whole
@@ -121,14 +126,14 @@ cdef class EntryPlanner:
         dtype = None
         for i in range(len(requests)):
             request = <Request?>requests[i]
-            # Requests often come in the entries' own order, and following it beats looking up.
-            if PyDict_Next(self.entries, &place, &name, &value) and <object>name is request.name:
+            # Requests often come in index order, and stepping through the dict beats a lookup.
+            if PyDict_Next(self.entries, &cursor, &name, &value) and <object>name is request.name:
                 entry = <Entry?>value
             else:
                 entry = self.entries.get(request.name)
             out = request.out
             is_whole = entry is not None and request.selection is None
-            if not is_whole or not self.is_plain(entry) or not is_one_run(out):
+            if not is_whole or not self.is_plain(entry) or not is_contiguous_or_none(out):
                 others.append(i)
                 continue
             if arrays is not None:
@@ -140,12 +145,15 @@ cdef class EntryPlanner:
             copy = Copy.__new__(Copy)
             copy.tensor, copy.source, copy.out = request.name, self.sources[entry.shard], out
             copy.offset, copy.size = entry.offset, entry.size
-            copy.stated_crc = <int64_t>unmask(entry.masked_crc) if self.has_crcs else NO_CRC
+            copy.expected_crc = <int64_t>unmask(entry.masked_crc) if self.has_crcs else NO_CRC
             copies.append(copy)
         return others
 
     cdef bint is_plain(self, Entry entry) except -1:
-        """Whether it is unsliced, has no more to say, and agrees with its shape and its file."""
+        """Return whether an entry is numeric, unsliced, without extra fields, and fits its file.
+
+        Its size must also match its shape, and not be 0.
+        """
         cdef int64_t size, dim, file_size
         if len(entry.slices) or len(entry.other_fields) or len(entry.shape) > MAX_RANK:
             return False
@@ -157,23 +165,24 @@ cdef class EntryPlanner:
         return 0 < size == entry.size and 0 <= entry.offset <= file_size - size
 
 
-cdef inline bint is_one_run(out) except -1:
+cdef inline bint is_contiguous_or_none(out) except -1:
     return out is None or out.flags.c_contiguous
 
 
-def needing_a_swap(list copies not None):
+def copies_to_swap(list copies not None):
+    """Return the copies whose bytes must be swapped after they are read."""
     return [copy for copy in copies if (<Copy?>copy).swap_unit > 1]
 
 
-def by_file(list copies not None):
-    """A list for each file that the copies read, in which they go from front to back."""
+def group_by_file(list copies not None):
+    """Group the copies by source file, and sort each group by offset."""
     if are_in_order(copies):
         return [copies] if copies else []
-    return [by_offset(neighbours) for neighbours in by_source(copies)]
+    return [sort_by_offset(group) for group in group_by_source(copies)]
 
 
 cdef bint are_in_order(list copies) except -1:
-    """Whether they all come from one file, front to back."""
+    """Return whether the copies all read one file, in ascending order of offset."""
     cdef Copy copy, last = None
     for item in copies:
         copy = <Copy?>item
@@ -183,7 +192,7 @@ cdef bint are_in_order(list copies) except -1:
     return True
 
 
-cdef by_source(list copies):
+cdef group_by_source(list copies):
     cdef dict groups = {}
     cdef list group = None
     cdef Copy copy
@@ -197,7 +206,7 @@ cdef by_source(list copies):
     return groups.values()
 
 
-cdef list by_offset(list copies):
+cdef list sort_by_offset(list copies):
     offsets = empty(len(copies), "int64")
     cdef View view = writable(offsets)
     cdef Py_ssize_t i

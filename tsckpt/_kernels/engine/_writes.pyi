@@ -10,8 +10,8 @@ class Writes(Job):
         self,
         parts: list[tuple[Any, Array | None]],
         offset: int,
-        port: NativeFile,
-        direct_port: NativeFile | None,
+        buffered: NativeFile,
+        direct: NativeFile | None,
         write_back: Callable[[int], None] | None,
         write_back_bytes: int,
     ) -> None: ...

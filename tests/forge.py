@@ -18,6 +18,12 @@ def field(number, body):
     return varint(number << 3 | 2) + varint(len(body)) + body
 
 
+def chunk_crcs(data, chunk_size):
+    """Return the CRC of each `chunk_size` bytes of `data`, packed as little-endian uint32s."""
+    chunks = (data[start : start + chunk_size] for start in range(0, len(data), chunk_size))
+    return b"".join(struct.pack("<I", crc32c(chunk)) for chunk in chunks)
+
+
 def block(entries):
     encoded = [
         b"\0" + varint(len(key)) + varint(len(value)) + key + value for key, value in entries

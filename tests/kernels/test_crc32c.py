@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.forge import chunk_crcs
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._crc32c import crc32c
 
@@ -41,7 +42,7 @@ def test_crcs_of_parts_combine_and_split(at):
 
 @pytest.mark.parametrize("size", [0, 1, 4096, 4097, len(DATA)])
 def test_chunks_combine(size):
-    packed = _crc32c.chunk_crcs(DATA[:size], 4096)
+    packed = chunk_crcs(DATA[:size], 4096)
     assert _crc32c.combine_chunks(packed, 4096, size) == crc32c(DATA[:size])
     with pytest.raises(ValueError, match="expected the CRCs"):
         _crc32c.combine_chunks(packed + b"1234", 4096, size)

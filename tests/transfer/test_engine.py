@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import tsckpt
+from tests.forge import chunk_crcs
 from tests.support import assert_same, listing, random_tensor, through_python
 from tsckpt import errors
 from tsckpt._api.checkpoint import reader_of
-from tsckpt._kernels.encoding._crc32c import chunk_crcs
 from tsckpt._storage.local.filesystem import LocalFile, LocalFileSystem, calls
 from tsckpt._storage.staging import new_staging
 from tsckpt._transfer.output import Checksums, Output

@@ -9,7 +9,6 @@ from tests import forge
 from tests.support import assert_same, flip_byte, random_tensor, through_python
 from tsckpt import errors, ops
 from tsckpt._formats.tensorflow.v2.index import encode_chunk_crcs
-from tsckpt._kernels.encoding._crc32c import chunk_crcs
 from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
@@ -89,7 +88,7 @@ def test_without_chunk_checksums_only_the_first_part_costs_a_pass(path, monkeypa
 
 def test_chunk_checksums_that_do_not_match_the_entry_are_ignored(path):
     right, wrong = bytes(200_000), b"\1" + bytes(199_999)
-    listed = encode_chunk_crcs(ChunkCrcs(65_536, chunk_crcs(wrong, 65_536)))
+    listed = encode_chunk_crcs(ChunkCrcs(65_536, forge.chunk_crcs(wrong, 65_536)))
     entries = {b"w": forge.entry(4, (200_000,), right, other_fields=listed)}
     forge.v2(path, entries, right)
     assert tsckpt.open(path)["w"][0] == 0

@@ -4,7 +4,6 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from tsckpt._kernels.arrays._buffer cimport View, readable
-from tsckpt._kernels.encoding._wire cimport bytes_data, new_bytes
 
 
 cdef extern from "crc32c.h" nogil:
@@ -74,20 +73,6 @@ def use_routine(str name):
     global chosen
     names = [choices[i].name.decode() for i in range(choice_count)]
     chosen = choices[<int>names.index(name)].routine
-
-
-def chunk_crcs(data, Py_ssize_t chunk_size):
-    """Return the CRC of each `chunk_size` bytes of `data`, packed as little-endian uint32s."""
-    cdef View view = readable(data)
-    cdef Py_ssize_t i, count = count_chunks(view.size, chunk_size)
-    cdef bytes packed = new_bytes(4 * count)
-    cdef uint8_t* out = bytes_data(packed)
-    cdef uint32_t crc
-    with nogil:
-        for i in range(count):
-            crc = extend(0, view.data + i * chunk_size, min(chunk_size, view.size - i * chunk_size))
-            memcpy(out + 4 * i, &crc, 4)
-    return packed
 
 
 def combine_chunks(packed, Py_ssize_t chunk_size, Py_ssize_t size):

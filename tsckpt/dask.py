@@ -1,4 +1,4 @@
-"""Dask arrays to and from a checkpoint that all workers can reach. Needs the extra `dask`."""
+"""Saving and loading of Dask arrays by their workers. Needs the extra `dask`."""
 
 import functools
 import os
@@ -44,10 +44,27 @@ def save(
     durable: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
-    """Saves a V2 checkpoint, with each chunk of a Dask array written by the worker that has it.
+    """Save Dask arrays as a V2 checkpoint. Each chunk is written by the worker that computes it.
 
-    Other values, nested as for `tsckpt.save`, are written from here. Each run of a task writes its
-    own files, and only those whose receipts arrive are committed, so retries do no harm.
+    Each attempt at a task writes its own files, and only those of the attempts that report back are
+    committed. So retries and lost workers do no harm.
+
+    Args:
+        path: The checkpoint's prefix or URL, which all workers must be able to reach.
+        tensors: The state, as for `tsckpt.save`. Values that are not Dask arrays are written by the
+            calling process.
+        durable: Whether to sync the files, so that the save survives a power loss.
+        storage_options: Options for the fsspec file system, if `path` is a URL.
+
+    Raises:
+        InvalidArgumentError: A value cannot be saved, a name is repeated, an array's chunk sizes
+            are unknown, or `path` names a format other than V2.
+
+    Example:
+        >>> import dask.array as da, tsckpt
+        >>> tsckpt.dask.save("model", {"emb": da.ones((4, 2), chunks=2), "step": 7})
+        >>> tsckpt.load("model")["emb"].shape
+        (4, 2)
     """
     fs, prefix = connect(absolute(path), storage_options)
     parts.require_mergeable(choose_format(fs, prefix, None), prefix)
@@ -91,9 +108,31 @@ def load(
     verify: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """A dict of lazy Dask arrays. Each task reads only its own chunk, however the file is sliced.
+    """Load a checkpoint as lazy Dask arrays.
 
-    `chunks` is anything that `dask.array.from_array` takes, or a dict of that by tensor name.
+    Each task reads only its own chunk, whatever slices the tensor was saved in.
+
+    Args:
+        path: The checkpoint, as for `tsckpt.open`. All workers must be able to reach it.
+        names: The tensors or scopes to load, by default all.
+        chunks: Anything that `dask.array.from_array` accepts, or a dict of that by tensor name.
+        verify: Whether to check tensor data against its checksums.
+        storage_options: Options for the fsspec file system, if `path` is a URL.
+
+    Returns:
+        A dict from names to Dask arrays. Damaged data raises only when it is computed.
+
+    Raises:
+        CheckpointNotFoundError: There is no such checkpoint.
+        TensorNotFoundError: The checkpoint lacks a name in `names` or `chunks`.
+        InvalidArgumentError: `chunks` does not fit a tensor's shape.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("model", {"emb": np.ones((4, 2))})
+        >>> emb = tsckpt.dask.load("model", chunks=2)["emb"]
+        >>> emb.numblocks, float(emb.sum().compute())
+        ((2, 1), 8.0)
     """
     checkpoint = open(absolute(path), verify=verify, threads=1, storage_options=storage_options)
     pickled = pickle.dumps(checkpoint)
@@ -139,13 +178,19 @@ def _save_chunk(
     shape: Shape,
     start: list[int],
 ) -> parts.Part:
-    """The name is bytes because Dask would take a string for the key of another task."""
+    """Write one chunk as a part, on a worker.
+
+    `name` is bytes because Dask would mistake a string for the key of another task.
+    """
     piece = Piece(chunk, shape=shape, start=start)
     return save_part(HeldTensors([(decode_name(name), piece)], Branch()))
 
 
 class _Tensor:
-    """Unlike a StoredTensor, it opens no file on being unpickled, which the scheduler also does."""
+    """A stored tensor for `dask.array.from_array`, which opens its files on the first read.
+
+    A `StoredTensor` would open them whenever it is unpickled, which also happens on the scheduler.
+    """
 
     def __init__(self, checkpoint: Checkpoint, pickled: bytes, name: str) -> None:
         stored = checkpoint[name]
@@ -163,5 +208,6 @@ class _Tensor:
 
 @functools.lru_cache(maxsize=2)
 def _reopen(pickled: bytes) -> Checkpoint:
+    """Unpickle a checkpoint on a worker. The cache lets its tasks share the open files."""
     checkpoint: Checkpoint = pickle.loads(pickled)
     return checkpoint

@@ -1,7 +1,11 @@
-"""TensorFlow's checkpoint ops, on NumPy arrays, with the arguments of `tf.raw_ops`.
+"""TensorFlow's checkpoint ops on NumPy arrays, with the arguments of `tf.raw_ops`.
 
-Their files are byte for byte TensorFlow's. Unlike TensorFlow they sync, replace a checkpoint in one
-step, and refuse what could not be read back. `name` is accepted and ignored.
+They write the same bytes as TensorFlow. Unlike TensorFlow, they sync their files, replace a
+checkpoint atomically, and refuse to save what could not be read back.
+
+A slice spec gives the whole tensor's shape and then a `TensorSlice`: "4 16 2,2:-" is rows 2 and 3
+of a 4 x 16 tensor. The empty spec "" means the whole tensor. Paths, names and specs may be str,
+bytes or string tensors.
 """
 
 import contextlib
@@ -55,7 +59,22 @@ _AS_TENSORFLOW_WRITES = WriteOptions(
 
 
 def Save(filename: Any, tensor_names: Any, data: Sequence[Any], name: str | None = None) -> None:
-    """Saves whole tensors to one V1 file."""
+    """Save whole tensors to one V1 file.
+
+    Args:
+        filename: The file to write.
+        tensor_names: The name of each tensor.
+        data: The tensors, one for each name.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        InvalidArgumentError: The lists differ in length, or a name is repeated.
+        UnimplementedError: V1 cannot store a tensor's dtype.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.Save("model", ["w"], [[1, 2]])
+    """
     _save(V1, filename, tensor_names, [""] * len(_vector(tensor_names)), data)
 
 
@@ -66,7 +85,24 @@ def SaveSlices(
     data: Sequence[Any],
     name: str | None = None,
 ) -> None:
-    """Saves slices such as "4 16 2,2:-", or whole tensors for "", to one V1 file."""
+    """Save tensors, or slices of them, to one V1 file.
+
+    Args:
+        filename: The file to write.
+        tensor_names: The name of each tensor. Several slices may have the same name.
+        shapes_and_slices: For each name a slice spec such as "4 16 2,2:-", or "" for all of it.
+        data: The values, one for each name, in the shape of its slice.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        InvalidArgumentError: The lists differ in length, a value does not fit its spec, or slices
+            overlap.
+        UnimplementedError: V1 cannot store a tensor's dtype.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.SaveSlices("model", ["w"], ["4 2,2"], [[1, 2]])  # the last 2 of 4 elements
+    """
     _save(V1, filename, tensor_names, shapes_and_slices, data)
 
 
@@ -77,14 +113,53 @@ def SaveV2(
     tensors: Sequence[Any],
     name: str | None = None,
 ) -> None:
-    """Saves slices such as "4 16 2,2:-", or whole tensors for "", as a V2 checkpoint."""
+    """Save tensors, or slices of them, as a V2 checkpoint.
+
+    Args:
+        prefix: The prefix of the checkpoint's files.
+        tensor_names: The name of each tensor. Several slices may have the same name.
+        shape_and_slices: For each name a slice spec such as "4 16 2,2:-", or "" for all of it.
+        tensors: The values, one for each name, in the shape of its slice.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        InvalidArgumentError: The lists differ in length, a value does not fit its spec, or slices
+            overlap.
+        UnimplementedError: V2 cannot store a tensor's dtype.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.SaveV2("model", ["w", "step"], ["4 2,2", ""], [[1, 2], 7])
+    """
     _save(V2, prefix, tensor_names, shape_and_slices, tensors)
 
 
 def Restore(
     file_pattern: Any, tensor_name: Any, dt: Any, preferred_shard: int = -1, name: str | None = None
 ) -> Array:
-    """Reads a whole tensor from the V1 files that match. All are opened, whichever is preferred."""
+    """Read a whole tensor from V1 files.
+
+    Args:
+        file_pattern: A V1 file, or a glob pattern of shards.
+        tensor_name: The tensor's name.
+        dt: The tensor's dtype. Nothing is cast.
+        preferred_shard: Ignored. All shards are opened, so that conflicts between them show.
+        name: Ignored. TensorFlow's ops take it.
+
+    Returns:
+        A new array.
+
+    Raises:
+        NotFoundError: No V1 file matches, or there is no such tensor.
+        InvalidArgumentError: `dt` is not the stored dtype, or the tensor is only partly stored.
+        DataLossError: A file is damaged.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.Save("model", ["w"], [[1, 2]])
+        >>> ops.Restore("model", "w", "int64")
+        array([1, 2])
+    """
     return RestoreSlice(file_pattern, tensor_name, "", dt)
 
 
@@ -96,7 +171,30 @@ def RestoreSlice(
     preferred_shard: int = -1,
     name: str | None = None,
 ) -> Array:
-    """Reads a slice from the V1 files that match. All are opened, whichever is preferred."""
+    """Read a slice of a tensor from V1 files.
+
+    Args:
+        file_pattern: A V1 file, or a glob pattern of shards.
+        tensor_name: The tensor's name.
+        shape_and_slice: A slice spec such as "4 16 2,2:-", or "" for the whole tensor.
+        dt: The tensor's dtype. Nothing is cast.
+        preferred_shard: Ignored. All shards are opened, so that conflicts between them show.
+        name: Ignored. TensorFlow's ops take it.
+
+    Returns:
+        A new array in the shape of the slice.
+
+    Raises:
+        NotFoundError: No V1 file matches, or there is no such tensor.
+        InvalidArgumentError: The dtype or shape is not the stored one, or the slice has a gap.
+        DataLossError: A file is damaged.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.Save("model", ["w"], [[1, 2, 3]])
+        >>> ops.RestoreSlice("model", "w", "3 1,2", "int64")
+        array([2, 3])
+    """
     with _open(file_pattern, locate_v1) as reader:
         return _restore(reader, [(_text(tensor_name), _text(shape_and_slice), dt)])[0]
 
@@ -108,7 +206,30 @@ def RestoreV2(
     dtypes: Sequence[Any],
     name: str | None = None,
 ) -> list[Array]:
-    """Reads slices, or whole tensors for "", from a V1 or V2 checkpoint."""
+    """Read tensors, or slices of them, from a V2 or V1 checkpoint.
+
+    Args:
+        prefix: A V2 prefix, a V1 file, or a glob pattern of V1 shards.
+        tensor_names: The name of each tensor.
+        shape_and_slices: For each name a slice spec such as "4 16 2,2:-", or "" for all of it.
+        dtypes: The dtype of each tensor. Nothing is cast.
+        name: Ignored. TensorFlow's ops take it.
+
+    Returns:
+        A new array for each name.
+
+    Raises:
+        NotFoundError: There is no such checkpoint or tensor.
+        InvalidArgumentError: The lists differ in length, a dtype or shape is not the stored one, or
+            a slice has a gap.
+        DataLossError: A file is damaged.
+
+    Example:
+        >>> from tsckpt import ops
+        >>> ops.SaveV2("model", ["w"], [""], [[1, 2, 3]])
+        >>> ops.RestoreV2("model", ["w"], ["3 1,2"], ["int64"])
+        [array([2, 3])]
+    """
     wanted = list(zip(*_columns(tensor_names, shape_and_slices, dtypes), strict=True))
     with _open(prefix, locate_v2_or_v1) as reader:
         return _restore(reader, wanted)
@@ -121,7 +242,28 @@ def MergeV2Checkpoints(
     allow_missing_files: bool = False,
     name: str | None = None,
 ) -> None:
-    """Joins V2 checkpoints into one, then removes them. On one file system, no data is copied."""
+    """Merge V2 checkpoints into one, and remove them. Within one file system no data is copied.
+
+    Args:
+        checkpoint_prefixes: The prefixes of the inputs.
+        destination_prefix: The prefix of the result, on the same storage.
+        delete_old_dirs: Whether to also remove the inputs' folders, if they are left empty.
+        allow_missing_files: Whether to skip inputs that do not exist. At least one must exist.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        CheckpointNotFoundError: An input is missing. This error is also an `InvalidArgumentError`.
+        InvalidArgumentError: Two inputs have the same tensor or overlapping slices, or an input is
+            on other storage.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.ops.SaveV2("a", ["w"], ["2 0,1"], [[1]])
+        >>> tsckpt.ops.SaveV2("b", ["w"], ["2 1,1"], [[2]])
+        >>> tsckpt.ops.MergeV2Checkpoints(["a", "b"], "model")
+        >>> tsckpt.load("model")
+        {'w': array([1, 2])}
+    """
     fs, destination = connect(_scalar(destination_prefix))
     prefixes = [connect(absolute(_scalar(prefix)))[1] for prefix in _vector(checkpoint_prefixes)]
     if not all(map(fs.reaches, prefixes)):
@@ -143,7 +285,7 @@ def MergeV2Checkpoints(
 
 
 class _MissingInputError(CheckpointNotFoundError, InvalidArgumentError):
-    """TensorFlow 1 calls this NotFound, and TensorFlow 2 InvalidArgument."""
+    """A merge input is missing: NotFound in TensorFlow 1, and InvalidArgument in TensorFlow 2."""
 
 
 def _save(format: Format, path: Any, names: Any, specs: Any, values: Sequence[Any]) -> None:
@@ -169,7 +311,7 @@ def _restore(reader: FormatReader, wanted: list[tuple[str, str, Any]]) -> list[A
 
 
 def _selection(reader: FormatReader, name: str, spec: str, dtype: Any) -> Selection | None:
-    """Checks a request. None stands for the whole tensor."""
+    """Check a request's dtype and shape, and return its selection, or None for the whole tensor."""
     shape, stored, wanted = reader.entry(name).shape, reader.dtype(name), dtypes.resolve(dtype)
     subject = Subject(tensor=name)
     if stored != wanted and not (stored.kind == "O" and dtype in (object, np.dtype(object))):
@@ -193,6 +335,7 @@ def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents]:
 def _columns(
     names: Any, specs: Any, others: Sequence[Any]
 ) -> tuple[list[str], list[str], list[Any]]:
+    """Return an op's three parallel arguments as lists, and raise unless their lengths match."""
     if not isinstance(others, Iterable) or isinstance(others, str):
         raise InvalidArgumentError(f"expected a list with one item for each name, got {others!r}")
     names, specs, others = _vector(names), _vector(specs), list(others)
@@ -208,13 +351,14 @@ def _texts(strings: list[Any]) -> list[str]:
 
 
 def _vector(strings: Any) -> list[Any]:
+    """Return one string, a sequence of them or a string tensor as a flat list."""
     if isinstance(strings, str | bytes | os.PathLike):
         return [strings]
     return np.asarray(strings).ravel().tolist() if hasattr(strings, "__array__") else list(strings)
 
 
 def _scalar(string: Any) -> Any:
-    """TensorFlow's ops take their strings as tensors too."""
+    """Unwrap a tensor of one string, as TensorFlow's ops accept. Return anything else as it is."""
     if isinstance(string, str | bytes) or not hasattr(string, "__array__"):
         return string
     if len(strings := _vector(string)) != 1:

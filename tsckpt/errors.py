@@ -1,4 +1,8 @@
-"""What tsckpt raises. Failures of the operating system stay plain `OSError`."""
+"""The errors that tsckpt raises. Operating system failures stay plain `OSError`.
+
+All derive from `CheckpointError`, and have its attributes `path`, `tensor`, `reason` and
+`error_code`. Each specific error is also the built-in exception that Python code would expect.
+"""
 
 from tsckpt._core.errors import (
     CheckpointError,

@@ -1,4 +1,7 @@
-"""For JAX programs. `tsckpt.save` and `into=` take their trees and arrays by themselves."""
+"""JAX helpers: `group` for jobs of several processes.
+
+`tsckpt.save` and `tsckpt.load(into=...)` handle JAX's trees and arrays without this module.
+"""
 
 import functools
 import itertools
@@ -14,7 +17,10 @@ __all__ = ["group"]
 
 
 class _Processes:
-    """Talks through the coordination service, as a collective would have to wait for devices."""
+    """A `Group` that exchanges messages through the key-value store of JAX's coordination service.
+
+    A JAX collective is avoided because it would have to wait for the devices.
+    """
 
     def __init__(self, client: Any) -> None:
         self._client, self._meetings = client, itertools.count()
@@ -43,6 +49,15 @@ _processes_of = functools.lru_cache(maxsize=1)(_Processes)
 
 
 def group() -> Group:
-    """For `group=`: the processes that `jax.distributed.initialize` has joined, or just this."""
+    """Return the processes that `jax.distributed.initialize` has joined, to pass as `group=`.
+
+    Returns:
+        An object with `rank`, `size` and `allgather`. Outside a distributed job it is a group of
+        one, so the same script runs in both.
+
+    Example:
+        >>> import jax, tsckpt
+        >>> tsckpt.save("model", {"w": jax.numpy.ones(2)}, group=tsckpt.jax.group())
+    """
     client = distributed.global_state.client
     return Alone() if client is None or jax.process_count() == 1 else _processes_of(client)

@@ -1,4 +1,4 @@
-"""For Lightning's `Trainer`, whether it is imported as `lightning` or as `pytorch_lightning`."""
+"""A checkpoint plug-in for the `Trainer` of both `lightning` and `pytorch_lightning`."""
 
 import contextlib
 import importlib
@@ -28,10 +28,21 @@ _BASES = [importlib.import_module(_PLUGINS[package]).CheckpointIO for package in
 
 
 class CheckpointIO(*_BASES):  # type: ignore[misc]
-    """A plug-in that saves with tsckpt: `Trainer(plugins=[CheckpointIO()])`.
+    """A Lightning plug-in that saves with tsckpt. Use it as `Trainer(plugins=[CheckpointIO()])`.
 
-    Lightning looks for its checkpoints by name, so each is a folder, such as `last.ckpt/`, that
-    holds a V2 checkpoint. The options are those of `tsckpt.save`.
+    Lightning finds its checkpoints by name, so each is a folder, such as `last.ckpt/`, that holds a
+    V2 checkpoint. The plug-in also loads Lightning's own `.ckpt` files.
+
+    Args:
+        durable: Whether to sync each save, so that it survives a power loss.
+        threads: The most threads to read or write with. The default is the usable CPUs, up to 8.
+
+    Example:
+        >>> from tsckpt.lightning import CheckpointIO
+        >>> plugin = CheckpointIO()
+        >>> plugin.save_checkpoint({"epoch": 3}, "last.ckpt")  # a Trainer makes these calls
+        >>> plugin.load_checkpoint("last.ckpt")
+        {'epoch': 3}
     """
 
     def __init__(self, *, durable: bool = True, threads: int | None = None) -> None:
@@ -40,7 +51,17 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None
     ) -> None:
-        """Replaces any checkpoint there. A crash leaves the old one or the new one, whole."""
+        """Save a checkpoint, replacing any at `path`. A crash leaves the old or the new one intact.
+
+        Args:
+            checkpoint: Lightning's checkpoint dict.
+            path: The folder to save it as.
+            storage_options: Options for the fsspec file system, if `path` is a URL.
+
+        Raises:
+            InvalidArgumentError: A value, such as a class among the hyperparameters, would have to
+                be pickled.
+        """
         fs, folder = connect(path, storage_options)
         is_new = fs.abilities.rename and (os.path.islink(folder) or not fs.is_folder(folder))
         draft = _hidden(folder) if is_new else folder  # Lightning would resume from an empty one
@@ -60,7 +81,21 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """`map_location` is a device, by default the CPU. Nothing is unpickled in any case."""
+        """Load a checkpoint.
+
+        Args:
+            path: A folder that this plug-in saved, or one of Lightning's own files.
+            map_location: The device for the tensors, by default the CPU.
+            weights_only: Ignored, since no code from a file is ever run.
+
+        Returns:
+            Lightning's checkpoint dict.
+
+        Raises:
+            InvalidArgumentError: `map_location` is a function or a dict.
+            CheckpointNotFoundError: There is no such checkpoint.
+            DataLossError: A file is damaged.
+        """
         if not isinstance(map_location, str | int | torch.device | None):
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
         device = torch.device("cpu" if map_location is None else map_location)
@@ -77,7 +112,11 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         return checkpoint
 
     def remove_checkpoint(self, path: Path) -> None:
-        """Does nothing if there is none."""
+        """Remove a checkpoint, if it exists.
+
+        Args:
+            path: The checkpoint's folder or file.
+        """
         fs, folder = connect(path)
         if os.path.islink(folder) or not fs.is_folder(folder):
             fs.remove(folder)
@@ -90,6 +129,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
 
 
 def _hidden(folder: str) -> str:
+    """Return the hidden name beside a folder that it has while it is being written or removed."""
     parent, name = split(folder.rstrip("/"))
     return join(parent, f".{name}.tsckpt")
 

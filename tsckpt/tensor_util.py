@@ -1,4 +1,8 @@
-"""Copying, joining and splitting tensors, and TensorFlow's TensorProto message."""
+"""Copying, joining and splitting of tensors, and conversion to and from TensorFlow's TensorProto.
+
+A tensor here is an array, or anything that `tsckpt.save` stores as one: numbers, strings or
+variants.
+"""
 
 import itertools
 import math
@@ -39,12 +43,42 @@ _STEP_ELEMENTS = 1 << 16
 
 
 def deep_copy(t: Any) -> Array:
-    """A C-ordered copy that shares nothing mutable with `t`, not even through nested variants."""
+    """Copy a tensor, including any tensors nested in its variants.
+
+    Args:
+        t: The tensor.
+
+    Returns:
+        A C-ordered array that shares nothing mutable with `t`.
+
+    Raises:
+        InvalidArgumentError: `t` is not a tensor.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> tensor_util.deep_copy([1, 2])
+        array([1, 2])
+    """
     return unshare(_as_given(t)[0].copy())
 
 
 def concat(tensors: Iterable[Any]) -> Array:
-    """Joins tensors of one dtype along their first axis, into a deep copy."""
+    """Join tensors along their first axis.
+
+    Args:
+        tensors: One or more tensors with the same dtype, and the same shape after the first axis.
+
+    Returns:
+        An array that shares nothing mutable with the inputs.
+
+    Raises:
+        InvalidArgumentError: There is no tensor, one is a scalar, or their dtypes or shapes differ.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> tensor_util.concat([[1, 2], [3]])
+        array([1, 2, 3])
+    """
     parts = []
     for i, tensor in enumerate(tensors):
         try:
@@ -71,7 +105,23 @@ def concat(tensors: Iterable[Any]) -> Array:
 
 
 def split(t: Any, sizes: Iterable[int]) -> list[Array]:
-    """Cuts a tensor along its first axis into deep copies with those numbers of rows."""
+    """Split a tensor along its first axis.
+
+    Args:
+        t: The tensor.
+        sizes: The number of rows in each part.
+
+    Returns:
+        One array for each size. They share nothing mutable with `t`.
+
+    Raises:
+        InvalidArgumentError: `t` is a scalar, or the sizes are negative or do not sum to `len(t)`.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> tensor_util.split([1, 2, 3], [2, 1])
+        [array([1, 2]), array([3])]
+    """
     array, _ = _as_given(t)
     if not array.ndim:
         raise InvalidArgumentError("a scalar has no axis to split along")
@@ -87,10 +137,27 @@ def split(t: Any, sizes: Iterable[int]) -> list[Array]:
 def create_tensor_proto(
     values: Any, shape: Iterable[int] | None = None, *, dtype: Any = None, as_content: bool = False
 ) -> Any:
-    """A TensorProto with the values in their dtype's field, or else in `tensor_content`.
+    """Encode a tensor as a `TensorProto`.
 
-    `shape` must have just as many elements. A float `dtype` rounds, but otherwise a value that
-    it cannot hold is refused.
+    Args:
+        values: The tensor.
+        shape: A shape to record instead of that of `values`, with the same number of elements.
+        dtype: A dtype to convert to: a name, or a dtype of NumPy, TensorFlow or PyTorch. A float
+            dtype rounds. Any other must hold each value exactly.
+        as_content: Whether to store the values as bytes in `tensor_content`, instead of in the
+            dtype's own field, such as `float_val`.
+
+    Returns:
+        A new `TensorProto`.
+
+    Raises:
+        InvalidArgumentError: The values do not fit `shape`, `dtype` or protobuf's limit of 2 GiB.
+        UnimplementedError: `dtype` is not one of TensorFlow's.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> list(tensor_util.create_tensor_proto([1, 2], dtype="float32").float_val)
+        [1.0, 2.0]
     """
     array, actual = to_array(values)
     wanted = actual if dtype is None else dtypes.resolve(dtype)
@@ -109,16 +176,46 @@ def create_tensor_proto(
 
 
 def make_ndarray(proto: Any, *, max_bytes: int = MAX_PROTO_BYTES) -> Array:
-    """A new array from a TensorProto, ours or TensorFlow's.
+    """Decode a `TensorProto`. If it has fewer values than its shape, the last one fills the rest.
 
-    If the proto has too few values, its last one fills the rest. A result that is filled so, and
-    larger than `max_bytes` (2 GiB), is refused.
+    Args:
+        proto: The message, either tsckpt's or TensorFlow's.
+        max_bytes: The largest array that may be made by such filling, by default 2 GiB. This keeps
+            a small message from claiming all memory.
+
+    Returns:
+        A new array.
+
+    Raises:
+        InvalidArgumentError: The message is malformed, or filling would exceed `max_bytes`.
+        UnimplementedError: NumPy cannot represent its dtype or rank.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> tensor_util.make_ndarray(tensor_util.create_tensor_proto([1, 2], [1, 2]))
+        array([[1, 2]])
     """
     return decode_tensor(_checked(proto), max_bytes)
 
 
 def num_values(proto: Any) -> int:
-    """How many values the dtype's field holds. A complex pair is one; content is none."""
+    """Count the values that a `TensorProto` stores in its dtype's field, such as `float_val`.
+
+    Args:
+        proto: The message, either tsckpt's or TensorFlow's.
+
+    Returns:
+        The count. A complex number counts as one value, and `tensor_content` as none.
+
+    Raises:
+        InvalidArgumentError: `proto` is not a `TensorProto`.
+        UnimplementedError: NumPy cannot represent its dtype.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> tensor_util.num_values(tensor_util.create_tensor_proto([1j, 2j]))
+        2
+    """
     dtype = tensor_proto.dtype_of(_checked(proto))
     return len(tensor_proto.field_of(proto, dtype)) // _numbers_per_value(dtype)
 
@@ -126,10 +223,27 @@ def num_values(proto: Any) -> int:
 def compress_tensor_proto(
     proto: Any, min_num_elements: int = 64, min_compression_ratio: float = 2.0
 ) -> bool:
-    """Shrinks a TensorProto in place, losslessly, and says whether it did.
+    """Shrink a `TensorProto` in place, without changing the tensor that it decodes to.
 
-    It cuts a final run of identical values to one, or moves narrow values into `tensor_content`,
-    if that makes the values at least `min_compression_ratio` times smaller in memory.
+    This cuts a trailing run of identical values down to one, or moves narrow values into
+    `tensor_content`. It compares bits, so it preserves -0.0 and NaN payloads.
+
+    Args:
+        proto: The message, either tsckpt's or TensorFlow's.
+        min_num_elements: A tensor with fewer elements is left alone.
+        min_compression_ratio: How many times smaller the values must become, in memory.
+
+    Returns:
+        Whether the message was compressed.
+
+    Raises:
+        InvalidArgumentError: `proto` is not a valid `TensorProto`, or the ratio is not positive.
+
+    Example:
+        >>> from tsckpt import tensor_util
+        >>> proto = tensor_util.create_tensor_proto([1.5] * 100)
+        >>> tensor_util.compress_tensor_proto(proto), tensor_util.num_values(proto)
+        (True, 1)
     """
     if not min_compression_ratio > 0:
         raise InvalidArgumentError("min_compression_ratio must be above 0")
@@ -164,7 +278,7 @@ def compress_tensor_proto(
 
 
 def _as_given(t: Any) -> tuple[Array, DType]:
-    """Like `to_array`, but an array keeps its own way of holding strings."""
+    """Convert as `to_array` does, but leave a NumPy array of strings in its own dtype."""
     array, dtype = to_array(t)
     return (np.asarray(t) if isinstance(t, np.ndarray) else array), dtype
 
@@ -180,11 +294,15 @@ def _numbers_per_value(dtype: DType) -> int:
 
 
 def _field_bytes(dtype: DType) -> int:
+    """Return the bytes of memory that one value takes in the dtype's repeated field."""
     return _NUMBER_BYTES_BY_FIELD.get(dtype.field, 4) * _numbers_per_value(dtype)
 
 
 def _length_without_final_run(values: Array) -> int:
-    """Keeps one value of the run. Compares bits, so -0.0 differs from 0.0, and NaN from NaN."""
+    """Return how many values remain when a trailing run of equal ones is cut down to one.
+
+    Bits are compared, so -0.0 differs from 0.0, and NaNs with different payloads differ too.
+    """
     words = values.view(f"u{min(values.itemsize, 8)}")
     width = len(words) // len(values)
     for stop in range(len(words), width, -_STEP_ELEMENTS):

@@ -1,4 +1,7 @@
-"""For PyTorch programs. `tsckpt.save` and `into=` take their tensors and objects by themselves."""
+"""PyTorch helpers: `group` for distributed jobs, and `load`, which returns PyTorch tensors.
+
+`tsckpt.save` and `tsckpt.load(into=...)` handle PyTorch's tensors and objects without this module.
+"""
 
 import contextlib
 import datetime
@@ -24,9 +27,10 @@ __all__ = ["group", "load"]
 
 
 class _Ranks:
-    """A process group's ranks, with Gloo connections of their own that any thread can use.
+    """A `Group` over a process group's ranks, with its own Gloo connections for use in any thread.
 
-    `new_group` would want the job's other ranks too, or all of these to be in equally many groups.
+    `dist.new_group` is avoided because it needs either all of the job's ranks to call it, or all
+    members to belong to the same number of groups.
     """
 
     def __init__(self, process_group: Any) -> None:
@@ -41,7 +45,11 @@ class _Ranks:
         return [pickle.loads(one.numpy()) for one in self._exchange(data, list(map(int, sizes)))]
 
     def _exchange(self, own: Any, sizes: list[int]) -> list[Any]:
-        """A collective would free the tensors in a thread that aborts a process that is exiting."""
+        """Send `own` to every rank, and return each rank's tensor. `sizes` are their lengths.
+
+        This uses point-to-point transfers. A Gloo collective would free the tensors in one of its
+        own threads, which aborts the process if it is exiting.
+        """
         tensors = [own] * self.size
         pending: list[Any] = []
         for rank in set(range(self.size)) - {self.rank}:
@@ -59,9 +67,23 @@ _groups: weakref.WeakKeyDictionary[Any, _Ranks] = weakref.WeakKeyDictionary()
 
 
 def group(process_group: Any = None) -> Group:
-    """For `group=`: the ranks of a process group, by default the job's, or outside a job, just one.
+    """Return the ranks of a `torch.distributed` job, to pass as `group=`.
 
-    All of those ranks must make the first call for a process group together.
+    All ranks of the process group must make the first call for it together.
+
+    Args:
+        process_group: The process group, by default the whole job's.
+
+    Returns:
+        An object with `rank`, `size` and `allgather`. Outside a distributed job it is a group of
+        one, so the same script runs in both.
+
+    Raises:
+        InvalidArgumentError: `process_group` is not a process group that this rank is in.
+
+    Example:
+        >>> import torch, tsckpt
+        >>> tsckpt.save("model", {"w": torch.ones(2)}, group=tsckpt.torch.group())
     """
     if not dist.is_available() or not dist.is_initialized():
         return Alone()
@@ -87,9 +109,32 @@ def load(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """As `tsckpt.load` with `nested=True`, but its arrays are PyTorch tensors on that device.
+    """Load a state as it was saved, with its arrays as new PyTorch tensors, like `torch.load`.
 
-    Tied weights are one tensor again. An array whose dtype PyTorch lacks stays NumPy's.
+    Tied weights become one tensor again. An array whose dtype PyTorch lacks stays a NumPy array.
+
+    Args:
+        path: The checkpoint, as for `tsckpt.open`.
+        names: The tensors, scopes or containers to load, by default all.
+        device: The device for the tensors.
+        verify: Whether to check tensor data against its checksums.
+        threads: The most threads to read with. The default is the usable CPUs, up to 8.
+        progress: Called as `progress(done_bytes, total_bytes)` in the calling thread.
+        storage_options: Options for the fsspec file system, if `path` is a URL.
+
+    Returns:
+        The state, nested as by `tsckpt.load(nested=True)`.
+
+    Raises:
+        CheckpointNotFoundError: The checkpoint, or one of its files, does not exist.
+        TensorNotFoundError: The checkpoint lacks one of `names`.
+        DataLossError: A file is damaged, or is not a checkpoint.
+
+    Example:
+        >>> import torch, tsckpt
+        >>> tsckpt.save("model", {"w": torch.ones(2), "step": 7})
+        >>> tsckpt.torch.load("model")
+        {'w': tensor([1., 1.]), 'step': 7}
     """
     paths = None if names is None else to_names(names)
     wanted = f"{leaf_types.TORCH}:{torch.device(device)}"

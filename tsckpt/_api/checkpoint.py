@@ -1,4 +1,4 @@
-"""`open`, the same for every format."""
+"""`tsckpt.open` and the `Checkpoint` that it returns, which are the same for every format."""
 
 import itertools
 from collections.abc import ItemsView, Iterator, Mapping
@@ -18,10 +18,21 @@ _T = TypeVar("_T")
 
 
 class Checkpoint(Mapping[str, StoredTensor]):
-    """An open checkpoint: a read-only mapping from names, in order, to tensors on disk.
+    """An open checkpoint: a read-only mapping from names to `StoredTensor`s, in name order.
 
-    It keeps giving the same values if the checkpoint is replaced. Threads and forked processes may
-    share it, and a pickled one opens the files again.
+    `tsckpt.open` returns one. Use it as a context manager, or call `close`. Looking up a name that
+    it lacks raises `TensorNotFoundError`, which is a `KeyError`.
+
+    It keeps returning the same values if the checkpoint is replaced on disk. Threads and forked
+    processes may share it. Unpickling one opens the files again, and raises
+    `CheckpointNotFoundError` if they have been replaced.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("model", {"w": [1.0, 2.0], "step": 7}, metadata={"run": "a"})
+        >>> with tsckpt.open("model") as ckpt:
+        ...     print(list(ckpt), int(ckpt["step"]), ckpt.metadata, ckpt.verify())
+        ['step', 'w'] 7 {'run': 'a'} []
     """
 
     def __init__(self, reader: FormatReader) -> None:
@@ -29,26 +40,37 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     @property
     def path(self) -> str:
-        """The prefix or file that was found, whichever path to it was opened."""
+        """The checkpoint's own prefix or file, even if it was opened by a folder or a pattern."""
         return self._reader.fs.address(self._reader.prefix)
 
     @property
     def format(self) -> str:
-        """One of "v1", "v2", "safetensors", "npz", "pytorch" and "dcp"."""
+        """The file format: "v1", "v2", "safetensors", "npz", "pytorch" or "dcp"."""
         return self._reader.location.format
 
     @property
     def files(self) -> tuple[str, ...]:
-        """The paths of its files. For V2, the index comes first."""
+        """The paths of the checkpoint's files. For V2, the index comes first."""
         return tuple(self._reader.fs.address(source.path) for source in self._reader.sources)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The JSON object that was saved with it, as a new dict."""
+        """The JSON object that was saved as `metadata=`, as a new dict. Empty if there is none."""
         return self._reader.read_metadata()
 
     def verify(self, *, progress: Progress | None = None) -> list[CheckpointError]:
-        """Reads everything, in bounded memory, and lists every problem: none if it is sound."""
+        """Read the whole checkpoint, in bounded memory, and report every problem.
+
+        Args:
+            progress: Called as `progress(done_bytes, total_bytes)` in the calling thread.
+
+        Returns:
+            One error for each problem, such as a `DataLossError` for a damaged tensor. The list is
+            empty if the checkpoint is intact.
+
+        Raises:
+            InvalidArgumentError: The checkpoint is closed.
+        """
         reader = self._reader
         reader.require_open()
         tracker = ProgressTracker(progress, self._reader.array_bytes(self) if progress else None)
@@ -59,7 +81,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return problems
 
     def close(self) -> None:
-        """Lets go of the files. Reads that are under way finish, or raise."""
+        """Close the files. Reads that are under way either finish or raise. Later reads raise."""
         self._reader.close()
 
     def __getitem__(self, name: str) -> StoredTensor:
@@ -73,11 +95,19 @@ class Checkpoint(Mapping[str, StoredTensor]):
     @overload
     def get(self, name: str, /, default: StoredTensor | _T) -> StoredTensor | _T: ...
     def get(self, name: str, /, default: Any = None) -> Any:
-        """The tensor of that name, or else the default."""
+        """Look up a tensor, without raising if it is absent.
+
+        Args:
+            name: The tensor's name.
+            default: What to return if there is no such tensor.
+
+        Returns:
+            The `StoredTensor`, or `default`.
+        """
         return self[name] if name in self._entries else default  # skips looking for near names
 
     def items(self) -> ItemsView[str, StoredTensor]:
-        """Each name with its tensor."""
+        """Return a view of the `(name, StoredTensor)` pairs, in name order."""
         return _Items(self)
 
     def __iter__(self) -> Iterator[str]:
@@ -121,12 +151,12 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
 
 def reader_of(checkpoint: Checkpoint) -> FormatReader:
-    """For the rest of the package, where it needs more than users are promised."""
+    """Return a checkpoint's format reader. This is for the rest of the package, not for users."""
     return checkpoint._reader
 
 
 class _Items(ItemsView[str, StoredTensor]):
-    """Lists without looking each name up again."""
+    """An items view that iterates without looking each name up again."""
 
     _mapping: Checkpoint
 
@@ -142,11 +172,32 @@ def open(
     threads: int | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """Opens a checkpoint of any format that tsckpt reads, reading only its index.
+    """Open a checkpoint of any supported format, reading only its index.
 
-    `path` is its prefix, any of its files, a pattern of shards, or a folder: one with a state file,
-    a SavedModel, or one that holds a single checkpoint. `verify=False` skips the checksums
-    of tensor data. `threads` defaults to the usable CPUs, up to 8.
+    If the index shows that some tensors or shards are missing, this warns and lists the rest.
+
+    Args:
+        path: A path or URL: the checkpoint's prefix, any of its files, a glob pattern of its
+            shards, or a folder. The folder may be a run with a `checkpoint` state file, a
+            SavedModel, or any folder that holds a single checkpoint.
+        verify: Whether to check tensor data against its checksums.
+        threads: The most threads to read with. The default is the usable CPUs, up to 8.
+        storage_options: Options for the fsspec file system, if `path` is a URL.
+
+    Returns:
+        A `Checkpoint`, whose tensors are read on demand.
+
+    Raises:
+        CheckpointNotFoundError: There is no such checkpoint.
+        InvalidArgumentError: The path could mean several checkpoints, or an option is invalid.
+        DataLossError: The index is damaged, or the file is not a checkpoint.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("model", {"w": np.arange(6).reshape(3, 2)})
+        >>> with tsckpt.open("model") as ckpt:
+        ...     ckpt["w"][1]  # reads just this row
+        array([2, 3])
     """
     reader = open_reader(*connect(path, storage_options), verify, threads)
     for loss in reader.missing[:1]:

@@ -1,4 +1,4 @@
-"""Copies between two slices of one tensor in memory."""
+"""`tsckpt.copy_slice`, which copies between two in-memory slices of one tensor."""
 
 import functools
 import math
@@ -23,9 +23,29 @@ def copy_slice(
     src: Array,
     dst: Array,
 ) -> bool:
-    """Copies what two slices of one tensor have in common. False if they have nothing.
+    """Copy the intersection of two slices of one tensor from `src` to `dst`.
 
-    `src` and `dst` hold the two slices' elements, either in the slice's shape or flat.
+    Args:
+        shape: The shape of the whole tensor.
+        src_slice: The part of the tensor that `src` holds, as a `TensorSlice` or text like "0,2:-".
+        dst_slice: The part of the tensor that `dst` holds.
+        src: A NumPy array of the elements of `src_slice`, either in that slice's shape or flat.
+        dst: The same for `dst_slice`. It must be writable, and have the dtype of `src`.
+
+    Returns:
+        Whether the slices intersect. If they do not, `dst` is unchanged.
+
+    Raises:
+        InvalidArgumentError: A slice does not fit `shape`, an array does not fit its slice, the
+            dtypes differ, or `dst` is read-only.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> dst = np.zeros(3, int)  # elements 2 to 4
+        >>> tsckpt.copy_slice([5], "0,4", "2,3", np.array([10, 11, 12, 13]), dst)
+        True
+        >>> dst
+        array([12, 13,  0])
     """
     shape = checked_shape(shape)
     src_box, dst_box = box_of(extents_of(src_slice), shape), box_of(extents_of(dst_slice), shape)
@@ -59,6 +79,7 @@ def _copy_segment(dst: Array, src: Array, start: int, _: Scratch) -> int:
 
 
 def _part(role: str, array: Array, box: Box, part: Box) -> Array:
+    """Return the view of `part` in an array that holds `box`. `role` names the array in errors."""
     shape = shape_of(box)
     if array.shape not in (shape, (math.prod(shape),)):
         raise InvalidArgumentError(f"{role} has shape {array.shape}, but its slice has {shape}")

@@ -1,4 +1,4 @@
-"""Reads the rows, or other positions along one axis, that an array of indices picks."""
+"""Indexing of a stored tensor with a list or array along one axis, as in `t[[3, 7, 0]]`."""
 
 import itertools
 import math
@@ -16,11 +16,16 @@ _WIDE_READ_BYTES = 32 << 20
 
 
 def has_array(index: Any) -> bool:
+    """Return whether an index contains a list or array, and so needs `gather`."""
     return any(map(_is_array, index if isinstance(index, tuple) else (index,)))
 
 
 def gather(reader: FormatReader, name: str, index: Any) -> Array:
-    """Reads each wanted position once. NumPy then arranges them, as it would the whole tensor."""
+    """Read `tensor[index]`, where one item of the index is a list or array.
+
+    Each distinct position is read once. NumPy then indexes the compact result, so that the axes are
+    arranged as they would be for the whole tensor.
+    """
     reader.require_open()
     given = index if isinstance(index, tuple) else (index,)
     shape = reader.entry(name).shape
@@ -40,7 +45,7 @@ def gather(reader: FormatReader, name: str, index: Any) -> Array:
 
 
 def _read(reader: FormatReader, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
-    """Those slices, but along one axis, only the wanted positions, which ascend."""
+    """Read `slices` of a tensor, but along `axis` only the ascending positions in `wanted`."""
     entry = reader.entry(name)
 
     def request(start: int, stop: int, out: Array | None = None) -> Request:
@@ -72,7 +77,10 @@ def _read(reader: FormatReader, name: str, slices: list[slice], axis: int, wante
 
 
 def _in_two_rounds(runs: list[Request], axis: int, slices: Any) -> list[list[Request]]:
-    """The first read of a stored slice may check all of it, which the later ones then need not."""
+    """Split the requests into the first one for each stored slice, and all the others.
+
+    The first read of a stored slice may verify all of it, which the later reads can then skip.
+    """
     starts = np.unique([0, *(extents[axis][0] for extents in slices)])
     numbers = np.searchsorted(starts, [run.selection.ranges[axis][-1] for run in runs], "right")
     is_first = np.diff(numbers, prepend=0) > 0
@@ -80,6 +88,7 @@ def _in_two_rounds(runs: list[Request], axis: int, slices: Any) -> list[list[Req
 
 
 def _positions(item: Any, shape: Shape, axis: int) -> Array:
+    """Validate a list, array or boolean mask, and return it as non-negative positions."""
     try:
         positions = np.asarray(item)
     except ValueError as error:
@@ -96,7 +105,7 @@ def _positions(item: Any, shape: Shape, axis: int) -> Array:
 
 
 def _of_picked(item: Any) -> Any:
-    """What is left to do of it, once only the wanted elements have been read."""
+    """Return what remains to apply of an index item once only its elements have been read."""
     if item is None or item is ...:
         return item
     return slice(None) if isinstance(item, slice) else 0

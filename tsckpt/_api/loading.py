@@ -1,4 +1,4 @@
-"""`load`, and what a manager's `restore` shares with it, on one rank or on all."""
+"""`tsckpt.load`, and the part of it that `CheckpointManager.restore` shares."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -32,17 +32,52 @@ def load(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Reads all tensors, or those in `names`, into a dict of new NumPy arrays.
+    """Load a checkpoint of any supported format. Nothing is ever cast or unpickled.
 
-    A name may be that of a scope: "enc" stands for "enc/w" and "enc.w".
-    With `nested`, gives the state as it was saved, and `names` may also name its containers.
-    With `like`, gives the same nesting as `like`, after checking each shape and dtype against it; a
-    `Piece` in it stands for just that box.
-    With `into`, gives the state as the caller has it. After the same checks, arrays and PyTorch
-    tensors are filled in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and
-    other leaves are replaced in a new tree, and if anything was filled, in `into`'s containers too.
-    With `group`, every rank makes this same call, and a failure on one raises on all.
-    `progress(done_bytes, total_bytes)` is called in this thread. The rest are as for `open`.
+    By default the result is a flat dict of new NumPy arrays. `nested`, `like` and `into` each give
+    it another structure, and only one of them may be used. `names` combines only with `nested`.
+
+    Args:
+        path: The checkpoint, as for `tsckpt.open`.
+        names: The tensor or tensors to load, by default all. A name may also be a scope: "enc"
+            selects "enc/w" and "enc.w". With `nested`, it may also name a container.
+        like: A template. The result has its nesting, with a new NumPy array for each leaf, whose
+            stored shape and dtype must match. A `Piece` selects just its part of a tensor.
+        into: A state to restore, after the same checks. NumPy arrays and PyTorch tensors are filled
+            in place, and stateful objects get `load_state_dict`. JAX arrays, numbers and other
+            leaves are replaced in the returned tree, and also in `into`'s mutable containers if
+            anything was filled in place.
+        nested: Whether to return the state with the containers and plain values it was saved with.
+        group: The ranks of a distributed job, such as `tsckpt.torch.group()`. Every rank must make
+            the same call, and a failure on one raises on all.
+        verify: Whether to check tensor data against its checksums.
+        threads: The most threads to read with. The default is the usable CPUs, up to 8.
+        progress: Called as `progress(done_bytes, total_bytes)` in the calling thread.
+        storage_options: Options for the fsspec file system, if `path` is a URL.
+
+    Returns:
+        A dict from names to arrays, or with `nested`, `like` or `into`, the state.
+
+    Raises:
+        CheckpointNotFoundError: The checkpoint, or one of its files, does not exist.
+        TensorNotFoundError: The checkpoint lacks a tensor in `names`, `like` or `into`.
+        InvalidArgumentError: `like` or `into` does not match what is stored, or an argument is
+            invalid. An error leaves `into` unchanged, unless its message says that the target was
+            partly overwritten.
+        DataLossError: A file is damaged, or is not a checkpoint.
+        UnimplementedError: A tensor has a dtype that tsckpt cannot read.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("model", {"enc": {"w": np.ones(2)}, "step": 7})
+        >>> tsckpt.load("model", "enc")
+        {'enc/w': array([1., 1.])}
+        >>> tsckpt.load("model", nested=True)
+        {'enc': {'w': array([1., 1.])}, 'step': 7}
+        >>> state = {"enc": {"w": np.zeros(2)}, "step": 0}
+        >>> state = tsckpt.load("model", into=state)
+        >>> state["step"]
+        7
     """
     wanted = Wanted.checked(names, like, into, nested)
 
@@ -53,7 +88,7 @@ def load(
 
 
 class Wanted(NamedTuple):
-    """What to load, and in which shape."""
+    """The arguments of `load` that say what to load and how to structure the result."""
 
     names: list[str] | None
     like: Any
@@ -62,6 +97,7 @@ class Wanted(NamedTuple):
 
     @classmethod
     def checked(cls, names: Any, like: Any, into: Any, nested: bool) -> "Wanted":
+        """Build one from a user's arguments, and raise if they conflict."""
         if (names is not None or bool(nested)) + (like is not None) + (into is not None) > 1:
             raise InvalidArgumentError(
                 "give only one of names or nested, like and into; each says what to load"
@@ -75,6 +111,7 @@ def load_together(
     wanted: Wanted,
     progress: Progress | None,
 ) -> Any:
+    """Open a checkpoint on every rank, check that all opened the same one, and load from it."""
     with contextlib.ExitStack() as stack:
         readers: list[FormatReader] = []
 
@@ -97,6 +134,7 @@ def load_together(
 
 
 def _read_new(reader: FormatReader, wanted: Wanted, progress: Progress | None) -> Any:
+    """Read into new arrays, which is every kind of load except `into`."""
     if wanted.like is not None:
         return read_like(reader, wanted.like, progress)
     if wanted.nested:

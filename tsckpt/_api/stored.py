@@ -1,4 +1,4 @@
-"""A tensor in an open checkpoint."""
+"""`StoredTensor`: a tensor in an open checkpoint, which is read on demand."""
 
 import itertools
 import math
@@ -27,7 +27,21 @@ from tsckpt._transfer import reading, workers
 
 
 class StoredTensor:
-    """A tensor on disk. Index it like a NumPy array, and only that part is read."""
+    """A tensor in an open checkpoint. Index it like a NumPy array, and only that part is read.
+
+    Get one from a `Checkpoint`, which must stay open. An index may be NumPy's basic indexing, a
+    `TensorSlice`, or have a list or array of integers or bools for one axis. `np.asarray(t)` reads
+    the whole tensor, and `int(t)`, `float(t)` and `complex(t)` read a tensor of one element. All of
+    these raise as `read` does.
+
+    Example:
+        >>> import numpy as np, tsckpt
+        >>> tsckpt.save("model", {"w": np.arange(12).reshape(4, 3)})
+        >>> with tsckpt.open("model") as ckpt:
+        ...     w = ckpt["w"]
+        ...     print(w.shape, w[1, ::2], w[[3, 0], 0])
+        (4, 3) [3 5] [9 0]
+    """
 
     __slots__ = ("_entry", "_name", "_reader")
 
@@ -36,12 +50,12 @@ class StoredTensor:
 
     @property
     def name(self) -> str:
-        """Its name in the checkpoint."""
+        """The tensor's name in the checkpoint."""
         return self._name
 
     @property
     def shape(self) -> Shape:
-        """The shape of the whole tensor, however it is sliced."""
+        """The shape of the whole tensor, even if it is stored in slices."""
         return self._entry.shape
 
     @property
@@ -56,7 +70,7 @@ class StoredTensor:
 
     @property
     def dtype(self) -> NumpyDType:
-        """The dtype of the arrays that reading gives: `object` for strings and variants."""
+        """The NumPy dtype of the arrays that reads return: `object` for strings and variants."""
         return self._reader.dtype(self._name).numpy
 
     @property
@@ -66,7 +80,7 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole array, or for strings and variants, their size on disk."""
+        """The size in bytes of the whole array. For strings and variants, the size on disk."""
         dtype = dtypes.BY_CODE.get(self._entry.dtype)
         if dtype and dtype.kind != "O":
             return self.size * dtype.itemsize
@@ -74,7 +88,7 @@ class StoredTensor:
 
     @property
     def slices(self) -> tuple[TensorSlice, ...]:
-        """The slices in which it is stored. An unsliced tensor has one, which covers it all."""
+        """The slices in which the tensor is stored. An unsliced one has a single, whole slice."""
         stored = self._entry.slices or (whole_extents(self.shape),)
         return tuple(
             TensorSlice(None if extent == WHOLE else extent for extent in extents)
@@ -83,10 +97,23 @@ class StoredTensor:
         )
 
     def read(self, index: Any = ..., *, out: Array | None = None) -> Array:
-        """Reads a part, given by NumPy's basic indexing or a `TensorSlice`.
+        """Read the tensor, or a part of it.
 
-        `out` is an array of exactly that shape and dtype to read into. After an error, what it
-        holds is unspecified.
+        Args:
+            index: The part to read: integers, slices, `...` and None as in NumPy, or a
+                `TensorSlice`. The default is the whole tensor.
+            out: A writable array to read into, of exactly the result's shape and dtype. After an
+                error its contents are unspecified.
+
+        Returns:
+            `out`, or else a new array. A single element is a 0-d array.
+
+        Raises:
+            InvalidArgumentError: The index is invalid, `out` does not match, the part is not all
+                stored, or the checkpoint is closed.
+            CheckpointNotFoundError: The file that holds the data is missing.
+            DataLossError: The data is damaged.
+            UnimplementedError: NumPy cannot represent the tensor's dtype or rank.
         """
         selection = None if index is ... else self._select(index)
         if out is None:
@@ -96,14 +123,28 @@ class StoredTensor:
         return out
 
     def covers(self, index: Any = ...) -> bool:
-        """Whether all of that part is stored. TensorFlow's ops can leave gaps."""
+        """Return whether all of a part is stored. TensorFlow's ops can save a tensor with gaps.
+
+        Args:
+            index: The part, as for `read`. The default is the whole tensor.
+
+        Raises:
+            InvalidArgumentError: The index is invalid.
+        """
         return self._reader.find_gap(self._name, self._select(index).ranges) is None
 
     def mmap(self) -> Array:
-        """A read-only view of the file's own bytes, verified first unless that was turned off.
+        """Memory-map the tensor, after checking its checksum unless `verify=False` was given.
 
-        It outlives the checkpoint's closing or replacement. The system kills a process that
-        touches it after another program has truncated the file.
+        Returns:
+            A read-only array over the file's own bytes. It stays valid after the checkpoint is
+            closed or replaced. If another program truncates the file, touching the array kills the
+            process.
+
+        Raises:
+            UnimplementedError: The tensor is not stored as unsliced, uncompressed, little-endian
+                numbers in C order, or the format is V1.
+            DataLossError: The data is damaged.
         """
         reader = self._reader
         reader.require_open()
@@ -160,7 +201,7 @@ class StoredTensor:
         return True  # or `if ckpt.get(name)` would ask a scalar for its length
 
     def __iter__(self) -> Iterator[Any]:
-        """Reads many rows at a time, since each read checks at least a chunk."""
+        """Iterate over the rows. Many are read at once, as each read verifies at least a chunk."""
         count = len(self)
         step = max(workers.SEGMENT_BYTES * count // max(self.nbytes, 1), 1)
         portions = (self[start : start + step] for start in range(0, count, step))
@@ -204,9 +245,10 @@ class StoredTensor:
 
 
 def read_selection(tensor: StoredTensor, selection: Selection | None) -> Array:
-    """For the rest of the package, which has no need to spell a box as an index."""
+    """Read a `Selection`, or the whole tensor for None. This saves internal callers an index."""
     return tensor._read(selection)
 
 
 def stored_tensor(reader: FormatReader, name: str) -> StoredTensor:
+    """Look up a tensor by name, and raise `TensorNotFoundError` if there is none."""
     return StoredTensor(reader, name, reader.entry(name))

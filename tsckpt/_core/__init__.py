@@ -1,1 +1,1 @@
-"""The vocabulary of all layers: dtypes, slices, boxes, selections, errors and limits."""
+"""The basics that all layers share: dtypes, slices, boxes, selections, errors and limits."""

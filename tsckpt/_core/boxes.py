@@ -1,4 +1,4 @@
-"""The geometry of one tensor's slices: which ones a read touches, overlaps, gaps and cutting."""
+"""Geometry of boxes, the rectangular parts of a tensor: overlaps, gaps and tiling."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ _LEAF_SIZE = 32
 
 
 class _Node(NamedTuple):
-    """Some of the boxes, their bounds, and unless there are few, their two halves."""
+    """A node of a `BoxTree`: some boxes, their bounding box and, unless a leaf, two children."""
 
     low: list[int]  # the corners of a box around all members
     high: list[int]
@@ -24,7 +24,10 @@ class _Node(NamedTuple):
 
 
 class BoxTree:
-    """A bounding-volume tree, so that no question about n boxes, in a grid or not, costs n * n."""
+    """A bounding-volume tree over the stored slices of a tensor.
+
+    It keeps queries about n boxes from taking O(n * n) time, whether or not they form a grid.
+    """
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self._low = np.array([[axis.start for axis in box] for box in boxes], np.int64, ndmin=2)
@@ -43,12 +46,13 @@ class BoxTree:
         return node._replace(children=tuple(map(self._build, halves)))
 
     def _touch(self, members: Array, low: list[int], high: list[int]) -> Array:
+        """Return those of `members` that intersect the box with corners `low` and `high`."""
         touches = (self._low[members] < high) & (self._high[members] > low)
         result: Array = members[touches.all(axis=1)]
         return result
 
     def touching(self, box: Box) -> list[int]:
-        """The numbers of the boxes that share an element with the bounds of `box`, in order."""
+        """Return the sorted indices of the boxes that intersect `box`, ignoring its steps."""
         low, high = [axis[0] for axis in box], [axis[-1] + 1 for axis in box]
         found: list[int] = []
         pending = list(self._roots)
@@ -61,6 +65,7 @@ class BoxTree:
         return sorted(found)
 
     def find_overlap(self) -> tuple[int, int] | None:
+        """Return the indices of two boxes that overlap, lower first, or None if none do."""
         pending = [(root, root.members) for root in self._roots]
         while pending:
             node, near = pending.pop()
@@ -76,16 +81,20 @@ class BoxTree:
 
 
 def volume(box: Box) -> int:
+    """Return the number of elements in a box."""
     return math.prod(map(len, box))
 
 
 def sub_box(outer: Box, inner: Box) -> Box:
-    """Return the part of `outer` that `inner` picks, whose indices count from its corner."""
+    """Return the part of `outer` that `inner` selects. `inner` is relative to `outer`'s corner."""
     return tuple(a[b.start : b.stop] for a, b in zip(outer, inner, strict=True))
 
 
 def find_gap(boxes: Sequence[Box], within: Box) -> Box | None:
-    """A part of `within` that no box covers. The boxes lie inside it and do not overlap."""
+    """Return a part of `within` that no box covers, or None if all of it is covered.
+
+    The boxes must lie inside `within` and must not overlap.
+    """
     if sum(map(volume, boxes)) == volume(within):
         return None
     boxes = [box for box in boxes if all(box)]
@@ -107,7 +116,7 @@ def find_gap(boxes: Sequence[Box], within: Box) -> Box | None:
 
 
 def cut(box: Box, max_elements: int) -> Iterator[Box]:
-    """Covers `box` with boxes of at most that many elements, each contiguous in C order."""
+    """Split `box` into boxes of at most `max_elements`, each contiguous in `box`'s C order."""
     shape = shape_of(box)
     if volume(box) <= max_elements:
         yield box
@@ -133,7 +142,11 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
-    """The boxes that a flat array of the elements from `start` on holds, each with its view."""
+    """Split a contiguous range of a tensor's elements into a few boxes.
+
+    `out` is a flat array for the elements from `start` on, in C order. Each box is yielded with its
+    view of `out`.
+    """
     for box in boxes_of_run(shape, start, start + len(out)):
         yield box, out[: volume(box)].reshape(shape_of(box))
         out = out[volume(box) :]

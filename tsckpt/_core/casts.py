@@ -1,4 +1,4 @@
-"""Changes of dtype that the user asked for. Only a float type may round a value."""
+"""Dtype conversions that the user asked for. Only a cast to a float type may change a value."""
 
 import sys
 
@@ -10,6 +10,7 @@ from tsckpt._core.types import Array
 
 
 def cast(array: Array, source: DType, target: DType) -> Array:
+    """Convert an array to `target`, and raise `InvalidArgumentError` if a value does not fit."""
     if source == target:
         return array
     if not array.size:
@@ -32,7 +33,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
 
 
 def computable(array: Array, dtype: DType) -> Array:
-    """The same values in one of NumPy's own dtypes."""
+    """Return the values in one of NumPy's built-in dtypes, on which all arithmetic works."""
     if array.dtype.names:
         return array.view(array.dtype[0])
     if dtype.is_from_ml_dtypes:
@@ -41,7 +42,10 @@ def computable(array: Array, dtype: DType) -> Array:
 
 
 def with_sound_text(array: Array) -> Array:
-    """Raises ValueError for text that is not Unicode, on which NumPy would fail later."""
+    """Return the array, but raise `ValueError` if it has code points beyond Unicode's range.
+
+    NumPy accepts those from a buffer, and fails only when the strings are used.
+    """
     if array.dtype.kind == "U":
         letters = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
         if letters.max(initial=0) > sys.maxunicode:
@@ -50,6 +54,7 @@ def with_sound_text(array: Array) -> Array:
 
 
 def _left_the_range(before: Array, after: Array) -> Array:
+    """Return a mask of the values that a cast moved between finite, infinite and NaN."""
     lost: Array = (np.isfinite(before) != np.isfinite(after)) | (
         np.isnan(before) != np.isnan(after)
     )

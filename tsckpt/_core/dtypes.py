@@ -1,4 +1,4 @@
-"""The element types, and how each maps to NumPy and to V1 and V2."""
+"""The element types, and how each maps to NumPy and to TensorFlow's V1 and V2 formats."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from tsckpt._core.types import NumpyDType
 
 
 class DType(NamedTuple):
-    """One element type. There is one object for each, so `is` compares them."""
+    """An element type. Each type has a single instance, so `is` compares them."""
 
     code: int  # in TensorFlow's DataType enum
     name: str
@@ -41,12 +41,12 @@ class DType(NamedTuple):
 
     @property
     def is_raw_in_proto(self) -> bool:
-        """Whether protobuf holds it as raw floats, and not as varints."""
+        """Whether a TensorProto stores it as fixed-width floats rather than varints."""
         return self.kind in "fc"
 
     @property
     def swap_unit(self) -> int:
-        """The size of the numbers whose bytes a change of byte order reverses."""
+        """The number of bytes that a byte swap reverses at a time: half an element if complex."""
         return self.itemsize // 2 if self.kind == "c" else self.itemsize
 
 
@@ -94,13 +94,14 @@ BYTE = BY_NAME["uint8"]
 
 
 def name_of(code: int) -> str:
-    """A name for any code that a file may hold, so that every tensor can be listed."""
+    """Return the name for a dtype code, even an unknown one, so that any tensor can be listed."""
     if code in BY_CODE:
         return BY_CODE[code].name
     return "resource" if code == 20 else f"unknown({code})"
 
 
 def enum_name_of(code: int) -> str:
+    """Return the name of a dtype code in TensorFlow's DataType enum, such as "DT_FLOAT"."""
     name = name_of(code)
     spellings = {"float32": "float", "float64": "double", "float16": "half"}
     return f"DT_{spellings.get(name, name).upper()}"
@@ -123,7 +124,7 @@ def numpy_dtype(code: int) -> NumpyDType:
 
 @functools.lru_cache(maxsize=256)
 def from_numpy(numpy_dtype: NumpyDType) -> DType | None:
-    """The type that stores arrays of this dtype. Object arrays count as strings."""
+    """Return the type that stores arrays of a NumPy dtype, or None. Objects count as strings."""
     if numpy_dtype.kind in "OSUT":
         return STRING
     dtype = BY_NAME.get(numpy_dtype.names[0] if numpy_dtype.names else numpy_dtype.name)
@@ -134,7 +135,7 @@ def from_numpy(numpy_dtype: NumpyDType) -> DType | None:
 
 
 def resolve(spec: Any) -> DType:
-    """The type meant by a name, an enum value, or a dtype of NumPy, TensorFlow or PyTorch."""
+    """Return the type for a name, an enum value, or a dtype of NumPy, TensorFlow or PyTorch."""
     spec = getattr(spec, "as_datatype_enum", spec)
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")

@@ -1,7 +1,8 @@
-"""The errors, which carry their facts as fields and make their text from them.
+"""The error classes, and helpers that add context to an error as it propagates.
 
-Code that knows only the cause raises just that. A caller that knows the file and the tensor adds
-them with `about` or `add_context`.
+An error keeps its path, tensor and reason as fields, and builds its message from them. Low-level
+code raises with just the reason. A caller that knows the file and the tensor adds them with `about`
+or `add_context`.
 """
 
 import contextlib
@@ -26,10 +27,22 @@ _OVERWRITTEN = "the target was partly overwritten"
 
 
 class CheckpointError(Exception):
-    """The base of all of tsckpt's errors.
+    """The base class of all of tsckpt's errors. Operating system failures stay plain `OSError`.
 
-    `path` is the file or checkpoint at fault and `tensor` the tensor's name, each None where there
-    is none. `reason` is the cause, in words. `error_code` is TensorFlow's number for the kind.
+    Attributes:
+        path: The file or checkpoint at fault, or None.
+        tensor: The name of the tensor at fault, or None.
+        reason: The cause in words. The message is built from these three fields.
+        error_code: TensorFlow's status code for this kind of error.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("model", {"w": 1.0})
+        >>> try:
+        ...     tsckpt.load("model", "bias")
+        ... except tsckpt.errors.CheckpointError as error:
+        ...     print(error.path, error.tensor, error.error_code)
+        model bias 5
     """
 
     path: str | None
@@ -56,63 +69,87 @@ class CheckpointError(Exception):
 
     @property
     def message(self) -> str:
-        """The text, under the name that TensorFlow's errors have for it."""
+        """The same as `str(error)`. TensorFlow's errors have this attribute."""
         return str(self)
 
 
 class NotFoundError(CheckpointError):
-    """A checkpoint, one of its files or a tensor is not there."""
+    """The base class of `CheckpointNotFoundError` and `TensorNotFoundError`. `error_code` is 5."""
 
     error_code = 5
 
 
 class CheckpointNotFoundError(NotFoundError, FileNotFoundError):
-    """A checkpoint or one of its files is not there."""
+    """Raised when a checkpoint, or one of its files, does not exist.
+
+    It is also raised when an open checkpoint needs a file that has since been replaced. `path` is
+    what was looked for. It is a `FileNotFoundError`, and its `error_code` is 5.
+    """
 
 
 class TensorNotFoundError(NotFoundError, KeyError):
-    """The checkpoint has no tensor of that name."""
+    """Raised when a checkpoint has no tensor of the requested name.
+
+    `tensor` is that name, and the message suggests similar ones. It is a `KeyError`, and its
+    `error_code` is 5.
+    """
 
 
 class InvalidArgumentError(CheckpointError, ValueError):
-    """The request is malformed or ambiguous, or does not match what is stored."""
+    """Raised when a request is malformed or ambiguous, or does not match what is stored.
+
+    Examples are a value that cannot be saved, a template of the wrong shape or dtype, and a folder
+    with several checkpoints. It is a `ValueError`, for a bad index also an `IndexError`, and its
+    `error_code` is 3.
+    """
 
     error_code = 3
 
 
 class DataLossError(CheckpointError, ValueError):
-    """A file is damaged, or is not a checkpoint."""
+    """Raised when a file is damaged, or is not a checkpoint.
+
+    `path` is the file, and `tensor` the tensor that was affected, if any. It is a `ValueError`. Its
+    `error_code` is 15, or 11 if data lies beyond the end of a truncated file.
+    """
 
     error_code = 15
 
 
 class UnimplementedError(CheckpointError, NotImplementedError):
-    """The request is sound, but the format or tsckpt cannot serve it."""
+    """Raised when a request is valid, but the format or tsckpt does not support it.
+
+    Examples are a dtype that the format lacks, and memory-mapping a tensor of strings. It is a
+    `NotImplementedError`, and its `error_code` is 12.
+    """
 
     error_code = 12
 
 
 class MissingFileError(CheckpointNotFoundError):
-    """The checkpoint is there, but one of its files is not."""
+    """The checkpoint exists, but one of its files does not."""
 
 
 class ReplacedFileError(CheckpointNotFoundError):
-    """A file of an open checkpoint has gone, or is another by now. That is no sign of damage."""
+    """A file of an open checkpoint was replaced or removed. This does not imply damage."""
 
 
 class NotACheckpointError(DataLossError, InvalidArgumentError):
-    """A file is of some other kind. That is a mix-up, for all that TensorFlow calls it damage."""
+    """A file is of some other kind.
+
+    That is the caller's mistake, but TensorFlow reports it as data loss, so this error is both.
+    """
 
 
 class DestinationExistsError(FileExistsError):
-    """Nothing is wrong but that a checkpoint would be replaced."""
+    """A tool refuses to overwrite a checkpoint without `force`."""
 
 
 _Error = TypeVar("_Error", bound=CheckpointError)
 
 
 class Subject(NamedTuple):
-    """What some bytes of a file hold: a tensor, one of its slices, or such as "the index"."""
+    """What an error is about: a tensor, one of its slices, or another part such as "the index"."""
 
     detail: str = ""  # which slice of the tensor, or without a tensor, all that there is to say
     tensor: str | None = None
@@ -120,6 +157,7 @@ class Subject(NamedTuple):
     def error(
         self, kind: type[_Error], path: str, reason: str, wording: str = AS_SENTENCE
     ) -> _Error:
+        """Return an error of class `kind` whose message names this subject."""
         if self.tensor is None:
             return kind(wording.format(subject=self.detail, reason=reason), path=path)
         if self.detail:
@@ -128,6 +166,7 @@ class Subject(NamedTuple):
 
 
 def was_replaced(path: str, why_not_held: str = "") -> ReplacedFileError:
+    """Return the error for a file that changed after opening. `why_not_held` extends its text."""
     return ReplacedFileError(
         f"this file was replaced or removed after the checkpoint was opened{why_not_held}; "
         "open the checkpoint again",
@@ -136,7 +175,7 @@ def was_replaced(path: str, why_not_held: str = "") -> ReplacedFileError:
 
 
 def text_of(error: CheckpointError, hint: str) -> str:
-    """The error's text, ending in that hint of a way out."""
+    """Build an error's message from its fields, ending with `hint` on how to fix it."""
     text = error.reason
     if error.tensor is not None:
         subject = f"tensor {error.tensor[:_MAX_QUOTED_LETTERS]!r}"
@@ -147,11 +186,12 @@ def text_of(error: CheckpointError, hint: str) -> str:
 
 
 def hint_of(error: CheckpointError) -> str:
+    """Return the error's advice on how to fix it, or ""."""
     return error._hint
 
 
 def warn(message: str) -> None:
-    """Points at the user's own line, however deep in the package this is."""
+    """Issue a `RuntimeWarning` that points at the first caller outside tsckpt."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tsckpt.", "functools")):
         frame, level = frame.f_back, level + 1
@@ -159,7 +199,7 @@ def warn(message: str) -> None:
 
 
 def without_frames(error: _Error) -> _Error:
-    """A copy to keep in a list, where the original's frames would keep their buffers alive."""
+    """Return a copy of an error without its traceback, whose frames would keep buffers alive."""
     return copy.copy(error)
 
 
@@ -169,7 +209,10 @@ def add_context(
     tensor: str | None = None,
     wording: str = _USUAL_WORDING,
 ) -> None:
-    """Leaves alone an error that has a path, since that is about some other file."""
+    """Add the path and tensor name to an error, in place.
+
+    An error that already has a path is left alone, since it is about some other file.
+    """
     if error.path is None:
         error.path = path
         if error.tensor is None:
@@ -178,7 +221,7 @@ def add_context(
 
 
 def note_overwritten(error: BaseException) -> None:
-    """Makes any error say that it came after `into` had begun to change."""
+    """Mark any exception, in its message too, as raised after `into` was partly overwritten."""
     if has_overwritten(error):
         return
     vars(error)["_has_overwritten"] = True
@@ -192,12 +235,13 @@ def note_overwritten(error: BaseException) -> None:
 
 
 def has_overwritten(error: BaseException) -> bool:
+    """Return whether `note_overwritten` has marked this exception."""
     return hasattr(error, "_has_overwritten")
 
 
 @contextlib.contextmanager
 def about(path: str, tensor: str | None = None, wording: str = _USUAL_WORDING) -> Iterator[None]:
-    """Adds that context to the errors that are raised within."""
+    """Apply `add_context` to any `CheckpointError` that is raised in the `with` block."""
     try:
         yield
     except CheckpointError as error:

@@ -1,4 +1,4 @@
-"""The stated limits, each far above real use. docs/safety.md lists them for users."""
+"""Size limits, each far above real use. docs/safety.md lists them for users."""
 
 MAX_ARRAY_RANK = 64  # NumPy's limit, and so the limit for reading and writing; 254 are listed
 MAX_SHARDS = 99_998  # file names have five digits, and replacing a checkpoint needs one spare

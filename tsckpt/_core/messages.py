@@ -1,7 +1,7 @@
-"""The protobuf messages that are left to the protobuf runtime.
+"""The protobuf messages that are parsed by the protobuf runtime rather than by the kernels.
 
-They are built on first use, in a private pool: generated code would be tied to a runtime version,
-and the default pool would clash with TensorFlow's definitions of the same names.
+Their classes are built on first use, in a private descriptor pool. Generated code would be tied to
+one runtime version, and the default pool would clash with TensorFlow's messages of the same names.
 """
 
 import functools
@@ -44,13 +44,14 @@ _SCHEMAS = {
 
 @functools.cache
 def message_class(name: str) -> Any:
+    """Return the class of the message with that name in `_SCHEMAS`."""
     from google.protobuf import message_factory
 
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tensorflow.{name}"))
 
 
 def parse(name: str, data: bytes) -> Any:
-    """Decodes a message. Like the kernels, raises ValueError for a malformed one."""
+    """Decode a message. A malformed one raises `ValueError`, as it does in the kernels."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -1,4 +1,4 @@
-"""The user's own notes on a checkpoint: a JSON object."""
+"""Validation and encoding of `metadata=`, the JSON object that a user saves with a checkpoint."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ Metadata: TypeAlias = dict[str, Any]
 
 
 def checked_metadata(given: Any) -> Metadata:
-    """A copy in JSON's own types."""
+    """Validate a user's metadata, and return a copy that has only JSON types."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -25,11 +25,12 @@ def checked_metadata(given: Any) -> Metadata:
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
+    """Return metadata as compact JSON, or b"" if it is empty."""
     return json.dumps(metadata, separators=(",", ":")).encode() if metadata else b""
 
 
 def decode_metadata(data: bytes) -> Metadata:
-    """Raises ValueError unless it is what `encode_metadata` could have written."""
+    """Parse stored metadata. Raise `ValueError` unless `encode_metadata` could have written it."""
     try:
         return checked_metadata(json.loads(data or b"{}"))
     except RecursionError:
@@ -37,7 +38,10 @@ def decode_metadata(data: bytes) -> Metadata:
 
 
 def _as_json(value: Any, keys: tuple[Any, ...]) -> Any:
-    """`json` itself would turn keys into strings without a word, and name no place in errors."""
+    """Return a copy of a value in JSON types. `keys` is its path in the metadata, for errors.
+
+    The `json` module would silently turn keys into strings, and its errors do not say where.
+    """
     if isinstance(value, np.bool | np.integer | np.floating):
         value = value.item()
     if len(keys) > MAX_NESTING:

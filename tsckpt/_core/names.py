@@ -1,4 +1,4 @@
-"""Tensor names: as the bytes that files hold, and when they are misspelt."""
+"""Tensor names: conversion to and from stored bytes, and suggestions for misspelt ones."""
 
 import bisect
 import difflib
@@ -13,15 +13,17 @@ _LETTERS_COMPARED = 200
 
 
 def decode_name(key: bytes) -> str:
-    """Bytes that are not UTF-8 survive as lone surrogates, as in Python's file names."""
+    """Decode a stored name. Bytes that are not UTF-8 become lone surrogates, as in file names."""
     return key.decode("utf-8", "surrogateescape")
 
 
 def decode_names(keys: list[bytes]) -> Iterator[str]:
+    """Apply `decode_name` to many names, without a Python call for each."""
     return map(bytes.decode, keys, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))
 
 
 def encode_name(name: str) -> bytes:
+    """Encode a name for storage, and raise if it is invalid or too long."""
     try:
         key = name.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
@@ -32,7 +34,10 @@ def encode_name(name: str) -> bytes:
 
 
 def near_names(wanted: str, names: list[str]) -> list[str]:
-    """Compares only the name's neighbours letter by letter, so that a miss stays cheap."""
+    """Return up to three of the sorted `names` that resemble `wanted`, for "did you mean".
+
+    Only its neighbours in sort order get a fuzzy comparison, so that a failed lookup stays cheap.
+    """
     folded = wanted.removesuffix(":0").casefold()
     containing = sorted((name for name in names if folded in name.casefold()), key=len)
     at = bisect.bisect(names, wanted)

@@ -1,4 +1,4 @@
-"""NumPy's basic indexing, turned into one ascending range for each axis."""
+"""Translation of NumPy's basic indexing into one ascending range for each axis."""
 
 import operator
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class BadIndexError(InvalidArgumentError, IndexError):
 
 
 class Selection(NamedTuple):
-    """The part of a tensor that an index picks, and how the result is arranged."""
+    """The elements of a tensor that an index selects, and how they are arranged in the result."""
 
     ranges: Box  # ascending, perhaps with steps
     shape: Shape  # of the result
@@ -38,7 +38,7 @@ class Selection(NamedTuple):
 
 
 class Region(NamedTuple):
-    """What is wanted of one stored slice, and where it goes."""
+    """The elements that a read needs from one stored slice, and the array that they go to."""
 
     shape: Shape  # of the stored slice
     ranges: Box  # within the stored slice
@@ -46,6 +46,7 @@ class Region(NamedTuple):
 
     @classmethod
     def whole(cls, out: Array) -> "Region":
+        """Return the region that reads all of a stored slice into `out`."""
         return cls(out.shape, whole_box(out.shape), out)
 
     @property
@@ -53,15 +54,15 @@ class Region(NamedTuple):
         return self.out.shape == self.shape
 
     def transposed(self) -> "Region":
-        """The same, of a slice that is stored with its axes reversed."""
+        """Return the same region for a slice that is stored with its axes reversed."""
         return Region(self.shape[::-1], self.ranges[::-1], self.out.T)
 
     def pick(self, elements: Array) -> Array:
-        """The wanted part of all of the stored slice's elements."""
+        """Return a view of this region in `elements`, which holds the whole stored slice."""
         return view(elements.reshape(self.shape), self.ranges)
 
     def flat_indices(self) -> Array:
-        """Of the wanted elements within the stored slice, ascending."""
+        """Return the ascending C-order positions of this region's elements in the stored slice."""
         indices = np.zeros((), np.int64)
         for dim, axis in zip(self.shape, self.ranges, strict=True):
             indices = indices[..., None] * dim + np.arange(axis.start, axis.stop, axis.step)
@@ -69,6 +70,7 @@ class Region(NamedTuple):
 
 
 def select(index: Any, shape: Shape) -> Selection:
+    """Resolve a basic index or a `TensorSlice` against a tensor's shape."""
     if index is ...:
         return Selection(whole_box(shape), shape)
     if isinstance(index, TensorSlice):
@@ -99,6 +101,7 @@ def select(index: Any, shape: Shape) -> Selection:
 
 
 def without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """Expand an index's ellipsis, or its missing trailing axes, into full slices."""
     ellipses = [i for i, item in enumerate(items) if item is ...]
     used = sum(item is not None and item is not ... for item in items)
     if len(ellipses) > 1:
@@ -110,6 +113,7 @@ def without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
 
 
 def _slice_range(item: slice, dim: int) -> range:
+    """Return the indices that a slice selects, with a step of 1 if there are fewer than two."""
     try:
         indices = range(dim)[item]
     except (TypeError, ValueError) as error:
@@ -118,6 +122,7 @@ def _slice_range(item: slice, dim: int) -> range:
 
 
 def _position(item: Any, dim: int, axis: int) -> int:
+    """Validate an integer index, and return it as a non-negative position."""
     try:
         if isinstance(item, bool | np.bool_):
             raise TypeError
@@ -133,7 +138,7 @@ def _position(item: Any, dim: int, axis: int) -> int:
 
 
 def positions_within(ranges: Box, box: Box) -> Box:
-    """Along each axis, the positions in `ranges` of the indices that lie within `box`."""
+    """Return, for each axis, the positions in `ranges` of the indices that lie within `box`."""
     return tuple(
         range(_count_below(wanted, stored.start), _count_below(wanted, stored.stop))
         for wanted, stored in zip(ranges, box, strict=True)
@@ -145,7 +150,10 @@ def _count_below(indices: range, bound: int) -> int:
 
 
 def region(ranges: Box, out: Array, box: Box) -> Region:
-    """The share that the stored slice `box` has in filling `out` with `ranges`, none empty."""
+    """Return the region that the stored slice `box` contributes to reading `ranges` into `out`.
+
+    None of the ranges may be empty.
+    """
     pairs = list(zip(ranges, box, strict=True))
     if not all(stored.start <= wanted[0] and wanted[-1] < stored.stop for wanted, stored in pairs):
         shares = positions_within(ranges, box)

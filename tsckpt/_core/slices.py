@@ -1,4 +1,8 @@
-"""TensorFlow's slice specs, and the boxes that they stand for."""
+"""Three ways to describe a rectangular part of a tensor, and the conversions between them.
+
+A `TensorSlice` is the public form, `Extents` are what TensorFlow's files store, and a `Box` is what
+the rest of the package computes with.
+"""
 
 import math
 import operator
@@ -23,7 +27,24 @@ _NUMBER = re.compile(r"[\t-\r]*([+-]?)0*([0-9]{1,19})[\t-\r]*")
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class TensorSlice:
-    """A box of a tensor: for each axis either `(start, length)`, or None for all of it."""
+    """A rectangular part of a tensor, as in TensorFlow. It can index a `StoredTensor`.
+
+    It is immutable and hashable. `str()` returns the notation that `parse` reads.
+
+    Args:
+        extents: For each axis `(start, length)`, or None for the whole axis. They are kept, as a
+            tuple, in the attribute of the same name.
+
+    Raises:
+        InvalidArgumentError: An extent is malformed, starts below 0 or has a length below 1.
+
+    Example:
+        >>> from tsckpt import TensorSlice
+        >>> print(TensorSlice([(0, 2), None]))
+        0,2:-
+        >>> TensorSlice.parse("-:4,8").extents
+        (None, (4, 8))
+    """
 
     extents: tuple[tuple[int, int] | None, ...]
 
@@ -32,7 +53,18 @@ class TensorSlice:
 
     @classmethod
     def parse(cls, text: str) -> "TensorSlice":
-        """Reads TensorFlow's notation, such as "0,2:-" for the first two rows of a matrix."""
+        """Parse TensorFlow's slice notation.
+
+        Args:
+            text: "start,length" or "-" for each axis, joined by ":". For example, "0,2:-" is the
+                first two rows of a matrix.
+
+        Returns:
+            The slice.
+
+        Raises:
+            InvalidArgumentError: The text is malformed.
+        """
         try:
             return cls(_parse_extent(axis) for axis in text.split(":") if axis)
         except InvalidArgumentError as error:
@@ -77,7 +109,7 @@ def _parse_number(text: str) -> int:
 
 
 def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
-    """Reads the notation of TensorFlow's ops, such as "4 16 2,2:-"."""
+    """Parse the shape and slice that TensorFlow's ops take, such as "4 16 2,2:-"."""
     *dims, spec = text.split(" ")
     try:
         if not dims:
@@ -93,6 +125,7 @@ def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
 
 
 def whole_numbers(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
+    """Return a sequence of integers as a tuple, or raise an error that calls it `role`."""
     try:
         return tuple(map(operator.index, numbers))
     except TypeError:
@@ -102,6 +135,7 @@ def whole_numbers(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
 
 
 def checked_shape(dims: Iterable[int]) -> Shape:
+    """Return a shape as a tuple, and raise if it is negative or its size overflows int64."""
     shape = whole_numbers("a shape", dims)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _INT64_MAX:
         raise InvalidArgumentError(f"the shape {shape} is negative or too large")
@@ -109,6 +143,7 @@ def checked_shape(dims: Iterable[int]) -> Shape:
 
 
 def extents_of(spec: TensorSlice | str) -> Extents:
+    """Return the extents of a `TensorSlice`, or of its text form."""
     spec = TensorSlice.parse(spec) if isinstance(spec, str) else spec
     if not isinstance(spec, TensorSlice):
         raise InvalidArgumentError(f"expected a TensorSlice or text such as '0,2:-', got {spec!r}")
@@ -116,6 +151,7 @@ def extents_of(spec: TensorSlice | str) -> Extents:
 
 
 def format_extents(extents: Extents) -> str:
+    """Return extents in TensorFlow's notation, such as "0,2:-"."""
     return ":".join("-" if extent == WHOLE else "{},{}".format(*extent) for extent in extents)
 
 
@@ -128,7 +164,7 @@ def whole_extents(shape: Shape) -> Extents:
 
 
 def box_of(extents: Extents, shape: Shape) -> Box:
-    """The indices that a slice takes from a tensor of this shape."""
+    """Convert extents to a box, and raise unless they fit within `shape`."""
     if len(extents) == len(shape):
         box = tuple(
             range(dim) if extent == WHOLE else range(extent[0], extent[0] + extent[1])
@@ -142,6 +178,7 @@ def box_of(extents: Extents, shape: Shape) -> Box:
 
 
 def extents_for(box: Box, shape: Shape) -> Extents:
+    """Convert a box to extents, with `WHOLE` for each axis that it spans in full."""
     return tuple(
         WHOLE if len(axis) == dim else (axis.start, len(axis))
         for axis, dim in zip(box, shape, strict=True)
@@ -153,7 +190,7 @@ def shape_of(box: Box) -> Shape:
 
 
 def view(array: Array, ranges: Box) -> Array:
-    """Those indices of an array, as a view even if it has no axes."""
+    """Return a view of those ranges of an array. A 0-d array stays an array."""
     index: Any = (*(slice(axis.start, axis.stop, axis.step) for axis in ranges), ...)
     part: Array = array[index]
     return part

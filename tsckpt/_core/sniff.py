@@ -1,4 +1,7 @@
-"""Names the things that people mistake for checkpoints."""
+"""Recognition of file types from `head`, the first `SNIFF_BYTES` bytes of a file.
+
+This tells the formats apart, and explains files that people mistake for checkpoints.
+"""
 
 import os
 
@@ -23,7 +26,10 @@ def is_lfs_pointer(head: bytes) -> bool:
 
 
 def may_be_damaged_table(head: bytes) -> bool:
-    """A table's first key is empty."""
+    """Return whether a file could be a TensorFlow table that is damaged or was not downloaded.
+
+    A table begins with two zero bytes, because its first key is empty.
+    """
     return len(head) < 2 or head.startswith(b"\0\0") or is_lfs_pointer(head)
 
 
@@ -32,23 +38,26 @@ def is_zip(head: bytes) -> bool:
 
 
 def is_safetensors(head: bytes) -> bool:
-    """The size of a header, which is far below 4 GiB, and the start of a JSON object."""
+    """Return whether a file begins with a 64-bit header size below 4 GiB and a JSON object."""
     return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
 
 
 def is_legacy_pytorch(head: bytes) -> bool:
-    """Its first pickle is a magic number, in binary or, with protocol 1, in decimal."""
+    """Return whether a file is in `torch.save`'s old, non-zip format.
+
+    That begins with a pickled magic number: in binary, or in decimal with pickle protocol 1.
+    """
     binary = b"\x8a\x0a" + _PYTORCH_MAGIC.to_bytes(10, "little")
     return (head[:1] == b"\x80" and binary in head[:24]) or head.startswith(b"L%d" % _PYTORCH_MAGIC)
 
 
 def is_no_data(head: bytes) -> bool:
-    """Whether the file is what a download or a clone leaves when it fails."""
+    """Return whether a file is what a failed download or Git clone leaves behind."""
     return not head or is_lfs_pointer(head) or _is_web_page(head)
 
 
 def other_kind(head: bytes, path: str) -> str | None:
-    """What the file is, if it holds a model in a format that tsckpt does not read."""
+    """Describe a file that holds a model in a format that tsckpt does not read, or return None."""
     if is_zip(head) and head[30:].startswith((b"metadata.json", b"config.json")):
         return "a Keras model, a zip archive of HDF5 weights"
     for start, kind in _KINDS_BY_START.items():
@@ -67,7 +76,7 @@ def is_foreign(head: bytes, path: str) -> bool:
 
 
 def what_is(head: bytes, path: str) -> str:
-    """Describes a file, which begins with `head`, that is not what it was taken for."""
+    """Say what a file really is, for the error when it is not in the expected format."""
     if not head:
         return "the file is empty, perhaps from a failed download or copy"
     if is_lfs_pointer(head):

@@ -1,24 +1,26 @@
-"""Text for people to read."""
+"""Helpers for the text of messages."""
 
 _MAX_LISTED = 10
 
 
 def printable(text: str) -> str:
-    """Control characters, and bytes that were not UTF-8, become escapes."""
+    """Escape control characters, and the surrogates that stand for bytes that were not UTF-8."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 tensor" or "2,000 tensors"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listing(names: list[str]) -> str:
+    """Quote and join the first few names, and say how many more there are."""
     more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     return ", ".join(map(repr, names[:_MAX_LISTED])) + more
 
 
 def is_unicode(text: str) -> bool:
-    """Whether UTF-8 can hold it, as it cannot half of a surrogate pair."""
+    """Return whether text can be encoded as UTF-8, that is, whether it has no lone surrogates."""
     return text.isascii() or text.encode(errors="replace").decode() == text

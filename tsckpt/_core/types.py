@@ -1,4 +1,4 @@
-"""Type names that all layers share."""
+"""Type aliases that all layers share."""
 
 import os
 from typing import TypeAlias

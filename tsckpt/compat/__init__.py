@@ -1,4 +1,8 @@
-"""TensorFlow's names for reading and writing checkpoints: `from tsckpt import compat as tf`."""
+"""A stand-in for TensorFlow's checkpoint API: `from tsckpt import compat as tf`.
+
+It has TensorFlow's signatures, return types and exception names. To use it in code that you cannot
+edit, see `install`.
+"""
 
 import sys
 from typing import TYPE_CHECKING

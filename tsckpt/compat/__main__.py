@@ -1,4 +1,4 @@
-"""`python -m tsckpt.compat script.py` runs a script after `install()`."""
+"""`python -m tsckpt.compat script.py`, which runs a script or a module after `install()`."""
 
 import os
 import runpy

@@ -1,4 +1,4 @@
-"""The error for any of TensorFlow's names that are not here."""
+"""The error for TensorFlow names that tsckpt.compat does not provide."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -12,7 +12,7 @@ def explanation(name: str) -> str:
 
 
 def refusing(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for the module that TensorFlow calls so."""
+    """Return a module `__getattr__` that raises this error. `module` is the name in TensorFlow."""
 
     def refuse(name: str) -> NoReturn:
         raise AttributeError(explanation(f"{module}.{name}"))

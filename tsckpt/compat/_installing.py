@@ -1,4 +1,4 @@
-"""Lets `import tensorflow` give tsckpt.compat, in code that cannot be changed."""
+"""`install`, which makes `import tensorflow` return tsckpt.compat."""
 
 import importlib
 import sys
@@ -14,7 +14,7 @@ _OWN_NAME = "tsckpt.compat"
 
 
 def module_of(name: str, **members: Any) -> ModuleType:
-    """One of TensorFlow's, with only those members."""
+    """Create a stand-in for a TensorFlow package that has only those members."""
     module = ModuleType(name)
     spec = ModuleSpec(name, None, is_package=True)
     vars(module).update(members, __getattr__=refusing(name), __spec__=spec, __path__=[])
@@ -22,15 +22,25 @@ def module_of(name: str, **members: Any) -> ModuleType:
 
 
 def reader_module(name: str) -> ModuleType:
+    """Create a stand-in for one of the TensorFlow modules that export `CheckpointReader`."""
     return module_of(
         name, CheckpointReader=CheckpointReader, NewCheckpointReader=NewCheckpointReader
     )
 
 
 def install() -> None:
-    """From now on, `import tensorflow` gives this module, even if TensorFlow is installed.
+    """Make `import tensorflow` return `tsckpt.compat`, even if TensorFlow is installed.
 
-    Raises `RuntimeError` if TensorFlow has been imported already. A second call does nothing.
+    This is for code that you cannot edit. It lasts for the rest of the process, and a second call
+    does nothing.
+
+    Raises:
+        RuntimeError: TensorFlow has already been imported.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.compat.install()  # doctest: +SKIP
+        >>> import tensorflow as tf  # doctest: +SKIP
     """
     own = sys.modules[_OWN_NAME]
     if (present := sys.modules.get("tensorflow")) is own:
@@ -45,6 +55,7 @@ def install() -> None:
 
 
 def _by_import_path(own: Any) -> dict[str, ModuleType]:
+    """Return the entries for `sys.modules`: each supported import path and its module."""
     tool = importlib.import_module(f"{_OWN_NAME}.inspect_checkpoint")
     reader = reader_module("tensorflow.python.training.py_checkpoint_reader")
     training = module_of("tensorflow.python.training", py_checkpoint_reader=reader)
@@ -66,7 +77,10 @@ def _by_import_path(own: Any) -> dict[str, ModuleType]:
 
 
 class _Refuser:
-    """Every module that is here has been imported, so it is asked only for those that are not."""
+    """An import hook that explains why a TensorFlow submodule is missing.
+
+    All supported ones are already in `sys.modules`, so Python asks it only about the others.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if name.startswith(("tensorflow.", f"{_OWN_NAME}.")):

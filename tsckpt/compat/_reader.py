@@ -1,4 +1,4 @@
-"""TensorFlow's CheckpointReader."""
+"""TensorFlow's `CheckpointReader`, and the cache of readers behind `load_variable`."""
 
 import contextlib
 from typing import Any
@@ -19,7 +19,21 @@ _cached: dict[str, "CheckpointReader"] = {}
 
 
 class CheckpointReader:
-    """Reads one checkpoint, and keeps giving its values if it is replaced."""
+    """A reader of one V2 or V1 checkpoint. It keeps its values if the checkpoint is replaced.
+
+    Args:
+        filepattern: A V2 prefix, a V1 file, or a glob pattern of V1 shards.
+
+    Raises:
+        CheckpointNotFoundError: There is no such checkpoint.
+        DataLossError: The index is damaged, or the file is in another format.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.CheckpointReader("run/model").get_tensor("w")
+        array([1, 2], dtype=int32)
+    """
 
     def __init__(self, filepattern: Path) -> None:
         self._fs, self._path = connect(filepattern)
@@ -27,11 +41,27 @@ class CheckpointReader:
         self._entries = self._reader.entries
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
-        """Whether there is a tensor of that name."""
+        """Return whether the checkpoint has a tensor.
+
+        Args:
+            tensor_str: The tensor's name.
+        """
         return to_name(tensor_str) in self._entries
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
-        """An array, or for a tensor without axes, a NumPy scalar or bytes."""
+        """Read a tensor.
+
+        Args:
+            tensor_str: The tensor's name.
+
+        Returns:
+            A new array, or for a scalar tensor, a NumPy scalar or bytes.
+
+        Raises:
+            TensorNotFoundError: There is no such tensor.
+            DataLossError: Its data is damaged.
+            InternalError: It is a variant, which only `tsckpt.load` and `tsckpt.open` read.
+        """
         tensor = stored_tensor(self._reader, to_name(tensor_str))
         if tensor.dtype_name == "variant":
             raise InternalError(
@@ -43,16 +73,16 @@ class CheckpointReader:
         return as_tensorflow_gives(tensor.read())
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        """Each tensor's shape, by name."""
+        """Return a dict from each tensor's name to its shape, as a list."""
         return {name: list(entry.shape) for name, entry in self._entries.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
-        """Each tensor's `DType`, by name."""
+        """Return a dict from each tensor's name to its `DType`."""
         dtypes = {code: DType(code) for code in {entry.dtype for entry in self._entries.values()}}
         return {name: dtypes[entry.dtype] for name, entry in self._entries.items()}
 
     def debug_string(self) -> bytes:
-        """A line for each tensor, such as `w (DT_FLOAT) [3,4]`."""
+        """Return bytes with a line for each tensor, such as `w (DT_FLOAT) [3,4]`."""
         lines = []
         for name, entry in self._entries.items():
             slices = f", {len(entry.slices)} slices" if len(entry.slices) > 1 else ""
@@ -61,19 +91,26 @@ class CheckpointReader:
         return "".join(lines).encode("utf-8", "surrogateescape")
 
     def _is_current(self) -> bool:
+        """Return whether the path still leads to the checkpoint that was opened."""
         reader = self._reader
         is_in_place = all(source.is_in_place() for source in reader.index_sources)
         return is_in_place and locate_v2_or_v1(self._fs, self._path) == reader.location
 
     def _release_files(self) -> None:
-        """An open file keeps its disk space after it is deleted. An object of a store does not."""
+        """Close the files until the next read, so that deleting them frees their disk space.
+
+        Object stores do not need this.
+        """
         if self._fs.abilities.rename:
             for source in self._reader.sources:
                 source.release()
 
 
 def read_through_cache(prefix: Path, name: str) -> Any:
-    """Reads one tensor. It caches the last few indexes, so that a loop over tensors is linear."""
+    """Read one tensor, reusing the reader of a recent call if its checkpoint is unchanged.
+
+    Without the cache, a loop over all tensors would parse the whole index for each of them.
+    """
     path = absolute(prefix)
     reader = _cached.pop(path, None)
     if reader is not None and reader._is_current():

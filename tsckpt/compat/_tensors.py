@@ -1,4 +1,4 @@
-"""Just enough of TensorFlow's dtypes and tensors to pass values in and out."""
+"""Minimal versions of TensorFlow's dtypes and tensors, enough to pass values in and out."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +12,22 @@ from tsckpt._values.arrays import to_array
 
 
 class DType:
-    """An element type, such as `tf.float32`. It equals its name and its NumPy type."""
+    """An element type, such as `tf.float32`. It compares equal to its name and its NumPy type.
+
+    Args:
+        type_enum: The type's value in TensorFlow's DataType enum.
+
+    Attributes:
+        name: TensorFlow's name for the type, such as "float32".
+        as_datatype_enum: The same as `type_enum`.
+        base_dtype: The type itself.
+        is_bool, is_complex, is_floating, is_integer, is_quantized, is_unsigned: Its category.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.DType(1), tf.float32 == "float32", tf.float32.size
+        (tf.float32, True, 4)
+    """
 
     name: str
     as_datatype_enum: int
@@ -34,7 +49,7 @@ class DType:
 
     @property
     def as_numpy_dtype(self) -> Any:
-        """NumPy's type for it."""
+        """The matching NumPy type: `object` for strings and variants."""
         dtype = dtypes.resolve(self).numpy
         if dtype.hasobject:
             return object
@@ -42,7 +57,7 @@ class DType:
 
     @property
     def size(self) -> int:
-        """The bytes in one element, or 0 if that varies."""
+        """The number of bytes in one element, or 0 for strings and variants."""
         dtype = dtypes.resolve(self)
         return 0 if dtype.kind == "O" else dtype.itemsize
 
@@ -63,7 +78,19 @@ class DType:
 
 
 def as_dtype(type_value: Any) -> DType:
-    """The `DType` for a name, an enum value or a NumPy type."""
+    """Return the `DType` that a value stands for.
+
+    Args:
+        type_value: A `DType`, a name, a DataType enum value or a NumPy type.
+
+    Raises:
+        TypeError: It is not a dtype that a checkpoint can hold.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.as_dtype("int32")
+        tf.int32
+    """
     if isinstance(type_value, DType):
         return type_value
     try:
@@ -73,7 +100,7 @@ def as_dtype(type_value: Any) -> DType:
 
 
 class _Shape(tuple[int, ...]):
-    """As much of `tf.TensorShape` as scripts that read checkpoints use."""
+    """The parts of `tf.TensorShape` that scripts which read checkpoints use."""
 
     rank = ndims = property(len)
 
@@ -90,7 +117,14 @@ class _Shape(tuple[int, ...]):
 
 
 class Tensor:
-    """What `constant` and the restoring ops give. It has no arithmetic: call `numpy()`."""
+    """A tensor, as `constant`, `cast` and the restore ops return it.
+
+    It can be indexed and compared, but has no arithmetic: call `numpy()` for that.
+
+    Attributes:
+        dtype: Its `DType`.
+        shape: Its shape, as a tuple that also has `rank`, `ndims` and `as_list()`.
+    """
 
     dtype: DType
     shape: _Shape
@@ -99,7 +133,7 @@ class Tensor:
         self._array, self.dtype, self.shape = array, dtype, _Shape(array.shape)
 
     def numpy(self) -> Any:
-        """A copy of its values."""
+        """Return a copy of the values: an array, or for a scalar, a NumPy scalar or bytes."""
         return as_tensorflow_gives(self._array.copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -135,12 +169,28 @@ class Tensor:
 
 
 def as_tensorflow_gives(array: Array) -> Any:
-    """Quantized types are plain integers, and a tensor without axes is a scalar."""
+    """Convert an array as TensorFlow does: quantized types to plain integers, 0-d to a scalar."""
     return (array.view(array.dtype[0]) if array.dtype.names else array)[()]
 
 
 def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
-    """A tensor. As in TensorFlow, Python's numbers become float32 or, if they fit, int32."""
+    """Return a `Tensor` with a copy of a value.
+
+    Args:
+        value: An array, a scalar, or nested lists.
+        dtype: The dtype to convert to. As in TensorFlow, Python's floats default to float32, and
+            its integers to int32 if they fit.
+        shape: A shape to reshape to, or to fill with a single value.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        InvalidArgumentError: `value` is not a tensor, or `dtype` cannot hold it.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.constant(7, shape=[2]).numpy()
+        array([7, 7], dtype=int32)
+    """
     array, found = to_array(unwrap(value))
     wanted = found if dtype is None else dtypes.resolve(as_dtype(dtype))
     if dtype is None and not _has_own_dtype(value):
@@ -157,7 +207,21 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Cons
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
-    """The values in another dtype. As in TensorFlow, they are rounded or cut off to fit it."""
+    """Return a `Tensor` in another dtype. As in TensorFlow, values are rounded or truncated.
+
+    Args:
+        x: A tensor, or anything that `constant` accepts.
+        dtype: The dtype to convert to.
+        name: Ignored. TensorFlow's ops take it.
+
+    Raises:
+        UnimplementedError: The cast is to or from strings or variants.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.cast([1.7, -1.7], tf.int8).numpy()
+        array([ 1, -1], dtype=int8)
+    """
     array, source = to_array(to_saved(x))
     target = dtypes.resolve(as_dtype(dtype))
     if source is not target and "O" in (source.kind, target.kind):
@@ -171,20 +235,31 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 
 
 def device(device_name: str | None) -> AbstractContextManager[None]:
-    """A context that does nothing, since all tensors here are in the host's memory."""
+    """Return a context manager that does nothing, since all tensors here are in host memory.
+
+    Args:
+        device_name: Ignored.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> with tf.device("/cpu:0"):
+        ...     x = tf.constant(1)
+    """
     return nullcontext()
 
 
 def _has_own_dtype(value: Any) -> bool:
+    """Return whether a value, or the first item of nested lists, has a `dtype` attribute."""
     if isinstance(value, list | tuple):
         return bool(value) and _has_own_dtype(value[0])
     return hasattr(value, "dtype")
 
 
 def unwrap(value: Any) -> Any:
+    """Return the array of a `Tensor`, or any other value as it is."""
     return value._array if isinstance(value, Tensor) else value
 
 
 def to_saved(value: Any) -> Any:
-    """What TensorFlow would make of a value, without copying an array."""
+    """Convert an op's input as TensorFlow would, without copying what is already an array."""
     return unwrap(value if hasattr(value, "dtype") else constant(value))

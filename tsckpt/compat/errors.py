@@ -1,4 +1,4 @@
-"""`tf.errors`. These are tsckpt's own classes, or Python's."""
+"""`tf.errors`: TensorFlow's names for tsckpt's error classes, and for `PermissionError`."""
 
 from typing import TYPE_CHECKING
 
@@ -40,7 +40,10 @@ PermissionDeniedError = PermissionError
 
 
 class InternalError(UnimplementedError):
-    """The tensor is a variant, which TensorFlow's reader does not give. `tsckpt.load` does."""
+    """Raised by `get_tensor` for a variant, as in TensorFlow. `tsckpt.load` can read variants.
+
+    Its `error_code` is 13.
+    """
 
     error_code = INTERNAL
 

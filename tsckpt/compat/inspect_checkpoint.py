@@ -25,7 +25,24 @@ def print_tensors_in_checkpoint_file(
     all_tensor_names: bool = False,
     count_exclude_pattern: str = "",
 ) -> None:
-    """Prints one tensor, all of them, or their names. As in TensorFlow, errors are printed too."""
+    """Print a checkpoint's tensors. As in TensorFlow, errors are printed and not raised.
+
+    Args:
+        file_name: A V2 prefix, a V1 file, or a glob pattern of V1 shards.
+        tensor_name: The tensor to print. If it is empty, all are listed without their values.
+        all_tensors: Whether to print every tensor with its values instead.
+        all_tensor_names: Whether to print every tensor's name, dtype and shape instead.
+        count_exclude_pattern: A regular expression for names to leave out of the parameter count.
+
+    Example:
+        >>> import tsckpt
+        >>> from tsckpt.compat.inspect_checkpoint import print_tensors_in_checkpoint_file
+        >>> tsckpt.save("model", {"w": [1, 2]})
+        >>> print_tensors_in_checkpoint_file("model", "w", all_tensors=False)
+        tensor: w (int64) [2]
+        [1 2]
+        # Total number of params: 2
+    """
     try:
         reader = CheckpointReader(file_name)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
@@ -64,6 +81,7 @@ def _print_count(shapes: dict[str, list[int]], pattern: str) -> None:
 
 
 def _set_print_option(text: str) -> None:
+    """Apply one `--printoptions` item, such as "precision=3", to NumPy."""
     name, _, value = text.partition("=")
     kind = type(dict(np.get_printoptions()).get(name))
     if kind not in (bool, int, str):
@@ -73,7 +91,22 @@ def _set_print_option(text: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the tool, and gives its exit status."""
+    """Run the command-line tool.
+
+    Args:
+        arguments: The command-line arguments, by default `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 1 if `--file_name` is missing, and otherwise 0.
+
+    Example:
+        >>> import tsckpt.compat.inspect_checkpoint
+        >>> tsckpt.save("model", {"w": [1, 2]})
+        >>> status = tsckpt.compat.inspect_checkpoint.main(["--file_name=model", "--all_tensors"])
+        tensor: w (int64) [2]
+        [1 2]
+        # Total number of params: 2
+    """
     parser = argparse.ArgumentParser("inspect_checkpoint", description="Prints a checkpoint.")
     add = parser.add_argument
     add("--file_name", default="", help="the checkpoint's prefix")

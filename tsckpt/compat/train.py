@@ -1,4 +1,7 @@
-"""`tf.train`, and `tf.compat.v1.train`: the functions that deal with checkpoint files."""
+"""The functions of `tf.train` and `tf.compat.v1.train` that deal with checkpoint files.
+
+A folder's state file, usually named `checkpoint`, lists its checkpoints and names the latest.
+"""
 
 import contextlib
 import functools
@@ -51,27 +54,94 @@ _SHARD_ENDING = re.compile(r"-[0-9?]+-of-[0-9]+\Z")
 
 
 def NewCheckpointReader(filepattern: Path) -> CheckpointReader:
-    """A reader for a prefix, or for a pattern of V1 files."""
+    """Return `CheckpointReader(filepattern)`.
+
+    Args:
+        filepattern: A V2 prefix, a V1 file, or a glob pattern of V1 shards.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.NewCheckpointReader("run/model").has_tensor("w")
+        True
+    """
     return CheckpointReader(filepattern)
 
 
 def load_checkpoint(ckpt_dir_or_file: Path) -> CheckpointReader:
-    """A reader for a prefix, or for the latest checkpoint in a folder."""
+    """Return a `CheckpointReader` for a checkpoint, or for the latest one in a folder.
+
+    Args:
+        ckpt_dir_or_file: A folder with a state file, or anything that `CheckpointReader` accepts.
+
+    Raises:
+        CheckpointNotFoundError: There is no such checkpoint.
+        InvalidArgumentError: The folder has no state file that names a checkpoint.
+        DataLossError: The index is damaged, or the file is in another format.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.load_checkpoint("run/model").get_variable_to_dtype_map()
+        {'w': tf.int32}
+    """
     return CheckpointReader(_prefix(ckpt_dir_or_file))
 
 
 def list_variables(ckpt_dir_or_file: Path) -> list[tuple[str, list[int]]]:
-    """Each tensor's name and shape, sorted by name."""
+    """Return each tensor's name and shape, sorted by name. It raises as `load_checkpoint` does.
+
+    Args:
+        ckpt_dir_or_file: A checkpoint or a folder, as for `load_checkpoint`.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.list_variables("run/model")
+        [('w', [2])]
+    """
     return sorted(load_checkpoint(ckpt_dir_or_file).get_variable_to_shape_map().items())
 
 
 def load_variable(ckpt_dir_or_file: Path, name: str) -> Any:
-    """One tensor's value. A trailing ":0" on the name is ignored."""
+    """Read one tensor. The indexes of the last few checkpoints are cached between calls.
+
+    Args:
+        ckpt_dir_or_file: A checkpoint or a folder, as for `load_checkpoint`.
+        name: The tensor's name. A trailing ":0" is ignored.
+
+    Returns:
+        A new array, or for a scalar tensor, a NumPy scalar or bytes.
+
+    Raises:
+        NotFoundError: There is no such checkpoint or tensor.
+        DataLossError: A file is damaged.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.load_variable("run/model", "w:0")
+        array([1, 2], dtype=int32)
+    """
     return _reader.read_through_cache(_prefix(ckpt_dir_or_file), name.removesuffix(":0"))
 
 
 def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = None) -> Any:
-    """The folder's state file as a CheckpointState message, or None if it has no sound one."""
+    """Read a folder's state file.
+
+    Args:
+        checkpoint_dir: The folder.
+        latest_filename: The state file's name, by default "checkpoint".
+
+    Returns:
+        A CheckpointState message, or None if the file is missing or, with a warning, damaged.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.train.update_checkpoint_state("run", "run/model")
+        >>> tf.train.get_checkpoint_state("run").model_checkpoint_path
+        'run/model'
+    """
     fs, folder = _connect_folder(checkpoint_dir)
     if (stated := _read_state(fs, folder, latest_filename)) is None:
         return None
@@ -88,7 +158,19 @@ def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = Non
 
 
 def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
-    """The prefix that the folder's state file names, or None if there is no such checkpoint."""
+    """Return the prefix of a folder's latest checkpoint, or None if there is none.
+
+    Args:
+        checkpoint_dir: The folder, whose state file names the latest checkpoint.
+        latest_filename: The state file's name, by default "checkpoint".
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.update_checkpoint_state("run", "run/model")
+        >>> tf.train.latest_checkpoint("run")
+        'run/model'
+    """
     fs, folder = _connect_folder(checkpoint_dir)
     stated = _read_state(fs, folder, latest_filename)
     return None if stated is None else _find(fs, folder, os.fsdecode(stated.model_checkpoint_path))
@@ -102,7 +184,27 @@ def update_checkpoint_state(
     all_model_checkpoint_timestamps: Sequence[float] | None = None,
     last_preserved_timestamp: float | None = None,
 ) -> None:
-    """Writes the folder's state file. The paths are as you would open them from here."""
+    """Write a folder's state file.
+
+    Args:
+        save_dir: The folder.
+        model_checkpoint_path: The latest checkpoint's prefix. Like the other paths, it is absolute
+            or relative to the working directory.
+        all_model_checkpoint_paths: All prefixes, oldest first. The latest is appended, unless it is
+            already last.
+        latest_filename: The state file's name, by default "checkpoint".
+        all_model_checkpoint_timestamps: The time at which each was saved, in Unix seconds.
+        last_preserved_timestamp: The time at which a checkpoint was last kept for good.
+
+    Raises:
+        InvalidArgumentError: The numbers of paths and of timestamps differ.
+        RuntimeError: The state file would overwrite the checkpoint.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.update_checkpoint_state("run", "run/model")
+    """
     fs, folder = _connect_folder(save_dir)
     current, *paths = map(os.fsdecode, [model_checkpoint_path, *(all_model_checkpoint_paths or ())])
     if not paths or paths[-1] != current:
@@ -124,7 +226,16 @@ def update_checkpoint_state(
 
 
 def checkpoint_exists(checkpoint_prefix: Path) -> bool:
-    """Whether anything matches the prefix, with or without ".index"."""
+    """Return whether a V2 index or a V1 file exists for a prefix. No file is opened.
+
+    Args:
+        checkpoint_prefix: The prefix, or a glob pattern.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.train.checkpoint_exists("run/model")
+        False
+    """
     fs, prefix = connect(checkpoint_prefix)
     return any(fs.stat(path) or fs.glob(path) for path in (files.index_path(prefix), prefix))
 
@@ -132,9 +243,18 @@ def checkpoint_exists(checkpoint_prefix: Path) -> bool:
 def remove_checkpoint(
     checkpoint_prefix: Path, checkpoint_format_version: int = 2, meta_graph_suffix: str = "meta"
 ) -> None:
-    """Removes the checkpoints of that format, 1 or 2, that match, and the graphs beside them.
+    """Remove a checkpoint's files and the meta graph beside them, if they exist.
 
-    For V1 it removes just the files that match, so give shards as `model-?????-of-00004`.
+    Args:
+        checkpoint_prefix: The prefix, or a glob pattern. For V1 only the files that match are
+            removed, so give shards as `model-?????-of-00004`.
+        checkpoint_format_version: 2 for V2, or 1 for V1.
+        meta_graph_suffix: The extension of the meta graph file.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.remove_checkpoint("run/model")
     """
     fs, prefix = connect(checkpoint_prefix)
     graph = f"{_SHARD_ENDING.sub('', prefix)}.{meta_graph_suffix}"
@@ -152,7 +272,7 @@ def remove_checkpoint(
 
 
 def _is_literal(fs: FileSystem, prefix: str) -> bool:
-    """Whether a name such as `g[1]` means itself."""
+    """Return whether a prefix names a checkpoint as it stands, even if it looks like `g[1]`."""
     return fs.is_file(prefix) or fs.is_file(files.index_path(prefix))
 
 
@@ -168,9 +288,20 @@ def checkpoints_iterator(
     timeout: float | None = None,
     timeout_fn: Callable[[], bool] | None = None,
 ) -> Iterator[str]:
-    """Gives the latest checkpoint whenever it is a new one.
+    """Poll a folder, and yield the prefix of its latest checkpoint each time that changes.
 
-    It ends after `timeout` seconds without one, unless `timeout_fn` then returns false.
+    Args:
+        checkpoint_dir: The folder.
+        min_interval_secs: The least time between two results.
+        timeout: How many seconds to wait for a new checkpoint, by default without limit.
+        timeout_fn: Called after each timeout. Iteration stops unless it returns false.
+
+    Example:
+        >>> from tsckpt import compat as tf
+        >>> tf.raw_ops.SaveV2("run/model", ["w"], [""], [[1, 2]])
+        >>> tf.train.update_checkpoint_state("run", "run/model")
+        >>> list(tf.train.checkpoints_iterator("run", timeout=0))
+        ['run/model']
     """
     last = None
     while True:
@@ -183,6 +314,7 @@ def checkpoints_iterator(
 
 
 def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> str | None:
+    """Wait until the latest checkpoint is not `last`, and return it, or None after `timeout`."""
     began = time.monotonic()
     while (newest := latest_checkpoint(folder)) in (None, last):
         if timeout is not None and time.monotonic() + _POLL_SECONDS > began + timeout:
@@ -192,6 +324,7 @@ def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> st
 
 
 def _prefix(folder_or_prefix: Path) -> str:
+    """Return the prefix of a folder's latest checkpoint, or any other path as it is."""
     fs, path = connect(folder_or_prefix)
     if not fs.is_folder(path):
         return fs.address(path)
@@ -205,11 +338,12 @@ def _prefix(folder_or_prefix: Path) -> str:
 
 
 def _connect_folder(folder: Path) -> tuple[FileSystem, str]:
-    """Scripts pass `os.path.dirname(prefix)`, which may be empty."""
+    """Connect to a folder. It may be "", since scripts pass `os.path.dirname(prefix)`."""
     return connect(folder) if folder else (connect(os.curdir)[0], "")
 
 
 def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
+    """Parse a folder's state file. Return None if it is missing or, with a warning, damaged."""
     content = fs.read_start(path := join(folder, name or STATE_FILE), READ_BYTES)
     try:
         return parse_state(content, path) if content is not None else None
@@ -219,7 +353,10 @@ def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
 
 
 def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
-    """Unlike TensorFlow, this also finds a checkpoint whose folder has been moved."""
+    """Return the prefix that a path in a state file refers to, or None if it does not exist.
+
+    Unlike TensorFlow, this also finds a checkpoint whose folder has been moved.
+    """
     with contextlib.suppress(CheckpointError):
         if location := resolve_stated(fs, folder, stated):
             return fs.address(stated_path(location, as_in=stated))

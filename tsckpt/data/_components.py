@@ -1,4 +1,4 @@
-"""The tensors that a dataset's rows come from, in memory or in a checkpoint."""
+"""A dataset's components: the tensors, in memory or in a checkpoint, that its rows come from."""
 
 import functools
 import hashlib
@@ -27,7 +27,7 @@ _ROWS_SAMPLED = 64
 
 
 class Component:
-    """One tensor, whose first axis counts the rows."""
+    """One tensor of a dataset. Its first axis is the rows."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.label = f"component {name!r}" if name else "the component"
@@ -48,7 +48,7 @@ class Component:
         self.row_bytes = max(math.prod(self.row_shape) * self.dtype.itemsize, stored_row_bytes, 1)
 
     def take(self, rows: Array) -> Array:
-        """Copies of the rows, in an array that begins with the shape of `rows`."""
+        """Return copies of the rows at those indices, with the shape `rows.shape + row_shape`."""
         if isinstance(self._tensor, StoredTensor):
             return self._read(self._tensor, rows.reshape(-1)).reshape(*rows.shape, *self.row_shape)
         # `take` is the faster, but would first copy all of an array that is strided or unaligned.
@@ -57,7 +57,7 @@ class Component:
         return unshare(taken) if self.dtype is VARIANT else taken
 
     def _read(self, stored: StoredTensor, rows: Array) -> Array:
-        """Reads rows that lie close together in one go."""
+        """Read rows from a checkpoint, with one read for each group of nearby rows."""
         order = np.argsort(rows, kind="stable")
         ascending = rows[order]
         is_far = (np.diff(ascending) - 1) * self.row_bytes > _GAP_WORTH_READING_BYTES
@@ -70,7 +70,10 @@ class Component:
         return unshare(taken) if self.dtype is VARIANT else taken
 
     def describe(self) -> bytes:
-        """Its name, type and shape, and a hash of its values, or if it is large, of some rows."""
+        """Return a line that identifies the data: its name, dtype, shape and a hash of its values.
+
+        For a large tensor, the hash covers only some evenly spaced rows.
+        """
         # Only the shape decides which rows, so that it is the same in memory and on disk.
         item_bytes = _TYPICAL_OBJECT_BYTES if self.dtype.kind == "O" else self.dtype.itemsize
         affordable = _HASHED_BYTES // max(math.prod(self.row_shape) * item_bytes, 1)
@@ -83,7 +86,7 @@ class Component:
 
 
 class Components:
-    """Components of one length, in the containers that they came in."""
+    """A tree of components that all have the same number of rows."""
 
     def __init__(self, tree_spec: Any) -> None:
         leaves: list[tuple[str, Any]] = []
@@ -100,22 +103,25 @@ class Components:
         self.length, self.row_bytes = first.length, sum(one.row_bytes for one in self.all)
 
     def map(self, function: Callable[[Component], Any]) -> Any:
+        """Return the tree with `function(component)` in the place of each component."""
         return next(self._zip(iter([function(component)]) for component in self.all))
 
     def elements(self, rows: Array) -> Iterator[Any]:
-        """One for each index along the first axis of `rows`."""
+        """Iterate over elements, one for each entry along the first axis of the indices `rows`."""
         return self._zip(iter(component.take(rows)) for component in self.all)
 
     def _zip(self, columns: Iterator[Iterator[Any]]) -> Iterator[Any]:
+        """Combine one iterator for each component into an iterator of trees."""
         return fold(self._tree_spec, columns, _zip_node)
 
     @functools.cached_property
     def description(self) -> bytes:
+        """The text by which an iterator's saved state identifies this data."""
         return b"\n".join(sorted(component.describe() for component in self.all))
 
 
 def _hash(digest: Any, array: Array) -> None:
-    """By values, since one variant has several encodings."""
+    """Add an array to a hash. Variants are hashed by value, since one has several encodings."""
     if not array.dtype.hasobject:
         digest.update(array.astype(to_array(array)[1].numpy, copy=False).tobytes())
         return
@@ -129,7 +135,7 @@ def _hash(digest: Any, array: Array) -> None:
 
 
 def _stacked(items: list[Any]) -> Array:
-    """As in tf.data, a list is one tensor even if it holds arrays."""
+    """Convert a list to one array. As in tf.data, a list is one tensor even if it holds arrays."""
     if has_only_scalars(items):
         return to_array(items)[0]
     rows = [to_array(item) for item in items]
@@ -142,7 +148,10 @@ def _stacked(items: list[Any]) -> Array:
 
 
 def _zip_node(node: Node, columns: list[Iterator[Any]]) -> Iterator[Any]:
-    """Nested iterators of the standard library, so that no Python runs for each element."""
+    """Zip the iterators of a node's children into an iterator of that node's containers.
+
+    Only built-in iterators are nested, so that no Python code runs for each element.
+    """
     rows: Iterator[Any] = zip(*columns, strict=False) if columns else itertools.repeat(())
     if issubclass(node.kind, Mapping):
         return map(dict, map(zip, itertools.repeat(node.keys), rows))

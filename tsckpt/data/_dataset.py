@@ -1,4 +1,4 @@
-"""Datasets and their iterator."""
+"""`Dataset`, `TensorSliceDataset` and `DatasetIterator`."""
 
 import contextlib
 import itertools
@@ -30,7 +30,16 @@ class _Stage(NamedTuple):
 
 
 class Dataset:
-    """A fixed sequence of elements. Its methods give new datasets."""
+    """An immutable sequence of elements, made by a pipeline that starts at `TensorSliceDataset`.
+
+    `shuffle`, `shard`, `batch` and `repeat` each return a new dataset. `iter()` returns a
+    `DatasetIterator`. `len()` raises `TypeError` if the dataset is endless.
+
+    Example:
+        >>> from tsckpt.data import TensorSliceDataset
+        >>> list(TensorSliceDataset([0, 1, 2, 3, 4]).shard(2, 0).batch(2))
+        [array([0, 2]), array([4])]
+    """
 
     def __init__(self, components: Components, name: str, stages: tuple[_Stage, ...] = ()) -> None:
         self._components, self._name, self._stages = components, name, stages
@@ -40,36 +49,51 @@ class Dataset:
 
     @property
     def node_name(self) -> str:
-        """The name that the dataset at the start of the pipeline was given."""
+        """The `name` of the `TensorSliceDataset` at the start of the pipeline."""
         return self._name
 
     @property
     def type_string(self) -> str:
-        """The kind of the last stage, such as "TensorSliceDataset" or "BatchDataset"."""
+        """TensorFlow's name for the last stage, such as "TensorSliceDataset" or "BatchDataset"."""
         return f"{self._stages[-1].method.title() if self._stages else 'TensorSlice'}Dataset"
 
     @property
     def output_dtypes(self) -> Any:
-        """Each component's NumPy dtype, in the containers of an element."""
+        """The NumPy dtype of each component, nested like an element."""
         return self._components.map(lambda component: component.dtype.numpy)
 
     @property
     def output_shapes(self) -> Any:
-        """Each component's shape in an element. A batch axis that may be short is None."""
+        """Each component's shape, nested like an element. A batch axis that may vary is None."""
         batches = [stage.arguments for stage in reversed(self._stages) if stage.method == "batch"]
         axes = tuple(size if drop_remainder else None for size, drop_remainder in batches)
         return self._components.map(lambda component: axes + component.row_shape)
 
     def cardinality(self) -> int:
-        """The number of elements, or as in TensorFlow, -1 if they never end."""
+        """Return the number of elements, or -1 for an endless dataset, as TensorFlow does."""
         return -1 if self._order.is_endless else self._order.length
 
     def shuffle(self, seed: int) -> "Dataset":
-        """Permutes all elements, anew in each epoch of a later `repeat`. Seeds are stable."""
+        """Return a dataset with all elements permuted, anew in each epoch of a later `repeat`.
+
+        Args:
+            seed: Any integer. A seed's order is the same for every iterator and in every release.
+
+        Raises:
+            InvalidArgumentError: The dataset is endless, or `seed` is not an integer.
+        """
         return self._then("shuffle", _whole("seed", seed, lowest=None))
 
     def shard(self, count: int, index: int) -> "Dataset":
-        """Keeps every `count`th element, starting at `index`."""
+        """Return a dataset of every `count`th element, starting at `index`.
+
+        Args:
+            count: The number of shards.
+            index: The shard to keep, from 0 to `count - 1`.
+
+        Raises:
+            InvalidArgumentError: `count` or `index` is out of range.
+        """
         count, index = _whole("count", count, lowest=1), _whole("index", index, lowest=0)
         if index >= count:
             raise InvalidArgumentError(
@@ -78,11 +102,26 @@ class Dataset:
         return self._then("shard", count, index)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
-        """Stacks `size` elements into one. The last batch is shorter, unless it is dropped."""
+        """Return a dataset in which consecutive elements are stacked along a new first axis.
+
+        Args:
+            size: The number of elements in a batch.
+            drop_remainder: Whether to drop the last batch if it is short.
+
+        Raises:
+            InvalidArgumentError: `size` is below 1, or the elements are batches of unequal sizes.
+        """
         return self._then("batch", _whole("size", size, lowest=1), bool(drop_remainder))
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """Runs through the elements `count` times, or for None or -1, without end."""
+        """Return a dataset that repeats this one.
+
+        Args:
+            count: The number of epochs, or None or -1 to repeat without end.
+
+        Raises:
+            InvalidArgumentError: `count` is below -1, or there would be over 2**62 elements.
+        """
         times = -1 if count is None else _whole("count", count, lowest=-1)
         return self._then("repeat", None if times == -1 else times)
 
@@ -111,7 +150,7 @@ class Dataset:
         return Dataset(self._components, self._name, (*self._stages, _Stage(method, arguments)))
 
     def _blocks(self, start: int) -> Iterator[Iterator[Any]]:
-        """The elements from `start` on, fetched a few at a time."""
+        """Yield the elements from position `start` on, as one iterator for each block of rows read."""
         order, rows_each = self._order, math.prod(self._order.batch_shape)
         fetched = max(_BYTES_FETCHED // (rows_each * self._components.row_bytes), 1)
         planned = max(_ROWS_PLANNED // rows_each, 1)
@@ -127,9 +166,23 @@ class Dataset:
 
 
 class TensorSliceDataset(Dataset):
-    """The rows of an array, or of a tuple or dict of arrays with equally many rows.
+    """A dataset whose elements are the rows of some tensors, as in `tf.data`.
 
-    Arrays are not copied. A `StoredTensor` is read as its rows are needed, and must stay open.
+    Args:
+        components: A tensor, or nested tuples and mappings of tensors with the same number of rows.
+            Each element has the same nesting. A list counts as one tensor. Arrays are not copied. A
+            `StoredTensor` is read as its rows are needed, so its checkpoint must stay open.
+        name: The value for `node_name`, by default "tensor_slice_dataset".
+
+    Raises:
+        InvalidArgumentError: There is no component, one is a scalar or not a tensor, or their
+            numbers of rows differ.
+
+    Example:
+        >>> from tsckpt.data import TensorSliceDataset
+        >>> dataset = TensorSliceDataset({"x": [0.5, 1.5, 2.5], "y": [0, 1, 0]})
+        >>> next(iter(dataset.batch(2)))
+        {'x': array([0.5, 1.5]), 'y': array([0, 1])}
     """
 
     def __init__(self, components: Any, *, name: str | None = None) -> None:
@@ -137,7 +190,21 @@ class TensorSliceDataset(Dataset):
 
 
 class DatasetIterator:
-    """Gives a dataset's elements as new NumPy values, and can continue from a saved position."""
+    """An iterator over a `Dataset`, whose position can be saved and restored.
+
+    `iter(dataset)` returns one. Its elements are new NumPy values. Resuming costs the same at any
+    position.
+
+    Example:
+        >>> import tsckpt
+        >>> dataset = tsckpt.data.TensorSliceDataset([0, 1, 2, 3]).batch(2)
+        >>> batches = iter(dataset)
+        >>> next(batches)
+        array([0, 1])
+        >>> tsckpt.save("run", {"data": batches})
+        >>> next(tsckpt.load("run", into={"data": iter(dataset)})["data"])
+        array([2, 3])
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
@@ -150,16 +217,21 @@ class DatasetIterator:
 
     @property
     def output_dtypes(self) -> Any:
-        """The dataset's."""
+        """The dataset's `output_dtypes`."""
         return self._dataset.output_dtypes
 
     @property
     def output_shapes(self) -> Any:
-        """The dataset's."""
+        """The dataset's `output_shapes`."""
         return self._dataset.output_shapes
 
     def state_dict(self) -> dict[str, Array]:
-        """The position, and what it is a position in, as three scalar tensors for `tsckpt.save`."""
+        """Return the iterator's state, as three scalar tensors.
+
+        Returns:
+            A dict of the "position", and of the "pipeline" and "components" that identify the
+            dataset that it belongs to.
+        """
         return {
             "position": np.array(self._position, np.int64),
             "pipeline": np.array(self._dataset._pipeline.encode(), object),
@@ -167,11 +239,18 @@ class DatasetIterator:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues from a `state_dict`, unless it is from other data or another pipeline."""
+        """Continue from a saved position.
+
+        Args:
+            state: What `state_dict` returned for an iterator over an equal dataset.
+
+        Raises:
+            InvalidArgumentError: The state is malformed, or is from other data or another pipeline.
+        """
         self._seek(self._tsckpt_check_state(state))
 
     def _tsckpt_check_state(self, state: Mapping[str, Any]) -> int:
-        """Gives the position. `into=` calls this before it changes anything else."""
+        """Validate a state and return its position. `into=` calls this before any change."""
         own = self.state_dict()
         if not isinstance(state, Mapping) or not own.keys() <= state.keys():
             raise InvalidArgumentError(
@@ -217,12 +296,14 @@ class DatasetIterator:
 
 
 def _rebuild(kind: type[Dataset], *arguments: Any) -> Dataset:
+    """Unpickle a dataset of any subclass, bypassing that subclass's constructor."""
     dataset = kind.__new__(kind)
     Dataset.__init__(dataset, *arguments)
     return dataset
 
 
 def _whole(name: str, value: Any, lowest: int | None) -> int:
+    """Return an argument as an int, and raise unless it is an integer of at least `lowest`."""
     with contextlib.suppress(TypeError):
         number = operator.index(value)
         if lowest is None or number >= lowest:

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 
 class Node(NamedTuple):
-    """A container's class and keys, without its values."""
+    """A container in a tree spec: its class, keys and children, without its values."""
 
     kind: type[Any]
     keys: Sequence[Any]
@@ -19,9 +19,9 @@ class Node(NamedTuple):
 def flatten(
     value: Any, leaves: list[tuple[str, Any]], name: str | None = None, depth: int = 0
 ) -> Node | None:
-    """Append each leaf and its name to `leaves`, and return the containers around them.
+    """Append each leaf and its name to `leaves`, and return the tree spec of the containers.
 
-    Unlike in `save`, and as in tf.data, a list is one tensor, and a tuple never is.
+    As in tf.data, and unlike in `save`, a list is always one tensor and a tuple never is.
     """
     if not isinstance(value, tuple | Mapping):
         leaves.append((name or "", value))
@@ -33,7 +33,7 @@ def flatten(
 
 
 def fold(root: Node | None, values: Iterator[_T], combine: Callable[[Node, list[_T]], _T]) -> _T:
-    """Put a value in each leaf's place, and combine each node's values from the inside out."""
+    """Rebuild a tree from one value for each leaf, calling `combine` on each node, bottom up."""
     if root is None:
         return next(values)
     return combine(root, [fold(child, values, combine) for child in root.children])

@@ -1,4 +1,7 @@
-"""Which rows make up each element of a pipeline. It is all arithmetic, so nothing replays."""
+"""The mapping from a position in a pipeline's output to the source rows of that element.
+
+It is pure arithmetic, so resuming at any position replays nothing.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +18,11 @@ _ENDLESS = 2**62  # outlasts any run, and keeps all positions within int64
 
 @dataclass(frozen=True)
 class Order:
-    """Which rows make up the element at each position. Any position can be looked up at once."""
+    """The order of a pipeline's elements, with random access by position.
+
+    `shuffle`, `shard`, `repeat` and `batch` mirror the methods of `Dataset`. Each returns a new
+    order whose `rows_at` maps its positions to those of this one.
+    """
 
     length: int
     # Takes flat arrays of positions and of the epoch that each is in, and may overwrite the first.
@@ -25,6 +32,7 @@ class Order:
     is_endless: bool = False
 
     def rows(self, start: int, stop: int) -> Array:
+        """Return the row indices of the elements from `start` to `stop`, padded with `NO_ROW`."""
         return self.rows_at(np.arange(start, stop), np.zeros(stop - start, np.int64))
 
     def shuffle(self, seed: int) -> "Order":

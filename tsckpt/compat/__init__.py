@@ -8,9 +8,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from tsckpt.compat import errors, raw_ops, train
-from tsckpt.compat._absent import refusing
-from tsckpt.compat._installing import install, module_of, reader_module
+from tsckpt.compat._install import install, stub_module, stub_reader_module
 from tsckpt.compat._tensors import DType, Tensor, as_dtype, cast, constant, device
+from tsckpt.compat._unsupported import unsupported_getattr
 
 __all__ = [
     "DType",
@@ -53,8 +53,8 @@ __all__ = [
 ]
 
 dtypes = sys.modules[__name__]
-compat = module_of("tensorflow.compat", v1=dtypes, v2=dtypes)  # both are this one
-pywrap_tensorflow = reader_module("tensorflow.python.pywrap_tensorflow")
+compat = stub_module("tensorflow.compat", v1=dtypes, v2=dtypes)  # both are this module
+pywrap_tensorflow = stub_reader_module("tensorflow.python.pywrap_tensorflow")
 
 float16 = half = as_dtype("float16")
 bfloat16 = as_dtype("bfloat16")
@@ -67,5 +67,5 @@ qint8, qint16, qint32 = map(as_dtype, ["qint8", "qint16", "qint32"])
 quint8, quint16 = map(as_dtype, ["quint8", "quint16"])
 bool, string, variant = map(as_dtype, ["bool", "string", "variant"])
 
-if not TYPE_CHECKING:  # or every name would seem to be here
-    __getattr__ = refusing("tensorflow")
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+    __getattr__ = unsupported_getattr("tensorflow")

@@ -5,13 +5,13 @@ from typing import Any
 
 from tsckpt._api.stored import stored_tensor
 from tsckpt._core import dtypes
-from tsckpt._core.errors import AS_SENTENCE, ReplacedFileError, TensorNotFoundError
+from tsckpt._core.errors import ReplacedFileError, Subject, TensorNotFoundError
 from tsckpt._core.types import Path
 from tsckpt._formats.locate import locate_v2_or_v1
 from tsckpt._formats.opening import open_reader
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._values.keys import to_name
-from tsckpt.compat._tensors import DType, as_tensorflow_gives
+from tsckpt.compat._tensors import DType, to_tensorflow_value
 from tsckpt.compat.errors import InternalError
 
 _MAX_CACHED = 8
@@ -64,13 +64,9 @@ class CheckpointReader:
         """
         tensor = stored_tensor(self._reader, to_name(tensor_str))
         if tensor.dtype_name == "variant":
-            raise InternalError(
-                "is a variant; use tsckpt.load",
-                path=self._path,
-                tensor=tensor.name,
-                wording=AS_SENTENCE,
-            )
-        return as_tensorflow_gives(tensor.read())
+            reason = "is a variant; use tsckpt.load"
+            raise Subject(tensor=tensor.name).error(InternalError, self._path, reason)
+        return to_tensorflow_value(tensor.read())
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         """Return a dict from each tensor's name to its shape, as a list."""
@@ -78,8 +74,8 @@ class CheckpointReader:
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
         """Return a dict from each tensor's name to its `DType`."""
-        dtypes = {code: DType(code) for code in {entry.dtype for entry in self._entries.values()}}
-        return {name: dtypes[entry.dtype] for name, entry in self._entries.items()}
+        by_code = {code: DType(code) for code in {entry.dtype for entry in self._entries.values()}}
+        return {name: by_code[entry.dtype] for name, entry in self._entries.items()}
 
     def debug_string(self) -> bytes:
         """Return bytes with a line for each tensor, such as `w (DT_FLOAT) [3,4]`."""
@@ -123,7 +119,7 @@ def read_through_cache(prefix: Path, name: str) -> Any:
 
 def _read_and_cache(path: str, reader: CheckpointReader, name: str) -> Any:
     try:
-        value = reader.get_tensor(name)  # after any other failure, the next call starts afresh
+        value = reader.get_tensor(name)  # any other error drops the reader from the cache
     except TensorNotFoundError:
         _cached[path] = reader
         raise

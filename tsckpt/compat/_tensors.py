@@ -134,11 +134,11 @@ class Tensor:
 
     def numpy(self) -> Any:
         """Return a copy of the values: an array, or for a scalar, a NumPy scalar or bytes."""
-        return as_tensorflow_gives(self._array.copy())
+        return to_tensorflow_value(self._array.copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(
-            as_tensorflow_gives(self._array),
+            to_tensorflow_value(self._array),
             dtype or (object if self._array.dtype.hasobject else None),
             copy=copy,
         )
@@ -168,7 +168,7 @@ class Tensor:
         return f"<tf.Tensor: shape={self.shape}, dtype={self.dtype.name}, numpy={self.numpy()!r}>"
 
 
-def as_tensorflow_gives(array: Array) -> Any:
+def to_tensorflow_value(array: Array) -> Any:
     """Convert an array as TensorFlow does: quantized types to plain integers, 0-d to a scalar."""
     return (array.view(array.dtype[0]) if array.dtype.names else array)[()]
 
@@ -191,7 +191,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Cons
         >>> tf.constant(7, shape=[2]).numpy()
         array([7, 7], dtype=int32)
     """
-    array, found = to_array(unwrap(value))
+    array, found = to_array(_unwrap(value))
     wanted = found if dtype is None else dtypes.resolve(as_dtype(dtype))
     if dtype is None and not _has_own_dtype(value):
         if found.name == "int64" and (array == array.astype(np.int32)).all():
@@ -222,7 +222,7 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
         >>> tf.cast([1.7, -1.7], tf.int8).numpy()
         array([ 1, -1], dtype=int8)
     """
-    array, source = to_array(to_saved(x))
+    array, source = to_array(to_op_input(x))
     target = dtypes.resolve(as_dtype(dtype))
     if source is not target and "O" in (source.kind, target.kind):
         raise UnimplementedError(f"{source.name} cannot be cast to {target.name}")
@@ -255,11 +255,11 @@ def _has_own_dtype(value: Any) -> bool:
     return hasattr(value, "dtype")
 
 
-def unwrap(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     """Return the array of a `Tensor`, or any other value as it is."""
     return value._array if isinstance(value, Tensor) else value
 
 
-def to_saved(value: Any) -> Any:
+def to_op_input(value: Any) -> Any:
     """Convert an op's input as TensorFlow would, without copying what is already an array."""
-    return unwrap(value if hasattr(value, "dtype") else constant(value))
+    return _unwrap(value if hasattr(value, "dtype") else constant(value))

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tsckpt._core.errors import OUT_OF_RANGE
-from tsckpt.compat._absent import refusing
+from tsckpt.compat._unsupported import unsupported_getattr
 from tsckpt.errors import (
     CheckpointError,
     DataLossError,
@@ -35,7 +35,7 @@ NOT_FOUND, DATA_LOSS = NotFoundError.error_code, DataLossError.error_code
 UNIMPLEMENTED, INTERNAL = UnimplementedError.error_code, 13
 
 OpError = CheckpointError
-OutOfRangeError = DataLossError  # TensorFlow's error for a data file that is cut off
+OutOfRangeError = DataLossError  # TensorFlow's error for a truncated data file
 PermissionDeniedError = PermissionError
 
 
@@ -48,5 +48,5 @@ class InternalError(UnimplementedError):
     error_code = INTERNAL
 
 
-if not TYPE_CHECKING:  # or every name would seem to be here
-    __getattr__ = refusing("tensorflow.errors")
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+    __getattr__ = unsupported_getattr("tensorflow.errors")

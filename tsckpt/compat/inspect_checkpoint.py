@@ -46,16 +46,16 @@ def print_tensors_in_checkpoint_file(
     try:
         reader = CheckpointReader(file_name)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        takes_all = all_tensors or all_tensor_names
-        if tensor_name and not takes_all and tensor_name not in shapes:
+        prints_all = all_tensors or all_tensor_names
+        if tensor_name and not prints_all and tensor_name not in shapes:
             print(f"Tensor {printable(tensor_name)} not found in checkpoint")
             return
-        if not tensor_name and not takes_all:
+        if not tensor_name and not prints_all:
             lines = reader.debug_string().decode(errors="surrogateescape").split("\n")
             print(*map(printable, lines), sep="\n")
-        for name in sorted(shapes) if takes_all else filter(None, [tensor_name]):
+        for name in sorted(shapes) if prints_all else filter(None, [tensor_name]):
             print(f"tensor: {printable(name)} ({dtypes[name].name}) {shapes[name]}")
-            if all_tensors or not takes_all:
+            if all_tensors or not prints_all:
                 _print_value(reader, name)
         _print_count(shapes, count_exclude_pattern)
     except BrokenPipeError:

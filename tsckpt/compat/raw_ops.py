@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tsckpt import ops
-from tsckpt.compat._absent import refusing
-from tsckpt.compat._tensors import Tensor, as_dtype, to_saved
+from tsckpt.compat._tensors import Tensor, as_dtype, to_op_input
+from tsckpt.compat._unsupported import unsupported_getattr
 from tsckpt.ops import MergeV2Checkpoints
 
 __all__ = [
@@ -36,7 +36,7 @@ def Save(filename: Any, tensor_names: Any, data: Sequence[Any], name: str | None
         >>> from tsckpt import compat as tf
         >>> tf.raw_ops.Save("model", ["w"], [[1, 2]])
     """
-    ops.Save(filename, tensor_names, list(map(to_saved, data)))
+    ops.Save(filename, tensor_names, list(map(to_op_input, data)))
 
 
 def SaveSlices(
@@ -59,7 +59,7 @@ def SaveSlices(
         >>> from tsckpt import compat as tf
         >>> tf.raw_ops.SaveSlices("model", ["w"], ["4 2,2"], [[1, 2]])
     """
-    ops.SaveSlices(filename, tensor_names, shapes_and_slices, list(map(to_saved, data)))
+    ops.SaveSlices(filename, tensor_names, shapes_and_slices, list(map(to_op_input, data)))
 
 
 def SaveV2(
@@ -82,7 +82,7 @@ def SaveV2(
         >>> from tsckpt import compat as tf
         >>> tf.raw_ops.SaveV2("model", ["w"], [""], [[1, 2]])
     """
-    ops.SaveV2(prefix, tensor_names, shape_and_slices, list(map(to_saved, tensors)))
+    ops.SaveV2(prefix, tensor_names, shape_and_slices, list(map(to_op_input, tensors)))
 
 
 def Restore(
@@ -160,5 +160,5 @@ def RestoreV2(
     return list(map(Tensor, ops.RestoreV2(prefix, tensor_names, shape_and_slices, types), types))
 
 
-if not TYPE_CHECKING:  # or every name would seem to be here
-    __getattr__ = refusing("tensorflow.raw_ops")
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+    __getattr__ = unsupported_getattr("tensorflow.raw_ops")

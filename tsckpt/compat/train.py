@@ -31,9 +31,8 @@ from tsckpt._storage.connect import connect
 from tsckpt._storage.paths import is_relative, join
 from tsckpt._storage.staging import new_staging, replace_file
 from tsckpt._storage.staging.base import Transaction
-from tsckpt.compat import _reader
-from tsckpt.compat._absent import refusing
-from tsckpt.compat._reader import CheckpointReader
+from tsckpt.compat._reader import CheckpointReader, read_through_cache
+from tsckpt.compat._unsupported import unsupported_getattr
 
 __all__ = [
     "CheckpointReader",
@@ -50,7 +49,7 @@ __all__ = [
 ]
 
 _POLL_SECONDS = 1
-_SHARD_ENDING = re.compile(r"-[0-9?]+-of-[0-9]+\Z")
+_SHARD_SUFFIX = re.compile(r"-[0-9?]+-of-[0-9]+\Z")
 
 
 def NewCheckpointReader(filepattern: Path) -> CheckpointReader:
@@ -85,7 +84,7 @@ def load_checkpoint(ckpt_dir_or_file: Path) -> CheckpointReader:
         >>> tf.train.load_checkpoint("run/model").get_variable_to_dtype_map()
         {'w': tf.int32}
     """
-    return CheckpointReader(_prefix(ckpt_dir_or_file))
+    return CheckpointReader(_resolve_prefix(ckpt_dir_or_file))
 
 
 def list_variables(ckpt_dir_or_file: Path) -> list[tuple[str, list[int]]]:
@@ -123,7 +122,7 @@ def load_variable(ckpt_dir_or_file: Path, name: str) -> Any:
         >>> tf.train.load_variable("run/model", "w:0")
         array([1, 2], dtype=int32)
     """
-    return _reader.read_through_cache(_prefix(ckpt_dir_or_file), name.removesuffix(":0"))
+    return read_through_cache(_resolve_prefix(ckpt_dir_or_file), name.removesuffix(":0"))
 
 
 def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = None) -> Any:
@@ -146,12 +145,12 @@ def get_checkpoint_state(checkpoint_dir: Path, latest_filename: str | None = Non
     if (stated := _read_state(fs, folder, latest_filename)) is None:
         return None
 
-    def full(path: bytes) -> str:
-        return _find(fs, folder, os.fsdecode(path)) or fs.address(join(folder, os.fsdecode(path)))
+    def full_path(path: bytes) -> str:
+        return _find_listed(fs, folder, path) or fs.address(join(folder, os.fsdecode(path)))
 
     return messages.message_class("CheckpointState")(
-        model_checkpoint_path=full(stated.model_checkpoint_path),
-        all_model_checkpoint_paths=map(full, stated.all_model_checkpoint_paths),
+        model_checkpoint_path=full_path(stated.model_checkpoint_path),
+        all_model_checkpoint_paths=map(full_path, stated.all_model_checkpoint_paths),
         all_model_checkpoint_timestamps=stated.all_model_checkpoint_timestamps,
         last_preserved_timestamp=stated.last_preserved_timestamp,
     )
@@ -173,7 +172,7 @@ def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) 
     """
     fs, folder = _connect_folder(checkpoint_dir)
     stated = _read_state(fs, folder, latest_filename)
-    return None if stated is None else _find(fs, folder, os.fsdecode(stated.model_checkpoint_path))
+    return None if stated is None else _find_listed(fs, folder, stated.model_checkpoint_path)
 
 
 def update_checkpoint_state(
@@ -257,18 +256,18 @@ def remove_checkpoint(
         >>> tf.train.remove_checkpoint("run/model")
     """
     fs, prefix = connect(checkpoint_prefix)
-    graph = f"{_SHARD_ENDING.sub('', prefix)}.{meta_graph_suffix}"
-    endings = [".index", ".data-?????-of-?????"] if checkpoint_format_version == 2 else [""]
+    graph = f"{_SHARD_SUFFIX.sub('', prefix)}.{meta_graph_suffix}"
+    suffixes = [".index", ".data-?????-of-?????"] if checkpoint_format_version == 2 else [""]
     start = glob.escape(prefix) if _is_literal(fs, prefix) else prefix
-    paths = [path for ending in endings for path in fs.glob(start + ending)]
+    paths = [path for suffix in suffixes for path in fs.glob(start + suffix)]
     paths += [graph] if start != prefix or fs.is_file(graph) else fs.glob(graph)
     by_prefix = defaultdict(list)
     for path in filter(fs.is_file, paths):
         name = path.removesuffix(f".{meta_graph_suffix}")
-        by_prefix[_SHARD_ENDING.sub("", files.V2_SUFFIX.sub("", name))].append(path)
+        by_prefix[_SHARD_SUFFIX.sub("", files.V2_SUFFIX.sub("", name))].append(path)
     for one, own_paths in by_prefix.items():
         with contextlib.closing(new_staging(fs, one)) as staging:
-            staging.commit(functools.partial(_remove_in_turn, own_paths))
+            staging.commit(functools.partial(_remove_in_order, own_paths))
 
 
 def _is_literal(fs: FileSystem, prefix: str) -> bool:
@@ -276,7 +275,7 @@ def _is_literal(fs: FileSystem, prefix: str) -> bool:
     return fs.is_file(prefix) or fs.is_file(files.index_path(prefix))
 
 
-def _remove_in_turn(paths: list[str], transaction: Transaction) -> None:
+def _remove_in_order(paths: list[str], transaction: Transaction) -> None:
     for path in paths:
         transaction.remove(path)
         transaction.sync()  # so that no index outlives its data
@@ -305,7 +304,7 @@ def checkpoints_iterator(
     """
     last = None
     while True:
-        if newest := _wait_for_other(checkpoint_dir, last, timeout):
+        if newest := _wait_for_new(checkpoint_dir, last, timeout):
             last, earliest = newest, time.monotonic() + min_interval_secs
             yield newest
             time.sleep(max(earliest - time.monotonic(), 0))
@@ -313,7 +312,7 @@ def checkpoints_iterator(
             return
 
 
-def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> str | None:
+def _wait_for_new(folder: Path, last: str | None, timeout: float | None) -> str | None:
     """Wait until the latest checkpoint is not `last`, and return it, or None after `timeout`."""
     began = time.monotonic()
     while (newest := latest_checkpoint(folder)) in (None, last):
@@ -323,7 +322,7 @@ def _wait_for_other(folder: Path, last: str | None, timeout: float | None) -> st
     return newest
 
 
-def _prefix(folder_or_prefix: Path) -> str:
+def _resolve_prefix(folder_or_prefix: Path) -> str:
     """Return the prefix of a folder's latest checkpoint, or any other path as it is."""
     fs, path = connect(folder_or_prefix)
     if not fs.is_folder(path):
@@ -352,16 +351,16 @@ def _read_state(fs: FileSystem, folder: str, name: str | None) -> Any:
         return None
 
 
-def _find(fs: FileSystem, folder: str, stated: str) -> str | None:
+def _find_listed(fs: FileSystem, folder: str, path: bytes) -> str | None:
     """Return the prefix that a path in a state file refers to, or None if it does not exist.
 
     Unlike TensorFlow, this also finds a checkpoint whose folder has been moved.
     """
     with contextlib.suppress(CheckpointError):
-        if location := resolve_stated(fs, folder, stated):
+        if location := resolve_stated(fs, folder, stated := os.fsdecode(path)):
             return fs.address(stated_path(location, as_in=stated))
     return None
 
 
-if not TYPE_CHECKING:  # or every name would seem to be here
-    __getattr__ = refusing("tensorflow.train")
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+    __getattr__ = unsupported_getattr("tensorflow.train")

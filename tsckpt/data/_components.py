@@ -4,8 +4,8 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from tsckpt._core.dtypes import VARIANT
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
+from tsckpt._values.keys import check_depth, child_name
 from tsckpt._values.scalars import has_only_scalars
 from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
-from tsckpt.data._nest import Node, flatten, fold
 
 _GAP_WORTH_READING_BYTES = 64 << 10
 _MAX_READ_BYTES = 8 << 20
@@ -37,21 +37,21 @@ class Component:
                 self._tensor, self.dtype = value, dtypes.resolve(value.dtype_name)
             else:
                 self._tensor, self.dtype = to_array(
-                    _stacked(value) if isinstance(value, list) else value
+                    _stack_list(value) if isinstance(value, list) else value
                 )
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.label}: {error}") from error.__cause__
         if not self._tensor.shape:
             raise InvalidArgumentError(f"{self.label} is a scalar, which has no rows")
         self.name, self.length, self.row_shape = name, len(self._tensor), self._tensor.shape[1:]
-        stored_row_bytes = self._tensor.nbytes // max(self.length, 1)  # more, for long strings
+        stored_row_bytes = self._tensor.nbytes // max(self.length, 1)  # counts long strings
         self.row_bytes = max(math.prod(self.row_shape) * self.dtype.itemsize, stored_row_bytes, 1)
 
     def take(self, rows: Array) -> Array:
         """Return copies of the rows at those indices, with the shape `rows.shape + row_shape`."""
         if isinstance(self._tensor, StoredTensor):
             return self._read(self._tensor, rows.reshape(-1)).reshape(*rows.shape, *self.row_shape)
-        # `take` is the faster, but would first copy all of an array that is strided or unaligned.
+        # `take` is faster, but it first copies the whole of a strided or unaligned array.
         taken = self._tensor.take(rows, axis=0) if self._tensor.flags.carray else self._tensor[rows]
         taken = taken.astype(self.dtype.numpy, copy=False)
         return unshare(taken) if self.dtype is VARIANT else taken
@@ -61,8 +61,8 @@ class Component:
         order = np.argsort(rows, kind="stable")
         ascending = rows[order]
         is_far = (np.diff(ascending) - 1) * self.row_bytes > _GAP_WORTH_READING_BYTES
-        is_new_stretch = np.diff(ascending * self.row_bytes // _MAX_READ_BYTES) > 0
-        breaks = (np.flatnonzero(is_far | is_new_stretch) + 1).tolist()
+        is_new_block = np.diff(ascending * self.row_bytes // _MAX_READ_BYTES) > 0
+        breaks = (np.flatnonzero(is_far | is_new_block) + 1).tolist()
         taken = np.empty((len(rows), *self.row_shape), self.dtype.numpy)
         for start, stop in itertools.pairwise([0, *breaks, len(rows)]):
             first, last = ascending[start], ascending[stop - 1]
@@ -74,10 +74,10 @@ class Component:
 
         For a large tensor, the hash covers only some evenly spaced rows.
         """
-        # Only the shape decides which rows, so that it is the same in memory and on disk.
+        # The rows depend only on the shape, so the hash is the same in memory and on disk.
         item_bytes = _TYPICAL_OBJECT_BYTES if self.dtype.kind == "O" else self.dtype.itemsize
-        affordable = _HASHED_BYTES // max(math.prod(self.row_shape) * item_bytes, 1)
-        count = self.length if self.length <= affordable else min(max(affordable, 1), _ROWS_SAMPLED)
+        max_rows = _HASHED_BYTES // max(math.prod(self.row_shape) * item_bytes, 1)
+        count = self.length if self.length <= max_rows else min(max(max_rows, 1), _ROWS_SAMPLED)
         rows, digest = np.arange(count) * (self.length - 1) // max(count - 1, 1), hashlib.sha256()
         for start in range(0, count, step := max(_MAX_READ_BYTES // self.row_bytes, 1)):
             _hash(digest, self.take(rows[start : start + step]))
@@ -85,12 +85,36 @@ class Component:
         return f"{self.name!a}: {self.dtype.name} {shape} {digest.hexdigest()[:16]}".encode()
 
 
+class _Node(NamedTuple):
+    """A container in a tree spec: its class, keys and children, without its values."""
+
+    kind: type[Any]
+    keys: Sequence[Any]
+    children: Sequence["_Node | None"]  # None for a leaf
+
+
+def _flatten(
+    value: Any, leaves: list[tuple[str, Any]], name: str | None = None, depth: int = 0
+) -> _Node | None:
+    """Append each leaf and its name to `leaves`, and return the tree spec of the containers.
+
+    As in tf.data, and unlike in `save`, a list is always one tensor and a tuple never is.
+    """
+    if not isinstance(value, tuple | Mapping):
+        leaves.append((name or "", value))
+        return None
+    check_depth(name or "", depth)
+    pairs = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+    children = [_flatten(child, leaves, child_name(name, key), depth + 1) for key, child in pairs]
+    return _Node(type(value), [key for key, _ in pairs], children)
+
+
 class Components:
     """A tree of components that all have the same number of rows."""
 
-    def __init__(self, tree_spec: Any) -> None:
+    def __init__(self, tree: Any) -> None:
         leaves: list[tuple[str, Any]] = []
-        self._tree_spec = flatten(tree_spec, leaves)
+        self._tree_spec = _flatten(tree, leaves)
         self.all = list(itertools.starmap(Component, leaves))
         if not self.all:
             raise InvalidArgumentError("a dataset needs at least one component")
@@ -104,15 +128,11 @@ class Components:
 
     def map(self, function: Callable[[Component], Any]) -> Any:
         """Return the tree with `function(component)` in the place of each component."""
-        return next(self._zip(iter([function(component)]) for component in self.all))
+        return next(_zip_tree(self._tree_spec, (iter([function(one)]) for one in self.all)))
 
     def elements(self, rows: Array) -> Iterator[Any]:
         """Iterate over elements, one for each entry along the first axis of the indices `rows`."""
-        return self._zip(iter(component.take(rows)) for component in self.all)
-
-    def _zip(self, columns: Iterator[Iterator[Any]]) -> Iterator[Any]:
-        """Combine one iterator for each component into an iterator of trees."""
-        return fold(self._tree_spec, columns, _zip_node)
+        return _zip_tree(self._tree_spec, (iter(one.take(rows)) for one in self.all))
 
     @functools.cached_property
     def description(self) -> bytes:
@@ -134,7 +154,7 @@ def _hash(digest: Any, array: Array) -> None:
             digest.update(encoded)
 
 
-def _stacked(items: list[Any]) -> Array:
+def _stack_list(items: list[Any]) -> Array:
     """Convert a list to one array. As in tf.data, a list is one tensor even if it holds arrays."""
     if has_only_scalars(items):
         return to_array(items)[0]
@@ -147,11 +167,14 @@ def _stacked(items: list[Any]) -> Array:
     return np.stack([array for array, _ in rows])
 
 
-def _zip_node(node: Node, columns: list[Iterator[Any]]) -> Iterator[Any]:
-    """Zip the iterators of a node's children into an iterator of that node's containers.
+def _zip_tree(node: _Node | None, leaves: Iterator[Iterator[Any]]) -> Iterator[Any]:
+    """Zip one iterator for each leaf of a tree spec into an iterator of trees.
 
     Only built-in iterators are nested, so that no Python code runs for each element.
     """
+    if node is None:
+        return next(leaves)
+    columns = [_zip_tree(child, leaves) for child in node.children]
     rows: Iterator[Any] = zip(*columns, strict=False) if columns else itertools.repeat(())
     if issubclass(node.kind, Mapping):
         return map(dict, map(zip, itertools.repeat(node.keys), rows))

@@ -15,8 +15,8 @@ from tsckpt._values.arrays import to_array
 from tsckpt.data._components import Components
 from tsckpt.data._order import NO_ROW, Order
 
-_ROWS_PLANNED = 1 << 14
-_BYTES_FETCHED = 256 << 10
+_ROWS_PLANNED = 1 << 14  # row indices that are computed at a time
+_BYTES_FETCHED = 256 << 10  # row data that is read at a time
 
 
 class _Stage(NamedTuple):
@@ -82,7 +82,7 @@ class Dataset:
         Raises:
             InvalidArgumentError: The dataset is endless, or `seed` is not an integer.
         """
-        return self._then("shuffle", _whole("seed", seed, lowest=None))
+        return self._with_stage("shuffle", _checked_int("seed", seed, lowest=None))
 
     def shard(self, count: int, index: int) -> "Dataset":
         """Return a dataset of every `count`th element, starting at `index`.
@@ -94,12 +94,13 @@ class Dataset:
         Raises:
             InvalidArgumentError: `count` or `index` is out of range.
         """
-        count, index = _whole("count", count, lowest=1), _whole("index", index, lowest=0)
+        count = _checked_int("count", count, lowest=1)
+        index = _checked_int("index", index, lowest=0)
         if index >= count:
             raise InvalidArgumentError(
                 f"there is no shard {index} among {count}; they count from 0"
             )
-        return self._then("shard", count, index)
+        return self._with_stage("shard", count, index)
 
     def batch(self, size: int, drop_remainder: bool = False) -> "Dataset":
         """Return a dataset in which consecutive elements are stacked along a new first axis.
@@ -111,7 +112,7 @@ class Dataset:
         Raises:
             InvalidArgumentError: `size` is below 1, or the elements are batches of unequal sizes.
         """
-        return self._then("batch", _whole("size", size, lowest=1), bool(drop_remainder))
+        return self._with_stage("batch", _checked_int("size", size, lowest=1), bool(drop_remainder))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Return a dataset that repeats this one.
@@ -122,8 +123,8 @@ class Dataset:
         Raises:
             InvalidArgumentError: `count` is below -1, or there would be over 2**62 elements.
         """
-        times = -1 if count is None else _whole("count", count, lowest=-1)
-        return self._then("repeat", None if times == -1 else times)
+        times = -1 if count is None else _checked_int("count", count, lowest=-1)
+        return self._with_stage("repeat", None if times == -1 else times)
 
     def __len__(self) -> int:
         if self._order.is_endless:
@@ -146,17 +147,18 @@ class Dataset:
     def _pipeline(self) -> str:
         return ".".join(["rows", *map(str, self._stages)])
 
-    def _then(self, method: str, *arguments: Any) -> "Dataset":
+    def _with_stage(self, method: str, *arguments: Any) -> "Dataset":
         return Dataset(self._components, self._name, (*self._stages, _Stage(method, arguments)))
 
     def _blocks(self, start: int) -> Iterator[Iterator[Any]]:
-        """Yield the elements from position `start` on, as one iterator for each block of rows read."""
+        """Yield the elements from position `start` on, as one iterator for each block of rows."""
         order, rows_each = self._order, math.prod(self._order.batch_shape)
         fetched = max(_BYTES_FETCHED // (rows_each * self._components.row_bytes), 1)
         planned = max(_ROWS_PLANNED // rows_each, 1)
         for first in range(start, order.length, planned):
             plan = order.rows(first, min(first + planned, order.length))
             short = np.flatnonzero(plan.reshape(len(plan), -1)[:, -1] == NO_ROW).tolist()
+            # A short batch has another shape, so it is a block of its own.
             cuts = {*range(0, len(plan), fetched), *short, *(i + 1 for i in short), len(plan)}
             for low, high in itertools.pairwise(sorted(cuts)):
                 rows = plan[low:high]
@@ -258,19 +260,17 @@ class DatasetIterator:
             )
         given = {key: to_array(state[key])[0].tolist() for key in own}
         for key in "pipeline", "components":
-            stated = given[key].splitlines() if isinstance(given[key], bytes) else []
-            for theirs, ours in itertools.zip_longest(stated, own[key].item().splitlines()):
+            lines = given[key].splitlines() if isinstance(given[key], bytes) else []
+            for theirs, ours in itertools.zip_longest(lines, own[key].item().splitlines()):
                 if theirs != ours:
                     raise InvalidArgumentError(
                         f"this state is from a different dataset: in its {key} it has "
                         f"{theirs!r:.500} where this one has {ours!r:.500}"
                     )
-        if (
-            type(given["position"]) is not int
-            or not 0 <= given["position"] <= self._dataset._order.length
-        ):
-            raise InvalidArgumentError(f"the position {given['position']!r} is not in the dataset")
-        return given["position"]
+        position = given["position"]
+        if type(position) is not int or not 0 <= position <= self._dataset._order.length:
+            raise InvalidArgumentError(f"the position {position!r} is not in the dataset")
+        return position
 
     def __iter__(self) -> Self:
         return self
@@ -302,7 +302,7 @@ def _rebuild(kind: type[Dataset], *arguments: Any) -> Dataset:
     return dataset
 
 
-def _whole(name: str, value: Any, lowest: int | None) -> int:
+def _checked_int(name: str, value: Any, lowest: int | None) -> int:
     """Return an argument as an int, and raise unless it is an integer of at least `lowest`."""
     with contextlib.suppress(TypeError):
         number = operator.index(value)

@@ -12,8 +12,8 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _shuffle
 
-NO_ROW = -1  # pads a batch that is short
-_ENDLESS = 2**62  # outlasts any run, and keeps all positions within int64
+NO_ROW = -1  # the row index that pads a short batch
+_ENDLESS = 2**62  # the length of an endless dataset: never reached, and within int64
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Order:
     """
 
     length: int
-    # Takes flat arrays of positions and of the epoch that each is in, and may overwrite the first.
+    # Maps flat arrays of positions and their epochs to row indices. It may overwrite the positions.
     rows_at: Callable[[Array, Array], Array] = lambda positions, epochs: positions
-    batch_shape: tuple[int, ...] = ()  # of the rows in one element
+    batch_shape: tuple[int, ...] = ()  # the shape of one element's row indices
     has_short_batch: bool = False
     is_endless: bool = False
 

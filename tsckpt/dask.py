@@ -84,7 +84,7 @@ def save(
             raise InvalidArgumentError(cause, path=prefix, tensor=name, wording=WHILE_SAVING)
         names.add(name)
         starts = [np.cumsum((0, *sizes)).tolist() for sizes in value.chunks]
-        # Optimised one by one, arrays would each run the tasks that they share.
+        # Optimising each array's graph separately would repeat the tasks that they share.
         for index, chunk in np.ndenumerate(value.to_delayed(optimize_graph=False)):
             start = [axis[i] for axis, i in zip(starts, index, strict=True)]
             tasks.append(

@@ -24,5 +24,5 @@ __all__ = [
     "UnimplementedError",
 ]
 
-for _name in __all__:  # tracebacks and pickles then give the names that users can import
+for _name in __all__:  # so that tracebacks and pickles use the names that users can import
     globals()[_name].__module__ = __name__

@@ -9,43 +9,43 @@ import pickle
 from typing import Any
 
 import jax
-from jax._src import distributed  # JAX has no public way to its coordination service
+from jax._src import distributed  # JAX has no public API for its coordination service
 
 from tsckpt._core.collective import TIMEOUT_SECONDS, Alone, Group
 
 __all__ = ["group"]
 
 
-class _Processes:
+class _CoordinationGroup:
     """A `Group` that exchanges messages through the key-value store of JAX's coordination service.
 
     A JAX collective is avoided because it would have to wait for the devices.
     """
 
     def __init__(self, client: Any) -> None:
-        self._client, self._meetings = client, itertools.count()
+        self._client, self._call_numbers = client, itertools.count()
         self.rank, self.size = distributed.global_state.process_id, jax.process_count()
 
     def allgather(self, message: Any, /) -> list[Any]:
-        client, meeting = self._client, next(self._meetings)
-        client.key_value_set_bytes(_key(meeting, self.rank), pickle.dumps(message))
+        client, call = self._client, next(self._call_numbers)
+        client.key_value_set_bytes(_key(call, self.rank), pickle.dumps(message))
         messages = [
-            client.blocking_key_value_get_bytes(_key(meeting, rank), TIMEOUT_SECONDS * 1000)
+            client.blocking_key_value_get_bytes(_key(call, rank), TIMEOUT_SECONDS * 1000)
             for rank in range(self.size)
         ]
-        if meeting:  # all have come to this meeting, so all have read the last one's
-            client.key_value_delete(_key(meeting - 1, self.rank))
+        if call:  # every rank has reached this call, so all have read the previous one's messages
+            client.key_value_delete(_key(call - 1, self.rank))
         return list(map(pickle.loads, messages))
 
     def __repr__(self) -> str:
         return f"<group: rank {self.rank} of {self.size}>"
 
 
-def _key(meeting: int, rank: int) -> str:
-    return f"tsckpt/{meeting}/{rank}"
+def _key(call: int, rank: int) -> str:
+    return f"tsckpt/{call}/{rank}"
 
 
-_processes_of = functools.lru_cache(maxsize=1)(_Processes)
+_group_for = functools.lru_cache(maxsize=1)(_CoordinationGroup)
 
 
 def group() -> Group:
@@ -60,4 +60,4 @@ def group() -> Group:
         >>> tsckpt.save("model", {"w": jax.numpy.ones(2)}, group=tsckpt.jax.group())
     """
     client = distributed.global_state.client
-    return Alone() if client is None or jax.process_count() == 1 else _processes_of(client)
+    return Alone() if client is None or jax.process_count() == 1 else _group_for(client)

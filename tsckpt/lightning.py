@@ -20,9 +20,9 @@ from tsckpt._values import leaf_types
 
 __all__ = ["CheckpointIO"]
 
-_PREFIX = "state"  # within the folder
+_PREFIX = "state"  # the V2 prefix within a checkpoint's folder
 _PLUGINS = {"lightning": "lightning.fabric.plugins", "lightning_fabric": "lightning_fabric.plugins"}
-# Each of the two packages has a base class of its own, which its `Trainer` asks for.
+# Each package's `Trainer` requires its own base class, so inherit from all that are installed.
 _INSTALLED = list(filter(importlib.util.find_spec, _PLUGINS)) or ["lightning"]
 _BASES = [importlib.import_module(_PLUGINS[package]).CheckpointIO for package in _INSTALLED]
 
@@ -64,17 +64,18 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         """
         fs, folder = connect(path, storage_options)
         is_new = fs.abilities.rename and (os.path.islink(folder) or not fs.is_folder(folder))
-        draft = _hidden(folder) if is_new else folder  # Lightning would resume from an empty one
+        # A new folder is written under a hidden name, or Lightning could resume from an empty one.
+        target = _hidden_name(folder) if is_new else folder
         save(
-            fs.address(join(draft, _PREFIX)),
+            fs.address(join(target, _PREFIX)),
             checkpoint,
             durable=self._durable,
             threads=self._threads,
             storage_options=storage_options,
         )
         if is_new:
-            fs.remove(folder)  # a link, or a file of `torch.save`
-            fs.rename(draft, folder)
+            fs.remove(folder)  # a symbolic link, or a file that `torch.save` wrote
+            fs.rename(target, folder)
             if self._durable:
                 fs.sync_folder(split(folder)[0] or os.curdir)
 
@@ -99,16 +100,13 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         if not isinstance(map_location, str | int | torch.device | None):
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
         device = torch.device("cpu" if map_location is None else map_location)
-        wanted = f"{leaf_types.TORCH}:{device}"
+
+        def leaf_type_for(saved: str) -> str:
+            is_torch = leaf_types.is_torch_leaf_type(saved)
+            return f"{leaf_types.TORCH}:{device}" if is_torch else leaf_types.ARRAY
+
         with contextlib.closing(open_reader(*connect(path), True, self._threads)) as reader:
-            checkpoint: dict[str, Any] = read_nested(
-                reader,
-                None,
-                None,
-                lambda leaf_type: (
-                    wanted if leaf_types.is_torch_leaf_type(leaf_type) else leaf_types.ARRAY
-                ),
-            )
+            checkpoint: dict[str, Any] = read_nested(reader, None, None, leaf_type_for)
         return checkpoint
 
     def remove_checkpoint(self, path: Path) -> None:
@@ -121,14 +119,14 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         if os.path.islink(folder) or not fs.is_folder(folder):
             fs.remove(folder)
             return
-        if fs.abilities.rename:  # so that no half of it is ever under its name
-            _remove_folder(fs, hidden := _hidden(folder))
+        if fs.abilities.rename:  # so that Lightning never finds a half-removed checkpoint
+            _remove_folder(fs, hidden := _hidden_name(folder))
             fs.rename(folder, hidden)
             folder = hidden
         _remove_folder(fs, folder)
 
 
-def _hidden(folder: str) -> str:
+def _hidden_name(folder: str) -> str:
     """Return the hidden name beside a folder that it has while it is being written or removed."""
     parent, name = split(folder.rstrip("/"))
     return join(parent, f".{name}.tsckpt")

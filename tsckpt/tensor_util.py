@@ -35,9 +35,13 @@ __all__ = [
 
 TensorProto: Any = messages.message_class("TensorProto")
 TensorProto.__module__ = __name__  # for pickle
-TensorProto.__doc__ = "TensorFlow's TensorProto message, in a descriptor pool of tsckpt's own."
+TensorProto.__doc__ = """TensorFlow's TensorProto message, with the same wire and text forms.
 
-_COMPRESSIBLE = {*range(1, 7), *range(8, 20), 22, 23}  # as in TensorFlow
+It has its own descriptor pool, so it can share a process with TensorFlow. Make one with
+`create_tensor_proto`, and decode one with `make_ndarray`.
+"""
+
+_COMPRESSIBLE = {*range(1, 7), *range(8, 20), 22, 23}  # the dtype codes that TensorFlow compresses
 _NUMBER_BYTES_BY_FIELD = {6: 8, 10: 8, 11: 1, 12: 8, 17: 8}  # in memory; 4 in the other fields
 _STEP_ELEMENTS = 1 << 16
 
@@ -59,7 +63,7 @@ def deep_copy(t: Any) -> Array:
         >>> tensor_util.deep_copy([1, 2])
         array([1, 2])
     """
-    return unshare(_as_given(t)[0].copy())
+    return unshare(_to_array_keeping_strings(t)[0].copy())
 
 
 def concat(tensors: Iterable[Any]) -> Array:
@@ -82,12 +86,12 @@ def concat(tensors: Iterable[Any]) -> Array:
     parts = []
     for i, tensor in enumerate(tensors):
         try:
-            parts.append(_as_given(tensor))
+            parts.append(_to_array_keeping_strings(tensor))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"tensor {i}: {error}") from error.__cause__
     if not parts:
         raise InvalidArgumentError("concat needs at least one tensor")
-    # An empty array of objects passes for both strings and variants.
+    # An empty object array is compatible with both strings and variants.
     first, dtype = next((part for part in parts if part[0].size), parts[0])
     for i, (array, other) in enumerate(parts):
         if not array.ndim:
@@ -99,7 +103,7 @@ def concat(tensors: Iterable[Any]) -> Array:
                 f"{dtype.name} {first.shape}; nothing is cast"
             )
     arrays = [array for array, _ in parts]
-    if len({array.dtype.kind for array in arrays}) > 1:  # strings, held in different ways
+    if len({array.dtype.kind for array in arrays}) > 1:  # strings in different NumPy dtypes
         arrays = [to_array(array)[0] for array in arrays]
     return unshare(np.ascontiguousarray(np.concatenate(arrays)))
 
@@ -122,7 +126,7 @@ def split(t: Any, sizes: Iterable[int]) -> list[Array]:
         >>> tensor_util.split([1, 2, 3], [2, 1])
         [array([1, 2]), array([3])]
     """
-    array, _ = _as_given(t)
+    array, _ = _to_array_keeping_strings(t)
     if not array.ndim:
         raise InvalidArgumentError("a scalar has no axis to split along")
     counts = list(whole_numbers("sizes", sizes))
@@ -195,7 +199,7 @@ def make_ndarray(proto: Any, *, max_bytes: int = MAX_PROTO_BYTES) -> Array:
         >>> tensor_util.make_ndarray(tensor_util.create_tensor_proto([1, 2], [1, 2]))
         array([[1, 2]])
     """
-    return decode_tensor(_checked(proto), max_bytes)
+    return decode_tensor(_checked_proto(proto), max_bytes)
 
 
 def num_values(proto: Any) -> int:
@@ -216,7 +220,7 @@ def num_values(proto: Any) -> int:
         >>> tensor_util.num_values(tensor_util.create_tensor_proto([1j, 2j]))
         2
     """
-    dtype = tensor_proto.dtype_of(_checked(proto))
+    dtype = tensor_proto.dtype_of(_checked_proto(proto))
     return len(tensor_proto.field_of(proto, dtype)) // _numbers_per_value(dtype)
 
 
@@ -247,7 +251,7 @@ def compress_tensor_proto(
     """
     if not min_compression_ratio > 0:
         raise InvalidArgumentError("min_compression_ratio must be above 0")
-    if _checked(proto).dtype not in _COMPRESSIBLE:
+    if _checked_proto(proto).dtype not in _COMPRESSIBLE:
         return False
     dtype, count = tensor_proto.dtype_of(proto), math.prod(tensor_proto.shape_of(proto))
     if count < max(min_num_elements, 1):
@@ -277,13 +281,13 @@ def compress_tensor_proto(
     return True
 
 
-def _as_given(t: Any) -> tuple[Array, DType]:
+def _to_array_keeping_strings(t: Any) -> tuple[Array, DType]:
     """Convert as `to_array` does, but leave a NumPy array of strings in its own dtype."""
     array, dtype = to_array(t)
     return (np.asarray(t) if isinstance(t, np.ndarray) else array), dtype
 
 
-def _checked(proto: Any) -> Any:
+def _checked_proto(proto: Any) -> Any:
     if getattr(getattr(proto, "DESCRIPTOR", None), "full_name", "") != "tensorflow.TensorProto":
         raise InvalidArgumentError(f"expected a TensorProto, got {type(proto).__name__}")
     return proto

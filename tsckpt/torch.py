@@ -26,7 +26,7 @@ from tsckpt._values.keys import to_names
 __all__ = ["group", "load"]
 
 
-class _Ranks:
+class _GlooGroup:
     """A `Group` over a process group's ranks, with its own Gloo connections for use in any thread.
 
     `dist.new_group` is avoided because it needs either all of the job's ranks to call it, or all
@@ -63,7 +63,7 @@ class _Ranks:
         return f"<group: rank {self.rank} of {self.size}>"
 
 
-_groups: weakref.WeakKeyDictionary[Any, _Ranks] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[Any, _GlooGroup] = weakref.WeakKeyDictionary()
 
 
 def group(process_group: Any = None) -> Group:
@@ -95,7 +95,7 @@ def group(process_group: Any = None) -> Group:
     if dist.get_world_size(process_group) == 1:
         return Alone()
     if process_group not in _groups:
-        _groups[process_group] = _Ranks(process_group)
+        _groups[process_group] = _GlooGroup(process_group)
     return _groups[process_group]
 
 
@@ -137,8 +137,7 @@ def load(
         {'w': tensor([1., 1.]), 'step': 7}
     """
     paths = None if names is None else to_names(names)
-    wanted = f"{leaf_types.TORCH}:{torch.device(device)}"
-    with contextlib.closing(
-        open_reader(*connect(path, storage_options), verify, threads)
-    ) as reader:
-        return read_nested(reader, paths, progress, lambda leaf_type: wanted)
+    on_device = f"{leaf_types.TORCH}:{torch.device(device)}"
+    fs, prefix = connect(path, storage_options)
+    with contextlib.closing(open_reader(fs, prefix, verify, threads)) as reader:
+        return read_nested(reader, paths, progress, lambda leaf_type: on_device)

@@ -73,9 +73,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """
         reader = self._reader
         reader.require_open()
-        tracker = ProgressTracker(progress, self._reader.array_bytes(self) if progress else None)
+        tracker = ProgressTracker(progress, reader.array_bytes(self) if progress else None)
         problems = [*map(without_frames, reader.missing), *reader.index_problems()]
-        for found in self._reader.find_problems(self._entries, tracker).values():
+        for found in reader.find_problems(self._entries, tracker).values():
             problems += found
         tracker.finish()
         return problems
@@ -104,7 +104,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         Returns:
             The `StoredTensor`, or `default`.
         """
-        return self[name] if name in self._entries else default  # skips looking for near names
+        return self[name] if name in self._entries else default  # a KeyError is slow to build
 
     def items(self) -> ItemsView[str, StoredTensor]:
         """Return a view of the `(name, StoredTensor)` pairs, in name order."""
@@ -116,7 +116,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    __eq__ = object.__eq__  # like a file, and unlike a dict
+    __eq__ = object.__eq__  # compared by identity, like a file and unlike a dict
     __hash__ = object.__hash__
 
     def __enter__(self) -> Self:
@@ -200,6 +200,6 @@ def open(
         array([2, 3])
     """
     reader = open_reader(*connect(path, storage_options), verify, threads)
-    for loss in reader.missing[:1]:
-        warn(f"only the tensors that are there are listed: {loss}")
+    for missing in reader.missing[:1]:
+        warn(f"only the tensors that are there are listed: {missing}")
     return Checkpoint(reader)

@@ -13,7 +13,7 @@ from tsckpt._core.types import Array
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Scratch
 
-_SEGMENT_BYTES = 32 << 20  # for less, starting a second thread costs more than it saves
+_SEGMENT_BYTES = 32 << 20  # below this, starting a second thread costs more than it saves
 
 
 def copy_slice(
@@ -61,9 +61,9 @@ def copy_slice(
         raise InvalidArgumentError("dst is read-only")
     if not all(common):
         return False
-    src, dst = _part("src", src, src_box, common), _part("dst", dst, dst_box, common)
+    src, dst = _subview("src", src, src_box, common), _subview("dst", dst, dst_box, common)
     if src.dtype.hasobject or np.may_share_memory(src, dst):
-        dst[...] = src  # NumPy counts references and buffers an overlap
+        dst[...] = src  # NumPy handles reference counts and overlapping memory
     elif dst.nbytes <= _SEGMENT_BYTES:
         _copy.copy(dst, src, 0, dst.nbytes)
     else:
@@ -78,7 +78,7 @@ def _copy_segment(dst: Array, src: Array, start: int, _: Scratch) -> int:
     return 0
 
 
-def _part(role: str, array: Array, box: Box, part: Box) -> Array:
+def _subview(role: str, array: Array, box: Box, part: Box) -> Array:
     """Return the view of `part` in an array that holds `box`. `role` names the array in errors."""
     shape = shape_of(box)
     if array.shape not in (shape, (math.prod(shape),)):

@@ -12,7 +12,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request
 
-_WIDE_READ_BYTES = 32 << 20
+_WIDE_READ_BYTES = 32 << 20  # the size of each read along an axis that is not stored outermost
 
 
 def has_array(index: Any) -> bool:
@@ -27,24 +27,24 @@ def gather(reader: FormatReader, name: str, index: Any) -> Array:
     arranged as they would be for the whole tensor.
     """
     reader.require_open()
-    given = index if isinstance(index, tuple) else (index,)
+    items = index if isinstance(index, tuple) else (index,)
     shape = reader.entry(name).shape
-    axes = [item for item in without_ellipsis(given, len(shape)) if item is not None]
+    axes = [item for item in without_ellipsis(items, len(shape)) if item is not None]
     axis, *others = (number for number, item in enumerate(axes) if _is_array(item))
     if others:
         raise BadIndexError("an index can have only one list or array; read the tensor first")
-    positions = _positions(axes[axis], shape, axis)
-    wanted, places = np.unique(positions.reshape(-1), return_inverse=True)
+    positions = _checked_positions(axes[axis], shape, axis)
+    wanted, inverse = np.unique(positions.reshape(-1), return_inverse=True)
     axes[axis] = slice(None)
-    select(tuple(axes), shape)  # refuses what is out of range
+    select(tuple(axes), shape)  # raises if another axis is out of range
     slices = [item if isinstance(item, slice) else slice(item, item + 1 or None) for item in axes]
-    picked = _read(reader, name, slices, axis, wanted)
-    arranged = (places.reshape(positions.shape) if _is_array(i) else _of_picked(i) for i in given)
-    result: Array = picked[tuple(arranged)]
+    compact = _take(reader, name, slices, axis, wanted)
+    inverse = inverse.reshape(positions.shape)
+    result: Array = compact[tuple(inverse if _is_array(i) else _remaining_index(i) for i in items)]
     return result
 
 
-def _read(reader: FormatReader, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
+def _take(reader: FormatReader, name: str, slices: list[slice], axis: int, wanted: Array) -> Array:
     """Read `slices` of a tensor, but along `axis` only the ascending positions in `wanted`."""
     entry = reader.entry(name)
 
@@ -56,38 +56,40 @@ def _read(reader: FormatReader, name: str, slices: list[slice], axis: int, wante
     sizes[axis] = len(wanted)
     if not math.prod(sizes):
         return np.empty(sizes, reader.dtype(name).numpy)
+    # This raises unless the files can hold the tensor, so it comes before the allocation.
     stored = reader.payloads(name, request(wanted[0], wanted[0] + 1).selection.ranges)
-    picked = np.empty(sizes, reader.dtype(name).numpy)  # now that the files can back it
+    compact = np.empty(sizes, reader.dtype(name).numpy)
     outermost = next((a for a in stored[0][1].stored_order(len(sizes)) if sizes[a] > 1), axis)
     if outermost == axis:
-        firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)  # of the runs of neighbours
-    else:  # each read passes over all of the tensor, so it takes in many positions
-        per_read = max(_WIDE_READ_BYTES * len(wanted) // picked.nbytes, 1)
+        firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)  # where contiguous ranges start
+    else:  # each read scans the whole tensor, so let it cover many positions
+        per_read = max(_WIDE_READ_BYTES * len(wanted) // compact.nbytes, 1)
         firsts = np.flatnonzero(np.diff((wanted - wanted[0]) // per_read, prepend=-1))
-    runs = []
+    requests = []
     for first, stop in itertools.pairwise([*firsts, len(wanted)]):
-        out, own = picked[(slice(None),) * axis + (slice(first, stop),)], wanted[first:stop]
-        if own[-1] - own[0] < len(own):
-            runs.append(request(own[0], own[-1] + 1, out))
+        out, group = compact[(slice(None),) * axis + (slice(first, stop),)], wanted[first:stop]
+        low, high = group[0], group[-1] + 1
+        if high - low == len(group):  # contiguous, so it is read straight into the result
+            requests.append(request(low, high, out))
         else:
-            out[...] = reader.read([request(own[0], own[-1] + 1)])[0].take(own - own[0], axis)
-    for requests in _in_two_rounds(runs, axis, entry.slices):
-        reader.read(requests)
-    return picked
+            out[...] = reader.read([request(low, high)])[0].take(group - low, axis)
+    for batch in _split_first_reads(requests, axis, entry.slices):
+        reader.read(batch)
+    return compact
 
 
-def _in_two_rounds(runs: list[Request], axis: int, slices: Any) -> list[list[Request]]:
+def _split_first_reads(requests: list[Request], axis: int, slices: Any) -> list[list[Request]]:
     """Split the requests into the first one for each stored slice, and all the others.
 
     The first read of a stored slice may verify all of it, which the later reads can then skip.
     """
     starts = np.unique([0, *(extents[axis][0] for extents in slices)])
-    numbers = np.searchsorted(starts, [run.selection.ranges[axis][-1] for run in runs], "right")
+    numbers = np.searchsorted(starts, [one.selection.ranges[axis][-1] for one in requests], "right")
     is_first = np.diff(numbers, prepend=0) > 0
-    return [list(itertools.compress(runs, flags)) for flags in (is_first, ~is_first)]
+    return [list(itertools.compress(requests, flags)) for flags in (is_first, ~is_first)]
 
 
-def _positions(item: Any, shape: Shape, axis: int) -> Array:
+def _checked_positions(item: Any, shape: Shape, axis: int) -> Array:
     """Validate a list, array or boolean mask, and return it as non-negative positions."""
     try:
         positions = np.asarray(item)
@@ -104,7 +106,7 @@ def _positions(item: Any, shape: Shape, axis: int) -> Array:
     return result
 
 
-def _of_picked(item: Any) -> Any:
+def _remaining_index(item: Any) -> Any:
     """Return what remains to apply of an index item once only its elements have been read."""
     if item is None or item is ...:
         return item

@@ -117,7 +117,7 @@ def load_together(
 
         def open_and_identify() -> list[int] | None:
             readers.append(reader := stack.enter_context(contextlib.closing(open_path())))
-            # Without checksums a fingerprint has the file's place on a disk, which hosts differ in.
+            # Without checksums a fingerprint includes inode numbers, which vary by host.
             return reader.fingerprint() if ranks.size > 1 and reader.has_checksums else None
 
         first, *others = ranks.gather("load: open", open_and_identify)

@@ -11,8 +11,8 @@ from tsckpt._api.gathering import gather, has_array
 from tsckpt._core import dtypes
 from tsckpt._core.casts import computable
 from tsckpt._core.errors import (
-    AS_SENTENCE,
     InvalidArgumentError,
+    Subject,
     UnimplementedError,
     about,
     add_context,
@@ -119,7 +119,7 @@ class StoredTensor:
         if out is None:
             return self._read(selection)
         self._check_out(out, selection.shape if selection else self.shape)
-        self._read(selection, np.asarray(out))  # np.matrix reshapes oddly
+        self._read(selection, np.asarray(out))  # a subclass such as np.matrix reshapes differently
         return out
 
     def covers(self, index: Any = ...) -> bool:
@@ -153,16 +153,14 @@ class StoredTensor:
         payloads = reader.payloads(self._name, whole_box(self.shape))
         stored = None if self._entry.slices else payloads[0][1].plain_bytes()
         if stored is None:
-            raise UnimplementedError(
+            reason = (
                 "cannot be mapped, which needs unsliced, uncompressed, little-endian numbers in C "
-                "order, in any format but V1; use read()",
-                path=self._path,
-                tensor=self._name,
-                wording=AS_SENTENCE,
+                "order, in any format but V1; use read()"
             )
+            raise Subject(tensor=self._name).error(UnimplementedError, self._path, reason)
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)
         if reader.verify and reader.has_checksums:
-            reading.run(payloads[0][1].verify(), True, self._reader.threads)
+            reading.run(payloads[0][1].verify(), True, reader.threads)
         return np.frombuffer(mapped, self.dtype, self.size, stored.offset).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
@@ -175,12 +173,8 @@ class StoredTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
-            raise InvalidArgumentError(
-                "is on disk; for no copy, use mmap()",
-                path=self._path,
-                tensor=self._name,
-                wording=AS_SENTENCE,
-            )
+            reason = "is on disk; for no copy, use mmap()"
+            raise Subject(tensor=self._name).error(InvalidArgumentError, self._path, reason)
         return np.asarray(self.read(), dtype)
 
     def __float__(self) -> float:
@@ -198,14 +192,14 @@ class StoredTensor:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True  # or `if ckpt.get(name)` would ask a scalar for its length
+        return True  # otherwise `if ckpt.get(name)` would call `len` on a scalar
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the rows. Many are read at once, as each read verifies at least a chunk."""
         count = len(self)
         step = max(workers.SEGMENT_BYTES * count // max(self.nbytes, 1), 1)
-        portions = (self[start : start + step] for start in range(0, count, step))
-        return itertools.chain.from_iterable(portions)
+        blocks = (self[start : start + step] for start in range(0, count, step))
+        return itertools.chain.from_iterable(blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stored_tensor, (self._reader, self._name)
@@ -220,8 +214,7 @@ class StoredTensor:
     def _only_element(self) -> Any:
         if self.size != 1:
             raise TypeError(f"{self._path}: tensor {self._name!r} has {self.size} elements, not 1")
-        array = self.read()
-        return computable(array, self._reader.dtype(self._name)).item()
+        return computable(self.read(), self._reader.dtype(self._name)).item()
 
     def _read(self, selection: Selection | None, out: Array | None = None) -> Array:
         return self._reader.read([Request(self._name, selection, out)])[0]

@@ -17,9 +17,9 @@ _LEAF_SIZE = 32
 class _Node(NamedTuple):
     """A node of a `BoxTree`: some boxes, their bounding box and, unless a leaf, two children."""
 
-    low: list[int]  # the corners of a box around all members
+    low: list[int]  # `low` and `high` are the corners of the bounding box
     high: list[int]
-    members: Array
+    members: Array  # the indices of the boxes
     children: tuple["_Node", ...]
 
 
@@ -32,8 +32,8 @@ class BoxTree:
     def __init__(self, boxes: Sequence[Box]) -> None:
         self._low = np.array([[axis.start for axis in box] for box in boxes], np.int64, ndmin=2)
         self._high = np.array([[axis.stop for axis in box] for box in boxes], np.int64, ndmin=2)
-        solid = np.flatnonzero([all(box) for box in boxes])
-        self._roots = [self._build(solid)] if solid.size else []
+        nonempty = np.flatnonzero([all(box) for box in boxes])
+        self._roots = [self._build(nonempty)] if nonempty.size else []
 
     def _build(self, members: Array) -> _Node:
         low, high = self._low[members], self._high[members]
@@ -45,7 +45,7 @@ class BoxTree:
         halves = np.array_split(members[np.argsort(low[:, axis], kind="stable")], 2)
         return node._replace(children=tuple(map(self._build, halves)))
 
-    def _touch(self, members: Array, low: list[int], high: list[int]) -> Array:
+    def _intersecting(self, members: Array, low: list[int], high: list[int]) -> Array:
         """Return those of `members` that intersect the box with corners `low` and `high`."""
         touches = (self._low[members] < high) & (self._high[members] > low)
         result: Array = members[touches.all(axis=1)]
@@ -61,7 +61,7 @@ class BoxTree:
             if all(map(int.__lt__, node.low, high)) and all(map(int.__gt__, node.high, low)):
                 pending += node.children
                 if not node.children:
-                    found += self._touch(node.members, low, high).tolist()
+                    found += self._intersecting(node.members, low, high).tolist()
         return sorted(found)
 
     def find_overlap(self) -> tuple[int, int] | None:
@@ -69,12 +69,12 @@ class BoxTree:
         pending = [(root, root.members) for root in self._roots]
         while pending:
             node, near = pending.pop()
-            near = self._touch(near, node.low, node.high)
+            near = self._intersecting(near, node.low, node.high)
             pending += [(child, near) for child in node.children]
             if not node.children:
                 own = node.members[:, None]
-                meets = (self._low[own] < self._high[near]) & (self._high[own] > self._low[near])
-                for i, j in np.argwhere(meets.all(axis=2) & (own != near))[:1]:
+                overlaps = (self._low[own] < self._high[near]) & (self._high[own] > self._low[near])
+                for i, j in np.argwhere(overlaps.all(axis=2) & (own != near))[:1]:
                     first, second = sorted((int(node.members[i]), int(near[j])))
                     return first, second
         return None
@@ -100,7 +100,7 @@ def find_gap(boxes: Sequence[Box], within: Box) -> Box | None:
     boxes = [box for box in boxes if all(box)]
     gap = []
     for axis, indices in enumerate(within):
-        # Sweep along this axis to a stretch whose cross-section is not full, then look within it.
+        # Sweep this axis for a range whose cross-section is not full, then search within it.
         changes = Counter({indices.start: 0, indices.stop: 0})
         for box in boxes:
             changes[box[axis].start] += volume(box[axis + 1 :])
@@ -128,25 +128,20 @@ def cut(box: Box, max_elements: int) -> Iterator[Box]:
             yield (*(range(i, i + 1) for i in outer), box[axis][start:][:step], *box[axis + 1 :])
 
 
-def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that hold, in turn, the elements from `start` to `stop` in C order."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not shape and start < stop:
-        yield ()
-    while shape and start < stop:
-        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
-        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
-        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
-        yield (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
-        start += len(rows) * strides[axis]
-
-
 def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
     """Split a contiguous range of a tensor's elements into a few boxes.
 
     `out` is a flat array for the elements from `start` on, in C order. Each box is yielded with its
     view of `out`.
     """
-    for box in boxes_of_run(shape, start, start + len(out)):
-        yield box, out[: volume(box)].reshape(shape_of(box))
-        out = out[volume(box) :]
+    stop, strides = start + len(out), [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and start < stop:
+        yield (), out[:1].reshape(())
+    while shape and start < stop:
+        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
+        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
+        box = (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
+        count = len(rows) * strides[axis]
+        yield box, out[:count].reshape(shape_of(box))
+        start, out = start + count, out[count:]

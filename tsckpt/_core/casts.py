@@ -23,8 +23,9 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         result = array.astype(plain)
         after = computable(result, target)
         if target.is_inexact:
-            lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
-            lost |= _saturated(array, target)
+            lost = _out_of_range(array.real, after.real) | _out_of_range(array.imag, after.imag)
+            if target.name == "float4_e2m1fn":  # has no infinity or NaN, so it saturates at 6
+                lost |= np.abs(array) >= 7
         else:
             lost = (after != array) | (after.astype(array.dtype) != array)
     if lost.any():
@@ -47,20 +48,14 @@ def with_sound_text(array: Array) -> Array:
     NumPy accepts those from a buffer, and fails only when the strings are used.
     """
     if array.dtype.kind == "U":
-        letters = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
-        if letters.max(initial=0) > sys.maxunicode:
+        code_points = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if code_points.max(initial=0) > sys.maxunicode:
             raise ValueError("it has letters that are not Unicode")
     return array
 
 
-def _left_the_range(before: Array, after: Array) -> Array:
+def _out_of_range(before: Array, after: Array) -> Array:
     """Return a mask of the values that a cast moved between finite, infinite and NaN."""
-    lost: Array = (np.isfinite(before) != np.isfinite(after)) | (
-        np.isnan(before) != np.isnan(after)
-    )
-    return lost
-
-
-def _saturated(array: Array, target: DType) -> Array | bool:
-    """float4 has neither infinity nor NaN, so it turns all from 7 up into its largest value, 6."""
-    return np.abs(array) >= 7 if target.name == "float4_e2m1fn" else False
+    changed: Array = np.isfinite(before) != np.isfinite(after)
+    changed |= np.isnan(before) != np.isnan(after)
+    return changed

@@ -12,13 +12,13 @@ from tsckpt._core.types import NumpyDType
 class DType(NamedTuple):
     """An element type. Each type has a single instance, so `is` compares them."""
 
-    code: int  # in TensorFlow's DataType enum
+    code: int  # the value in TensorFlow's DataType enum
     name: str
-    kind: str  # NumPy's kind for the bits as protobuf holds them, so narrow floats are "u"
-    itemsize: int  # in a NumPy array
-    field: int  # of TensorProto
+    kind: str  # NumPy's kind for the bits as protobuf stores them, so narrow floats are "u"
+    itemsize: int  # bytes per element in a NumPy array
+    field: int  # the number of the TensorProto field for its values
     v1_cost: int = 0  # the worst-case bytes per element in V1; 0 if V1 cannot save the type
-    tensorflow_joins: bool = False  # whether TensorFlow can join V2 slices of it
+    tensorflow_joins: bool = False  # whether TensorFlow can read it from several V2 slices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.code,)  # so that a copy is the same object
@@ -84,7 +84,7 @@ TENSORFLOWS = (
     DType(32, "uint2", "u", 1, 7),
     DType(33, "float4_e2m1fn", "u", 1, 18),
 )
-# The scale of the microscaling formats. TensorFlow lacks it, and can never use this code.
+# The scale type of the microscaling (MX) formats. TensorFlow lacks it, and can never use code 100.
 E8M0 = DType(100, "float8_e8m0fnu", "u", 1, 0)
 ALL = (*TENSORFLOWS, E8M0)
 BY_CODE = {dtype.code: dtype for dtype in ALL}
@@ -112,7 +112,7 @@ def numpy_dtype(code: int) -> NumpyDType:
     dtype = BY_CODE[code]
     if dtype.kind == "O":
         return np.dtype(object)
-    if dtype.name.startswith("q"):  # one field with its name, as in TensorFlow
+    if dtype.name.startswith("q"):  # a struct of one named field, as in TensorFlow
         return np.dtype([(dtype.name, f"{dtype.kind}{dtype.itemsize}")])
     if dtype.is_from_ml_dtypes:
         import ml_dtypes  # slow to import, and seldom needed

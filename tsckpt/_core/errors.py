@@ -14,15 +14,15 @@ from typing import NamedTuple, TypeVar
 
 from tsckpt._core.text import printable
 
-# A wording says how the text joins the tensor and the reason.
-_USUAL_WORDING = "{subject}: {reason}"
+# Templates for `wording=`, which say how a message joins the tensor (the subject) and the reason.
+_DEFAULT_WORDING = "{subject}: {reason}"
 AS_SENTENCE = "{subject} {reason}"
 REASON_ONLY = "{reason}"  # for a reason that names the tensor itself
 WHILE_SAVING = "cannot save {subject}: {reason}"
 
-OUT_OF_RANGE = 11  # the error code for a file that is cut off
+OUT_OF_RANGE = 11  # TensorFlow's status code for a truncated file
 
-_MAX_QUOTED_LETTERS = 1000
+_MAX_QUOTED_CHARS = 1000
 _OVERWRITTEN = "the target was partly overwritten"
 
 
@@ -55,7 +55,7 @@ class CheckpointError(Exception):
         *reason: object,
         path: str | None = None,
         tensor: str | None = None,
-        wording: str = _USUAL_WORDING,
+        wording: str = _DEFAULT_WORDING,
         hint: str = "",
     ) -> None:
         self.path, self.tensor, self.reason = path, tensor, " ".join(map(str, reason))
@@ -64,7 +64,7 @@ class CheckpointError(Exception):
         super().__init__(*(reason if len(reason) != 1 else [text_of(self, hint)]))
 
     def __str__(self) -> str:
-        # Messages quote paths that came from files, which must not be able to drive a terminal.
+        # Messages quote paths from untrusted files, which could hold terminal escape sequences.
         return printable(" ".join(map(str, self.args)))
 
     @property
@@ -151,7 +151,7 @@ _Error = TypeVar("_Error", bound=CheckpointError)
 class Subject(NamedTuple):
     """What an error is about: a tensor, one of its slices, or another part such as "the index"."""
 
-    detail: str = ""  # which slice of the tensor, or without a tensor, all that there is to say
+    detail: str = ""  # which slice of the tensor, or with no tensor, the whole description
     tensor: str | None = None
 
     def error(
@@ -178,7 +178,7 @@ def text_of(error: CheckpointError, hint: str) -> str:
     """Build an error's message from its fields, ending with `hint` on how to fix it."""
     text = error.reason
     if error.tensor is not None:
-        subject = f"tensor {error.tensor[:_MAX_QUOTED_LETTERS]!r}"
+        subject = f"tensor {error.tensor[:_MAX_QUOTED_CHARS]!r}"
         text = error._wording.format(subject=subject, reason=text)
     if error.path is not None:
         text = f"{error.path}: {text}"
@@ -207,7 +207,7 @@ def add_context(
     error: CheckpointError,
     path: str | None,
     tensor: str | None = None,
-    wording: str = _USUAL_WORDING,
+    wording: str = _DEFAULT_WORDING,
 ) -> None:
     """Add the path and tensor name to an error, in place.
 
@@ -240,7 +240,7 @@ def has_overwritten(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def about(path: str, tensor: str | None = None, wording: str = _USUAL_WORDING) -> Iterator[None]:
+def about(path: str, tensor: str | None = None, wording: str = _DEFAULT_WORDING) -> Iterator[None]:
     """Apply `add_context` to any `CheckpointError` that is raised in the `with` block."""
     try:
         yield

@@ -14,7 +14,7 @@ _STATE = """
     3 all_model_checkpoint_timestamps double*, 4 last_preserved_timestamp double"""
 
 # A field is "number name type", and a type that ends in * repeats. Names and paths are bytes,
-# since they need not be UTF-8. V1's shapes and slices are bytes for the _entry kernel to decode.
+# since they need not be UTF-8. V1's shapes and slices are bytes for the _index kernel to decode.
 _SCHEMAS = {
     "Dim": "1 size int64, 2 name string",
     "TensorShapeProto": "2 dim Dim*, 3 unknown_rank bool",

@@ -54,9 +54,9 @@ def _as_json(value: Any, keys: tuple[Any, ...]) -> Any:
         return [_as_json(item, (*keys, i)) for i, item in enumerate(value)]
     elif not isinstance(value, Mapping):
         fault = f"is a {type(value).__name__}, which JSON lacks; convert it, or put it in the state"
-    elif odd := [key for key in value if not isinstance(key, str)]:
-        fault = f"has the key {odd[0]!r:.100}, but JSON's keys are strings"
+    elif bad_keys := [key for key in value if not isinstance(key, str)]:
+        fault = f"has the key {bad_keys[0]!r:.100}, but JSON's keys are strings"
     else:
         return {key: _as_json(item, (*keys, key)) for key, item in value.items()}
-    place = "".join(f"[{key!r:.100}]" for key in keys[:10])
-    raise InvalidArgumentError(f"metadata{place} {fault}")
+    where = "".join(f"[{key!r:.100}]" for key in keys[:10])
+    raise InvalidArgumentError(f"metadata{where} {fault}")

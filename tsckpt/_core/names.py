@@ -9,7 +9,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NAME_BYTES
 
 _NEIGHBOURS_COMPARED = 500
-_LETTERS_COMPARED = 200
+_CHARS_COMPARED = 200
 
 
 def decode_name(key: bytes) -> str:
@@ -42,6 +42,6 @@ def near_names(wanted: str, names: list[str]) -> list[str]:
     containing = sorted((name for name in names if folded in name.casefold()), key=len)
     at = bisect.bisect(names, wanted)
     neighbours = names[max(at - _NEIGHBOURS_COMPARED, 0) : at + _NEIGHBOURS_COMPARED]
-    by_ending = {name[-_LETTERS_COMPARED:]: name for name in neighbours}
-    similar = difflib.get_close_matches(wanted[-_LETTERS_COMPARED:], by_ending)
-    return list(dict.fromkeys([*containing[:2], *map(by_ending.__getitem__, similar)]))[:3]
+    by_suffix = {name[-_CHARS_COMPARED:]: name for name in neighbours}
+    similar = difflib.get_close_matches(wanted[-_CHARS_COMPARED:], by_suffix)
+    return list(dict.fromkeys([*containing[:2], *map(by_suffix.__getitem__, similar)]))[:3]

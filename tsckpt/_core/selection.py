@@ -26,10 +26,10 @@ class BadIndexError(InvalidArgumentError, IndexError):
 class Selection(NamedTuple):
     """The elements of a tensor that an index selects, and how they are arranged in the result."""
 
-    ranges: Box  # ascending, perhaps with steps
-    shape: Shape  # of the result
-    to_axes: tuple[Any, ...] = (...,)  # indexes the result so that it lines up with `ranges`
-    is_element: bool = False  # NumPy would give a scalar, not an array
+    ranges: Box  # one for each axis of the tensor: ascending, perhaps with a step
+    shape: Shape  # the shape of the result
+    to_axes: tuple[Any, ...] = (...,)  # `result[to_axes]` is a view that lines up with `ranges`
+    is_element: bool = False  # whether NumPy would return a scalar, not an array
 
     @classmethod
     def of(cls, box: Box) -> "Selection":
@@ -40,8 +40,8 @@ class Selection(NamedTuple):
 class Region(NamedTuple):
     """The elements that a read needs from one stored slice, and the array that they go to."""
 
-    shape: Shape  # of the stored slice
-    ranges: Box  # within the stored slice
+    shape: Shape  # the shape of the stored slice
+    ranges: Box  # the wanted indices, relative to the stored slice
     out: Array
 
     @classmethod
@@ -74,8 +74,7 @@ def select(index: Any, shape: Shape) -> Selection:
     if index is ...:
         return Selection(whole_box(shape), shape)
     if isinstance(index, TensorSlice):
-        box = box_of(extents_of(index), shape)
-        return Selection.of(box)
+        return Selection.of(box_of(extents_of(index), shape))
 
     items = index if isinstance(index, tuple) else (index,)
     dims = iter(shape)
@@ -156,12 +155,12 @@ def region(ranges: Box, out: Array, box: Box) -> Region:
     """
     pairs = list(zip(ranges, box, strict=True))
     if not all(stored.start <= wanted[0] and wanted[-1] < stored.stop for wanted, stored in pairs):
-        shares = positions_within(ranges, box)
+        positions = positions_within(ranges, box)
         pairs = [
-            (wanted[share.start : share.stop], stored)
-            for (wanted, stored), share in zip(pairs, shares, strict=True)
+            (wanted[part.start : part.stop], stored)
+            for (wanted, stored), part in zip(pairs, positions, strict=True)
         ]
-        out = view(out, shares)
+        out = view(out, positions)
     within = [
         range(wanted.start - stored.start, wanted.stop - stored.start, wanted.step)
         for wanted, stored in pairs

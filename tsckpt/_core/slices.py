@@ -17,10 +17,10 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 
 Shape: TypeAlias = tuple[int, ...]
-Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) as stored: WHOLE is not 0,n
+Extents: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) for each axis, as stored
 Box: TypeAlias = tuple[range, ...]  # the indices along each axis
 
-WHOLE = (0, -1)
+WHOLE = (0, -1)  # the extent of a whole axis, which files tell apart from (0, length)
 _INT64_MAX = 2**63 - 1
 _NUMBER = re.compile(r"[\t-\r]*([+-]?)0*([0-9]{1,19})[\t-\r]*")
 

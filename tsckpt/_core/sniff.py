@@ -9,12 +9,12 @@ SNIFF_BYTES = 64
 
 _PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-_KINDS_BY_START = {
+_KINDS_BY_MAGIC = {
     b"GGUF": "a GGUF model",
     b"\x89HDF": "HDF5, such as Keras's .h5 weights",
     b"././@PaxHeader": "a tar archive, such as one from the first releases of PyTorch",
 }
-_KINDS_BY_ENDING = {
+_KINDS_BY_EXTENSION = {
     ".ocdbt": "a part of an Orbax checkpoint",
     ".onnx": "an ONNX model",
     ".msgpack": "MessagePack, such as Flax's weights",
@@ -60,18 +60,18 @@ def other_kind(head: bytes, path: str) -> str | None:
     """Describe a file that holds a model in a format that tsckpt does not read, or return None."""
     if is_zip(head) and head[30:].startswith((b"metadata.json", b"config.json")):
         return "a Keras model, a zip archive of HDF5 weights"
-    for start, kind in _KINDS_BY_START.items():
+    for start, kind in _KINDS_BY_MAGIC.items():
         if head.startswith(start):
             return kind
     if head[4:8] == b"TFL3":
         return "a TensorFlow Lite model"
-    return _KINDS_BY_ENDING.get(os.path.splitext(path)[1].lower())
+    return _KINDS_BY_EXTENSION.get(os.path.splitext(path)[1].lower())
 
 
 def is_foreign(head: bytes, path: str) -> bool:
     """Return whether the file is a model or a pickle of a kind that tsckpt does not read."""
-    is_cut_legacy_pytorch = head[2:4] == b"\x8a\x0a"
-    is_pickle = head.startswith(_PICKLE_STARTS) and len(head) > 4 and not is_cut_legacy_pytorch
+    is_truncated_pytorch = head[2:4] == b"\x8a\x0a"
+    is_pickle = head.startswith(_PICKLE_STARTS) and len(head) > 4 and not is_truncated_pytorch
     return is_pickle or other_kind(head, path) is not None
 
 

@@ -1,4 +1,4 @@
-"""Changes of dtype that the user asked for. Only a float type may round a value."""
+"""Dtype conversions that the user asked for. Only a cast to a float type may change a value."""
 
 import sys
 
@@ -10,6 +10,7 @@ from tsckpt._core.types import Array
 
 
 def cast(array: Array, source: DType, target: DType) -> Array:
+    """Convert an array to `target`, and raise `InvalidArgumentError` if a value does not fit."""
     if source == target:
         return array
     if not array.size:
@@ -22,8 +23,9 @@ def cast(array: Array, source: DType, target: DType) -> Array:
         result = array.astype(plain)
         after = computable(result, target)
         if target.is_inexact:
-            lost = _left_the_range(array.real, after.real) | _left_the_range(array.imag, after.imag)
-            lost |= _saturated(array, target)
+            lost = _out_of_range(array.real, after.real) | _out_of_range(array.imag, after.imag)
+            if target.name == "float4_e2m1fn":  # has no infinity or NaN, so it saturates at 6
+                lost |= np.abs(array) >= 7
         else:
             lost = (after != array) | (after.astype(array.dtype) != array)
     if lost.any():
@@ -32,7 +34,7 @@ def cast(array: Array, source: DType, target: DType) -> Array:
 
 
 def computable(array: Array, dtype: DType) -> Array:
-    """The same values in one of NumPy's own dtypes."""
+    """Return the values in one of NumPy's built-in dtypes, on which all arithmetic works."""
     if array.dtype.names:
         return array.view(array.dtype[0])
     if dtype.is_from_ml_dtypes:
@@ -41,21 +43,19 @@ def computable(array: Array, dtype: DType) -> Array:
 
 
 def with_sound_text(array: Array) -> Array:
-    """Raises ValueError for text that is not Unicode, on which NumPy would fail later."""
+    """Return the array, but raise `ValueError` if it has code points beyond Unicode's range.
+
+    NumPy accepts those from a buffer, and fails only when the strings are used.
+    """
     if array.dtype.kind == "U":
-        letters = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
-        if letters.max(initial=0) > sys.maxunicode:
+        code_points = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if code_points.max(initial=0) > sys.maxunicode:
             raise ValueError("it has letters that are not Unicode")
     return array
 
 
-def _left_the_range(before: Array, after: Array) -> Array:
-    lost: Array = (np.isfinite(before) != np.isfinite(after)) | (
-        np.isnan(before) != np.isnan(after)
-    )
-    return lost
-
-
-def _saturated(array: Array, target: DType) -> Array | bool:
-    """float4 has neither infinity nor NaN, so it turns all from 7 up into its largest value, 6."""
-    return np.abs(array) >= 7 if target.name == "float4_e2m1fn" else False
+def _out_of_range(before: Array, after: Array) -> Array:
+    """Return a mask of the values that a cast moved between finite, infinite and NaN."""
+    changed: Array = np.isfinite(before) != np.isfinite(after)
+    changed |= np.isnan(before) != np.isnan(after)
+    return changed

@@ -1,4 +1,4 @@
-"""NumPy's basic indexing, turned into one ascending range for each axis."""
+"""Translation of NumPy's basic indexing into one ascending range for each axis."""
 
 import operator
 from typing import Any, NamedTuple
@@ -24,12 +24,12 @@ class BadIndexError(InvalidArgumentError, IndexError):
 
 
 class Selection(NamedTuple):
-    """The part of a tensor that an index picks, and how the result is arranged."""
+    """The elements of a tensor that an index selects, and how they are arranged in the result."""
 
-    ranges: Box  # ascending, perhaps with steps
-    shape: Shape  # of the result
-    to_axes: tuple[Any, ...] = (...,)  # indexes the result so that it lines up with `ranges`
-    is_element: bool = False  # NumPy would give a scalar, not an array
+    ranges: Box  # one for each axis of the tensor: ascending, perhaps with a step
+    shape: Shape  # the shape of the result
+    to_axes: tuple[Any, ...] = (...,)  # `result[to_axes]` is a view that lines up with `ranges`
+    is_element: bool = False  # whether NumPy would return a scalar, not an array
 
     @classmethod
     def of(cls, box: Box) -> "Selection":
@@ -38,14 +38,15 @@ class Selection(NamedTuple):
 
 
 class Region(NamedTuple):
-    """What is wanted of one stored slice, and where it goes."""
+    """The elements that a read needs from one stored slice, and the array that they go to."""
 
-    shape: Shape  # of the stored slice
-    ranges: Box  # within the stored slice
+    shape: Shape  # the shape of the stored slice
+    ranges: Box  # the wanted indices, relative to the stored slice
     out: Array
 
     @classmethod
     def whole(cls, out: Array) -> "Region":
+        """Return the region that reads all of a stored slice into `out`."""
         return cls(out.shape, whole_box(out.shape), out)
 
     @property
@@ -53,15 +54,15 @@ class Region(NamedTuple):
         return self.out.shape == self.shape
 
     def transposed(self) -> "Region":
-        """The same, of a slice that is stored with its axes reversed."""
+        """Return the same region for a slice that is stored with its axes reversed."""
         return Region(self.shape[::-1], self.ranges[::-1], self.out.T)
 
     def pick(self, elements: Array) -> Array:
-        """The wanted part of all of the stored slice's elements."""
+        """Return a view of this region in `elements`, which holds the whole stored slice."""
         return view(elements.reshape(self.shape), self.ranges)
 
     def flat_indices(self) -> Array:
-        """Of the wanted elements within the stored slice, ascending."""
+        """Return the ascending C-order positions of this region's elements in the stored slice."""
         indices = np.zeros((), np.int64)
         for dim, axis in zip(self.shape, self.ranges, strict=True):
             indices = indices[..., None] * dim + np.arange(axis.start, axis.stop, axis.step)
@@ -69,11 +70,11 @@ class Region(NamedTuple):
 
 
 def select(index: Any, shape: Shape) -> Selection:
+    """Resolve a basic index or a `TensorSlice` against a tensor's shape."""
     if index is ...:
         return Selection(whole_box(shape), shape)
     if isinstance(index, TensorSlice):
-        box = box_of(extents_of(index), shape)
-        return Selection.of(box)
+        return Selection.of(box_of(extents_of(index), shape))
 
     items = index if isinstance(index, tuple) else (index,)
     dims = iter(shape)
@@ -99,6 +100,7 @@ def select(index: Any, shape: Shape) -> Selection:
 
 
 def without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+    """Expand an index's ellipsis, or its missing trailing axes, into full slices."""
     ellipses = [i for i, item in enumerate(items) if item is ...]
     used = sum(item is not None and item is not ... for item in items)
     if len(ellipses) > 1:
@@ -110,6 +112,7 @@ def without_ellipsis(items: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
 
 
 def _slice_range(item: slice, dim: int) -> range:
+    """Return the indices that a slice selects, with a step of 1 if there are fewer than two."""
     try:
         indices = range(dim)[item]
     except (TypeError, ValueError) as error:
@@ -118,6 +121,7 @@ def _slice_range(item: slice, dim: int) -> range:
 
 
 def _position(item: Any, dim: int, axis: int) -> int:
+    """Validate an integer index, and return it as a non-negative position."""
     try:
         if isinstance(item, bool | np.bool_):
             raise TypeError
@@ -133,7 +137,7 @@ def _position(item: Any, dim: int, axis: int) -> int:
 
 
 def positions_within(ranges: Box, box: Box) -> Box:
-    """Along each axis, the positions in `ranges` of the indices that lie within `box`."""
+    """Return, for each axis, the positions in `ranges` of the indices that lie within `box`."""
     return tuple(
         range(_count_below(wanted, stored.start), _count_below(wanted, stored.stop))
         for wanted, stored in zip(ranges, box, strict=True)
@@ -145,15 +149,18 @@ def _count_below(indices: range, bound: int) -> int:
 
 
 def region(ranges: Box, out: Array, box: Box) -> Region:
-    """The share that the stored slice `box` has in filling `out` with `ranges`, none empty."""
+    """Return the region that the stored slice `box` contributes to reading `ranges` into `out`.
+
+    None of the ranges may be empty.
+    """
     pairs = list(zip(ranges, box, strict=True))
     if not all(stored.start <= wanted[0] and wanted[-1] < stored.stop for wanted, stored in pairs):
-        shares = positions_within(ranges, box)
+        positions = positions_within(ranges, box)
         pairs = [
-            (wanted[share.start : share.stop], stored)
-            for (wanted, stored), share in zip(pairs, shares, strict=True)
+            (wanted[part.start : part.stop], stored)
+            for (wanted, stored), part in zip(pairs, positions, strict=True)
         ]
-        out = view(out, shares)
+        out = view(out, positions)
     within = [
         range(wanted.start - stored.start, wanted.stop - stored.start, wanted.step)
         for wanted, stored in pairs

@@ -1,9 +1,9 @@
-"""`tf.errors`. These are tsckpt's own classes, or Python's."""
+"""`tf.errors`: TensorFlow's names for tsckpt's error classes, and for `PermissionError`."""
 
 from typing import TYPE_CHECKING
 
 from tsckpt._core.errors import OUT_OF_RANGE
-from tsckpt.compat._absent import refusing
+from tsckpt.compat._unsupported import unsupported_getattr
 from tsckpt.errors import (
     CheckpointError,
     DataLossError,
@@ -35,15 +35,18 @@ NOT_FOUND, DATA_LOSS = NotFoundError.error_code, DataLossError.error_code
 UNIMPLEMENTED, INTERNAL = UnimplementedError.error_code, 13
 
 OpError = CheckpointError
-OutOfRangeError = DataLossError  # TensorFlow's error for a data file that is cut off
+OutOfRangeError = DataLossError  # TensorFlow's error for a truncated data file
 PermissionDeniedError = PermissionError
 
 
 class InternalError(UnimplementedError):
-    """The tensor is a variant, which TensorFlow's reader does not give. `tsckpt.load` does."""
+    """Raised by `get_tensor` for a variant, as in TensorFlow. `tsckpt.load` can read variants.
+
+    Its `error_code` is 13.
+    """
 
     error_code = INTERNAL
 
 
-if not TYPE_CHECKING:  # or every name would seem to be here
-    __getattr__ = refusing("tensorflow.errors")
+if not TYPE_CHECKING:  # or type checkers would accept any attribute
+    __getattr__ = unsupported_getattr("tensorflow.errors")

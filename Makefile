@@ -10,10 +10,13 @@ KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 SANITIZER_OPTIONS := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench sanitize fuzz dist clean
+.PHONY: demo check test lint bench sanitize fuzz dist clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
+
+check: lint $(VENV)/group-test
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/frameworks -m "not framework" $(ARGS)
 
 test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle $(VENV)/transformers-4
 	$(BIN)/pytest $(ARGS)

@@ -1,4 +1,6 @@
+import functools
 import os
+import urllib.request
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,7 +23,27 @@ def pytest_addoption(parser):
     parser.addoption("--operations", type=int, default=2400, help="for the manager's model test")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "tf" in item.fixturenames or item.path.parent.name in ("frameworks", "oracle"):
+            item.add_marker("framework")
+
+
+@functools.cache
+def is_hub_reachable():
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    try:
+        urllib.request.urlopen(f"{hub}/distilbert/distilgpt2/resolve/main/config.json", timeout=10)
+    except OSError:
+        return False
+    return True
+
+
 def pytest_runtest_setup(item):
+    # In CI, being offline must fail these, or they could go unrun for ever.
+    if item.get_closest_marker("download") and not os.environ.get("CI") and not is_hub_reachable():
+        pytest.skip("downloads a model, and the Hugging Face hub cannot be reached")
     if item.get_closest_marker("large") and not item.config.getoption("--large"):
         pytest.skip("needs gigabytes of memory and disk; pass --large")
     if item.get_closest_marker("posix") and os.name != "posix":

@@ -13,6 +13,7 @@ OPTIONAL_PACKAGES = {
     name: f"import {name}" for name in ("dask", "jax", "lightning", "optax", "torch")
 }
 OPTIONAL_PACKAGES["fsspec"] = "memory://"
+FRAMEWORK_IMPORT = re.compile("import (jax|lightning|optax|torch)")
 
 
 def code_blocks(text, language):
@@ -32,9 +33,14 @@ def first_program(page):
 def sections(pages):
     """Parameters for a test of (page, title)."""
     return [
-        pytest.param(page, title, id=f"{page.name}-{title}")
+        pytest.param(
+            page,
+            title,
+            id=f"{page.name}-{title}",
+            marks=[pytest.mark.framework] if FRAMEWORK_IMPORT.search(code) else [],
+        )
         for page in pages
-        for title in python_by_section(page)
+        for title, code in python_by_section(page).items()
     ]
 
 

@@ -17,6 +17,7 @@ from tests.frameworks.support import JOBS, assert_equal, run_job
 from tsckpt import tools
 
 
+@pytest.mark.download
 def test_distilgpt2_resumes_exactly_in_a_new_process_from_files_as_small_as_pytorchs(tmp_path):
     uninterrupted, resumed = (run_job("distilgpt2.py", tmp_path).splitlines() for _ in range(2))
     assert [uninterrupted[0], resumed[0]] == ["starting at step 0", "starting at step 2"]
@@ -28,6 +29,7 @@ def test_distilgpt2_resumes_exactly_in_a_new_process_from_files_as_small_as_pyto
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_distilgpt2_goes_to_v2_and_to_three_shards_with_the_same_logits(tmp_path, file):
     load = transformers.AutoModelForCausalLM.from_pretrained

@@ -8,6 +8,8 @@ import pytest
 
 from tests.release.test_surface import PRIVATE_CONSTRUCTORS, is_ours, public_objects
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.fixture(scope="module")
 def documented():

@@ -80,6 +80,7 @@ def surface():
     return [*(describe(*pair) for pair in public_objects()), *commands()]
 
 
+@pytest.mark.framework
 def test_surface_is_as_pinned():
     assert surface() == (ROOT / "tests/public_surface.txt").read_text().splitlines()
 
@@ -91,6 +92,7 @@ def extends(line, released):
     return new[0] == old[0] and all(word in remaining for word in old)
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("pinned", sorted(FIXTURES.glob("programs/*/surface.txt")))
 def test_nothing_that_was_released_is_gone(pinned):
     current = surface()
@@ -100,6 +102,7 @@ def test_nothing_that_was_released_is_gone(pinned):
     assert [old for old in changed if not any(extends(new, old) for new in current)] == []
 
 
+@pytest.mark.framework
 def test_everything_public_has_a_docstring():
     assert [
         name
@@ -117,6 +120,7 @@ def words_in_code(page):
     )
 
 
+@pytest.mark.framework
 def test_manual_mentions_every_name_and_flag():
     names = [name for name, _ in public_objects() if not name.startswith("tsckpt.compat.")]
     last_parts = {name.split(".")[-1] for name in names if not name.endswith("__")}

@@ -21,7 +21,7 @@ import tsckpt
 from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
 from tests.support import assert_same
 from tsckpt import errors
-from tsckpt._restore.filling import Filling
+from tsckpt._restore.reads import BatchedReads
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
 W = np.arange(16 * 24, dtype=np.float32).reshape(16, 24)
@@ -162,12 +162,12 @@ def test_a_sharded_array_restores_onto_another_mesh(monkeypatch, tf, path, befor
     assert os.path.getsize(stored.files[1]) == W.nbytes
     assert_tensorflow_reads(tf, path)
 
-    def watched(filling, name, box, take):
+    def watched(reads, name, box, take):
         shapes.append(tuple(map(len, box)))
-        read(filling, name, box, take)
+        read(reads, name, box, take)
 
-    shapes, read, wanted = [], Filling.read, sharding(*after)
-    monkeypatch.setattr(Filling, "read", watched)
+    shapes, read, wanted = [], BatchedReads.read, sharding(*after)
+    monkeypatch.setattr(BatchedReads, "read", watched)
     for template in (
         jax.device_put(0 * W, wanted),
         jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=wanted),

@@ -12,24 +12,24 @@ import tsckpt
 from tests.frameworks.support import assert_equal
 from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
-from tsckpt._restore import filling
-from tsckpt._values.adapters import pytorch, pytorch_devices
+from tsckpt._restore import reads
+from tsckpt._values.handlers.pytorch import memory
 
 torch._lazy.ts_backend.init()
-RUN_BYTES, UPLOAD_BYTES = 50_000, 300_000
+DOWNLOAD_BYTES, UPLOAD_BYTES = 50_000, 300_000
 
 
 @pytest.fixture
 def buffer_sizes(monkeypatch):
-    sizes, make = [], pytorch_devices.HostBuffer.__init__
+    sizes, make = [], memory.HostBuffer.__init__
 
     def watched(buffer, size, is_pinned):
         sizes.append(size)
         make(buffer, size, is_pinned)
 
-    monkeypatch.setattr(pytorch_devices.HostBuffer, "__init__", watched)
-    monkeypatch.setattr(pytorch_devices, "RUN_BYTES", RUN_BYTES)
-    monkeypatch.setattr(filling, "UPLOAD_BYTES", UPLOAD_BYTES)
+    monkeypatch.setattr(memory.HostBuffer, "__init__", watched)
+    monkeypatch.setattr(memory, "DOWNLOAD_BYTES", DOWNLOAD_BYTES)
+    monkeypatch.setattr(reads, "UPLOAD_BYTES", UPLOAD_BYTES)
     return sizes
 
 
@@ -39,8 +39,8 @@ def device(request, monkeypatch, buffer_sizes):
         pytest.skip("needs a GPU")
     if request.param != "passed off":
         return request.param
-    monkeypatch.setattr(pytorch, "is_on_host", lambda _: False)
-    monkeypatch.setattr(pytorch, "is_host", lambda _: False)
+    monkeypatch.setattr(memory, "is_on_host", lambda _: False)
+    monkeypatch.setattr(memory, "is_host", lambda _: False)
     return "cpu"
 
 
@@ -56,7 +56,7 @@ def new_state(device, scale=1):
 def test_both_ways_pass_through_bounded_buffers(tmp_path, device, buffer_sizes, format):
     path, threads = tmp_path / f"m.{format}", 1 if device == "lazy" else 2
     tsckpt.save(path, new_state(device), format=format, threads=threads)
-    assert set(buffer_sizes) == {RUN_BYTES}
+    assert set(buffer_sizes) == {DOWNLOAD_BYTES}
     buffer_sizes.clear()
     calls, state = [], new_state(device, 0)
     assert tsckpt.load(path, into=state, progress=lambda *call: calls.append(call)) is state
@@ -141,7 +141,7 @@ def test_a_new_tensor_goes_to_its_templates_device_or_else_to_its_own(path, real
 
 
 def test_a_tensor_of_a_device_that_is_not_there_comes_to_the_cpu(path, monkeypatch):
-    monkeypatch.setattr(pytorch_devices, "leaf_type_of", lambda tensor: "torch:cuda:99")
+    monkeypatch.setattr(memory, "leaf_type_of", lambda tensor: "torch:cuda:99")
     tsckpt.save(path, {"w": torch.ones(2)})
     assert tsckpt.load(path, into={"w": None})["w"].is_cpu
 

@@ -20,7 +20,7 @@ import tsckpt
 from tests.frameworks.support import assert_equal
 from tests.release.samples import each_release, format_of, saving
 from tests.support import assert_same
-from tsckpt._values.adapters import pytorch_devices
+from tsckpt._values.handlers.pytorch import memory
 from tsckpt.lightning import CheckpointIO
 
 ADAM = optax.adam(0.1)
@@ -126,7 +126,7 @@ def pytorch_values():
 
 
 def save_from_a_gpu(folder):
-    with mock.patch.object(pytorch_devices, "leaf_type_of", lambda _: "torch:cuda:99"):
+    with mock.patch.object(memory, "leaf_type_of", lambda _: "torch:cuda:99"):
         tsckpt.save(folder / "state", pytorch_values() | {"w": torch.ones(2)})
 
 

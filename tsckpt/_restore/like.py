@@ -8,61 +8,56 @@ import numpy as np
 
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_context
 from tsckpt._formats.reader import FormatReader
-from tsckpt._restore.filling import Filling
-from tsckpt._restore.saved import saved_state
+from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._transfer.workers import Progress
-from tsckpt._values import leaf_types
 from tsckpt._values.arrays import describe
-from tsckpt._values.building import Builder
+from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import Container, Wrapper, is_tensor
-from tsckpt._values.handlers.mappings import Mappings
+from tsckpt._values.handlers.containers import Mappings
 from tsckpt._values.handlers.objects import is_stateful
 from tsckpt._values.handlers.plain import is_function
 from tsckpt._values.pieces import Piece, array_in
-from tsckpt._values.reader import Later, require_match
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Thunk, require_match
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, is_constant
 
 
 def read_like(reader: FormatReader, like: Any, progress: Progress | None) -> Any:
     """Read the leaves that a template has, after checking their shapes and dtypes against it."""
-    if _open(like) is None:
+    if _unpack(like) is None:
         raise InvalidArgumentError(f"expected a mapping of tensors, got {type(like).__name__}")
-    plan = _Plan(filling := Filling(reader))
+    plan = _Plan(reads := BatchedReads(reader))
     result = plan.visit(saved_state(reader), like)
-    filling.read_new(progress)
-    filling.read_in_place()
+    reads.read_new(progress)
+    reads.read_in_place()
     return result()
 
 
 class _Plan:
     """Asks for the reads of a template. Where that is empty or None, it takes all that is saved."""
 
-    def __init__(self, reader: Filling) -> None:
-        self._reader, self._builder = (
-            reader,
-            Builder(reader, HANDLERS, lambda leaf_type: leaf_types.ARRAY),
-        )
+    def __init__(self, reads: BatchedReads) -> None:
+        self._reads, self._builder = reads, Builder(reads, HANDLERS, as_numpy)
         self._names: set[str] = set()
 
-    def visit(self, saved: Saved, template: Any) -> Later:
-        opened = None if type(template) is np.ndarray else _open(template)
-        if opened is None:
+    def visit(self, saved: Cursor, template: Any) -> Thunk:
+        unpacked = None if type(template) is np.ndarray else _unpack(template)
+        if unpacked is None:
             return self._leaf(saved, template)
-        if isinstance(opened, Wrapper):
-            inner = self.visit(saved, opened.inner)
-            return lambda: opened.rebuild(inner())
-        if not opened.children and saved.path is not None and any(saved.values()):
+        if isinstance(unpacked, Wrapper):
+            inner = self.visit(saved, unpacked.inner)
+            return lambda: unpacked.rebuild(inner())
+        if not unpacked.children and saved.path is not None and any(saved.values()):
             return self._builder.new(saved)
         values = {}
-        for key, child in opened.children.items():
-            place = opened.find(saved, key)
-            if key not in (opened.branch.attributes or ()) or place.node is not None:
-                values[key] = self.visit(place, child)
-        return lambda: opened.rebuild({key: new() for key, new in values.items()})
+        for key, child in unpacked.children.items():
+            cursor = unpacked.find(saved, key)
+            if key not in (unpacked.branch.attributes or ()) or cursor.node is not None:
+                values[key] = self.visit(cursor, child)
+        return lambda: unpacked.rebuild({key: new() for key, new in values.items()})
 
-    def _leaf(self, saved: Saved, template: Any) -> Later:
+    def _leaf(self, saved: Cursor, template: Any) -> Thunk:
         if (name := saved.tensor) is not None:
             return self._tensor(name, template)
         node = saved.node
@@ -74,33 +69,33 @@ class _Plan:
             is_array = is_tensor(template) and not isinstance(template, np.generic)
             fits = not is_array or is_tensor(node.value)
         if not fits:
-            self._reader.describe(saved.path or "")  # raises, with the names that are near
+            self._reads.describe(saved.path or "")  # raises, with the names that are near
         return self._builder.new(saved)
 
-    def _tensor(self, name: str, template: Any) -> Later:
+    def _tensor(self, name: str, template: Any) -> Thunk:
         if name in self._names:
-            raise InvalidArgumentError(f"like has {name!r} twice", path=self._reader.path)
+            raise InvalidArgumentError(f"like has {name!r} twice", path=self._reads.path)
         self._names.add(name)
         box, piece = None, template if isinstance(template, Piece) else None
         if not is_constant(template) and not isinstance(template, enum.Enum):
             try:
                 shape, dtype = describe(array_in(template))
-                box = require_match(self._reader, name, shape, dtype, piece, "like")
+                box = require_match(self._reads, name, shape, dtype, piece, "like")
             except CheckpointError as error:
-                add_context(error, self._reader.path, name)
+                add_context(error, self._reads.path, name)
                 raise
         arrays: list[Any] = []
-        self._reader.read(name, box, arrays.append)
+        self._reads.read(name, box, arrays.append)
         return arrays.pop
 
 
-def _open(value: Any) -> Container | Wrapper | None:
+def _unpack(value: Any) -> Container | Wrapper | None:
     """Take a template apart. Whatever has a shape and a dtype stands for a tensor."""
     if is_stateful(value):
-        return HANDLERS.for_value(value).open(value)
+        return HANDLERS.for_value(value).unpack(value)
     if isinstance(value, Mapping):
         container = Mappings().container(value)
         return container if isinstance(value, dict) else container._replace(rebuild=dict)
     if not isinstance(value, list | tuple) and hasattr(value, "shape") and hasattr(value, "dtype"):
         return None
-    return HANDLERS.for_value(value).open(value)
+    return HANDLERS.for_value(value).unpack(value)

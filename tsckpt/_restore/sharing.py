@@ -13,7 +13,7 @@ from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request
-from tsckpt._values.reader import Memory
+from tsckpt._values.read_queue import Memory
 
 _COMPARED_BYTES = 16 << 20  # that are read at a time
 
@@ -55,7 +55,7 @@ def conflicts(
     if all(one.memory == last.memory for one in others):
         differing = [one for one in others if not _have_same_values(reader, one, last)]
     else:
-        pairs = zip(others, _views_of_a_trial(reader, distinct), strict=False)
+        pairs = zip(others, _read_into_scratch(reader, distinct), strict=False)
         differing = [one for one, array in pairs if not _have_same_values(reader, one, array)]
     for one in differing:
         names = listing([other.name for other in distinct if other is not one])
@@ -63,7 +63,7 @@ def conflicts(
         yield Conflict(one.name, reason, [other.name for other in targets])
 
 
-def _views_of_a_trial(reader: FormatReader, targets: list[Target]) -> list[Array]:
+def _read_into_scratch(reader: FormatReader, targets: list[Target]) -> list[Array]:
     """Read all targets in turn into scratch memory that is laid out like theirs."""
     lows, highs = zip(*(one.memory.bounds() for one in targets), strict=True)
     low, dtype = min(lows), targets[0].memory.dtype

@@ -9,12 +9,18 @@ import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._values import leaf_types
-from tsckpt._values.adapters.local import Local
 from tsckpt._values.handlers import HANDLERS
-from tsckpt._values.handlers.base import Container, NamedValues, Streamed, Wrapper, is_tensor
+from tsckpt._values.handlers.base import (
+    Container,
+    LocalShards,
+    NamedValues,
+    Streamed,
+    Wrapper,
+    is_tensor,
+)
+from tsckpt._values.handlers.containers import Sequences
 from tsckpt._values.handlers.plain import Scalars
 from tsckpt._values.handlers.records import Dataclasses
-from tsckpt._values.handlers.sequences import Sequences
 from tsckpt._values.keys import Escape, check_depth, child_name, child_names, is_name, to_name
 from tsckpt._values.pieces import Piece, Tie
 from tsckpt._values.scalars import SCALAR_TYPES
@@ -167,7 +173,7 @@ class _Walk:
             return leaf
         try:
             flat = HANDLERS.for_value(value).flatten(value)
-            if isinstance(flat, Local):
+            if isinstance(flat, LocalShards):
                 if flat.leaf_type != leaf_types.ARRAY and leaf_types.is_array_leaf_type(
                     flat.leaf_type
                 ):
@@ -220,7 +226,7 @@ class _Walk:
             )
         return branch
 
-    def _add_leaf(self, local: Local, path: str | None) -> Leaf:
+    def _add_leaf(self, local: LocalShards, path: str | None) -> Leaf:
         name = self._finish(path or "") if self._finish else path or ""
         first = self._first_names.setdefault(local.identity, name) if local.identity else name
         for start, array in local.arrays:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._core.dtypes import VARIANT, DType
+from tsckpt._core.dtypes import STRING, VARIANT, DType, from_numpy
 from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.slices import Shape
@@ -20,12 +20,14 @@ def to_array(value: Any) -> tuple[Array, DType]:
 
     Strings come as an object array of bytes.
     """
-    (handler := HANDLERS.for_tensor(value)).pin(value)
+    (handler := HANDLERS.for_tensor(value)).freeze_storage(value)
     return _to_array(handler, value)
 
 
 def to_elements(value: Any) -> tuple[Elements, DType]:
     """Return a value's elements for one save. A large tensor stays on its accelerator till then."""
+    if type(value) is np.ndarray and (dtype := from_numpy(value.dtype)) and dtype is not STRING:
+        return value, dtype  # the usual case needs no handler
     handler = HANDLERS.for_tensor(value)
     return (lazy, lazy.dtype) if (lazy := handler.to_lazy(value)) else _to_array(handler, value)
 

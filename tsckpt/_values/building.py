@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from tsckpt._core.errors import DataLossError
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import EnumName, child_names
-from tsckpt._values.reader import Later, Reader
-from tsckpt._values.saved import Saved
+from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.read_queue import ReadQueue, Thunk
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import (
     ARRAY,
     NONE,
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
 _LEAF_TYPE = operator.attrgetter("leaf_type")
 
 
+def as_numpy(leaf_type: str) -> str:
+    return leaf_types.ARRAY
+
+
 class Builder:
     """Asks a reader for the tensors at a place, and returns what puts the value together.
 
@@ -40,34 +45,33 @@ class Builder:
     """
 
     def __init__(
-        self, reader: Reader, handlers: Registry, array_leaf_type: Callable[[str], str] | None
+        self, reads: ReadQueue, handlers: Registry, array_leaf_type: Callable[[str], str] | None
     ) -> None:
-        self.reader, self.handlers, self.array_leaf_type = reader, handlers, array_leaf_type
-        self.tied: dict[Hashable, Later] = {}  # so that tied weights come back as one tensor
+        self.reads, self.handlers, self.array_leaf_type = reads, handlers, array_leaf_type
+        self.tied: dict[Hashable, Thunk] = {}  # so that tied weights come back as one tensor
 
-    def new(self, saved: Saved) -> Later:
+    def new(self, saved: Cursor) -> Thunk:
         """Build all that is saved at a place."""
         node = saved.node
         assert node is not None
         leaf_type = node.kind if isinstance(node, Branch) else self._wanted(node)
         return self.handlers.for_leaf_type(leaf_type).new(self, saved, leaf_type)
 
-    def new_children(self, saved: Saved, keys: Collection[Any]) -> Later:
+    def new_children(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
         """Build the children with those keys, as a dict in the same order."""
         values = self.new_values(saved, keys)
         return lambda: dict(zip(keys, values(), strict=True))
 
-    def new_values(self, saved: Saved, keys: Collection[Any]) -> Later:
+    def new_values(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
         """Build the children with those keys, as a list. Scalars are read in bulk."""
-        assert saved.branch is not None
-        children = saved.branch.children
+        children = saved.as_branch.children
         nodes = list(children.values() if keys is children else map(children.__getitem__, keys))
         if (leaves := distinct_leaves(nodes)) and leaves <= SIMPLE_LEAF_SET:
-            words = list(map(_LEAF_TYPE, nodes if len(leaves) > 1 else leaves))
-            return self._scalars(child_names(saved.prefix, keys), words)
+            tags = list(map(_LEAF_TYPE, nodes if len(leaves) > 1 else leaves))
+            return self._scalars(child_names(saved.prefix, keys), tags)
         if leaves == {ARRAY} and self._wanted(ARRAY) == leaf_types.ARRAY:
-            self.claim(names := child_names(saved.prefix, keys))
-            arrays = list(map(self.reader.array, names))
+            self.consume(names := child_names(saved.prefix, keys))
+            arrays = list(map(self.reads.array, names))
             return lambda: [array() for array in arrays]
         simple, others = [], {}
         for key, node in zip(keys, nodes, strict=True):
@@ -80,13 +84,12 @@ class Builder:
             map((scalars() | {key: new() for key, new in others.items()}).get, keys)
         )
 
-    def scalar(self, name: str, leaf_type: leaf_types.LeafType) -> Later:
+    def scalar(self, name: str, leaf_type: LeafType) -> Thunk:
         """Build a scalar, or a list of them, from a tensor."""
-        return self.reader.array(
-            name, functools.partial(checked_in_leaf_type, self.reader.path, name, leaf_type)
-        )
+        convert = functools.partial(checked_in_leaf_type, self.reads.path, name, leaf_type)
+        return self.reads.array(name, convert)
 
-    def with_members(self, value: Any, saved: Saved) -> Any:
+    def with_members(self, value: Any, saved: Cursor) -> Any:
         """Return a key or a constant, with a member for each name of an enum's in it."""
         if type(value) is EnumName:
             return self.member(value, saved, value.value)
@@ -94,49 +97,48 @@ class Builder:
             return type(value)(self.with_members(item, saved) for item in value)
         return value
 
-    def with_listed_members(self, value: Any, leaf_type: leaf_types.LeafType, saved: Saved) -> Any:
+    def with_scalar_members(self, value: Any, leaf_type: LeafType, saved: Cursor) -> Any:
         """Return a scalar or nested lists of them, with members where the form has an enum's."""
         if not isinstance(leaf_type, str):
             items = zip(value, itertools.cycle(leaf_type[1:]))
-            return type(value)(self.with_listed_members(item, own, saved) for item, own in items)
+            return type(value)(self.with_scalar_members(item, own, saved) for item, own in items)
         if not leaf_type.startswith(leaf_types.SCALAR_ENUM):
             return value
-        return self.member(
-            EnumName.parse(leaf_type.removeprefix(leaf_types.SCALAR_ENUM)), saved, value
-        )
+        name = EnumName.parse(leaf_type.removeprefix(leaf_types.SCALAR_ENUM))
+        return self.member(name, saved, value)
 
-    def with_member_keys(self, children: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
+    def with_member_keys(self, children: dict[Any, Any], saved: Cursor) -> dict[Any, Any]:
         if set(map(type, children)) <= {int, str}:
             return children
         return {self.with_members(key, saved): value for key, value in children.items()}
 
-    def member(self, name: EnumName, saved: Saved, value: Any = None) -> Any:
+    def member(self, name: EnumName, saved: Cursor, value: Any = None) -> Any:
         """Return an enum's member. With no template to give its class, that is a plain value."""
         return str(name) if value is None else value
 
-    def placeholder(self, constant: Constant, saved: Saved) -> Any:
+    def placeholder(self, constant: Constant, saved: Cursor) -> Any:
         """Return what stands for a function, or for a pickled object that was not run."""
         return None
 
-    def claim(self, names: Collection[str]) -> None:
+    def consume(self, names: Iterable[str]) -> None:
         """Note that these saved values have been taken."""
 
-    def _wanted(self, node: Leaf | Constant) -> leaf_types.LeafType:
+    def _wanted(self, node: Leaf | Constant) -> LeafType:
         if not leaf_types.is_array_leaf_type(node.leaf_type):
             return node.leaf_type
         if isinstance(node, Constant) and not isinstance(node.value, np.ndarray):
             return leaf_types.CONSTANT
         return self.array_leaf_type(str(node.leaf_type)) if self.array_leaf_type else node.leaf_type
 
-    def _scalars(self, names: list[str], words: list[str]) -> Later:
-        self.claim(names)
-        values, path = self.reader.scalars(names), self.reader.path
+    def _scalars(self, names: list[str], tags: list[str]) -> Thunk:
+        self.consume(names)
+        values, path = self.reads.scalars(names), self.reads.path
 
         def convert() -> list[Any]:
             try:
-                return leaf_types.python_values(values(), words)
+                return leaf_types.python_values(values(), tags)
             except ValueError as error:
-                raise contradiction(path, names[0], words[0], error) from None
+                raise contradiction(path, names[0], tags[0], error) from None
 
         return convert
 
@@ -146,16 +148,14 @@ def is_simple_leaf(node: Any) -> bool:
     return type(node) is Leaf and node in SIMPLE_LEAF_SET
 
 
-def checked_in_leaf_type(path: str, name: str, leaf_type: leaf_types.LeafType, array: Array) -> Any:
+def checked_in_leaf_type(path: str, name: str, leaf_type: LeafType, array: Array) -> Any:
     try:
         return leaf_types.in_leaf_type(array, leaf_type)
     except ValueError as error:
         raise contradiction(path, name, leaf_type, error) from None
 
 
-def contradiction(
-    path: str, name: str, leaf_type: leaf_types.LeafType, error: object
-) -> DataLossError:
+def contradiction(path: str, name: str, leaf_type: LeafType, error: object) -> DataLossError:
     """Make the error for a tensor that does not have the form that the structure gives it."""
     reason = f"it is not what the structure says, {leaf_type!r:.100}: {error}"
     return DataLossError(reason, path=path, tensor=name)

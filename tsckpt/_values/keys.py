@@ -115,9 +115,9 @@ def name_of_key(key: Any, parent: str = "") -> str:
         return f"{{{','.join(sorted(name_of_key(item, parent) for item in key))}}}"
     if isinstance(key, enum.Enum):
         return str(EnumName.of(key))
-    place = f" in {parent!r}" if parent else ""
+    where = f" in {parent!r}" if parent else ""
     raise InvalidArgumentError(
-        f"the key {key!r:.200}{place} cannot be a name; use a string, a number or a tuple of those"
+        f"the key {key!r:.200}{where} cannot be a name; use a string, a number or a tuple of those"
     )
 
 

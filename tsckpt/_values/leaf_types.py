@@ -61,7 +61,9 @@ _PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int to
     "bytes": (bytes, bytes.__bytes__),
     "bytearray": (bytearray, lambda text: bytearray(bytes.__bytes__(text))),
 }
-SCALAR_WORDS = (*_PYTHON, NUMPY, ELEMENT)
+
+
+SCALAR_TAGS = (*_PYTHON, NUMPY, ELEMENT)
 
 
 def is_array_leaf_type(leaf_type: LeafType) -> bool:
@@ -69,27 +71,26 @@ def is_array_leaf_type(leaf_type: LeafType) -> bool:
 
 
 def is_jax_leaf_type(leaf_type: LeafType) -> bool:
-    return isinstance(leaf_type, str) and (
-        leaf_type in (JAX, WEAK_JAX) or leaf_type.startswith(KEY)
-    )
+    is_key = isinstance(leaf_type, str) and leaf_type.startswith(KEY)
+    return is_key or leaf_type in (JAX, WEAK_JAX)
 
 
 def is_torch_leaf_type(leaf_type: LeafType) -> bool:
     return isinstance(leaf_type, str) and _TORCH_LEAF_TYPE.fullmatch(leaf_type) is not None
 
 
-def word_of(leaf_type: LeafType) -> str:
+def tag_of(leaf_type: LeafType) -> str:
     """Return the part of a form that says which kind of value it is, with any colon."""
     return "".join(leaf_type.partition(":")[:2]) if isinstance(leaf_type, str) else LIST
 
 
-def is_known(word: str) -> bool:
-    return is_array_leaf_type(word) or is_scalar_leaf_type(word) or word_of(word) == ENUM
+def is_known(tag: str) -> bool:
+    return is_array_leaf_type(tag) or is_scalar_leaf_type(tag) or tag_of(tag) == ENUM
 
 
-def is_scalar_leaf_type(word: str) -> bool:
-    is_numpy = word.startswith(NUMPY) and word.removeprefix(NUMPY) in dtypes.BY_NAME
-    return is_numpy or word in _PYTHON or word == ELEMENT or word.startswith(SCALAR_ENUM)
+def is_scalar_leaf_type(tag: str) -> bool:
+    is_numpy = tag.startswith(NUMPY) and tag.removeprefix(NUMPY) in dtypes.BY_NAME
+    return is_numpy or tag in _PYTHON or tag == ELEMENT or tag.startswith(SCALAR_ENUM)
 
 
 def leaf_type_of(value: Any) -> LeafType:
@@ -130,7 +131,7 @@ def _scalar_leaf_type(kind: type) -> str:
         return kind.__name__
     if issubclass(kind, np.number | np.bool) or kind.__module__ == "ml_dtypes":
         return NUMPY + np.dtype(kind).name
-    return next((word for word, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
+    return next((tag for tag, (base, _) in _PYTHON.items() if issubclass(kind, base)), ELEMENT)
 
 
 def _is_empty(leaf_type: LeafType) -> bool:
@@ -146,15 +147,15 @@ def in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
         raise ValueError(str(error)) from None
 
 
-def python_values(items: list[Any], words: list[str]) -> list[Any]:
+def python_values(items: list[Any], tags: list[str]) -> list[Any]:
     """Convert numbers and bytes, each to its form, or all to the one form that is given.
 
     Raises ValueError if one is of another kind.
     """
-    if len(words) == 1 and set(map(type, items)) == {_PYTHON[words[0]][0]}:
+    if len(tags) == 1 and set(map(type, items)) == {_PYTHON[tags[0]][0]}:
         return items
     try:
-        return [_PYTHON[word][1](item) for word, item in zip(itertools.cycle(words), items)]
+        return [_PYTHON[tag][1](item) for tag, item in zip(itertools.cycle(tags), items)]
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
@@ -177,12 +178,12 @@ def _in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
     return _SEQUENCES[kind](rows)
 
 
-def _scalars(array: Array, word: str) -> list[Any]:
-    if word_of(word) in (ENUM, SCALAR_ENUM):
-        word = str(leaf_type_like("", (), dtypes.resolve(array.dtype)))
-    if word == ELEMENT:
+def _scalars(array: Array, tag: str) -> list[Any]:
+    if tag_of(tag) in (ENUM, SCALAR_ENUM):
+        tag = str(leaf_type_like("", (), dtypes.resolve(array.dtype)))
+    if tag == ELEMENT:
         return list(array)
-    if word in _PYTHON:
-        return list(map(_PYTHON[word][1], array.tolist()))
-    dtype = dtypes.BY_NAME[word.removeprefix(NUMPY)]
+    if tag in _PYTHON:
+        return list(map(_PYTHON[tag][1], array.tolist()))
+    dtype = dtypes.BY_NAME[tag.removeprefix(NUMPY)]
     return list((array if dtype.kind == "c" else array.real).astype(dtype.numpy))

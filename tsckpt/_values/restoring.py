@@ -5,91 +5,208 @@ from __future__ import annotations
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
+from tsckpt._core.errors import (
+    REASON_ONLY,
+    CheckpointError,
+    InvalidArgumentError,
+    TensorNotFoundError,
+)
 from tsckpt._values import leaf_types
-from tsckpt._values.building import Builder
-from tsckpt._values.changes import Changes
+from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
-from tsckpt._values.mismatches import LEFT_OVER, Mismatches
-from tsckpt._values.reader import Later, Memory, Reader
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Memory, ReadQueue, Thunk
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, Leaf
 
 if TYPE_CHECKING:
-    from tsckpt._values.handlers.base import Registry
+    from tsckpt._values.handlers.base import Registry, TensorHandler
+
+
+LEFT_OVER = "it is left over, as into has no place for it"
+NO_CONTAINER = "it is one value, but into has a container there"
+_MAX_LISTED = 10
+
+Undo: TypeAlias = Callable[[], object]
+_Take: TypeAlias = Callable[[list[Any]], object]
+
+
+class Mismatches:
+    """A list of paths, each with a reason, or with None if the checkpoint lacks it."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[str | None, str | None]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.found)
+
+    def add(self, path: str | None, reason: str) -> None:
+        self.found.append((path, reason))
+
+    def add_missing(self, path: str | None) -> None:
+        self.found.append((path, None))
+
+    def within(self, path: str | None) -> Mismatches:
+        """Return those that concern the container at a path."""
+        starts = ("",) if path is None else (f"{path}/", f"{path}.")
+        inner = Mismatches()
+        inner.found = [
+            one for one in self.found if one[0] == path or str(one[0]).startswith(starts)
+        ]
+        return inner
+
+    def error(self, reads: ReadQueue, also: Mismatches) -> CheckpointError:
+        """Make the error that lists these, and then the others."""
+        found = self.found + also.found
+        errors = [_mismatch_error(reads, path, reason) for path, reason in found[:_MAX_LISTED]]
+        texts = [
+            error.reason
+            if isinstance(error, TensorNotFoundError) or error.tensor is None
+            else f"tensor {error.tensor!r}: {error.reason}"
+            for error in errors
+        ]
+        if more := len(found) - len(errors):
+            texts.append(f"and {more:,} more")
+        reason = f"into does not match: {' | '.join(texts)}"
+        return type(errors[0])(
+            reason, path=reads.path, tensor=errors[0].tensor, wording=REASON_ONLY
+        )
+
+
+def _mismatch_error(reads: ReadQueue, path: str | None, reason: str | None) -> CheckpointError:
+    if reason is None:
+        try:
+            reads.describe(path or "")
+        except TensorNotFoundError as error:  # it suggests names that are near
+            return TensorNotFoundError(error.reason, tensor=path)
+        reason = "it is stored as one tensor, but into has an object there"
+    return InvalidArgumentError(reason, tensor=path)
+
+
+class PendingLoad(NamedTuple):
+    """A call that gives an object its state."""
+
+    path: str | None
+    run: Callable[[], object]
+    back_up: Callable[[], Undo]  # copies what `run` will replace
+    may_raise: bool  # whether it runs code that can raise even though all has been checked
+
+
+class Changes:
+    """The tensors that are to be filled in place, and the loads that follow."""
+
+    def __init__(self) -> None:
+        self.filled: list[tuple[TensorHandler, Any]] = []
+        self.loads: list[PendingLoad] = []
+        self.started: list[PendingLoad] = []
+        # By name, arrays that no load may write to, each with a function that checksums it.
+        self.guarded: dict[str, Callable[[], int]] = {}
+        self._undo_fills: list[Undo] | None = None
+        self._undo_loads: list[Undo] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.filled or self.loads)
+
+    @property
+    def may_raise(self) -> bool:
+        return any(load.may_raise for load in self.loads)
+
+    def back_up(self) -> None:
+        """Copy all that is about to change, so that `undo` can work."""
+        self._undo_loads = [load.back_up() for load in self.loads]
+        self._undo_fills = [handler.back_up(tensor) for handler, tensor in self.filled]
+
+    def announce_fills(self) -> None:
+        for handler, tensor in self.filled:
+            handler.announce_fill(tensor)
+
+    def run_loads(self) -> set[str]:
+        """Run the loads, and return the names of the guarded arrays that they have written to."""
+        before = {name: checksum() for name, checksum in self.guarded.items()}
+        for load in self.loads:
+            self.started.append(load)
+            load.run()
+        return {name for name, checksum in self.guarded.items() if checksum() != before[name]}
+
+    def undo(self) -> bool:
+        """Put back what has changed, and return whether all is as it was."""
+        if self._undo_fills is None:
+            return not self.filled and not self.started
+        try:
+            for undo in (*self._undo_fills, *self._undo_loads[: len(self.started)]):
+                undo()
+        except Exception:  # an object's own code may raise anything; the first error is reported
+            return False
+        return True
 
 
 class Restore(Builder):
     """The state that the handlers share while they match a template with a checkpoint.
 
-    Matching changes nothing. It asks the `reader` for reads, and adds to these:
+    Matching changes nothing. It asks the `reads` for reads, and adds to these:
 
     - `mismatches`, any of which refuses the restore;
-    - `doubts`, which are mismatches within an object, whose `load_state_dict` may accept them;
+    - `soft_mismatches`, which are mismatches within an object, whose `load_state_dict` may accept them;
     - `changes`, which are made only after all new values have been read and checked.
     """
 
-    def __init__(self, reader: Reader, handlers: Registry, is_distributed: bool) -> None:
-        super().__init__(reader, handlers, None)
-        self.mismatches, self.doubts, self.changes = Mismatches(), Mismatches(), Changes()
+    def __init__(self, reads: ReadQueue, handlers: Registry, is_distributed: bool) -> None:
+        super().__init__(reads, handlers, None)
+        self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
         self.has_new_values = False  # if not, the template itself is the result
-        self.visited: list[tuple[Saved, Any]] = []  # the values of the template and of its objects
+        self.visited: list[tuple[Cursor, Any]] = []  # the values of the template and of its objects
         self.group_orders: dict[int, Any] = {}  # by the id of each optimizer, for its schedulers
-        self._claimed: set[str] = set()
-        self._new_claims: list[str] = []
+        self._consumed: set[str] = set()
+        self._newly_consumed: list[str] = []
         self._is_distributed = is_distributed
-        self._places: set[str | None] = set()
+        self._leaf_paths: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
-        self._surplus: list[tuple[Saved, Collection[Any], Callable[[list[Any]], object]]] = []
-        self._wholes: list[Saved] = []
-        self._checks: list[tuple[Saved, Later]] = []
+        self._leftover_callbacks: list[tuple[Cursor, Collection[Any], _Take]] = []
+        self._strict_subtrees: list[Cursor] = []
+        self._checks: list[tuple[Cursor, Thunk]] = []
         self._updated: set[int] = set()
-        self._first_places: dict[int, tuple[Saved, Any]] = {}  # by the id of an object
+        self._first_occurrences: dict[int, tuple[Cursor, Any]] = {}  # by the id of an object
         self._checksums: dict[str, Callable[[], int]] = {}
         self._memory_counts: Counter[Memory] = Counter()
 
     # What the handlers call for the values within a container.
 
-    def match(self, saved: Saved, template: Any) -> Later | None:
+    def match(self, saved: Cursor, template: Any) -> Thunk | None:
         """Plan to restore a value of the template. Returns None if that value itself stays."""
-        self.note(saved, template)
+        self.record_visit(saved, template)
         return self.attempt(saved, self.handlers.for_value(template).match, self, saved, template)
 
-    def build(self, saved: Saved, like: Any) -> Later:
+    def build(self, saved: Cursor, like: Any) -> Thunk:
         """Plan a new value, with the class, device and layout of one that is left alone."""
-        self.note(saved, like)
+        self.record_visit(saved, like)
         new = self.attempt(saved, self.handlers.for_value(like).build, self, saved, like)
-        return new or _nothing
+        return new or _mismatched_value
 
-    def replace(self, saved: Saved, template: Any) -> Later:
+    def replace(self, saved: Cursor, template: Any) -> Thunk:
         """Plan to replace a value of the template with whatever was saved in its place."""
-        self.require_own_path(saved)
+        self.require_unique_path(saved)
         self.has_new_values = True
         new = self.checked(saved, self.build(saved, template))
-        self.claim([saved.stored_path or ""])
+        self.consume([saved.stored_path or ""])
         return new
 
-    def new(self, saved: Saved) -> Later:
+    def new(self, saved: Cursor) -> Thunk:
         if (node := saved.node) is None:
             self.mismatches.add_missing(saved.path)
-            return _nothing
-        if (
-            isinstance(node, Leaf)
-            and node.leaf_type == leaf_types.SHARDED_TORCH
-            and self._is_distributed
-        ):
+            return _mismatched_value
+        is_sharded = isinstance(node, Leaf) and node.leaf_type == leaf_types.SHARDED_TORCH
+        if is_sharded and self._is_distributed:
             self.mismatches.add(  # a whole tensor in its place would only fail later
                 saved.path,
                 "DTensors are saved there, but into has none to show how to shard them; for an "
                 "optimizer, give the optimizer itself",
             )
         if isinstance(node, Leaf | Constant):
-            self.claim(list(saved.values()))
+            self.consume(saved.values())
         return super().new(saved)
 
     def update(self, template: Any, new: Any) -> Any:
@@ -120,8 +237,8 @@ class Restore(Builder):
     # What the handlers report.
 
     def attempt(
-        self, saved: Saved, call: Callable[..., Later | None], *arguments: Any
-    ) -> Later | None:
+        self, saved: Cursor, call: Callable[..., Thunk | None], *arguments: Any
+    ) -> Thunk | None:
         """Make a call, and note its error as a mismatch, so that the others are found too."""
         try:
             return call(*arguments)
@@ -131,115 +248,108 @@ class Restore(Builder):
             self.mismatches.add_missing(saved.path)
         except InvalidArgumentError as error:
             self.mismatches.add(error.tensor or saved.tensor or saved.path, error.reason)
-            self.claim([saved.tensor] if saved.tensor else list(saved.values()))
+            self.consume([saved.tensor] if saved.tensor else saved.values())
         return None
 
-    def note(self, saved: Saved, value: Any) -> None:
+    def record_visit(self, saved: Cursor, value: Any) -> None:
         """Add a value to `visited`, unless it is one of the many that tell nothing about others."""
         if type(value) is not np.ndarray:
             self.visited.append((saved, value))
 
-    def note_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
+    def record_object_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
         """Note an array in an object's state. Its load may copy into that, or replace it."""
         if self._memory_counts[memory] < 2:  # an array may be the example for any number of others
             self._memory_counts[memory] += 1
             self._checksums[name] = checksum
-            self.reader.will_copy(name, None, memory)
+            self.reads.expect_copy(name, None, memory)
 
-    def note_conflict(self, name: str, reason: str, group: list[str]) -> None:
+    def record_conflict(self, name: str, reason: str, group: list[str]) -> None:
         """Note that arrays which share memory were saved with different values."""
         replaceable = {one: self._checksums[one] for one in group if one in self._checksums}
         if len(group) - len(replaceable) > 1:
             self.mismatches.add(name, reason)
         else:  # all is well if the objects replace their arrays
-            self.doubts.add(name, reason)
+            self.soft_mismatches.add(name, reason)
             self.changes.guarded |= replaceable
 
-    def first_place_of(self, saved: Saved, target: Any) -> Saved | None:
+    def earlier_occurrence(self, saved: Cursor, target: Any) -> Cursor | None:
         """Return where the template has had this very object already, if it has.
 
         The restore is then refused unless the two places were saved with the same values.
         """
-        first, _ = self._first_places.setdefault(id(target), (saved, target))
+        first, _ = self._first_occurrences.setdefault(id(target), (saved, target))
         if first is saved or first.node is None:
             return None
-        self.claim(list(saved.values()))
+        self.consume(saved.values())
         self.checked(saved, lambda: self._require_same_values(first, saved))
         return first
 
-    def _require_same_values(self, first: Saved, second: Saved) -> None:
+    def _require_same_values(self, first: Cursor, second: Cursor) -> None:
         if not self.are_equal(self.read_now(first), self.read_now(second)):
             raise InvalidArgumentError(
                 f"into has the same object at {first.path!r}, but the two were saved with "
                 "different values"
             )
 
-    def read_now(self, saved: Saved) -> Any:
+    def read_now(self, saved: Cursor) -> Any:
         """Read what is saved at a place at once, with NumPy arrays."""
-        return self.reader.at_once(
-            lambda reader: Builder(reader, self.handlers, lambda leaf_type: leaf_types.ARRAY).new(
-                saved
-            )
-        )
+        return self.reads.run_now(lambda reads: Builder(reads, self.handlers, as_numpy).new(saved))
 
-    def require_own_path(self, saved: Saved) -> None:
+    def require_unique_path(self, saved: Cursor) -> None:
         """Refuse a leaf of the template whose keys join into the same path as another's."""
-        if saved.path in self._places:
+        if saved.path in self._leaf_paths:
             raise InvalidArgumentError(f"into has {saved.path!r} twice")
-        self._places.add(saved.path)
+        self._leaf_paths.add(saved.path)
 
-    def claim(self, names: Collection[str]) -> None:
-        self._new_claims += names  # most restores never ask for the set
+    def consume(self, names: Iterable[str]) -> None:
+        self._newly_consumed += names  # most restores never ask for the set
 
     @property
-    def claimed(self) -> set[str]:
+    def consumed(self) -> set[str]:
         """The saved values that some rank has a place for."""
-        if self._new_claims:
-            self._claimed.update(self._new_claims)
-            self._new_claims.clear()
-        return self._claimed
+        if self._newly_consumed:
+            self._consumed.update(self._newly_consumed)
+            self._newly_consumed.clear()
+        return self._consumed
 
-    def require_whole(self, saved: Saved) -> None:
+    def require_all_consumed(self, saved: Cursor) -> None:
         """Refuse the restore if no rank has a place for one of the values saved here."""
-        outer = self._wholes[-1].path if self._wholes else ""
+        outer = self._strict_subtrees[-1].path if self._strict_subtrees else ""
         if outer is not None and not (outer and (saved.path or "").startswith(f"{outer}/")):
-            self._wholes.append(saved)
+            self._strict_subtrees.append(saved)
 
-    def take_unclaimed(
-        self, saved: Saved, keys: Collection[Any], take: Callable[[list[Any]], object]
-    ) -> None:
+    def on_unconsumed(self, saved: Cursor, keys: Collection[Any], take: _Take) -> None:
         """Call `take` with those of the saved keys that no rank turns out to have a place for."""
         if keys:
-            self._surplus.append((saved, keys, take))
+            self._leftover_callbacks.append((saved, keys, take))
 
-    def unclaimed(self, saved: Saved, keys: Collection[Any]) -> list[Any]:
+    def unconsumed(self, saved: Cursor, keys: Collection[Any]) -> list[Any]:
         """Return the saved keys under which nothing has been claimed."""
-        assert saved.branch is not None
-        claimed, prefix, children = self.claimed, saved.prefix, saved.branch.children
+        consumed, prefix, children = self.consumed, saved.prefix, saved.as_branch.children
         return [
             key
             for key in keys
-            if prefix + name_of_key(key) not in claimed
+            if prefix + name_of_key(key) not in consumed
             and (
                 (type(child := children[key]) is Leaf and child.tensor is None)
-                or claimed.isdisjoint(saved.values([key]))
+                or consumed.isdisjoint(saved.values([key]))
             )
         ]
 
-    def defer(self, saved: Saved, plan: Callable[[], Later]) -> Later:
+    def defer(self, saved: Cursor, plan: Callable[[], Thunk]) -> Thunk:
         """Call `plan` once the whole template has been visited."""
-        planned: list[Later | None] = []
+        planned: list[Thunk | None] = []
         self._deferred.append(lambda: planned.append(self.attempt(saved, plan)))
-        return lambda: (planned[0] or _nothing)()
+        return lambda: (planned[0] or _mismatched_value)()
 
-    def checked(self, saved: Saved, new: Later) -> Later:
+    def checked(self, saved: Cursor, new: Thunk) -> Thunk:
         """Have a new value put together before anything changes, since that may fail."""
         self._checks.append((saved, new := functools.cache(new)))
         return new
 
     # What a value with no template needs a template for.
 
-    def member(self, name: EnumName, saved: Saved, value: Any = None) -> Any:
+    def member(self, name: EnumName, saved: Cursor, value: Any = None) -> Any:
         kinds = [kind for kind in self._enums if kind.__name__ == name.class_name]
         if len(kinds) == 1:
             return name.member_of(kinds[0])
@@ -251,7 +361,7 @@ class Restore(Builder):
             )
         return value
 
-    def placeholder(self, constant: Constant, saved: Saved) -> Any:
+    def placeholder(self, constant: Constant, saved: Cursor) -> Any:
         reason = "it is a pickled object that only its own code could rebuild"
         if constant.leaf_type == leaf_types.FUNCTION:
             reason = "it is a function, and must come from into, which has none there"
@@ -269,19 +379,19 @@ class Restore(Builder):
             self._deferred.pop(0)()
         if not self._is_distributed:
             return set()
-        names = {name for saved in self._wholes for name in saved.values()}
-        for saved, keys, _ in self._surplus:
+        names = {name for saved in self._strict_subtrees for name in saved.values()}
+        for saved, keys, _ in self._leftover_callbacks:
             names.update(saved.values(keys), (saved.prefix + name_of_key(key) for key in keys))
-        return names - self.claimed
+        return names - self.consumed
 
-    def settle_surplus(self) -> None:
-        """Hand out or refuse the values that are left, once `claimed` has all ranks' claims."""
-        for saved, keys, take in self._surplus:
-            take(self.unclaimed(saved, keys))
-        for saved in self._wholes:
+    def resolve_leftovers(self) -> None:
+        """Hand out or refuse the values that are left, once `consumed` has all ranks' claims."""
+        for saved, keys, take in self._leftover_callbacks:
+            take(self.unconsumed(saved, keys))
+        for saved in self._strict_subtrees:
             for name in saved.values():
-                if name not in self.claimed:
-                    self.claimed.add(name)
+                if name not in self.consumed:
+                    self.consumed.add(name)
                     self.mismatches.add(name, LEFT_OVER)
 
     def run_checks(self) -> None:
@@ -290,14 +400,14 @@ class Restore(Builder):
 
     def raise_mismatches(self) -> None:
         if self.mismatches:
-            raise self.mismatches.error(self.reader, also=self.doubts)
+            raise self.mismatches.error(self.reads, also=self.soft_mismatches)
 
     def close(self) -> None:
         """Drop the plan, whose closures would keep the template alive in a reference cycle."""
         vars(self).clear()
 
 
-def _nothing() -> None:
+def _mismatched_value() -> None:
     """Stands for a value that has a mismatch, and so is never asked for."""
 
 

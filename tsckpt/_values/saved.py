@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tsckpt._values.keys import Escape, check_depth, name_of_key
+from tsckpt._values.keys import check_depth, name_of_key
+from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,
@@ -20,14 +21,6 @@ from tsckpt._values.tree_spec import (
 )
 
 
-class ObjectGraph(NamedTuple):
-    """How a checkpoint with TensorFlow's object graph names its tensors."""
-
-    key: str  # of the graph itself
-    escape: Escape
-    suffix: str
-
-
 class SavedTree:
     """The state in a checkpoint. Its structure is read on first use.
 
@@ -38,13 +31,12 @@ class SavedTree:
         self,
         tensors: Collection[str],
         read_tree_spec: Callable[[], Branch | None],
-        graph: ObjectGraph | None,
         is_flattened: bool,
         drops_versions: bool,
     ) -> None:
         """A structure that `is_flattened` keeps no empty dicts and no versions of modules."""
         self._drops_versions = drops_versions
-        self.tensors, self.graph = tensors, graph
+        self.tensors, self.has_graph = tensors, GRAPH_KEY in tensors
         self._read_tree_spec, self._is_flattened = read_tree_spec, is_flattened
 
     @property
@@ -69,7 +61,7 @@ class SavedTree:
             return Finder(with_tensors(Branch(), self.tensors))
         if count_tensors(self._recorded) == len(self.tensors):  # it names only those, each once
             return Finder(self._recorded)
-        names = set(self.tensors) - {self.graph.key} if self.graph else self.tensors
+        names = set(self.tensors) - {GRAPH_KEY} if self.has_graph else self.tensors
         return Finder(with_tensors(self._recorded, names))
 
     @functools.cached_property
@@ -83,7 +75,7 @@ class _Found(NamedTuple):
     prefix: str  # of the paths of its children
 
 
-class Saved:
+class Cursor:
     """A place in the saved state, at which there may be nothing.
 
     `path` is the template's keys on the way to it, joined with "/".
@@ -91,32 +83,34 @@ class Saved:
 
     __slots__ = ("_escaped", "_found", "_keys", "_name", "_parent", "depth", "path", "tree")
 
-    def __init__(self, tree: SavedTree, parent: "Saved | None" = None, name: str = "") -> None:
+    def __init__(self, tree: SavedTree, parent: "Cursor | None" = None, name: str = "") -> None:
         self.tree, self._parent, self._name = tree, parent, name
         self._found: _Found | None = None
         self._keys: _Keys | None = None
         self.path: str | None = None
         self.depth: int = 0
-        self._escaped: str = tree.graph.escape(name) if tree.graph else name
+        self._escaped: str = escape(name) if tree.has_graph else name
         if parent is not None:
             self.path, self.depth = name, parent.depth + 1
             if parent.path is not None:
                 self.path = f"{parent.path}/{name}"
-                self._escaped = f"{parent._escaped}/{self._escaped}" if tree.graph else self.path
+                self._escaped = (
+                    f"{parent._escaped}/{self._escaped}" if tree.has_graph else self.path
+                )
 
-    def holding(self, node: Branch) -> "Saved":
+    def with_root(self, node: Branch) -> "Cursor":
         """Return the root, as if it held only that node."""
-        root = Saved(self.tree)
+        root = Cursor(self.tree)
         root._found = _Found(node, None, "")
         return root
 
-    def child(self, key: Any) -> "Saved":
+    def child(self, key: Any) -> "Cursor":
         check_depth(self.path or "", self.depth)
-        return Saved(self.tree, self, key if type(key) is str else name_of_key(key))
+        return Cursor(self.tree, self, key if type(key) is str else name_of_key(key))
 
-    def exact_child(self, key: Any) -> "Saved":
+    def exact_child(self, key: Any) -> "Cursor":
         """Return the place of one of the saved keys, even if another has the same name."""
-        child, (node, _, prefix) = Saved(self.tree, self, name_of_key(key)), self._find()
+        child, (node, _, prefix) = Cursor(self.tree, self, name_of_key(key)), self._find()
         assert isinstance(node, Branch)
         path = prefix + child._name
         child._found = _Found(node.children[key], path, f"{path}/")
@@ -140,7 +134,13 @@ class Saved:
         return node if isinstance(node := self.node, Branch) else None
 
     @property
-    def constant(self) -> Constant:
+    def as_branch(self) -> Branch:
+        node = self.node
+        assert isinstance(node, Branch)
+        return node
+
+    @property
+    def as_constant(self) -> Constant:
         """The node, for a caller that knows it to be a constant."""
         node = self.node
         assert isinstance(node, Constant)
@@ -172,9 +172,9 @@ class Saved:
         )
 
     def _tensor_by_name(self) -> str | None:
-        tensors, graph = self.tree.tensors, self.tree.graph
-        if graph and self._escaped + graph.suffix in tensors:
-            return self._escaped + graph.suffix
+        tensors = self.tree.tensors
+        if self.tree.has_graph and (key := self._escaped + VALUE_SUFFIX) in tensors:
+            return key
         return self.path if self.path in tensors else None
 
     def _find(self) -> _Found:

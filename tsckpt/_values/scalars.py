@@ -20,6 +20,8 @@ class VariantBase:
 
 
 TEXT_TYPES = (str, bytes, bytearray)
+
+
 SCALAR_TYPES = (bool, int, float, complex, np.generic, VariantBase, *TEXT_TYPES)
 
 

@@ -84,7 +84,7 @@ def decode(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
         if content := proto.tensor_content:
             flat = _decode_content(content, dtype, count)
         else:
-            flat = _filled(decode_field(proto, dtype)[:count], dtype, count, max_bytes)
+            flat = _padded(decode_field(proto, dtype)[:count], dtype, count, max_bytes)
         return flat.reshape(shape)
     except ValueError as error:
         kind = type(error) if isinstance(error, CheckpointError) else InvalidArgumentError
@@ -130,7 +130,7 @@ def _decode_content(content: bytes, dtype: DType, count: int) -> Array:
     return strings
 
 
-def _filled(values: Array, dtype: DType, count: int, max_bytes: int) -> Array:
+def _padded(values: Array, dtype: DType, count: int, max_bytes: int) -> Array:
     """The last value stands for all that are left out. With no values, they are zeros."""
     size = count * (_VARIANT_OBJECT_BYTES if dtype is VARIANT else dtype.itemsize)
     if len(values) < count and size > max_bytes:

@@ -50,14 +50,23 @@ class Branch:
 
 
 TreeSpec: TypeAlias = Leaf | Constant | Branch
+
+
 OnConflict: TypeAlias = Callable[[str, TreeSpec, TreeSpec], object]  # is given the path too
 
+
 ARRAY = Leaf()
+
+
 NONE = Constant(None)
+
+
 # The leaves of Python's usual scalars, by class.
 SIMPLE_LEAVES: dict[type, Leaf] = {
     kind: Leaf(kind.__name__) for kind in (bool, int, float, str, bytes)
 }
+
+
 SIMPLE_LEAF_SET = frozenset(SIMPLE_LEAVES.values())
 
 
@@ -78,18 +87,13 @@ def tensors_in(node: TreeSpec, path: str | None = None) -> Iterator[str]:
     if isinstance(node, Leaf):
         yield tensor_name(node, path)
     elif isinstance(node, Branch):
-        if has_only_leaves(node):
+        leaves = distinct_leaves(list(node.children.values()))
+        if leaves and all(leaf.tensor is None for leaf in leaves):  # each is named by its key
             yield from child_names("" if path is None else f"{path}/", node.children)
             return
         for key, child in node.children.items():
             if not isinstance(child, Constant):
                 yield from tensors_in(child, child_name(path, key))
-
-
-def has_only_leaves(branch: Branch) -> bool:
-    """Whether each child is a tensor that is named by its key, so that all can be taken at once."""
-    leaves = distinct_leaves(list(branch.children.values()))
-    return bool(leaves) and all(leaf.tensor is None for leaf in leaves)
 
 
 def distinct_leaves(nodes: list[Any]) -> set[Leaf]:
@@ -180,14 +184,11 @@ def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
     """Whether two nodes differ only in a device, of which each rank has its own, or in a NaN."""
     if isinstance(first, Leaf) and isinstance(other, Leaf):
         both = first.leaf_type, other.leaf_type
-        are_whole_tensors = (
-            all(map(leaf_types.is_torch_leaf_type, both)) and leaf_types.SHARDED_TORCH not in both
-        )
-        return are_whole_tensors and first.tensor == other.tensor
+        are_torch = all(map(leaf_types.is_torch_leaf_type, both))
+        return are_torch and leaf_types.SHARDED_TORCH not in both and first.tensor == other.tensor
     if isinstance(first, Constant) and isinstance(other, Constant):
-        return first.leaf_type == other.leaf_type == leaf_types.TORCH_DEVICE or repr(first) == repr(
-            other
-        )
+        are_devices = first.leaf_type == other.leaf_type == leaf_types.TORCH_DEVICE
+        return are_devices or repr(first) == repr(other)
     return False
 
 

@@ -50,7 +50,7 @@ from tsckpt._values.tree_spec import (
     distinct_leaves,
 )
 
-_NOTES = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
+_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
 _TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
     **dict.fromkeys((leaf_types.ARRAY, leaf_types.TORCH), object),
     **dict.fromkeys((leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE, leaf_types.NUMPY_DTYPE), str),
@@ -59,7 +59,7 @@ _TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
 _MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
 _LEAF_TYPE = operator.attrgetter("leaf_type")
 _DOUBLE = struct.Struct(">d")
-_MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
+_MIN_PATH_CHARS = 256 << 20  # that the paths of even a small structure may have together
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
 
 
@@ -70,11 +70,9 @@ def encode(root: Branch) -> bytes:
 
 def _encode_node(node: TreeSpec) -> Any:
     if isinstance(node, Leaf):
-        return (
-            node.leaf_type
-            if node.tensor is None
-            else {"tensor": node.tensor, "form": node.leaf_type}
-        )
+        if node.tensor is None:
+            return node.leaf_type
+        return {"tensor": node.tensor, "form": node.leaf_type}
     if node is NONE:
         return {"value": None}
     if isinstance(node, Constant):
@@ -96,7 +94,7 @@ def _encode_node(node: TreeSpec) -> Any:
             fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
         fields["maxlen"] = node.maxlen
-    return fields | {name: value for name in _NOTES if (value := getattr(node, name))}
+    return fields | {name: value for name in _ANNOTATIONS if (value := getattr(node, name))}
 
 
 def encode_constant(value: Any, depth: int = 0) -> Any:
@@ -119,8 +117,8 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
     if isinstance(value, bytearray):
         return ["bytearray", value.hex()]
     if isinstance(value, np.ndarray):
-        word = value.dtype.str if value.dtype.kind in "SU" else value.dtype.name
-        return ["array", word, base64.b64encode(value.tobytes()).decode(), *value.shape]
+        tag = value.dtype.str if value.dtype.kind in "SU" else value.dtype.name
+        return ["array", tag, base64.b64encode(value.tobytes()).decode(), *value.shape]
     if isinstance(value, range):
         return ["range", *map(encode_constant, (value.start, value.stop, value.step))]
     if isinstance(value, PurePath):
@@ -153,7 +151,7 @@ class _Decoder:
         self._unused = set(tensors)
         self._names: list[str] = []
         self._leaves = {leaf_types.ARRAY: ARRAY}  # by their forms
-        self._letters_left = max(MAX_KEY_EXPANSION * size, _MIN_LETTERS)  # for all paths
+        self._path_chars_left = max(MAX_KEY_EXPANSION * size, _MIN_PATH_CHARS)  # for all paths
 
     def node(self, encoded: Any) -> TreeSpec:
         if not isinstance(encoded, dict):
@@ -163,10 +161,8 @@ class _Decoder:
             self._use(encoded["tensor"])
             return Leaf(_decode_leaf_type(encoded["form"]), encoded["tensor"])
         if "value" in encoded:
-            value, leaf_type = (
-                _decode_constant(encoded["value"]),
-                encoded.get("form", leaf_types.ARRAY),
-            )
+            value = _decode_constant(encoded["value"])
+            leaf_type = encoded.get("form", leaf_types.ARRAY)
             if not isinstance(value, _TYPES_OF_CONSTANTS.get(leaf_type, ())):
                 raise ValueError(f"it has a value of the unknown form {leaf_type!r:.100}")
             return Constant(value, leaf_type)
@@ -192,26 +188,28 @@ class _Decoder:
         if len(self._unused) != count - len(names):
             raise ValueError(f"a tensor beside {names[0]!r:.200} is there twice, or is not stored")
 
-    def _leaf(self, word: str) -> Leaf:
-        if word not in self._leaves:
-            self._leaves[word] = Leaf(_decode_leaf_type(word))
-        return self._leaves[word]
+    def _leaf(self, tag: str) -> Leaf:
+        if tag not in self._leaves:
+            self._leaves[tag] = Leaf(_decode_leaf_type(tag))
+        return self._leaves[tag]
 
     def _keys(self, fields: dict[str, Any]) -> Sequence[Any]:
         if fields["kind"] not in SEQUENCE_KINDS:
-            keys = _listed(fields["keys"])
+            keys = _require_list(fields["keys"])
             if not _need_no_tags(keys):
                 keys = with_distinct_hashes(list(map(_decode_constant, keys)))
             return keys
         if "each" in fields and not 0 <= fields["length"] <= len(self._unused):
             raise ValueError("a sequence is longer than the index")
-        return range(fields["length"] if "each" in fields else len(_listed(fields["children"])))
+        return range(
+            fields["length"] if "each" in fields else len(_require_list(fields["children"]))
+        )
 
     def _children(self, keys: Sequence[Any], fields: dict[str, Any]) -> dict[Any, TreeSpec]:
         if "children" not in fields:
             self._use_all(keys)
             return dict.fromkeys(keys, self._leaf(fields.get("each", leaf_types.ARRAY)))
-        pairs = list(zip(keys, _listed(fields["children"]), strict=True))
+        pairs = list(zip(keys, _require_list(fields["children"]), strict=True))
         self._use_all([key for key, child in pairs if type(child) is str])
         return {
             key: self._leaf(child) if type(child) is str else self._child(key, child)
@@ -229,35 +227,35 @@ class _Decoder:
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
             raise ValueError("a deque has an impossible limit")
-        self._letters_left -= sum(map(len, self._names)) * len(keys)
-        if self._letters_left < 0:
+        self._path_chars_left -= sum(map(len, self._names)) * len(keys)
+        if self._path_chars_left < 0:
             raise ValueError(f"its paths are over {MAX_KEY_EXPANSION} times as long as it is")
-        notes = _decode_notes(fields, kind, len(keys))
-        branch = Branch(kind, self._children(keys, fields), maxlen, **notes)
+        annotations = _decode_annotations(fields, kind, len(keys))
+        branch = Branch(kind, self._children(keys, fields), maxlen, **annotations)
         if len(branch.children) < len(keys):
             raise ValueError("a container has a key twice")
         return branch
 
 
-def _decode_notes(encoded: dict[str, Any], kind: str, length: int) -> dict[str, Any]:
-    notes: dict[str, Any] = {"is_state_dict": encoded.get("is_state_dict") is True}
+def _decode_annotations(encoded: dict[str, Any], kind: str, length: int) -> dict[str, Any]:
+    annotations: dict[str, Any] = {"is_state_dict": encoded.get("is_state_dict") is True}
     if "versions" in encoded:
-        notes["versions"] = versions = checked_metadata(encoded["versions"])
+        annotations["versions"] = versions = checked_metadata(encoded["versions"])
         if not all(isinstance(one, dict) for one in versions.values()):
             raise ValueError("a module's version is no JSON object")
     if "fields" in encoded:
-        notes["fields"] = fields = _strings(encoded["fields"])
+        annotations["fields"] = fields = _strings(encoded["fields"])
         if kind != "tuple" or not len(set(fields)) == len(fields) == length:
             raise ValueError("a named tuple's fields do not fit its items")
     if "attributes" in encoded:
-        notes["attributes"] = _strings(encoded["attributes"])
+        annotations["attributes"] = _strings(encoded["attributes"])
     if "parameters" in encoded:
-        notes["parameters"] = tuple(map(_strings, _listed(encoded["parameters"])))
-    return notes
+        annotations["parameters"] = tuple(map(_strings, _require_list(encoded["parameters"])))
+    return annotations
 
 
 def _strings(encoded: Any) -> tuple[str, ...]:
-    if _listed(encoded) and not _are_strings(encoded):
+    if _require_list(encoded) and not _are_strings(encoded):
         raise ValueError(f"it has {encoded!r:.100} in the place of names")
     return tuple(encoded)
 
@@ -266,7 +264,7 @@ def _decode_leaf_type(encoded: Any, depth: int = 0) -> LeafType:
     if isinstance(encoded, str):
         if leaf_types.is_scalar_leaf_type(encoded) if depth else leaf_types.is_known(encoded):
             return encoded
-    elif _listed(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
+    elif _require_list(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
         return encoded[0], *(_decode_leaf_type(inner, depth + 1) for inner in encoded[1:])
     raise ValueError(f"it has a leaf of the unknown form {encoded!r:.100}")
 
@@ -274,7 +272,7 @@ def _decode_leaf_type(encoded: Any, depth: int = 0) -> LeafType:
 def _decode_constant(encoded: Any, depth: int = 0) -> Any:
     if encoded is None or isinstance(encoded, str | int):
         return encoded
-    tag, *arguments = _listed(encoded)
+    tag, *arguments = _require_list(encoded)
     if tag not in _CONSTANTS or depth > MAX_NESTING:
         raise ValueError(f"it has a value of the unknown kind {tag!r:.100}, or one nested too deep")
     return _CONSTANTS[tag](*(_decode_constant(argument, depth + 1) for argument in arguments))
@@ -290,15 +288,15 @@ def _need_no_tags(keys: list[Any]) -> bool:
     return kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**53)
 
 
-def _listed(encoded: Any) -> list[Any]:
+def _require_list(encoded: Any) -> list[Any]:
     if not isinstance(encoded, list):
         raise ValueError(f"it has {encoded!r:.100} in the place of a list")
     return encoded
 
 
-def _array(word: str, elements: str, *shape: int) -> Array:
-    is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", word)
-    dtype = np.dtype(word) if is_text else dtypes.BY_NAME[word].numpy
+def _array(tag: str, elements: str, *shape: int) -> Array:
+    is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", tag)
+    dtype = np.dtype(tag) if is_text else dtypes.BY_NAME[tag].numpy
     return with_sound_text(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
 
 

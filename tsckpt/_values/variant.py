@@ -35,7 +35,7 @@ class Variant(VariantBase):
 
     def to_bytes(self) -> bytes:
         """The serialised VariantTensorDataProto."""
-        return encode_variant(self, depth=0)
+        return _encode_variant(self, depth=0)
 
     @property
     def type_name(self) -> str:
@@ -80,7 +80,7 @@ class Variant(VariantBase):
 def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) -> bytes:
     """A serialised TensorProto."""
     if dtype is VARIANT:
-        encoded = [encode_variant(variant, depth) for variant in array.reshape(-1)]
+        encoded = [_encode_variant(variant, depth) for variant in array.reshape(-1)]
         array = np.array(encoded, object).reshape(array.shape)
     return tensor_proto.encode(array, dtype, as_content)
 
@@ -93,7 +93,7 @@ def decode_tensor(proto: Any, max_bytes: int) -> Array:
     return array
 
 
-def encode_variant(variant: Variant, depth: int) -> bytes:
+def _encode_variant(variant: Variant, depth: int) -> bytes:
     if isinstance(variant._content, bytes):
         return variant._content
     _check_depth(depth)

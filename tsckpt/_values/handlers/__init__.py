@@ -4,8 +4,8 @@ No handler imports its framework: a value can only be of one that the user's pro
 """
 
 from tsckpt._values.handlers.base import Registry, TensorHandler
-from tsckpt._values.handlers.jax_values import JaxArrays, JaxNodes, JaxVariables
-from tsckpt._values.handlers.mappings import Mappings
+from tsckpt._values.handlers.containers import Mappings, Sequences
+from tsckpt._values.handlers.jax import JaxArrays, JaxNodes, JaxVariables
 from tsckpt._values.handlers.numpy_arrays import NumpyArrays, Pieces, TensorflowTensors
 from tsckpt._values.handlers.objects import (
     NumpyGenerators,
@@ -15,17 +15,15 @@ from tsckpt._values.handlers.objects import (
 )
 from tsckpt._values.handlers.omegaconf import Configs
 from tsckpt._values.handlers.plain import Enums, Functions, NumpyDtypes, Scalars
-from tsckpt._values.handlers.pytorch_modules import Modules
-from tsckpt._values.handlers.pytorch_optimizers import OptimizerStates
-from tsckpt._values.handlers.pytorch_tensors import (
+from tsckpt._values.handlers.pytorch.modules import Modules
+from tsckpt._values.handlers.pytorch.optimizers import OptimizerStates, TrainingObjects
+from tsckpt._values.handlers.pytorch.tensors import (
     DtypesAndDevices,
     Generators,
     SparseTensors,
     Tensors,
 )
-from tsckpt._values.handlers.pytorch_training import TrainingObjects
 from tsckpt._values.handlers.records import Dataclasses, NamedTuples, Namespaces
-from tsckpt._values.handlers.sequences import Sequences
 
 # A value goes to the first handler that accepts it.
 HANDLERS = Registry(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,19 +13,38 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
+from tsckpt._kernels.arrays import _dlpack
 from tsckpt._values import leaf_types
-from tsckpt._values.adapters import generic
-from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
-from tsckpt._values.changes import Undo
+from tsckpt._values.leaf_types import LeafType
 from tsckpt._values.pieces import LazyTensor, Piece
-from tsckpt._values.reader import Later, Memory, difference
-from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Memory, Thunk, difference
+from tsckpt._values.restoring import Restore, Undo
+from tsckpt._values.saved import Cursor
 from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
 NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, by their paths
+
+
+_DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned memory
+_DLPACK_TYPES_BEYOND_NUMPY = {
+    4: "bfloat16",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+}
+
+
+class LocalShards(NamedTuple):
+    """The boxes of a tensor that this process holds."""
+
+    arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
+    shape: Shape = ()  # of the whole, if there are starts
+    leaf_type: LeafType = leaf_types.ARRAY
+    identity: Hashable = None  # the same for tied weights, which are stored once
 
 
 class Container(NamedTuple):
@@ -34,7 +53,7 @@ class Container(NamedTuple):
     branch: Branch  # describes it, but has no children yet
     children: dict[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any]  # makes a new one like it, with other children
-    find: Callable[[Saved, Any], Saved] = Saved.child  # gives a key's place in a saved one
+    find: Callable[[Cursor, Any], Cursor] = Cursor.child  # gives a key's place in a saved one
     # Adds to the branch what depends on the rest of the state.
     annotate: Callable[[Branch, NamedValues], None] | None = None
     is_jax_node: bool = False
@@ -55,7 +74,7 @@ class Streamed(NamedTuple):
     mapping: Any
 
 
-Flat: TypeAlias = Container | Wrapper | Streamed | Local | Constant
+Flat: TypeAlias = Container | Wrapper | Streamed | LocalShards | Constant
 
 
 class Handler:
@@ -74,35 +93,35 @@ class Handler:
     # Exact classes that go to this handler without a call of `accepts`, for speed.
     types: tuple[type, ...] = ()
     # What `new` builds: leaves by the first word of their form, and branches by their kind.
-    words: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
     holds_elements = False  # whether its values are tensors
 
     def accepts(self, value: Any) -> bool:
         """Whether a value is of this kind. The registry asks its handlers in order."""
         return False
 
-    def open(self, value: Any) -> Container | Wrapper | None:
+    def unpack(self, value: Any) -> Container | Wrapper | None:
         """Take a value apart, or return None for a leaf."""
         return None
 
     def flatten(self, value: Any) -> Flat:
         """Say how a value is saved."""
-        return self.open(value) or Local([(None, value)])
+        return self.unpack(value) or LocalShards([(None, value)])
 
     def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
         """Whether a value is made of Python's scalars and containers alone."""
         return False
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         """Plan to restore a value of a template. Returns None if it is restored in place."""
         return restore.replace(saved, template)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         """Plan a new value that is to take the place of `like`, which must not change."""
         return restore.new(saved)
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
-        """Plan a new value where there is no template, for one of `words`."""
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
+        """Plan a new value where there is no template, for one of `tags`."""
         raise NotImplementedError
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
@@ -115,7 +134,7 @@ class Handler:
 
     def are_equal(self, one: Any, other: Any, are_equal: Callable[[Any, Any], bool]) -> bool:
         """Whether two values of one class are the same, given a test for their children."""
-        first, second = self.open(one), self.open(other)
+        first, second = self.unpack(one), self.unpack(other)
         if isinstance(first, Wrapper) and isinstance(second, Wrapper):
             return are_equal(first.inner, second.inner)
         if isinstance(first, Container) and isinstance(second, Container):
@@ -142,13 +161,13 @@ class TensorHandler(Handler):
                 "leave it out, save arrays, numbers or strings in its place, or give its class "
                 "state_dict() and load_state_dict()"
             )
-        return generic.to_numpy(value)
+        return export_to_numpy(value)
 
     def to_lazy(self, value: Any) -> LazyTensor | None:
         """Return its elements a run at a time, if a copy of the whole should be avoided."""
         return None
 
-    def pin(self, value: Any) -> None:
+    def freeze_storage(self, value: Any) -> None:
         """Keep its memory in place for good, so that a view of it can outlive the call."""
 
     def memory(self, value: Any) -> Memory | None:
@@ -163,11 +182,9 @@ class TensorHandler(Handler):
         with contextlib.suppress(TypeError, RuntimeError, InvalidArgumentError):  # it is not here
             a, b = self.to_numpy(one), self.to_numpy(other)
             if (a.shape, a.dtype) == (b.shape, b.dtype):
-                return (
-                    bool(a.tolist() == b.tolist())
-                    if a.dtype.hasobject
-                    else a.tobytes() == b.tobytes()
-                )
+                if a.dtype.hasobject:
+                    return bool(a.tolist() == b.tolist())
+                return a.tobytes() == b.tobytes()
         return False
 
     def describe(self, value: Any) -> tuple[Shape, DType]:
@@ -181,15 +198,15 @@ class TensorHandler(Handler):
         array, dtype = with_dtype(self.to_numpy(value))
         return array.shape, dtype
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if (name := saved.tensor) is None:
             if isinstance(node := saved.node, Constant) and is_tensor(node.value):
                 return restore.replace(saved, template)  # a small array in a pickle
             restore.mismatches.add_missing(saved.path)
-            restore.claim(list(saved.values()))
+            restore.consume(saved.values())
             return None
-        restore.require_own_path(saved)
-        restore.claim([name])
+        restore.require_unique_path(saved)
+        restore.consume([name])
         self.fill(restore, name, template, None)
         return None
 
@@ -207,32 +224,34 @@ class TensorHandler(Handler):
         """Copy a target's values, and return the function that puts them back."""
         raise NotImplementedError
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
-        name = self.array_for(restore, saved, like)
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
+        name = self.consume_array(restore, saved, like)
         if name is None or 0 in getattr(like, "shape", (0,)):  # an empty one takes anything
             return restore.new(saved)
-        return restore.reader.array(name)
+        return restore.reads.array(name)
 
-    def array_for(self, restore: Restore, saved: Saved, like: Any) -> str | None:
+    def consume_array(self, restore: Restore, saved: Cursor, like: Any) -> str | None:
         """Claim the saved array that is to replace `like`, and note any doubt about its fit."""
         node, has_elements = saved.node, 0 not in getattr(like, "shape", (0,))
         if not isinstance(node, Leaf) or not leaf_types.is_array_leaf_type(node.leaf_type):
             if has_elements and node is not None:
-                restore.doubts.add(saved.path, "what is saved there is no array, but into has one")
+                restore.soft_mismatches.add(
+                    saved.path, "what is saved there is no array, but into has one"
+                )
             return None
         name = saved.tensor or ""
-        restore.claim([name])
+        restore.consume([name])
         if has_elements and getattr(like, "dtype", None) != np.dtype(object):
             self._compare(restore, name, like)
         return name
 
     def _compare(self, restore: Restore, name: str, like: Any) -> None:
-        stored, own, memory = restore.reader.describe(name), self.describe(like), self.memory(like)
+        stored, own, memory = restore.reads.describe(name), self.describe(like), self.memory(like)
         checksum = functools.partial(self.checksum, like)
         if stored != own:
-            restore.doubts.add(name, difference(stored, own))
+            restore.soft_mismatches.add(name, difference(stored, own))
         if memory and stored == own:
-            restore.note_memory(name, memory, checksum)
+            restore.record_object_memory(name, memory, checksum)
         elif memory and stored[0] == own[0]:  # copying into it would cast
             restore.changes.guarded[name] = checksum
 
@@ -244,7 +263,7 @@ class Registry:
         """The fallback refuses its values, but only when they are converted or filled."""
         self._handlers, self._fallback = handlers, fallback
         self._by_type = {kind: one for one in handlers for kind in one.types}
-        self._by_word = {word: one for one in handlers for word in one.words}
+        self._by_tag = {tag: one for one in handlers for tag in one.tags}
 
     def for_value(self, value: Any) -> Handler:
         return self._by_type.get(type(value)) or self._first(self._handlers, value)
@@ -258,8 +277,8 @@ class Registry:
         """Return the handler that a value would have if that one declined it."""
         return self._first(self._handlers[self._handlers.index(handler) + 1 :], value)
 
-    def for_leaf_type(self, leaf_type: leaf_types.LeafType) -> Handler:
-        return self._by_word[leaf_types.word_of(leaf_type)]
+    def for_leaf_type(self, leaf_type: LeafType) -> Handler:
+        return self._by_tag[leaf_types.tag_of(leaf_type)]
 
     def _first(self, handlers: Sequence[Handler], value: Any) -> Handler:
         for handler in handlers:
@@ -270,3 +289,35 @@ class Registry:
 
 def is_tensor(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def export_to_numpy(value: Any) -> Array:
+    if not hasattr(value, "__array__"):
+        return _from_dlpack(value)
+    try:
+        return np.asarray(value)
+    except TypeError:  # PyTorch's answer for the dtypes that NumPy lacks
+        if not hasattr(value, "__dlpack__"):
+            raise
+        return _from_dlpack(value)
+
+
+class _CapsuleWrapper:
+    """Offers NumPy a DLPack capsule that has been taken already."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self._capsule
+
+
+def _from_dlpack(value: Any) -> Array:
+    if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
+        raise ValueError("it is not in CPU memory; move it there first")
+    capsule = value.__dlpack__()
+    name = _DLPACK_TYPES_BEYOND_NUMPY.get(_dlpack.type_code(capsule))
+    if name:
+        _dlpack.relabel_as_unsigned(capsule)
+    array = np.from_dlpack(_CapsuleWrapper(capsule))
+    return array.view(dtypes.BY_NAME[name].numpy) if name else array

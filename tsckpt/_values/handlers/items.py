@@ -3,22 +3,22 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tsckpt._values.adapters import pytorch, pytorch_shards
 from tsckpt._values.building import is_simple_leaf
 from tsckpt._values.handlers.plain import SIMPLE_TYPES
+from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 from tsckpt._values.keys import name_of_key
-from tsckpt._values.reader import Later
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.saved import Cursor
 
 
-class Items:
+class ItemPlan:
     """Plans the live items with `match` or `build`, and any further saved ones with `take`."""
 
-    def __init__(self, restore: Restore, saved: Saved, live: dict[Any, Any]) -> None:
-        assert saved.branch is not None
+    def __init__(self, restore: Restore, saved: Cursor, live: dict[Any, Any]) -> None:
         self._restore, self._saved, self._live = restore, saved, live
-        self._children = children = saved.branch.children
+        self._children = children = saved.as_branch.children
         # Where a scalar replaces a scalar, there is nothing to learn from the live one.
         self._simple = [
             key
@@ -28,49 +28,49 @@ class Items:
             and is_simple_leaf(children.get(key))
         ]
         simple = set(self._simple)
-        self._guided = [key for key in live if key not in simple]
-        own_keys = {name_of_key(key): key for key in self._guided}
+        self._others = [key for key in live if key not in simple]
+        own_keys = {name_of_key(key): key for key in self._others}
         self._own_keys = {}  # by the saved key of the same name
-        self.surplus = []  # the saved keys that no live one has the name of
+        self.extra_keys = []  # the saved keys that no live one has the name of
         for key in children if not simple else (key for key in children if key not in simple):
             if own_keys and (name := name_of_key(key)) in own_keys:
                 self._own_keys[key] = own_keys[name]
             else:
-                self.surplus.append(key)
+                self.extra_keys.append(key)
         # Such as 1 and "1".
-        self.has_ambiguous_keys = len(own_keys) < len(self._guided) or (
+        self.has_ambiguous_keys = len(own_keys) < len(self._others) or (
             len(set(self._own_keys.values())) < len(self._own_keys)
         )
         self.missing: list[Any] = []  # the live keys that `build` found nothing for
-        self._planned: dict[Any, Later | None] = {}
-        self._in_bulk: list[Later] = []
+        self._planned: dict[Any, Thunk | None] = {}
+        self._bulk_values: list[Thunk] = []
 
     def match(self) -> None:
         """Plan the live items as a template's."""
         self.take(self._simple)
-        for key in self._guided:
+        for key in self._others:
             self._planned[key] = self._restore.match(self._saved.child(key), self._live[key])
 
     def build(self) -> None:
         """Plan a new value like each live item that was saved."""
         self.take(self._simple)
-        for key in self._guided:
-            place, like = self._saved.child(key), self._live[key]
-            if place.node is None and not _leaves_no_trace(place, like):
+        for key in self._others:
+            cursor, like = self._saved.child(key), self._live[key]
+            if cursor.node is None and not _may_be_omitted(cursor, like):
                 self.missing.append(key)
             else:
-                self._planned[key] = self._restore.build(place, like)
+                self._planned[key] = self._restore.build(cursor, like)
 
     def take(self, keys: Collection[Any]) -> Collection[Any]:
         """Plan those saved items with no template, and return their keys."""
         if keys:
-            self._in_bulk.append(self._restore.new_children(self._saved, keys))
+            self._bulk_values.append(self._restore.new_children(self._saved, keys))
         return keys
 
     def values(self) -> dict[Any, Any]:
         """Return the planned items, once they are read. The order of keys can be state too."""
         values = {key: new() if new else self._live[key] for key, new in self._planned.items()}
-        for new in self._in_bulk:
+        for new in self._bulk_values:
             values.update(new())
         if self._saved.tree.is_recorded:
             own = self._own_keys
@@ -82,19 +82,19 @@ class Items:
         return self._restore.with_member_keys(values, self._saved)
 
 
-def _leaves_no_trace(saved: Saved, value: Any) -> bool:
+def _may_be_omitted(saved: Cursor, value: Any) -> bool:
     """Whether a value could have been saved there, though the checkpoint has nothing."""
     if value is None:
         return not saved.tree.is_recorded
     return isinstance(value, dict) and not value and not saved.tree.is_exact
 
 
-def tied_keys(live: dict[Any, Any], find: Callable[[Any], Saved]) -> dict[Any, Any]:
+def tied_keys(live: dict[Any, Any], find: Callable[[Any], Cursor]) -> dict[Any, Any]:
     """Map each key that the checkpoint lacks to one that it has, if both hold the same tensor."""
-    tensors = {key: value for key, value in live.items() if pytorch.is_tensor(value)}
-    absent = {key for key in tensors if find(key).tensor is None and find(key).node is None}
+    tensors = {key: value for key, value in live.items() if is_torch_tensor(value)}
+    absent = {key for key in tensors if (at := find(key)).tensor is None and at.node is None}
     if not absent:
         return {}
-    identities = {key: pytorch_shards.localise(one).identity for key, one in tensors.items()}
+    identities = {key: memory.local_shards(one).identity for key, one in tensors.items()}
     present = {identities[key]: key for key in tensors if key not in absent and identities[key]}
     return {key: present[identities[key]] for key in absent if identities[key] in present}

@@ -11,18 +11,18 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
-from tsckpt._values.changes import Load, Undo
 from tsckpt._values.handlers.base import TensorHandler
+from tsckpt._values.leaf_types import LeafType
 from tsckpt._values.pieces import Piece
-from tsckpt._values.reader import Later, Memory, require_match
-from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Memory, Thunk, require_match
+from tsckpt._values.restoring import PendingLoad, Restore, Undo
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, TreeSpec
 
 
 class NumpyArrays(TensorHandler):
     types = (np.ndarray,)
-    words = (leaf_types.ARRAY,)
+    tags = (leaf_types.ARRAY,)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)
@@ -34,12 +34,14 @@ class NumpyArrays(TensorHandler):
             )
         return np.asarray(value)
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if saved.tensor is not None or not _is_constant_like(saved.node, template):
             return super().match(restore, saved, template)
-        restore.claim(list(saved.values()))
-        run = functools.partial(np.copyto, template, saved.constant.value)
-        restore.changes.loads.append(Load(saved.path, run, lambda: self.back_up(template), False))
+        restore.consume(saved.values())
+        run = functools.partial(np.copyto, template, saved.as_constant.value)
+        restore.changes.loads.append(
+            PendingLoad(saved.path, run, lambda: self.back_up(template), False)
+        )
         return None
 
     def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
@@ -54,7 +56,7 @@ class NumpyArrays(TensorHandler):
     def back_up(self, target: Any) -> Undo:
         return functools.partial(np.copyto, target, target.copy())
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
         return new_array(builder, saved)
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
@@ -70,12 +72,12 @@ def _is_constant_like(node: TreeSpec | None, template: Array) -> bool:
 
 
 def new_array(
-    builder: Builder, saved: Saved, convert: Callable[[Array], Any] | None = None
-) -> Later:
+    builder: Builder, saved: Cursor, convert: Callable[[Array], Any] | None = None
+) -> Thunk:
     """Plan a new array, from a tensor or from a constant."""
     if isinstance(node := saved.node, Constant):
         return lambda: convert(node.value) if convert else node.value
-    return builder.reader.array(saved.tensor or "", convert)
+    return builder.reads.array(saved.tensor or "", convert)
 
 
 def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> None:
@@ -84,17 +86,17 @@ def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> 
         raise InvalidArgumentError("its array is read-only; use like= for a new one")
     if not out.flags.forc:
         require_no_overlap(out.strides, out.shape, out.itemsize)
-    shape, stored = restore.reader.describe(name)
+    shape, stored = restore.reads.describe(name)
     box = None
     if piece is not None or out.shape != shape or out.dtype != stored.numpy:
         # Whatever an array of objects holds now says nothing about what it can take.
         dtype = dtypes.STRING if out.dtype == object else dtypes.resolve(out.dtype)
-        box = require_match(restore.reader, name, out.shape, dtype, piece)
+        box = require_match(restore.reads, name, out.shape, dtype, piece)
         if out.dtype != stored.numpy:
             raise InvalidArgumentError(
                 f"an array of {out.dtype.str} cannot be filled in place; give one of {stored.numpy}"
             )
-    restore.reader.fill(name, box, out)
+    restore.reads.fill(name, box, out)
 
 
 def require_no_overlap(strides: tuple[int, ...], shape: tuple[int, ...], itemsize: int) -> None:

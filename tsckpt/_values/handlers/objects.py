@@ -1,25 +1,30 @@
 """Handlers for objects that are given their state by a call: stateful objects and generators."""
 
+import contextlib
 import copy
+import functools
 import random
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._values.changes import Load, Undo
-from tsckpt._values.handlers.attributes import back_up_attributes
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
 from tsckpt._values.keys import name_of_key
-from tsckpt._values.mismatches import LEFT_OVER
-from tsckpt._values.reader import Later
-from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Thunk
+from tsckpt._values.restoring import LEFT_OVER, PendingLoad, Restore, Undo
+from tsckpt._values.saved import Cursor
 
 # The name of a method by which one of tsckpt's own objects refuses a state, and changes nothing.
 STATE_CHECK = "_tsckpt_check_state"
+
+
+_MAX_POOL_SIZE = 1024  # NumPy's default is 4, and its time grows with the square
+_CONTAINERS = (dict, OrderedDict, defaultdict, set, list, deque)
 
 
 def is_stateful(value: Any) -> bool:
@@ -50,60 +55,54 @@ class Objects(Handler):
         if check := getattr(target, STATE_CHECK, None):
             check(state)
 
-    def may_refuse(self, target: Any) -> bool:
+    def may_raise(self, target: Any) -> bool:
         """Whether `load` can raise for a state that `check` has passed."""
         return not hasattr(target, STATE_CHECK)
 
-    def open(self, value: Any) -> Container | Wrapper | None:
+    def unpack(self, value: Any) -> Container | Wrapper | None:
         return Wrapper(self.state_of(value), is_state_dict=_is_collection(value))
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if self._was_saved_by_its_items(saved, template):
             return restore.handlers.after(self, template).match(restore, saved, template)
         if saved.node is None:
             if saved.tree.is_exact or self.state_of(template) != {}:  # else it leaves no trace
                 restore.mismatches.add_missing(saved.path)
-        elif self.shares_memory or not restore.first_place_of(saved, template):
+        elif self.shares_memory or not restore.earlier_occurrence(saved, template):
             self.plan_load(restore, saved, template)
         return None
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         if self._was_saved_by_its_items(saved, like):
             return restore.handlers.after(self, like).build(restore, saved, like)
         self.match(restore, saved, like)
         return lambda: like
 
-    def plan_load(self, restore: Restore, saved: Saved, target: Any) -> None:
+    def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
         """Plan the reads for an object's state, and the call that loads it."""
         live = self.state_of(target)
         self.compare_keys(restore, saved, target, live)
-        self.add_load(restore, saved, target, restore.build(saved, live))
-
-    def compare_keys(self, restore: Restore, saved: Saved, target: Any, live: Any) -> None:
-        """Note a doubt for each key that only one of the states has."""
-        if saved.branch and isinstance(live, Mapping) and live:
-            own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
-            for name in sorted(own - names):
-                restore.doubts.add_missing(saved.child(name).path)
-            for name in sorted(names - own):
-                restore.doubts.add(saved.child(name).path, LEFT_OVER)
-
-    def add_load(self, restore: Restore, saved: Saved, target: Any, new: Later) -> None:
-        """Have the state checked before anything changes, and loaded after all reads."""
+        new = restore.build(saved, live)
 
         def checked() -> Any:
             self.check(target, state := new())
             return state
 
+        def run() -> None:
+            self.load(target, state())
+
         state = restore.checked(saved, checked)
-        restore.changes.loads.append(
-            Load(
-                saved.path,
-                lambda: self.load(target, state()),
-                lambda: self.back_up(restore, target),
-                self.may_refuse(target),
-            )
-        )
+        back_up = functools.partial(self.back_up, restore, target)
+        restore.changes.loads.append(PendingLoad(saved.path, run, back_up, self.may_raise(target)))
+
+    def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
+        """Note a doubt for each key that only one of the states has."""
+        if saved.branch and isinstance(live, Mapping) and live:
+            own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
+            for name in sorted(own - names):
+                restore.soft_mismatches.add_missing(saved.child(name).path)
+            for name in sorted(names - own):
+                restore.soft_mismatches.add(saved.child(name).path, LEFT_OVER)
 
     def back_up(self, restore: Restore, target: Any) -> Undo:
         old, put_back = restore.copy(self.state_of(target)), back_up_attributes(target)
@@ -120,7 +119,7 @@ class Objects(Handler):
 
         return undo
 
-    def _was_saved_by_its_items(self, saved: Saved, target: Any) -> bool:
+    def _was_saved_by_its_items(self, saved: Cursor, target: Any) -> bool:
         """Whether the checkpoint has the items of a list or a mapping, as before version 0.2.0."""
         if not _is_collection(target) or saved.node is None:
             return False
@@ -148,10 +147,10 @@ class GeneratorHandler(Objects):
         """Return another generator that takes the same states."""
         return copy.deepcopy(target)
 
-    def may_refuse(self, target: Any) -> bool:
+    def may_raise(self, target: Any) -> bool:
         return False
 
-    def compare_keys(self, restore: Restore, saved: Saved, target: Any, live: Any) -> None:
+    def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
         """`check` decides."""
 
 
@@ -163,8 +162,8 @@ class PythonGenerators(GeneratorHandler):
         return target.getstate()
 
     def load(self, target: Any, state: Any) -> None:
-        version, words, gauss = state
-        target.setstate((version, tuple(words), gauss))
+        version, tags, gauss = state
+        target.setstate((version, tuple(tags), gauss))
 
 
 class NumpyGenerators(GeneratorHandler):
@@ -188,9 +187,6 @@ class NumpyGenerators(GeneratorHandler):
         bits.__setstate__((state, seeds))  # the only way to set the seed sequence
 
 
-_MAX_POOL_SIZE = 1024  # NumPy's default is 4, and its time grows with the square
-
-
 class NumpyRandomStates(GeneratorHandler):
     def accepts(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("numpy.random"), "RandomState", ()))
@@ -200,3 +196,31 @@ class NumpyRandomStates(GeneratorHandler):
 
     def load(self, target: Any, state: Any) -> None:
         target.set_state(state)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an object has in its `__dict__` and its slots. No code of its own is run."""
+    found = {}
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def back_up_attributes(target: Any) -> Undo:
+    """Back up an object's attributes, and the items of those that are containers, but no deeper."""
+    attributes = getattr(target, "__dict__", {})
+    containers = [attributes]
+    containers += (one for one in attributes.values() if type(one) in _CONTAINERS)
+    pairs = [(container, copy.copy(container)) for container in containers]
+
+    def undo() -> None:
+        for container, old in pairs:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(old)
+
+    return undo

@@ -9,9 +9,9 @@ from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
-from tsckpt._values.reader import Later
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.saved import Cursor
 
 
 class Configs(Handler):
@@ -20,24 +20,23 @@ class Configs(Handler):
     def accepts(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
 
-    def open(self, value: Any) -> Container | Wrapper | None:
+    def unpack(self, value: Any) -> Container | Wrapper | None:
         return Wrapper(_resolved(value))
 
     def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
         return True
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         new = restore.match(saved, _resolved(template))
         return new and restore.checked(saved, lambda: _rebuilt(template, new()))
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         new = restore.build(saved, _resolved(like))
         return lambda: _rebuilt(like, new())
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
-        if type(new) is not type(template) or sys.modules["omegaconf"].OmegaConf.is_readonly(
-            template
-        ):
+        omegaconf = sys.modules["omegaconf"]
+        if type(new) is not type(template) or omegaconf.OmegaConf.is_readonly(template):
             return restore.copy_containers(new)
         restore.mark_updated(template)
         _assign(template, _escaped(_resolved(new)))
@@ -48,7 +47,7 @@ class Configs(Handler):
 
 
 def _resolved(config: Any) -> Any:
-    with _as_refusal():
+    with _translate_errors():
         return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=True)
 
 
@@ -56,7 +55,7 @@ def _rebuilt(old: Any, values: Any) -> Any:
     """Make a config with the schema and flags of the old one."""
     if not _can_hold(old, values):
         return values
-    with _as_refusal():
+    with _translate_errors():
         _assign(new := copy.deepcopy(old), _escaped(values))
     return new
 
@@ -95,7 +94,7 @@ def _assign(config: Any, values: Any) -> None:
 
 
 @contextlib.contextmanager
-def _as_refusal() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:

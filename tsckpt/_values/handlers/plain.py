@@ -14,13 +14,13 @@ import numpy as np
 from tsckpt._core import dtypes
 from tsckpt._core.errors import DataLossError, InvalidArgumentError
 from tsckpt._values import leaf_types
-from tsckpt._values.adapters.local import Local
 from tsckpt._values.building import Builder
-from tsckpt._values.handlers.base import Flat, Handler, is_tensor
+from tsckpt._values.handlers.base import Flat, Handler, LocalShards, is_tensor
 from tsckpt._values.keys import EnumName
-from tsckpt._values.reader import Later, require_match
+from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.read_queue import Thunk, require_match
 from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.saved import Cursor
 from tsckpt._values.scalars import SCALAR_TYPES
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, is_constant
 from tsckpt._values.tree_spec_json import encode_constant
@@ -39,39 +39,39 @@ class Scalars(PlainHandler):
     """Numbers and text, which are stored as tensors, and constants, which lie in the structure."""
 
     types = tuple(SIMPLE_TYPES)
-    words = (*leaf_types.SCALAR_WORDS, leaf_types.LIST, leaf_types.CONSTANT)
+    tags = (*leaf_types.SCALAR_TAGS, leaf_types.LIST, leaf_types.CONSTANT)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, SCALAR_TYPES) or is_constant(value)
 
     def flatten(self, value: Any) -> Flat:
         if not is_constant(value):
-            return Local([(None, value)], leaf_type=leaf_types.leaf_type_of(value))
+            return LocalShards([(None, value)], leaf_type=leaf_types.leaf_type_of(value))
         encode_constant(value)  # refuses now what it could not store later
         if not isinstance(value, set | frozenset):
             return Constant(value)
         return Constant((set if isinstance(value, set) else frozenset)(map(_by_name, value)))
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if template is None and saved.node is None and not saved.tree.is_recorded:
             return None  # it leaves no trace in such a checkpoint
         if isinstance(template, SCALAR_TYPES):
             _require_scalar(restore, saved, template)
         return restore.replace(saved, template)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         if like is None and saved.node is None and not saved.tree.is_recorded:
             return lambda: None
         new = isinstance(like, SCALAR_TYPES) and read_untyped(restore, saved, like, is_listed=False)
-        return in_class_of(like, new or restore.new(saved))
+        return cast_like(like, new or restore.new(saved))
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
         if isinstance(node := saved.node, Constant):
             return lambda: builder.with_members(node.value, saved)
         new = builder.scalar(saved.tensor or "", leaf_type)
         if leaf_types.SCALAR_ENUM not in str(leaf_type):
             return new
-        return lambda: builder.with_listed_members(new(), leaf_type, saved)
+        return lambda: builder.with_scalar_members(new(), leaf_type, saved)
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
         if isinstance(template, set) and isinstance(new, set):
@@ -96,29 +96,29 @@ def _by_name(item: Any) -> Any:
     return item
 
 
-def _require_scalar(restore: Restore, saved: Saved, template: Any) -> None:
+def _require_scalar(restore: Restore, saved: Cursor, template: Any) -> None:
     """Refuse all but one value. A Python number has no dtype to keep: a loss may begin as 0."""
     if isinstance(node := saved.node, Branch):
         raise InvalidArgumentError(f"it is saved as a {node.kind}, but into has {template!r:.60}")
     if (name := saved.tensor) is not None:
         has_dtype = isinstance(template, np.generic) and not isinstance(template, str | bytes)
-        if has_dtype or restore.reader.describe(name)[0]:
+        if has_dtype or restore.reads.describe(name)[0]:
             shape, dtype = restore.handlers.for_tensor(template).describe(template)
-            require_match(restore.reader, name, shape, dtype, None)
+            require_match(restore.reads, name, shape, dtype, None)
 
 
-def read_untyped(restore: Restore, saved: Saved, like: Any, is_listed: bool) -> Later | None:
+def read_untyped(restore: Restore, saved: Cursor, like: Any, is_listed: bool) -> Thunk | None:
     """Plan to read a plain array as the scalar or the list that `like` is, if its rank suits."""
     if not isinstance(node := saved.node, Leaf) or node.leaf_type != leaf_types.ARRAY:
         return None
-    shape, dtype = restore.reader.describe(name := saved.tensor or "")
+    shape, dtype = restore.reads.describe(name := saved.tensor or "")
     if bool(shape) != is_listed:
         return None
-    restore.claim([name])
+    restore.consume([name])
     return restore.scalar(name, leaf_types.leaf_type_like(like, shape, dtype))
 
 
-def in_class_of(like: Any, new: Later) -> Later:
+def cast_like(like: Any, new: Thunk) -> Thunk:
     """Convert a new value to the subclass that `like` has, such as `torch.Size`."""
     if type(like).__module__ == "builtins" or isinstance(like, np.generic):
         return new
@@ -138,7 +138,7 @@ def in_class_of(like: Any, new: Later) -> Later:
 class Enums(PlainHandler):
     """Members of enums, which go by name. Their classes come from the template."""
 
-    words = (leaf_types.ENUM, leaf_types.SCALAR_ENUM)
+    tags = (leaf_types.ENUM, leaf_types.SCALAR_ENUM)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, enum.Enum)
@@ -148,28 +148,28 @@ class Enums(PlainHandler):
             return Scalars().flatten(value)
         if not (name := EnumName.of(value)).stands_for(value):
             raise InvalidArgumentError(f"{value!r} has bits with no name; save its value")
-        return Local([(None, str(name))], leaf_type=leaf_types.ENUM + name.qualified)
+        return LocalShards([(None, str(name))], leaf_type=leaf_types.ENUM + name.qualified)
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         _require_scalar(
             restore, saved, template if isinstance(template, SCALAR_TYPES) else template.name
         )
         return restore.replace(saved, template)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         node, kind = saved.node, type(like)
-        if isinstance(node, Leaf) and leaf_types.word_of(node.leaf_type) in self.words:
+        if isinstance(node, Leaf) and leaf_types.tag_of(node.leaf_type) in self.tags:
             name = _name_in(node.leaf_type)
             if name.class_name == kind.__name__ or str(name) in kind.__members__:
                 member = name.member_of(kind)
-                restore.claim([saved.tensor or ""])
+                restore.consume([saved.tensor or ""])
                 return lambda: member
         new = read_untyped(restore, saved, "", is_listed=False) or restore.new(saved)
         return lambda: member_for(kind, new())
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
         value, name = builder.scalar(saved.tensor or "", leaf_type), _name_in(leaf_type)
-        is_scalar = leaf_types.word_of(leaf_type) == leaf_types.SCALAR_ENUM
+        is_scalar = leaf_types.tag_of(leaf_type) == leaf_types.SCALAR_ENUM
         return lambda: builder.member(name, saved, value() if is_scalar else None)
 
 
@@ -185,14 +185,14 @@ def member_for(kind: type[enum.Enum], value: Any) -> Any:
         raise InvalidArgumentError(error) from None
 
 
-def _name_in(leaf_type: leaf_types.LeafType) -> EnumName:
+def _name_in(leaf_type: LeafType) -> EnumName:
     return EnumName.parse(str(leaf_type).partition(":")[2])
 
 
 class NumpyDtypes(PlainHandler):
     """NumPy's dtypes, by name, and the classes that stand for them, such as `jnp.bfloat16`."""
 
-    words = (leaf_types.NUMPY_DTYPE,)
+    tags = (leaf_types.NUMPY_DTYPE,)
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, np.dtype) or _is_scalar_class(value)
@@ -203,7 +203,7 @@ class NumpyDtypes(PlainHandler):
             raise InvalidArgumentError(f"the dtype {value} is none that a checkpoint can name")
         return Constant(dtype.name, leaf_types.NUMPY_DTYPE)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         new = restore.new(saved)
 
         def in_kind() -> Any:
@@ -214,11 +214,11 @@ class NumpyDtypes(PlainHandler):
 
         return in_kind
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
-        node = saved.constant
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
+        node = saved.as_constant
         if node.value not in dtypes.BY_NAME:
             reason = f"it is the unknown dtype {node.value!r:.100}"
-            raise DataLossError(reason, path=builder.reader.path, tensor=saved.path)
+            raise DataLossError(reason, path=builder.reads.path, tensor=saved.path)
         return lambda: dtypes.BY_NAME[node.value].numpy
 
 
@@ -233,7 +233,7 @@ def _is_scalar_class(value: Any) -> bool:
 class Functions(Handler):
     """Functions and classes as leaves of JAX's trees. They are code, and come from the template."""
 
-    words = (leaf_types.FUNCTION, leaf_types.UNKNOWN)
+    tags = (leaf_types.FUNCTION, leaf_types.UNKNOWN)
 
     def accepts(self, value: Any) -> bool:
         return is_function(value)
@@ -241,21 +241,21 @@ class Functions(Handler):
     def flatten(self, value: Any) -> Flat:
         return Constant(None, leaf_types.FUNCTION)
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
-        if self._stays(saved):
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
+        if self._keeps_template(saved):
             return None
         raise InvalidArgumentError("a value is saved there, but into has a function")
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
-        return (lambda: like) if self._stays(saved) else restore.new(saved)
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
+        return (lambda: like) if self._keeps_template(saved) else restore.new(saved)
 
-    def new(self, builder: Builder, saved: Saved, leaf_type: leaf_types.LeafType) -> Later:
-        node = saved.constant
+    def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
+        node = saved.as_constant
         return lambda: builder.placeholder(node, saved)
 
-    def _stays(self, saved: Saved) -> bool:
+    def _keeps_template(self, saved: Cursor) -> bool:
         node = saved.node
-        return node is None or (isinstance(node, Constant) and node.leaf_type in self.words)
+        return node is None or (isinstance(node, Constant) and node.leaf_type in self.tags)
 
 
 def is_function(value: Any) -> bool:

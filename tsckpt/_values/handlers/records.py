@@ -8,16 +8,15 @@ from collections.abc import Callable
 from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-from tsckpt._values.handlers.attributes import attributes_of
 from tsckpt._values.handlers.containers import CollectionHandler, ContainerHandler
+from tsckpt._values.handlers.objects import attributes_of
 from tsckpt._values.handlers.plain import is_function
-from tsckpt._values.mismatches import NO_CONTAINER
-from tsckpt._values.reader import Later
-from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Thunk
+from tsckpt._values.restoring import NO_CONTAINER, Restore
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import NAMESPACE_KINDS, Branch
 
-_Step = Callable[[Saved, Any], Later | None]
+_Step = Callable[[Cursor, Any], Thunk | None]
 
 # Their objects, such as loggers, locks and files, belong to a process and hold no state to resume.
 _MODULES_OF_RESOURCES = (
@@ -29,18 +28,18 @@ _MODULES_OF_RESOURCES = (
 class RecordHandler(ContainerHandler):
     """A container with fixed fields. It must have a place for each value that was saved in it."""
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         return self.plan(restore, restore.match, saved, template)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         if saved.node is not None and saved.branch is None and self.children(like):
-            restore.doubts.add(saved.path, NO_CONTAINER)
+            restore.soft_mismatches.add(saved.path, NO_CONTAINER)
             return restore.new(saved)
         return self.plan(restore, restore.build, saved, like)
 
-    def plan(self, restore: Restore, step: _Step, saved: Saved, record: Any) -> Later:
+    def plan(self, restore: Restore, step: _Step, saved: Cursor, record: Any) -> Thunk:
         """Plan each field with `step`."""
-        restore.require_whole(saved)
+        restore.require_all_consumed(saved)
         values = self.each_child(step, saved, record, self.children(record))
         return lambda: self.rebuild(record, values())
 
@@ -60,7 +59,7 @@ class NamedTuples(RecordHandler):
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         return tuple.__new__(type(old), children.values())  # its own `__new__` may change values
 
-    def find(self, template: Any, saved: Saved, key: Any) -> Saved:
+    def find(self, template: Any, saved: Cursor, key: Any) -> Cursor:
         field, branch = template._fields[key], saved.branch or Branch()
         if branch.fields and field in branch.fields:
             return saved.child(branch.fields.index(field))
@@ -75,12 +74,12 @@ class Dataclasses(RecordHandler):
         return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
     def branch(self, value: Any) -> Branch:
-        return Branch(attributes=tuple(_further_attributes(value)) or None)
+        return Branch(attributes=tuple(_extra_attributes(value)) or None)
 
     def children(self, value: Any) -> dict[Any, Any]:
         names = (field.name for field in dataclasses.fields(value))
         fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-        return fields | _further_attributes(value)
+        return fields | _extra_attributes(value)
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         # Its `__init__` may want other arguments, or change the values.
@@ -92,10 +91,10 @@ class Dataclasses(RecordHandler):
             _set_attributes(target, children)
         return is_mutable
 
-    def plan(self, restore: Restore, step: _Step, saved: Saved, record: Any) -> Later:
-        restore.require_whole(saved)
+    def plan(self, restore: Restore, step: _Step, saved: Cursor, record: Any) -> Thunk:
+        restore.require_all_consumed(saved)
         children, branch = self.children(record), saved.branch or Branch()
-        absent = {name for name in _further_attributes(record) if saved.child(name).node is None}
+        absent = {name for name in _extra_attributes(record) if saved.child(name).node is None}
         present = {name: child for name, child in children.items() if name not in absent}
         values, gained = self.each_child(step, saved, record, present), []
         if hasattr(record, "__dict__"):
@@ -106,7 +105,7 @@ class Dataclasses(RecordHandler):
         return lambda: self.rebuild(record, values() | more())
 
 
-def _further_attributes(record: Any) -> dict[str, Any]:
+def _extra_attributes(record: Any) -> dict[str, Any]:
     """Return the attributes that are not fields, but for caches, code and resources."""
     fields = {field.name for field in dataclasses.fields(record)}
     return {
@@ -164,14 +163,13 @@ class Namespaces(RecordHandler, CollectionHandler):
     def is_plain(self, restore: Restore, value: Any, depth: int = 0) -> bool:
         return False
 
-    def keeps_its_class(self, saved: Saved, like: Any) -> bool:
-        assert saved.branch is not None
-        return saved.branch.kind in NAMESPACE_KINDS and bool(vars(like))
+    def keeps_its_class(self, saved: Cursor, like: Any) -> bool:
+        return saved.as_branch.kind in NAMESPACE_KINDS and bool(vars(like))
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if saved.path is not None and not vars(template):
             return restore.replace(saved, template)
         return super().match(restore, saved, template)
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         return CollectionHandler.build(self, restore, saved, like)

@@ -11,7 +11,7 @@ from tsckpt._core.slices import Box, Shape
 from tsckpt._core.types import Array
 from tsckpt._values.pieces import Piece, box_of_piece
 
-Later: TypeAlias = Callable[[], Any]  # returns a value once the reads are done
+Thunk: TypeAlias = Callable[[], Any]  # returns a value once the reads are done
 
 HOST = "cpu"
 
@@ -50,7 +50,7 @@ class DeviceArray(Protocol):
         """Return a place in the buffer for a box, and the function that uploads it from there."""
 
 
-class Reader(Protocol):
+class ReadQueue(Protocol):
     """Collects reads, to make them together later. A `box` of None is the whole tensor."""
 
     path: str
@@ -58,16 +58,16 @@ class Reader(Protocol):
     def describe(self, name: str) -> tuple[Shape, DType]:
         """Return a tensor's shape and dtype, or raise `TensorNotFoundError`."""
 
-    def first_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         """Return the first name under which the same bytes are stored."""
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
         """Read into a new array, and pass that to `take`."""
 
-    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Later:
+    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Thunk:
         """Read a whole tensor into a new array."""
 
-    def scalars(self, names: list[str]) -> Later:
+    def scalars(self, names: list[str]) -> Thunk:
         """Read tensors of one element each, into a list of Python's numbers and bytes."""
 
     def fill(self, name: str, box: Box | None, out: Array) -> None:
@@ -76,21 +76,26 @@ class Reader(Protocol):
     def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
         """Read into an array on an accelerator."""
 
-    def will_copy(self, name: str, box: Box | None, memory: Memory) -> None:
+    def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
         """Note that other code will copy a tensor there, so that shared memory is checked."""
 
     def require_stored(self, name: str) -> None:
         """Raise unless the files are large enough for the tensor. Call it before allocating."""
 
-    def at_once(self, plan: Callable[["Reader"], Later]) -> Any:
+    def run_now(self, plan: Callable[["ReadQueue"], Thunk]) -> Any:
         """Make the reads that `plan` asks a new reader for, and return its value."""
 
 
 def require_match(
-    reader: Reader, name: str, shape: Shape, dtype: DType, piece: Piece | None, whose: str = "into"
+    reads: ReadQueue,
+    name: str,
+    shape: Shape,
+    dtype: DType,
+    piece: Piece | None,
+    whose: str = "into",
 ) -> Box | None:
     """Check a template's shape and dtype against a stored tensor, and return a piece's box."""
-    stored_shape, stored_dtype = reader.describe(name)
+    stored_shape, stored_dtype = reads.describe(name)
     box = None
     if piece is not None:
         box, shape = box_of_piece(piece, shape), piece.shape

@@ -1,4 +1,4 @@
-"""Gathers all the reads of one load, so that the caller's memory changes only in the last stage."""
+"""Opens the state that a checkpoint holds for lookups."""
 
 import functools
 import itertools
@@ -9,21 +9,38 @@ from typing import Any, NamedTuple
 from tsckpt import _copy
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import warn
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
+from tsckpt._formats.registry import format_of
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._restore import sharing
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.building import contradiction
-from tsckpt._values.reader import HOST, DeviceArray, Later, Memory, Reader
+from tsckpt._values.read_queue import HOST, DeviceArray, Memory, ReadQueue, Thunk
+from tsckpt._values.saved import Cursor, SavedTree
+from tsckpt._values.tree_spec import Branch
 
 UPLOAD_BYTES = 64 << 20  # of pinned memory, through which all passes to an accelerator
-_NEW_BYTES = 256 << 20  # that are read before they are handed on, and perhaps copied and freed
+_BATCH_BYTES = 256 << 20  # that are read before they are handed on, and perhaps copied and freed
 _ALIGNMENT = 64
+
+
+def saved_state(reader: FormatReader) -> Cursor:
+    """Return the root of the saved state."""
+
+    def read_tree_spec() -> Branch | None:
+        tree_spec = reader.read_tree_spec()
+        for note in reader.notes():
+            warn(f"{reader.prefix}: {note}")
+        return tree_spec
+
+    is_flattened = format_of(reader).flattens_states
+    return Cursor(SavedTree(reader.entries, read_tree_spec, is_flattened, reader.drops_versions))
 
 
 class _Round(NamedTuple):
@@ -33,8 +50,8 @@ class _Round(NamedTuple):
     uploads: list[Callable[[], object]]
 
 
-class Filling:
-    """The `Reader` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
+class BatchedReads:
+    """The `ReadQueue` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
 
     def __init__(self, reader: FormatReader) -> None:
         self._reader, self.path = reader, reader.prefix
@@ -50,18 +67,18 @@ class Filling:
     def describe(self, name: str) -> tuple[Shape, DType]:
         return self._reader.entry(name).shape, self._reader.dtype(name)
 
-    def first_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         return self._ties.get(name, name)
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
         self._new.append((Request(name, _selection_of(box)), take))
 
-    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Later:
+    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Thunk:
         values: list[Any] = []
         self.read(name, None, lambda array: values.append(convert(array) if convert else array))
         return lambda: values[0]
 
-    def scalars(self, names: list[str]) -> Later:
+    def scalars(self, names: list[str]) -> Thunk:
         values: list[Any] = []
         if names:
             self._scalars.append((names, values))
@@ -75,19 +92,19 @@ class Filling:
             self._on_devices.append((name, whole_box(out.shape) if box is None else box, out))
         if memory is not None:
             self._uploaded.add(memory)
-            self.will_copy(name, box, memory)
+            self.expect_copy(name, box, memory)
 
-    def will_copy(self, name: str, box: Box | None, memory: Memory) -> None:
+    def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
         box = whole_box(memory.shape) if box is None else box
         self._other_targets.append(sharing.Target(name, box, memory))
 
     def require_stored(self, name: str) -> None:
         self._reader.payloads(name, whole_box(self._reader.entry(name).shape))
 
-    def at_once(self, plan: Callable[[Reader], Later]) -> Any:
-        value = plan(filling := Filling(self._reader))
-        filling.read_new()
-        filling.read_in_place()
+    def run_now(self, plan: Callable[[ReadQueue], Thunk]) -> Any:
+        value = plan(reads := BatchedReads(self._reader))
+        reads.read_new()
+        reads.read_in_place()
         return value()
 
     def conflicts(self) -> Iterator[sharing.Conflict]:
@@ -97,7 +114,9 @@ class Filling:
 
     def total_bytes(self) -> int:
         """Return the size of all that is read."""
-        requests = [request for request, _ in self._new] + list(itertools.chain(*self._turns))
+        requests = [request for request, _ in self._new] + list(
+            itertools.chain(*self._in_place_rounds)
+        )
         requests += (request for names, _ in self._scalars for request in whole_requests(names))
         on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
         return self._reader.requested_bytes(requests) + on_devices
@@ -105,13 +124,13 @@ class Filling:
     def read_new(self, progress: Progress | None = None) -> None:
         """Read into new memory. Plans the other reads too, and so raises now for a short file."""
         reader = self._reader
-        self._rounds = [_Round(reader.plan(some), []) for some in self._turns]
+        self._rounds = [_Round(reader.plan(some), []) for some in self._in_place_rounds]
         self._rounds += self._uploads()
         if progress:
             self._tracker = ProgressTracker(progress, self.total_bytes())
         self._read_scalars()
         ends = itertools.accumulate(reader.requested_bytes([request]) for request, _ in self._new)
-        for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _NEW_BYTES):
+        for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _BATCH_BYTES):
             requests, takers = zip(*batch, strict=True)
             self._run(plan := reader.plan(list(requests)))
             for take, array in zip(takers, plan.arrays, strict=True):
@@ -168,19 +187,19 @@ class Filling:
         return sharing.Target(request.name, box, Memory.of(request.out))
 
     @functools.cached_property
-    def _turns(self) -> list[list[Request]]:
+    def _in_place_rounds(self) -> list[list[Request]]:
         """The reads in place, in rounds. Threads must not fill the same memory at once."""
-        turn_of: dict[int, int | None] = {}
+        round_of: dict[int, int | None] = {}
         for group in self._overlapping:
             own = [number for number in group if number < len(self._in_place)]
             distinct = {self._target(number).memory: number for number in own}  # ties are read once
-            turn_of |= dict.fromkeys(own) | {n: turn for turn, n in enumerate(distinct.values())}
-        if not turn_of:
+            round_of |= dict.fromkeys(own) | {n: index for index, n in enumerate(distinct.values())}
+        if not round_of:
             return [self._in_place]
-        turns: dict[int | None, list[Request]] = {}
+        rounds: dict[int | None, list[Request]] = {}
         for number, request in enumerate(self._in_place):
-            turns.setdefault(turn_of.get(number, 0), []).append(request)
-        return [requests for turn, requests in turns.items() if turn is not None]
+            rounds.setdefault(round_of.get(number, 0), []).append(request)
+        return [requests for index, requests in rounds.items() if index is not None]
 
     def _uploads(self) -> Iterator[_Round]:
         """Yield the rounds for the arrays on accelerators, which all share one buffer."""

@@ -1,25 +1,37 @@
 """The handler for the state of a PyTorch optimizer, which follows its parameters by name."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.text import listing
 from tsckpt._values import leaf_types
-from tsckpt._values.adapters import pytorch, pytorch_modules
-from tsckpt._values.handlers import pytorch_parameters as naming
-from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
 from tsckpt._values.handlers.containers import container_of
-from tsckpt._values.handlers.mappings import Mappings
-from tsckpt._values.handlers.pytorch_groups import GroupOrder, forget
-from tsckpt._values.handlers.pytorch_pairing import pair, share_a_name
-from tsckpt._values.handlers.pytorch_parameters import Names
-from tsckpt._values.handlers.pytorch_tensors import new_like, new_on
+from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
+from tsckpt._values.handlers.pytorch.parameters import (
+    Names,
+    all_modules,
+    fill_missing_names,
+    group_sizes,
+    is_module,
+    is_param_group,
+    merge_names,
+    names_in_groups,
+    names_in_modules,
+    names_in_state,
+    pair_by_name,
+    parameter_keys,
+    parameters_of,
+    remembered_modules,
+    share_a_name,
+)
+from tsckpt._values.handlers.pytorch.schedulers import GroupOrder
+from tsckpt._values.handlers.pytorch.tensors import new_like, new_on
 from tsckpt._values.keys import name_of_key
-from tsckpt._values.reader import Later, require_match
+from tsckpt._values.read_queue import Thunk, require_match
 from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Leaf
 
 STATE_KEYS = frozenset({"state", "param_groups"})
@@ -29,65 +41,26 @@ _ADDED_OPTIONS = {"initial_lr", "param_names"}
 _NOT_SETTINGS = ("params", "param_names")
 
 
-class OptimizerState(NamedTuple):
-    """What an optimizer's `state_dict()` gave, together with the optimizer."""
-
-    optimizer: Any
-    state: dict[str, Any]
-
-
-class OptimizerStates(Handler):
-    """A fresh optimizer has no state yet, so its parameters say what the saved one must be like."""
-
-    types = (OptimizerState,)
-
-    def open(self, value: Any) -> Container | Wrapper | None:
-        container = Mappings().container(value.state)
-        if not fits(value.state, value.optimizer):
-            return container
-        return container._replace(annotate=functools.partial(_record_names, value.optimizer))
-
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
-        restore.claim(list(saved.values()))
-        # The modules that name its parameters may come later in the template.
-        return restore.defer(saved, lambda: _Plan(restore, saved, like).state())
-
-    def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
-        return copy_child(value.state)
-
-
-def _record_names(optimizer: Any, branch: Branch, state: NamedValues) -> None:
-    """Note in a saved optimizer's branch what the rest of the state calls its parameters."""
-    parameters, slots = naming.parameters_of(optimizer), optimizer.state.values()
-    own = {id(one) for slot in slots if isinstance(slot, dict) for one in slot.values()}
-    names = naming.names_in_state(parameters, (one for one in state if id(one[1]) not in own))
-    if not all(names):
-        outside = naming.names_in_modules(parameters, naming.remembered_modules())
-        names = naming.completed(names, *outside)
-    branch.parameters = tuple(names) if any(names) else None
-    forget(optimizer)
-
-
-class _Plan:
+class OptimizerPlan:
     """Plans a state for `load_state_dict`, in the order of the live optimizer's parameters."""
 
-    def __init__(self, restore: Restore, saved: Saved, like: OptimizerState) -> None:
-        self._restore, self._saved, self._like = restore, saved, like
-        self._optimizer = like.optimizer
-        self._parameters = naming.parameters_of(like.optimizer)
+    def __init__(self, restore: Restore, saved: Cursor, optimizer: Any, live: Any) -> None:
+        self._restore, self._saved, self._live = restore, saved, live
+        self._optimizer = optimizer
+        self._parameters = parameters_of(optimizer)
         self._groups = self._read_groups()
-        self._saved_keys = _keys_in(self._groups)
+        self._saved_keys = parameter_keys(self._groups)
         self._order = self._pair()
         # The new state has the keys that the live one has, as some optimizers go by those alone.
-        self._keys = _keys_in(like.state.get("param_groups", ()))
+        self._keys = parameter_keys(live.get("param_groups", ()))
         if len(set(self._keys)) != len(self._parameters):
             self._keys = list(range(len(self._parameters)))
 
     def _read_groups(self) -> list[dict[str, Any]]:
-        place = self._saved.child("param_groups")
+        cursor = self._saved.child("param_groups")
         has_state = self._saved.child("state").branch is not None or not self._saved.tree.is_exact
-        groups = self._restore.read_now(place) if place.node is not None and has_state else None
-        if not isinstance(groups, list) or not all(map(_is_group, groups)):
+        groups = self._restore.read_now(cursor) if cursor.node is not None and has_state else None
+        if not isinstance(groups, list) or not all(map(is_param_group, groups)):
             raise InvalidArgumentError(
                 "into has an optimizer there, but what is saved is no optimizer's state"
             )
@@ -95,14 +68,16 @@ class _Plan:
 
     def _pair(self) -> list[int]:
         """Return the position among the saved parameters of each live one."""
-        assert self._saved.branch is not None
-        stored = naming.given_names(self._groups)
-        if len(recorded := self._saved.branch.parameters or ()) == len(stored):
-            stored = naming.joined(list(recorded), stored)
-        renamed = {path for path, reason in self._restore.doubts.found if reason is None}
-        if any(stored) and (order := pair(stored, self._live_names(stored), renamed)) is not None:
+        stored = names_in_groups(self._groups)
+        if len(recorded := self._saved.as_branch.parameters or ()) == len(stored):
+            stored = merge_names(list(recorded), stored)
+        renamed = {path for path, reason in self._restore.soft_mismatches.found if reason is None}
+        if (
+            any(stored)
+            and (order := pair_by_name(stored, self._live_names(stored), renamed)) is not None
+        ):
             return order
-        saved, own = _sizes(self._groups), _sizes(self._optimizer.param_groups)
+        saved, own = group_sizes(self._groups), group_sizes(self._optimizer.param_groups)
         if saved != own:
             raise InvalidArgumentError(
                 f"its groups have {saved} parameters, but those of the optimizer in into {own}"
@@ -112,38 +87,37 @@ class _Plan:
     def _live_names(self, stored: list[Names]) -> list[Names]:
         """Name the live parameters by the template, or else by modules outside of it."""
         visited = [
-            (place.stored_path, value)
-            for place, value in self._restore.visited
-            if pytorch.is_tensor(value) or pytorch_modules.is_module(value)
+            (cursor.stored_path, value)
+            for cursor, value in self._restore.visited
+            if is_torch_tensor(value) or is_module(value)
         ]
-        paths = naming.names_in_state(self._parameters, visited)
-        given = naming.given_names(self._optimizer.param_groups)
+        paths = names_in_state(self._parameters, visited)
+        given = names_in_groups(self._optimizer.param_groups)
         in_template = {path for path, _ in visited if path and "/" in path}
         if not any(paths) and all(not in_template.isdisjoint(names) for names in stored):
             raise InvalidArgumentError(
                 "it was saved for the model beside it, but the optimizer in into has none of that "
                 "model's parameters; make the optimizer after the model"
             )
-        names = naming.joined(paths, given)
-        for find_modules in naming.remembered_modules, naming.all_modules:
+        names = merge_names(paths, given)
+        for find_modules in remembered_modules, all_modules:
             if sum(map(bool, names)) < sum(map(bool, stored)) and not all(names):
-                found = naming.names_in_modules(self._parameters, find_modules())
-                names = naming.completed(
+                found = names_in_modules(self._parameters, find_modules())
+                names = fill_missing_names(
                     names, *(one for one in found if share_a_name(stored, one))
                 )
         return names
 
-    def state(self) -> Later:
+    def state(self) -> Thunk:
         restore, saved = self._restore, self._saved
-        assert saved.branch is not None
         planned = {"state": self._plan_slots(), "param_groups": self._plan_groups()}
-        for key in saved.branch.children:
+        for key in saved.as_branch.children:
             if key not in STATE_KEYS:
-                place, live = saved.exact_child(key), self._like.state
+                cursor, live = saved.exact_child(key), self._live
                 planned[key] = (
-                    restore.build(place, live[key]) if key in live else restore.new(place)
+                    restore.build(cursor, live[key]) if key in live else restore.new(cursor)
                 )
-        self._require_no_state_by_position(saved.branch)
+        self._require_no_state_by_position(saved.as_branch)
         return lambda: {key: new() for key, new in planned.items()}
 
     def _require_no_state_by_position(self, branch: Branch) -> None:
@@ -161,7 +135,7 @@ class _Plan:
                 f"its parameters are in another order now, and {what} may go by their positions"
             )
 
-    def _plan_groups(self) -> Later:
+    def _plan_groups(self) -> Thunk:
         """Give each live group the settings that its parameters were saved with."""
         group_of = [number for number, group in enumerate(self._groups) for _ in group["params"]]
         spare = [number for number, group in enumerate(self._groups) if not group["params"]]
@@ -189,7 +163,7 @@ class _Plan:
                 f"which differ in {listing(differing)}"
             )
 
-    def _plan_group(self, source: int, live: dict[str, Any], positions: dict[Any, int]) -> Later:
+    def _plan_group(self, source: int, live: dict[str, Any], positions: dict[Any, int]) -> Thunk:
         """Plan one group. `positions` has the saved position for each of its live keys."""
         restore, stored = self._restore, self._groups[source]
         # A scheduler or another release of PyTorch adds options, but takes none away.
@@ -200,11 +174,11 @@ class _Plan:
                 f"it is the state of another kind of optimizer than {kind}: "
                 f"it has {sorted(map(str, foreign))}, and lacks {sorted(missing)}"
             )
-        place = self._saved.child("param_groups").child(source)
+        cursor = self._saved.child("param_groups").child(source)
         settings = {
-            key: restore.build(place.child(key), live[key])
+            key: restore.build(cursor.child(key), live[key])
             if key in live
-            else restore.new(place.child(key))
+            else restore.new(cursor.child(key))
             for key in stored
             if key not in _NOT_SETTINGS
         }
@@ -217,16 +191,16 @@ class _Plan:
         order = dict.fromkeys(key for key in stored if key in settings or key in own)
         return lambda: order | {key: new() for key, new in settings.items()} | own
 
-    def _plan_slots(self) -> Later:
+    def _plan_slots(self) -> Thunk:
         """Plan what the optimizer keeps for each parameter, such as its moments."""
-        place = self._saved.child("state")
+        cursor = self._saved.child("state")
         # DCP turns keys into strings.
         live = zip(self._keys, self._parameters, strict=True)
         stored = (name_of_key(self._saved_keys[position]) for position in self._order)
         owners = dict(zip(stored, live, strict=True))
         planned = {}
-        for stored_key in place.branch.children if place.branch else ():
-            own = place.exact_child(stored_key)
+        for stored_key in cursor.branch.children if cursor.branch else ():
+            own = cursor.exact_child(stored_key)
             key, parameter = owners.get(name_of_key(stored_key), (stored_key, None))
             is_known = parameter is not None and own.branch is not None
             planned[key] = (
@@ -234,26 +208,25 @@ class _Plan:
             )
         return lambda: {key: new() for key, new in planned.items()}
 
-    def _plan_parameter(self, saved: Saved, parameter: Any) -> Later:
-        branch, planned = saved.branch, {}
-        assert branch is not None
+    def _plan_parameter(self, saved: Cursor, parameter: Any) -> Thunk:
+        branch, planned = saved.as_branch, {}
         for key in branch.children:
-            place = saved.exact_child(key)
-            planned[key] = self._restore.attempt(place, self._plan_slot, place, parameter, key)
+            cursor = saved.exact_child(key)
+            planned[key] = self._restore.attempt(cursor, self._plan_slot, cursor, parameter, key)
         return lambda: container_of(branch, {key: new() for key, new in planned.items() if new})
 
-    def _plan_slot(self, saved: Saved, parameter: Any, key: Any) -> Later:
+    def _plan_slot(self, saved: Cursor, parameter: Any, key: Any) -> Thunk:
         restore, node = self._restore, saved.node
         is_array = isinstance(node, Leaf) and leaf_types.is_array_leaf_type(node.leaf_type)
-        if not is_array or pytorch.is_uninitialised(parameter):
+        if not is_array or memory.is_uninitialised(parameter):
             return restore.new(saved)
-        shape, stored = restore.reader.describe(name := saved.tensor or "")
-        dtype = pytorch.dtype_for(stored.numpy)
+        shape, stored = restore.reads.describe(name := saved.tensor or "")
+        dtype = memory.dtype_for(stored.numpy)
         if shape and (shape, dtype) != (parameter.shape, parameter.dtype) and self._has_plain_slots:
-            own = tuple(parameter.shape), pytorch.dtype_of(parameter)
-            require_match(restore.reader, name, *own, None, "its parameter")
+            own = tuple(parameter.shape), memory.dtype_of(parameter)
+            require_match(restore.reads, name, *own, None, "its parameter")
         live = self._optimizer.state.get(parameter, {}).get(key)
-        if pytorch.is_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
+        if is_torch_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
             restore.handlers.for_tensor(live).fill(restore, name, live, None)
             return lambda: live
         if shape == parameter.shape and dtype is not None and key != "step":
@@ -270,46 +243,7 @@ class _Plan:
         )
 
 
-def _sizes(groups: Any) -> list[int]:
-    return [len(group["params"]) for group in groups]
-
-
-def _keys_in(groups: Any) -> list[Any]:
-    return [key for group in groups for key in group["params"]]
-
-
-def fits(state: dict[str, Any], optimizer: Any) -> bool:
-    """Whether a state has as many parameters in each group as the optimizer."""
-    return _sizes(state["param_groups"]) == _sizes(optimizer.param_groups)
-
-
-def _is_group(group: Any) -> bool:
-    keys = group.get("params") if isinstance(group, dict) else None
-    return isinstance(keys, list) and all(isinstance(key, int | str) for key in keys)
-
-
 def _is_scalar(node: Any) -> bool:
     if isinstance(node, Leaf):
         return isinstance(node.leaf_type, str)
     return not isinstance(node.value, list | tuple)
-
-
-def is_optimizer_state(value: Any) -> bool:
-    """Whether a value looks like an optimizer's `state_dict()`."""
-    groups = value.get("param_groups") if isinstance(value, dict) else None
-    return isinstance(groups, list) and "state" in value and all(map(_is_group, groups))
-
-
-def undo_casts(optimizer: Any, state: dict[str, Any]) -> None:
-    """Give the loaded state its saved dtypes. `load_state_dict` casts all to the parameter's."""
-    keys = _keys_in(state["param_groups"])
-    for key, parameter in zip(keys, naming.parameters_of(optimizer), strict=False):
-        slots = optimizer.state.get(parameter, {})
-        for name in slots.keys() & state["state"].get(key, {}).keys() if slots else ():
-            saved, loaded = state["state"][key][name], slots[name]
-            if (
-                pytorch.is_tensor(saved)
-                and pytorch.is_tensor(loaded)
-                and saved.dtype != loaded.dtype
-            ):
-                slots[name] = saved.to(loaded.device)

@@ -4,17 +4,25 @@ A scheduler keeps lists with a value for each group, and has no names for the gr
 how its optimizer's groups moved when that was restored, in the same call or in an earlier one.
 """
 
-import weakref
+import functools
+import inspect
+import sys
 from typing import Any, NamedTuple
 
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._values.adapters import pytorch
+from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
+from tsckpt._values.keys import name_of_key
+from tsckpt._values.saved import Cursor
 
 # The lists in which the schedulers of PyTorch and timm keep a value for each group.
 _PER_GROUP = {
     *("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"),
     *("base_momentums", "max_momentums", "base_values"),
 }
+
+
+# Releases of PyTorch differ in these attributes of a scheduler, and in private ones.
+_NOT_IN_EVERY_RELEASE = {"verbose", "anneal_func", "scale_fn", "mode_worse", "default_min_lr"}
 
 
 class GroupOrder(NamedTuple):
@@ -28,25 +36,7 @@ class GroupOrder(NamedTuple):
         return self.sources == list(range(self.saved_count))
 
 
-# By optimizer, the order from its last restore, until it is saved again.
-last_orders: weakref.WeakKeyDictionary[Any, GroupOrder] = weakref.WeakKeyDictionary()
-# The optimizers whose scheduler has been restored ahead of them, and so in the saved order.
-scheduled_early: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def forget(optimizer: Any) -> None:
-    """Note that an optimizer has been saved, so that later checkpoints have its own order."""
-    last_orders.pop(optimizer, None)
-    scheduled_early.discard(optimizer)
-
-
-def note_restored(optimizer: Any, order: GroupOrder | None) -> None:
-    forget(optimizer)
-    if order:
-        last_orders[optimizer] = order
-
-
-def may_go_by_group(key: Any, value: Any, order: GroupOrder) -> bool:
+def may_be_per_group(key: Any, value: Any, order: GroupOrder) -> bool:
     """Whether a value is a list, an array or a numbered dict with as many items as saved groups."""
     if isinstance(value, dict):
         return value.keys() == set(range(order.saved_count))
@@ -56,7 +46,7 @@ def may_go_by_group(key: Any, value: Any, order: GroupOrder) -> bool:
     return len(value) == order.saved_count and not holds_states
 
 
-def reordered(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
+def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
     """Return such a value in the live order, or as it is if it proves not to go by group.
 
     Its key tells that, or else which of the two orders the live value has. Raises if neither does.
@@ -69,8 +59,37 @@ def reordered(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
         moved = saved[order.sources]
     if key in _PER_GROUP or repr(moved) == repr(live):
         return moved
-    if repr(saved) in (repr(live), repr(moved)) or pytorch.is_tensor(saved):  # such as a bias
+    if repr(saved) in (repr(live), repr(moved)) or is_torch_tensor(saved):  # such as a bias
         return saved
     raise InvalidArgumentError(
         f"its optimizer's groups have changed, and its {key!r:.100} may have a value for each"
     )
+
+
+def require_same_scheduler(saved: Cursor, target: Any, live: dict[str, Any]) -> None:
+    if saved.branch is None or "optimizer" in saved.branch.children:  # as a pickled one has
+        raise InvalidArgumentError("into has a scheduler there, but no state_dict() was saved")
+    own, stored = (
+        {name for name in map(name_of_key, keys) if name[:1] != "_"} - _NOT_IN_EVERY_RELEASE
+        for keys in (live, saved.branch.children)
+    )
+    missing, foreign = own - stored, stored - own
+    # A program may add attributes, and a release too, but neither adds a required argument.
+    if (missing and foreign) or not _required_arguments().isdisjoint(missing | foreign):
+        raise InvalidArgumentError(
+            f"it is the state of another kind of scheduler than {type(target).__name__}: "
+            f"it has {sorted(foreign)}, and lacks {sorted(missing)}"
+        )
+
+
+@functools.cache
+def _required_arguments() -> set[str]:
+    """Return the names of the arguments without a default, of all of PyTorch's schedulers."""
+    schedulers = sys.modules["torch"].optim.lr_scheduler
+    return {
+        name
+        for kind in vars(schedulers).values()
+        if isinstance(kind, type) and issubclass(kind, schedulers.LRScheduler)
+        for name, argument in inspect.signature(kind).parameters.items()
+        if argument.default is argument.empty
+    }

@@ -1,0 +1,426 @@
+"""PyTorch's tensors."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.boxes import parts_of_run
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
+from tsckpt._core.slices import Box, Shape
+from tsckpt._core.types import Array
+from tsckpt._values import leaf_types
+from tsckpt._values.handlers.base import LocalShards, export_to_numpy
+from tsckpt._values.pieces import LazyTensor
+from tsckpt._values.read_queue import Memory
+
+_MAX_COPIED_BYTES = 16 << 10
+_DEVICES_WITHOUT_ADDRESSES = ("lazy", "xla")
+
+
+DOWNLOAD_BYTES = 4 << 20  # that each thread of a save has in pinned memory
+_DEVICES_WITH_PINNING = ("cuda", "xpu")
+_BACKENDS = {"lazy": "torch._lazy.ts_backend", "xla": "torch_xla"}  # that `torch` has no module for
+
+
+def is_torch_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_sparse(tensor: Any) -> bool:
+    layout = tensor.layout
+    return layout is not sys.modules["torch"].strided and "sparse" in str(layout)
+
+
+def is_on_host(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def is_host(device: Any) -> bool:
+    return bool(sys.modules["torch"].device(device).type == "cpu")
+
+
+def is_uninitialised(tensor: Any) -> bool:
+    """As the parameters of a lazy module are, until it is first called."""
+    return isinstance(tensor, sys.modules["torch"].nn.parameter.UninitializedTensorMixin)
+
+
+def to_numpy(value: Any) -> Array:
+    """Return its elements for reading. PyTorch exports no gradients, and no lazy sign flips."""
+    if not why_not_plain(value):
+        require_storage(value)  # before anything reads it
+        if _numpy_dtype(value.dtype) is not None:
+            if not value.is_cpu or value.is_conj() or value.is_neg():
+                return view(value.cpu().resolve_conj().resolve_neg())
+            if value.nbytes <= _MAX_COPIED_BYTES and value.untyped_storage().resizable():
+                return _view(value, address_of(value), None).copy()  # quicker than a hold
+            guard = _guard_storage(value)
+            return _view(value, address_of(value), guard)
+    return export_to_numpy(value.detach().resolve_conj().resolve_neg())
+
+
+def from_numpy(array: Array, device: Any = "cpu") -> Any:
+    """Make a tensor of an array in C order, or return the array if PyTorch lacks its dtype.
+
+    On the CPU it has the array's memory.
+    """
+    torch = sys.modules["torch"]
+    if (dtype := dtype_for(array.dtype)) is None:
+        return array
+    if not array.size:
+        return empty(array.shape, array.dtype, device)
+    tensor = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+    return tensor if device == "cpu" else tensor.to(device)
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copy into a tensor, even a parameter or one that was made for inference."""
+    with sys.modules["torch"].inference_mode():
+        target.copy_(source)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: Any) -> Any:
+    return sys.modules["torch"].empty(shape, dtype=dtype_for(dtype), device=device)
+
+
+def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
+    return sys.modules["torch"].empty_like(tensor, dtype=dtype_for(dtype))
+
+
+@functools.cache
+def dtype_for(dtype: np.dtype[Any]) -> Any:
+    """None for strings, and for TensorFlow's quantized types, which have no scale."""
+    torch = sys.modules["torch"]
+    found = None if dtype.names else getattr(torch, dtype.name, None)
+    return found if isinstance(found, torch.dtype) else None
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        return dtypes.resolve(dtype).numpy
+    except UnimplementedError:
+        return None
+
+
+def dtype_of(tensor: Any) -> DType:
+    if _numpy_dtype(tensor.dtype) is None:
+        raise InvalidArgumentError(f"{tensor.dtype} is not a dtype that a checkpoint can hold")
+    return dtypes.resolve(tensor.dtype)
+
+
+def require_fillable(tensor: Any) -> None:
+    if obstacle := _why_not_fillable(tensor):
+        raise InvalidArgumentError(f"this tensor cannot be filled in place, since it {obstacle}")
+    if _numpy_dtype(tensor.dtype) is None:
+        dtype_of(tensor)
+
+
+def memory_of(tensor: Any) -> Memory | None:
+    """Describe where its elements lie, if it has any and its device has addresses."""
+    dtype = _numpy_dtype(tensor.dtype)
+    if (
+        dtype is None
+        or why_not_plain(tensor)
+        or not tensor.numel()
+        or not (address := address_of(tensor))
+    ):
+        return None
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    return Memory(str(tensor.device), address, tuple(tensor.shape), strides, dtype)
+
+
+def address_of(tensor: Any) -> int:
+    """Return `data_ptr()`, or 0 if it has none, without copying a copy-on-write storage."""
+    if not tensor.is_cpu:
+        return 0 if tensor.device.type in _DEVICES_WITHOUT_ADDRESSES else int(tensor.data_ptr())
+    start = _storage_address(tensor)
+    return start and start + tensor.storage_offset() * tensor.element_size()
+
+
+def require_storage(tensor: Any) -> None:
+    if _has_lost_its_storage(tensor):
+        raise InvalidArgumentError(
+            "this tensor has lost its storage, as sharded training's do; gather it first"
+        )
+
+
+def freeze_storage(value: Any) -> None:
+    """Stop its storage from ever being resized, which would leave a view of it dangling."""
+    if not why_not_plain(value) and is_on_host(value):
+        _as_bytes(value.untyped_storage()).numpy()
+
+
+def view(value: Any) -> Array:
+    """Return a NumPy view through which a CPU tensor can be written.
+
+    `numpy()` lacks bfloat16, and would stop the storage from being resized.
+    """
+    return _view(value, value.data_ptr(), None)
+
+
+def _view(value: Any, address: int, guard: object) -> Array:
+    dtype = _numpy_dtype(value.dtype)
+    assert dtype is not None
+    if not value.numel():
+        return np.empty(value.shape, dtype)
+    return np.asarray(_ArrayInterface(value, address, guard)).view(dtype)
+
+
+def _why_not_fillable(value: Any) -> str | None:
+    if reason := why_not_plain(value):
+        return reason
+    if value.is_conj() or value.is_neg():
+        return "is a conjugated or negated view"
+    return "has lost its storage" if _has_lost_its_storage(value) else None
+
+
+def why_not_plain(value: Any) -> str | None:
+    """Why its elements do not simply lie in its storage."""
+    torch = sys.modules["torch"]
+    if is_uninitialised(value):
+        return "has not been initialised"
+    if value.is_meta:
+        return "is on the device meta, which has no memory; call to_empty() on its module first"
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+        return "is nested or quantized, or has no strides"
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(value).__name__}, which keeps its values elsewhere"
+    return None
+
+
+def _has_lost_its_storage(value: Any) -> bool:
+    if not value.is_cpu and value.device.type in _DEVICES_WITHOUT_ADDRESSES:
+        return False
+    span = count = value.numel()
+    if not value.is_contiguous():
+        span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    needed = (value.storage_offset() + span) * value.element_size()
+    has_room = value.untyped_storage().nbytes() >= needed
+    return bool(count) and not (has_room and _storage_address(value))
+
+
+class _ArrayInterface:
+    """A tensor's elements as NumPy takes them, with no type but their size."""
+
+    def __init__(self, tensor: Any, address: int, guard: object) -> None:
+        size, self._owners = tensor.element_size(), (tensor.untyped_storage(), guard)
+        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+            "typestr": f"|V{size}",
+        }
+
+
+class _StorageGuard:
+    """A copy-on-write clone of a storage. When it goes, the storage is an ordinary one again."""
+
+    def __init__(self, tensor: Any, address: int) -> None:
+        self._torch, self._address, self._clone = sys.modules["torch"], address, None
+        self._tensor = tensor.detach()  # keeps this storage, whatever the original is given
+        self._clone = self._torch._lazy_clone(self._tensor)
+
+    def __del__(self) -> None:
+        if self._clone is None:
+            return
+        self._clone, storage = None, self._tensor.untyped_storage()
+        # A storage that is resized while it is marked copy-on-write keeps the mark, and then fails
+        # at every write (PyTorch 2.13). Cloning it again mends that, though the call raises.
+        if self._torch._C._data_address(self._tensor) != self._address:
+            with contextlib.suppress(RuntimeError):
+                self._torch._lazy_clone(_as_bytes(storage))
+        storage.data_ptr()  # takes the mark off; with no clone left, that copies nothing
+
+
+# Views of one storage share a hold, since letting go of one of two would copy the memory.
+_guards: weakref.WeakValueDictionary[tuple[int, int], _StorageGuard] = weakref.WeakValueDictionary()
+
+
+def _guard_storage(tensor: Any) -> object:
+    """Return an object that keeps the tensor's present memory valid, or None if none is needed."""
+    storage = tensor.untyped_storage()
+    if not storage.resizable() or not (address := _storage_address(tensor)):
+        return None
+    if (found := _guards.get(key := (storage._cdata, address))) is None:
+        with contextlib.suppress(RuntimeError):  # shared memory cannot be cloned so
+            found = _guards[key] = _StorageGuard(tensor, address)
+    return found
+
+
+def _storage_address(tensor: Any) -> int:
+    """Return the address of a tensor's storage. `data_ptr()` would copy one that is held."""
+    return int(sys.modules["torch"]._C._data_address(tensor))
+
+
+def _as_bytes(storage: Any) -> Any:
+    """Return a tensor of all of a storage's bytes."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def is_on_accelerator(value: Any) -> bool:
+    return is_torch_tensor(value) and not is_on_host(value) and not why_not_plain(value)
+
+
+def leaf_type_of(tensor: Any) -> str:
+    """Return the form that records a tensor's device.
+
+    The current device goes without its number, so that each rank gets the tensor on its own.
+    """
+    if tensor.is_cpu:
+        return leaf_types.TORCH
+    device = tensor.device
+    current = getattr(_module_for(device.type), "current_device", lambda: device.index)()
+    return f"{leaf_types.TORCH}:{device.type if device.index == current else device}"
+
+
+def has_device(device: str) -> bool:
+    """Whether this process has a device. The name comes from a file, so nothing is imported."""
+    kind, _, index = device.partition(":")
+    if kind == "cpu" or kind in _BACKENDS:
+        return kind == "cpu" or sys.modules.get(_BACKENDS[kind]) is not None
+    module = _module_for(kind)
+    return hasattr(module, "device_count") and module.device_count() > int(index or 0)
+
+
+def _module_for(kind: str) -> Any:
+    """Return `torch.cuda` or the like, if the type of device has such a module."""
+    torch = sys.modules["torch"]
+    with contextlib.suppress(RuntimeError):
+        return vars(torch).get(torch.device(kind).type)
+    return None
+
+
+class HostBuffer:
+    """Memory that a device can copy to and from by itself. PyTorch keeps it for the next use."""
+
+    def __init__(self, size: int, is_pinned: bool) -> None:
+        torch = sys.modules["torch"]
+        self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+
+    def take(self, offset: int, like: Any) -> tuple[Any, Array]:
+        """A place for a copy of that tensor, as a tensor and as an array."""
+        raw = self._bytes[offset : offset + like.numel() * like.element_size()]
+        tensor = raw.view(like.dtype).view(like.shape)
+        return tensor, view(tensor)
+
+
+class DeviceTensor:
+    """A tensor that a reader fills through a host buffer. It implements `DeviceArray`."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.shape, self.itemsize = tensor, tuple(tensor.shape), tensor.element_size()
+        self.can_pin = _can_pin(tensor)
+
+    def new_buffer(self, size: int) -> HostBuffer:
+        return HostBuffer(size, self.can_pin)
+
+    def stage(self, box: Box, buffer: Any, offset: int) -> tuple[Array, Callable[[], object]]:
+        part = _part_of(self._tensor, box)
+        staged, array = buffer.take(offset, part)
+        return array, lambda: assign(part, staged)  # returns once the buffer is free again
+
+
+def _can_pin(tensor: Any) -> bool:
+    return tensor.device.type in _DEVICES_WITH_PINNING
+
+
+def _part_of(tensor: Any, box: Box) -> Any:
+    return tensor.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
+
+
+def lazy_download(tensor: Any) -> LazyTensor:
+    """Return a tensor's elements, to be downloaded a run at a time by other threads."""
+    require_storage(tensor)
+    is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
+    address = address_of(tensor)
+    if is_pinned:  # the other threads have streams of their own
+        _module_for(tensor.device.type).current_stream(tensor.device).synchronize()
+
+    def require_in_place() -> None:
+        require_storage(tensor)
+        if address_of(tensor) != address:
+            raise InvalidArgumentError("its storage was freed or resized while it was being saved")
+
+    def make(start: int, out: Array) -> None:
+        buffer, step = HostBuffer(DOWNLOAD_BYTES, is_pinned), DOWNLOAD_BYTES // dtype.itemsize
+        for done in range(0, len(out), step):
+            for box, target in parts_of_run(shape, start + done, out[done : done + step]):
+                require_in_place()
+                part = _part_of(tensor, box)
+                staged, array = buffer.take(0, part)
+                staged.copy_(part if is_pinned else part.cpu())  # XLA's can only make a new one
+                np.copyto(target, array)
+        require_in_place()
+
+    return LazyTensor(shape, dtype, make)
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_shards(tensor: Any) -> LocalShards:
+    if not is_sharded(tensor):
+        return LocalShards([(None, tensor)], (), leaf_type_of(tensor), _identity_of(tensor))
+    local, start = shard_of(tensor)
+    identity = _identity_of(local)
+    arrays = [] if start is None else [(start, local)]
+    shape = tuple(tensor.shape)
+    return LocalShards(
+        list(arrays), shape, leaf_types.SHARDED_TORCH, identity and (identity, start, shape)
+    )
+
+
+def _identity_of(tensor: Any) -> Hashable:
+    """The same for two tensors if they are the same view of the same memory."""
+    if why_not_plain(tensor) or not tensor.numel() or not (address := address_of(tensor)):
+        return None
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), signs
+
+
+def shard_of(tensor: Any) -> tuple[Any, Shape | None]:
+    """The local tensor and its start, which is None on a rank outside of the tensor's mesh."""
+    mesh, local = tensor.device_mesh, tensor.detach().to_local()
+    local = local.wait() if hasattr(local, "wait") else local  # for a collective that fills it
+    if (coordinate := mesh.get_coordinate()) is None:
+        return local, None
+    axes: list[range | Array] = list(map(range, tensor.shape))
+    for placement, count, number in zip(tensor.placements, mesh.shape, coordinate, strict=True):
+        if placement.is_partial():
+            raise InvalidArgumentError(
+                "this DTensor holds a sum that is still to be made; call redistribute() first"
+            )
+        if not placement.is_replicate():
+            axes[placement.dim] = _shard_indices(axes[placement.dim], placement, count, number)
+    is_a_box = all(not len(axis) or axis[-1] - axis[0] + 1 == len(axis) for axis in axes)
+    if not is_a_box or tuple(map(len, axes)) != tuple(local.shape):
+        raise InvalidArgumentError(
+            f"the placements {tensor.placements} do not give this rank one box of the DTensor; "
+            "call redistribute() first"
+        )
+    return local, tuple(int(axis[0]) if len(axis) else 0 for axis in axes)
+
+
+def _shard_indices(axis: range | Array, placement: Any, count: int, number: int) -> range | Array:
+    """FSDP over tensor parallelism has a `split_factor`: it shares out each of that many parts."""
+    if (factor := getattr(placement, "split_factor", 1)) == 1:
+        return _chunk(axis, count, number)
+    parts = (_chunk(_chunk(axis, factor, part), count, number) for part in range(factor))
+    return np.concatenate([np.asarray(part, np.int64) for part in parts])
+
+
+def _chunk(axis: range | Array, count: int, number: int) -> range | Array:
+    """As `torch.chunk` cuts, with empty ones at the end."""
+    size = -(-len(axis) // count)
+    return axis[number * size : (number + 1) * size]

@@ -1,0 +1,292 @@
+"""The handler for PyTorch's modules."""
+
+import copy
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._values.handlers.containers import set_versions, versions_in
+from tsckpt._values.handlers.items import tied_keys
+from tsckpt._values.handlers.objects import Objects, back_up_attributes
+from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
+from tsckpt._values.handlers.pytorch.optimizers import OptimizerOwner
+from tsckpt._values.handlers.pytorch.parameters import (
+    Unwrapper,
+    is_module,
+    remember_module,
+    scope_of,
+)
+from tsckpt._values.handlers.pytorch.tensors import SparseTensors, assign_sparse, new_on
+from tsckpt._values.keys import name_of_key
+from tsckpt._values.read_queue import Thunk, difference, require_match
+from tsckpt._values.restoring import LEFT_OVER, PendingLoad, Restore, Undo
+from tsckpt._values.saved import Cursor
+from tsckpt._values.tree_spec import Leaf
+
+_NamedModules: TypeAlias = list[tuple[str, Any]]  # from `named_modules(remove_duplicate=False)`
+
+_EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state` gives
+
+
+class Modules(Objects):
+    """A module's tensors are filled in place, which leaves `load_state_dict` nothing to copy.
+
+    The exception is a submodule with load hooks, which may compare, rename or resize tensors.
+    """
+
+    shares_memory = True
+
+    def accepts(self, value: Any) -> bool:
+        return is_module(value)
+
+    def state_of(self, target: Any) -> Any:
+        remember_module(target)
+        named = list(target.named_modules(remove_duplicate=False))
+        get_state = functools.partial(_unwrapped_state, target, Unwrapper(named))
+        if _has_custom_state(target, named):
+            return OptimizerOwner(target).tagged_state(get_state)
+        return get_state()
+
+    def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
+        remember_module(target, saved.path)
+        named = list(target.named_modules(remove_duplicate=False))
+        owner = OptimizerOwner(target if _has_custom_state(target, named) else None)
+        live = owner.tagged_state(target.state_dict)
+        plan = _ModulePlan(restore, saved, target, named, live)
+        state = owner.plan_state(restore, saved, plan.state, live)
+        run = functools.partial(owner.load, restore, target, state, live)
+
+        def back_up() -> Undo:
+            return _chain_undos(plan.back_up(), owner.back_up())
+
+        restore.changes.loads.append(PendingLoad(saved.path, run, back_up, plan.may_raise))
+
+
+def _unwrapped_state(module: Any, unwrapper: Unwrapper) -> Any:
+    state = module.state_dict()
+    if not unwrapper:
+        return state
+    renamed = copy.copy(state)
+    renamed.clear()
+    renamed.update((unwrapper.unwrap(key), value) for key, value in state.items())
+    if versions := versions_in(state):  # a wrapped module comes after its wrapper, and so wins
+        set_versions(renamed, {unwrapper.unwrap(path): one for path, one in versions.items()})
+    return renamed
+
+
+def _has_custom_state(module: Any, named: _NamedModules) -> bool:
+    base = sys.modules["torch"].nn.Module
+    kinds: set[Any] = {type(inner) for _, inner in named}
+    has_extra_state = any(kind.get_extra_state is not base.get_extra_state for kind in kinds)
+    return has_extra_state or type(module).state_dict is not base.state_dict
+
+
+class _HookLevel(enum.IntEnum):
+    """What code beside `Module`'s own runs when a submodule loads."""
+
+    NONE = 0
+    BUILTIN = 1  # PyTorch's, which only adapts a state that does not fit
+    AFTER = 2  # the program's, once the tensors are loaded
+    BEFORE = 3  # the program's, which must find the old values in the module
+
+
+class _ModulePlan:
+    """Plans the reads for one module, and makes the state for its `load_state_dict`."""
+
+    def __init__(
+        self, restore: Restore, saved: Cursor, module: Any, named: _NamedModules, live: Any
+    ) -> None:
+        self._restore, self._saved = restore, saved
+        self._live, self._unwrapper = live, Unwrapper(named)
+        self._modules: dict[str, list[Any]] = {}  # by scope, which a hidden wrapper may share
+        for path, inner in named:
+            self._modules.setdefault(scope_of(path), []).append(inner)
+        self._hooks: dict[str, _HookLevel] = {}
+        for scope, modules in self._modules.items():  # a parent comes before its children
+            inherited = self._hooks[self._scope_of(scope[:-1])] if scope else _root_level(module)
+            self._hooks[scope] = max(inherited, *map(_module_level, modules))
+        self._new: dict[str, Thunk] = {}
+        self._absent: list[str] = []
+        self._mismatched_scopes: set[str] = (
+            set()
+        )  # the scopes of the keys that were not as expected
+        self.may_raise = max(self._hooks.values()) >= _HookLevel.AFTER
+        self._plan_keys()
+
+    def _plan_keys(self) -> None:
+        restore, saved = self._restore, self._saved
+        restore.require_all_consumed(saved)
+        cursors = {key: self._cursor_for(key) for key in self._live}
+        tied = tied_keys(self._live, cursors.__getitem__)
+        for key, value in self._live.items():
+            if key not in tied:
+                restore.attempt(cursors[key], self._plan_key, key, cursors[key], value)
+        self._new |= {key: self._new[other] for key, other in tied.items() if other in self._new}
+        if saved.branch and max(self._hooks.values()):
+            restore.on_unconsumed(saved, saved.branch.children, self._take_unexpected)
+
+    def _cursor_for(self, key: str) -> Cursor:
+        cursor = self._saved.child(key)
+        is_as_saved = (
+            not self._unwrapper or cursor.node is not None
+        )  # with the wrappers in its name
+        return cursor if is_as_saved else self._saved.child(self._unwrapper.unwrap(key))
+
+    def _plan_key(self, key: str, cursor: Cursor, value: Any) -> None:
+        restore, hooks = self._restore, self._hooks[self._scope_of(key)]
+        if cursor.node is None:
+            self._absent.append(key)
+            self._mismatched_scopes.add(self._scope_of(key))
+            (restore.soft_mismatches if hooks else restore.mismatches).add_missing(cursor.path)
+        elif key.endswith(_EXTRA_STATE) or not is_torch_tensor(value):
+            self.may_raise = True
+            self._new[key] = restore.build(cursor, value)
+        elif memory.is_sparse(value):
+            self.may_raise = True  # some layouts want as many elements as they have
+            self._new[key] = SparseTensors().plan_matching(restore, cursor, value)
+        elif memory.is_uninitialised(value):
+            self._new[key] = restore.build(cursor, value)
+        else:
+            self._plan_tensor(key, cursor, value, hooks)
+
+    def _plan_tensor(self, key: str, cursor: Cursor, tensor: Any, hooks: _HookLevel) -> None:
+        restore, reads = self._restore, self._restore.reads
+        if not isinstance(cursor.node, Leaf):
+            raise InvalidArgumentError("what is saved there is no tensor, but into has one")
+        stored, shape = reads.describe(name := cursor.tensor or ""), tuple(tensor.shape)
+        is_sharded = memory.is_sharded(tensor)
+        is_legacy_scalar = (stored[0], shape) == ((1,), ())  # which PyTorch takes
+        if stored[0] != shape and (hooks or is_legacy_scalar) and not is_sharded:
+            if tensor.numel():  # an observer's empty buffer has no dtype to keep either
+                require_match(reads, name, stored[0], memory.dtype_of(tensor), None)
+            restore.soft_mismatches.add(name, difference(stored, (shape, memory.dtype_of(tensor))))
+            self._mismatched_scopes.add(self._scope_of(key))
+            self._new[key] = new_on(restore, cursor, "cpu")
+        elif hooks is _HookLevel.BEFORE and not tensor.is_meta:
+            require_match(reads, name, shape, memory.dtype_of(tensor), None)
+            restore.record_visit(cursor, tensor)
+            if target := memory.memory_of(tensor):
+                reads.expect_copy(name, None, target)
+            self._new[key] = (
+                restore.build(cursor, tensor) if is_sharded else new_on(restore, cursor, "cpu")
+            )
+        else:
+            restore.match(cursor, tensor)
+
+    def _take_unexpected(self, keys: list[Any]) -> None:
+        """Pass on the saved keys that a hook may rename or drop. The others are left over."""
+        unwrapped_scopes = {self._unwrapper.unwrap(scope): scope for scope in self._modules}
+        for stored_key in keys:
+            key = name_of_key(stored_key)
+            # Put the wrappers back into the key, unless it was saved with them.
+            if len(scope := _longest_scope(key, unwrapped_scopes)) >= len(self._scope_of(key)):
+                key = unwrapped_scopes[scope] + key.removeprefix(scope)
+            if self._hooks[self._scope_of(key)] and key not in self._live:
+                cursor = self._saved.exact_child(stored_key)
+                self._restore.soft_mismatches.add(cursor.path, LEFT_OVER)
+                self._mismatched_scopes.add(self._scope_of(key))
+                self._new[key] = new_on(self._restore, cursor, "cpu")
+
+    def _scope_of(self, key: str) -> str:
+        return _longest_scope(key, self._modules)
+
+    def state(self) -> Any:
+        state = copy.copy(self._live)
+        for key in self._absent:
+            del state[key]
+        state.update((key, new()) for key, new in self._new.items())
+        if own := versions_in(self._live):
+            set_versions(state, self._versions(own))
+        return state
+
+    def _versions(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Return the version that saved each submodule, or {} where it is unknown."""
+        stored = self._saved.branch and self._saved.branch.versions
+        if stored or not self._saved.tree.has_lost_versions:
+            stored = stored or {}
+            return {at: stored.get(at, stored.get(self._unwrapper.unwrap(at), {})) for at in own}
+        # The format keeps no versions. Where all keys fit, there is no older state to convert.
+        mismatched = {
+            scope[:end] for scope in self._mismatched_scopes for end in range(len(scope) + 1)
+        }
+        return {at: {} if scope_of(at) in mismatched else own[at] for at in own}
+
+    def back_up(self) -> Undo:
+        """Copy what is not filled in place. Loading the copy would run the hooks again."""
+        filled = (one for key, one in self._live.items() if key not in self._new)
+        skipped = {memory.local_shards(one).identity for one in filled if is_torch_tensor(one)}
+        modules = {id(module): module for own in self._modules.values() for module in own}
+        undos = (
+            undo for one in modules.values() for undo in _back_up(one, skipped, self._restore.copy)
+        )
+        return _chain_undos(*undos)
+
+
+def _longest_scope(key: str, scopes: dict[str, Any]) -> str:
+    """Return the longest of the scopes that a key begins with. The root's is ""."""
+    end = len(key)
+    while (end := key.rfind(".", 0, end)) >= 0:
+        if key[: end + 1] in scopes:
+            return key[: end + 1]
+    return ""
+
+
+def _root_level(module: Any) -> _HookLevel:
+    own = getattr(module.load_state_dict, "__func__", module.load_state_dict)
+    is_standard = own is sys.modules["torch"].nn.Module.load_state_dict
+    return _HookLevel.NONE if is_standard else _level_of(own)
+
+
+def _module_level(module: Any) -> _HookLevel:
+    kinds, method = [_HookLevel.NONE], type(module)._load_from_state_dict
+    if method is not sys.modules["torch"].nn.Module._load_from_state_dict:
+        kinds.append(_level_of(method))
+    for hook in module._load_state_dict_pre_hooks.values():
+        kinds.append(_level_of(getattr(hook, "hook", hook)))
+    for hook in module._load_state_dict_post_hooks.values():
+        kinds.append(min(_level_of(hook), _HookLevel.AFTER))
+    return max(kinds)
+
+
+def _level_of(hook: Any) -> _HookLevel:
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    if home.startswith(("torch.distributed.", "torch._dynamo.")):  # wrappers that restore prefixes
+        return _HookLevel.NONE
+    return _HookLevel.BUILTIN if home.startswith("torch.") else _HookLevel.BEFORE
+
+
+def _back_up(module: Any, filled: set[Any], copy_state: Callable[[Any], Any]) -> Iterator[Undo]:
+    """Yield the functions that put back a module's attributes, tensors and extra state."""
+    yield back_up_attributes(module)
+    unsaved = module._non_persistent_buffers_set
+    for name, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None and name not in unsaved:
+            identity = memory.local_shards(tensor).identity
+            if identity is None or identity not in filled:
+                yield _back_up_tensor(tensor)
+    if type(module).get_extra_state is not sys.modules["torch"].nn.Module.get_extra_state:
+        yield functools.partial(module.set_extra_state, copy_state(module.get_extra_state()))
+
+
+def _back_up_tensor(tensor: Any) -> Undo:
+    kind, data = type(tensor), tensor.data
+    if memory.is_sparse(tensor):
+        return functools.partial(assign_sparse, tensor, data.clone())
+    old = data.clone() if memory.why_not_plain(data) else data.to("cpu", copy=True)
+
+    def undo() -> None:
+        if type(tensor) is kind and (tensor.shape, tensor.dtype) == (old.shape, old.dtype):
+            memory.assign(tensor, old)
+        else:  # a hook has resized it, or it was a lazy module's
+            tensor.data, tensor.__class__ = old.to(data.device), kind
+
+    return undo
+
+
+def _chain_undos(*undos: Undo) -> Undo:
+    """Return one function that calls all of those."""
+    return lambda: [undo() for undo in undos]

@@ -1,0 +1,303 @@
+"""The state of PyTorch's modules: its names without any wrappers, and its versions."""
+
+import gc
+import re
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.text import listing
+from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
+
+# By module and class, the attribute under which a wrapper keeps the real module.
+_WRAPPERS = {
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.nn.parallel", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel", "DataParallel"): "module",
+}
+_HIDDEN_SCOPES = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # by their own wrappers
+
+
+Names: TypeAlias = tuple[str, ...]  # of one parameter; a tied one has several
+
+# The modules that were saved or restored, each with its last known label, for an optimizer that
+# comes in a call of its own. A module is hashable, as `named_modules` keeps a set of them.
+_labels: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+
+_Unpaired: TypeAlias = dict[int, Names]  # by position in the optimizer
+_Normalizer: TypeAlias = Callable[[Names], set[str]]
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+class Unwrapper:
+    """Takes out of a module's keys what `torch.compile` or data parallelism has put in."""
+
+    def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
+        """Takes what `named_modules` gives."""
+        attributes = {
+            getattr(sys.modules[home], name): attribute
+            for (home, name), attribute in _WRAPPERS.items()
+            if sys.modules.get(home)
+        }
+        wrappers = tuple(attributes)
+        self._wrapped = {
+            (*_visible(path), attribute)
+            for path, inner in modules
+            if isinstance(inner, wrappers)
+            for kind, attribute in attributes.items()
+            if isinstance(inner, kind)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._wrapped)
+
+    def unwrap(self, key: str) -> str:
+        if not self._wrapped:
+            return key
+        names = tuple(key.split("."))
+        return ".".join(name for i, name in enumerate(names) if names[: i + 1] not in self._wrapped)
+
+
+def scope_of(path: str) -> str:
+    """Return what the keys of a submodule begin with, for its path in `named_modules`."""
+    if "_wrapped_module" in path:
+        path = ".".join(_visible(path))
+    return path and f"{path}."
+
+
+def without_wrappers(name: str) -> str:
+    """Take out of a parameter's name whatever may be a wrapper's, where the module is unknown."""
+    return ".".join(part for part in _visible(name) if part not in _WRAPPERS.values())
+
+
+def _visible(path: str) -> list[str]:
+    return [name for name in path.split(".") if name and name not in _HIDDEN_SCOPES]
+
+
+def is_param_group(group: Any) -> bool:
+    keys = group.get("params") if isinstance(group, dict) else None
+    return isinstance(keys, list) and all(isinstance(key, int | str) for key in keys)
+
+
+def group_sizes(groups: Any) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def parameter_keys(groups: Any) -> list[Any]:
+    return [key for group in groups for key in group["params"]]
+
+
+def remember_module(module: Any, label: str | None = None) -> None:
+    _labels[module] = label or _labels.get(module)
+
+
+def remembered_modules() -> list[Any]:
+    return list(_labels)
+
+
+def all_modules() -> list[Any]:
+    """Return every module in the process. That takes a pass over all of Python's objects."""
+    kind = sys.modules["torch"].nn.Module
+    found = (value for value in gc.get_objects() if issubclass(type(value), kind))
+    return [module for module in found if "_modules" in vars(module)]  # else it is half made
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def names_in_state(parameters: list[Any], state: Iterable[tuple[str | None, Any]]) -> list[Names]:
+    """Return the paths of each parameter, among the modules and tensors of a state."""
+    paths: dict[int, dict[str, None]] = {id(parameter): {} for parameter in parameters}
+    tensors = {}
+    for path, value in state:
+        if is_torch_tensor(value):
+            tensors[path] = value
+        elif is_module(value):
+            for name, parameter in _named_parameters(value):
+                paths.get(id(parameter), {})[name if path is None else f"{path}/{name}"] = None
+    # A `state_dict()` has other tensor objects than its module, but the same memory.
+    known = {path for own in paths.values() for path in own}
+    tensors = {path: tensor for path, tensor in tensors.items() if path not in known}
+    by_address: dict[int, list[Any]] = defaultdict(list)
+    for parameter in parameters if tensors else ():
+        by_address[_address(parameter)].append(parameter)
+    for path, tensor in tensors.items():
+        for parameter in by_address.get(_address(tensor), ()):
+            if path and _identity(tensor) == _identity(parameter):
+                paths[id(parameter)][path] = None
+    return [tuple(paths[id(parameter)]) for parameter in parameters]
+
+
+def names_in_modules(parameters: list[Any], modules: list[Any]) -> Iterator[list[Names]]:
+    """Yield the names that each of the modules has for the parameters, if it holds any."""
+    wanted = set(map(id, parameters))
+    for module in modules:
+        names: dict[int, Names] = {}
+        label = _labels.get(module)
+        for name, parameter in _named_parameters(module):
+            if id(parameter) in wanted:
+                labelled = [f"{label.replace('/', ':')}:{name}"] if label else []
+                names[id(parameter)] = (*names.get(id(parameter), ()), name, *labelled)
+        if names:
+            yield [names.get(id(parameter), ()) for parameter in parameters]
+
+
+def _named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
+    modules = list(module.named_modules(remove_duplicate=False))
+    unwrapper = Unwrapper(modules)
+    for path, inner in modules:
+        if inner._parameters:
+            scope = unwrapper.unwrap(scope_of(path))
+            yield from ((scope + key, one) for key, one in inner._parameters.items())
+
+
+def _address(tensor: Any) -> int:
+    """Return a number that is quick to get, and equal for tensors with the same identity."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return id(tensor) if memory.why_not_plain(local) else memory.address_of(local) or id(tensor)
+
+
+def _identity(tensor: Any) -> Any:
+    return memory.local_shards(tensor).identity or id(tensor)
+
+
+def names_in_groups(groups: list[dict[str, Any]]) -> list[Names]:
+    """Return the names that groups have for their parameters, as `param_names` or as DCP's keys."""
+    names: list[Names] = []
+    for group in groups:
+        listed = group.get("param_names")
+        if not isinstance(listed, list | tuple) or len(listed) != len(group["params"]):
+            listed = [None] * len(group["params"])
+        pairs = zip(group["params"], listed, strict=True)
+        names += (tuple(name for name in pair if isinstance(name, str)) for pair in pairs)
+    return names
+
+
+def merge_names(first: list[Names], *others: list[Names]) -> list[Names]:
+    """Return all the names that the lists have for each parameter."""
+    return [tuple(dict.fromkeys(sum(names, ()))) for names in zip(first, *others, strict=True)]
+
+
+def fill_missing_names(names: list[Names], *others: list[Names]) -> list[Names]:
+    """Give each parameter that has no name those from the other lists."""
+    return [own or more for own, more in zip(names, merge_names(names, *others), strict=True)]
+
+
+def pair_by_name(
+    saved: list[Names], live: list[Names], renamed: Collection[str | None]
+) -> list[int] | None:
+    """Return the position among the saved parameters of each live one, or None if no names tell.
+
+    Names are compared from the strictest spelling to the loosest. Parameters that are left go by
+    position only if one side has no names for them. `renamed` has the paths of live parameters that
+    the checkpoint lacks, and that a load hook may make from others.
+
+    Raises `InvalidArgumentError` if the two are different sets of parameters.
+    """
+    found: dict[int, int] = {}
+    old, new = dict(enumerate(saved)), dict(enumerate(live))
+
+    def take(pairs: dict[int, int]) -> bool:
+        for own, other in pairs.items():
+            found[own] = other
+            del new[own], old[other]
+        return bool(pairs)
+
+    for normalize in _paths, _relative, _unwrapped:
+        while take(_pairs_by(normalize, old, new)):  # a pair less can make another name unique
+            pass
+    if new and all(not _paths(names).isdisjoint(renamed) for names in new.values()):
+        take(_pairs_of_renamed(old, new))
+    have_names = bool(_unique(old, set)) and any(new.values())
+    if not found and not have_names:
+        return None
+    if have_names or len(old) != len(new):
+        raise _different_sets(old, new)
+    take(dict(zip(new, old, strict=True)))
+    return [found[position] for position in range(len(live))]
+
+
+def share_a_name(saved: list[Names], live: list[Names]) -> bool:
+    names = {name for one in saved for name in _unwrapped(one)}
+    return any(not names.isdisjoint(_unwrapped(one)) for one in live)
+
+
+def _pairs_by(normalize: _Normalizer, saved: _Unpaired, live: _Unpaired) -> dict[int, int]:
+    """Return the pairs with a name in common that no other parameter has, on either side."""
+    old, new = _unique(saved, normalize), _unique(live, normalize)
+    pairs = {(new[name], old[name]) for name in new.keys() & old.keys()}
+    if normalize is not _paths:  # "teacher/fc.weight" is not "student/fc.weight"
+        pairs = {(a, b) for a, b in pairs if not (_paths(live[a]) and _paths(saved[b]))}
+    for side, parameters, fault in (
+        (0, live, "are tied in into, but were saved as separate parameters"),
+        (1, saved, "were saved as one tied parameter, but are separate in into"),
+    ):
+        for position, count in Counter(one[side] for one in pairs).items():
+            if count > 1:
+                raise InvalidArgumentError(f"{listing(list(parameters[position]))} {fault}")
+    return dict(pairs)
+
+
+def _pairs_of_renamed(saved: _Unpaired, live: _Unpaired) -> dict[int, int]:
+    """Pair by position within one submodule, as `weight_g` and `weight_v` go to their new names."""
+    old, new = _by_nearest_scope(saved, live), _by_nearest_scope(live, saved)
+    pairs: dict[int, int] = {}
+    for scope, positions in old.items():
+        parents = {saved[position][0].rpartition(".")[0] for position in positions}
+        if len(parents) == 1 and len(positions) == len(new[scope]):
+            pairs.update(zip(new[scope], positions, strict=True))
+    return pairs
+
+
+def _by_nearest_scope(parameters: _Unpaired, others: _Unpaired) -> dict[str, list[int]]:
+    """Group parameters by the longest scope that their first name shares with one of the others."""
+    groups = defaultdict(list)
+    for position, (name, *_) in ((at, names) for at, names in parameters.items() if names):
+        scopes = (name[: end.end()] for end in re.finditer(r"^|[./]", name))
+        shared = [s for s in scopes if any(o and o[0].startswith(s) for o in others.values())]
+        groups[max(shared, key=len, default="")].append(position)
+    return groups
+
+
+def _unique(parameters: _Unpaired, normalize: _Normalizer) -> dict[str, int]:
+    """Return the position for each name that only one parameter has."""
+    normalized = {position: normalize(names) for position, names in parameters.items()}
+    counts = Counter(name for names in normalized.values() for name in names)
+    return {name: at for at, names in normalized.items() for name in names if counts[name] == 1}
+
+
+def _paths(names: Names) -> set[str]:
+    return {name for name in names if "/" in name}
+
+
+def _relative(names: Names) -> set[str]:
+    return {one for name in names for one in (name.rpartition("/")[2], name.replace("/", ":"))}
+
+
+def _unwrapped(names: Names) -> set[str]:
+    return set(map(without_wrappers, _relative(names)))
+
+
+def _different_sets(saved: _Unpaired, live: _Unpaired) -> InvalidArgumentError:
+    old, new = (
+        [names[0] if names else "(no name)" for names in side.values()] for side in (saved, live)
+    )
+    if live and not _unique(live, set) and any(live.values()):
+        return InvalidArgumentError(
+            f"nothing tells which of its parameters are {listing(old)}; put their modules in into"
+        )
+    sides = [
+        f"only {whose} has {listing(names)}"
+        for whose, names in (("the saved one", old), ("the one in into", new))
+        if names
+    ]
+    return InvalidArgumentError(f"the optimizers have different parameters: {', and '.join(sides)}")

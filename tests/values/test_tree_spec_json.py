@@ -1,4 +1,4 @@
-"""Structures that tsckpt never wrote."""
+"""Malformed tree specs, which tsckpt itself never writes."""
 
 import json
 import random

@@ -31,7 +31,7 @@ class Attributes(dict):
 
 
 @pytest.mark.parametrize(
-    ("nest", "expected"),
+    ("tree", "expected"),
     [
         (SortedKeys(b=B, a=A), {"a": A, "b": B}),
         (Doubling(a=A), {"a": 2 * A}),
@@ -39,12 +39,12 @@ class Attributes(dict):
         (collections.ChainMap({"a": A}, {"b": B}), {"a": A, "b": B}),
     ],
 )
-def test_a_mapping_is_what_its_items_say(path, nest, expected):
-    tsckpt.save(path, nest)
+def test_a_mapping_is_what_its_items_say(path, tree, expected):
+    tsckpt.save(path, tree)
     assert_same(tsckpt.load(path), expected)
-    tsckpt.save(path, {"in": nest})
+    tsckpt.save(path, {"in": tree})
     assert_same(tsckpt.load(path), {f"in/{name}": array for name, array in expected.items()})
-    assert next(iter(TensorSliceDataset(nest))) == {k: array[0] for k, array in expected.items()}
+    assert next(iter(TensorSliceDataset(tree))) == {k: array[0] for k, array in expected.items()}
 
 
 def test_items_that_are_made_on_demand_are_written_one_at_a_time(path, format):
@@ -55,8 +55,8 @@ def test_items_that_are_made_on_demand_are_written_one_at_a_time(path, format):
                 buffer[:] = value
                 yield key, buffer
 
-    for nest, prefix in (Refilling(a=A, b=B), ""), ({"in": Refilling(a=A, b=B)}, "in/"):
-        tsckpt.save(path, nest, format=format)
+    for tree, prefix in (Refilling(a=A, b=B), ""), ({"in": Refilling(a=A, b=B)}, "in/"):
+        tsckpt.save(path, tree, format=format)
         assert_same(tsckpt.load(path), {f"{prefix}a": A.astype(float), f"{prefix}b": B})
 
 
@@ -66,7 +66,7 @@ def nested(depth, kind):
 
 @pytest.mark.parametrize("kind", [dict, collections.UserDict])
 def test_every_way_in_has_the_same_limit_on_nesting(path, kind):
-    for save in tsckpt.save, lambda path, nest: tsckpt.save(path, iter(nest.items())):
+    for save in tsckpt.save, lambda path, tree: tsckpt.save(path, iter(tree.items())):
         save(path, nested(102, kind))
         with pytest.raises(errors.InvalidArgumentError, match="nest more than 100 deep"):
             save(path, nested(103, kind))
@@ -78,7 +78,7 @@ def test_like_keeps_neither_the_template_nor_the_result_alive(path):
     try:
         like = {"a": {"w": A.copy()}}
         loaded = tsckpt.load(path, like=like)
-        references = [weakref.ref(nest["a"]["w"]) for nest in (like, loaded)]
+        references = [weakref.ref(tree["a"]["w"]) for tree in (like, loaded)]
         del like, loaded
         assert [reference() for reference in references] == [None, None]
     finally:

@@ -1,1 +1,1 @@
-"""Loads a checkpoint as a state: as it was saved, like a template, or into the caller's own."""
+"""Loads a checkpoint as a state: as it was saved, shaped like a template, or into a template."""

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into the caller's own state. Nothing changes until all has been checked."""
+"""Implements `load(into=...)`, which changes the caller's state only after all checks pass."""
 
 import contextlib
 from typing import Any
@@ -15,14 +15,17 @@ from tsckpt._values.handlers.omegaconf import Configs
 from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Mismatches, Restore
 
-# An object's own code may refuse any state. Up to this size, a backup is cheap insurance.
+# A custom `load_state_dict` may raise for any state. Up to this size, back up just in case.
 _MAX_BACKUP_BYTES = 256 << 20
 
 
 def read_into(
     reader: FormatReader, ranks: Collective, template: Any, progress: Progress | None
 ) -> Any:
-    """Restore a template on every rank, and return the result."""
+    """Restore a checkpoint into a template, on all ranks together, and return the result.
+
+    If a stage fails, roll back what can be. Otherwise the error says that data was overwritten.
+    """
     reads = BatchedReads(reader)
     with contextlib.closing(Restore(reads, HANDLERS, ranks.size > 1)) as restore:
         result = _match(reader, ranks, restore, template)
@@ -39,7 +42,7 @@ def read_into(
 def _match(
     reader: FormatReader, ranks: Collective, restore: Restore, template: Any
 ) -> Thunk | None:
-    """Plan the restore, and learn which of the values left here have a place on another rank."""
+    """Plan the restore, and learn which of this rank's leftover values other ranks use."""
     results = []
 
     def match() -> set[str]:
@@ -59,7 +62,7 @@ def _match(
 def _check(
     ranks: Collective, restore: Restore, reads: BatchedReads, progress: Progress | None
 ) -> None:
-    """Read all new values, raise for any mismatch, and make a backup if a load may be refused."""
+    """Read all new values, raise for any mismatch, and make a backup if a load may fail."""
 
     def check() -> tuple[bool, bool]:
         restore.resolve_leftovers()
@@ -84,6 +87,7 @@ def _fill(restore: Restore, reads: BatchedReads) -> None:
 
 
 def _finish(restore: Restore, template: Any, result: Thunk | None) -> Any:
+    """Run the objects' loads, then assemble the result and write it into the template."""
     try:
         overwritten = restore.changes.run_loads()
     except (CheckpointError, MemoryError, OSError):
@@ -96,13 +100,13 @@ def _finish(restore: Restore, template: Any, result: Thunk | None) -> Any:
         return template
     with about(restore.reads.path):
         state = result()
-        if restore.changes:  # a caller that ignores the result is not to be left with half of it
+        if restore.changes:  # else a caller that ignores the result has a half-restored state
             restore.update(template, state)
     return state
 
 
 def _load_error(restore: Restore, error: Exception) -> CheckpointError:
-    """Make the error for a `load_state_dict` that raised, with the mismatches that it was given."""
+    """Return the error for a `load_state_dict` that raised, with its state's soft mismatches."""
     path, cause = restore.changes.started[-1].path, Mismatches()
     text = " ".join(str(error).split())
     cause.add(path, f"its load_state_dict raised {type(error).__name__}: {text:.1000}")

@@ -1,4 +1,4 @@
-"""Loads a checkpoint as new NumPy arrays, in the nesting of a template."""
+"""Implements `load(like=...)`, which returns new NumPy arrays in the containers of a template."""
 
 import enum
 from collections.abc import Mapping
@@ -35,13 +35,14 @@ def read_like(reader: FormatReader, like: Any, progress: Progress | None) -> Any
 
 
 class _Plan:
-    """Asks for the reads of a template. Where that is empty or None, it takes all that is saved."""
+    """Queues the reads for a template. None or an empty container takes all that is saved there."""
 
     def __init__(self, reads: BatchedReads) -> None:
         self._reads, self._builder = reads, Builder(reads, HANDLERS, as_numpy)
         self._names: set[str] = set()
 
     def visit(self, saved: Cursor, template: Any) -> Thunk:
+        """Plan one value of the template, and return its thunk."""
         unpacked = None if type(template) is np.ndarray else _unpack(template)
         if unpacked is None:
             return self._leaf(saved, template)
@@ -69,7 +70,7 @@ class _Plan:
             is_array = is_tensor(template) and not isinstance(template, np.generic)
             fits = not is_array or is_tensor(node.value)
         if not fits:
-            self._reads.describe(saved.path or "")  # raises, with the names that are near
+            self._reads.describe(saved.path or "")  # raises, and suggests similar names
         return self._builder.new(saved)
 
     def _tensor(self, name: str, template: Any) -> Thunk:
@@ -90,7 +91,10 @@ class _Plan:
 
 
 def _unpack(value: Any) -> Container | Wrapper | None:
-    """Take a template apart. Whatever has a shape and a dtype stands for a tensor."""
+    """Unpack a container of the template, or return None for a leaf.
+
+    Any object with a shape and a dtype stands for a tensor.
+    """
     if is_stateful(value):
         return HANDLERS.for_value(value).unpack(value)
     if isinstance(value, Mapping):

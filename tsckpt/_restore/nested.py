@@ -1,4 +1,4 @@
-"""Loads a state as it was saved, with no template."""
+"""Implements `load(nested=True)`, which returns the state as it was saved, with no template."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +18,9 @@ def read_nested(
     progress: Progress | None,
     array_leaf_type: Callable[[str], str] = as_numpy,
 ) -> Any:
-    """Read the state, or with `paths` only what lies under those, in the containers around it.
+    """Read the whole state, or only the values under `paths` within their containers.
 
-    `array_leaf_type` maps the form that an array was saved with to the one that is wanted.
+    `array_leaf_type` maps the leaf type that an array was saved with to the one that is wanted.
     """
     saved, reads = saved_state(reader), BatchedReads(reader)
     if paths is None or not reader.entries.keys() >= set(paths):

@@ -1,4 +1,4 @@
-"""Opens the state that a checkpoint holds for lookups."""
+"""Connects the handlers to a format reader: finds the saved state, and batches their reads."""
 
 import functools
 import itertools
@@ -25,13 +25,13 @@ from tsckpt._values.read_queue import HOST, DeviceArray, Memory, ReadQueue, Thun
 from tsckpt._values.saved import Cursor, SavedTree
 from tsckpt._values.tree_spec import Branch
 
-UPLOAD_BYTES = 64 << 20  # of pinned memory, through which all passes to an accelerator
-_BATCH_BYTES = 256 << 20  # that are read before they are handed on, and perhaps copied and freed
+UPLOAD_BYTES = 64 << 20  # the host buffer through which all uploads to accelerators pass
+_BATCH_BYTES = 256 << 20  # new arrays are read in such batches, so converted ones can be freed
 _ALIGNMENT = 64
 
 
 def saved_state(reader: FormatReader) -> Cursor:
-    """Return the root of the saved state."""
+    """Return a cursor at the root of a checkpoint's saved state."""
 
     def read_tree_spec() -> Branch | None:
         tree_spec = reader.read_tree_spec()
@@ -44,14 +44,18 @@ def saved_state(reader: FormatReader) -> Cursor:
 
 
 class _Round(NamedTuple):
-    """Reads that are made together, and the copies to an accelerator that follow them."""
+    """Reads that run together, and the uploads to an accelerator that follow them."""
 
     plan: Plan
     uploads: list[Callable[[], object]]
 
 
 class BatchedReads:
-    """The `ReadQueue` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
+    """Implements `ReadQueue` for a format reader, with as few read plans as possible.
+
+    Once all reads are queued, call `read_new` and then `read_in_place`. Only the latter changes the
+    caller's memory.
+    """
 
     def __init__(self, reader: FormatReader) -> None:
         self._reader, self.path = reader, reader.prefix
@@ -59,7 +63,7 @@ class BatchedReads:
         self._scalars: list[tuple[list[str], list[Any]]] = []
         self._in_place: list[Request] = []
         self._on_devices: list[tuple[str, Box, DeviceArray]] = []
-        self._other_targets: list[sharing.Target] = []  # beside those of `_in_place`
+        self._other_targets: list[sharing.Target] = []  # memory that `_in_place` does not cover
         self._uploaded: set[Memory] = set()
         self._rounds: list[_Round] = []
         self._tracker = ProgressTracker()
@@ -108,12 +112,12 @@ class BatchedReads:
         return value()
 
     def conflicts(self) -> Iterator[sharing.Conflict]:
-        """Yield a conflict wherever shared memory would be given two values."""
+        """Yield a conflict wherever targets that share memory would get different values."""
         for group in self._overlapping:
             yield from sharing.conflicts(self._reader, list(map(self._target, group)), self._ties)
 
     def total_bytes(self) -> int:
-        """Return the size of all that is read."""
+        """Return the total size of the queued reads."""
         requests = [request for request, _ in self._new] + list(
             itertools.chain(*self._in_place_rounds)
         )
@@ -122,7 +126,11 @@ class BatchedReads:
         return self._reader.requested_bytes(requests) + on_devices
 
     def read_new(self, progress: Progress | None = None) -> None:
-        """Read into new memory. Plans the other reads too, and so raises now for a short file."""
+        """Run the reads into new memory.
+
+        This plans the in-place reads too, so a truncated file raises before anything is
+        overwritten.
+        """
         reader = self._reader
         self._rounds = [_Round(reader.plan(some), []) for some in self._in_place_rounds]
         self._rounds += self._uploads()
@@ -138,6 +146,7 @@ class BatchedReads:
             del plan, array
 
     def read_in_place(self) -> None:
+        """Run the reads into existing arrays, and the uploads to accelerators."""
         for plan, uploads in self._rounds:
             self._run(plan)
             for upload in uploads:
@@ -168,7 +177,7 @@ class BatchedReads:
 
     @functools.cached_property
     def _overlapping(self) -> list[list[int]]:
-        """Groups of targets that may share memory, numbered through `_in_place` and the others."""
+        """The groups of targets that may share memory, by the numbers that `_target` takes."""
         spans = [
             (HOST, *_copy.bounds(request.out), number)
             for number, request in enumerate(self._in_place)
@@ -179,6 +188,7 @@ class BatchedReads:
         return sharing.overlapping(spans)
 
     def _target(self, number: int) -> sharing.Target:
+        """Return a target by its index in `_in_place` followed by `_other_targets`."""
         if number >= len(self._in_place):
             return self._other_targets[number - len(self._in_place)]
         request = self._in_place[number]
@@ -188,7 +198,7 @@ class BatchedReads:
 
     @functools.cached_property
     def _in_place_rounds(self) -> list[list[Request]]:
-        """The reads in place, in rounds. Threads must not fill the same memory at once."""
+        """The in-place reads, split into rounds so that no two threads write the same memory."""
         round_of: dict[int, int | None] = {}
         for group in self._overlapping:
             own = [number for number in group if number < len(self._in_place)]

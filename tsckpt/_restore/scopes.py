@@ -1,4 +1,4 @@
-"""A name that no tensor has may stand for all that begin with it, up to a "/" or a dot."""
+"""Expands the names that a caller asks for. One that is no tensor's may be a scope of several."""
 
 import bisect
 import functools
@@ -10,7 +10,11 @@ _SEPARATORS = "/."
 
 
 def tensors_named(reader: FormatReader, names: Iterable[str] | None) -> Iterable[str]:
-    """Each tensor once, or by default all. Raises unless none that could be meant is missing."""
+    """Return the distinct tensors that `names` select, or all tensors if it is None.
+
+    A name that no tensor has selects those that continue it with "/" or ".". Raises if a name
+    selects nothing, or if a tensor that it could select is known to be missing.
+    """
     if names is None:
         reader.require_whole()
         return reader.entries
@@ -22,12 +26,13 @@ def tensors_named(reader: FormatReader, names: Iterable[str] | None) -> Iterable
             continue
         starts = (name,) if name.endswith(tuple(_SEPARATORS)) else [name + s for s in _SEPARATORS]
         if not (within := [one for start in starts for one in _starting(in_order(), start)]):
-            reader.entry(name)  # raises, with the names that are near
+            reader.entry(name)  # raises, and suggests similar names
         reader.require_whole(tuple(starts))
         found |= dict.fromkeys(within)
     return found
 
 
 def _starting(names: list[str], start: str) -> list[str]:
+    """Return the names in a sorted list that begin with `start`."""
     first = bisect.bisect_left(names, start)
     return names[first : bisect.bisect_right(names, start, key=lambda name: name[: len(start)])]

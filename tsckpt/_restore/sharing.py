@@ -15,11 +15,11 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import Request
 from tsckpt._values.read_queue import Memory
 
-_COMPARED_BYTES = 16 << 20  # that are read at a time
+_COMPARED_BYTES = 16 << 20  # read at a time for a comparison
 
 
 class Target(NamedTuple):
-    """Memory that is to get a box of a stored tensor."""
+    """A region of memory, and the box of a stored tensor that will be written to it."""
 
     name: str
     box: Box
@@ -27,13 +27,15 @@ class Target(NamedTuple):
 
 
 class Conflict(NamedTuple):
+    """A target whose saved values would be overwritten by those of another."""
+
     name: str
     reason: str
-    group: list[str]  # the names of all that may share the memory
+    group: list[str]  # the names of all targets that may share the memory
 
 
 def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
-    """Return the numbers of (device, low, high, number) spans, in groups that overlap."""
+    """Group (device, low, high, number) spans that overlap, and return each group's numbers."""
     groups: list[list[int]] = []
     last_device, end = None, 0
     for device, low, high, number in sorted(spans):
@@ -48,7 +50,7 @@ def overlapping(spans: Iterable[tuple[str, int, int, int]]) -> list[list[int]]:
 def conflicts(
     reader: FormatReader, targets: list[Target], ties: dict[str, str]
 ) -> Iterator[Conflict]:
-    """Yield a conflict for each of the targets that another would overwrite."""
+    """Yield a conflict for each target that another would overwrite with different values."""
     # Tensors that are stored once need no comparing.
     distinct = list({(ties.get(one.name, one.name), *one[1:]): one for one in targets}.values())
     *others, last = distinct
@@ -64,7 +66,7 @@ def conflicts(
 
 
 def _read_into_scratch(reader: FormatReader, targets: list[Target]) -> list[Array]:
-    """Read all targets in turn into scratch memory that is laid out like theirs."""
+    """Read the targets in order into scratch memory with their layout, and return its views."""
     lows, highs = zip(*(one.memory.bounds() for one in targets), strict=True)
     low, dtype = min(lows), targets[0].memory.dtype
     unit = dtype if dtype.hasobject else np.dtype(np.uint8)
@@ -82,7 +84,7 @@ def _read_into_scratch(reader: FormatReader, targets: list[Target]) -> list[Arra
 
 
 def _have_same_values(reader: FormatReader, target: Target, other: Target | Array) -> bool:
-    """Compare a target's saved values, bit by bit, with another's or with an array."""
+    """Return whether a target's saved bits equal those of another target, or of an array."""
     max_elements = _COMPARED_BYTES // target.memory.dtype.itemsize
     for part in cut(whole_box(target.memory.shape), max_elements):
         expected = _read(reader, other, part) if isinstance(other, Target) else view(other, part)

@@ -1,4 +1,4 @@
-"""Turns whatever users save into NumPy arrays, without copying where the memory allows it."""
+"""Converts any tensor-like value to a NumPy array, without a copy where possible."""
 
 from typing import Any
 
@@ -16,16 +16,19 @@ from tsckpt._values.scalars import SCALAR_TYPES, has_only_scalars, with_dtype
 
 
 def to_array(value: Any) -> tuple[Array, DType]:
-    """Return a value's elements and their dtype, for a caller that keeps them after it returns.
+    """Return a value as an array that stays valid indefinitely, and its stored dtype.
 
-    Strings come as an object array of bytes.
+    Strings are returned as an object array of bytes.
     """
     (handler := HANDLERS.for_tensor(value)).freeze_storage(value)
     return _to_array(handler, value)
 
 
 def to_elements(value: Any) -> tuple[Elements, DType]:
-    """Return a value's elements for one save. A large tensor stays on its accelerator till then."""
+    """Return a value's elements and stored dtype, for use during one save.
+
+    A large tensor on an accelerator is returned as a `LazyTensor`, which downloads it on demand.
+    """
     if type(value) is np.ndarray and (dtype := from_numpy(value.dtype)) and dtype is not STRING:
         return value, dtype  # the usual case needs no handler
     handler = HANDLERS.for_tensor(value)
@@ -33,7 +36,7 @@ def to_elements(value: Any) -> tuple[Elements, DType]:
 
 
 def is_copy(array: Elements, value: Any) -> bool:
-    """Whether `to_elements` took memory for it, which holding on to the array would keep."""
+    """Return whether `to_elements` allocated `array`, so that keeping it costs extra memory."""
     if isinstance(array, LazyTensor):
         return False
     if isinstance(value, np.ndarray) and value.dtype == array.dtype:
@@ -44,7 +47,7 @@ def is_copy(array: Elements, value: Any) -> bool:
 
 
 def describe(value: Any) -> tuple[Shape, DType]:
-    """Return the shape and dtype that `to_array` would give, if possible without reading it."""
+    """Return the shape and dtype that `to_array` would produce, if possible without converting."""
     handler = HANDLERS.for_tensor(value)
     if hasattr(value, "dtype") and not isinstance(value, list | tuple):
         return handler.describe(value)

@@ -1,4 +1,4 @@
-"""Builds new values from a checkpoint's structure alone, with no template."""
+"""Builds new values from a checkpoint's tree spec alone, with no template."""
 
 from __future__ import annotations
 
@@ -34,14 +34,15 @@ _LEAF_TYPE = operator.attrgetter("leaf_type")
 
 
 def as_numpy(leaf_type: str) -> str:
+    """Map any array's leaf type to NumPy's. Pass this as a `Builder`'s `array_leaf_type`."""
     return leaf_types.ARRAY
 
 
 class Builder:
-    """Asks a reader for the tensors at a place, and returns what puts the value together.
+    """Queues the reads for a saved value, and returns a thunk that assembles the value.
 
-    `array_leaf_type` maps the form that an array was saved with to the one that is wanted. Without it,
-    each array goes back to its framework and device, as far as this process has those.
+    `array_leaf_type` maps the leaf type that an array was saved with to the one that is wanted. If
+    it is None, each array returns to its framework and device, where this process has them.
     """
 
     def __init__(
@@ -51,19 +52,19 @@ class Builder:
         self.tied: dict[Hashable, Thunk] = {}  # so that tied weights come back as one tensor
 
     def new(self, saved: Cursor) -> Thunk:
-        """Build all that is saved at a place."""
+        """Plan the whole value that is saved at a cursor."""
         node = saved.node
         assert node is not None
         leaf_type = node.kind if isinstance(node, Branch) else self._wanted(node)
         return self.handlers.for_leaf_type(leaf_type).new(self, saved, leaf_type)
 
     def new_children(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
-        """Build the children with those keys, as a dict in the same order."""
+        """Plan a dict of the children at `keys`, in that order."""
         values = self.new_values(saved, keys)
         return lambda: dict(zip(keys, values(), strict=True))
 
     def new_values(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
-        """Build the children with those keys, as a list. Scalars are read in bulk."""
+        """Plan a list of the children at `keys`. Scalars are read in bulk."""
         children = saved.as_branch.children
         nodes = list(children.values() if keys is children else map(children.__getitem__, keys))
         if (leaves := distinct_leaves(nodes)) and leaves <= SIMPLE_LEAF_SET:
@@ -85,12 +86,12 @@ class Builder:
         )
 
     def scalar(self, name: str, leaf_type: LeafType) -> Thunk:
-        """Build a scalar, or a list of them, from a tensor."""
+        """Plan a scalar, or nested lists of scalars, from one tensor."""
         convert = functools.partial(checked_in_leaf_type, self.reads.path, name, leaf_type)
         return self.reads.array(name, convert)
 
     def with_members(self, value: Any, saved: Cursor) -> Any:
-        """Return a key or a constant, with a member for each name of an enum's in it."""
+        """Return a key or a constant with each `EnumName` in it resolved by `member`."""
         if type(value) is EnumName:
             return self.member(value, saved, value.value)
         if type(value) in (tuple, list, set, frozenset):
@@ -98,7 +99,7 @@ class Builder:
         return value
 
     def with_scalar_members(self, value: Any, leaf_type: LeafType, saved: Cursor) -> Any:
-        """Return a scalar or nested lists of them, with members where the form has an enum's."""
+        """Return a scalar or nested lists, with enum members where the leaf type has them."""
         if not isinstance(leaf_type, str):
             items = zip(value, itertools.cycle(leaf_type[1:]))
             return type(value)(self.with_scalar_members(item, own, saved) for item, own in items)
@@ -108,22 +109,27 @@ class Builder:
         return self.member(name, saved, value)
 
     def with_member_keys(self, children: dict[Any, Any], saved: Cursor) -> dict[Any, Any]:
+        """Return a dict with the enum names in its keys resolved by `member`."""
         if set(map(type, children)) <= {int, str}:
             return children
         return {self.with_members(key, saved): value for key, value in children.items()}
 
     def member(self, name: EnumName, saved: Cursor, value: Any = None) -> Any:
-        """Return an enum's member. With no template to give its class, that is a plain value."""
+        """Resolve a saved enum member.
+
+        With no template to supply the class, return a plain value.
+        """
         return str(name) if value is None else value
 
     def placeholder(self, constant: Constant, saved: Cursor) -> Any:
-        """Return what stands for a function, or for a pickled object that was not run."""
+        """Return the stand-in for a function, or for a pickled object that was not unpickled."""
         return None
 
     def consume(self, names: Iterable[str]) -> None:
-        """Note that these saved values have been taken."""
+        """Mark saved values as used. Only a restore into a template keeps track of that."""
 
     def _wanted(self, node: Leaf | Constant) -> LeafType:
+        """Return the leaf type to build a node as, which selects its handler."""
         if not leaf_types.is_array_leaf_type(node.leaf_type):
             return node.leaf_type
         if isinstance(node, Constant) and not isinstance(node.value, np.ndarray):
@@ -144,11 +150,12 @@ class Builder:
 
 
 def is_simple_leaf(node: Any) -> bool:
-    """Whether a node is a Python scalar that is stored under its own path."""
+    """Return whether a node is a Python scalar that is stored under its own path."""
     return type(node) is Leaf and node in SIMPLE_LEAF_SET
 
 
 def checked_in_leaf_type(path: str, name: str, leaf_type: LeafType, array: Array) -> Any:
+    """Convert an array to its leaf type, or raise `DataLossError` if it does not fit."""
     try:
         return leaf_types.in_leaf_type(array, leaf_type)
     except ValueError as error:
@@ -156,6 +163,6 @@ def checked_in_leaf_type(path: str, name: str, leaf_type: LeafType, array: Array
 
 
 def contradiction(path: str, name: str, leaf_type: LeafType, error: object) -> DataLossError:
-    """Make the error for a tensor that does not have the form that the structure gives it."""
+    """Return the error for a tensor that does not fit its leaf type in the tree spec."""
     reason = f"it is not what the structure says, {leaf_type!r:.100}: {error}"
     return DataLossError(reason, path=path, tensor=name)

@@ -1,4 +1,4 @@
-"""The keys of containers, and the names of tensors that they join into."""
+"""Converts the keys of containers to the names of tensors."""
 
 import contextlib
 import enum
@@ -16,25 +16,25 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._kernels.encoding import _scalars
 
-Escape: TypeAlias = Callable[[str], str]  # is applied to each key before they are joined
+Escape: TypeAlias = Callable[[str], str]  # applied to each key's name before joining
 
-_MAX_EQUAL_HASHES = 100  # among a container's keys; Python takes quadratic time for those
+_MAX_EQUAL_HASHES = 100  # among a container's keys; collisions take quadratic time
 _MAX_DECIMAL_BITS = 2048  # Python refuses to print much longer numbers in decimal
 
 
 class TooDeepError(InvalidArgumentError):
-    """Containers nest beyond the limit. A walk must stop at once, as they may form a cycle."""
+    """Containers nest beyond the limit. A traversal must stop at once, as they may form a cycle."""
 
 
 class EnumName(str):
-    """The name of an enum's member, as a checkpoint holds it, with the name of its class."""
+    """An enum member as a checkpoint stores it: its name, with the name of its class."""
 
     class_name: str
-    value: Any = None  # of a member that is also a number or a string
+    value: Any = None  # set if the member is also a number or a string
 
     @classmethod
     def parse(cls, qualified: str, value: Any = None) -> "EnumName":
-        """Make one from "Class.MEMBER"."""
+        """Create an instance from "Class.MEMBER"."""
         class_name, _, member = qualified.partition(".")
         name = cls(member)
         name.class_name, name.value = class_name, value
@@ -42,7 +42,7 @@ class EnumName(str):
 
     @classmethod
     def of(cls, member: enum.Enum) -> "EnumName":
-        """Make one from a member. The name of combined flags has "|" between theirs."""
+        """Create an instance from a member. The names of combined flags are joined with "|"."""
         return cls.parse(f"{type(member).__name__}.{member.name or ''}")
 
     @property
@@ -50,7 +50,7 @@ class EnumName(str):
         return f"{self.class_name}.{self}"
 
     def __eq__(self, other: object) -> bool:
-        """Members of two classes may have one name, and lie in one set."""
+        """Compare the class name too, since a set may hold same-named members of two enums."""
         return isinstance(other, EnumName) and self.qualified == other.qualified
 
     def __ne__(self, other: object) -> bool:
@@ -59,13 +59,13 @@ class EnumName(str):
     __hash__ = str.__hash__
 
     def stands_for(self, member: enum.Enum) -> bool:
-        """Whether the name gives that member back. Flags may have bits that no name stands for."""
+        """Return whether this name converts back to `member`. A flag may have unnamed bits."""
         with contextlib.suppress(InvalidArgumentError):
             return bool(self.member_of(type(member)) == member)
         return False
 
     def member_of(self, kind: type[enum.Enum]) -> Any:
-        """Return the member of that class which has this name."""
+        """Return the member of `kind` that has this name."""
         members, name = kind.__members__, str(self)
         if name in members:
             return members[name]
@@ -75,12 +75,13 @@ class EnumName(str):
 
 
 def child_name(parent: str | None, key: Any, escape: Escape = str) -> str:
+    """Return the path of the child at `key`. The root's path, as `parent`, is None."""
     own = escape(key if type(key) is str else name_of_key(key, parent or ""))
     return own if parent is None else f"{parent}/{own}"
 
 
 def child_names(prefix: str, keys: Collection[Any]) -> list[str]:
-    """Return the prefix joined with the name of each key. A container may have 100,000."""
+    """Return `prefix` plus the name of each key, quickly enough for 100,000 keys."""
     kinds = {int} if type(keys) is range else set(map(type, keys))
     if kinds == {int} and (
         keys == range(len(keys)) or all(map(operator.eq, keys, itertools.count()))
@@ -92,7 +93,10 @@ def child_names(prefix: str, keys: Collection[Any]) -> list[str]:
 
 
 def name_of_key(key: Any, parent: str = "") -> str:
-    """What a container's key adds to a name. It is the same in every process."""
+    """Return the text that a key adds to a path, which is the same in every process.
+
+    `parent` is only used in the error for an unsupported key.
+    """
     if isinstance(key, str):
         return str.__str__(key)  # the text itself, also of an enum member
     if isinstance(key, bytes):
@@ -122,7 +126,7 @@ def name_of_key(key: Any, parent: str = "") -> str:
 
 
 def with_distinct_hashes(items: Any) -> Any:
-    """Raises ValueError if a set or a dict of them would take too long to make."""
+    """Return `items`, or raise ValueError if hash collisions would make a set of them too slow."""
     if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
         raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")
     return items
@@ -133,20 +137,20 @@ def is_name(value: Any) -> bool:
 
 
 def to_name(name: Any) -> str:
-    """For an argument that names a tensor, where anything unusual is a mistake."""
+    """Convert an argument that names a tensor to a string. Only str, bytes and int are allowed."""
     if not is_name(name):
         raise InvalidArgumentError(f"the key {name!r:.200} cannot be a name; use str, bytes or int")
     return name_of_key(name)
 
 
 def to_names(names: Any) -> list[str]:
-    """The distinct names among one or several."""
+    """Convert one name, or an iterable of names, to a list of distinct strings."""
     is_one = not isinstance(names, Iterable) or isinstance(names, str | bytes)
     return list(dict.fromkeys(map(to_name, [names] if is_one else names)))
 
 
 def check_depth(name: str, depth: int) -> None:
-    """Refuse a container that lies within too many others. The outermost does not count."""
+    """Raise `TooDeepError` if a container is nested too deep. The root does not count."""
     if depth - 1 > MAX_NESTING:
         raise TooDeepError(
             f"containers nest more than {MAX_NESTING} deep at {name[:60]!r}; does one hold itself?"

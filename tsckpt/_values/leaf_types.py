@@ -1,7 +1,8 @@
-"""What a leaf was before it became a tensor, and how it becomes that again.
+"""Leaf types, which record what a value was before it became a tensor, to convert it back.
 
-A form is a word, or for a list or tuple of scalars, its kind and then the forms of its items. If
-all items have the same form, that is given once.
+A leaf type is a string such as "int" or "torch:cuda". For a list or tuple of scalars it is a tuple:
+"list" or "tuple", then the items' leaf types, or just one if all are the same. Its tag is the part
+up to and including the first colon, and selects the handler.
 """
 
 import enum
@@ -21,25 +22,25 @@ from tsckpt._values.keys import EnumName
 LeafType: TypeAlias = str | tuple[Any, ...]
 
 ARRAY = "array"
-TORCH = "torch"  # on the CPU; for any other device, ":" and the device follow
+TORCH = "torch"  # on the CPU; otherwise "torch:<device>"
 SHARDED_TORCH = "torch:sharded"  # a DTensor
 JAX = "jax"
-WEAK_JAX = "jax:weak"  # its dtype gives way to that of the other operand
-KEY = "key:"  # and then the name of the random generator
-NUMPY = "numpy:"  # and then the dtype of a NumPy scalar
-ELEMENT = "element"  # of an array, as indexing gives it
+WEAK_JAX = "jax:weak"  # weakly typed: its dtype yields to that of the other operand
+KEY = "key:"  # a JAX random key; followed by the name of its implementation
+NUMPY = "numpy:"  # a NumPy scalar; followed by its dtype
+ELEMENT = "element"  # any other scalar, as indexing its array returns it
 # Each is followed by "Class.MEMBER", which is only compared with the classes in a template.
 ENUM = "enum:"  # stored as the member's name
 SCALAR_ENUM = "scalar enum:"  # a member that is also a number or a string, and is stored as that
 
-# The forms of constants. The first three are stored by name, and the others as None.
+# The leaf types of constants. The first three are stored by name, and the others as None.
 TORCH_DTYPE = "torch.dtype"
 TORCH_DEVICE = "torch.device"
 NUMPY_DTYPE = "numpy.dtype"
 FUNCTION = "function"
 UNKNOWN = "unknown"  # a pickled object that was not run
 
-# These two are never stored. They name the handlers of lists of scalars, and of other constants.
+# These two tags are never stored. They select the handler for lists of scalars and other constants.
 LIST = "scalars"
 CONSTANT = "constant"
 
@@ -48,7 +49,7 @@ _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple}
 
 
 def _to_int(number: Any) -> Any:
-    """Keep a fraction, which `average` wrote for a list of whole numbers in format 2."""
+    """Convert to int, but keep a fraction, which `average` wrote for a list of ints in format 2."""
     return int(number.real) if number == int(number.real) else number
 
 
@@ -61,7 +62,6 @@ _PYTHON: dict[str, tuple[type, Callable[[Any], Any]]] = {  # a bool is an int to
     "bytes": (bytes, bytes.__bytes__),
     "bytearray": (bytearray, lambda text: bytearray(bytes.__bytes__(text))),
 }
-
 
 SCALAR_TAGS = (*_PYTHON, NUMPY, ELEMENT)
 
@@ -80,11 +80,12 @@ def is_torch_leaf_type(leaf_type: LeafType) -> bool:
 
 
 def tag_of(leaf_type: LeafType) -> str:
-    """Return the part of a form that says which kind of value it is, with any colon."""
+    """Return the part of a leaf type that selects its handler: "numpy:" for "numpy:int8"."""
     return "".join(leaf_type.partition(":")[:2]) if isinstance(leaf_type, str) else LIST
 
 
 def is_known(tag: str) -> bool:
+    """Return whether a string is a valid leaf type for a `Leaf`."""
     return is_array_leaf_type(tag) or is_scalar_leaf_type(tag) or tag_of(tag) == ENUM
 
 
@@ -94,7 +95,7 @@ def is_scalar_leaf_type(tag: str) -> bool:
 
 
 def leaf_type_of(value: Any) -> LeafType:
-    """Of a scalar, or of lists and tuples of them."""
+    """Return the leaf type of a scalar, or of nested lists and tuples of scalars."""
     if isinstance(value, enum.Enum) and (name := EnumName.of(value)).stands_for(value):
         return SCALAR_ENUM + name.qualified
     if not isinstance(value, list | tuple):
@@ -108,7 +109,7 @@ def leaf_type_of(value: Any) -> LeafType:
 
 
 def leaf_type_like(old: Any, shape: Shape, dtype: DType) -> LeafType:
-    """For a tensor with no recorded form, which is to take the place of a scalar or a list."""
+    """Choose a leaf type for a tensor that has none and replaces the scalar or list `old`."""
     kinds = []
     while isinstance(old, list | tuple):
         kinds.append("list" if isinstance(old, list) else "tuple")
@@ -135,12 +136,18 @@ def _scalar_leaf_type(kind: type) -> str:
 
 
 def _is_empty(leaf_type: LeafType) -> bool:
-    """Empty rows are each listed, or a tiny file could ask for any number of them."""
+    """Return whether a leaf type is that of an empty list, at any depth.
+
+    Empty rows are listed one by one, since otherwise a tiny file could ask for any number of them.
+    """
     return isinstance(leaf_type, tuple) and (len(leaf_type) == 1 or _is_empty(leaf_type[1]))
 
 
 def in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
-    """The scalar, list or tuple that the array holds. Raises ValueError if it is none such."""
+    """Convert an array to the scalar, list or tuple that `leaf_type` describes.
+
+    Raises ValueError if the array does not fit it.
+    """
     try:
         return _in_leaf_type(array, leaf_type)
     except (TypeError, AttributeError, OverflowError) as error:
@@ -148,9 +155,9 @@ def in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
 
 
 def python_values(items: list[Any], tags: list[str]) -> list[Any]:
-    """Convert numbers and bytes, each to its form, or all to the one form that is given.
+    """Convert numbers and bytes to the Python types in `tags`: one for each item, or one for all.
 
-    Raises ValueError if one is of another kind.
+    Raises ValueError if an item cannot be converted.
     """
     if len(tags) == 1 and set(map(type, items)) == {_PYTHON[tags[0]][0]}:
         return items
@@ -179,6 +186,7 @@ def _in_leaf_type(array: Array, leaf_type: LeafType) -> Any:
 
 
 def _scalars(array: Array, tag: str) -> list[Any]:
+    """Convert a flat array to a list of scalars of one leaf type."""
     if tag_of(tag) in (ENUM, SCALAR_ENUM):
         tag = str(leaf_type_like("", (), dtypes.resolve(array.dtype)))
     if tag == ELEMENT:

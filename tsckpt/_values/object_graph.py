@@ -1,7 +1,7 @@
 """TensorFlow 2's object graph, which tells `tf.train.Checkpoint` what to restore where.
 
-It is a string tensor that holds a list of nodes, the first being the root. A node has named edges
-to its children, and attributes, each with a tensor's key:
+It is stored as a string tensor that holds a list of nodes, of which the first is the root. A node
+has named edges to its children, and attributes, each with the key of a tensor:
 
     key = <the names on a path from the root, escaped and joined by />/.ATTRIBUTES/<attribute>
 """
@@ -16,12 +16,13 @@ from tsckpt._core.names import decode_name, encode_name
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _ATTRIBUTES = "/.ATTRIBUTES/"
 VALUE_SUFFIX = f"{_ATTRIBUTES}VARIABLE_VALUE"
-# A node's `has_values` is a wrapped bool. As bytes, false is empty, and so is written as unknown:
-# a rewrite that gives such a node values cannot leave it wrong.
+# A node's `has_values` is a wrapped bool, handled here as bytes. False encodes to nothing, and so
+# is written back as unknown. A rewrite that gives such a node values thus cannot leave it wrong.
 _TRUE = b"\x08\x01"
 
 
 def escape(name: str) -> str:
+    """Escape a name for use in a key, as TensorFlow does."""
     return name.replace(".", "..").replace("/", ".S")
 
 
@@ -30,20 +31,21 @@ def unescape(path: str) -> str:
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """The path, and the rest from "/.ATTRIBUTES/" on, if there is any."""
+    """Split a key into its path and its suffix from "/.ATTRIBUTES/" on, which may be empty."""
     path, mark, attribute = key.partition(_ATTRIBUTES)
     return path, mark + attribute
 
 
 def edge_names(path: str) -> tuple[bytes, ...]:
+    """Return the unescaped names of the edges on a path."""
     return tuple(encode_name(unescape(name)) for name in path.split("/"))
 
 
 class Graph:
-    """A graph that can be changed. Edges are held in dicts, so that wide nodes stay cheap."""
+    """A mutable object graph. Edges are kept in dicts, so nodes with many children stay fast."""
 
     def __init__(self, encoded: bytes = b"\n\0") -> None:
-        """Raises ValueError for a malformed one. The default has only a root."""
+        """Parse a graph, or raise ValueError if it is malformed. The default has only a root."""
         self._message = messages.parse("TrackableObjectGraph", encoded)
         self.nodes: Any = self._message.nodes
         self.edges: list[dict[bytes, int]] = [
@@ -56,7 +58,10 @@ class Graph:
             raise ValueError("it refers to a node that it does not have")
 
     def variables(self) -> dict[str, str]:
-        """By key, what the variables were called. Those that had no name are "Variable"."""
+        """Return each variable's name by its tensor's key.
+
+        Unnamed ones ("Variable") are left out.
+        """
         return {
             decode_name(attribute.key): decode_name(attribute.variable)
             for node in self.nodes
@@ -65,13 +70,14 @@ class Graph:
         }
 
     def find(self, names: tuple[bytes, ...]) -> int | None:
+        """Return the number of the node at the end of a path of edges, or None."""
         number: int | None = 0
         for name in names:
             number = None if number is None else self.edges[number].get(name)
         return number
 
     def make_path(self, names: tuple[bytes, ...]) -> int:
-        """The node at the end of a path, on which those that are missing are added."""
+        """Return the number of the node at the end of a path of edges, adding any missing nodes."""
         number = 0
         for name in names:
             if name not in self.edges[number]:
@@ -90,7 +96,7 @@ class Graph:
 
 
 def key_for(path: str) -> str:
-    """The key of the variable at a path of escaped names."""
+    """Return the tensor key for the variable at a path of escaped names."""
     if path == GRAPH_KEY or unescape(path).endswith(VALUE_SUFFIX):
         raise InvalidArgumentError(
             f"{unescape(path)!r} belongs to an object graph already; save it without object_graph"
@@ -99,14 +105,14 @@ def key_for(path: str) -> str:
 
 
 def graph_of(keys: list[str]) -> bytes:
-    """The graph in which each key's variable lies where the key says."""
+    """Return a serialised graph that has a variable at the path of each key."""
     graph = Graph()
     leaves = {}
     for key in keys:
         path = key.removesuffix(VALUE_SUFFIX)
         leaves[path] = graph.make_path(edge_names(path))
         graph.nodes[leaves[path]].attributes.add(name=b"VARIABLE_VALUE", key=encode_name(key))
-    for path, leaf in leaves.items():  # elsewhere {"a/b": x} means {"a": {"b": x}}, so both work
+    for path, leaf in leaves.items():  # let {"a/b": x} also be restored as {"a": {"b": x}}
         *parents, name = encode_name(unescape(path)).split(b"/")
         graph.edges[graph.make_path(tuple(parents))].setdefault(name, leaf)
     # `restore(...).assert_consumed()` wants a counter, and `read` none. An empty one suits both.

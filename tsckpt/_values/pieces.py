@@ -1,7 +1,4 @@
-"""The wrappers that say where an array belongs: in a larger tensor, or under a second name.
-
-A tensor of numbers that is made a run at a time, so that it can be saved in bounded memory.
-"""
+"""The wrappers in which a tensor's data is passed to a writer: `Piece`, `Tie` and `LazyTensor`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,7 +11,36 @@ from tsckpt._core.types import Array
 
 
 class Piece:
-    """The box of a tensor of shape `shape` that begins at `start` and holds `array`."""
+    """A rectangular part of a larger tensor, with its position in that tensor.
+
+    Save a tensor as several pieces, in any order, as long as they neither overlap nor leave a gap.
+    In a template for `like=` or `into=`, a piece selects the part to read. Whether it fits within
+    `shape` is checked when it is saved or loaded.
+
+    Args:
+        array: The values of this part. It has as many axes as the whole tensor.
+        shape: The shape of the whole tensor.
+        start: The index in the whole tensor of the first element of `array`.
+
+    Attributes:
+        array: The array, as it was given.
+        shape: The shape of the whole tensor, as a tuple.
+        start: The index of the first element, as a tuple.
+
+    Raises:
+        InvalidArgumentError: `shape` or `start` is not a sequence of integers, or `shape` is
+            negative or too large.
+
+    Example:
+        >>> import numpy as np
+        >>> import tsckpt
+        >>> with tsckpt.Writer("model") as writer:
+        ...     for row in range(2):
+        ...         piece = tsckpt.Piece(np.full((1, 3), row), shape=(2, 3), start=(row, 0))
+        ...         writer.add("w", piece)
+        >>> tsckpt.load("model")["w"].tolist()
+        [[0, 0, 0], [1, 1, 1]]
+    """
 
     __slots__ = ("array", "shape", "start")
 
@@ -28,27 +54,27 @@ class Piece:
 
 
 class Tie(NamedTuple):
-    """A tensor or `Piece` that an earlier name has too, so that a format may store it once."""
+    """A tensor or `Piece` tied to the earlier name `first`, so a format may store it once."""
 
     first: str
     value: Any
 
 
 def array_in(value: Any) -> Any:
-    """Without any `Tie` or `Piece` around it."""
+    """Return the array inside any `Tie` and `Piece` wrappers."""
     value = value.value if isinstance(value, Tie) else value
     return value.array if isinstance(value, Piece) else value
 
 
 def with_array(value: Any, array: Any) -> Any:
-    """That array, in whatever `array_in` takes off the value."""
+    """Return `array` in the same `Tie` and `Piece` wrappers as `value`."""
     if isinstance(value, Tie):
         return Tie(value.first, with_array(value.value, array))
     return Piece(array, shape=value.shape, start=value.start) if isinstance(value, Piece) else array
 
 
 def box_of_piece(piece: Piece, size: Shape) -> Box:
-    """Where a piece whose array has the shape `size` lies in its tensor."""
+    """Return the box that a piece covers, given its array's shape. Raises if it does not fit."""
     if len(size) == len(piece.start) == len(piece.shape):
         box = tuple(range(at, at + n) for at, n in zip(piece.start, size, strict=True))
         if all(a.start >= 0 and a.stop <= dim for a, dim in zip(box, piece.shape, strict=True)):
@@ -59,9 +85,10 @@ def box_of_piece(piece: Piece, size: Shape) -> Box:
 
 
 class LazyTensor:
-    """`make(start, out)` fills a flat array with the elements from `start` on, in C order.
+    """A numeric tensor that is produced a block at a time, so it can be saved in bounded memory.
 
-    Threads call it, in any order.
+    `make(start, out)` fills the flat array `out` with the elements from index `start` on, in C
+    order. Several threads may call it, in any order. `first` is added to every `start`.
     """
 
     def __init__(
@@ -78,10 +105,11 @@ class LazyTensor:
         return self.size * self.dtype.itemsize
 
     def fill(self, start: int, out: Array) -> None:
+        """Fill the flat array `out` with the elements from index `start` on."""
         self.make(self.first + start, out)
 
     def __getitem__(self, index: tuple[slice, ...]) -> "LazyTensor":
-        """Only for a box that is contiguous in C order, as those from `boxes.cut` are."""
+        """Return a box of this tensor. It must be contiguous in C order, as `boxes.cut` ensures."""
         offset = 0
         for dim, axis in zip(self.shape, index, strict=True):
             offset = offset * dim + axis.start

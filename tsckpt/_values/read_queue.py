@@ -1,4 +1,8 @@
-"""What the handlers need of an open checkpoint, and how they describe memory to it."""
+"""The interface through which handlers queue reads from a checkpoint.
+
+A handler reads nothing itself. It queues reads and returns a thunk, a function that produces the
+value once all reads are done. `_restore/reads.py` implements the queue.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -11,13 +15,13 @@ from tsckpt._core.slices import Box, Shape
 from tsckpt._core.types import Array
 from tsckpt._values.pieces import Piece, box_of_piece
 
-Thunk: TypeAlias = Callable[[], Any]  # returns a value once the reads are done
+Thunk: TypeAlias = Callable[[], Any]  # call it only after the queued reads are done
 
 HOST = "cpu"
 
 
 class Memory(NamedTuple):
-    """Where the elements of an array lie. Two tied weights have the same."""
+    """The location and layout of an array's elements. It is equal for two tied weights."""
 
     device: str
     address: int
@@ -30,7 +34,7 @@ class Memory(NamedTuple):
         return cls(HOST, array.ctypes.data, array.shape, array.strides, array.dtype)
 
     def bounds(self) -> tuple[int, int]:
-        """Return the address of its first byte, and the one after its last."""
+        """Return the address of the first byte, and the address after the last."""
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
         low = self.address + sum(reach for reach in reaches if reach < 0)
         return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
@@ -41,17 +45,17 @@ class DeviceArray(Protocol):
 
     shape: Shape
     itemsize: int
-    can_pin: bool  # whether its `new_buffer` gives pinned memory
+    can_pin: bool  # whether `new_buffer` returns pinned memory
 
     def new_buffer(self, size: int) -> Any:
         """Allocate a host buffer, which other arrays may use too."""
 
     def stage(self, box: Box, buffer: Any, offset: int) -> tuple[Array, Callable[[], object]]:
-        """Return a place in the buffer for a box, and the function that uploads it from there."""
+        """Return a view of the buffer to read `box` into, and the function that uploads it."""
 
 
 class ReadQueue(Protocol):
-    """Collects reads, to make them together later. A `box` of None is the whole tensor."""
+    """Collects reads, to run them together later. A `box` of None means the whole tensor."""
 
     path: str
 
@@ -59,31 +63,31 @@ class ReadQueue(Protocol):
         """Return a tensor's shape and dtype, or raise `TensorNotFoundError`."""
 
     def canonical_name(self, name: str) -> str:
-        """Return the first name under which the same bytes are stored."""
+        """Return the first of the names that share this tensor's stored bytes."""
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
-        """Read into a new array, and pass that to `take`."""
+        """Queue a read into a new array, which is then passed to `take`."""
 
     def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Thunk:
-        """Read a whole tensor into a new array."""
+        """Queue a read of a whole tensor into a new array, to which `convert` is applied."""
 
     def scalars(self, names: list[str]) -> Thunk:
-        """Read tensors of one element each, into a list of Python's numbers and bytes."""
+        """Queue reads of scalar tensors. The thunk returns a list of Python numbers and bytes."""
 
     def fill(self, name: str, box: Box | None, out: Array) -> None:
-        """Read into an array that exists."""
+        """Queue a read into an existing array."""
 
     def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
-        """Read into an array on an accelerator."""
+        """Queue a read into an array on an accelerator."""
 
     def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
-        """Note that other code will copy a tensor there, so that shared memory is checked."""
+        """Declare that other code will copy a tensor to `memory`, so that overlaps are checked."""
 
     def require_stored(self, name: str) -> None:
         """Raise unless the files are large enough for the tensor. Call it before allocating."""
 
     def run_now(self, plan: Callable[["ReadQueue"], Thunk]) -> Any:
-        """Make the reads that `plan` asks a new reader for, and return its value."""
+        """Call `plan` with a new queue, run its reads at once, and return its thunk's value."""
 
 
 def require_match(
@@ -94,12 +98,15 @@ def require_match(
     piece: Piece | None,
     whose: str = "into",
 ) -> Box | None:
-    """Check a template's shape and dtype against a stored tensor, and return a piece's box."""
+    """Raise unless a template's shape and dtype are the stored ones, and return a piece's box.
+
+    `whose` names the template in the error message.
+    """
     stored_shape, stored_dtype = reads.describe(name)
     box = None
     if piece is not None:
         box, shape = box_of_piece(piece, shape), piece.shape
-    # An empty object array is of no type in particular.
+    # An empty object array could be of strings or of variants.
     if shape != stored_shape or (
         dtype is not stored_dtype and not dtype.kind == stored_dtype.kind == "O"
     ):
@@ -108,7 +115,7 @@ def require_match(
 
 
 def difference(stored: tuple[Shape, DType], own: tuple[Shape, DType], whose: str = "into") -> str:
-    """Say how a template differs from the stored tensor."""
+    """Return the message for a template whose shape or dtype differs from the stored one."""
     return (
         f"it is stored as {stored[1].name} {stored[0]}, but {whose} has {own[1].name} {own[0]}; "
         "nothing is cast"

@@ -1,4 +1,7 @@
-"""One restore into a template: what it will read, what it will change, and what does not match."""
+"""The plan of one restore into a template: its reads, its changes and its mismatches.
+
+The handlers fill in the plan, and `_restore/into.py` carries it out.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,10 @@ _Take: TypeAlias = Callable[[list[Any]], object]
 
 
 class Mismatches:
-    """A list of paths, each with a reason, or with None if the checkpoint lacks it."""
+    """The differences between a template and a checkpoint, collected so one error can list them.
+
+    Each is a path with a reason. The reason is None if the checkpoint lacks the path.
+    """
 
     def __init__(self) -> None:
         self.found: list[tuple[str | None, str | None]] = []
@@ -51,7 +57,7 @@ class Mismatches:
         self.found.append((path, None))
 
     def within(self, path: str | None) -> Mismatches:
-        """Return those that concern the container at a path."""
+        """Return the mismatches at or under a path."""
         starts = ("",) if path is None else (f"{path}/", f"{path}.")
         inner = Mismatches()
         inner.found = [
@@ -60,7 +66,7 @@ class Mismatches:
         return inner
 
     def error(self, reads: ReadQueue, also: Mismatches) -> CheckpointError:
-        """Make the error that lists these, and then the others."""
+        """Return one error that lists these mismatches, and then those in `also`."""
         found = self.found + also.found
         errors = [_mismatch_error(reads, path, reason) for path, reason in found[:_MAX_LISTED]]
         texts = [
@@ -88,22 +94,22 @@ def _mismatch_error(reads: ReadQueue, path: str | None, reason: str | None) -> C
 
 
 class PendingLoad(NamedTuple):
-    """A call that gives an object its state."""
+    """A planned call that gives an object its state, such as `load_state_dict`."""
 
     path: str | None
     run: Callable[[], object]
     back_up: Callable[[], Undo]  # copies what `run` will replace
-    may_raise: bool  # whether it runs code that can raise even though all has been checked
+    may_raise: bool  # whether `run` can raise even though all checks have passed
 
 
 class Changes:
-    """The tensors that are to be filled in place, and the loads that follow."""
+    """The planned changes to the caller's values: tensors to fill in place, and then loads."""
 
     def __init__(self) -> None:
         self.filled: list[tuple[TensorHandler, Any]] = []
         self.loads: list[PendingLoad] = []
         self.started: list[PendingLoad] = []
-        # By name, arrays that no load may write to, each with a function that checksums it.
+        # Arrays that a load may replace but not write to: name -> function that checksums it.
         self.guarded: dict[str, Callable[[], int]] = {}
         self._undo_fills: list[Undo] | None = None
         self._undo_loads: list[Undo] = []
@@ -116,7 +122,7 @@ class Changes:
         return any(load.may_raise for load in self.loads)
 
     def back_up(self) -> None:
-        """Copy all that is about to change, so that `undo` can work."""
+        """Copy everything that is about to change, for `undo`."""
         self._undo_loads = [load.back_up() for load in self.loads]
         self._undo_fills = [handler.back_up(tensor) for handler, tensor in self.filled]
 
@@ -125,7 +131,7 @@ class Changes:
             handler.announce_fill(tensor)
 
     def run_loads(self) -> set[str]:
-        """Run the loads, and return the names of the guarded arrays that they have written to."""
+        """Run the loads, and return the names of the guarded arrays that they wrote to."""
         before = {name: checksum() for name, checksum in self.guarded.items()}
         for load in self.loads:
             self.started.append(load)
@@ -133,7 +139,7 @@ class Changes:
         return {name for name, checksum in self.guarded.items() if checksum() != before[name]}
 
     def undo(self) -> bool:
-        """Put back what has changed, and return whether all is as it was."""
+        """Roll back the changes, and return whether everything is as it was before."""
         if self._undo_fills is None:
             return not self.filled and not self.started
         try:
@@ -147,19 +153,20 @@ class Changes:
 class Restore(Builder):
     """The state that the handlers share while they match a template with a checkpoint.
 
-    Matching changes nothing. It asks the `reads` for reads, and adds to these:
+    Matching changes nothing. It queues reads, and adds to these:
 
-    - `mismatches`, any of which refuses the restore;
-    - `soft_mismatches`, which are mismatches within an object, whose `load_state_dict` may accept them;
-    - `changes`, which are made only after all new values have been read and checked.
+    - `mismatches`, any of which fails the restore;
+    - `soft_mismatches`, which lie in an object's state, and which its `load_state_dict` may accept;
+    - `changes`, which are made only after all new values have been read and checked;
+    - `consumed`, the saved values that the template uses, so that leftovers can be found.
     """
 
     def __init__(self, reads: ReadQueue, handlers: Registry, is_distributed: bool) -> None:
         super().__init__(reads, handlers, None)
         self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
         self.has_new_values = False  # if not, the template itself is the result
-        self.visited: list[tuple[Cursor, Any]] = []  # the values of the template and of its objects
-        self.group_orders: dict[int, Any] = {}  # by the id of each optimizer, for its schedulers
+        self.visited: list[tuple[Cursor, Any]] = []  # the values in the template and its objects
+        self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
         self._consumed: set[str] = set()
         self._newly_consumed: list[str] = []
         self._is_distributed = is_distributed
@@ -173,21 +180,24 @@ class Restore(Builder):
         self._checksums: dict[str, Callable[[], int]] = {}
         self._memory_counts: Counter[Memory] = Counter()
 
-    # What the handlers call for the values within a container.
+    # Dispatch: handlers call these for the values within a container.
 
     def match(self, saved: Cursor, template: Any) -> Thunk | None:
-        """Plan to restore a value of the template. Returns None if that value itself stays."""
+        """Plan to restore a value of the template.
+
+        Returns None if the template keeps that object.
+        """
         self.record_visit(saved, template)
         return self.attempt(saved, self.handlers.for_value(template).match, self, saved, template)
 
     def build(self, saved: Cursor, like: Any) -> Thunk:
-        """Plan a new value, with the class, device and layout of one that is left alone."""
+        """Plan a new value with the class, device and layout of `like`, which is not changed."""
         self.record_visit(saved, like)
         new = self.attempt(saved, self.handlers.for_value(like).build, self, saved, like)
         return new or _mismatched_value
 
     def replace(self, saved: Cursor, template: Any) -> Thunk:
-        """Plan to replace a value of the template with whatever was saved in its place."""
+        """Plan to replace a value of the template with whatever was saved at its path."""
         self.require_unique_path(saved)
         self.has_new_values = True
         new = self.checked(saved, self.build(saved, template))
@@ -195,12 +205,13 @@ class Restore(Builder):
         return new
 
     def new(self, saved: Cursor) -> Thunk:
+        """Plan a value that has no template, or record a mismatch if none is saved."""
         if (node := saved.node) is None:
             self.mismatches.add_missing(saved.path)
             return _mismatched_value
         is_sharded = isinstance(node, Leaf) and node.leaf_type == leaf_types.SHARDED_TORCH
         if is_sharded and self._is_distributed:
-            self.mismatches.add(  # a whole tensor in its place would only fail later
+            self.mismatches.add(  # an unsharded tensor would only fail later
                 saved.path,
                 "DTensors are saved there, but into has none to show how to shard them; for an "
                 "optimizer, give the optimizer itself",
@@ -210,10 +221,10 @@ class Restore(Builder):
         return super().new(saved)
 
     def update(self, template: Any, new: Any) -> Any:
-        """Write a result's values into the template, and return what its parent is to hold."""
+        """Write a restored value into the template, and return what the parent should hold."""
         if new is template:
             return template
-        if id(template) in self._updated:  # one container in two places, with one value or two
+        if id(template) in self._updated:  # the template holds this container twice
             return template if self.are_equal(template, new) else self.copy_containers(new)
         return self.handlers.for_value(template).update(self, template, new)
 
@@ -221,7 +232,7 @@ class Restore(Builder):
         self._updated.add(id(container))
 
     def are_equal(self, one: Any, other: Any) -> bool:
-        """Whether two states have the same values, down to their classes and bits."""
+        """Return whether two states have the same values, down to their classes and bits."""
         if one is other or type(one) is not type(other):
             return one is other
         return self.handlers.for_value(one).are_equal(one, other, self.are_equal)
@@ -231,15 +242,19 @@ class Restore(Builder):
         return self.handlers.for_value(value).copy(value, self.copy)
 
     def copy_containers(self, value: Any) -> Any:
+        """Copy a state's containers, but share its tensors."""
         handler = self.handlers.for_value(value)
         return value if handler.holds_elements else handler.copy(value, self.copy_containers)
 
-    # What the handlers report.
+    # Bookkeeping: handlers record what they find and plan.
 
     def attempt(
         self, saved: Cursor, call: Callable[..., Thunk | None], *arguments: Any
     ) -> Thunk | None:
-        """Make a call, and note its error as a mismatch, so that the others are found too."""
+        """Return `call(*arguments)`, or record its error as a mismatch and return None.
+
+        Matching thus continues, and finds the other mismatches too.
+        """
         try:
             return call(*arguments)
         except TooDeepError:
@@ -252,30 +267,33 @@ class Restore(Builder):
         return None
 
     def record_visit(self, saved: Cursor, value: Any) -> None:
-        """Add a value to `visited`, unless it is one of the many that tell nothing about others."""
+        """Add a value to `visited`, which is searched for enum classes and parameter names.
+
+        NumPy arrays supply neither and can be very many, so they are skipped.
+        """
         if type(value) is not np.ndarray:
             self.visited.append((saved, value))
 
     def record_object_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
-        """Note an array in an object's state. Its load may copy into that, or replace it."""
-        if self._memory_counts[memory] < 2:  # an array may be the example for any number of others
+        """Record an array in an object's state, which its load may copy into or replace."""
+        if self._memory_counts[memory] < 2:  # one array may be the example for many saved ones
             self._memory_counts[memory] += 1
             self._checksums[name] = checksum
             self.reads.expect_copy(name, None, memory)
 
     def record_conflict(self, name: str, reason: str, group: list[str]) -> None:
-        """Note that arrays which share memory were saved with different values."""
+        """Record that the arrays in `group` share memory but were saved with different values."""
         replaceable = {one: self._checksums[one] for one in group if one in self._checksums}
         if len(group) - len(replaceable) > 1:
             self.mismatches.add(name, reason)
-        else:  # all is well if the objects replace their arrays
+        else:  # harmless if the objects replace their arrays instead of copying into them
             self.soft_mismatches.add(name, reason)
             self.changes.guarded |= replaceable
 
     def earlier_occurrence(self, saved: Cursor, target: Any) -> Cursor | None:
-        """Return where the template has had this very object already, if it has.
+        """Return the cursor at which the template already had this same object, or None.
 
-        The restore is then refused unless the two places were saved with the same values.
+        If there is one, the restore fails unless both paths were saved with the same values.
         """
         first, _ = self._first_occurrences.setdefault(id(target), (saved, target))
         if first is saved or first.node is None:
@@ -292,39 +310,40 @@ class Restore(Builder):
             )
 
     def read_now(self, saved: Cursor) -> Any:
-        """Read what is saved at a place at once, with NumPy arrays."""
+        """Read the value at a cursor immediately, with its tensors as NumPy arrays."""
         return self.reads.run_now(lambda reads: Builder(reads, self.handlers, as_numpy).new(saved))
 
     def require_unique_path(self, saved: Cursor) -> None:
-        """Refuse a leaf of the template whose keys join into the same path as another's."""
+        """Raise if the keys of an earlier leaf of the template join into the same path."""
         if saved.path in self._leaf_paths:
             raise InvalidArgumentError(f"into has {saved.path!r} twice")
         self._leaf_paths.add(saved.path)
 
     def consume(self, names: Iterable[str]) -> None:
+        """Mark saved values as used by the template."""
         self._newly_consumed += names  # most restores never ask for the set
 
     @property
     def consumed(self) -> set[str]:
-        """The saved values that some rank has a place for."""
+        """The names of the saved values that are used: by this rank, and after matching by any."""
         if self._newly_consumed:
             self._consumed.update(self._newly_consumed)
             self._newly_consumed.clear()
         return self._consumed
 
     def require_all_consumed(self, saved: Cursor) -> None:
-        """Refuse the restore if no rank has a place for one of the values saved here."""
+        """Fail the restore later if a value under this cursor is used by no rank."""
         outer = self._strict_subtrees[-1].path if self._strict_subtrees else ""
         if outer is not None and not (outer and (saved.path or "").startswith(f"{outer}/")):
             self._strict_subtrees.append(saved)
 
     def on_unconsumed(self, saved: Cursor, keys: Collection[Any], take: _Take) -> None:
-        """Call `take` with those of the saved keys that no rank turns out to have a place for."""
+        """Call `take` after matching, with those of the saved keys that no rank has used."""
         if keys:
             self._leftover_callbacks.append((saved, keys, take))
 
     def unconsumed(self, saved: Cursor, keys: Collection[Any]) -> list[Any]:
-        """Return the saved keys under which nothing has been claimed."""
+        """Return those of the saved keys under which nothing has been used."""
         consumed, prefix, children = self.consumed, saved.prefix, saved.as_branch.children
         return [
             key
@@ -337,19 +356,20 @@ class Restore(Builder):
         ]
 
     def defer(self, saved: Cursor, plan: Callable[[], Thunk]) -> Thunk:
-        """Call `plan` once the whole template has been visited."""
+        """Postpone `plan` until the whole template has been visited, and return its thunk."""
         planned: list[Thunk | None] = []
         self._deferred.append(lambda: planned.append(self.attempt(saved, plan)))
         return lambda: (planned[0] or _mismatched_value)()
 
     def checked(self, saved: Cursor, new: Thunk) -> Thunk:
-        """Have a new value put together before anything changes, since that may fail."""
+        """Have a thunk evaluated before anything changes, as it may fail. Returns it memoised."""
         self._checks.append((saved, new := functools.cache(new)))
         return new
 
-    # What a value with no template needs a template for.
+    # Overrides of `Builder`: enums and code can only come from the template.
 
     def member(self, name: EnumName, saved: Cursor, value: Any = None) -> Any:
+        """Resolve a saved enum member with the class of that name in the template."""
         kinds = [kind for kind in self._enums if kind.__name__ == name.class_name]
         if len(kinds) == 1:
             return name.member_of(kinds[0])
@@ -371,10 +391,13 @@ class Restore(Builder):
     def _enums(self) -> set[type[enum.Enum]]:
         return {kind for _, value in self.visited for kind in _enums_in(value)}
 
-    # The stages, in order.
+    # The stages after matching, in order.
 
     def finish_matching(self) -> set[str]:
-        """Return the names that this rank has no place for, though it would have to take them."""
+        """Run the deferred plans, and return the names that are left over on this rank.
+
+        The caller asks the other ranks whether they use those. With one rank, the set is empty.
+        """
         while self._deferred:
             self._deferred.pop(0)()
         if not self._is_distributed:
@@ -385,7 +408,10 @@ class Restore(Builder):
         return names - self.consumed
 
     def resolve_leftovers(self) -> None:
-        """Hand out or refuse the values that are left, once `consumed` has all ranks' claims."""
+        """Pass unused values to their `on_unconsumed` callbacks, or record them as mismatches.
+
+        `consumed` must by now include what the other ranks use.
+        """
         for saved, keys, take in self._leftover_callbacks:
             take(self.unconsumed(saved, keys))
         for saved in self._strict_subtrees:
@@ -395,6 +421,7 @@ class Restore(Builder):
                     self.mismatches.add(name, LEFT_OVER)
 
     def run_checks(self) -> None:
+        """Evaluate the thunks given to `checked`, and record their errors as mismatches."""
         for saved, check in self._checks:
             self.attempt(saved, check)
 
@@ -408,11 +435,11 @@ class Restore(Builder):
 
 
 def _mismatched_value() -> None:
-    """Stands for a value that has a mismatch, and so is never asked for."""
+    """Stand in for the thunk of a value with a mismatch, whose result is never used."""
 
 
 def _enums_in(value: Any, depth: int = 3) -> Iterator[type[enum.Enum]]:
-    """Yield the classes of the enums among a value's items and keys, which are not all visited."""
+    """Yield the enum classes among a value's items and keys, which `visited` does not all have."""
     if isinstance(value, enum.Enum):
         yield type(value)
     elif depth and isinstance(value, list | tuple | deque | set | frozenset | dict):

@@ -1,4 +1,4 @@
-"""Looks up the saved state by the keys of a template."""
+"""Looks up the values in a checkpoint by the keys of a template."""
 
 import bisect
 import functools
@@ -22,9 +22,13 @@ from tsckpt._values.tree_spec import (
 
 
 class SavedTree:
-    """The state in a checkpoint. Its structure is read on first use.
+    """The saved state of one checkpoint: the names of its tensors, and its tree spec.
 
-    A template that holds only dicts of arrays finds them by name, and so never reads it.
+    The tree spec is read on first use. A template that holds only dicts of arrays finds its tensors
+    by name, and so never reads it.
+
+    `is_flattened` is set for a format whose tree spec omits empty dicts and module versions.
+    `drops_versions` says whether a checkpoint with no tree spec may have lost module versions.
     """
 
     def __init__(
@@ -34,32 +38,34 @@ class SavedTree:
         is_flattened: bool,
         drops_versions: bool,
     ) -> None:
-        """A structure that `is_flattened` keeps no empty dicts and no versions of modules."""
         self._drops_versions = drops_versions
         self.tensors, self.has_graph = tensors, GRAPH_KEY in tensors
         self._read_tree_spec, self._is_flattened = read_tree_spec, is_flattened
 
     @property
     def is_recorded(self) -> bool:
-        """Whether the checkpoint has a structure. If not, its names are nested at "/"."""
+        """Whether the checkpoint has a tree spec.
+
+        If not, one is derived by splitting names at "/".
+        """
         return self._recorded is not None
 
     @property
     def is_exact(self) -> bool:
-        """Whether whatever the structure lacks was absent from the saved state too."""
+        """Whether anything that the tree spec lacks was absent from the saved state too."""
         return self.is_recorded and not self._is_flattened
 
     @property
     def has_lost_versions(self) -> bool:
-        """Whether modules may have been saved with versions that the checkpoint does not keep."""
+        """Whether modules may have had versions that the checkpoint does not keep."""
         return self._is_flattened if self.is_recorded else self._drops_versions
 
     @functools.cached_property
     def finder(self) -> Finder:
-        """Its root has every tensor, even one that the recorded structure lacks."""
+        """A `Finder` over every tensor, including any that the recorded tree spec lacks."""
         if self._recorded is None:
             return Finder(with_tensors(Branch(), self.tensors))
-        if count_tensors(self._recorded) == len(self.tensors):  # it names only those, each once
+        if count_tensors(self._recorded) == len(self.tensors):  # so it has every tensor
             return Finder(self._recorded)
         names = set(self.tensors) - {GRAPH_KEY} if self.has_graph else self.tensors
         return Finder(with_tensors(self._recorded, names))
@@ -70,15 +76,18 @@ class SavedTree:
 
 
 class _Found(NamedTuple):
+    """The result of looking up a cursor in the tree spec."""
+
     node: TreeSpec | None
-    path: str | None  # as the structure spells it
-    prefix: str  # of the paths of its children
+    path: str | None  # as the tree spec spells it
+    prefix: str  # what the paths of its children begin with
 
 
 class Cursor:
-    """A place in the saved state, at which there may be nothing.
+    """A position in the saved state, at which there may or may not be a value.
 
-    `path` is the template's keys on the way to it, joined with "/".
+    A restore moves a cursor down the saved state in step with the template. `path` is the
+    template's keys that lead here, joined with "/". Lookups are lazy and cached.
     """
 
     __slots__ = ("_escaped", "_found", "_keys", "_name", "_parent", "depth", "path", "tree")
@@ -89,27 +98,27 @@ class Cursor:
         self._keys: _Keys | None = None
         self.path: str | None = None
         self.depth: int = 0
-        self._escaped: str = escape(name) if tree.has_graph else name
+        self._escaped: str = escape(name) if tree.has_graph else ""  # the path in an object graph
         if parent is not None:
             self.path, self.depth = name, parent.depth + 1
             if parent.path is not None:
                 self.path = f"{parent.path}/{name}"
-                self._escaped = (
-                    f"{parent._escaped}/{self._escaped}" if tree.has_graph else self.path
-                )
+                if tree.has_graph:
+                    self._escaped = f"{parent._escaped}/{self._escaped}"
 
     def with_root(self, node: Branch) -> "Cursor":
-        """Return the root, as if it held only that node."""
+        """Return a root cursor for the same checkpoint, with `node` as its whole tree spec."""
         root = Cursor(self.tree)
         root._found = _Found(node, None, "")
         return root
 
     def child(self, key: Any) -> "Cursor":
+        """Return the cursor for one of the template's keys, which is matched by name."""
         check_depth(self.path or "", self.depth)
         return Cursor(self.tree, self, key if type(key) is str else name_of_key(key))
 
     def exact_child(self, key: Any) -> "Cursor":
-        """Return the place of one of the saved keys, even if another has the same name."""
+        """Return the cursor for one of the saved keys, even if another key has the same name."""
         child, (node, _, prefix) = Cursor(self.tree, self, name_of_key(key)), self._find()
         assert isinstance(node, Branch)
         path = prefix + child._name
@@ -126,40 +135,42 @@ class Cursor:
 
     @property
     def node(self) -> TreeSpec | None:
+        """The node of the tree spec at this position, or None if nothing is saved here."""
         return self._find().node
 
     @property
     def branch(self) -> Branch | None:
-        """The node, if it is a container."""
+        """The node if it is a container, and otherwise None."""
         return node if isinstance(node := self.node, Branch) else None
 
     @property
     def as_branch(self) -> Branch:
+        """The node, which the caller knows to be a container."""
         node = self.node
         assert isinstance(node, Branch)
         return node
 
     @property
     def as_constant(self) -> Constant:
-        """The node, for a caller that knows it to be a constant."""
+        """The node, which the caller knows to be a constant."""
         node = self.node
         assert isinstance(node, Constant)
         return node
 
     @property
     def stored_path(self) -> str | None:
-        """The path as the checkpoint has it, which may join some keys with dots."""
+        """The path as the checkpoint spells it, which may join some keys with dots."""
         return self._find().path
 
     @property
     def prefix(self) -> str:
-        """What the stored paths of its children begin with."""
+        """The text that the stored paths of the children begin with."""
         return self._find().prefix
 
     def values(self, keys: Iterable[Any] | None = None) -> Iterator[str]:
-        """Yield the names of the tensors and constants here, or under just those keys.
+        """Yield the names of the tensors and constants under this position, or under some keys.
 
-        None holds nothing, and so is left out.
+        A constant that is None carries no data, and is left out.
         """
         node, path, prefix = self._find()
         if not isinstance(node, Branch):
@@ -172,6 +183,7 @@ class Cursor:
         )
 
     def _tensor_by_name(self) -> str | None:
+        """Return the name of the tensor at this path, if any, without reading the tree spec."""
         tensors = self.tree.tensors
         if self.tree.has_graph and (key := self._escaped + VALUE_SUFFIX) in tensors:
             return key
@@ -187,7 +199,7 @@ class Cursor:
             return _Found(self.tree.finder.root, None, "")
         keys, name = self._parent._saved_keys(), self._name
         node, path = keys.find(name)
-        if node is None:  # it may be split into keys otherwise, as "a/b" and {"a": {"b": ...}} are
+        if node is None:  # the saved keys may split the path differently: "a/b" or "a", "b"
             node = self.tree.finder.find(path)
         if not isinstance(node, Leaf) and (tensor := self._tensor_by_name()):
             node = Leaf(tensor=tensor)
@@ -203,7 +215,7 @@ class Cursor:
 
 
 class _Keys:
-    """A branch's children, by the names of their keys."""
+    """An index of a branch's children by the names of their keys."""
 
     def __init__(self, branch: Branch, prefix: str) -> None:
         self._branch, self._prefix = branch, prefix
@@ -218,7 +230,7 @@ class _Keys:
         return self._branch.children[key], self._prefix + name_of_key(key)
 
     def scope(self, start: str) -> Branch | None:
-        """Return a branch of the children whose names begin so, under the rest of their names."""
+        """Return a branch of the children whose names begin with `start`, with that removed."""
         names, cut = self._sorted, len(start)
         first = bisect.bisect_left(names, start)
         last = bisect.bisect_right(names, start, key=lambda name: name[:cut])

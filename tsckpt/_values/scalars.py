@@ -1,4 +1,4 @@
-"""Converts Python's scalars, and nested lists of them, to NumPy arrays."""
+"""Converts Python scalars, strings and nested lists of them to NumPy arrays."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,19 +14,18 @@ from tsckpt._kernels.encoding import _strings
 
 
 class VariantBase:
-    """Marks `Variant`, which holds a tensor, and so must be defined above this module."""
+    """The base of `Variant`, for `isinstance` checks in the modules that `variant.py` imports."""
 
     __slots__ = ()
 
 
 TEXT_TYPES = (str, bytes, bytearray)
 
-
 SCALAR_TYPES = (bool, int, float, complex, np.generic, VariantBase, *TEXT_TYPES)
 
 
 def has_only_scalars(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
-    """Whether the items are scalars, or lists and tuples of them."""
+    """Return whether all items are scalars, or nested lists and tuples of scalars."""
     if depth > MAX_NESTING or _is_more_than_its_items(type(items)):
         return False
     kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, SCALAR_TYPES)}
@@ -37,11 +36,12 @@ def has_only_scalars(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool
 
 
 def _is_more_than_its_items(kind: type) -> bool:
+    """Return whether a list or tuple class is a named tuple, or has a `state_dict`."""
     return hasattr(kind, "_fields") or hasattr(kind, "state_dict")
 
 
 def is_one_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Whether the items are scalars that one array can hold: `[1, 2.5]` are, `[1, "a"]` not."""
+    """Return whether one array can hold the items, as for `[1, 2.5]` but not `[1, "a"]`."""
     if not has_only_scalars(items):
         return False
     if set(map(type, items)) <= {float, bool}:
@@ -54,7 +54,7 @@ def is_one_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def with_dtype(array: Array) -> tuple[Array, DType]:
-    """Return the array and its stored dtype. Strings come as an object array of bytes."""
+    """Return the array and its stored dtype. Strings are converted to an object array of bytes."""
     dtype = dtypes.from_numpy(array.dtype)
     if dtype is None:
         raise InvalidArgumentError(f"TensorFlow has no dtype for {array.dtype}")
@@ -62,7 +62,7 @@ def with_dtype(array: Array) -> tuple[Array, DType]:
 
 
 def from_python(value: Any) -> Array:
-    """Converts a scalar or nested lists of them, refusing what NumPy would silently distort."""
+    """Convert a scalar or nested lists to an array. Raises where NumPy would change a value."""
     if isinstance(value, (*TEXT_TYPES, VariantBase)):
         array = np.empty((), object)
         array[()] = value
@@ -87,6 +87,7 @@ def from_python(value: Any) -> Array:
 
 
 def _scalars(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the scalars in nested lists and tuples, in C order."""
     if not isinstance(value, list | tuple):
         yield value
     elif depth == MAX_ARRAY_RANK:
@@ -99,6 +100,7 @@ def _scalars(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _to_objects(array: Array) -> tuple[Array, DType]:
+    """Convert an array of text or objects to an object array of bytes, or of variants."""
     if array.dtype == object and array.size:
         array = np.asarray(array, order="C")
         if _strings.all_bytes(array):
@@ -116,7 +118,7 @@ def _to_objects(array: Array) -> tuple[Array, DType]:
 
 
 def lengths_of(strings: Array) -> Array:
-    """Return the length in bytes of each element of an object array of `bytes`, flat."""
+    """Return a flat array with the length of each element of an object array of `bytes`."""
     lengths = np.empty(strings.size, np.uint64)
     _strings.measure(np.ascontiguousarray(strings), lengths)
     return lengths

@@ -1,7 +1,8 @@
-"""Arrays to and from TensorProto, whose values lie in `tensor_content` or in the dtype's own field.
+"""Converts arrays to and from TensorProto.
 
-Numbers travel as encoded bytes. Going through the fields' Python values would be slow, and would
-change signalling NaNs. Variants are encoded bytes here too: variant.py wraps and unwraps them.
+A TensorProto has its values either in `tensor_content` or in the repeated field for its dtype.
+Numbers are handled as encoded bytes, since going through Python values would be slow and would
+change signalling NaNs. Variants are encoded bytes here too; `variant.py` wraps and unwraps them.
 """
 
 import math
@@ -25,9 +26,10 @@ _SUB_BYTE_INTEGERS = ("int4", "uint4", "int2", "uint2")
 
 
 def encode(array: Array, dtype: DType, as_content: bool) -> bytes:
+    """Return a serialised TensorProto, with the values in `tensor_content` if `as_content`."""
     if dtype is dtypes.E8M0:
         raise UnimplementedError(f"a TensorProto cannot hold {dtype.name}")
-    if dtype.kind != "O":  # refuses early; a varint takes at least a byte
+    if dtype.kind != "O":  # fail before encoding; a varint takes at least a byte
         _check_size(array.nbytes if as_content or dtype.is_raw_in_proto else array.size)
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
     values = encode_content(flat) if as_content else encode_field(flat, dtype)
@@ -36,6 +38,7 @@ def encode(array: Array, dtype: DType, as_content: bool) -> bytes:
 
 
 def encode_content(flat: Array) -> bytes:
+    """Return a flat array encoded as the `tensor_content` field."""
     if flat.dtype.hasobject:
         _strings.measure(flat, lengths := np.empty(len(flat), np.uint64))
         content = _encode_varints(lengths, "u") + _strings.join(flat)
@@ -47,6 +50,7 @@ def encode_content(flat: Array) -> bytes:
 
 
 def encode_field(flat: Array, dtype: DType) -> bytes:
+    """Return a flat array encoded as the repeated field for its dtype."""
     if dtype.kind == "O":
         return _strings.join(flat, dtype.field)
     if dtype.is_raw_in_proto or dtype.field == _FLOAT8_FIELD:
@@ -74,10 +78,15 @@ def shape_of(proto: Any) -> Shape:
 
 
 def field_of(proto: Any, dtype: DType) -> Any:
+    """Return the proto's repeated field for a dtype, such as `float_val`."""
     return getattr(proto, proto.DESCRIPTOR.fields_by_number[dtype.field].name)
 
 
 def decode(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
+    """Return a TensorProto's values as a new array.
+
+    `max_bytes` limits the size to which a proto that omits trailing values is padded.
+    """
     dtype, shape = dtype_of(proto), shape_of(proto)
     count = math.prod(shape)
     try:
@@ -92,7 +101,10 @@ def decode(proto: Any, max_bytes: int = MAX_PROTO_BYTES) -> Array:
 
 
 def decode_field(proto: Any, dtype: DType) -> Array:
-    """The values that are there, as a flat array that may be read-only. Variants stay encoded."""
+    """Return the values in the repeated field, unpadded, as a flat array that may be read-only.
+
+    Variants stay encoded.
+    """
     if dtype is STRING:
         return np.array(list(proto.string_val), object)
     if dtype is VARIANT:
@@ -131,7 +143,7 @@ def _decode_content(content: bytes, dtype: DType, count: int) -> Array:
 
 
 def _padded(values: Array, dtype: DType, count: int, max_bytes: int) -> Array:
-    """The last value stands for all that are left out. With no values, they are zeros."""
+    """Pad the values to `count` by repeating the last one, or with zeros if there is none."""
     size = count * (_VARIANT_OBJECT_BYTES if dtype is VARIANT else dtype.itemsize)
     if len(values) < count and size > max_bytes:
         raise ValueError(

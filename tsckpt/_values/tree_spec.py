@@ -1,4 +1,8 @@
-"""What a checkpoint records of a state beside its tensors, so that it can be put together again."""
+"""The tree spec: what a checkpoint records of a state beside its tensors, to rebuild it.
+
+A tree spec is a tree of `Branch`, `Leaf` and `Constant` nodes. A node's path is the names of the
+keys that lead to it, joined with "/". The root's path is None.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -23,67 +27,64 @@ class Leaf(NamedTuple):
     """A value that is stored as a tensor."""
 
     leaf_type: LeafType = leaf_types.ARRAY
-    tensor: str | None = None  # its name, if that is not simply the keys on the way to it
+    tensor: str | None = None  # the tensor's name, if it differs from the leaf's path
 
 
 @dataclass(frozen=True, slots=True)
 class Constant:
-    """A value that lies in the structure itself: no tensor can hold it, or a pickle held it."""
+    """A value stored in the tree spec itself, since no tensor can hold it or a pickle held it."""
 
     value: Any
-    leaf_type: str = leaf_types.ARRAY  # if it is an array, or stands for a value such as a dtype
+    leaf_type: str = leaf_types.ARRAY  # the array's framework, or what the value stands for
 
 
 @dataclass
 class Branch:
-    """A container."""
+    """A container, with its children by key."""
 
     kind: str = "dict"
     children: dict[Any, "TreeSpec"] = field(default_factory=dict)
     maxlen: int | None = None  # of a deque
-    versions: dict[str, Any] | None = None  # of the modules, in a PyTorch module's state
-    fields: tuple[str, ...] | None = None  # of a named tuple, by position
+    versions: dict[str, Any] | None = None  # the `_metadata` of a PyTorch module's state dict
+    fields: tuple[str, ...] | None = None  # a named tuple's field names
     attributes: tuple[str, ...] | None = None  # the keys of a dataclass that are not its fields
-    # Of a PyTorch optimizer's state: all names of each parameter, in the order of its groups.
+    # For a PyTorch optimizer's state: all names of each parameter, in the order of the groups.
     parameters: tuple[tuple[str, ...], ...] | None = None
     is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 
 TreeSpec: TypeAlias = Leaf | Constant | Branch
 
-
-OnConflict: TypeAlias = Callable[[str, TreeSpec, TreeSpec], object]  # is given the path too
-
+OnConflict: TypeAlias = Callable[[str, TreeSpec, TreeSpec], object]  # (path, node, node)
 
 ARRAY = Leaf()
 
-
 NONE = Constant(None)
 
-
-# The leaves of Python's usual scalars, by class.
+# One shared leaf for each of Python's common scalar types.
 SIMPLE_LEAVES: dict[type, Leaf] = {
     kind: Leaf(kind.__name__) for kind in (bool, int, float, str, bytes)
 }
-
 
 SIMPLE_LEAF_SET = frozenset(SIMPLE_LEAVES.values())
 
 
 def is_constant(value: Any) -> bool:
+    """Return whether a value must be saved as a `Constant`, since no tensor can hold it."""
     if isinstance(value, int):
         return not -(2**63) <= value < 2**64
-    if isinstance(value, str):  # UTF-8 has no lone surrogates, which names of files can have
+    if isinstance(value, str):  # a file name can have lone surrogates, which UTF-8 cannot encode
         return not is_unicode(value)
     return value is None or isinstance(value, PurePath | set | frozenset | range)
 
 
 def tensor_name(leaf: Leaf, path: str | None) -> str:
+    """Return the name of the tensor for the leaf at `path`."""
     return (path or "") if leaf.tensor is None else leaf.tensor
 
 
 def tensors_in(node: TreeSpec, path: str | None = None) -> Iterator[str]:
-    """The names of the tensors, for a node that has that path."""
+    """Yield the names of all tensors under the node at `path`."""
     if isinstance(node, Leaf):
         yield tensor_name(node, path)
     elif isinstance(node, Branch):
@@ -97,7 +98,7 @@ def tensors_in(node: TreeSpec, path: str | None = None) -> Iterator[str]:
 
 
 def distinct_leaves(nodes: list[Any]) -> set[Leaf]:
-    """Return the set of the nodes if all are leaves, and else an empty one."""
+    """Return the set of the nodes if all of them are leaves, and otherwise an empty set."""
     if not nodes or type(nodes[0]) is not Leaf:
         return set()
     if nodes.count(nodes[0]) == len(nodes):  # far quicker than hashing them
@@ -122,6 +123,7 @@ def leaf_types_in(node: TreeSpec) -> Iterator[LeafType]:
 
 
 def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Yield the path and value of each constant under the branch at `path`."""
     if set(map(type, branch.children.values())) != {Leaf}:
         for key, child in branch.children.items():
             if isinstance(child, Constant):
@@ -131,7 +133,7 @@ def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str,
 
 
 def is_nested_at_slashes(branch: Branch, path: str | None = None) -> bool:
-    """Whether the tensors' names alone give the same containers, but for the order of the keys."""
+    """Return whether splitting the tensors' names at "/" rebuilds this tree, key order aside."""
     if branch.kind not in ("dict", "ordered dict") or not (branch.children or path is None):
         return False
     if branch.attributes or branch.is_state_dict:
@@ -148,7 +150,7 @@ def is_nested_at_slashes(branch: Branch, path: str | None = None) -> bool:
 
 
 def copied(branch: Branch) -> Branch:
-    """It shares nothing that can change."""
+    """Return a copy of a branch that shares no mutable part with it."""
     children = {
         key: copied(child) if isinstance(child, Branch) else _copied_leaf(child)
         for key, child in branch.children.items()
@@ -161,7 +163,10 @@ def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
 
 
 def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
-    """With the keys of both. Where they disagree, it has what the first has."""
+    """Return a branch with the keys of both.
+
+    Where they disagree, call `on_conflict` and keep the node of `first`.
+    """
     has_positions = first.kind in SEQUENCE_KINDS or other.kind in SEQUENCE_KINDS
     are_aligned = first.children.keys() == other.children.keys() and first.fields == other.fields
     if has_positions and not are_aligned:
@@ -181,7 +186,7 @@ def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConfli
 
 
 def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
-    """Whether two nodes differ only in a device, of which each rank has its own, or in a NaN."""
+    """Return whether two nodes differ only in a NaN or a device (each rank has its own)."""
     if isinstance(first, Leaf) and isinstance(other, Leaf):
         both = first.leaf_type, other.leaf_type
         are_torch = all(map(leaf_types.is_torch_leaf_type, both))
@@ -193,7 +198,10 @@ def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
 
 
 def add_child(branch: Branch, key: Any, child: TreeSpec) -> None:
-    """For a stream of pairs, in which a key can come again with more pieces or tensors."""
+    """Add a child, merging it into any that the key already has.
+
+    A stream of (name, value) pairs can repeat a key, with further pieces or tensors.
+    """
     first = branch.children.setdefault(key, child)
     if first is child:
         return
@@ -205,17 +213,20 @@ def add_child(branch: Branch, key: Any, child: TreeSpec) -> None:
 
 
 class Finder:
-    """Finds and adds nodes by their paths, however the keys on the way divide those."""
+    """Finds and adds nodes by path. A key may contain "/", so a path can be split in many ways."""
 
     def __init__(self, root: Branch) -> None:
         self.root = root
-        self._keys: dict[int, dict[str, Any]] = {}  # for each branch, by their names
+        self._keys: dict[int, dict[str, Any]] = {}  # id of a branch -> key's name -> key
 
     def find(self, path: str | None) -> TreeSpec | None:
         return self.root if path is None else self._find_in(self.root, path)
 
     def graft(self, path: str, node: TreeSpec) -> None:
-        """Nests at each "/". Where a leaf is in the way, the rest of the path stays one key."""
+        """Add a node at a path, creating a branch at each "/".
+
+        Where a leaf is in the way, the rest of the path stays one key.
+        """
         branch, names = self.root, path.split("/", MAX_NESTING)
         while len(names) > 1:
             if names[0] not in (keys := self._keys_of(branch)):
@@ -233,7 +244,7 @@ class Finder:
             self._displace(branch, name, node)
 
     def _displace(self, branch: Branch, name: str, leaf: Leaf) -> None:
-        """A tensor whose name is also a container's takes its place, so that none is hidden."""
+        """Replace a node with a leaf, moving its children up a level so that none is hidden."""
         key = self._keys_of(branch)[name]
         old, branch.children[key] = branch.children[key], leaf
         if isinstance(old, Branch):
@@ -263,7 +274,7 @@ class Finder:
 
 
 def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
-    """Adds to it those that it lacks, nested at "/"."""
+    """Add a leaf for each tensor that `root` lacks, nested at "/", and return `root`."""
     finder, known = Finder(root), set(tensors_in(root))
     for name in sorted(name for name in names if name not in known):
         finder.graft(name, Leaf(tensor=name))
@@ -271,7 +282,7 @@ def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
 
 
 def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch:
-    """Only those tensors, and what lies under those paths."""
+    """Return a tree with only the given tensors and the nodes under the given paths."""
     exact, scopes = set(paths), tuple(f"{path}/" for path in paths)
 
     def within(branch: Branch, parent: str | None) -> Branch:
@@ -291,7 +302,10 @@ def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch
 def without(
     branch: Branch, is_dropped: Callable[[TreeSpec, str], bool], parent: str | None = None
 ) -> Branch:
-    """The function is given a node and its path. A container that loses all goes too."""
+    """Return a tree without the nodes for which `is_dropped(node, path)` is true.
+
+    A container that loses all its children is dropped too.
+    """
     children = {}
     for key, child in branch.children.items():
         if is_dropped(child, path := child_name(parent, key)):
@@ -304,7 +318,10 @@ def without(
 
 
 def with_children(branch: Branch, children: dict[Any, TreeSpec]) -> Branch:
-    """For some of its children. Their keys must stay, so a sequence that loses any is a dict."""
+    """Return a copy of a branch with a subset of its children.
+
+    The children must keep their keys, so a sequence that loses any becomes a dict.
+    """
     needs_all = branch.kind in (*SEQUENCE_KINDS, *SPARSE_KINDS)
     has_gaps = needs_all and len(children) < len(branch.children)
     return Branch("dict", children) if has_gaps else replace(branch, children=children)

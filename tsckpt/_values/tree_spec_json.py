@@ -1,15 +1,18 @@
-"""A structure as JSON. The only classes that it can bring forth are the few that are named here.
+"""Encodes a tree spec as JSON, and decodes it.
 
-    node     = form                                         a tensor, named by the keys on the way
+Decoding can only create the few classes that are named here. "form" is the stored name for a leaf
+type.
+
+    node     = form                                         a tensor, named by its path
              | {"tensor": name, "form": form}               a tensor with some other name
              | {"value": constant}                          it may have a "form" too
              | {"kind": kind, "keys": [constant], "children": [node]}
-    form     = word | ["list" or "tuple", form...]
+    form     = string | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
 
-A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". In place of many
-children with one word for a form, there is "each": word and "length": number. A deque may have a
-"maxlen". A branch may also have these, of which `Branch` has the meanings:
+A sequence has no "keys", and a mapping of only NumPy arrays has no "children". Many children
+of one scalar type are written as "each": string and "length": number. A deque may have a "maxlen".
+A branch may also have these annotations, which `Branch` explains:
 
     "versions": {module: object}    "fields": [string]    "attributes": [string]
     "parameters": [[string]]        "is_state_dict": true
@@ -50,17 +53,17 @@ from tsckpt._values.tree_spec import (
     distinct_leaves,
 )
 
-_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
-_TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
+_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "is_state_dict")
+_TYPES_OF_CONSTANTS: dict[str, type] = {  # by leaf type
     **dict.fromkeys((leaf_types.ARRAY, leaf_types.TORCH), object),
     **dict.fromkeys((leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE, leaf_types.NUMPY_DTYPE), str),
     **dict.fromkeys((leaf_types.FUNCTION, leaf_types.UNKNOWN), type(None)),
 }
-_MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
+_MIN_REPEATS = 1000  # children of one scalar type, from which "each" is used
 _LEAF_TYPE = operator.attrgetter("leaf_type")
 _DOUBLE = struct.Struct(">d")
-_MIN_PATH_CHARS = 256 << 20  # that the paths of even a small structure may have together
-_MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
+_MIN_PATH_CHARS = 256 << 20  # the total length of paths that even a small tree spec may have
+_MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move the deepest container to the deepest path
 
 
 def encode(root: Branch) -> bytes:
@@ -98,7 +101,7 @@ def _encode_node(node: TreeSpec) -> Any:
 
 
 def encode_constant(value: Any, depth: int = 0) -> Any:
-    """Raises `InvalidArgumentError` for what is none."""
+    """Return the JSON value for a constant or a key, or raise `InvalidArgumentError`."""
     if isinstance(value, np.bool | np.number):
         value = value.item()
     if isinstance(value, EnumName):
@@ -136,7 +139,10 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
 
 
 def decode(data: bytes, tensors: Collection[str]) -> Branch:
-    """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
+    """Parse a tree spec whose leaves must all be among `tensors`.
+
+    Raises ValueError if it is malformed, or names a tensor twice or one that is not stored.
+    """
     try:
         root = _Decoder(tensors, len(data)).node(json.loads(data.decode("utf-8", "surrogatepass")))
     except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
@@ -147,11 +153,13 @@ def decode(data: bytes, tensors: Collection[str]) -> Branch:
 
 
 class _Decoder:
+    """Converts parsed JSON to nodes, and validates it as untrusted input."""
+
     def __init__(self, tensors: Collection[str], size: int) -> None:
         self._unused = set(tensors)
         self._names: list[str] = []
-        self._leaves = {leaf_types.ARRAY: ARRAY}  # by their forms
-        self._path_chars_left = max(MAX_KEY_EXPANSION * size, _MIN_PATH_CHARS)  # for all paths
+        self._leaves = {leaf_types.ARRAY: ARRAY}  # one shared leaf for each leaf type
+        self._path_chars_left = max(MAX_KEY_EXPANSION * size, _MIN_PATH_CHARS)
 
     def node(self, encoded: Any) -> TreeSpec:
         if not isinstance(encoded, dict):
@@ -169,6 +177,7 @@ class _Decoder:
         return self._branch(encoded)
 
     def _use(self, name: str) -> None:
+        """Mark a tensor as used by a leaf. Raises ValueError if it is unknown or already used."""
         if name not in self._unused:
             raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
         self._unused.remove(name)
@@ -182,7 +191,7 @@ class _Decoder:
         return child
 
     def _use_all(self, keys: Collection[Any]) -> None:
-        """Use the tensors under those keys all at once, since there may be very many."""
+        """Call `_use` in bulk for the tensors under these keys, of which there may be very many."""
         names, count = child_names("/".join([*self._names, ""]), keys), len(self._unused)
         self._unused.difference_update(names)
         if len(self._unused) != count - len(names):
@@ -283,7 +292,10 @@ def _are_strings(keys: list[Any]) -> bool:
 
 
 def _need_no_tags(keys: list[Any]) -> bool:
-    """Whether JSON holds the keys as they are. Such keys cannot be made to share a hash."""
+    """Return whether JSON can hold the keys as they are.
+
+    Such keys cannot be crafted to share a hash, so they need no check for that.
+    """
     kinds = set(map(type, keys))
     return kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**53)
 

@@ -1,4 +1,4 @@
-"""Variants, and the TensorProtos that they hold and are held in."""
+"""TensorFlow's variant values, and their encoding in a TensorProto."""
 
 from typing import Any
 
@@ -18,35 +18,80 @@ TENSOR_TYPE = "tensorflow::Tensor"
 
 
 class Variant(VariantBase):
-    """Holds a tensor, without copying it, or an opaque value of TensorFlow's, untouched."""
+    """An element of a TensorFlow variant tensor: a nested tensor, or an opaque value.
+
+    An object array of variants is saved as a variant tensor. An opaque value, such as the state of
+    a `tf.data` iterator, comes from a checkpoint or from `from_bytes`, and is saved again
+    unchanged.
+
+    Args:
+        tensor: The tensor to hold, which is not copied. It may itself hold variants, to a depth
+            of 32.
+
+    Raises:
+        InvalidArgumentError: `tensor` cannot be converted to an array.
+
+    Example:
+        >>> import tsckpt
+        >>> tsckpt.save("ragged", {"rows": [tsckpt.Variant([1, 2, 3]), tsckpt.Variant([4])]})
+        >>> tsckpt.load("ragged")["rows"][1].tensor.tolist()
+        [4]
+    """
 
     __slots__ = ("_content", "_max_bytes")
-    _content: tuple[Array, Any] | bytes  # a tensor and its DType, or what a file held
+    _content: tuple[Array, Any] | bytes  # a tensor and its DType, or a serialised message
 
     def __init__(self, tensor: Any) -> None:
         self._content, self._max_bytes = to_array(tensor), MAX_PROTO_BYTES
 
     @classmethod
     def from_bytes(cls, encoded: bytes, *, max_bytes: int = MAX_PROTO_BYTES) -> "Variant":
-        """Wraps a serialised VariantTensorDataProto. `max_bytes` is as for `make_ndarray`."""
+        """Wrap a serialised `VariantTensorDataProto`, which is parsed only when needed.
+
+        Args:
+            encoded: The serialised message, as `to_bytes` returns it.
+            max_bytes: The largest size to which `tensor` pads a TensorProto that omits repeated
+                values, as for `tensor_util.make_ndarray`.
+
+        Returns:
+            A variant with a copy of the bytes.
+        """
         variant = cls.__new__(cls)
         variant._content, variant._max_bytes = bytes(memoryview(encoded)), max_bytes
         return variant
 
     def to_bytes(self) -> bytes:
-        """The serialised VariantTensorDataProto."""
+        """Serialise this variant.
+
+        Returns:
+            The bytes of a `VariantTensorDataProto`.
+
+        Raises:
+            InvalidArgumentError: Variants nest over 32 deep, or the tensor needs 2 GiB or more.
+            UnimplementedError: A TensorProto cannot hold the tensor's dtype.
+        """
         return _encode_variant(self, depth=0)
 
     @property
     def type_name(self) -> str:
-        """The name of the C++ type that TensorFlow decodes this into."""
+        """The name of the C++ type that TensorFlow decodes this into.
+
+        Raises:
+            DataLossError: The serialised variant is malformed.
+        """
         if isinstance(self._content, bytes):
             return str(_parse(self._content).type_name)
         return TENSOR_TYPE
 
     @property
     def tensor(self) -> Array:
-        """The tensor that it holds. An opaque value has none, and raises UnimplementedError."""
+        """The tensor that this variant holds, as a NumPy array.
+
+        Raises:
+            UnimplementedError: It holds an opaque value.
+            DataLossError: The serialised variant is malformed.
+            InvalidArgumentError: The TensorProto in it cannot be decoded, or exceeds `max_bytes`.
+        """
         if isinstance(self._content, bytes):
             message = _parse(self._content)
             if message.type_name != TENSOR_TYPE or len(message.tensors) != 1:
@@ -58,7 +103,7 @@ class Variant(VariantBase):
         return self._content[0]
 
     def __eq__(self, other: object) -> bool:
-        """Tensors are compared bit for bit."""
+        """Return whether two variants hold the same value. Tensors are compared bit for bit."""
         if not isinstance(other, Variant):
             return NotImplemented
         if self.to_bytes() == other.to_bytes():
@@ -78,7 +123,7 @@ class Variant(VariantBase):
 
 
 def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) -> bytes:
-    """A serialised TensorProto."""
+    """Return a serialised TensorProto for an array of any dtype, including variants."""
     if dtype is VARIANT:
         encoded = [_encode_variant(variant, depth) for variant in array.reshape(-1)]
         array = np.array(encoded, object).reshape(array.shape)
@@ -86,6 +131,7 @@ def encode_tensor(array: Array, dtype: DType, as_content: bool, depth: int = 0) 
 
 
 def decode_tensor(proto: Any, max_bytes: int) -> Array:
+    """Return a TensorProto's values as an array, with variants wrapped in `Variant`."""
     array = tensor_proto.decode(proto, max_bytes)
     if tensor_proto.dtype_of(proto) is VARIANT:
         wrap = np.frompyfunc(lambda item: Variant.from_bytes(item, max_bytes=max_bytes), 1, 1)
@@ -103,7 +149,7 @@ def _encode_variant(variant: Variant, depth: int) -> bytes:
 
 
 def unshare(array: Array, depth: int = 0) -> Array:
-    """Replaces the mutable objects in a new array with copies, to any depth."""
+    """Replace the mutable objects in a freshly copied array with deep copies, and return it."""
 
     def copy(item: Any) -> Any:
         if not isinstance(item, Variant):

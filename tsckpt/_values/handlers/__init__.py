@@ -1,6 +1,7 @@
-"""One handler for each kind of value that a state can hold. `base.Handler` is their protocol.
+"""One handler for each kind of value that a state can hold. `base.Handler` is their interface.
 
-No handler imports its framework: a value can only be of one that the user's program has imported.
+No handler imports its framework. If a value belongs to one, the program has imported it already, so
+handlers find it in `sys.modules`.
 """
 
 from tsckpt._values.handlers.base import Registry, TensorHandler
@@ -29,11 +30,11 @@ from tsckpt._values.handlers.records import Dataclasses, NamedTuples, Namespaces
 HANDLERS = Registry(
     [
         Tensors(),  # first only for speed
-        # `state_dict()` counts before any base class.
+        # Having `state_dict()` takes precedence over any base class.
         *(Modules(), TrainingObjects(), Objects(), OptimizerStates()),
         *(Enums(), Scalars(), NumpyDtypes(), DtypesAndDevices()),
         *(NumpyArrays(), Pieces(), SparseTensors(), JaxArrays()),
-        # A class that is registered with JAX is taken apart as JAX does it.
+        # A class that is registered with JAX is unpacked as JAX does it.
         *(NamedTuples(), JaxVariables(), JaxNodes(), Configs(), Mappings()),
         *(TensorflowTensors(), TensorHandler()),
         *(Dataclasses(), Namespaces(), Sequences()),

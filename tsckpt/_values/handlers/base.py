@@ -1,4 +1,4 @@
-"""The protocol that each kind of value implements, and the registry that finds its handler."""
+"""The interface of handlers, the base class for tensor handlers, and the handler registry."""
 
 import contextlib
 import functools
@@ -24,8 +24,7 @@ from tsckpt._values.saved import Cursor
 from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
-NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, by their paths
-
+NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, with their paths
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned memory
 _DLPACK_TYPES_BEYOND_NUMPY = {
@@ -39,28 +38,28 @@ _DLPACK_TYPES_BEYOND_NUMPY = {
 
 
 class LocalShards(NamedTuple):
-    """The boxes of a tensor that this process holds."""
+    """The data that this process saves for a leaf: the whole tensor, or its local shards."""
 
-    arrays: list[tuple[Shape | None, Any]]  # each with its start, or None if it is the whole
-    shape: Shape = ()  # of the whole, if there are starts
+    arrays: list[tuple[Shape | None, Any]]  # (start, array); start is None for a whole tensor
+    shape: Shape = ()  # of the whole tensor, if it is sharded
     leaf_type: LeafType = leaf_types.ARRAY
-    identity: Hashable = None  # the same for tied weights, which are stored once
+    identity: Hashable = None  # equal for tied weights, which are stored once
 
 
 class Container(NamedTuple):
-    """A value that holds others, taken apart."""
+    """An unpacked container: its children, and how to describe and rebuild it."""
 
-    branch: Branch  # describes it, but has no children yet
+    branch: Branch  # its node for the tree spec, with no children yet
     children: dict[Any, Any]
-    rebuild: Callable[[dict[Any, Any]], Any]  # makes a new one like it, with other children
-    find: Callable[[Cursor, Any], Cursor] = Cursor.child  # gives a key's place in a saved one
-    # Adds to the branch what depends on the rest of the state.
+    rebuild: Callable[[dict[Any, Any]], Any]  # makes a similar container with other children
+    find: Callable[[Cursor, Any], Cursor] = Cursor.child  # returns the cursor for a key
+    # Called once the whole state is flattened, to add to the branch what depends on other values.
     annotate: Callable[[Branch, NamedValues], None] | None = None
     is_jax_node: bool = False
 
 
 class Wrapper(NamedTuple):
-    """A value that is saved as another one, under the same name."""
+    """A value that is saved as another under the same path, as an object is saved as its state."""
 
     inner: Any
     rebuild: Callable[[Any], Any] = lambda inner: inner
@@ -80,36 +79,37 @@ Flat: TypeAlias = Container | Wrapper | Streamed | LocalShards | Constant
 class Handler:
     """Saves and restores one kind of value.
 
-    A value is restored in one of three ways, by how much of it the program has:
+    `flatten` saves a value. One of three methods restores it, depending on what the caller has:
 
-        match    it is in the template: fill it in place, or else plan its replacement
-        build    it is only an example, as in an object's state: plan a new value like it
-        new      there is none: plan a new value from the saved structure alone
+        match    the value is in the template: fill it in place, or else plan its replacement
+        build    the value is only an example, as in an object's state: plan a new one like it
+        new      there is no value: plan a new one from the tree spec alone
 
-    These change nothing themselves. They plan reads and changes on the `Restore`, return a function
-    that gives the value later, and raise `InvalidArgumentError` for a mismatch.
+    These three change nothing themselves. They queue reads and changes on the `Restore`, return a
+    thunk for the value, and raise `InvalidArgumentError` for a mismatch. Their argument `saved` is
+    the cursor at the value's path in the checkpoint.
     """
 
     # Exact classes that go to this handler without a call of `accepts`, for speed.
     types: tuple[type, ...] = ()
-    # What `new` builds: leaves by the first word of their form, and branches by their kind.
+    # The saved nodes that `new` builds: the tags of leaf types, and the kinds of branches.
     tags: tuple[str, ...] = ()
     holds_elements = False  # whether its values are tensors
 
     def accepts(self, value: Any) -> bool:
-        """Whether a value is of this kind. The registry asks its handlers in order."""
+        """Return whether this handler takes a value. The registry asks its handlers in order."""
         return False
 
     def unpack(self, value: Any) -> Container | Wrapper | None:
-        """Take a value apart, or return None for a leaf."""
+        """Return a value's children or inner value, or None if it is a leaf."""
         return None
 
     def flatten(self, value: Any) -> Flat:
-        """Say how a value is saved."""
+        """Return what to save for a value: children, an inner value, tensor data or a constant."""
         return self.unpack(value) or LocalShards([(None, value)])
 
     def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
-        """Whether a value is made of Python's scalars and containers alone."""
+        """Return whether a value consists only of Python scalars and containers."""
         return False
 
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
@@ -117,34 +117,34 @@ class Handler:
         return restore.replace(saved, template)
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
-        """Plan a new value that is to take the place of `like`, which must not change."""
+        """Plan a new value to replace `like`, which must not be changed."""
         return restore.new(saved)
 
     def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
-        """Plan a new value where there is no template, for one of `tags`."""
+        """Plan a new value with no template, for a node with one of this handler's `tags`."""
         raise NotImplementedError
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
-        """Write a restored value into a mutable template. Returns what its parent is to hold."""
+        """Write a restored value into the template, and return what the parent should hold."""
         return restore.copy_containers(new)
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
-        """Copy a value, as far as it can change."""
+        """Copy the mutable parts of a value, using `copy_child` for its children."""
         return value
 
     def are_equal(self, one: Any, other: Any, are_equal: Callable[[Any, Any], bool]) -> bool:
-        """Whether two values of one class are the same, given a test for their children."""
+        """Return whether two values of one class are equal. `are_equal` compares children."""
         first, second = self.unpack(one), self.unpack(other)
         if isinstance(first, Wrapper) and isinstance(second, Wrapper):
             return are_equal(first.inner, second.inner)
         if isinstance(first, Container) and isinstance(second, Container):
             own, others = first.children, second.children
             return own.keys() == others.keys() and all(are_equal(own[k], others[k]) for k in own)
-        return repr(one) == repr(other) or one == other  # a NaN, or a set in another order
+        return repr(one) == repr(other) or one == other  # repr for NaNs, == for reordered sets
 
 
 class TensorHandler(Handler):
-    """Handles a kind of tensor. As it stands, it saves whatever NumPy can convert."""
+    """The base class for tensor handlers. By itself, it saves whatever NumPy can convert."""
 
     holds_elements = True
 
@@ -152,7 +152,7 @@ class TensorHandler(Handler):
         return is_tensor(value) and not isinstance(value, type)
 
     def to_numpy(self, value: Any) -> Array:
-        """Return its elements, without a copy where the memory allows it."""
+        """Return a tensor as a NumPy array, without a copy where possible."""
         if isinstance(value, (*SCALAR_TYPES, list, tuple)):
             return from_python(value)
         if not is_tensor(value):
@@ -164,22 +164,25 @@ class TensorHandler(Handler):
         return export_to_numpy(value)
 
     def to_lazy(self, value: Any) -> LazyTensor | None:
-        """Return its elements a run at a time, if a copy of the whole should be avoided."""
+        """Return a `LazyTensor` if a full copy of the tensor should be avoided, or else None."""
         return None
 
     def freeze_storage(self, value: Any) -> None:
-        """Keep its memory in place for good, so that a view of it can outlive the call."""
+        """Keep a tensor's memory from ever moving, so that a view of it stays valid."""
 
     def memory(self, value: Any) -> Memory | None:
-        """Return where its elements lie, if they can be written."""
+        """Return the location of a tensor's elements if they are writable, and otherwise None."""
         return None
 
     def checksum(self, value: Any) -> int:
+        """Return a hash of a tensor's elements, to detect that a load wrote to them."""
         array = self.to_numpy(value)
         return hash(tuple(array.flat)) if array.dtype.hasobject else zlib.crc32(array.tobytes())
 
     def are_equal(self, one: Any, other: Any, are_equal: Callable[[Any, Any], bool]) -> bool:
-        with contextlib.suppress(TypeError, RuntimeError, InvalidArgumentError):  # it is not here
+        with contextlib.suppress(
+            TypeError, RuntimeError, InvalidArgumentError
+        ):  # not readable here
             a, b = self.to_numpy(one), self.to_numpy(other)
             if (a.shape, a.dtype) == (b.shape, b.dtype):
                 if a.dtype.hasobject:
@@ -188,10 +191,10 @@ class TensorHandler(Handler):
         return False
 
     def describe(self, value: Any) -> tuple[Shape, DType]:
-        """Return the shape and dtype that it is stored with, if possible without reading it."""
+        """Return a tensor's shape and stored dtype, if possible without reading it."""
         if hasattr(value, "dtype_name"):
             return value.shape, dtypes.resolve(value.dtype_name)
-        # If this fails, converting it gives either the answer or the better message.
+        # If this fails, the conversion below finds the answer or raises a clearer error.
         with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
             if value.dtype != np.dtype(object):
                 return checked_shape(value.shape), dtypes.resolve(value.dtype)
@@ -211,7 +214,7 @@ class TensorHandler(Handler):
         return None
 
     def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
-        """Plan to read a tensor, or the box that a piece stands for, into the target's memory."""
+        """Plan to read the tensor `name`, or the box that `piece` covers, into the target."""
         raise InvalidArgumentError(
             f"a value of type {type(target).__name__} cannot be filled in place; "
             "give a NumPy array, a PyTorch tensor or a JAX array, or use like="
@@ -221,17 +224,20 @@ class TensorHandler(Handler):
         """Tell the framework that the target's memory is about to be written."""
 
     def back_up(self, target: Any) -> Undo:
-        """Copy a target's values, and return the function that puts them back."""
+        """Copy a target's values, and return the function that restores them."""
         raise NotImplementedError
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         name = self.consume_array(restore, saved, like)
-        if name is None or 0 in getattr(like, "shape", (0,)):  # an empty one takes anything
+        if name is None or 0 in getattr(like, "shape", (0,)):  # an empty example accepts any value
             return restore.new(saved)
         return restore.reads.array(name)
 
     def consume_array(self, restore: Restore, saved: Cursor, like: Any) -> str | None:
-        """Claim the saved array that is to replace `like`, and note any doubt about its fit."""
+        """Consume the saved array that replaces `like`, and return its name, or None if none does.
+
+        Any difference from `like` is recorded as a soft mismatch.
+        """
         node, has_elements = saved.node, 0 not in getattr(like, "shape", (0,))
         if not isinstance(node, Leaf) or not leaf_types.is_array_leaf_type(node.leaf_type):
             if has_elements and node is not None:
@@ -246,6 +252,7 @@ class TensorHandler(Handler):
         return name
 
     def _compare(self, restore: Restore, name: str, like: Any) -> None:
+        """Record a soft mismatch if shape or dtype differ, and watch the memory of `like`."""
         stored, own, memory = restore.reads.describe(name), self.describe(like), self.memory(like)
         checksum = functools.partial(self.checksum, like)
         if stored != own:
@@ -257,10 +264,10 @@ class TensorHandler(Handler):
 
 
 class Registry:
-    """Finds the handler for a live value, or for a saved one."""
+    """Finds the handler for a live value, or for a saved node."""
 
     def __init__(self, handlers: Sequence[Handler], fallback: TensorHandler) -> None:
-        """The fallback refuses its values, but only when they are converted or filled."""
+        """Index the handlers. `fallback` gets all other values, and raises once they are used."""
         self._handlers, self._fallback = handlers, fallback
         self._by_type = {kind: one for one in handlers for kind in one.types}
         self._by_tag = {tag: one for one in handlers for tag in one.tags}
@@ -274,7 +281,7 @@ class Registry:
         return handler if isinstance(handler, TensorHandler) else self._fallback
 
     def after(self, handler: Handler, value: Any) -> Handler:
-        """Return the handler that a value would have if that one declined it."""
+        """Return the handler that a value would get if `handler` did not accept it."""
         return self._first(self._handlers[self._handlers.index(handler) + 1 :], value)
 
     def for_leaf_type(self, leaf_type: LeafType) -> Handler:
@@ -288,22 +295,24 @@ class Registry:
 
 
 def is_tensor(value: Any) -> bool:
+    """Return whether a value is an array of any framework, by the protocols that it supports."""
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
 
 
 def export_to_numpy(value: Any) -> Array:
+    """Convert any object with `__array__` or `__dlpack__` to a NumPy array."""
     if not hasattr(value, "__array__"):
         return _from_dlpack(value)
     try:
         return np.asarray(value)
-    except TypeError:  # PyTorch's answer for the dtypes that NumPy lacks
+    except TypeError:  # PyTorch raises this for dtypes that NumPy lacks
         if not hasattr(value, "__dlpack__"):
             raise
         return _from_dlpack(value)
 
 
 class _CapsuleWrapper:
-    """Offers NumPy a DLPack capsule that has been taken already."""
+    """Passes an existing DLPack capsule to `np.from_dlpack`, which wants an exporter."""
 
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
@@ -313,6 +322,7 @@ class _CapsuleWrapper:
 
 
 def _from_dlpack(value: Any) -> Array:
+    """Import a CPU tensor through DLPack, even with a dtype that NumPy cannot import."""
     if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
         raise ValueError("it is not in CPU memory; move it there first")
     capsule = value.__dlpack__()

@@ -1,4 +1,4 @@
-"""What the handlers of all containers have in common."""
+"""The base classes for container handlers, and the handlers for mappings and sequences."""
 
 import abc
 import contextlib
@@ -29,33 +29,33 @@ _READ_ONLY_ERRORS = (TypeError, NotImplementedError)  # from a frozen subclass o
 
 
 class ContainerHandler(Handler, abc.ABC):
-    """A kind of value that holds others under keys."""
+    """The base class for values that hold others under keys."""
 
     @abc.abstractmethod
     def branch(self, value: Any) -> Branch:
-        """Describe the container, without its children."""
+        """Return the container's node for the tree spec, without its children."""
 
     @abc.abstractmethod
     def children(self, value: Any) -> dict[Any, Any]:
-        """Return its values by their keys. The caller does not change that dict."""
+        """Return the children by key. The caller must not change the dict."""
 
     @abc.abstractmethod
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
-        """Make a new container like `old`, with just those children."""
+        """Return a new container like `old`, with exactly these children."""
 
     def assign(self, target: Any, children: dict[Any, Any]) -> bool:
-        """Give the container just those children, and return False if it is immutable."""
+        """Replace the container's children in place, and return False if it is immutable."""
         return False
 
     def find(self, template: Any, saved: Cursor, key: Any) -> Cursor:
-        """Return the place of one of the template's keys in the saved container."""
+        """Return the cursor for one of the template's keys in the saved container."""
         return saved.child(key)
 
     def unpack(self, value: Any) -> Container | Wrapper | None:
         return self.container(value)
 
     def container(self, value: Any) -> Container:
-        """Take the value apart into its children."""
+        """Return the value unpacked into a `Container`."""
         return Container(
             self.branch(value),
             self.children(value),
@@ -70,7 +70,7 @@ class ContainerHandler(Handler, abc.ABC):
         template: Any,
         children: dict[Any, Any],
     ) -> Thunk:
-        """Plan each child with `step`, and return what gives the dict of the results."""
+        """Plan each child with `step`, and return a thunk for the dict of the results."""
         planned = [step(self.find(template, saved, key), child) for key, child in children.items()]
         pairs = zip(children.items(), planned, strict=True)
         replaced = {key: new for (key, _), new in pairs if new is not None}
@@ -91,11 +91,11 @@ class ContainerHandler(Handler, abc.ABC):
         return template if self.assign(template, children) else self.rebuild(new, children)
 
     def can_take(self, template: Any, new: Any) -> bool:
-        """Whether the template can hold what the new container holds."""
+        """Return whether `update` can move the children of `new` into the template."""
         return type(new) is type(template)
 
     def keeps_children(self, restore: Restore, template: Any) -> bool:
-        """Whether a child under the same key is the same thing after a restore."""
+        """Return whether `update` should update the old children, rather than replace them."""
         return True
 
     def copy(self, value: Any, copy_child: Callable[[Any], Any]) -> Any:
@@ -104,7 +104,7 @@ class ContainerHandler(Handler, abc.ABC):
 
 
 class CollectionHandler(ContainerHandler):
-    """A container whose keys are data, so that the saved one may have others than the live one."""
+    """The base class for containers whose keys are data, so the saved keys may differ."""
 
     def is_plain(self, restore: Restore, value: Any, depth: int = 0) -> bool:
         children = self.children(value).values()
@@ -118,10 +118,10 @@ class CollectionHandler(ContainerHandler):
 
     @abc.abstractmethod
     def keeps_its_class(self, saved: Cursor, like: Any) -> bool:
-        """Whether the new container can have the class of `like`, even with other keys."""
+        """Return whether the new container can have the class of `like`, even with other keys."""
 
     def examples(self, saved: Cursor, like: Any) -> dict[Any, Any]:
-        """Return the live value that each saved child is to be built like."""
+        """Return, by key, the live value that each saved child should be built like."""
         return self.children(like)
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
@@ -147,20 +147,23 @@ class CollectionHandler(ContainerHandler):
         return lambda: container_of(branch, items.values())
 
     def build_from_leaf(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
-        """Plan a new value where something other than a container is saved."""
+        """Plan a new value where the checkpoint has something other than a container."""
         if saved.node is None and not self.children(like) and not saved.tree.is_exact:
-            return lambda: self.rebuild(like, {})  # it leaves no trace in such a checkpoint
+            return lambda: self.rebuild(like, {})  # such a checkpoint omits empty containers
         if not self.is_plain(restore, like):
             restore.soft_mismatches.add(saved.path, NO_CONTAINER)
         return restore.new(saved)
 
     def rebuild_as_saved(self, like: Any, children: dict[Any, Any], saved: Cursor) -> Any:
-        """As `rebuild`, with whatever else the checkpoint says of the container."""
+        """Call `rebuild`, and apply what else the tree spec records, such as a deque's `maxlen`."""
         return self.rebuild(like, children)
 
 
-def _copy_sharing_children(container: Any, children: Any) -> Any:
-    """Copy a container but not its children. A shallow copy may share the list that holds them."""
+def _copy_shell(container: Any, children: Any) -> Any:
+    """Deep-copy a container except for its children.
+
+    A shallow copy might share the inner list or dict that holds them.
+    """
     try:
         return copy.deepcopy(container, {id(child): child for child in children})
     except TypeError as error:
@@ -176,7 +179,7 @@ def _sequence_of(branch: Branch, items: Iterable[Any]) -> Any:
 
 
 def container_of(branch: Branch, children: dict[Any, Any]) -> Any:
-    """Make the builtin container that a branch describes."""
+    """Return the builtin container that a branch describes, with these children."""
     if branch.kind in SEQUENCE_KINDS:
         return _sequence_of(branch, children.values())
     if branch.kind in NAMESPACE_KINDS:
@@ -193,7 +196,7 @@ def container_of(branch: Branch, children: dict[Any, Any]) -> Any:
 
 
 class Mappings(CollectionHandler):
-    """Dicts and any other `Mapping`. A template that holds arrays chooses what is loaded."""
+    """Handles dicts and other mappings. A template with arrays selects the keys to load."""
 
     types = (dict, OrderedDict)
     tags = (*MAPPING_KINDS, *NAMESPACE_KINDS)
@@ -220,22 +223,16 @@ class Mappings(CollectionHandler):
                     f"its fields {lost} are not among its items, and would be lost; give its "
                     "class state_dict() and load_state_dict()"
                 )
-        is_in_memory = isinstance(value, dict) and type(value).items in (
-            dict.items,
-            OrderedDict.items,
-        )
-        return super().flatten(value) if is_in_memory else Streamed(self.branch(value), value)
+        if isinstance(value, dict) and type(value).items in (dict.items, OrderedDict.items):
+            return super().flatten(value)
+        return Streamed(self.branch(value), value)
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         if type(old) is dict or not isinstance(old, MutableMapping):
             return _immutable_like(old, children)
         # A copy keeps a subclass's own state, such as a default factory.
         try:
-            new = (
-                copy.copy(old)
-                if isinstance(old, dict)
-                else _copy_sharing_children(old, old.values())
-            )
+            new = copy.copy(old) if isinstance(old, dict) else _copy_shell(old, old.values())
         except _READ_ONLY_ERRORS:  # copying sets the items too
             return _immutable_like(old, children)
         if getattr(old, "__dict__", None) is old:  # its items are its attributes
@@ -258,9 +255,7 @@ class Mappings(CollectionHandler):
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         children = self.children(template)
         is_plain = saved.path is not None and self.is_plain(restore, template)
-        is_accumulator = isinstance(
-            template, Counter | defaultdict
-        )  # whose keys only come with use
+        is_accumulator = isinstance(template, Counter | defaultdict)  # keys appear with use
         if is_plain and (not children or (is_accumulator and saved.tree.is_recorded)):
             return restore.replace(saved, template)
         if is_plain and saved.branch:
@@ -280,7 +275,7 @@ class Mappings(CollectionHandler):
     def _match_plain(
         self, restore: Restore, saved: Cursor, template: Any, children: dict[Any, Any]
     ) -> Thunk:
-        """Plan a dict of plain values, which also takes the keys that it has gained."""
+        """Plan a dict of plain values, which also receives any saved keys that it lacks."""
         items = ItemPlan(restore, saved, children)
         items.match()
         restore.on_unconsumed(saved, items.extra_keys, items.take)
@@ -299,7 +294,7 @@ class Mappings(CollectionHandler):
 
 
 def _immutable_like(old: Any, children: dict[Any, Any]) -> Any:
-    """Make a mapping of the same class if its constructor takes a dict, and otherwise a dict."""
+    """Return a mapping of the same class if its constructor takes a dict, and otherwise a dict."""
     if type(old) is not dict:
         with contextlib.suppress(TypeError):
             if list(new := type(old)(children)) == list(children):
@@ -308,7 +303,10 @@ def _immutable_like(old: Any, children: dict[Any, Any]) -> Any:
 
 
 def versions_in(state: Any) -> dict[str, Any] | None:
-    """What tells each submodule, on loading, whether the state is of an older version of it."""
+    """Return a copy of the `_metadata` of a PyTorch state dict, or None if it has no valid one.
+
+    It holds each submodule's version, by which `load_state_dict` recognises an older layout.
+    """
     if isinstance(state, OrderedDict) and hasattr(state, "_metadata"):
         if isinstance(own := state._metadata, dict) and all(map(_is_usual, own, own.values())):
             return {path: dict(version) for path, version in own.items()}
@@ -319,11 +317,12 @@ def versions_in(state: Any) -> dict[str, Any] | None:
 
 
 def _is_usual(path: Any, version: Any) -> bool:
-    """Whether an entry of `_metadata` is as PyTorch makes it, and so needs no further check."""
+    """Return whether a `_metadata` entry is as PyTorch makes it, and so needs no further check."""
     return type(path) is str and path.isascii() and version in ({"version": 1}, {"version": 2})
 
 
 def set_versions(state: Any, versions: dict[str, Any] | None) -> None:
+    """Set the `_metadata` of a PyTorch state dict, or remove it if there are no versions."""
     if versions:
         state._metadata = OrderedDict(versions)
     else:
@@ -331,7 +330,10 @@ def set_versions(state: Any, versions: dict[str, Any] | None) -> None:
 
 
 class Sequences(CollectionHandler):
-    """Lists, tuples, deques and any other `Sequence`. A list of scalars is stored as one tensor."""
+    """Handles lists, tuples, deques and other sequences.
+
+    A list of scalars is saved as one tensor.
+    """
 
     types = (list, tuple, deque)
     tags = SEQUENCE_KINDS
@@ -357,11 +359,7 @@ class Sequences(CollectionHandler):
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
         if isinstance(old, MutableSequence):
-            new = (
-                copy.copy(old)
-                if isinstance(old, list | deque)
-                else _copy_sharing_children(old, old)
-            )
+            new = copy.copy(old) if isinstance(old, list | deque) else _copy_shell(old, old)
             if self.assign(new, children):
                 return new
         kind: Any = type(old)
@@ -378,7 +376,8 @@ class Sequences(CollectionHandler):
     def assign(self, target: Any, children: dict[Any, Any]) -> bool:
         if isinstance(target, MutableSequence):
             with contextlib.suppress(*_READ_ONLY_ERRORS):
-                getattr(type(target), "clear", MutableSequence.clear)(target)  # an array has none
+                # `array.array` has no `clear` of its own.
+                getattr(type(target), "clear", MutableSequence.clear)(target)
                 target.extend(children.values())
                 return True
         return False
@@ -394,7 +393,7 @@ class Sequences(CollectionHandler):
             return restore.replace(saved, template)
         children = self.children(template)
         if not isinstance(template, MutableSequence):
-            self.rebuild(template, children)  # fails now if it would later
+            self.rebuild(template, children)  # raises now if it would raise later
         restore.require_all_consumed(saved)
         values = self.each_child(restore.match, saved, template, children)
         return lambda: self.rebuild(template, values())
@@ -405,6 +404,7 @@ class Sequences(CollectionHandler):
         return lambda: _sequence_of(branch, items())
 
     def _is_replaced_whole(self, restore: Restore, saved: Cursor, template: Any) -> bool:
+        """Return whether a sequence is plain data, and so is not matched item by item."""
         if saved.tree.is_recorded:
             return self.is_plain(restore, template)
         return _as_one_tensor(template) is not None
@@ -412,12 +412,14 @@ class Sequences(CollectionHandler):
     def keeps_its_class(self, saved: Cursor, like: Any) -> bool:
         if saved.tree.is_recorded:
             return saved.as_branch.kind == self.branch(like).kind
-        return saved.as_branch.children.keys() == set(
-            map(str, range(len(saved.as_branch.children)))
-        )
+        keys = saved.as_branch.children.keys()
+        return keys == set(map(str, range(len(keys))))
 
     def examples(self, saved: Cursor, like: Any) -> dict[Any, Any]:
-        """Items that it has gained are built like its last, if all are of one class."""
+        """Return the live items.
+
+        If all have one class, the last is the example for any extra ones.
+        """
         children, kinds = self.children(like), set(map(type, like))
         is_uniform = len(kinds) == 1 and not kinds <= SIMPLE_TYPES
         if is_uniform and saved.branch and self.keeps_its_class(saved, like):
@@ -442,7 +444,7 @@ class Sequences(CollectionHandler):
         return cast_like(like, convert)
 
     def rebuild_as_saved(self, like: Any, children: dict[Any, Any], saved: Cursor) -> Any:
-        if saved.as_branch.kind not in SEQUENCE_KINDS:  # its keys are sorted as text
+        if saved.as_branch.kind not in SEQUENCE_KINDS:  # a dict with positions sorted as text
             children = dict(sorted(children.items(), key=lambda item: int(item[0])))
         elif isinstance(like, deque) and like.maxlen != saved.as_branch.maxlen:
             return deque(children.values(), saved.as_branch.maxlen)
@@ -454,7 +456,7 @@ def _builtin(sequence: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def _as_one_tensor(sequence: Any) -> list[Any] | tuple[Any, ...] | None:
-    """Return a sequence's items, if they are stored as one tensor. A deque's never are."""
+    """Return a sequence's items if they are saved as one tensor, or None. A deque's never are."""
     if isinstance(sequence, deque):
         return None
     return items if is_one_tensor(items := _builtin(sequence)) else None

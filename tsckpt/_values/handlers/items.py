@@ -14,12 +14,16 @@ from tsckpt._values.saved import Cursor
 
 
 class ItemPlan:
-    """Plans the live items with `match` or `build`, and any further saved ones with `take`."""
+    """Plans the items of one container.
+
+    Call `match` or `build` for the live items, `take` for any of the `extra_keys`, and after the
+    reads `values` for the result.
+    """
 
     def __init__(self, restore: Restore, saved: Cursor, live: dict[Any, Any]) -> None:
         self._restore, self._saved, self._live = restore, saved, live
         self._children = children = saved.as_branch.children
-        # Where a scalar replaces a scalar, there is nothing to learn from the live one.
+        # A scalar that replaces a scalar needs no template, so these are read in bulk.
         self._simple = [
             key
             for key, value in live.items()
@@ -30,14 +34,14 @@ class ItemPlan:
         simple = set(self._simple)
         self._others = [key for key in live if key not in simple]
         own_keys = {name_of_key(key): key for key in self._others}
-        self._own_keys = {}  # by the saved key of the same name
-        self.extra_keys = []  # the saved keys that no live one has the name of
+        self._own_keys = {}  # saved key -> the live key with the same name
+        self.extra_keys = []  # the saved keys that match no live key
         for key in children if not simple else (key for key in children if key not in simple):
             if own_keys and (name := name_of_key(key)) in own_keys:
                 self._own_keys[key] = own_keys[name]
             else:
                 self.extra_keys.append(key)
-        # Such as 1 and "1".
+        # Set if two keys have the same name, such as 1 and "1".
         self.has_ambiguous_keys = len(own_keys) < len(self._others) or (
             len(set(self._own_keys.values())) < len(self._own_keys)
         )
@@ -46,7 +50,7 @@ class ItemPlan:
         self._bulk_values: list[Thunk] = []
 
     def match(self) -> None:
-        """Plan the live items as a template's."""
+        """Plan to restore the live items as values of a template."""
         self.take(self._simple)
         for key in self._others:
             self._planned[key] = self._restore.match(self._saved.child(key), self._live[key])
@@ -62,13 +66,13 @@ class ItemPlan:
                 self._planned[key] = self._restore.build(cursor, like)
 
     def take(self, keys: Collection[Any]) -> Collection[Any]:
-        """Plan those saved items with no template, and return their keys."""
+        """Plan the saved items at `keys` with no template, and return `keys`."""
         if keys:
             self._bulk_values.append(self._restore.new_children(self._saved, keys))
         return keys
 
     def values(self) -> dict[Any, Any]:
-        """Return the planned items, once they are read. The order of keys can be state too."""
+        """Return the restored items, in the saved order if it is recorded: order can be state."""
         values = {key: new() if new else self._live[key] for key, new in self._planned.items()}
         for new in self._bulk_values:
             values.update(new())
@@ -83,14 +87,17 @@ class ItemPlan:
 
 
 def _may_be_omitted(saved: Cursor, value: Any) -> bool:
-    """Whether a value could have been saved there, though the checkpoint has nothing."""
+    """Return whether this checkpoint would have no record of the value, even if it was saved."""
     if value is None:
         return not saved.tree.is_recorded
     return isinstance(value, dict) and not value and not saved.tree.is_exact
 
 
 def tied_keys(live: dict[Any, Any], find: Callable[[Any], Cursor]) -> dict[Any, Any]:
-    """Map each key that the checkpoint lacks to one that it has, if both hold the same tensor."""
+    """Map each key that the checkpoint lacks to a saved key that holds the same PyTorch tensor.
+
+    `find` returns the cursor for a key.
+    """
     tensors = {key: value for key, value in live.items() if is_torch_tensor(value)}
     absent = {key for key in tensors if (at := find(key)).tensor is None and at.node is None}
     if not absent:

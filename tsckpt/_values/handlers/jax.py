@@ -1,4 +1,4 @@
-"""Handlers for JAX's arrays and for the nodes of its trees. Both are replaced, never changed."""
+"""Handlers for JAX arrays and pytree nodes. A restore replaces both, and changes neither."""
 
 import functools
 import sys
@@ -32,11 +32,11 @@ from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
-_KINDS_FOR_NUMBERS = {"bool": "b", "int": "iu", "float": "f"}  # of dtypes, by a number's form
+_KINDS_FOR_NUMBERS = {"bool": "b", "int": "iu", "float": "f"}  # leaf type -> dtype kinds
 
 
 class JaxArrays(TensorHandler):
-    """Arrays, typed random keys, and the `ShapeDtypeStruct`s that stand for them in a template."""
+    """Handles arrays, typed random keys, and the `ShapeDtypeStruct`s that stand for them."""
 
     tags = (leaf_types.JAX, leaf_types.tag_of(leaf_types.WEAK_JAX), leaf_types.KEY)
 
@@ -86,7 +86,7 @@ class JaxArrays(TensorHandler):
         return new_array(builder, saved, convert)
 
     def _like(self, restore: Restore, saved: Cursor, leaf_type: LeafType, template: Any) -> Thunk:
-        """Plan an array with the template's sharding, from only the boxes that it needs here."""
+        """Plan an array with the template's sharding, reading only this process's shards."""
         reads, name, assembler = restore.reads, saved.tensor or "", _ArrayAssembler(template)
         restore.consume([name])
         dtype, is_number = assembler.stored.dtype, _is_number_for(leaf_type, template)
@@ -107,23 +107,29 @@ class JaxArrays(TensorHandler):
 
 
 def _is_number_for(leaf_type: LeafType, template: Any) -> bool:
-    """Whether a Python number was saved for a scalar array. `jit` makes an array of a step."""
+    """Return whether a Python number was saved where the template has a scalar array.
+
+    That is common, since `jit` turns a step counter into an array.
+    """
     kinds = _KINDS_FOR_NUMBERS.get(str(leaf_type), "")
     return not template.shape and bool(kinds) and getattr(template.dtype, "kind", "?") in kinds
 
 
 def _number_as(dtype: np.dtype[Any], number: Array) -> Array:
+    """Cast a number to the template's dtype. Raises if an integer does not fit."""
     if dtype.kind != "f" and number.astype(dtype) != number:
         raise InvalidArgumentError(f"into has {dtype}, which cannot hold {number}")
     return number.astype(dtype)
 
 
 def _is_key(template: Any) -> bool:
+    """Return whether an array or its template is a typed random key."""
     jax = sys.modules["jax"]
     return bool(jax.dtypes.issubdtype(template.dtype, jax.dtypes.prng_key))
 
 
 def _local_shards(array: Any) -> LocalShards:
+    """Return the shards of an array that this process holds, or the whole array."""
     jax = sys.modules["jax"]
     if isinstance(array, jax.core.Tracer):
         raise InvalidArgumentError("it is being traced; save it outside of jit")
@@ -141,25 +147,29 @@ def _local_shards(array: Any) -> LocalShards:
 
 
 def _can_be_sliced(array: Any) -> bool:
-    """So that TensorFlow can read it. If no process holds all of it, there is no choice."""
+    """Return whether TensorFlow can read this dtype from slices.
+
+    If not, the array is saved whole, provided that one process holds all of it.
+    """
     dtype = dtypes.from_numpy(array.dtype)
     return dtype is not None and dtype.tensorflow_joins
 
 
 def _saved_key_impl(leaf_type: LeafType) -> str | None:
+    """Return the PRNG implementation that a leaf type records, or None if it is no key's."""
     is_key = leaf_types.tag_of(leaf_type) == leaf_types.KEY
     return str(leaf_type).removeprefix(leaf_types.KEY) if is_key else None
 
 
 def _key_impl(key: Any) -> str:
-    """For a key or its template."""
+    """Return the name of the PRNG implementation of a key or its template."""
     jax, found = sys.modules["jax"], []
     jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), _abstract(key))
     return str(found[0])
 
 
 def _stored_like(template: Any) -> Any:
-    """A template for the tensor that is stored for it, which for a key is that of its bits."""
+    """Return a template for the tensor that is stored, which for a key is its raw bits."""
     jax = sys.modules["jax"]
     return (
         jax.eval_shape(jax.random.key_data, _abstract(template)) if _is_key(template) else template
@@ -171,13 +181,13 @@ def _abstract(template: Any) -> Any:
 
 
 def _box(index: tuple[slice, ...], shape: Shape) -> Box:
-    """The bits of a key have more axes than its index."""
+    """Convert a shard's index to a box. A key's raw bits have more axes than its index."""
     whole = whole_box(shape)
     return (*(axis[part] for axis, part in zip(whole, index, strict=False)), *whole[len(index) :])
 
 
 class _ArrayAssembler:
-    """A new array like a template, which is put together from the boxes that its devices need."""
+    """Assembles a new array like a template, from the boxes that the local devices need."""
 
     def __init__(self, template: Any) -> None:
         self._jax: Any = sys.modules["jax"]
@@ -193,7 +203,7 @@ class _ArrayAssembler:
                 self.devices_by_box[_box(index, self.stored.shape)].append(device)
 
     def _sharding_of(self, template: Any) -> Any:
-        """None if it is not committed to any device, so that `jit` may still move it."""
+        """Return the sharding, or None for an uncommitted array that `jit` may still move."""
         sharding, shardings = template.sharding, self._jax.sharding
         if isinstance(getattr(sharding, "mesh", None), shardings.AbstractMesh):
             mesh = shardings.get_mesh()
@@ -202,6 +212,7 @@ class _ArrayAssembler:
         return None if is_loose and not getattr(template, "committed", sharding) else sharding
 
     def put(self, box: Box, array: Array) -> None:
+        """Copy a box that has been read to each device that needs it."""
         jax = self._jax
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise InvalidArgumentError(f"JAX would cast its {array.dtype}; set jax_enable_x64")
@@ -212,6 +223,7 @@ class _ArrayAssembler:
             self._shards.append(jax.device_put(array, target))
 
     def finish(self, is_weak: bool) -> Any:
+        """Return the array, once every box in `devices_by_box` has been `put`."""
         jax, sharding = self._jax, self._sharding
         array = self._shards[0] if self._shards else None
         if sharding is not None:
@@ -224,7 +236,7 @@ class _ArrayAssembler:
 
 
 def _from_numpy(array: Array, impl: str | None, is_weak: bool) -> Any:
-    """On the default device, or left as it is if JAX would change its dtype."""
+    """Put an array on the default device, or return it as it is if JAX would change its dtype."""
     jax = sys.modules["jax"]
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
@@ -240,7 +252,7 @@ def _weakened(array: Any) -> Any:
 
 
 class JaxVariables(Handler):
-    """Nodes that pass for the one value that they hold, as the variables of Flax's NNX do."""
+    """Handles pytree nodes that stand for the one value they hold, such as Flax NNX variables."""
 
     def accepts(self, value: Any) -> bool:
         is_variable = isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
@@ -263,7 +275,10 @@ class JaxVariables(Handler):
         saved: Cursor,
         variable: Any,
     ) -> Thunk | None:
-        """A variable that lies in two places is still one afterwards."""
+        """Plan the inner value with `step`.
+
+        A variable that occurs twice is still shared afterwards.
+        """
         key, wrapper = ("variable", id(variable)), self.unpack(variable)
         if saved.node is not None and restore.earlier_occurrence(saved, variable):
             return restore.tied.get(key)
@@ -273,13 +288,13 @@ class JaxVariables(Handler):
 
 
 class JaxNodes(RecordHandler):
-    """Classes that are registered with JAX. What they call static comes from the template."""
+    """Handles classes registered as pytree nodes. Their static data comes from the template."""
 
     def accepts(self, value: Any) -> bool:
         is_builtin = isinstance(value, dict | list | tuple | deque)
         if not _is_node(value) or is_tensor(value) or is_builtin:
             return False
-        # A mapping's own keys make better names than positions do.
+        # If JAX keys a mapping by position, leave it to `Mappings`, which gives better names.
         keyed = sys.modules["jax.tree_util"].DictKey
         return not isinstance(value, Mapping) or all(
             isinstance(e, keyed) for e, _ in _split(value)[0]
@@ -311,13 +326,13 @@ def _is_node(value: Any) -> bool:
 
 
 def _split(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """Return a node's children, each with JAX's key, and the definition that joins them again."""
+    """Return a node's children, each with its JAX key, and the treedef that rebuilds the node."""
     trees = sys.modules["jax.tree_util"]
     children, definition = trees.tree_flatten_with_path(node, lambda child: child is not node)
     return [(entry, child) for (entry,), child in children], definition
 
 
 def _key_of(entry: Any) -> Any:
-    """A class may register keys of any type, though JAX has four of its own."""
+    """Return the plain key in a JAX key entry. Beside JAX's four types, a class may use any."""
     field = next((name for name in ("name", "key", "idx") if hasattr(entry, name)), None)
     return getattr(entry, field) if field else str(entry)

@@ -1,4 +1,4 @@
-"""Handlers for NumPy's arrays, for pieces, and for TensorFlow's tensors."""
+"""Handlers for NumPy arrays, for `Piece`s and for TensorFlow tensors."""
 
 import functools
 from collections.abc import Callable
@@ -64,7 +64,7 @@ class NumpyArrays(TensorHandler):
 
 
 def _is_constant_like(node: TreeSpec | None, template: Array) -> bool:
-    """Whether a node is a small array from a pickle, which can be copied into the template."""
+    """Return whether a node is a small array from a pickle that can be copied into the template."""
     if not isinstance(node, Constant) or not isinstance(value := node.value, np.ndarray):
         return False
     fits = value.shape == template.shape and value.dtype == template.dtype
@@ -89,7 +89,7 @@ def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> 
     shape, stored = restore.reads.describe(name)
     box = None
     if piece is not None or out.shape != shape or out.dtype != stored.numpy:
-        # Whatever an array of objects holds now says nothing about what it can take.
+        # An object array can take strings or variants, whatever it holds now.
         dtype = dtypes.STRING if out.dtype == object else dtypes.resolve(out.dtype)
         box = require_match(restore.reads, name, out.shape, dtype, piece)
         if out.dtype != stored.numpy:
@@ -100,7 +100,7 @@ def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> 
 
 
 def require_no_overlap(strides: tuple[int, ...], shape: tuple[int, ...], itemsize: int) -> None:
-    """Refuse an array whose elements share memory. No slice or transpose has such."""
+    """Raise if an array's elements may share memory. Those of a slice or a transpose never do."""
     reach = itemsize
     for step, count in sorted(zip(map(abs, strides), shape, strict=True)):
         if count > 1 and step < reach and 0 not in shape:
@@ -111,7 +111,7 @@ def require_no_overlap(strides: tuple[int, ...], shape: tuple[int, ...], itemsiz
 
 
 class Pieces(TensorHandler):
-    """A `Piece` is filled with its box of the stored tensor."""
+    """Handles a `Piece` in a template, whose array is filled with its box of the stored tensor."""
 
     types = (Piece,)
 
@@ -123,14 +123,14 @@ class Pieces(TensorHandler):
 
 
 class TensorflowTensors(TensorHandler):
-    """TensorFlow's tensors and variables, which can be saved but not filled."""
+    """Handles TensorFlow tensors and variables, which can be saved but not filled."""
 
     def accepts(self, value: Any) -> bool:
         dtype = getattr(value, "dtype", None)
         return hasattr(dtype, "as_datatype_enum") and hasattr(value, "numpy")
 
     def to_numpy(self, value: Any) -> Array:
-        """Its `__array__` drops quantized types, and fails for some scalars."""
+        """Convert with `numpy()`: `__array__` drops quantized types, and fails for some scalars."""
         if value.dtype.name in ("variant", "resource"):
             raise ValueError("TensorFlow does not export its values")
         dtype = dtypes.resolve(value.dtype).numpy

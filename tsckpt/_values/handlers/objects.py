@@ -1,4 +1,4 @@
-"""Handlers for objects that are given their state by a call: stateful objects and generators."""
+"""Handlers for objects that load their state through a call: stateful objects and generators."""
 
 import contextlib
 import copy
@@ -19,11 +19,10 @@ from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import LEFT_OVER, PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
 
-# The name of a method by which one of tsckpt's own objects refuses a state, and changes nothing.
+# The method with which tsckpt's own stateful objects validate a state without loading it.
 STATE_CHECK = "_tsckpt_check_state"
 
-
-_MAX_POOL_SIZE = 1024  # NumPy's default is 4, and its time grows with the square
+_MAX_POOL_SIZE = 1024  # of a seed sequence; the default is 4, and the cost is quadratic
 _CONTAINERS = (dict, OrderedDict, defaultdict, set, list, deque)
 
 
@@ -33,13 +32,13 @@ def is_stateful(value: Any) -> bool:
 
 
 class Objects(Handler):
-    """Anything with `state_dict()` and `load_state_dict()`, whatever its base class.
+    """Handles any object with `state_dict()` and `load_state_dict()`, whatever its base class.
 
-    An object gets new values, since the memory of its state need not be its own. Whether they fit
-    is for its `load_state_dict` to say.
+    Its state is read into new values, since `state_dict()` need not return the object's own memory.
+    Its `load_state_dict` decides whether they fit.
     """
 
-    shares_memory = False  # whether two places of one such object are compared by their tensors
+    shares_memory = False  # if set, a repeated object is checked through its tensors' memory
 
     def accepts(self, value: Any) -> bool:
         return is_stateful(value)
@@ -51,12 +50,12 @@ class Objects(Handler):
         target.load_state_dict(state)
 
     def check(self, target: Any, state: Any) -> None:
-        """Raise for a state that `load` would refuse, as far as that can be known beforehand."""
+        """Raise for a state that `load` would reject, as far as that can be known beforehand."""
         if check := getattr(target, STATE_CHECK, None):
             check(state)
 
     def may_raise(self, target: Any) -> bool:
-        """Whether `load` can raise for a state that `check` has passed."""
+        """Return whether `load` can raise for a state that has passed `check`."""
         return not hasattr(target, STATE_CHECK)
 
     def unpack(self, value: Any) -> Container | Wrapper | None:
@@ -66,7 +65,7 @@ class Objects(Handler):
         if self._was_saved_by_its_items(saved, template):
             return restore.handlers.after(self, template).match(restore, saved, template)
         if saved.node is None:
-            if saved.tree.is_exact or self.state_of(template) != {}:  # else it leaves no trace
+            if saved.tree.is_exact or self.state_of(template) != {}:  # else it may be omitted
                 restore.mismatches.add_missing(saved.path)
         elif self.shares_memory or not restore.earlier_occurrence(saved, template):
             self.plan_load(restore, saved, template)
@@ -79,7 +78,7 @@ class Objects(Handler):
         return lambda: like
 
     def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
-        """Plan the reads for an object's state, and the call that loads it."""
+        """Plan to read an object's state, to check it before anything changes, and to load it."""
         live = self.state_of(target)
         self.compare_keys(restore, saved, target, live)
         new = restore.build(saved, live)
@@ -96,7 +95,7 @@ class Objects(Handler):
         restore.changes.loads.append(PendingLoad(saved.path, run, back_up, self.may_raise(target)))
 
     def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
-        """Note a doubt for each key that only one of the states has."""
+        """Record a soft mismatch for each key that only the live or only the saved state has."""
         if saved.branch and isinstance(live, Mapping) and live:
             own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
             for name in sorted(own - names):
@@ -105,13 +104,14 @@ class Objects(Handler):
                 restore.soft_mismatches.add(saved.child(name).path, LEFT_OVER)
 
     def back_up(self, restore: Restore, target: Any) -> Undo:
+        """Copy an object's state and attributes, and return the function that restores them."""
         old, put_back = restore.copy(self.state_of(target)), back_up_attributes(target)
 
         def is_as_before() -> bool:
             return restore.are_equal(restore.copy(self.state_of(target)), old)
 
         def undo() -> None:
-            put_back()  # a load may only add to what is there
+            put_back()  # first, since a load may merge into the existing state
             if not is_as_before():
                 self.load(target, restore.copy(old))
                 if not is_as_before():
@@ -120,7 +120,7 @@ class Objects(Handler):
         return undo
 
     def _was_saved_by_its_items(self, saved: Cursor, target: Any) -> bool:
-        """Whether the checkpoint has the items of a list or a mapping, as before version 0.2.0."""
+        """Return whether a stateful list or mapping was saved as its items, as before 0.2.0."""
         if not _is_collection(target) or saved.node is None:
             return False
         if saved.branch and saved.branch.is_state_dict:
@@ -134,7 +134,7 @@ def _is_collection(value: Any) -> bool:
 
 
 class GeneratorHandler(Objects):
-    """A kind of random generator. A copy is cheap, so a state is tried on one first."""
+    """The base class for random generators. A state is checked by loading it into a cheap copy."""
 
     def check(self, target: Any, state: Any) -> None:
         try:
@@ -144,14 +144,14 @@ class GeneratorHandler(Objects):
             raise InvalidArgumentError(reason) from None
 
     def spare(self, target: Any) -> Any:
-        """Return another generator that takes the same states."""
+        """Return a throwaway generator that accepts the same states."""
         return copy.deepcopy(target)
 
     def may_raise(self, target: Any) -> bool:
         return False
 
     def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
-        """`check` decides."""
+        """Do nothing, since `check` validates the state."""
 
 
 class PythonGenerators(GeneratorHandler):
@@ -167,7 +167,7 @@ class PythonGenerators(GeneratorHandler):
 
 
 class NumpyGenerators(GeneratorHandler):
-    """`Generator`s and bit generators, with the seed sequence that `spawn()` goes on from."""
+    """Handles `Generator`s and bit generators, with the seed sequence that `spawn()` uses."""
 
     def accepts(self, value: Any) -> bool:
         module = sys.modules.get("numpy.random")
@@ -199,7 +199,7 @@ class NumpyRandomStates(GeneratorHandler):
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Return what an object has in its `__dict__` and its slots. No code of its own is run."""
+    """Return the contents of an object's `__dict__` and slots, without running its own code."""
     found = {}
     with contextlib.suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))

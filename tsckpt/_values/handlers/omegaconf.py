@@ -1,4 +1,4 @@
-"""The handler for OmegaConf's configs, which are saved as the values that they resolve to."""
+"""The handler for OmegaConf configs, which are saved as the values that they resolve to."""
 
 import contextlib
 import copy
@@ -15,7 +15,10 @@ from tsckpt._values.saved import Cursor
 
 
 class Configs(Handler):
-    """A config copies and validates what it is given, so it is rebuilt as a whole."""
+    """Handles configs.
+
+    Each is rebuilt as a whole, since it copies and validates what it is given.
+    """
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
@@ -52,7 +55,7 @@ def _resolved(config: Any) -> Any:
 
 
 def _rebuilt(old: Any, values: Any) -> Any:
-    """Make a config with the schema and flags of the old one."""
+    """Return a config with the schema and flags of `old`, or `values` if it cannot hold them."""
     if not _can_hold(old, values):
         return values
     with _translate_errors():
@@ -61,7 +64,7 @@ def _rebuilt(old: Any, values: Any) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """Keep text that has been resolved from being taken for an interpolation again."""
+    """Escape "${" in resolved strings, so that OmegaConf does not interpolate them again."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -77,6 +80,7 @@ def _can_hold(config: Any, values: Any) -> bool:
 
 
 def _assign(config: Any, values: Any) -> None:
+    """Replace a config's contents in place. Nested configs are reused, to keep their schemas."""
     omegaconf = sys.modules["omegaconf"]
     with omegaconf.flag_override(config, ["readonly", "struct"], False):
         if isinstance(values, list):
@@ -95,6 +99,7 @@ def _assign(config: Any, values: Any) -> None:
 
 @contextlib.contextmanager
 def _translate_errors() -> Iterator[None]:
+    """Raise OmegaConf's errors as `InvalidArgumentError`."""
     try:
         yield
     except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:

@@ -29,14 +29,14 @@ SIMPLE_TYPES: frozenset[type] = frozenset({bool, int, float, complex, str, bytes
 
 
 class PlainHandler(Handler):
-    """A kind of value that is replaced by whatever was saved."""
+    """The base class for simple values, which are replaced by whatever was saved."""
 
     def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
         return True
 
 
 class Scalars(PlainHandler):
-    """Numbers and text, which are stored as tensors, and constants, which lie in the structure."""
+    """Handles numbers and text, which are stored as tensors, and the tree spec's constants."""
 
     types = tuple(SIMPLE_TYPES)
     tags = (*leaf_types.SCALAR_TAGS, leaf_types.LIST, leaf_types.CONSTANT)
@@ -47,14 +47,14 @@ class Scalars(PlainHandler):
     def flatten(self, value: Any) -> Flat:
         if not is_constant(value):
             return LocalShards([(None, value)], leaf_type=leaf_types.leaf_type_of(value))
-        encode_constant(value)  # refuses now what it could not store later
+        encode_constant(value)  # raises now if the tree spec could not store it later
         if not isinstance(value, set | frozenset):
             return Constant(value)
         return Constant((set if isinstance(value, set) else frozenset)(map(_by_name, value)))
 
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if template is None and saved.node is None and not saved.tree.is_recorded:
-            return None  # it leaves no trace in such a checkpoint
+            return None  # a checkpoint with no tree spec omits None
         if isinstance(template, SCALAR_TYPES):
             _require_scalar(restore, saved, template)
         return restore.replace(saved, template)
@@ -89,7 +89,7 @@ class Scalars(PlainHandler):
 
 
 def _by_name(item: Any) -> Any:
-    """Have a set's item go by its name if it is the member of an `IntEnum` or the like."""
+    """Return a set's item as an `EnumName` if it is a member of an `IntEnum` or the like."""
     is_scalar_member = isinstance(item, enum.Enum) and isinstance(item, int | float | str)
     if is_scalar_member and (name := EnumName.of(item)).stands_for(item):
         return EnumName.parse(name.qualified, item.value)
@@ -97,7 +97,11 @@ def _by_name(item: Any) -> Any:
 
 
 def _require_scalar(restore: Restore, saved: Cursor, template: Any) -> None:
-    """Refuse all but one value. A Python number has no dtype to keep: a loss may begin as 0."""
+    """Raise unless what is saved is a single value that suits the template.
+
+    Only a NumPy scalar must keep its dtype. A Python number need not: a loss may start as the int
+    0.
+    """
     if isinstance(node := saved.node, Branch):
         raise InvalidArgumentError(f"it is saved as a {node.kind}, but into has {template!r:.60}")
     if (name := saved.tensor) is not None:
@@ -108,7 +112,10 @@ def _require_scalar(restore: Restore, saved: Cursor, template: Any) -> None:
 
 
 def read_untyped(restore: Restore, saved: Cursor, like: Any, is_listed: bool) -> Thunk | None:
-    """Plan to read a plain array as the scalar or the list that `like` is, if its rank suits."""
+    """Plan to read an array with no recorded leaf type as a scalar or list, like `like`.
+
+    Returns None unless the saved array has axes if `is_listed`, and none otherwise.
+    """
     if not isinstance(node := saved.node, Leaf) or node.leaf_type != leaf_types.ARRAY:
         return None
     shape, dtype = restore.reads.describe(name := saved.tensor or "")
@@ -119,7 +126,7 @@ def read_untyped(restore: Restore, saved: Cursor, like: Any, is_listed: bool) ->
 
 
 def cast_like(like: Any, new: Thunk) -> Thunk:
-    """Convert a new value to the subclass that `like` has, such as `torch.Size`."""
+    """Wrap a thunk so that its value gets the subclass that `like` has, such as `torch.Size`."""
     if type(like).__module__ == "builtins" or isinstance(like, np.generic):
         return new
 
@@ -136,7 +143,7 @@ def cast_like(like: Any, new: Thunk) -> Thunk:
 
 
 class Enums(PlainHandler):
-    """Members of enums, which go by name. Their classes come from the template."""
+    """Handles enum members, which are saved by name. Their classes come from the template."""
 
     tags = (leaf_types.ENUM, leaf_types.SCALAR_ENUM)
 
@@ -174,7 +181,7 @@ class Enums(PlainHandler):
 
 
 def member_for(kind: type[enum.Enum], value: Any) -> Any:
-    """Return the member for a value that was saved without its class, or for its bare name."""
+    """Return the member of `kind` for a saved value or name that was stored without its class."""
     if value is None or isinstance(value, enum.Enum):
         return value
     if isinstance(value, str) and not issubclass(kind, str) and value in kind.__members__:
@@ -190,7 +197,7 @@ def _name_in(leaf_type: LeafType) -> EnumName:
 
 
 class NumpyDtypes(PlainHandler):
-    """NumPy's dtypes, by name, and the classes that stand for them, such as `jnp.bfloat16`."""
+    """Handles NumPy dtypes and scalar classes such as `jnp.bfloat16`, which are saved by name."""
 
     tags = (leaf_types.NUMPY_DTYPE,)
 
@@ -209,7 +216,7 @@ class NumpyDtypes(PlainHandler):
         def in_kind() -> Any:
             if not isinstance(dtype := new(), np.dtype) or isinstance(like, np.dtype):
                 return dtype
-            home = sys.modules[like.__module__]  # NumPy, or JAX's
+            home = sys.modules[like.__module__]  # NumPy's module, or JAX's
             return dtype.type if issubclass(like, np.generic) else getattr(home, dtype.name, dtype)
 
         return in_kind
@@ -223,7 +230,7 @@ class NumpyDtypes(PlainHandler):
 
 
 def _is_scalar_class(value: Any) -> bool:
-    """Whether it is one of NumPy's or JAX's classes of numbers."""
+    """Return whether a value is one of NumPy's or JAX's scalar classes, such as `np.float32`."""
     if not isinstance(value, type):
         return False
     is_numpys = value.__module__ in ("numpy", "ml_dtypes") and value.__name__ in dtypes.BY_NAME
@@ -231,7 +238,7 @@ def _is_scalar_class(value: Any) -> bool:
 
 
 class Functions(Handler):
-    """Functions and classes as leaves of JAX's trees. They are code, and come from the template."""
+    """Handles functions and classes in JAX trees. Code is not saved, but kept from the template."""
 
     tags = (leaf_types.FUNCTION, leaf_types.UNKNOWN)
 
@@ -254,12 +261,13 @@ class Functions(Handler):
         return lambda: builder.placeholder(node, saved)
 
     def _keeps_template(self, saved: Cursor) -> bool:
+        """Return whether the checkpoint has nothing here, or only a placeholder for code."""
         node = saved.node
         return node is None or (isinstance(node, Constant) and node.leaf_type in self.tags)
 
 
 def is_function(value: Any) -> bool:
-    """Whether a value is code. Any other callable object may have a state to lose."""
+    """Return whether a value is pure code. Any other callable may have state that would be lost."""
     if isinstance(value, functools.partial):
         return not any(
             is_tensor(a) and not callable(a) for a in (*value.args, *value.keywords.values())

@@ -1,4 +1,4 @@
-"""Handlers for named tuples, dataclasses and namespaces, whose keys belong to the program."""
+"""Handlers for named tuples, dataclasses and namespaces, whose keys the program defines."""
 
 import copy
 import dataclasses
@@ -18,7 +18,7 @@ from tsckpt._values.tree_spec import NAMESPACE_KINDS, Branch
 
 _Step = Callable[[Cursor, Any], Thunk | None]
 
-# Their objects, such as loggers, locks and files, belong to a process and hold no state to resume.
+# Objects from these modules, such as loggers, locks and files, belong to a process: not saved.
 _MODULES_OF_RESOURCES = (
     *("_io.", "_thread.", "concurrent.", "logging.", "re.", "threading.", "weakref."),
     "accelerate.state.",
@@ -26,7 +26,10 @@ _MODULES_OF_RESOURCES = (
 
 
 class RecordHandler(ContainerHandler):
-    """A container with fixed fields. It must have a place for each value that was saved in it."""
+    """The base class for containers with fixed fields.
+
+    Every saved field must be in the template.
+    """
 
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         return self.plan(restore, restore.match, saved, template)
@@ -38,14 +41,14 @@ class RecordHandler(ContainerHandler):
         return self.plan(restore, restore.build, saved, like)
 
     def plan(self, restore: Restore, step: _Step, saved: Cursor, record: Any) -> Thunk:
-        """Plan each field with `step`."""
+        """Plan each field with `step`, which is `Restore.match` or `Restore.build`."""
         restore.require_all_consumed(saved)
         values = self.each_child(step, saved, record, self.children(record))
         return lambda: self.rebuild(record, values())
 
 
 class NamedTuples(RecordHandler):
-    """They are stored by position, and matched by field wherever the checkpoint has the fields."""
+    """Handles named tuples, which are stored by position but matched by field where possible."""
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, tuple) and hasattr(value, "_fields")
@@ -68,7 +71,7 @@ class NamedTuples(RecordHandler):
 
 
 class Dataclasses(RecordHandler):
-    """Their fields are saved, and so are the attributes that they were given beside those."""
+    """Handles dataclasses. Attributes that were set beside the fields are saved too."""
 
     def accepts(self, value: Any) -> bool:
         return dataclasses.is_dataclass(value) and not isinstance(value, type)
@@ -106,7 +109,7 @@ class Dataclasses(RecordHandler):
 
 
 def _extra_attributes(record: Any) -> dict[str, Any]:
-    """Return the attributes that are not fields, but for caches, code and resources."""
+    """Return the attributes that are not fields, except for caches, code and resources."""
     fields = {field.name for field in dataclasses.fields(record)}
     return {
         name: value
@@ -128,6 +131,7 @@ def _is_cached(record: Any, name: str) -> bool:
 
 
 def _set_attributes(record: Any, values: dict[str, Any]) -> None:
+    """Set fields and attributes, even on a frozen dataclass, and clear its cached properties."""
     fields = {field.name for field in dataclasses.fields(record)}
     for name in [name for name in getattr(record, "__dict__", ()) if _is_cached(record, name)]:
         del vars(record)[name]  # it was computed from the old values
@@ -139,7 +143,7 @@ def _set_attributes(record: Any, values: dict[str, Any]) -> None:
 
 
 class Namespaces(RecordHandler, CollectionHandler):
-    """Those of `argparse` and `types`. An empty one takes all the arguments that were saved."""
+    """Handles `argparse.Namespace` and `SimpleNamespace`. An empty one receives all saved keys."""
 
     def accepts(self, value: Any) -> bool:
         of_arguments = getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace)

@@ -1,4 +1,4 @@
-"""PyTorch's tensors."""
+"""Accesses the memory of PyTorch tensors: on the CPU, on an accelerator, and in a `DTensor`."""
 
 import contextlib
 import functools
@@ -20,13 +20,15 @@ from tsckpt._values.handlers.base import LocalShards, export_to_numpy
 from tsckpt._values.pieces import LazyTensor
 from tsckpt._values.read_queue import Memory
 
-_MAX_COPIED_BYTES = 16 << 10
+_MAX_COPIED_BYTES = 16 << 10  # a smaller tensor is copied, which is quicker than guarding it
 _DEVICES_WITHOUT_ADDRESSES = ("lazy", "xla")
 
-
-DOWNLOAD_BYTES = 4 << 20  # that each thread of a save has in pinned memory
+DOWNLOAD_BYTES = 4 << 20  # the host buffer of each thread that downloads from an accelerator
 _DEVICES_WITH_PINNING = ("cuda", "xpu")
-_BACKENDS = {"lazy": "torch._lazy.ts_backend", "xla": "torch_xla"}  # that `torch` has no module for
+_BACKENDS = {"lazy": "torch._lazy.ts_backend", "xla": "torch_xla"}  # with no `torch.<device>`
+
+
+# Tensors as NumPy arrays.
 
 
 def is_torch_tensor(value: Any) -> bool:
@@ -47,28 +49,32 @@ def is_host(device: Any) -> bool:
 
 
 def is_uninitialised(tensor: Any) -> bool:
-    """As the parameters of a lazy module are, until it is first called."""
+    """Return whether a tensor is a parameter or buffer of a lazy module that has not run yet."""
     return isinstance(tensor, sys.modules["torch"].nn.parameter.UninitializedTensorMixin)
 
 
 def to_numpy(value: Any) -> Array:
-    """Return its elements for reading. PyTorch exports no gradients, and no lazy sign flips."""
+    """Return a tensor's elements for reading, as a view where possible.
+
+    PyTorch does not export a tensor that requires gradients or is lazily conjugated or negated, so
+    those are resolved first.
+    """
     if not why_not_plain(value):
         require_storage(value)  # before anything reads it
         if _numpy_dtype(value.dtype) is not None:
             if not value.is_cpu or value.is_conj() or value.is_neg():
                 return view(value.cpu().resolve_conj().resolve_neg())
             if value.nbytes <= _MAX_COPIED_BYTES and value.untyped_storage().resizable():
-                return _view(value, address_of(value), None).copy()  # quicker than a hold
+                return _view(value, address_of(value), None).copy()
             guard = _guard_storage(value)
             return _view(value, address_of(value), guard)
     return export_to_numpy(value.detach().resolve_conj().resolve_neg())
 
 
 def from_numpy(array: Array, device: Any = "cpu") -> Any:
-    """Make a tensor of an array in C order, or return the array if PyTorch lacks its dtype.
+    """Convert a C-ordered array to a tensor, or return the array if PyTorch lacks its dtype.
 
-    On the CPU it has the array's memory.
+    On the CPU, the tensor shares the array's memory.
     """
     torch = sys.modules["torch"]
     if (dtype := dtype_for(array.dtype)) is None:
@@ -80,7 +86,7 @@ def from_numpy(array: Array, device: Any = "cpu") -> Any:
 
 
 def assign(target: Any, source: Any) -> None:
-    """Copy into a tensor, even a parameter or one that was made for inference."""
+    """Copy `source` into `target`, even if that is a parameter or an inference tensor."""
     with sys.modules["torch"].inference_mode():
         target.copy_(source)
 
@@ -95,7 +101,10 @@ def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
 
 @functools.cache
 def dtype_for(dtype: np.dtype[Any]) -> Any:
-    """None for strings, and for TensorFlow's quantized types, which have no scale."""
+    """Return PyTorch's dtype for a NumPy dtype.
+
+    That is None for strings, and for TensorFlow's quantized types, which have no scale.
+    """
     torch = sys.modules["torch"]
     found = None if dtype.names else getattr(torch, dtype.name, None)
     return found if isinstance(found, torch.dtype) else None
@@ -110,12 +119,14 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 
 def dtype_of(tensor: Any) -> DType:
+    """Return the dtype that a tensor is stored with, or raise if there is none."""
     if _numpy_dtype(tensor.dtype) is None:
         raise InvalidArgumentError(f"{tensor.dtype} is not a dtype that a checkpoint can hold")
     return dtypes.resolve(tensor.dtype)
 
 
 def require_fillable(tensor: Any) -> None:
+    """Raise unless a checkpoint's data can be read directly into the tensor."""
     if obstacle := _why_not_fillable(tensor):
         raise InvalidArgumentError(f"this tensor cannot be filled in place, since it {obstacle}")
     if _numpy_dtype(tensor.dtype) is None:
@@ -123,7 +134,7 @@ def require_fillable(tensor: Any) -> None:
 
 
 def memory_of(tensor: Any) -> Memory | None:
-    """Describe where its elements lie, if it has any and its device has addresses."""
+    """Return the location of a tensor's elements, or None if it has none that can be addressed."""
     dtype = _numpy_dtype(tensor.dtype)
     if (
         dtype is None
@@ -137,7 +148,7 @@ def memory_of(tensor: Any) -> Memory | None:
 
 
 def address_of(tensor: Any) -> int:
-    """Return `data_ptr()`, or 0 if it has none, without copying a copy-on-write storage."""
+    """Return `data_ptr()`, or 0 if there is none, without copying a copy-on-write storage."""
     if not tensor.is_cpu:
         return 0 if tensor.device.type in _DEVICES_WITHOUT_ADDRESSES else int(tensor.data_ptr())
     start = _storage_address(tensor)
@@ -152,15 +163,15 @@ def require_storage(tensor: Any) -> None:
 
 
 def freeze_storage(value: Any) -> None:
-    """Stop its storage from ever being resized, which would leave a view of it dangling."""
+    """Stop a CPU tensor's storage from ever being resized, which would leave a view dangling."""
     if not why_not_plain(value) and is_on_host(value):
         _as_bytes(value.untyped_storage()).numpy()
 
 
 def view(value: Any) -> Array:
-    """Return a NumPy view through which a CPU tensor can be written.
+    """Return a writable NumPy view of a CPU tensor.
 
-    `numpy()` lacks bfloat16, and would stop the storage from being resized.
+    `Tensor.numpy()` lacks bfloat16, and would stop the storage from being resized.
     """
     return _view(value, value.data_ptr(), None)
 
@@ -174,6 +185,7 @@ def _view(value: Any, address: int, guard: object) -> Array:
 
 
 def _why_not_fillable(value: Any) -> str | None:
+    """Return the reason that a tensor cannot be filled in place, or None if it can."""
     if reason := why_not_plain(value):
         return reason
     if value.is_conj() or value.is_neg():
@@ -182,7 +194,7 @@ def _why_not_fillable(value: Any) -> str | None:
 
 
 def why_not_plain(value: Any) -> str | None:
-    """Why its elements do not simply lie in its storage."""
+    """Return the reason that a tensor is not a plain strided view of its storage, or None."""
     torch = sys.modules["torch"]
     if is_uninitialised(value):
         return "has not been initialised"
@@ -196,6 +208,7 @@ def why_not_plain(value: Any) -> str | None:
 
 
 def _has_lost_its_storage(value: Any) -> bool:
+    """Return whether a tensor's storage was freed, or shrunk below what the tensor spans."""
     if not value.is_cpu and value.device.type in _DEVICES_WITHOUT_ADDRESSES:
         return False
     span = count = value.numel()
@@ -207,7 +220,7 @@ def _has_lost_its_storage(value: Any) -> bool:
 
 
 class _ArrayInterface:
-    """A tensor's elements as NumPy takes them, with no type but their size."""
+    """Exposes a tensor's memory to NumPy as untyped elements, and keeps that memory alive."""
 
     def __init__(self, tensor: Any, address: int, guard: object) -> None:
         size, self._owners = tensor.element_size(), (tensor.untyped_storage(), guard)
@@ -221,50 +234,61 @@ class _ArrayInterface:
         }
 
 
+# Keeping a storage alive during a save.
+
+
 class _StorageGuard:
-    """A copy-on-write clone of a storage. When it goes, the storage is an ordinary one again."""
+    """Keeps a CPU tensor's memory valid during a save, even if the program frees its storage.
+
+    Offloading and sharded training may call `untyped_storage().resize_(0)` at any time. A
+    copy-on-write clone shares the memory and outlives that, and the storage stays resizable. When
+    the guard is deleted, the storage becomes an ordinary one again.
+    """
 
     def __init__(self, tensor: Any, address: int) -> None:
         self._torch, self._address, self._clone = sys.modules["torch"], address, None
-        self._tensor = tensor.detach()  # keeps this storage, whatever the original is given
+        self._tensor = tensor.detach()  # keeps this storage, even if the original gets another
         self._clone = self._torch._lazy_clone(self._tensor)
 
     def __del__(self) -> None:
         if self._clone is None:
             return
         self._clone, storage = None, self._tensor.untyped_storage()
-        # A storage that is resized while it is marked copy-on-write keeps the mark, and then fails
-        # at every write (PyTorch 2.13). Cloning it again mends that, though the call raises.
+        # A storage that is resized while it is copy-on-write keeps that flag, and then fails at
+        # every write (PyTorch 2.13). Cloning it again repairs that, though the call raises.
         if self._torch._C._data_address(self._tensor) != self._address:
             with contextlib.suppress(RuntimeError):
                 self._torch._lazy_clone(_as_bytes(storage))
-        storage.data_ptr()  # takes the mark off; with no clone left, that copies nothing
+        storage.data_ptr()  # clears the flag; with no clone left, that copies nothing
 
 
-# Views of one storage share a hold, since letting go of one of two would copy the memory.
+# Views of one storage share a guard, since releasing one of two would copy the memory.
 _guards: weakref.WeakValueDictionary[tuple[int, int], _StorageGuard] = weakref.WeakValueDictionary()
 
 
 def _guard_storage(tensor: Any) -> object:
-    """Return an object that keeps the tensor's present memory valid, or None if none is needed."""
+    """Return an object that keeps a tensor's current memory valid, or None if none is needed."""
     storage = tensor.untyped_storage()
     if not storage.resizable() or not (address := _storage_address(tensor)):
         return None
     if (found := _guards.get(key := (storage._cdata, address))) is None:
-        with contextlib.suppress(RuntimeError):  # shared memory cannot be cloned so
+        with contextlib.suppress(RuntimeError):  # shared memory cannot be cloned lazily
             found = _guards[key] = _StorageGuard(tensor, address)
     return found
 
 
 def _storage_address(tensor: Any) -> int:
-    """Return the address of a tensor's storage. `data_ptr()` would copy one that is held."""
+    """Return the address of a tensor's storage. `data_ptr()` would copy a guarded storage."""
     return int(sys.modules["torch"]._C._data_address(tensor))
 
 
 def _as_bytes(storage: Any) -> Any:
-    """Return a tensor of all of a storage's bytes."""
+    """Return a uint8 tensor that views a whole storage."""
     torch = sys.modules["torch"]
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+# Transfers to and from accelerators.
 
 
 def is_on_accelerator(value: Any) -> bool:
@@ -272,9 +296,9 @@ def is_on_accelerator(value: Any) -> bool:
 
 
 def leaf_type_of(tensor: Any) -> str:
-    """Return the form that records a tensor's device.
+    """Return the leaf type that records a tensor's device.
 
-    The current device goes without its number, so that each rank gets the tensor on its own.
+    The current device is recorded without its index, so each rank loads the tensor onto its own.
     """
     if tensor.is_cpu:
         return leaf_types.TORCH
@@ -284,7 +308,7 @@ def leaf_type_of(tensor: Any) -> str:
 
 
 def has_device(device: str) -> bool:
-    """Whether this process has a device. The name comes from a file, so nothing is imported."""
+    """Return whether this process has a device. The name comes from a file, so import nothing."""
     kind, _, index = device.partition(":")
     if kind == "cpu" or kind in _BACKENDS:
         return kind == "cpu" or sys.modules.get(_BACKENDS[kind]) is not None
@@ -293,7 +317,7 @@ def has_device(device: str) -> bool:
 
 
 def _module_for(kind: str) -> Any:
-    """Return `torch.cuda` or the like, if the type of device has such a module."""
+    """Return the module for a device type, such as `torch.cuda`, or None."""
     torch = sys.modules["torch"]
     with contextlib.suppress(RuntimeError):
         return vars(torch).get(torch.device(kind).type)
@@ -301,21 +325,21 @@ def _module_for(kind: str) -> Any:
 
 
 class HostBuffer:
-    """Memory that a device can copy to and from by itself. PyTorch keeps it for the next use."""
+    """A staging buffer on the host, pinned if possible. PyTorch caches pinned memory for reuse."""
 
     def __init__(self, size: int, is_pinned: bool) -> None:
         torch = sys.modules["torch"]
         self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
     def take(self, offset: int, like: Any) -> tuple[Any, Array]:
-        """A place for a copy of that tensor, as a tensor and as an array."""
+        """Return room at `offset` for a copy of the tensor `like`, as a tensor and as an array."""
         raw = self._bytes[offset : offset + like.numel() * like.element_size()]
         tensor = raw.view(like.dtype).view(like.shape)
         return tensor, view(tensor)
 
 
 class DeviceTensor:
-    """A tensor that a reader fills through a host buffer. It implements `DeviceArray`."""
+    """Implements `DeviceArray` for a PyTorch tensor on an accelerator."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor, self.shape, self.itemsize = tensor, tuple(tensor.shape), tensor.element_size()
@@ -339,7 +363,7 @@ def _part_of(tensor: Any, box: Box) -> Any:
 
 
 def lazy_download(tensor: Any) -> LazyTensor:
-    """Return a tensor's elements, to be downloaded a run at a time by other threads."""
+    """Return a `LazyTensor` with which other threads download a tensor a block at a time."""
     require_storage(tensor)
     is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
     address = address_of(tensor)
@@ -358,11 +382,14 @@ def lazy_download(tensor: Any) -> LazyTensor:
                 require_in_place()
                 part = _part_of(tensor, box)
                 staged, array = buffer.take(0, part)
-                staged.copy_(part if is_pinned else part.cpu())  # XLA's can only make a new one
+                staged.copy_(part if is_pinned else part.cpu())  # XLA can only copy to a new tensor
                 np.copyto(target, array)
         require_in_place()
 
     return LazyTensor(shape, dtype, make)
+
+
+# The local shards of `DTensor`s.
 
 
 def is_sharded(value: Any) -> bool:
@@ -370,6 +397,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def local_shards(tensor: Any) -> LocalShards:
+    """Return the part of a tensor that this process holds: all of it, or a `DTensor`'s shard."""
     if not is_sharded(tensor):
         return LocalShards([(None, tensor)], (), leaf_type_of(tensor), _identity_of(tensor))
     local, start = shard_of(tensor)
@@ -382,7 +410,7 @@ def local_shards(tensor: Any) -> LocalShards:
 
 
 def _identity_of(tensor: Any) -> Hashable:
-    """The same for two tensors if they are the same view of the same memory."""
+    """Return a key that is equal for identical views of the same memory, or None if unknown."""
     if why_not_plain(tensor) or not tensor.numel() or not (address := address_of(tensor)):
         return None
     signs = tensor.is_conj(), tensor.is_neg()
@@ -390,9 +418,9 @@ def _identity_of(tensor: Any) -> Hashable:
 
 
 def shard_of(tensor: Any) -> tuple[Any, Shape | None]:
-    """The local tensor and its start, which is None on a rank outside of the tensor's mesh."""
+    """Return a `DTensor`'s local tensor and its start, which is None on a rank outside its mesh."""
     mesh, local = tensor.device_mesh, tensor.detach().to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # for a collective that fills it
+    local = local.wait() if hasattr(local, "wait") else local  # a collective may be filling it
     if (coordinate := mesh.get_coordinate()) is None:
         return local, None
     axes: list[range | Array] = list(map(range, tensor.shape))
@@ -413,7 +441,10 @@ def shard_of(tensor: Any) -> tuple[Any, Shape | None]:
 
 
 def _shard_indices(axis: range | Array, placement: Any, count: int, number: int) -> range | Array:
-    """FSDP over tensor parallelism has a `split_factor`: it shares out each of that many parts."""
+    """Return the indices along an axis that shard `number` of `count` holds.
+
+    FSDP over tensor parallelism has a `split_factor`: it shards each of that many parts.
+    """
     if (factor := getattr(placement, "split_factor", 1)) == 1:
         return _chunk(axis, count, number)
     parts = (_chunk(_chunk(axis, factor, part), count, number) for part in range(factor))
@@ -421,6 +452,6 @@ def _shard_indices(axis: range | Array, placement: Any, count: int, number: int)
 
 
 def _chunk(axis: range | Array, count: int, number: int) -> range | Array:
-    """As `torch.chunk` cuts, with empty ones at the end."""
+    """Return chunk `number` of `count`, cut as by `torch.chunk`, with empty ones at the end."""
     size = -(-len(axis) // count)
     return axis[number * size : (number + 1) * size]

@@ -1,4 +1,7 @@
-"""The handler for PyTorch's modules."""
+"""The handler for `torch.nn.Module`.
+
+A submodule's scope is the prefix of its keys in the state dict, such as "encoder.fc.".
+"""
 
 import copy
 import enum
@@ -29,11 +32,11 @@ from tsckpt._values.tree_spec import Leaf
 
 _NamedModules: TypeAlias = list[tuple[str, Any]]  # from `named_modules(remove_duplicate=False)`
 
-_EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state` gives
+_EXTRA_STATE = "_extra_state"  # the suffix of the key for a module's `get_extra_state()`
 
 
 class Modules(Objects):
-    """A module's tensors are filled in place, which leaves `load_state_dict` nothing to copy.
+    """Handles modules. Their tensors are filled in place, so `load_state_dict` copies nothing.
 
     The exception is a submodule with load hooks, which may compare, rename or resize tensors.
     """
@@ -67,6 +70,7 @@ class Modules(Objects):
 
 
 def _unwrapped_state(module: Any, unwrapper: Unwrapper) -> Any:
+    """Return a module's state dict, with the same keys however the module is wrapped."""
     state = module.state_dict()
     if not unwrapper:
         return state
@@ -79,6 +83,7 @@ def _unwrapped_state(module: Any, unwrapper: Unwrapper) -> Any:
 
 
 def _has_custom_state(module: Any, named: _NamedModules) -> bool:
+    """Return whether a module's state may hold more than tensors, such as an optimizer's state."""
     base = sys.modules["torch"].nn.Module
     kinds: set[Any] = {type(inner) for _, inner in named}
     has_extra_state = any(kind.get_extra_state is not base.get_extra_state for kind in kinds)
@@ -86,16 +91,16 @@ def _has_custom_state(module: Any, named: _NamedModules) -> bool:
 
 
 class _HookLevel(enum.IntEnum):
-    """What code beside `Module`'s own runs when a submodule loads."""
+    """The most intrusive code, beside `Module`'s own, that runs when a submodule loads."""
 
     NONE = 0
-    BUILTIN = 1  # PyTorch's, which only adapts a state that does not fit
-    AFTER = 2  # the program's, once the tensors are loaded
-    BEFORE = 3  # the program's, which must find the old values in the module
+    BUILTIN = 1  # PyTorch's own hooks, which only adapt a state that does not fit
+    AFTER = 2  # the program's hooks, which run after the tensors are loaded
+    BEFORE = 3  # the program's hooks, which run first and must see the module's old values
 
 
 class _ModulePlan:
-    """Plans the reads for one module, and makes the state for its `load_state_dict`."""
+    """Plans the reads for one module, and builds the state for its `load_state_dict`."""
 
     def __init__(
         self, restore: Restore, saved: Cursor, module: Any, named: _NamedModules, live: Any
@@ -111,9 +116,7 @@ class _ModulePlan:
             self._hooks[scope] = max(inherited, *map(_module_level, modules))
         self._new: dict[str, Thunk] = {}
         self._absent: list[str] = []
-        self._mismatched_scopes: set[str] = (
-            set()
-        )  # the scopes of the keys that were not as expected
+        self._mismatched_scopes: set[str] = set()  # those with a key that did not fit
         self.may_raise = max(self._hooks.values()) >= _HookLevel.AFTER
         self._plan_keys()
 
@@ -130,10 +133,9 @@ class _ModulePlan:
             restore.on_unconsumed(saved, saved.branch.children, self._take_unexpected)
 
     def _cursor_for(self, key: str) -> Cursor:
+        """Return the cursor for a key, which may be saved with or without its wrappers' names."""
         cursor = self._saved.child(key)
-        is_as_saved = (
-            not self._unwrapper or cursor.node is not None
-        )  # with the wrappers in its name
+        is_as_saved = not self._unwrapper or cursor.node is not None  # saved with wrappers
         return cursor if is_as_saved else self._saved.child(self._unwrapper.unwrap(key))
 
     def _plan_key(self, key: str, cursor: Cursor, value: Any) -> None:
@@ -146,7 +148,7 @@ class _ModulePlan:
             self.may_raise = True
             self._new[key] = restore.build(cursor, value)
         elif memory.is_sparse(value):
-            self.may_raise = True  # some layouts want as many elements as they have
+            self.may_raise = True  # some layouts require an unchanged number of elements
             self._new[key] = SparseTensors().plan_matching(restore, cursor, value)
         elif memory.is_uninitialised(value):
             self._new[key] = restore.build(cursor, value)
@@ -154,12 +156,13 @@ class _ModulePlan:
             self._plan_tensor(key, cursor, value, hooks)
 
     def _plan_tensor(self, key: str, cursor: Cursor, tensor: Any, hooks: _HookLevel) -> None:
+        """Plan to fill a dense tensor in place, or to read a new one if a hook must handle it."""
         restore, reads = self._restore, self._restore.reads
         if not isinstance(cursor.node, Leaf):
             raise InvalidArgumentError("what is saved there is no tensor, but into has one")
         stored, shape = reads.describe(name := cursor.tensor or ""), tuple(tensor.shape)
         is_sharded = memory.is_sharded(tensor)
-        is_legacy_scalar = (stored[0], shape) == ((1,), ())  # which PyTorch takes
+        is_legacy_scalar = (stored[0], shape) == ((1,), ())  # PyTorch accepts this
         if stored[0] != shape and (hooks or is_legacy_scalar) and not is_sharded:
             if tensor.numel():  # an observer's empty buffer has no dtype to keep either
                 require_match(reads, name, stored[0], memory.dtype_of(tensor), None)
@@ -178,7 +181,7 @@ class _ModulePlan:
             restore.match(cursor, tensor)
 
     def _take_unexpected(self, keys: list[Any]) -> None:
-        """Pass on the saved keys that a hook may rename or drop. The others are left over."""
+        """Pass on the extra saved keys that a hook may rename or drop. The others are left over."""
         unwrapped_scopes = {self._unwrapper.unwrap(scope): scope for scope in self._modules}
         for stored_key in keys:
             key = name_of_key(stored_key)
@@ -195,6 +198,7 @@ class _ModulePlan:
         return _longest_scope(key, self._modules)
 
     def state(self) -> Any:
+        """Return the state to load, once the reads are done."""
         state = copy.copy(self._live)
         for key in self._absent:
             del state[key]
@@ -204,7 +208,7 @@ class _ModulePlan:
         return state
 
     def _versions(self, own: dict[str, Any]) -> dict[str, Any]:
-        """Return the version that saved each submodule, or {} where it is unknown."""
+        """Return the version that each submodule was saved with, or {} where it is unknown."""
         stored = self._saved.branch and self._saved.branch.versions
         if stored or not self._saved.tree.has_lost_versions:
             stored = stored or {}
@@ -216,7 +220,10 @@ class _ModulePlan:
         return {at: {} if scope_of(at) in mismatched else own[at] for at in own}
 
     def back_up(self) -> Undo:
-        """Copy what is not filled in place. Loading the copy would run the hooks again."""
+        """Back up all that is not filled in place, and return the function that restores it.
+
+        That does not call `load_state_dict`, which would run the hooks again.
+        """
         filled = (one for key, one in self._live.items() if key not in self._new)
         skipped = {memory.local_shards(one).identity for one in filled if is_torch_tensor(one)}
         modules = {id(module): module for own in self._modules.values() for module in own}
@@ -236,12 +243,14 @@ def _longest_scope(key: str, scopes: dict[str, Any]) -> str:
 
 
 def _root_level(module: Any) -> _HookLevel:
+    """Return the hook level that an overridden `load_state_dict` implies for all submodules."""
     own = getattr(module.load_state_dict, "__func__", module.load_state_dict)
     is_standard = own is sys.modules["torch"].nn.Module.load_state_dict
     return _HookLevel.NONE if is_standard else _level_of(own)
 
 
 def _module_level(module: Any) -> _HookLevel:
+    """Return the highest level among one module's load hooks and its `_load_from_state_dict`."""
     kinds, method = [_HookLevel.NONE], type(module)._load_from_state_dict
     if method is not sys.modules["torch"].nn.Module._load_from_state_dict:
         kinds.append(_level_of(method))
@@ -253,6 +262,7 @@ def _module_level(module: Any) -> _HookLevel:
 
 
 def _level_of(hook: Any) -> _HookLevel:
+    """Classify a hook by the package that defines it."""
     home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     if home.startswith(("torch.distributed.", "torch._dynamo.")):  # wrappers that restore prefixes
         return _HookLevel.NONE
@@ -260,7 +270,7 @@ def _level_of(hook: Any) -> _HookLevel:
 
 
 def _back_up(module: Any, filled: set[Any], copy_state: Callable[[Any], Any]) -> Iterator[Undo]:
-    """Yield the functions that put back a module's attributes, tensors and extra state."""
+    """Yield the functions that restore a module's attributes, tensors and extra state."""
     yield back_up_attributes(module)
     unsaved = module._non_persistent_buffers_set
     for name, tensor in (module._parameters | module._buffers).items():
@@ -288,5 +298,5 @@ def _back_up_tensor(tensor: Any) -> Undo:
 
 
 def _chain_undos(*undos: Undo) -> Undo:
-    """Return one function that calls all of those."""
+    """Return one function that calls all of `undos` in order."""
     return lambda: [undo() for undo in undos]

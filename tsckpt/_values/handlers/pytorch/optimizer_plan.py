@@ -1,4 +1,7 @@
-"""The handler for the state of a PyTorch optimizer, which follows its parameters by name."""
+"""Plans the restore of an optimizer's state, which follows each parameter by name.
+
+A slot is one value that an optimizer keeps for one parameter, such as Adam's `exp_avg`.
+"""
 
 import functools
 from typing import Any
@@ -36,13 +39,16 @@ from tsckpt._values.tree_spec import Branch, Leaf
 
 STATE_KEYS = frozenset({"state", "param_groups"})
 
-_WITH_OTHER_SHAPES = {"Adafactor.step", "LBFGS.step"}
+_WITH_OTHER_SHAPES = {"Adafactor.step", "LBFGS.step"}  # their slots differ from the parameters
 _ADDED_OPTIONS = {"initial_lr", "param_names"}
 _NOT_SETTINGS = ("params", "param_names")
 
 
 class OptimizerPlan:
-    """Plans a state for `load_state_dict`, in the order of the live optimizer's parameters."""
+    """Plans a state for `load_state_dict`, in the order of the live optimizer's parameters.
+
+    `live` is the optimizer's current state dict, or {} if it was not asked for one.
+    """
 
     def __init__(self, restore: Restore, saved: Cursor, optimizer: Any, live: Any) -> None:
         self._restore, self._saved, self._live = restore, saved, live
@@ -51,12 +57,13 @@ class OptimizerPlan:
         self._groups = self._read_groups()
         self._saved_keys = parameter_keys(self._groups)
         self._order = self._pair()
-        # The new state has the keys that the live one has, as some optimizers go by those alone.
+        # Use the live state's keys, since some optimizers identify parameters by those alone.
         self._keys = parameter_keys(live.get("param_groups", ()))
         if len(set(self._keys)) != len(self._parameters):
             self._keys = list(range(len(self._parameters)))
 
     def _read_groups(self) -> list[dict[str, Any]]:
+        """Read the saved `param_groups` immediately, since the rest of the plan depends on them."""
         cursor = self._saved.child("param_groups")
         has_state = self._saved.child("state").branch is not None or not self._saved.tree.is_exact
         groups = self._restore.read_now(cursor) if cursor.node is not None and has_state else None
@@ -67,7 +74,7 @@ class OptimizerPlan:
         return groups
 
     def _pair(self) -> list[int]:
-        """Return the position among the saved parameters of each live one."""
+        """Return the saved position of each live parameter, by name if possible."""
         stored = names_in_groups(self._groups)
         if len(recorded := self._saved.as_branch.parameters or ()) == len(stored):
             stored = merge_names(list(recorded), stored)
@@ -85,7 +92,7 @@ class OptimizerPlan:
         return list(range(len(stored)))
 
     def _live_names(self, stored: list[Names]) -> list[Names]:
-        """Name the live parameters by the template, or else by modules outside of it."""
+        """Name the live parameters by the template, or failing that by modules outside it."""
         visited = [
             (cursor.stored_path, value)
             for cursor, value in self._restore.visited
@@ -109,6 +116,7 @@ class OptimizerPlan:
         return names
 
     def state(self) -> Thunk:
+        """Queue the reads, and return a thunk for the new state dict."""
         restore, saved = self._restore, self._saved
         planned = {"state": self._plan_slots(), "param_groups": self._plan_groups()}
         for key in saved.as_branch.children:
@@ -121,7 +129,7 @@ class OptimizerPlan:
         return lambda: {key: new() for key, new in planned.items()}
 
     def _require_no_state_by_position(self, branch: Branch) -> None:
-        """Refuse to reorder where some of the state is not kept under its parameter."""
+        """Raise if the parameters were reordered, and some state may depend on their positions."""
         if self._order == sorted(self._order):
             return
         others = [
@@ -136,7 +144,7 @@ class OptimizerPlan:
             )
 
     def _plan_groups(self) -> Thunk:
-        """Give each live group the settings that its parameters were saved with."""
+        """Plan `param_groups`, giving each live group the saved settings of its parameters."""
         group_of = [number for number, group in enumerate(self._groups) for _ in group["params"]]
         spare = [number for number, group in enumerate(self._groups) if not group["params"]]
         positions, keys, sources, planned = iter(self._order), iter(self._keys), [], []
@@ -155,6 +163,7 @@ class OptimizerPlan:
         return lambda: [new() for new in planned]
 
     def _require_same_settings(self, number: int, first: int, other: int) -> None:
+        """Raise unless two saved groups, merged into group `number`, have equal settings."""
         a, b = self._groups[first], self._groups[other]
         keys = (a.keys() | b.keys()) - set(_NOT_SETTINGS)
         if differing := sorted(str(key) for key in keys if repr(a.get(key)) != repr(b.get(key))):
@@ -164,9 +173,12 @@ class OptimizerPlan:
             )
 
     def _plan_group(self, source: int, live: dict[str, Any], positions: dict[Any, int]) -> Thunk:
-        """Plan one group. `positions` has the saved position for each of its live keys."""
+        """Plan one group from the saved group `source`.
+
+        `positions` maps each of the group's live parameter keys to its saved position.
+        """
         restore, stored = self._restore, self._groups[source]
-        # A scheduler or another release of PyTorch adds options, but takes none away.
+        # A scheduler or another release of PyTorch adds options, but removes none.
         missing = self._optimizer.defaults.keys() - stored.keys()
         if missing and (foreign := stored.keys() - live.keys() - _ADDED_OPTIONS):
             kind = type(self._optimizer).__name__
@@ -192,7 +204,7 @@ class OptimizerPlan:
         return lambda: order | {key: new() for key, new in settings.items()} | own
 
     def _plan_slots(self) -> Thunk:
-        """Plan what the optimizer keeps for each parameter, such as its moments."""
+        """Plan the "state" entry, which has the slots of each parameter."""
         cursor = self._saved.child("state")
         # DCP turns keys into strings.
         live = zip(self._keys, self._parameters, strict=True)
@@ -216,6 +228,7 @@ class OptimizerPlan:
         return lambda: container_of(branch, {key: new() for key, new in planned.items() if new})
 
     def _plan_slot(self, saved: Cursor, parameter: Any, key: Any) -> Thunk:
+        """Plan one slot. Fill the live tensor if it fits, and otherwise allocate a new one."""
         restore, node = self._restore, saved.node
         is_array = isinstance(node, Leaf) and leaf_types.is_array_leaf_type(node.leaf_type)
         if not is_array or memory.is_uninitialised(parameter):
@@ -235,7 +248,7 @@ class OptimizerPlan:
 
     @functools.cached_property
     def _has_plain_slots(self) -> bool:
-        """Whether each tensor of the state, if it is not a scalar, has its parameter's shape."""
+        """Whether every slot that is not a scalar must have its parameter's shape and dtype."""
         step = type(self._optimizer).step
         return (
             step.__module__.startswith("torch.optim.")
@@ -244,6 +257,7 @@ class OptimizerPlan:
 
 
 def _is_scalar(node: Any) -> bool:
+    """Return whether a leaf or a constant is something other than a list or tuple."""
     if isinstance(node, Leaf):
         return isinstance(node.leaf_type, str)
     return not isinstance(node.value, list | tuple)

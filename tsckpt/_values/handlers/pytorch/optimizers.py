@@ -1,4 +1,8 @@
-"""The handler for PyTorch's optimizers, and for wrappers, schedulers and trainers that hold one."""
+"""Handlers for PyTorch optimizers, and for the wrappers, schedulers and trainers that own one.
+
+An optimizer's state dict can lie anywhere in its owner's. `OptimizerOwner` finds it there and tags
+it as an `OptimizerState`, whose handler saves the parameters' names and restores by them.
+"""
 
 import copy
 import functools
@@ -46,17 +50,16 @@ _MAX_ITEMS = 256  # of one list or dict
 _MAX_OBJECTS = 10_000
 _SCHEDULER_DEPTH = 2  # a wrapped scheduler has its optimizer at `.scheduler.optimizer`
 
-
-# By optimizer, the order from its last restore, until it is saved again.
+# Each optimizer's group order from its last restore, kept until it is saved again.
 _last_orders: weakref.WeakKeyDictionary[Any, GroupOrder] = weakref.WeakKeyDictionary()
-# The optimizers whose scheduler has been restored ahead of them, and so in the saved order.
+# The optimizers whose scheduler was restored before them, and so has the saved group order.
 _scheduler_restored_first: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class TrainingObjects(Objects):
-    """In a program that uses PyTorch, any stateful object may hold optimizers.
+    """Handles stateful objects in a program that uses PyTorch, since any may own optimizers.
 
-    Their states then go by name, and the object's values for each group follow the groups.
+    Those are restored by parameter name, and the owner's per-group values follow the groups.
     """
 
     def accepts(self, value: Any) -> bool:
@@ -90,7 +93,7 @@ class TrainingObjects(Objects):
         restore.changes.loads.append(PendingLoad(saved.path, run, back_up, self.may_raise(target)))
 
     def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
-        """Refuse the state of another kind of scheduler, which PyTorch would take and misuse."""
+        """Compare keys strictly for PyTorch's own schedulers, which load any state unchecked."""
         is_scheduler = isinstance(target, sys.modules["torch"].optim.lr_scheduler.LRScheduler)
         is_builtin = type(target).load_state_dict.__module__.startswith("torch.optim.")
         if is_scheduler and is_builtin and isinstance(live, dict):
@@ -100,7 +103,7 @@ class TrainingObjects(Objects):
 
 
 def _optimizer_for(saved: Cursor, target: Any) -> Any:
-    """Return the optimizer whose state is all that the target is to take, or else None."""
+    """Return the optimizer if the target's whole state is that optimizer's, and otherwise None."""
     if type(target).state_dict is sys.modules["torch"].optim.Optimizer.state_dict:
         return target
     keys = set(saved.branch.children) if saved.branch else set()
@@ -115,6 +118,7 @@ def _back_up_optimizer(owner: "OptimizerOwner", target: Any) -> Undo:
 
 
 def _require_no_early_scheduler(restore: Restore, optimizer: Any) -> None:
+    """Raise if an optimizer's groups moved after its scheduler was restored in the old order."""
     order = restore.group_orders.get(id(optimizer))
     if order and not order.is_unchanged and optimizer in _scheduler_restored_first:
         raise InvalidArgumentError(
@@ -124,14 +128,17 @@ def _require_no_early_scheduler(restore: Restore, optimizer: Any) -> None:
 
 
 class OptimizerState(NamedTuple):
-    """What an optimizer's `state_dict()` gave, together with the optimizer."""
+    """An optimizer's state dict, tagged with the optimizer that it came from."""
 
     optimizer: Any
     state: dict[str, Any]
 
 
 class OptimizerStates(Handler):
-    """A fresh optimizer has no state yet, so its parameters say what the saved one must be like."""
+    """Handles an `OptimizerState`.
+
+    A fresh optimizer has no state to serve as a template, so its parameters do.
+    """
 
     types = (OptimizerState,)
 
@@ -151,7 +158,7 @@ class OptimizerStates(Handler):
 
 
 def _record_names(optimizer: Any, branch: Branch, state: NamedValues) -> None:
-    """Note in a saved optimizer's branch what the rest of the state calls its parameters."""
+    """Record in an optimizer's branch the names of its parameters in the rest of the state."""
     parameters, slots = parameters_of(optimizer), optimizer.state.values()
     own = {id(one) for slot in slots if isinstance(slot, dict) for one in slot.values()}
     names = names_in_state(parameters, (one for one in state if id(one[1]) not in own))
@@ -163,18 +170,18 @@ def _record_names(optimizer: Any, branch: Branch, state: NamedValues) -> None:
 
 
 def _has_same_group_sizes(state: dict[str, Any], optimizer: Any) -> bool:
-    """Whether a state has as many parameters in each group as the optimizer."""
+    """Return whether a state dict has as many parameters in each group as the optimizer."""
     return group_sizes(state["param_groups"]) == group_sizes(optimizer.param_groups)
 
 
 def _is_optimizer_state(value: Any) -> bool:
-    """Whether a value looks like an optimizer's `state_dict()`."""
+    """Return whether a value looks like an optimizer's `state_dict()`."""
     groups = value.get("param_groups") if isinstance(value, dict) else None
     return isinstance(groups, list) and "state" in value and all(map(is_param_group, groups))
 
 
 def _undo_casts(optimizer: Any, state: dict[str, Any]) -> None:
-    """Give the loaded state its saved dtypes. `load_state_dict` casts all to the parameter's."""
+    """Give loaded state its saved dtypes again. `load_state_dict` casts it to the parameter's."""
     keys = parameter_keys(state["param_groups"])
     for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
         slots = optimizer.state.get(parameter, {})
@@ -185,18 +192,18 @@ def _undo_casts(optimizer: Any, state: dict[str, Any]) -> None:
 
 
 def _forget_order(optimizer: Any) -> None:
-    """Note that an optimizer has been saved, so that later checkpoints have its own order."""
+    """Forget an optimizer's last restore, once it is saved or restored again."""
     _last_orders.pop(optimizer, None)
     _scheduler_restored_first.discard(optimizer)
 
 
 class OptimizerOwner:
-    """An object, with the optimizers that can be reached from it."""
+    """Finds the optimizers that an object refers to, and handles their part of its state."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
         self._optimizers: list[Any] = []
-        self._scheduled: list[Any] = []  # those whose groups it may keep values for
+        self._scheduled: list[Any] = []  # those for which it may be a scheduler
         modules = []
         for depth, label, value in _reachable(target):
             if _is_optimizer(value):
@@ -211,7 +218,7 @@ class OptimizerOwner:
                     remember_module(module, label)
 
     def tagged_state(self, get_state: Callable[[], Any]) -> Any:
-        """Return the object's state, with an `OptimizerState` for each optimizer's within it."""
+        """Return `get_state()`, with each optimizer's part wrapped in an `OptimizerState`."""
         calls: list[OptimizerState] = []
         hooks = [
             optimizer.register_state_dict_post_hook(
@@ -233,9 +240,11 @@ class OptimizerOwner:
         return _tag_optimizer_states(state, calls) if calls else state
 
     def plan_state(self, restore: Restore, saved: Cursor, new: Thunk, live: Any) -> Thunk:
+        """Return a checked thunk for the state to load: `new`, with per-group values reordered."""
         return restore.checked(saved, lambda: self._reorder_groups(restore, new(), live))
 
     def _reorder_groups(self, restore: Restore, state: Any, live: Any) -> Any:
+        """Reorder the per-group values in a new state, if the optimizer's groups have moved."""
         loaded = (optimizer for optimizer, _ in _paired_optimizer_states(live, state))
         own = {id(one): one for one in (*self._scheduled, *loaded)}
         orders = [_order_of(restore, optimizer) for optimizer in own.values()]
@@ -250,6 +259,7 @@ class OptimizerOwner:
         return _reordered(None, state, live, changed[0])
 
     def load(self, restore: Restore, target: Any, state: Thunk, live: Any) -> None:
+        """Call `load_state_dict`, then fix up the optimizers and record their group orders."""
         target.load_state_dict(state())
         for optimizer, own in _paired_optimizer_states(live, state()):
             _undo_casts(optimizer, own)
@@ -261,7 +271,7 @@ class OptimizerOwner:
                 _scheduler_restored_first.add(optimizer)
 
     def back_up(self) -> Undo:
-        """Back up the optimizers. A load replaces their state, so no tensor is copied."""
+        """Back up the optimizers. A load replaces their state, so no tensor needs copying."""
         old = [(vars(one), dict(vars(one))) for one in self._optimizers]
         return lambda: [attributes.update(values) for attributes, values in old]
 
@@ -279,6 +289,7 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def _order_of(restore: Restore, optimizer: Any) -> GroupOrder | None:
+    """Return an optimizer's group order from this restore or an earlier one, or None."""
     return restore.group_orders.get(id(optimizer)) or _last_orders.get(optimizer)
 
 
@@ -296,7 +307,7 @@ def _reachable(root: Any) -> Iterator[tuple[int, str, Any]]:
 
 
 def _referents(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield a value's items and attributes, but for those that cannot lead to an optimizer."""
+    """Yield a value's items and attributes, except those that cannot lead to an optimizer."""
     torch = sys.modules["torch"]
     if issubclass(type(value), (type, ModuleType, FunctionType, np.ndarray, torch.Tensor)):
         return
@@ -311,13 +322,13 @@ def _referents(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _tag_optimizer_states(state: Any, calls: list[OptimizerState]) -> Any:
-    """Mark the optimizers' states within a state, given what each `state_dict()` call returned."""
+    """Tag the optimizers' state dicts within a state, given what each `state_dict()` returned."""
     found = list(_optimizer_states(state))
     owners = {id(call.state["param_groups"]): call.optimizer for call in calls}
     copies = [one for one in found if id(one["param_groups"]) not in owners]
     kept = {id(one["param_groups"]) for one in found}
     unused = [call for call in calls if id(call.state["param_groups"]) not in kept]
-    # A state that the object has copied is known by the order of the calls.
+    # If the object copied the state dicts, identify them by the order of the calls.
     if len(copies) == len(unused):
         for one, call in zip(copies, unused, strict=True):
             if _has_same_group_sizes(one, call.optimizer):
@@ -326,6 +337,7 @@ def _tag_optimizer_states(state: Any, calls: list[OptimizerState]) -> Any:
 
 
 def _optimizer_states(state: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+    """Yield every dict within a state that looks like an optimizer's state dict."""
     if _is_optimizer_state(state):
         yield state
     elif depth < _MAX_DEPTH:
@@ -334,6 +346,7 @@ def _optimizer_states(state: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
 
 
 def _with_owners(state: Any, owners: dict[int, Any], depth: int = 0) -> Any:
+    """Tag each state dict whose `param_groups` has its id in `owners`, with that optimizer."""
     if _is_optimizer_state(state) and id(state["param_groups"]) in owners:
         return OptimizerState(owners[id(state["param_groups"])], state)
     children = _children(state) if depth < _MAX_DEPTH else {}
@@ -343,7 +356,7 @@ def _with_owners(state: Any, owners: dict[int, Any], depth: int = 0) -> Any:
 
 
 def _paired_optimizer_states(tagged: Any, state: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield each optimizer in a marked state, with what a new state has in the same place."""
+    """Yield each optimizer in a tagged state, with the state dict at the same path in `state`."""
     if isinstance(tagged, OptimizerState) and _is_optimizer_state(state):
         yield tagged.optimizer, state
     new = _children(state)
@@ -353,7 +366,7 @@ def _paired_optimizer_states(tagged: Any, state: Any) -> Iterator[tuple[Any, dic
 
 
 def _reordered(key: Any, value: Any, live: Any, order: GroupOrder) -> Any:
-    """Return a part of a new state, with the values for each group in the live order."""
+    """Return a part of a new state, with all per-group values in it in the live order."""
     if isinstance(live, OptimizerState):
         return value
     if may_be_per_group(key, value, order):
@@ -371,7 +384,7 @@ def _children(value: Any) -> dict[Any, Any]:
 
 
 def _with_children(container: Any, children: dict[Any, Any]) -> Any:
-    """Return a container with those children, or the same one if it has them already."""
+    """Return a copy of a container with these children, or the container if it has them already."""
     old = _children(container)
     if all(child is old[key] for key, child in children.items()):
         return container

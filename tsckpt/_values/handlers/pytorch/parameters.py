@@ -1,4 +1,12 @@
-"""The state of PyTorch's modules: its names without any wrappers, and its versions."""
+"""Names an optimizer's parameters, and pairs saved parameters with live ones by those names.
+
+PyTorch identifies them only by position, which changes if a program reorders or regroups them.
+There are three kinds of name:
+
+    model/fc.weight    a path in the state that the optimizer is saved or restored with
+    fc.weight          relative to some module, as in `param_names` and in DCP
+    model:fc.weight    relative to a module outside the state, which was last known as "model"
+"""
 
 import gc
 import re
@@ -13,24 +21,25 @@ from tsckpt._core.text import listing
 from tsckpt._values.handlers.pytorch import memory
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 
-# By module and class, the attribute under which a wrapper keeps the real module.
+# (Python module, wrapper class) -> the attribute that holds the wrapped module.
 _WRAPPERS = {
     ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
     ("torch.nn.parallel", "DistributedDataParallel"): "module",
     ("torch.nn.parallel", "DataParallel"): "module",
 }
-_HIDDEN_SCOPES = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # by their own wrappers
+_HIDDEN_SCOPES = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # absent from state dicts
 
+Names: TypeAlias = tuple[str, ...]  # of one parameter; a tied parameter has several
 
-Names: TypeAlias = tuple[str, ...]  # of one parameter; a tied one has several
-
-# The modules that were saved or restored, each with its last known label, for an optimizer that
-# comes in a call of its own. A module is hashable, as `named_modules` keeps a set of them.
+# The modules that were saved or restored, with their last known paths. They name the parameters of
+# an optimizer in a separate call. Modules are hashable, as `named_modules` keeps a set of them.
 _labels: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-
 
 _Unpaired: TypeAlias = dict[int, Names]  # by position in the optimizer
 _Normalizer: TypeAlias = Callable[[Names], set[str]]
+
+
+# Parameter names within a module.
 
 
 def is_module(value: Any) -> bool:
@@ -38,10 +47,12 @@ def is_module(value: Any) -> bool:
 
 
 class Unwrapper:
-    """Takes out of a module's keys what `torch.compile` or data parallelism has put in."""
+    """Removes from a module's keys the parts that `torch.compile` and data parallelism add.
+
+    It is built from the result of `named_modules`, and is false if the module has no wrappers.
+    """
 
     def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
-        """Takes what `named_modules` gives."""
         attributes = {
             getattr(sys.modules[home], name): attribute
             for (home, name), attribute in _WRAPPERS.items()
@@ -67,22 +78,27 @@ class Unwrapper:
 
 
 def scope_of(path: str) -> str:
-    """Return what the keys of a submodule begin with, for its path in `named_modules`."""
+    """Return the prefix of a submodule's state dict keys, given its path in `named_modules`."""
     if "_wrapped_module" in path:
         path = ".".join(_visible(path))
     return path and f"{path}."
 
 
 def without_wrappers(name: str) -> str:
-    """Take out of a parameter's name whatever may be a wrapper's, where the module is unknown."""
+    """Remove every part of a parameter's name that could be a wrapper's, for an unknown module."""
     return ".".join(part for part in _visible(name) if part not in _WRAPPERS.values())
 
 
 def _visible(path: str) -> list[str]:
+    """Return the parts of a dotted path that appear in state dict keys."""
     return [name for name in path.split(".") if name and name not in _HIDDEN_SCOPES]
 
 
+# Finding the names of an optimizer's parameters.
+
+
 def is_param_group(group: Any) -> bool:
+    """Return whether a value looks like an item of `param_groups` in an optimizer's state dict."""
     keys = group.get("params") if isinstance(group, dict) else None
     return isinstance(keys, list) and all(isinstance(key, int | str) for key in keys)
 
@@ -92,10 +108,12 @@ def group_sizes(groups: Any) -> list[int]:
 
 
 def parameter_keys(groups: Any) -> list[Any]:
+    """Return the keys, usually numbers, by which a state dict's groups list their parameters."""
     return [key for group in groups for key in group["params"]]
 
 
 def remember_module(module: Any, label: str | None = None) -> None:
+    """Record a module, and its path if known, to name an optimizer's parameters in later calls."""
     _labels[module] = label or _labels.get(module)
 
 
@@ -104,10 +122,10 @@ def remembered_modules() -> list[Any]:
 
 
 def all_modules() -> list[Any]:
-    """Return every module in the process. That takes a pass over all of Python's objects."""
+    """Return every module in the process. This is slow, as it scans all Python objects."""
     kind = sys.modules["torch"].nn.Module
     found = (value for value in gc.get_objects() if issubclass(type(value), kind))
-    return [module for module in found if "_modules" in vars(module)]  # else it is half made
+    return [module for module in found if "_modules" in vars(module)]  # skip half-built ones
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -138,7 +156,7 @@ def names_in_state(parameters: list[Any], state: Iterable[tuple[str | None, Any]
 
 
 def names_in_modules(parameters: list[Any], modules: list[Any]) -> Iterator[list[Names]]:
-    """Yield the names that each of the modules has for the parameters, if it holds any."""
+    """Yield, for each module that holds any of the parameters, its names for each of them."""
     wanted = set(map(id, parameters))
     for module in modules:
         names: dict[int, Names] = {}
@@ -152,6 +170,7 @@ def names_in_modules(parameters: list[Any], modules: list[Any]) -> Iterator[list
 
 
 def _named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a module's parameters under all their names, without the wrappers' parts."""
     modules = list(module.named_modules(remove_duplicate=False))
     unwrapper = Unwrapper(modules)
     for path, inner in modules:
@@ -161,7 +180,7 @@ def _named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _address(tensor: Any) -> int:
-    """Return a number that is quick to get, and equal for tensors with the same identity."""
+    """Return a number that is cheap to compute, and equal for tensors with the same identity."""
     local = getattr(tensor, "_local_tensor", tensor)
     return id(tensor) if memory.why_not_plain(local) else memory.address_of(local) or id(tensor)
 
@@ -171,7 +190,7 @@ def _identity(tensor: Any) -> Any:
 
 
 def names_in_groups(groups: list[dict[str, Any]]) -> list[Names]:
-    """Return the names that groups have for their parameters, as `param_names` or as DCP's keys."""
+    """Return each parameter's names in the groups: from `param_names`, or DCP's string keys."""
     names: list[Names] = []
     for group in groups:
         listed = group.get("param_names")
@@ -183,23 +202,26 @@ def names_in_groups(groups: list[dict[str, Any]]) -> list[Names]:
 
 
 def merge_names(first: list[Names], *others: list[Names]) -> list[Names]:
-    """Return all the names that the lists have for each parameter."""
+    """Return, for each parameter, the union of its names in all the lists."""
     return [tuple(dict.fromkeys(sum(names, ()))) for names in zip(first, *others, strict=True)]
 
 
 def fill_missing_names(names: list[Names], *others: list[Names]) -> list[Names]:
-    """Give each parameter that has no name those from the other lists."""
+    """Return `names`, with those from the other lists for each parameter that has none."""
     return [own or more for own, more in zip(names, merge_names(names, *others), strict=True)]
+
+
+# Pairing saved parameters with live ones.
 
 
 def pair_by_name(
     saved: list[Names], live: list[Names], renamed: Collection[str | None]
 ) -> list[int] | None:
-    """Return the position among the saved parameters of each live one, or None if no names tell.
+    """Return the saved position of each live parameter, or None if the names decide nothing.
 
-    Names are compared from the strictest spelling to the loosest. Parameters that are left go by
-    position only if one side has no names for them. `renamed` has the paths of live parameters that
-    the checkpoint lacks, and that a load hook may make from others.
+    Names are compared in three forms, from the strictest to the loosest. The remaining parameters
+    are paired by position only if one side has no names for them. `renamed` has the paths of live
+    parameters that the checkpoint lacks, and that a load hook may derive from others.
 
     Raises `InvalidArgumentError` if the two are different sets of parameters.
     """
@@ -213,7 +235,7 @@ def pair_by_name(
         return bool(pairs)
 
     for normalize in _paths, _relative, _unwrapped:
-        while take(_pairs_by(normalize, old, new)):  # a pair less can make another name unique
+        while take(_pairs_by(normalize, old, new)):  # each pair can make other names unique
             pass
     if new and all(not _paths(names).isdisjoint(renamed) for names in new.values()):
         take(_pairs_of_renamed(old, new))
@@ -227,12 +249,13 @@ def pair_by_name(
 
 
 def share_a_name(saved: list[Names], live: list[Names]) -> bool:
+    """Return whether any saved and live parameter have a name in common, in the loosest form."""
     names = {name for one in saved for name in _unwrapped(one)}
     return any(not names.isdisjoint(_unwrapped(one)) for one in live)
 
 
 def _pairs_by(normalize: _Normalizer, saved: _Unpaired, live: _Unpaired) -> dict[int, int]:
-    """Return the pairs with a name in common that no other parameter has, on either side."""
+    """Map live to saved positions, for parameters with a shared name unique on both sides."""
     old, new = _unique(saved, normalize), _unique(live, normalize)
     pairs = {(new[name], old[name]) for name in new.keys() & old.keys()}
     if normalize is not _paths:  # "teacher/fc.weight" is not "student/fc.weight"
@@ -248,7 +271,7 @@ def _pairs_by(normalize: _Normalizer, saved: _Unpaired, live: _Unpaired) -> dict
 
 
 def _pairs_of_renamed(saved: _Unpaired, live: _Unpaired) -> dict[int, int]:
-    """Pair by position within one submodule, as `weight_g` and `weight_v` go to their new names."""
+    """Pair by position within each submodule, as when a hook renames `weight_g` and `weight_v`."""
     old, new = _by_nearest_scope(saved, live), _by_nearest_scope(live, saved)
     pairs: dict[int, int] = {}
     for scope, positions in old.items():
@@ -276,18 +299,22 @@ def _unique(parameters: _Unpaired, normalize: _Normalizer) -> dict[str, int]:
 
 
 def _paths(names: Names) -> set[str]:
+    """Return the names that are paths in the state. This is the strictest form."""
     return {name for name in names if "/" in name}
 
 
 def _relative(names: Names) -> set[str]:
+    """Return the names relative to their modules, both with and without the module's label."""
     return {one for name in names for one in (name.rpartition("/")[2], name.replace("/", ":"))}
 
 
 def _unwrapped(names: Names) -> set[str]:
+    """Return the relative names without any wrappers' parts. This is the loosest form."""
     return set(map(without_wrappers, _relative(names)))
 
 
 def _different_sets(saved: _Unpaired, live: _Unpaired) -> InvalidArgumentError:
+    """Return the error for the parameters that could not be paired."""
     old, new = (
         [names[0] if names else "(no name)" for names in side.values()] for side in (saved, live)
     )

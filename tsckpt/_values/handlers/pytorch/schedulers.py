@@ -1,7 +1,8 @@
-"""Makes a scheduler's values follow its optimizer's groups, when those come in another order.
+"""Checks a scheduler's saved state, and reorders it if its optimizer's groups have moved.
 
-A scheduler keeps lists with a value for each group, and has no names for the groups. So it goes by
-how its optimizer's groups moved when that was restored, in the same call or in an earlier one.
+A scheduler keeps lists with one value for each group, and has no names for the groups. So it
+follows the way that the groups moved when its optimizer was restored, in this call or an earlier
+one.
 """
 
 import functools
@@ -20,13 +21,12 @@ _PER_GROUP = {
     *("base_momentums", "max_momentums", "base_values"),
 }
 
-
 # Releases of PyTorch differ in these attributes of a scheduler, and in private ones.
 _NOT_IN_EVERY_RELEASE = {"verbose", "anneal_func", "scale_fn", "mode_worse", "default_min_lr"}
 
 
 class GroupOrder(NamedTuple):
-    """Which saved group each of an optimizer's live groups was restored from."""
+    """The saved group that each of an optimizer's live groups was restored from."""
 
     sources: list[int]
     saved_count: int
@@ -37,7 +37,7 @@ class GroupOrder(NamedTuple):
 
 
 def may_be_per_group(key: Any, value: Any, order: GroupOrder) -> bool:
-    """Whether a value is a list, an array or a numbered dict with as many items as saved groups."""
+    """Return whether a value is a list, array or numbered dict with an item per saved group."""
     if isinstance(value, dict):
         return value.keys() == set(range(order.saved_count))
     if type(value) not in (list, tuple):
@@ -47,9 +47,10 @@ def may_be_per_group(key: Any, value: Any, order: GroupOrder) -> bool:
 
 
 def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
-    """Return such a value in the live order, or as it is if it proves not to go by group.
+    """Return a per-group value in the live order, or unchanged if it proves not to be one.
 
-    Its key tells that, or else which of the two orders the live value has. Raises if neither does.
+    The key decides that, or else which of the two orders the live value has. Raises if neither
+    does.
     """
     if isinstance(saved, dict):
         moved: Any = dict(enumerate(saved[source] for source in order.sources))
@@ -67,14 +68,15 @@ def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any
 
 
 def require_same_scheduler(saved: Cursor, target: Any, live: dict[str, Any]) -> None:
-    if saved.branch is None or "optimizer" in saved.branch.children:  # as a pickled one has
+    """Raise for the state of another kind of scheduler, which PyTorch would load and misuse."""
+    if saved.branch is None or "optimizer" in saved.branch.children:  # a pickled scheduler
         raise InvalidArgumentError("into has a scheduler there, but no state_dict() was saved")
     own, stored = (
         {name for name in map(name_of_key, keys) if name[:1] != "_"} - _NOT_IN_EVERY_RELEASE
         for keys in (live, saved.branch.children)
     )
     missing, foreign = own - stored, stored - own
-    # A program may add attributes, and a release too, but neither adds a required argument.
+    # A program or a release of PyTorch may add attributes, but neither adds a required argument.
     if (missing and foreign) or not _required_arguments().isdisjoint(missing | foreign):
         raise InvalidArgumentError(
             f"it is the state of another kind of scheduler than {type(target).__name__}: "
@@ -84,7 +86,7 @@ def require_same_scheduler(saved: Cursor, target: Any, live: dict[str, Any]) -> 
 
 @functools.cache
 def _required_arguments() -> set[str]:
-    """Return the names of the arguments without a default, of all of PyTorch's schedulers."""
+    """Return the names of the required arguments of all of PyTorch's schedulers."""
     schedulers = sys.modules["torch"].optim.lr_scheduler
     return {
         name

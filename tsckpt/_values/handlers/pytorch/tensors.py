@@ -1,4 +1,4 @@
-"""Handlers for PyTorch's tensors, and for its dtypes, devices and generators."""
+"""Handlers for PyTorch's dense and sparse tensors, dtypes, devices and generators."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import SPARSE_KINDS, Branch, Constant, Leaf
 
-_MIN_STAGED_BYTES = 128 << 10  # of a tensor on an accelerator; a smaller one is simply copied
+_MIN_STAGED_BYTES = 128 << 10  # a smaller tensor on an accelerator is downloaded in one copy
 
 
 _BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
@@ -37,7 +37,7 @@ _SPARSE_PARTS["sparse_coo"] += ("is_coalesced",)
 
 
 class Tensors(TensorHandler):
-    """Dense tensors on any device, and `DTensor`s, of which each rank has one box."""
+    """Handles dense tensors on any device, and `DTensor`s, of which each rank has one shard."""
 
     tags = (leaf_types.TORCH, leaf_types.tag_of(leaf_types.SHARDED_TORCH))
 
@@ -99,7 +99,7 @@ class Tensors(TensorHandler):
 
 
 def _device_for(builder: Builder, leaf_type: LeafType) -> str | None:
-    """Return the device for a new tensor of that form, or None if it is to be a NumPy array."""
+    """Return the device for a new tensor of a leaf type, or None to build a NumPy array."""
     if sys.modules.get("torch") is None or not leaf_types.is_torch_leaf_type(leaf_type):
         return None
     is_cpu = leaf_type in (leaf_types.TORCH, leaf_types.SHARDED_TORCH)
@@ -108,7 +108,7 @@ def _device_for(builder: Builder, leaf_type: LeafType) -> str | None:
 
 
 def new_on(restore: Restore, saved: Cursor, device: Any) -> Thunk:
-    """Plan a new value, which is a tensor on that device if an array was saved."""
+    """Plan a new value with no template. If an array was saved, it becomes a tensor on `device`."""
     node = saved.node
     is_array = isinstance(node, Leaf) or hasattr(getattr(node, "value", None), "ndim")
     if not (isinstance(node, Leaf | Constant) and is_array and is_array_leaf_type(node.leaf_type)):
@@ -131,7 +131,7 @@ def _new_tensor(builder: Builder, saved: Cursor, device: Any) -> Thunk:
 
 
 def new_like(restore: Restore, name: str, like: Any) -> Thunk:
-    """Plan a tensor with the stored dtype, and with the device, strides and sharding of another."""
+    """Plan a tensor with the stored dtype, and with the device, strides and sharding of `like`."""
     if memory.is_on_host(like) and like.is_contiguous() and not memory.why_not_plain(like):
         return restore.reads.array(name, memory.from_numpy)  # NumPy asks for huge pages
     tensor = memory.empty_like(like, restore.reads.describe(name)[1].numpy)
@@ -158,7 +158,7 @@ def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) ->
 
 
 class SparseTensors(Handler):
-    """They are stored as the dense tensors that they consist of, and their shape."""
+    """Handles sparse tensors, which are stored as their indices, values and shape."""
 
     tags = SPARSE_KINDS
 
@@ -182,7 +182,7 @@ class SparseTensors(Handler):
         return None
 
     def plan_matching(self, restore: Restore, saved: Cursor, template: Any) -> Thunk:
-        """Plan a new tensor, which must have the layout, shape and dtype of the template."""
+        """Plan a new tensor, which must have the template's layout, shape and dtype."""
         if saved.branch is None:
             if saved.node is None:
                 return restore.new(saved)
@@ -247,7 +247,7 @@ def _describe_sparse(tensor: Any) -> str:
 
 
 def _sparse_parts(tensor: Any) -> dict[str, Any]:
-    """Return what it consists of, under the names in `_SPARSE_PARTS`."""
+    """Return a sparse tensor's components, under the names in `_SPARSE_PARTS`."""
     tensor, kind = tensor.detach(), _sparse_kind(tensor)
     if kind == "sparse_coo":  # coalescing would change the order of later sums
         parts = tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced()
@@ -257,7 +257,7 @@ def _sparse_parts(tensor: Any) -> dict[str, Any]:
 
 
 def _sparse_from_parts(kind: str, parts: dict[str, Array]) -> Any:
-    """Make one on the CPU. PyTorch checks the indices, since wrong ones could crash it later."""
+    """Build a sparse tensor on the CPU, with its indices checked, as bad ones can crash PyTorch."""
     torch, size = sys.modules["torch"], parts["size"].tolist()
     tensors = [memory.from_numpy(parts[name]) for name in (*_SPARSE_INDICES[kind], "values")]
     if kind == "sparse_coo":
@@ -270,7 +270,7 @@ def _sparse_from_parts(kind: str, parts: dict[str, Array]) -> Any:
 
 
 def assign_sparse(target: Any, source: Any) -> None:
-    """Give a sparse tensor the elements of another of its shape."""
+    """Copy a sparse tensor into another of the same shape."""
     torch, old, new = sys.modules["torch"], _sparse_parts(target), _sparse_parts(source)
     tensors = [name for name, part in old.items() if is_torch_tensor(part)]
     with torch.no_grad():
@@ -278,13 +278,16 @@ def assign_sparse(target: Any, source: Any) -> None:
             old.get("is_coalesced") != new.get("is_coalesced")
         ):
             target.resize_as_sparse_(source).copy_(source)
-        else:  # this also reaches the tensor that a `state_dict()` detached it from
+        else:  # this also updates the tensor that `state_dict()` detached the target from
             for name in tensors:
                 old[name].copy_(new[name])
 
 
 class DtypesAndDevices(PlainHandler):
-    """They are stored by name, which is also what a process without PyTorch gets."""
+    """Handles dtypes and devices, which are saved by name.
+
+    Without PyTorch, they load as strings.
+    """
 
     tags = (leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE)
 

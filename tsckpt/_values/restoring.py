@@ -1,102 +1,230 @@
-"""One restore into a template: what it will read, what it will change, and what does not match."""
+"""The plan of one restore into a template: its reads, its changes and its mismatches.
+
+The handlers fill in the plan, and `_restore/into.py` carries it out.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tsckpt._core.errors import InvalidArgumentError, TensorNotFoundError
+from tsckpt._core.errors import (
+    REASON_ONLY,
+    CheckpointError,
+    InvalidArgumentError,
+    TensorNotFoundError,
+)
 from tsckpt._values import leaf_types
-from tsckpt._values.building import Builder
-from tsckpt._values.changes import Changes
+from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
-from tsckpt._values.mismatches import LEFT_OVER, Mismatches
-from tsckpt._values.reader import Later, Memory, Reader
-from tsckpt._values.saved import Saved
+from tsckpt._values.read_queue import Memory, ReadQueue, Thunk
+from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, Leaf
 
 if TYPE_CHECKING:
-    from tsckpt._values.handlers.base import Registry
+    from tsckpt._values.handlers.base import Registry, TensorHandler
+
+
+LEFT_OVER = "it is left over, as into has no place for it"
+NO_CONTAINER = "it is one value, but into has a container there"
+_MAX_LISTED = 10
+
+Undo: TypeAlias = Callable[[], object]
+_Take: TypeAlias = Callable[[list[Any]], object]
+
+
+class Mismatches:
+    """The differences between a template and a checkpoint, collected so one error can list them.
+
+    Each is a path with a reason. The reason is None if the checkpoint lacks the path.
+    """
+
+    def __init__(self) -> None:
+        self.found: list[tuple[str | None, str | None]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.found)
+
+    def add(self, path: str | None, reason: str) -> None:
+        self.found.append((path, reason))
+
+    def add_missing(self, path: str | None) -> None:
+        self.found.append((path, None))
+
+    def within(self, path: str | None) -> Mismatches:
+        """Return the mismatches at or under a path."""
+        starts = ("",) if path is None else (f"{path}/", f"{path}.")
+        inner = Mismatches()
+        inner.found = [
+            one for one in self.found if one[0] == path or str(one[0]).startswith(starts)
+        ]
+        return inner
+
+    def error(self, reads: ReadQueue, also: Mismatches) -> CheckpointError:
+        """Return one error that lists these mismatches, and then those in `also`."""
+        found = self.found + also.found
+        errors = [_mismatch_error(reads, path, reason) for path, reason in found[:_MAX_LISTED]]
+        texts = [
+            error.reason
+            if isinstance(error, TensorNotFoundError) or error.tensor is None
+            else f"tensor {error.tensor!r}: {error.reason}"
+            for error in errors
+        ]
+        if more := len(found) - len(errors):
+            texts.append(f"and {more:,} more")
+        reason = f"into does not match: {' | '.join(texts)}"
+        return type(errors[0])(
+            reason, path=reads.path, tensor=errors[0].tensor, wording=REASON_ONLY
+        )
+
+
+def _mismatch_error(reads: ReadQueue, path: str | None, reason: str | None) -> CheckpointError:
+    if reason is None:
+        try:
+            reads.describe(path or "")
+        except TensorNotFoundError as error:  # it suggests names that are near
+            return TensorNotFoundError(error.reason, tensor=path)
+        reason = "it is stored as one tensor, but into has an object there"
+    return InvalidArgumentError(reason, tensor=path)
+
+
+class PendingLoad(NamedTuple):
+    """A planned call that gives an object its state, such as `load_state_dict`."""
+
+    path: str | None
+    run: Callable[[], object]
+    back_up: Callable[[], Undo]  # copies what `run` will replace
+    may_raise: bool  # whether `run` can raise even though all checks have passed
+
+
+class Changes:
+    """The planned changes to the caller's values: tensors to fill in place, and then loads."""
+
+    def __init__(self) -> None:
+        self.filled: list[tuple[TensorHandler, Any]] = []
+        self.loads: list[PendingLoad] = []
+        self.started: list[PendingLoad] = []
+        # Arrays that a load may replace but not write to: name -> function that checksums it.
+        self.guarded: dict[str, Callable[[], int]] = {}
+        self._undo_fills: list[Undo] | None = None
+        self._undo_loads: list[Undo] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.filled or self.loads)
+
+    @property
+    def may_raise(self) -> bool:
+        return any(load.may_raise for load in self.loads)
+
+    def back_up(self) -> None:
+        """Copy everything that is about to change, for `undo`."""
+        self._undo_loads = [load.back_up() for load in self.loads]
+        self._undo_fills = [handler.back_up(tensor) for handler, tensor in self.filled]
+
+    def announce_fills(self) -> None:
+        for handler, tensor in self.filled:
+            handler.announce_fill(tensor)
+
+    def run_loads(self) -> set[str]:
+        """Run the loads, and return the names of the guarded arrays that they wrote to."""
+        before = {name: checksum() for name, checksum in self.guarded.items()}
+        for load in self.loads:
+            self.started.append(load)
+            load.run()
+        return {name for name, checksum in self.guarded.items() if checksum() != before[name]}
+
+    def undo(self) -> bool:
+        """Roll back the changes, and return whether everything is as it was before."""
+        if self._undo_fills is None:
+            return not self.filled and not self.started
+        try:
+            for undo in (*self._undo_fills, *self._undo_loads[: len(self.started)]):
+                undo()
+        except Exception:  # an object's own code may raise anything; the first error is reported
+            return False
+        return True
 
 
 class Restore(Builder):
     """The state that the handlers share while they match a template with a checkpoint.
 
-    Matching changes nothing. It asks the `reader` for reads, and adds to these:
+    Matching changes nothing. It queues reads, and adds to these:
 
-    - `mismatches`, any of which refuses the restore;
-    - `doubts`, which are mismatches within an object, whose `load_state_dict` may accept them;
-    - `changes`, which are made only after all new values have been read and checked.
+    - `mismatches`, any of which fails the restore;
+    - `soft_mismatches`, which lie in an object's state, and which its `load_state_dict` may accept;
+    - `changes`, which are made only after all new values have been read and checked;
+    - `consumed`, the saved values that the template uses, so that leftovers can be found.
     """
 
-    def __init__(self, reader: Reader, handlers: Registry, is_distributed: bool) -> None:
-        super().__init__(reader, handlers, None)
-        self.mismatches, self.doubts, self.changes = Mismatches(), Mismatches(), Changes()
+    def __init__(self, reads: ReadQueue, handlers: Registry, is_distributed: bool) -> None:
+        super().__init__(reads, handlers, None)
+        self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
         self.has_new_values = False  # if not, the template itself is the result
-        self.visited: list[tuple[Saved, Any]] = []  # the values of the template and of its objects
-        self.group_orders: dict[int, Any] = {}  # by the id of each optimizer, for its schedulers
-        self._claimed: set[str] = set()
-        self._new_claims: list[str] = []
+        self.visited: list[tuple[Cursor, Any]] = []  # the values in the template and its objects
+        self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
+        self._consumed: set[str] = set()
+        self._newly_consumed: list[str] = []
         self._is_distributed = is_distributed
-        self._places: set[str | None] = set()
+        self._leaf_paths: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
-        self._surplus: list[tuple[Saved, Collection[Any], Callable[[list[Any]], object]]] = []
-        self._wholes: list[Saved] = []
-        self._checks: list[tuple[Saved, Later]] = []
+        self._leftover_callbacks: list[tuple[Cursor, Collection[Any], _Take]] = []
+        self._strict_subtrees: list[Cursor] = []
+        self._checks: list[tuple[Cursor, Thunk]] = []
         self._updated: set[int] = set()
-        self._first_places: dict[int, tuple[Saved, Any]] = {}  # by the id of an object
+        self._first_occurrences: dict[int, tuple[Cursor, Any]] = {}  # by the id of an object
         self._checksums: dict[str, Callable[[], int]] = {}
         self._memory_counts: Counter[Memory] = Counter()
 
-    # What the handlers call for the values within a container.
+    # Dispatch: handlers call these for the values within a container.
 
-    def match(self, saved: Saved, template: Any) -> Later | None:
-        """Plan to restore a value of the template. Returns None if that value itself stays."""
-        self.note(saved, template)
+    def match(self, saved: Cursor, template: Any) -> Thunk | None:
+        """Plan to restore a value of the template.
+
+        Returns None if the template keeps that object.
+        """
+        self.record_visit(saved, template)
         return self.attempt(saved, self.handlers.for_value(template).match, self, saved, template)
 
-    def build(self, saved: Saved, like: Any) -> Later:
-        """Plan a new value, with the class, device and layout of one that is left alone."""
-        self.note(saved, like)
+    def build(self, saved: Cursor, like: Any) -> Thunk:
+        """Plan a new value with the class, device and layout of `like`, which is not changed."""
+        self.record_visit(saved, like)
         new = self.attempt(saved, self.handlers.for_value(like).build, self, saved, like)
-        return new or _nothing
+        return new or _mismatched_value
 
-    def replace(self, saved: Saved, template: Any) -> Later:
-        """Plan to replace a value of the template with whatever was saved in its place."""
-        self.require_own_path(saved)
+    def replace(self, saved: Cursor, template: Any) -> Thunk:
+        """Plan to replace a value of the template with whatever was saved at its path."""
+        self.require_unique_path(saved)
         self.has_new_values = True
         new = self.checked(saved, self.build(saved, template))
-        self.claim([saved.stored_path or ""])
+        self.consume([saved.stored_path or ""])
         return new
 
-    def new(self, saved: Saved) -> Later:
+    def new(self, saved: Cursor) -> Thunk:
+        """Plan a value that has no template, or record a mismatch if none is saved."""
         if (node := saved.node) is None:
             self.mismatches.add_missing(saved.path)
-            return _nothing
-        if (
-            isinstance(node, Leaf)
-            and node.leaf_type == leaf_types.SHARDED_TORCH
-            and self._is_distributed
-        ):
-            self.mismatches.add(  # a whole tensor in its place would only fail later
+            return _mismatched_value
+        is_sharded = isinstance(node, Leaf) and node.leaf_type == leaf_types.SHARDED_TORCH
+        if is_sharded and self._is_distributed:
+            self.mismatches.add(  # an unsharded tensor would only fail later
                 saved.path,
                 "DTensors are saved there, but into has none to show how to shard them; for an "
                 "optimizer, give the optimizer itself",
             )
         if isinstance(node, Leaf | Constant):
-            self.claim(list(saved.values()))
+            self.consume(saved.values())
         return super().new(saved)
 
     def update(self, template: Any, new: Any) -> Any:
-        """Write a result's values into the template, and return what its parent is to hold."""
+        """Write a restored value into the template, and return what the parent should hold."""
         if new is template:
             return template
-        if id(template) in self._updated:  # one container in two places, with one value or two
+        if id(template) in self._updated:  # the template holds this container twice
             return template if self.are_equal(template, new) else self.copy_containers(new)
         return self.handlers.for_value(template).update(self, template, new)
 
@@ -104,7 +232,7 @@ class Restore(Builder):
         self._updated.add(id(container))
 
     def are_equal(self, one: Any, other: Any) -> bool:
-        """Whether two states have the same values, down to their classes and bits."""
+        """Return whether two states have the same values, down to their classes and bits."""
         if one is other or type(one) is not type(other):
             return one is other
         return self.handlers.for_value(one).are_equal(one, other, self.are_equal)
@@ -114,15 +242,19 @@ class Restore(Builder):
         return self.handlers.for_value(value).copy(value, self.copy)
 
     def copy_containers(self, value: Any) -> Any:
+        """Copy a state's containers, but share its tensors."""
         handler = self.handlers.for_value(value)
         return value if handler.holds_elements else handler.copy(value, self.copy_containers)
 
-    # What the handlers report.
+    # Bookkeeping: handlers record what they find and plan.
 
     def attempt(
-        self, saved: Saved, call: Callable[..., Later | None], *arguments: Any
-    ) -> Later | None:
-        """Make a call, and note its error as a mismatch, so that the others are found too."""
+        self, saved: Cursor, call: Callable[..., Thunk | None], *arguments: Any
+    ) -> Thunk | None:
+        """Return `call(*arguments)`, or record its error as a mismatch and return None.
+
+        Matching thus continues, and finds the other mismatches too.
+        """
         try:
             return call(*arguments)
         except TooDeepError:
@@ -131,115 +263,113 @@ class Restore(Builder):
             self.mismatches.add_missing(saved.path)
         except InvalidArgumentError as error:
             self.mismatches.add(error.tensor or saved.tensor or saved.path, error.reason)
-            self.claim([saved.tensor] if saved.tensor else list(saved.values()))
+            self.consume([saved.tensor] if saved.tensor else saved.values())
         return None
 
-    def note(self, saved: Saved, value: Any) -> None:
-        """Add a value to `visited`, unless it is one of the many that tell nothing about others."""
+    def record_visit(self, saved: Cursor, value: Any) -> None:
+        """Add a value to `visited`, which is searched for enum classes and parameter names.
+
+        NumPy arrays supply neither and can be very many, so they are skipped.
+        """
         if type(value) is not np.ndarray:
             self.visited.append((saved, value))
 
-    def note_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
-        """Note an array in an object's state. Its load may copy into that, or replace it."""
-        if self._memory_counts[memory] < 2:  # an array may be the example for any number of others
+    def record_object_memory(self, name: str, memory: Memory, checksum: Callable[[], int]) -> None:
+        """Record an array in an object's state, which its load may copy into or replace."""
+        if self._memory_counts[memory] < 2:  # one array may be the example for many saved ones
             self._memory_counts[memory] += 1
             self._checksums[name] = checksum
-            self.reader.will_copy(name, None, memory)
+            self.reads.expect_copy(name, None, memory)
 
-    def note_conflict(self, name: str, reason: str, group: list[str]) -> None:
-        """Note that arrays which share memory were saved with different values."""
+    def record_conflict(self, name: str, reason: str, group: list[str]) -> None:
+        """Record that the arrays in `group` share memory but were saved with different values."""
         replaceable = {one: self._checksums[one] for one in group if one in self._checksums}
         if len(group) - len(replaceable) > 1:
             self.mismatches.add(name, reason)
-        else:  # all is well if the objects replace their arrays
-            self.doubts.add(name, reason)
+        else:  # harmless if the objects replace their arrays instead of copying into them
+            self.soft_mismatches.add(name, reason)
             self.changes.guarded |= replaceable
 
-    def first_place_of(self, saved: Saved, target: Any) -> Saved | None:
-        """Return where the template has had this very object already, if it has.
+    def earlier_occurrence(self, saved: Cursor, target: Any) -> Cursor | None:
+        """Return the cursor at which the template already had this same object, or None.
 
-        The restore is then refused unless the two places were saved with the same values.
+        If there is one, the restore fails unless both paths were saved with the same values.
         """
-        first, _ = self._first_places.setdefault(id(target), (saved, target))
+        first, _ = self._first_occurrences.setdefault(id(target), (saved, target))
         if first is saved or first.node is None:
             return None
-        self.claim(list(saved.values()))
+        self.consume(saved.values())
         self.checked(saved, lambda: self._require_same_values(first, saved))
         return first
 
-    def _require_same_values(self, first: Saved, second: Saved) -> None:
+    def _require_same_values(self, first: Cursor, second: Cursor) -> None:
         if not self.are_equal(self.read_now(first), self.read_now(second)):
             raise InvalidArgumentError(
                 f"into has the same object at {first.path!r}, but the two were saved with "
                 "different values"
             )
 
-    def read_now(self, saved: Saved) -> Any:
-        """Read what is saved at a place at once, with NumPy arrays."""
-        return self.reader.at_once(
-            lambda reader: Builder(reader, self.handlers, lambda leaf_type: leaf_types.ARRAY).new(
-                saved
-            )
-        )
+    def read_now(self, saved: Cursor) -> Any:
+        """Read the value at a cursor immediately, with its tensors as NumPy arrays."""
+        return self.reads.run_now(lambda reads: Builder(reads, self.handlers, as_numpy).new(saved))
 
-    def require_own_path(self, saved: Saved) -> None:
-        """Refuse a leaf of the template whose keys join into the same path as another's."""
-        if saved.path in self._places:
+    def require_unique_path(self, saved: Cursor) -> None:
+        """Raise if the keys of an earlier leaf of the template join into the same path."""
+        if saved.path in self._leaf_paths:
             raise InvalidArgumentError(f"into has {saved.path!r} twice")
-        self._places.add(saved.path)
+        self._leaf_paths.add(saved.path)
 
-    def claim(self, names: Collection[str]) -> None:
-        self._new_claims += names  # most restores never ask for the set
+    def consume(self, names: Iterable[str]) -> None:
+        """Mark saved values as used by the template."""
+        self._newly_consumed += names  # most restores never ask for the set
 
     @property
-    def claimed(self) -> set[str]:
-        """The saved values that some rank has a place for."""
-        if self._new_claims:
-            self._claimed.update(self._new_claims)
-            self._new_claims.clear()
-        return self._claimed
+    def consumed(self) -> set[str]:
+        """The names of the saved values that are used: by this rank, and after matching by any."""
+        if self._newly_consumed:
+            self._consumed.update(self._newly_consumed)
+            self._newly_consumed.clear()
+        return self._consumed
 
-    def require_whole(self, saved: Saved) -> None:
-        """Refuse the restore if no rank has a place for one of the values saved here."""
-        outer = self._wholes[-1].path if self._wholes else ""
+    def require_all_consumed(self, saved: Cursor) -> None:
+        """Fail the restore later if a value under this cursor is used by no rank."""
+        outer = self._strict_subtrees[-1].path if self._strict_subtrees else ""
         if outer is not None and not (outer and (saved.path or "").startswith(f"{outer}/")):
-            self._wholes.append(saved)
+            self._strict_subtrees.append(saved)
 
-    def take_unclaimed(
-        self, saved: Saved, keys: Collection[Any], take: Callable[[list[Any]], object]
-    ) -> None:
-        """Call `take` with those of the saved keys that no rank turns out to have a place for."""
+    def on_unconsumed(self, saved: Cursor, keys: Collection[Any], take: _Take) -> None:
+        """Call `take` after matching, with those of the saved keys that no rank has used."""
         if keys:
-            self._surplus.append((saved, keys, take))
+            self._leftover_callbacks.append((saved, keys, take))
 
-    def unclaimed(self, saved: Saved, keys: Collection[Any]) -> list[Any]:
-        """Return the saved keys under which nothing has been claimed."""
-        assert saved.branch is not None
-        claimed, prefix, children = self.claimed, saved.prefix, saved.branch.children
+    def unconsumed(self, saved: Cursor, keys: Collection[Any]) -> list[Any]:
+        """Return those of the saved keys under which nothing has been used."""
+        consumed, prefix, children = self.consumed, saved.prefix, saved.as_branch.children
         return [
             key
             for key in keys
-            if prefix + name_of_key(key) not in claimed
+            if prefix + name_of_key(key) not in consumed
             and (
                 (type(child := children[key]) is Leaf and child.tensor is None)
-                or claimed.isdisjoint(saved.values([key]))
+                or consumed.isdisjoint(saved.values([key]))
             )
         ]
 
-    def defer(self, saved: Saved, plan: Callable[[], Later]) -> Later:
-        """Call `plan` once the whole template has been visited."""
-        planned: list[Later | None] = []
+    def defer(self, saved: Cursor, plan: Callable[[], Thunk]) -> Thunk:
+        """Postpone `plan` until the whole template has been visited, and return its thunk."""
+        planned: list[Thunk | None] = []
         self._deferred.append(lambda: planned.append(self.attempt(saved, plan)))
-        return lambda: (planned[0] or _nothing)()
+        return lambda: (planned[0] or _mismatched_value)()
 
-    def checked(self, saved: Saved, new: Later) -> Later:
-        """Have a new value put together before anything changes, since that may fail."""
+    def checked(self, saved: Cursor, new: Thunk) -> Thunk:
+        """Have a thunk evaluated before anything changes, as it may fail. Returns it memoised."""
         self._checks.append((saved, new := functools.cache(new)))
         return new
 
-    # What a value with no template needs a template for.
+    # Overrides of `Builder`: enums and code can only come from the template.
 
-    def member(self, name: EnumName, saved: Saved, value: Any = None) -> Any:
+    def member(self, name: EnumName, saved: Cursor, value: Any = None) -> Any:
+        """Resolve a saved enum member with the class of that name in the template."""
         kinds = [kind for kind in self._enums if kind.__name__ == name.class_name]
         if len(kinds) == 1:
             return name.member_of(kinds[0])
@@ -251,7 +381,7 @@ class Restore(Builder):
             )
         return value
 
-    def placeholder(self, constant: Constant, saved: Saved) -> Any:
+    def placeholder(self, constant: Constant, saved: Cursor) -> Any:
         reason = "it is a pickled object that only its own code could rebuild"
         if constant.leaf_type == leaf_types.FUNCTION:
             reason = "it is a function, and must come from into, which has none there"
@@ -261,48 +391,55 @@ class Restore(Builder):
     def _enums(self) -> set[type[enum.Enum]]:
         return {kind for _, value in self.visited for kind in _enums_in(value)}
 
-    # The stages, in order.
+    # The stages after matching, in order.
 
     def finish_matching(self) -> set[str]:
-        """Return the names that this rank has no place for, though it would have to take them."""
+        """Run the deferred plans, and return the names that are left over on this rank.
+
+        The caller asks the other ranks whether they use those. With one rank, the set is empty.
+        """
         while self._deferred:
             self._deferred.pop(0)()
         if not self._is_distributed:
             return set()
-        names = {name for saved in self._wholes for name in saved.values()}
-        for saved, keys, _ in self._surplus:
+        names = {name for saved in self._strict_subtrees for name in saved.values()}
+        for saved, keys, _ in self._leftover_callbacks:
             names.update(saved.values(keys), (saved.prefix + name_of_key(key) for key in keys))
-        return names - self.claimed
+        return names - self.consumed
 
-    def settle_surplus(self) -> None:
-        """Hand out or refuse the values that are left, once `claimed` has all ranks' claims."""
-        for saved, keys, take in self._surplus:
-            take(self.unclaimed(saved, keys))
-        for saved in self._wholes:
+    def resolve_leftovers(self) -> None:
+        """Pass unused values to their `on_unconsumed` callbacks, or record them as mismatches.
+
+        `consumed` must by now include what the other ranks use.
+        """
+        for saved, keys, take in self._leftover_callbacks:
+            take(self.unconsumed(saved, keys))
+        for saved in self._strict_subtrees:
             for name in saved.values():
-                if name not in self.claimed:
-                    self.claimed.add(name)
+                if name not in self.consumed:
+                    self.consumed.add(name)
                     self.mismatches.add(name, LEFT_OVER)
 
     def run_checks(self) -> None:
+        """Evaluate the thunks given to `checked`, and record their errors as mismatches."""
         for saved, check in self._checks:
             self.attempt(saved, check)
 
     def raise_mismatches(self) -> None:
         if self.mismatches:
-            raise self.mismatches.error(self.reader, also=self.doubts)
+            raise self.mismatches.error(self.reads, also=self.soft_mismatches)
 
     def close(self) -> None:
         """Drop the plan, whose closures would keep the template alive in a reference cycle."""
         vars(self).clear()
 
 
-def _nothing() -> None:
-    """Stands for a value that has a mismatch, and so is never asked for."""
+def _mismatched_value() -> None:
+    """Stand in for the thunk of a value with a mismatch, whose result is never used."""
 
 
 def _enums_in(value: Any, depth: int = 3) -> Iterator[type[enum.Enum]]:
-    """Yield the classes of the enums among a value's items and keys, which are not all visited."""
+    """Yield the enum classes among a value's items and keys, which `visited` does not all have."""
     if isinstance(value, enum.Enum):
         yield type(value)
     elif depth and isinstance(value, list | tuple | deque | set | frozenset | dict):

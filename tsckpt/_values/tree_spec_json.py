@@ -1,15 +1,18 @@
-"""A structure as JSON. The only classes that it can bring forth are the few that are named here.
+"""Encodes a tree spec as JSON, and decodes it.
 
-    node     = form                                         a tensor, named by the keys on the way
+Decoding can only create the few classes that are named here. "form" is the stored name for a leaf
+type.
+
+    node     = form                                         a tensor, named by its path
              | {"tensor": name, "form": form}               a tensor with some other name
              | {"value": constant}                          it may have a "form" too
              | {"kind": kind, "keys": [constant], "children": [node]}
-    form     = word | ["list" or "tuple", form...]
+    form     = string | ["list" or "tuple", form...]
     constant = null | true | false | string | number | [tag, argument...]
 
-A sequence has no "keys", and a mapping of NumPy arrays alone has no "children". In place of many
-children with one word for a form, there is "each": word and "length": number. A deque may have a
-"maxlen". A branch may also have these, of which `Branch` has the meanings:
+A sequence has no "keys", and a mapping of only NumPy arrays has no "children". Many children
+of one scalar type are written as "each": string and "length": number. A deque may have a "maxlen".
+A branch may also have these annotations, which `Branch` explains:
 
     "versions": {module: object}    "fields": [string]    "attributes": [string]
     "parameters": [[string]]        "is_state_dict": true
@@ -50,17 +53,17 @@ from tsckpt._values.tree_spec import (
     distinct_leaves,
 )
 
-_NOTES = ("versions", "fields", "attributes", "parameters", "is_state_dict")  # of a branch
-_TYPES_OF_CONSTANTS: dict[str, type] = {  # by their forms
+_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "is_state_dict")
+_TYPES_OF_CONSTANTS: dict[str, type] = {  # by leaf type
     **dict.fromkeys((leaf_types.ARRAY, leaf_types.TORCH), object),
     **dict.fromkeys((leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE, leaf_types.NUMPY_DTYPE), str),
     **dict.fromkeys((leaf_types.FUNCTION, leaf_types.UNKNOWN), type(None)),
 }
-_MIN_REPEATS = 1000  # of a scalar's form, from which it is given once
+_MIN_REPEATS = 1000  # children of one scalar type, from which "each" is used
 _LEAF_TYPE = operator.attrgetter("leaf_type")
 _DOUBLE = struct.Struct(">d")
-_MIN_LETTERS = 256 << 20  # that the paths of even a small structure may have together
-_MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move a container that deep to as deep a place
+_MIN_PATH_CHARS = 256 << 20  # the total length of paths that even a small tree spec may have
+_MAX_DEPTH = 2 * MAX_NESTING + 4  # `convert` can move the deepest container to the deepest path
 
 
 def encode(root: Branch) -> bytes:
@@ -70,11 +73,9 @@ def encode(root: Branch) -> bytes:
 
 def _encode_node(node: TreeSpec) -> Any:
     if isinstance(node, Leaf):
-        return (
-            node.leaf_type
-            if node.tensor is None
-            else {"tensor": node.tensor, "form": node.leaf_type}
-        )
+        if node.tensor is None:
+            return node.leaf_type
+        return {"tensor": node.tensor, "form": node.leaf_type}
     if node is NONE:
         return {"value": None}
     if isinstance(node, Constant):
@@ -96,11 +97,11 @@ def _encode_node(node: TreeSpec) -> Any:
             fields["children"] = list(map(_encode_node, children))
     if node.maxlen is not None:
         fields["maxlen"] = node.maxlen
-    return fields | {name: value for name in _NOTES if (value := getattr(node, name))}
+    return fields | {name: value for name in _ANNOTATIONS if (value := getattr(node, name))}
 
 
 def encode_constant(value: Any, depth: int = 0) -> Any:
-    """Raises `InvalidArgumentError` for what is none."""
+    """Return the JSON value for a constant or a key, or raise `InvalidArgumentError`."""
     if isinstance(value, np.bool | np.number):
         value = value.item()
     if isinstance(value, EnumName):
@@ -119,8 +120,8 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
     if isinstance(value, bytearray):
         return ["bytearray", value.hex()]
     if isinstance(value, np.ndarray):
-        word = value.dtype.str if value.dtype.kind in "SU" else value.dtype.name
-        return ["array", word, base64.b64encode(value.tobytes()).decode(), *value.shape]
+        tag = value.dtype.str if value.dtype.kind in "SU" else value.dtype.name
+        return ["array", tag, base64.b64encode(value.tobytes()).decode(), *value.shape]
     if isinstance(value, range):
         return ["range", *map(encode_constant, (value.start, value.stop, value.step))]
     if isinstance(value, PurePath):
@@ -138,7 +139,10 @@ def encode_constant(value: Any, depth: int = 0) -> Any:
 
 
 def decode(data: bytes, tensors: Collection[str]) -> Branch:
-    """Raises ValueError if it is malformed, or names a tensor twice or that is not among those."""
+    """Parse a tree spec whose leaves must all be among `tensors`.
+
+    Raises ValueError if it is malformed, or names a tensor twice or one that is not stored.
+    """
     try:
         root = _Decoder(tensors, len(data)).node(json.loads(data.decode("utf-8", "surrogatepass")))
     except (TypeError, LookupError, RecursionError, OverflowError, struct.error) as error:
@@ -149,11 +153,13 @@ def decode(data: bytes, tensors: Collection[str]) -> Branch:
 
 
 class _Decoder:
+    """Converts parsed JSON to nodes, and validates it as untrusted input."""
+
     def __init__(self, tensors: Collection[str], size: int) -> None:
         self._unused = set(tensors)
         self._names: list[str] = []
-        self._leaves = {leaf_types.ARRAY: ARRAY}  # by their forms
-        self._letters_left = max(MAX_KEY_EXPANSION * size, _MIN_LETTERS)  # for all paths
+        self._leaves = {leaf_types.ARRAY: ARRAY}  # one shared leaf for each leaf type
+        self._path_chars_left = max(MAX_KEY_EXPANSION * size, _MIN_PATH_CHARS)
 
     def node(self, encoded: Any) -> TreeSpec:
         if not isinstance(encoded, dict):
@@ -163,16 +169,15 @@ class _Decoder:
             self._use(encoded["tensor"])
             return Leaf(_decode_leaf_type(encoded["form"]), encoded["tensor"])
         if "value" in encoded:
-            value, leaf_type = (
-                _decode_constant(encoded["value"]),
-                encoded.get("form", leaf_types.ARRAY),
-            )
+            value = _decode_constant(encoded["value"])
+            leaf_type = encoded.get("form", leaf_types.ARRAY)
             if not isinstance(value, _TYPES_OF_CONSTANTS.get(leaf_type, ())):
                 raise ValueError(f"it has a value of the unknown form {leaf_type!r:.100}")
             return Constant(value, leaf_type)
         return self._branch(encoded)
 
     def _use(self, name: str) -> None:
+        """Mark a tensor as used by a leaf. Raises ValueError if it is unknown or already used."""
         if name not in self._unused:
             raise ValueError(f"it has the tensor {name!r:.200} twice, or the index lacks that")
         self._unused.remove(name)
@@ -186,32 +191,34 @@ class _Decoder:
         return child
 
     def _use_all(self, keys: Collection[Any]) -> None:
-        """Use the tensors under those keys all at once, since there may be very many."""
+        """Call `_use` in bulk for the tensors under these keys, of which there may be very many."""
         names, count = child_names("/".join([*self._names, ""]), keys), len(self._unused)
         self._unused.difference_update(names)
         if len(self._unused) != count - len(names):
             raise ValueError(f"a tensor beside {names[0]!r:.200} is there twice, or is not stored")
 
-    def _leaf(self, word: str) -> Leaf:
-        if word not in self._leaves:
-            self._leaves[word] = Leaf(_decode_leaf_type(word))
-        return self._leaves[word]
+    def _leaf(self, tag: str) -> Leaf:
+        if tag not in self._leaves:
+            self._leaves[tag] = Leaf(_decode_leaf_type(tag))
+        return self._leaves[tag]
 
     def _keys(self, fields: dict[str, Any]) -> Sequence[Any]:
         if fields["kind"] not in SEQUENCE_KINDS:
-            keys = _listed(fields["keys"])
+            keys = _require_list(fields["keys"])
             if not _need_no_tags(keys):
                 keys = with_distinct_hashes(list(map(_decode_constant, keys)))
             return keys
         if "each" in fields and not 0 <= fields["length"] <= len(self._unused):
             raise ValueError("a sequence is longer than the index")
-        return range(fields["length"] if "each" in fields else len(_listed(fields["children"])))
+        return range(
+            fields["length"] if "each" in fields else len(_require_list(fields["children"]))
+        )
 
     def _children(self, keys: Sequence[Any], fields: dict[str, Any]) -> dict[Any, TreeSpec]:
         if "children" not in fields:
             self._use_all(keys)
             return dict.fromkeys(keys, self._leaf(fields.get("each", leaf_types.ARRAY)))
-        pairs = list(zip(keys, _listed(fields["children"]), strict=True))
+        pairs = list(zip(keys, _require_list(fields["children"]), strict=True))
         self._use_all([key for key, child in pairs if type(child) is str])
         return {
             key: self._leaf(child) if type(child) is str else self._child(key, child)
@@ -229,35 +236,35 @@ class _Decoder:
             raise ValueError("a namespace has a key that is no string")
         if maxlen is not None and not (type(maxlen) is int and len(keys) <= maxlen < 2**63):
             raise ValueError("a deque has an impossible limit")
-        self._letters_left -= sum(map(len, self._names)) * len(keys)
-        if self._letters_left < 0:
+        self._path_chars_left -= sum(map(len, self._names)) * len(keys)
+        if self._path_chars_left < 0:
             raise ValueError(f"its paths are over {MAX_KEY_EXPANSION} times as long as it is")
-        notes = _decode_notes(fields, kind, len(keys))
-        branch = Branch(kind, self._children(keys, fields), maxlen, **notes)
+        annotations = _decode_annotations(fields, kind, len(keys))
+        branch = Branch(kind, self._children(keys, fields), maxlen, **annotations)
         if len(branch.children) < len(keys):
             raise ValueError("a container has a key twice")
         return branch
 
 
-def _decode_notes(encoded: dict[str, Any], kind: str, length: int) -> dict[str, Any]:
-    notes: dict[str, Any] = {"is_state_dict": encoded.get("is_state_dict") is True}
+def _decode_annotations(encoded: dict[str, Any], kind: str, length: int) -> dict[str, Any]:
+    annotations: dict[str, Any] = {"is_state_dict": encoded.get("is_state_dict") is True}
     if "versions" in encoded:
-        notes["versions"] = versions = checked_metadata(encoded["versions"])
+        annotations["versions"] = versions = checked_metadata(encoded["versions"])
         if not all(isinstance(one, dict) for one in versions.values()):
             raise ValueError("a module's version is no JSON object")
     if "fields" in encoded:
-        notes["fields"] = fields = _strings(encoded["fields"])
+        annotations["fields"] = fields = _strings(encoded["fields"])
         if kind != "tuple" or not len(set(fields)) == len(fields) == length:
             raise ValueError("a named tuple's fields do not fit its items")
     if "attributes" in encoded:
-        notes["attributes"] = _strings(encoded["attributes"])
+        annotations["attributes"] = _strings(encoded["attributes"])
     if "parameters" in encoded:
-        notes["parameters"] = tuple(map(_strings, _listed(encoded["parameters"])))
-    return notes
+        annotations["parameters"] = tuple(map(_strings, _require_list(encoded["parameters"])))
+    return annotations
 
 
 def _strings(encoded: Any) -> tuple[str, ...]:
-    if _listed(encoded) and not _are_strings(encoded):
+    if _require_list(encoded) and not _are_strings(encoded):
         raise ValueError(f"it has {encoded!r:.100} in the place of names")
     return tuple(encoded)
 
@@ -266,7 +273,7 @@ def _decode_leaf_type(encoded: Any, depth: int = 0) -> LeafType:
     if isinstance(encoded, str):
         if leaf_types.is_scalar_leaf_type(encoded) if depth else leaf_types.is_known(encoded):
             return encoded
-    elif _listed(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
+    elif _require_list(encoded)[0] in ("list", "tuple") and depth < MAX_ARRAY_RANK:
         return encoded[0], *(_decode_leaf_type(inner, depth + 1) for inner in encoded[1:])
     raise ValueError(f"it has a leaf of the unknown form {encoded!r:.100}")
 
@@ -274,7 +281,7 @@ def _decode_leaf_type(encoded: Any, depth: int = 0) -> LeafType:
 def _decode_constant(encoded: Any, depth: int = 0) -> Any:
     if encoded is None or isinstance(encoded, str | int):
         return encoded
-    tag, *arguments = _listed(encoded)
+    tag, *arguments = _require_list(encoded)
     if tag not in _CONSTANTS or depth > MAX_NESTING:
         raise ValueError(f"it has a value of the unknown kind {tag!r:.100}, or one nested too deep")
     return _CONSTANTS[tag](*(_decode_constant(argument, depth + 1) for argument in arguments))
@@ -285,20 +292,23 @@ def _are_strings(keys: list[Any]) -> bool:
 
 
 def _need_no_tags(keys: list[Any]) -> bool:
-    """Whether JSON holds the keys as they are. Such keys cannot be made to share a hash."""
+    """Return whether JSON can hold the keys as they are.
+
+    Such keys cannot be crafted to share a hash, so they need no check for that.
+    """
     kinds = set(map(type, keys))
     return kinds == {str} or (kinds == {int} and max(map(abs, keys)) < 2**53)
 
 
-def _listed(encoded: Any) -> list[Any]:
+def _require_list(encoded: Any) -> list[Any]:
     if not isinstance(encoded, list):
         raise ValueError(f"it has {encoded!r:.100} in the place of a list")
     return encoded
 
 
-def _array(word: str, elements: str, *shape: int) -> Array:
-    is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", word)
-    dtype = np.dtype(word) if is_text else dtypes.BY_NAME[word].numpy
+def _array(tag: str, elements: str, *shape: int) -> Array:
+    is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", tag)
+    dtype = np.dtype(tag) if is_text else dtypes.BY_NAME[tag].numpy
     return with_sound_text(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
 
 

@@ -1,4 +1,4 @@
-"""The handler for OmegaConf's configs, which are saved as the values that they resolve to."""
+"""The handler for OmegaConf configs, which are saved as the values that they resolve to."""
 
 import contextlib
 import copy
@@ -9,35 +9,37 @@ from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
-from tsckpt._values.reader import Later
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Restore
-from tsckpt._values.saved import Saved
+from tsckpt._values.saved import Cursor
 
 
 class Configs(Handler):
-    """A config copies and validates what it is given, so it is rebuilt as a whole."""
+    """Handles configs.
+
+    Each is rebuilt as a whole, since it copies and validates what it is given.
+    """
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
 
-    def open(self, value: Any) -> Container | Wrapper | None:
+    def unpack(self, value: Any) -> Container | Wrapper | None:
         return Wrapper(_resolved(value))
 
     def is_plain(self, restore: Restore, value: Any, depth: int) -> bool:
         return True
 
-    def match(self, restore: Restore, saved: Saved, template: Any) -> Later | None:
+    def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         new = restore.match(saved, _resolved(template))
         return new and restore.checked(saved, lambda: _rebuilt(template, new()))
 
-    def build(self, restore: Restore, saved: Saved, like: Any) -> Later:
+    def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         new = restore.build(saved, _resolved(like))
         return lambda: _rebuilt(like, new())
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
-        if type(new) is not type(template) or sys.modules["omegaconf"].OmegaConf.is_readonly(
-            template
-        ):
+        omegaconf = sys.modules["omegaconf"]
+        if type(new) is not type(template) or omegaconf.OmegaConf.is_readonly(template):
             return restore.copy_containers(new)
         restore.mark_updated(template)
         _assign(template, _escaped(_resolved(new)))
@@ -48,21 +50,21 @@ class Configs(Handler):
 
 
 def _resolved(config: Any) -> Any:
-    with _as_refusal():
+    with _translate_errors():
         return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=True)
 
 
 def _rebuilt(old: Any, values: Any) -> Any:
-    """Make a config with the schema and flags of the old one."""
+    """Return a config with the schema and flags of `old`, or `values` if it cannot hold them."""
     if not _can_hold(old, values):
         return values
-    with _as_refusal():
+    with _translate_errors():
         _assign(new := copy.deepcopy(old), _escaped(values))
     return new
 
 
 def _escaped(value: Any) -> Any:
-    """Keep text that has been resolved from being taken for an interpolation again."""
+    """Escape "${" in resolved strings, so that OmegaConf does not interpolate them again."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -78,6 +80,7 @@ def _can_hold(config: Any, values: Any) -> bool:
 
 
 def _assign(config: Any, values: Any) -> None:
+    """Replace a config's contents in place. Nested configs are reused, to keep their schemas."""
     omegaconf = sys.modules["omegaconf"]
     with omegaconf.flag_override(config, ["readonly", "struct"], False):
         if isinstance(values, list):
@@ -95,7 +98,8 @@ def _assign(config: Any, values: Any) -> None:
 
 
 @contextlib.contextmanager
-def _as_refusal() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Raise OmegaConf's errors as `InvalidArgumentError`."""
     try:
         yield
     except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:

@@ -1,4 +1,4 @@
-"""Gathers all the reads of one load, so that the caller's memory changes only in the last stage."""
+"""Connects the handlers to a format reader: finds the saved state, and batches their reads."""
 
 import functools
 import itertools
@@ -9,32 +9,53 @@ from typing import Any, NamedTuple
 from tsckpt import _copy
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import warn
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
+from tsckpt._formats.registry import format_of
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._restore import sharing
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.building import contradiction
-from tsckpt._values.reader import HOST, DeviceArray, Later, Memory, Reader
+from tsckpt._values.read_queue import HOST, DeviceArray, Memory, ReadQueue, Thunk
+from tsckpt._values.saved import Cursor, SavedTree
+from tsckpt._values.tree_spec import Branch
 
-UPLOAD_BYTES = 64 << 20  # of pinned memory, through which all passes to an accelerator
-_NEW_BYTES = 256 << 20  # that are read before they are handed on, and perhaps copied and freed
+UPLOAD_BYTES = 64 << 20  # the host buffer through which all uploads to accelerators pass
+_BATCH_BYTES = 256 << 20  # new arrays are read in such batches, so converted ones can be freed
 _ALIGNMENT = 64
 
 
+def saved_state(reader: FormatReader) -> Cursor:
+    """Return a cursor at the root of a checkpoint's saved state."""
+
+    def read_tree_spec() -> Branch | None:
+        tree_spec = reader.read_tree_spec()
+        for note in reader.notes():
+            warn(f"{reader.prefix}: {note}")
+        return tree_spec
+
+    is_flattened = format_of(reader).flattens_states
+    return Cursor(SavedTree(reader.entries, read_tree_spec, is_flattened, reader.drops_versions))
+
+
 class _Round(NamedTuple):
-    """Reads that are made together, and the copies to an accelerator that follow them."""
+    """Reads that run together, and the uploads to an accelerator that follow them."""
 
     plan: Plan
     uploads: list[Callable[[], object]]
 
 
-class Filling:
-    """The `Reader` that handlers plan with. Then call `read_new`, and then `read_in_place`."""
+class BatchedReads:
+    """Implements `ReadQueue` for a format reader, with as few read plans as possible.
+
+    Once all reads are queued, call `read_new` and then `read_in_place`. Only the latter changes the
+    caller's memory.
+    """
 
     def __init__(self, reader: FormatReader) -> None:
         self._reader, self.path = reader, reader.prefix
@@ -42,7 +63,7 @@ class Filling:
         self._scalars: list[tuple[list[str], list[Any]]] = []
         self._in_place: list[Request] = []
         self._on_devices: list[tuple[str, Box, DeviceArray]] = []
-        self._other_targets: list[sharing.Target] = []  # beside those of `_in_place`
+        self._other_targets: list[sharing.Target] = []  # memory that `_in_place` does not cover
         self._uploaded: set[Memory] = set()
         self._rounds: list[_Round] = []
         self._tracker = ProgressTracker()
@@ -50,18 +71,18 @@ class Filling:
     def describe(self, name: str) -> tuple[Shape, DType]:
         return self._reader.entry(name).shape, self._reader.dtype(name)
 
-    def first_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         return self._ties.get(name, name)
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
         self._new.append((Request(name, _selection_of(box)), take))
 
-    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Later:
+    def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Thunk:
         values: list[Any] = []
         self.read(name, None, lambda array: values.append(convert(array) if convert else array))
         return lambda: values[0]
 
-    def scalars(self, names: list[str]) -> Later:
+    def scalars(self, names: list[str]) -> Thunk:
         values: list[Any] = []
         if names:
             self._scalars.append((names, values))
@@ -75,43 +96,49 @@ class Filling:
             self._on_devices.append((name, whole_box(out.shape) if box is None else box, out))
         if memory is not None:
             self._uploaded.add(memory)
-            self.will_copy(name, box, memory)
+            self.expect_copy(name, box, memory)
 
-    def will_copy(self, name: str, box: Box | None, memory: Memory) -> None:
+    def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
         box = whole_box(memory.shape) if box is None else box
         self._other_targets.append(sharing.Target(name, box, memory))
 
     def require_stored(self, name: str) -> None:
         self._reader.payloads(name, whole_box(self._reader.entry(name).shape))
 
-    def at_once(self, plan: Callable[[Reader], Later]) -> Any:
-        value = plan(filling := Filling(self._reader))
-        filling.read_new()
-        filling.read_in_place()
+    def run_now(self, plan: Callable[[ReadQueue], Thunk]) -> Any:
+        value = plan(reads := BatchedReads(self._reader))
+        reads.read_new()
+        reads.read_in_place()
         return value()
 
     def conflicts(self) -> Iterator[sharing.Conflict]:
-        """Yield a conflict wherever shared memory would be given two values."""
+        """Yield a conflict wherever targets that share memory would get different values."""
         for group in self._overlapping:
             yield from sharing.conflicts(self._reader, list(map(self._target, group)), self._ties)
 
     def total_bytes(self) -> int:
-        """Return the size of all that is read."""
-        requests = [request for request, _ in self._new] + list(itertools.chain(*self._turns))
+        """Return the total size of the queued reads."""
+        requests = [request for request, _ in self._new] + list(
+            itertools.chain(*self._in_place_rounds)
+        )
         requests += (request for names, _ in self._scalars for request in whole_requests(names))
         on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
         return self._reader.requested_bytes(requests) + on_devices
 
     def read_new(self, progress: Progress | None = None) -> None:
-        """Read into new memory. Plans the other reads too, and so raises now for a short file."""
+        """Run the reads into new memory.
+
+        This plans the in-place reads too, so a truncated file raises before anything is
+        overwritten.
+        """
         reader = self._reader
-        self._rounds = [_Round(reader.plan(some), []) for some in self._turns]
+        self._rounds = [_Round(reader.plan(some), []) for some in self._in_place_rounds]
         self._rounds += self._uploads()
         if progress:
             self._tracker = ProgressTracker(progress, self.total_bytes())
         self._read_scalars()
         ends = itertools.accumulate(reader.requested_bytes([request]) for request, _ in self._new)
-        for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _NEW_BYTES):
+        for _, batch in itertools.groupby(self._new, lambda _: next(ends) // _BATCH_BYTES):
             requests, takers = zip(*batch, strict=True)
             self._run(plan := reader.plan(list(requests)))
             for take, array in zip(takers, plan.arrays, strict=True):
@@ -119,6 +146,7 @@ class Filling:
             del plan, array
 
     def read_in_place(self) -> None:
+        """Run the reads into existing arrays, and the uploads to accelerators."""
         for plan, uploads in self._rounds:
             self._run(plan)
             for upload in uploads:
@@ -149,7 +177,7 @@ class Filling:
 
     @functools.cached_property
     def _overlapping(self) -> list[list[int]]:
-        """Groups of targets that may share memory, numbered through `_in_place` and the others."""
+        """The groups of targets that may share memory, by the numbers that `_target` takes."""
         spans = [
             (HOST, *_copy.bounds(request.out), number)
             for number, request in enumerate(self._in_place)
@@ -160,6 +188,7 @@ class Filling:
         return sharing.overlapping(spans)
 
     def _target(self, number: int) -> sharing.Target:
+        """Return a target by its index in `_in_place` followed by `_other_targets`."""
         if number >= len(self._in_place):
             return self._other_targets[number - len(self._in_place)]
         request = self._in_place[number]
@@ -168,19 +197,19 @@ class Filling:
         return sharing.Target(request.name, box, Memory.of(request.out))
 
     @functools.cached_property
-    def _turns(self) -> list[list[Request]]:
-        """The reads in place, in rounds. Threads must not fill the same memory at once."""
-        turn_of: dict[int, int | None] = {}
+    def _in_place_rounds(self) -> list[list[Request]]:
+        """The in-place reads, split into rounds so that no two threads write the same memory."""
+        round_of: dict[int, int | None] = {}
         for group in self._overlapping:
             own = [number for number in group if number < len(self._in_place)]
             distinct = {self._target(number).memory: number for number in own}  # ties are read once
-            turn_of |= dict.fromkeys(own) | {n: turn for turn, n in enumerate(distinct.values())}
-        if not turn_of:
+            round_of |= dict.fromkeys(own) | {n: index for index, n in enumerate(distinct.values())}
+        if not round_of:
             return [self._in_place]
-        turns: dict[int | None, list[Request]] = {}
+        rounds: dict[int | None, list[Request]] = {}
         for number, request in enumerate(self._in_place):
-            turns.setdefault(turn_of.get(number, 0), []).append(request)
-        return [requests for turn, requests in turns.items() if turn is not None]
+            rounds.setdefault(round_of.get(number, 0), []).append(request)
+        return [requests for index, requests in rounds.items() if index is not None]
 
     def _uploads(self) -> Iterator[_Round]:
         """Yield the rounds for the arrays on accelerators, which all share one buffer."""

@@ -37,8 +37,8 @@ from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._values.tree_spec import Branch
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizers.tensorflow import optimizer_state
-from tsckpt.tools._rewrite.object_graph import rewrite
-from tsckpt.tools._rewrite.tree_spec import following
+from tsckpt.tools._rewrite.object_graph import update_graph
+from tsckpt.tools._rewrite.tree_spec import update_tree_spec
 
 MAX_FILL = 1 << 16
 
@@ -55,7 +55,7 @@ class AnyCrc(int):
         return False
 
 
-def open_the_way(patch):
+def disable_checksums(patch):
     """Disable the checksums, and lower the thresholds so that small files take large-file paths."""
     for name in "mask", "unmask", "without_head", "without_tail":
         real = getattr(_crc32c, name)
@@ -195,7 +195,7 @@ def object_graph(folder, data):
     keys = [f"{name}{VALUE_SUFFIX}" for name in ("kernel", "scale", "words")]
     graph.variables(), optimizer_state(keys, graph)
     with contextlib.suppress(ValueError):
-        rewrite(graph, keys, {keys[0]: f"net/{keys[0]}", keys[1]: keys[2]})
+        update_graph(graph, keys, {keys[0]: f"net/{keys[0]}", keys[1]: keys[2]})
     Graph(graph.encode())
 
 
@@ -217,7 +217,7 @@ def tree_spec(folder, data):
     if data:
         names = list(tsckpt.load(path))
         new_names = {name: name.replace("lists", "record/list") for name in names[1:]}
-        moved = following(tree_spec_json.decode(data, names), new_names)
+        moved = update_tree_spec(tree_spec_json.decode(data, names), new_names)
         tree_spec_json.decode(tree_spec_json.encode(moved), new_names.values())
 
 

@@ -22,8 +22,8 @@ RELEASED = FIXTURES / "released"
 HAS_CORPUS = "TSCKPT_CORPUS" in os.environ
 CORPUS = Path(os.environ.get("TSCKPT_CORPUS", "")).absolute()
 CORPUS_CASES = json.loads((CORPUS / "expected.json").read_text()) if HAS_CORPUS else []
-V2_DTYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.name != "variant"]
-V1_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.v1_cost]
+V2_DTYPES = [dtype.name for dtype in dtypes.TENSORFLOW_DTYPES if dtype.name != "variant"]
+V1_DTYPES = [dtype.name for dtype in dtypes.ALL if dtype.v1_max_bytes]
 _NUMPY_DTYPES = [
     *["bool", "float16", "float32", "float64", "complex64"],
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),

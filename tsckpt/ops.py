@@ -17,7 +17,12 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, Subject, about
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    InvalidArgumentError,
+    Subject,
+    error_context,
+)
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Extents, Shape, box_of, parse_shape_and_slice
 from tsckpt._core.types import Array
@@ -270,7 +275,7 @@ def MergeV2Checkpoints(
     """
     fs, destination = connect(_scalar(destination_prefix))
     prefixes = [connect(absolute(_scalar(prefix)))[1] for prefix in _vector(checkpoint_prefixes)]
-    if not all(map(fs.reaches, prefixes)):
+    if not all(map(fs.serves, prefixes)):
         raise InvalidArgumentError(
             "it and its inputs must be on the same storage", path=destination
         )
@@ -338,7 +343,7 @@ def _selection(reader: FormatReader, name: str, spec: str, dtype: Any) -> Select
 
 
 def _parse(path: str, name: str, spec: str) -> tuple[Shape, Extents]:
-    with about(path, name):
+    with error_context(path, name):
         return parse_shape_and_slice(spec)
 
 

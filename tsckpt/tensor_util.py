@@ -16,11 +16,11 @@ from tsckpt._core.casts import cast
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_PROTO_BYTES
-from tsckpt._core.slices import checked_shape, whole_numbers
+from tsckpt._core.slices import checked_ints, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._values import tensor_proto
 from tsckpt._values.arrays import to_array
-from tsckpt._values.variant import decode_tensor, encode_tensor, unshare
+from tsckpt._values.variant import copy_objects, decode_tensor, encode_tensor
 
 __all__ = [
     "TensorProto",
@@ -63,7 +63,7 @@ def deep_copy(t: Any) -> Array:
         >>> tensor_util.deep_copy([1, 2])
         array([1, 2])
     """
-    return unshare(_to_array_keeping_strings(t)[0].copy())
+    return copy_objects(_to_array_keeping_strings(t)[0].copy())
 
 
 def concat(tensors: Iterable[Any]) -> Array:
@@ -105,7 +105,7 @@ def concat(tensors: Iterable[Any]) -> Array:
     arrays = [array for array, _ in parts]
     if len({array.dtype.kind for array in arrays}) > 1:  # strings in different NumPy dtypes
         arrays = [to_array(array)[0] for array in arrays]
-    return unshare(np.ascontiguousarray(np.concatenate(arrays)))
+    return copy_objects(np.ascontiguousarray(np.concatenate(arrays)))
 
 
 def split(t: Any, sizes: Iterable[int]) -> list[Array]:
@@ -129,13 +129,13 @@ def split(t: Any, sizes: Iterable[int]) -> list[Array]:
     array, _ = _to_array_keeping_strings(t)
     if not array.ndim:
         raise InvalidArgumentError("a scalar has no axis to split along")
-    counts = list(whole_numbers("sizes", sizes))
+    counts = list(checked_ints("sizes", sizes))
     if min(counts, default=0) < 0 or sum(counts) != len(array):
         raise InvalidArgumentError(
             f"the sizes {counts} do not add up to {len(array)} rows, or are negative"
         )
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return [unshare(array[start:stop].copy()) for start, stop in bounds]
+    return [copy_objects(array[start:stop].copy()) for start, stop in bounds]
 
 
 def create_tensor_proto(

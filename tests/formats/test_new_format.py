@@ -36,7 +36,7 @@ class ToyReader(FlatReader):
 
 class ToyFormat(Format):
     name = "toy"
-    ending = ".toy"
+    suffix = ".toy"
 
     def open(self, fs, location, options):
         return ToyReader(fs, location, options)

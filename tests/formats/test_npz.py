@@ -7,7 +7,7 @@ import pytest
 import tsckpt
 from tests.support import assert_same, flip_byte, random_tensor
 from tsckpt import errors, tools
-from tsckpt._formats.archive.members import Member
+from tsckpt._formats.archive import Member
 
 LARGE = random_tensor("int32", (1100, 1000)) >> 28
 

@@ -11,7 +11,7 @@ from tests.support import flip_byte
 
 def test_starting_inputs_are_sound(tmp_path, monkeypatch):
     inputs = list(targets.starting_inputs(tmp_path))
-    targets.open_the_way(monkeypatch.setattr)
+    targets.disable_checksums(monkeypatch.setattr)
     assert {data[0] for data in inputs} == set(range(len(targets.TARGETS)))
     for data in inputs:
         targets.TARGETS[data[0]](tmp_path, data[1:])
@@ -23,5 +23,5 @@ def test_altered_files_get_past_the_checksums(path, monkeypatch):
     flip_byte(f"{path}.data-00000-of-00001", 1)  # the checksum of the lengths
     with pytest.raises(tsckpt.errors.DataLossError):
         tsckpt.load(path, verify=False)
-    targets.open_the_way(monkeypatch.setattr)
+    targets.disable_checksums(monkeypatch.setattr)
     assert [array.tolist() for array in tsckpt.load(path).values()] == [[b"a"]]

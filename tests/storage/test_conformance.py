@@ -82,7 +82,7 @@ def files_below(fs, folder):
 
 def test_files_are_created_read_listed_and_removed(fs, folder):
     path = put(fs, join(folder, ".a[1] é"), b"abcdef")
-    assert fs.reaches(path) and fs.is_within(path, folder) and not fs.is_within(folder, path)
+    assert fs.serves(path) and fs.is_within(path, folder) and not fs.is_within(folder, path)
     assert (fs.names_in(folder), fs.stat(path).size) == ([".a[1] é"], 6)
     assert fs.is_file(path) and fs.is_folder(folder)
     assert not (fs.is_folder(path) or fs.is_file(folder))

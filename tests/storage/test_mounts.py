@@ -38,7 +38,12 @@ def fail(monkeypatch, owner, name, code, times=10**9, after_effect=False):
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, 524])
 def test_locks_links_syncs_and_modes_may_be_refused(tmp_path, monkeypatch, code):
-    for owner, name in (calls, "try_lock"), (os, "link"), (calls, "sync"), (calls, "grant"):
+    for owner, name in (
+        (calls, "try_lock"),
+        (os, "link"),
+        (calls, "sync"),
+        (calls, "set_permissions"),
+    ):
         fail(monkeypatch, owner, name, code)
     assert save_steps(tmp_path, [1, 2, 2], max_to_keep=1).restore() == {"step": 2}
     assert len(os.listdir(tmp_path)) == 3

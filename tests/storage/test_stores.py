@@ -12,7 +12,7 @@ import tsckpt
 from tests.support import assert_same
 from tsckpt import errors
 from tsckpt._storage.remote import stores
-from tsckpt._storage.remote.faults import translated
+from tsckpt._storage.remote.errors import translated
 from tsckpt._storage.staging import copying
 
 pytestmark = pytest.mark.usefixtures("no_pauses")

@@ -141,7 +141,7 @@ def test_ctrl_c_ends_the_wait_for_the_lock(path, monkeypatch):
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     signals = [signal.SIGUSR1]
     monkeypatch.setattr(
-        lock, "sleep_about", lambda _: signals and signal.pthread_kill(main, signals.pop())
+        lock, "sleep_with_jitter", lambda _: signals and signal.pthread_kill(main, signals.pop())
     )
     try:
         with commit_under_way(path, monkeypatch), pytest.raises(KeyboardInterrupt):

@@ -19,7 +19,7 @@ from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt.tools._compare.values import ArrayComparator
 from tsckpt.tools._verify.damage import _non_finite_bits
 
-FLOATS = [dtype for dtype in dtypes.TENSORFLOWS if dtype.is_float]
+FLOATS = [dtype for dtype in dtypes.TENSORFLOW_DTYPES if dtype.is_float]
 COMMANDS = {
     "verify": lambda path, out: tools.verify(path, finite=True).ok,
     "convert": lambda path, out: tools.convert(path, out).written,
@@ -139,7 +139,7 @@ def test_one_pass_finds_both_damage_and_nan(path):
 
 
 @pytest.mark.parametrize(
-    "dtype", [d for d in dtypes.TENSORFLOWS if d.is_inexact], ids=lambda d: d.name
+    "dtype", [d for d in dtypes.TENSORFLOW_DTYPES if d.is_inexact], ids=lambda d: d.name
 )
 def test_the_bits_of_nan_and_inf_are_known(dtype):
     values = random_tensor(dtype.name, (6000, 1))

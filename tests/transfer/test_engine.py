@@ -201,7 +201,7 @@ def test_a_file_system_that_refuses_direct_io_gets_the_usual_kind(
     through_python(monkeypatch)
     monkeypatch.setattr(LocalFile, "is_cached", lambda *_: False)
     if refused == "opening":
-        monkeypatch.setattr(calls, "direct_twin", refuse)
+        monkeypatch.setattr(calls, "direct_open_args", refuse)
     for name in "read_at", "write_at":
         monkeypatch.setattr(calls, name, unless_direct(getattr(calls, name)))
     tsckpt.save(path, model)

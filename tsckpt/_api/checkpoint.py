@@ -5,7 +5,7 @@ from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
 from tsckpt._api.stored import StoredTensor, stored_tensor
-from tsckpt._core.errors import CheckpointError, warn, without_frames
+from tsckpt._core.errors import CheckpointError, warn, without_traceback
 from tsckpt._core.text import counted
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
@@ -74,7 +74,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         reader = self._reader
         reader.require_open()
         tracker = ProgressTracker(progress, reader.array_bytes(self) if progress else None)
-        problems = [*map(without_frames, reader.missing), *reader.index_problems()]
+        problems = [*map(without_traceback, reader.missing), *reader.index_problems()]
         for found in reader.find_problems(self._entries, tracker).values():
             problems += found
         tracker.finish()

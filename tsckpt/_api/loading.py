@@ -79,15 +79,15 @@ def load(
         >>> state["step"]
         7
     """
-    wanted = Wanted.checked(names, like, into, nested)
+    wanted = LoadRequest.checked(names, like, into, nested)
 
     def open_path() -> FormatReader:
         return open_reader(*connect(path, storage_options), verify, threads)
 
-    return load_together(collective_of(group), open_path, wanted, progress)
+    return load_on_all_ranks(collective_of(group), open_path, wanted, progress)
 
 
-class Wanted(NamedTuple):
+class LoadRequest(NamedTuple):
     """The arguments of `load` that say what to load and how to structure the result."""
 
     names: list[str] | None
@@ -96,7 +96,7 @@ class Wanted(NamedTuple):
     nested: bool
 
     @classmethod
-    def checked(cls, names: Any, like: Any, into: Any, nested: bool) -> "Wanted":
+    def checked(cls, names: Any, like: Any, into: Any, nested: bool) -> "LoadRequest":
         """Build one from a user's arguments, and raise if they conflict."""
         if (names is not None or bool(nested)) + (like is not None) + (into is not None) > 1:
             raise InvalidArgumentError(
@@ -105,10 +105,10 @@ class Wanted(NamedTuple):
         return cls(None if names is None else to_names(names), like, into, nested)
 
 
-def load_together(
+def load_on_all_ranks(
     ranks: Collective,
     open_path: Callable[[], FormatReader],
-    wanted: Wanted,
+    wanted: LoadRequest,
     progress: Progress | None,
 ) -> Any:
     """Open a checkpoint on every rank, check that all opened the same one, and load from it."""
@@ -133,7 +133,7 @@ def load_together(
         return ranks.each("load: read new", lambda: _read_new(reader, wanted, progress))
 
 
-def _read_new(reader: FormatReader, wanted: Wanted, progress: Progress | None) -> Any:
+def _read_new(reader: FormatReader, wanted: LoadRequest, progress: Progress | None) -> Any:
     """Read into new arrays, which is every kind of load except `into`."""
     if wanted.like is not None:
         return read_like(reader, wanted.like, progress)

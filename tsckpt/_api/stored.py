@@ -14,8 +14,8 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     Subject,
     UnimplementedError,
-    about,
     add_context,
+    error_context,
 )
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_extents
@@ -165,7 +165,7 @@ class StoredTensor:
 
     def __getitem__(self, index: Any) -> Any:
         if has_array(index):
-            with about(self._path, self._name):
+            with error_context(self._path, self._name):
                 return gather(self._reader, self._name, index)
         selection = self._select(index)
         array = self._read(selection)
@@ -227,7 +227,7 @@ class StoredTensor:
             raise
 
     def _check_out(self, out: Array, shape: Shape) -> None:
-        with about(self._path, self._name):
+        with error_context(self._path, self._name):
             if not isinstance(out, np.ndarray) or not out.flags.writeable:
                 raise InvalidArgumentError("out must be a writable NumPy array")
             if out.shape != shape or out.dtype != self.dtype:

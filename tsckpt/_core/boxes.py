@@ -128,7 +128,7 @@ def cut(box: Box, max_elements: int) -> Iterator[Box]:
             yield (*(range(i, i + 1) for i in outer), box[axis][start:][:step], *box[axis + 1 :])
 
 
-def parts_of_run(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
+def split_flat_range(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
     """Split a contiguous range of a tensor's elements into a few boxes.
 
     `out` is a flat array for the elements from `start` on, in C order. Each box is yielded with its

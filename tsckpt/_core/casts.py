@@ -42,7 +42,7 @@ def computable(array: Array, dtype: DType) -> Array:
     return array
 
 
-def with_sound_text(array: Array) -> Array:
+def checked_unicode(array: Array) -> Array:
     """Return the array, but raise `ValueError` if it has code points beyond Unicode's range.
 
     NumPy accepts those from a buffer, and fails only when the strings are used.

@@ -17,7 +17,7 @@ class DType(NamedTuple):
     kind: str  # NumPy's kind for the bits as protobuf stores them, so narrow floats are "u"
     itemsize: int  # bytes per element in a NumPy array
     field: int  # the number of the TensorProto field for its values
-    v1_cost: int = 0  # the worst-case bytes per element in V1; 0 if V1 cannot save the type
+    v1_max_bytes: int = 0  # the worst-case bytes per element in V1; 0 if V1 cannot save the type
     tensorflow_joins: bool = False  # whether TensorFlow can read it from several V2 slices
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ class DType(NamedTuple):
         return self.itemsize // 2 if self.kind == "c" else self.itemsize
 
 
-TENSORFLOWS = (
+TENSORFLOW_DTYPES = (
     DType(1, "float32", "f", 4, 5, 4, True),
     DType(2, "float64", "f", 8, 6, 8, True),
     DType(3, "int32", "i", 4, 7, 10, True),
@@ -86,7 +86,7 @@ TENSORFLOWS = (
 )
 # The scale type of the microscaling (MX) formats. TensorFlow lacks it, and can never use code 100.
 E8M0 = DType(100, "float8_e8m0fnu", "u", 1, 0)
-ALL = (*TENSORFLOWS, E8M0)
+ALL = (*TENSORFLOW_DTYPES, E8M0)
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 NUMBERS = {dtype.code: dtype for dtype in ALL if dtype.kind != "O"}

@@ -1,7 +1,7 @@
 """The error classes, and helpers that add context to an error as it propagates.
 
 An error keeps its path, tensor and reason as fields, and builds its message from them. Low-level
-code raises with just the reason. A caller that knows the file and the tensor adds them with `about`
+code raises with just the reason. A caller that knows the file and the tensor adds them with `error_context`
 or `add_context`.
 """
 
@@ -61,7 +61,7 @@ class CheckpointError(Exception):
         self.path, self.tensor, self.reason = path, tensor, " ".join(map(str, reason))
         self._wording, self._hint = wording, hint
         # TensorFlow's errors take several arguments, and code written for them passes those.
-        super().__init__(*(reason if len(reason) != 1 else [text_of(self, hint)]))
+        super().__init__(*(reason if len(reason) != 1 else [format_message(self, hint)]))
 
     def __str__(self) -> str:
         # Messages quote paths from untrusted files, which could hold terminal escape sequences.
@@ -165,7 +165,7 @@ class Subject(NamedTuple):
         return kind(reason, path=path, tensor=self.tensor, wording=wording)
 
 
-def was_replaced(path: str, why_not_held: str = "") -> ReplacedFileError:
+def replaced_file_error(path: str, why_not_held: str = "") -> ReplacedFileError:
     """Return the error for a file that changed after opening. `why_not_held` extends its text."""
     return ReplacedFileError(
         f"this file was replaced or removed after the checkpoint was opened{why_not_held}; "
@@ -174,7 +174,7 @@ def was_replaced(path: str, why_not_held: str = "") -> ReplacedFileError:
     )
 
 
-def text_of(error: CheckpointError, hint: str) -> str:
+def format_message(error: CheckpointError, hint: str) -> str:
     """Build an error's message from its fields, ending with `hint` on how to fix it."""
     text = error.reason
     if error.tensor is not None:
@@ -198,7 +198,7 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def without_frames(error: _Error) -> _Error:
+def without_traceback(error: _Error) -> _Error:
     """Return a copy of an error without its traceback, whose frames would keep buffers alive."""
     return copy.copy(error)
 
@@ -217,7 +217,7 @@ def add_context(
         error.path = path
         if error.tensor is None:
             error.tensor, error._wording = tensor, wording
-        error.args = (text_of(error, error._hint),)
+        error.args = (format_message(error, error._hint),)
 
 
 def note_overwritten(error: BaseException) -> None:
@@ -227,7 +227,7 @@ def note_overwritten(error: BaseException) -> None:
     vars(error)["_has_overwritten"] = True
     if isinstance(error, CheckpointError):
         error._hint = f"{error._hint}; {_OVERWRITTEN}" if error._hint else _OVERWRITTEN
-        error.args = (text_of(error, error._hint),)
+        error.args = (format_message(error, error._hint),)
     elif isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror}, and {_OVERWRITTEN}"
     else:
@@ -240,7 +240,9 @@ def has_overwritten(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def about(path: str, tensor: str | None = None, wording: str = _DEFAULT_WORDING) -> Iterator[None]:
+def error_context(
+    path: str, tensor: str | None = None, wording: str = _DEFAULT_WORDING
+) -> Iterator[None]:
     """Apply `add_context` to any `CheckpointError` that is raised in the `with` block."""
     try:
         yield

@@ -69,7 +69,7 @@ def _pool() -> Any:
     )
     enum = file.enum_type.add(name="DataType")
     enum.value.add(name="DT_INVALID", number=0)
-    for code in range(1, dtypes.TENSORFLOWS[-1].code + 1):
+    for code in range(1, dtypes.TENSORFLOW_DTYPES[-1].code + 1):
         enum.value.add(name=dtypes.enum_name_of(code), number=code)
 
     for message_name, fields in _SCHEMAS.items():

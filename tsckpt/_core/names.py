@@ -33,7 +33,7 @@ def encode_name(name: str) -> bytes:
     return key
 
 
-def near_names(wanted: str, names: list[str]) -> list[str]:
+def similar_names(wanted: str, names: list[str]) -> list[str]:
     """Return up to three of the sorted `names` that resemble `wanted`, for "did you mean".
 
     Only its neighbours in sort order get a fuzzy comparison, so that a failed lookup stays cheap.

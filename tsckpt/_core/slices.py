@@ -84,7 +84,7 @@ def _checked_extent(extent: tuple[int, int] | None) -> tuple[int, int] | None:
         raise InvalidArgumentError(
             f"an extent is (start, length) or None, not {extent!r}; for text, use TensorSlice.parse"
         )
-    start, length = whole_numbers("an extent", extent)
+    start, length = checked_ints("an extent", extent)
     if start < 0 or length < 1 or start + length > _INT64_MAX:
         raise InvalidArgumentError(
             f"the extent {start},{length} needs a start of 0 or more, a length of 1 or more, "
@@ -124,7 +124,7 @@ def parse_shape_and_slice(text: str) -> tuple[Shape, Extents]:
     return shape, extents
 
 
-def whole_numbers(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
+def checked_ints(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
     """Return a sequence of integers as a tuple, or raise an error that calls it `role`."""
     try:
         return tuple(map(operator.index, numbers))
@@ -136,7 +136,7 @@ def whole_numbers(role: str, numbers: Iterable[int]) -> tuple[int, ...]:
 
 def checked_shape(dims: Iterable[int]) -> Shape:
     """Return a shape as a tuple, and raise if it is negative or its size overflows int64."""
-    shape = whole_numbers("a shape", dims)
+    shape = checked_ints("a shape", dims)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _INT64_MAX:
         raise InvalidArgumentError(f"the shape {shape} is negative or too large")
     return shape

@@ -51,7 +51,7 @@ def is_legacy_pytorch(head: bytes) -> bool:
     return (head[:1] == b"\x80" and binary in head[:24]) or head.startswith(b"L%d" % _PYTORCH_MAGIC)
 
 
-def is_no_data(head: bytes) -> bool:
+def is_failed_download(head: bytes) -> bool:
     """Return whether a file is what a failed download or Git clone leaves behind."""
     return not head or is_lfs_pointer(head) or _is_web_page(head)
 
@@ -75,7 +75,7 @@ def is_foreign(head: bytes, path: str) -> bool:
     return is_pickle or other_kind(head, path) is not None
 
 
-def what_is(head: bytes, path: str) -> str:
+def describe_file(head: bytes, path: str) -> str:
     """Say what a file really is, for the error when it is not in the expected format."""
     if not head:
         return "the file is empty, perhaps from a failed download or copy"

@@ -27,8 +27,8 @@ class Format(abc.ABC):
     """
 
     name: str
-    ending: str | None = None  # its suffix, in lower case; without one, a prefix names a checkpoint
-    usual_endings: tuple[str, ...] = ()  # suffixes that it often has, but other files do too
+    suffix: str | None = None  # its suffix, in lower case; without one, a prefix names a checkpoint
+    usual_suffixes: tuple[str, ...] = ()  # suffixes that it often has, but other files do too
     separator = "/"  # between a state's keys in a tensor's name
     holds_tree_spec = False
     flattens_states = False  # its tree spec keeps no empty dicts, and no versions of modules
@@ -79,7 +79,7 @@ class Format(abc.ABC):
         """Return whether a file that begins with `head` is of this format, whatever its name."""
         return False
 
-    def around(self, fs: FileSystem, path: str) -> Location:
+    def location_of_file(self, fs: FileSystem, path: str) -> Location:
         """Return the checkpoint that a file of this format is, or is a shard of."""
         return Location(self.name, path, (path,), ONE_FILE)
 
@@ -92,7 +92,7 @@ class Format(abc.ABC):
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         """Return the checkpoint that has this path as its prefix, or as one of its files."""
-        if self.has_ending(path) and fs.is_file(path):
+        if self.has_suffix(path) and fs.is_file(path):
             return Location(self.name, path, (path,), ONE_FILE)
         return None
 
@@ -107,12 +107,12 @@ class Format(abc.ABC):
 
     def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
         """Return the checkpoints among the files that match a glob pattern."""
-        paths = filter(self.has_ending, matches)
+        paths = filter(self.has_suffix, matches)
         return [Location(self.name, pattern, (path,), ONE_FILE) for path in paths]
 
-    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
         """Return another checkpoint that this one hides, and that other programs would open."""
         return None
 
-    def has_ending(self, path: str) -> bool:
-        return os.path.splitext(path)[1].lower() == self.ending
+    def has_suffix(self, path: str) -> bool:
+        return os.path.splitext(path)[1].lower() == self.suffix

@@ -27,7 +27,7 @@ def find_at(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | 
     return None
 
 
-def only(path: str, found: list[Location]) -> Location | None:
+def choose_one(path: str, found: list[Location]) -> Location | None:
     """Return the location with the lowest precedence, or None if there is none. Raise on a tie."""
     lowest = min((location.precedence for location in found), default=0)
     found = [location for location in found if location.precedence == lowest]

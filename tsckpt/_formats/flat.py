@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without_frames
+from tsckpt._core.errors import CheckpointError, DataLossError, Subject, without_traceback
 from tsckpt._core.slices import Box
 from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
@@ -42,7 +42,7 @@ class FlatReader(FormatReader):
 
     def dtype(self, name: str) -> DType:
         if error := self._read_errors.get(self.entry(name)):
-            raise without_frames(error)
+            raise without_traceback(error)
         return super().dtype(name)
 
     def dtype_name(self, name: str) -> str:
@@ -51,7 +51,7 @@ class FlatReader(FormatReader):
     def _damaged_entry(self, error: CheckpointError, shard: int = 0) -> Entry:
         """Return the entry for a tensor of which only the name is intact. Reading it raises."""
         entry = Entry(0, (), shard)
-        self._unknown_dtypes[entry], self._read_errors[entry] = "damaged", without_frames(error)
+        self._unknown_dtypes[entry], self._read_errors[entry] = "damaged", without_traceback(error)
         return entry
 
     def stored_bytes(self, name: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tsckpt._core.boxes import BoxTree, parts_of_run
+from tsckpt._core.boxes import BoxTree, split_flat_range
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import region
 from tsckpt._core.slices import Box, Shape, box_of, view, whole_extents
@@ -61,7 +61,7 @@ class BufferedTensor:
         boxes, slices = self._boxes(), [item.array for item in self._items]
         whole = joined(self.shape, self.dtype, boxes, slices)
         if (columns := count_columns(boxes)) > FEW_COLUMNS:
-            whole = self._row_blocks.of(whole, columns)
+            whole = self._row_blocks.wrap(whole, columns)
         uncounted = sum(one.nbytes for one in slices if not isinstance(one, Spooled))
         return raw_stream(whole, self.dtype)._replace(array_bytes=uncounted)
 
@@ -95,7 +95,7 @@ def joined(
 
     def make(start: int, out: Array) -> None:
         copies = []
-        for wanted, part in parts_of_run(shape, start, out):
+        for wanted, part in split_flat_range(shape, start, out):
             for number in tree.touching(wanted):
                 target, one = region(wanted, part, boxes[number]), stored[number]
                 if isinstance(one, np.ndarray):

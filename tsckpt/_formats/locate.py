@@ -11,13 +11,13 @@ import warnings
 from collections.abc import Sequence
 
 from tsckpt._core.errors import CheckpointNotFoundError, DataLossError, warn
-from tsckpt._core.sniff import is_lfs_pointer, is_no_data, may_be_damaged_table, other_kind
+from tsckpt._core.sniff import is_failed_download, is_lfs_pointer, may_be_damaged_table, other_kind
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import find_at, list_candidates, only
+from tsckpt._formats.choosing import choose_one, find_at, list_candidates
 from tsckpt._formats.reader import Location
-from tsckpt._formats.tensorflow import files, signposts
+from tsckpt._formats.tensorflow import files, resolve
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._formats.tensorflow.v1.format import SHARD_PATTERN, V1, missing_shards
@@ -63,7 +63,7 @@ def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -
     location = search.check_content(search.locate(path), path)
     if path not in location.files:
         with contextlib.suppress(PermissionError):
-            if other := registry.named(location.format).namesake_of(fs, location):
+            if other := registry.named(location.format).hidden_by(fs, location):
                 warn(f"opening {location.files[0]}, and not the other checkpoint {other} beside it")
     return location
 
@@ -114,7 +114,7 @@ class _Search:
     def check_content(self, location: Location, path: str) -> Location:
         """Correct the format of a file that was found by its name, if its content disagrees."""
         format, (file, *others) = registry.named(location.format), location.files
-        if others or not (format.has_ending(file) or location.prefix != path == file):
+        if others or not (format.has_suffix(file) or location.prefix != path == file):
             return location
         source = SourceFile(self._fs, file)
         if not source.exists or format.has_content(source, source.head()):
@@ -124,15 +124,17 @@ class _Search:
     def by_content(self, path: str) -> Location | None:
         """Return the checkpoint that a file belongs to, judging by its first bytes."""
         format = self._format_of(path)
-        return format.around(self._fs, path) if format else None
+        return format.location_of_file(self._fs, path) if format else None
 
     def _format_of(self, path: str) -> Format | None:
         """Return the format that a file's first bytes show, or None."""
         if not (source := SourceFile(self._fs, path)).exists:
             return None
         head = source.head()
-        if is_no_data(head):  # a failed download: claim it, or another file would be opened instead
-            return next((one for one in self._formats if path.endswith(one.usual_endings)), None)
+        if is_failed_download(
+            head
+        ):  # a failed download: claim it, or another file would be opened instead
+            return next((one for one in self._formats if path.endswith(one.usual_suffixes)), None)
         return next((one for one in self._formats if one.has_content(source, head)), None)
 
     def _by_contents(self, paths: list[str]) -> list[Location]:
@@ -160,7 +162,7 @@ class _Search:
             return None  # its index is missing
         if name_of(path) == STATE_FILE:
             return self._from_state(folder_of(path))
-        return signposts.from_graph(self._fs, path) or files.v1_at(path, [path])
+        return resolve.from_graph(self._fs, path) or files.v1_at(path, [path])
 
     def _from_pattern(self, pattern: str) -> Location | None:
         if not glob.has_magic(pattern):
@@ -173,7 +175,7 @@ class _Search:
         elif not found:
             found = self._by_contents(matches)
         if found or not matches or any(map(V2_SUFFIX.search, matches)):
-            return only(pattern, found)
+            return choose_one(pattern, found)
         return files.v1_at(pattern, matches)
 
     def _from_folder(self, folder: str) -> Location:
@@ -198,16 +200,16 @@ class _Search:
         paths = (join(folder, name) for name in self._names_in(folder))
         if any(map(self._is_tensorflow_data, paths)) or self._all_in(join(folder, "variables")):
             return None
-        return only(folder, found)
+        return choose_one(folder, found)
 
     def _from_files_in(self, folder: str) -> Location:
         """Locate the checkpoint of a folder that has no state file."""
         fs = self._fs
-        if location := signposts.in_saved_model(fs, folder):
+        if location := resolve.in_saved_model(fs, folder):
             return location
         found = self._all_in(folder)
         native = [location for location in found if not location.is_export]
-        if location := only(folder, native) or self._export_in(folder, found):
+        if location := choose_one(folder, native) or self._export_in(folder, found):
             return location
         # Open a likely file, as its error says more than "no checkpoint". A .meta file says least.
         names = self._names_in(folder)
@@ -257,7 +259,7 @@ class _Search:
             except DataLossError as error:
                 reason = f"{error.reason}; {self._describe(folder)}"
                 raise DataLossError(reason, path=error.path) from None
-            if location := signposts.resolve_stated(fs, folder, entry):
+            if location := resolve.resolve_state_entry(fs, folder, entry):
                 if location.files == (location.prefix,):  # one file, which may not be V1 after all
                     known = find_at(fs, location.prefix, self._formats)
                     return known or self.by_content(location.prefix) or location

@@ -58,7 +58,7 @@ def _open_one_version(
             if misses >= _MAX_MISSES:
                 raise
             continue
-        if not all(source.is_in_place() for source in reader.sources):
+        if not all(source.is_unchanged() for source in reader.sources):
             continue
         if reader.found_all_files:
             return reader

@@ -21,12 +21,12 @@ from tsckpt._core.errors import (
     Subject,
     TensorNotFoundError,
     UnimplementedError,
-    about,
-    without_frames,
+    error_context,
+    without_traceback,
 )
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.metadata import Metadata
-from tsckpt._core.names import near_names
+from tsckpt._core.names import similar_names
 from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.text import listing
@@ -73,7 +73,7 @@ class ReadOptions(NamedTuple):
     threads: Threads
 
 
-class Foreign(NamedTuple):
+class OpaqueTensor(NamedTuple):
     """An opaque tensor: tsckpt lacks its dtype, but can verify, compare and copy its bytes."""
 
     label: Any  # the dtype and shape, in the form that a writer of the same format needs
@@ -164,13 +164,13 @@ class FormatReader(abc.ABC):
             notes.append(f"NumPy arrays are plain values here, and no tensors: {listing(arrays)}")
         return notes
 
-    def require_whole(self, prefixes: tuple[str, ...] = ("",)) -> None:
+    def require_none_missing(self, prefixes: tuple[str, ...] = ("",)) -> None:
         """Raise if a tensor whose name has one of those prefixes is missing, or may be."""
         for error in self.missing:
             if error.tensor is None or error.tensor.startswith(prefixes):
-                raise without_frames(error)
+                raise without_traceback(error)
 
-    def foreign(self, name: str) -> Foreign | None:
+    def opaque(self, name: str) -> OpaqueTensor | None:
         """Return the raw bytes of a tensor whose dtype tsckpt lacks.
 
         The result is None for an ordinary tensor, and if the bytes mean nothing by themselves.
@@ -186,7 +186,7 @@ class FormatReader(abc.ABC):
 
         None means that being unreadable is itself the problem to report.
         """
-        return [foreign.payload] if (foreign := self.foreign(name)) else None
+        return [opaque.payload] if (opaque := self.opaque(name)) else None
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
         """Return whether the files could hold that many elements. An index may overstate them."""
@@ -269,11 +269,11 @@ class FormatReader(abc.ABC):
         try:
             return self.entries[name]
         except KeyError:
-            near = near_names(str(name), list(self.entries))
+            near = similar_names(str(name), list(self.entries))
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         for error in self.missing:
             if error.tensor == name:
-                raise without_frames(error)
+                raise without_traceback(error)
             if error.tensor is None:
                 hint = f", unless it is in {error.path}: {error.reason}"
         raise TensorNotFoundError(
@@ -357,7 +357,7 @@ class FormatReader(abc.ABC):
         """Return a plan that verifies those tensors, and the (name, error) pairs found so far."""
         requests, plan = whole_requests(names), Plan([], [], [], [])
         problems = [
-            (requests[i].name, without_frames(problem))
+            (requests[i].name, without_traceback(problem))
             for i in self._plan_fast_paths(requests, None, plan)
             for problem in self._plan_check(requests[i].name, plan)
         ]
@@ -473,7 +473,7 @@ class FormatReader(abc.ABC):
         if not entry.slices:
             return SliceLayout(entry)
         if name not in self._layouts:
-            with about(self.prefix, name, AS_SENTENCE):
+            with error_context(self.prefix, name, AS_SENTENCE):
                 self._layouts[name] = SliceLayout(entry)
         return self._layouts[name]
 

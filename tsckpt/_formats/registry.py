@@ -30,16 +30,16 @@ def writable_names() -> list[str]:
 def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
     """Return the format to write at a path: the one named, or else the one of its suffix, or V2."""
     require_usable_prefix(fs, path)
-    by_suffix = next((one for one in FORMATS if one.can_write and one.has_ending(path)), None)
+    by_suffix = next((one for one in FORMATS if one.can_write and one.has_suffix(path)), None)
     if name is None:
         return by_suffix or V2
     if name not in writable_names():
         choices = ", ".join(map(repr, writable_names()))
         raise InvalidArgumentError(f"format must be one of {choices}, not {name!r}")
     format = named(name)
-    if by_suffix is not (format if format.ending else None):
-        way_out = f"end the name with {format.ending}" if format.ending else "choose another prefix"
-        raise InvalidArgumentError(f"this ending does not suit {name}; {way_out}", path=path)
+    if by_suffix is not (format if format.suffix else None):
+        hint = f"end the name with {format.suffix}" if format.suffix else "choose another prefix"
+        raise InvalidArgumentError(f"this ending does not suit {name}; {hint}", path=path)
     return format
 
 

@@ -53,7 +53,7 @@ class RowBlocks:
         # Reused, since the allocator would keep a freed block for each thread that made one.
         self._spares: list[Scratch] = []
 
-    def of(self, tensor: LazyTensor, columns: int) -> LazyTensor:
+    def wrap(self, tensor: LazyTensor, columns: int) -> LazyTensor:
         """Wrap a tensor so that short reads, in roughly ascending order, come from row blocks."""
         if not (length := row_block_bytes(columns) // tensor.dtype.itemsize):
             return tensor

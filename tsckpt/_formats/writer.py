@@ -12,8 +12,8 @@ from tsckpt._core.errors import (
     WHILE_SAVING,
     CheckpointError,
     InvalidArgumentError,
-    about,
     add_context,
+    error_context,
 )
 from tsckpt._core.limits import MAX_SHARDS
 from tsckpt._core.metadata import Metadata
@@ -28,8 +28,7 @@ from tsckpt._core.slices import (
     whole_extents,
 )
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import Staging, UploadTarget
-from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.base import StagedFile, Staging, UploadTarget
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import ProgressTracker, Threads
 from tsckpt._values.tree_spec import Branch
@@ -46,7 +45,7 @@ class WriteOptions(NamedTuple):
     max_shard_bytes: int | None = None
     metadata: Metadata | None = None
     object_graph: bool = False  # add one, for tensors that are all named by `object_graph.key_for`
-    foreign_labels: Mapping[str, Any] | None = None  # the dtypes of opaque tensors, by name
+    opaque_labels: Mapping[str, Any] | None = None  # the dtypes of opaque tensors, by name
     allow_gaps: bool = False  # between the slices of a tensor
     merge_replicas: bool = True  # in a merge, keep one of identical tensors and do not refuse them
     replace_other_formats: bool = True  # remove a checkpoint of another format at that prefix
@@ -223,7 +222,7 @@ class Validator:
     def check_coverage(self, path: str, allow_gaps: bool, gap_hint: str = "") -> None:
         """Raise if any tensor's slices overlap, or leave a gap."""
         for name, tensor in self._sliced.items():
-            with about(path, decode_name(name), AS_SENTENCE):
+            with error_context(path, decode_name(name), AS_SENTENCE):
                 boxes = list(tensor.boxes)
                 if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
                     first, second = (tensor.quote(boxes[i]) for i in overlap)

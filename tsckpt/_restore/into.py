@@ -4,7 +4,12 @@ import contextlib
 from typing import Any
 
 from tsckpt._core.collective import Collective
-from tsckpt._core.errors import CheckpointError, InvalidArgumentError, about, note_overwritten
+from tsckpt._core.errors import (
+    CheckpointError,
+    InvalidArgumentError,
+    error_context,
+    note_overwritten,
+)
 from tsckpt._formats.reader import FormatReader
 from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._transfer.workers import Progress
@@ -50,7 +55,7 @@ def _match(
             raise InvalidArgumentError(
                 f"expected a mapping of tensors, got {type(template).__name__}"
             )
-        reader.require_whole()
+        reader.require_none_missing()
         results.append(restore.match(saved_state(reader), template))
         return restore.finish_matching()
 
@@ -98,7 +103,7 @@ def _finish(restore: Restore, template: Any, result: Thunk | None) -> Any:
         raise restore.soft_mismatches.error(restore.reads, also=Mismatches())
     if result is None or not restore.has_new_values:
         return template
-    with about(restore.reads.path):
+    with error_context(restore.reads.path):
         state = result()
         if restore.changes:  # else a caller that ignores the result has a half-restored state
             restore.update(template, state)

@@ -17,7 +17,7 @@ from tsckpt._values.handlers.base import Container, Wrapper, is_tensor
 from tsckpt._values.handlers.containers import Mappings
 from tsckpt._values.handlers.objects import is_stateful
 from tsckpt._values.handlers.plain import is_function
-from tsckpt._values.pieces import Piece, array_in
+from tsckpt._values.pieces import Piece, unwrap_array
 from tsckpt._values.read_queue import Thunk, require_match
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, is_constant
@@ -80,7 +80,7 @@ class _Plan:
         box, piece = None, template if isinstance(template, Piece) else None
         if not is_constant(template) and not isinstance(template, enum.Enum):
             try:
-                shape, dtype = describe(array_in(template))
+                shape, dtype = describe(unwrap_array(template))
                 box = require_match(self._reads, name, shape, dtype, piece, "like")
             except CheckpointError as error:
                 add_context(error, self._reads.path, name)

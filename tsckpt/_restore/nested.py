@@ -9,7 +9,7 @@ from tsckpt._restore.scopes import tensors_named
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.handlers import HANDLERS
-from tsckpt._values.tree_spec import selected
+from tsckpt._values.tree_spec import select_paths
 
 
 def read_nested(
@@ -24,11 +24,13 @@ def read_nested(
     """
     saved, reads = saved_state(reader), BatchedReads(reader)
     if paths is None or not reader.entries.keys() >= set(paths):
-        reader.require_whole()
+        reader.require_none_missing()
     if paths is not None:
         finder = saved.tree.finder
         others = [path for path in paths if finder.find(path) is None]
-        saved = saved.with_root(selected(finder.root, paths, set(tensors_named(reader, others))))
+        saved = saved.with_root(
+            select_paths(finder.root, paths, set(tensors_named(reader, others)))
+        )
     state = Builder(reads, HANDLERS, array_leaf_type).new(saved)
     reads.read_new(progress)
     reads.read_in_place()

@@ -16,7 +16,7 @@ def tensors_named(reader: FormatReader, names: Iterable[str] | None) -> Iterable
     selects nothing, or if a tensor that it could select is known to be missing.
     """
     if names is None:
-        reader.require_whole()
+        reader.require_none_missing()
         return reader.entries
     in_order = functools.cache(lambda: sorted(reader.entries))
     found: dict[str, None] = {}
@@ -27,7 +27,7 @@ def tensors_named(reader: FormatReader, names: Iterable[str] | None) -> Iterable
         starts = (name,) if name.endswith(tuple(_SEPARATORS)) else [name + s for s in _SEPARATORS]
         if not (within := [one for start in starts for one in _starting(in_order(), start)]):
             reader.entry(name)  # raises, and suggests similar names
-        reader.require_whole(tuple(starts))
+        reader.require_none_missing(tuple(starts))
         found |= dict.fromkeys(within)
     return found
 

@@ -11,8 +11,8 @@ from tsckpt._core.errors import (
     WHILE_SAVING,
     CheckpointError,
     InvalidArgumentError,
-    about,
     add_context,
+    error_context,
 )
 from tsckpt._values import leaf_types, object_graph
 from tsckpt._values.handlers import HANDLERS
@@ -88,7 +88,7 @@ def flatten(state: Any, path: str, with_object_graph: bool = False) -> FlatState
     value when it is asked for, so its values are taken only as they are written.
     """
     walk = _Walk(_OBJECT_GRAPH_NAMES if with_object_graph else _PLAIN_NAMES)
-    with about(path, None, WHILE_SAVING):
+    with error_context(path, None, WHILE_SAVING):
         if _are_pairs(state):
             walk.add(None, Streamed(tree_spec := Branch(), state))
         elif isinstance(root := walk.run(state, None, 0), Branch):

@@ -21,7 +21,7 @@ from tsckpt._core.text import is_unicode
 from tsckpt._formats.writer import name_is_taken
 from tsckpt._transfer.workers import SMALL_BYTES
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.pieces import LazyTensor, Piece, Tie, array_in, box_of_piece
+from tsckpt._values.pieces import LazyTensor, Piece, Tie, box_of_piece, unwrap_array
 
 cdef object ndarray = np.ndarray, new_array = np.array, empty = np.empty
 cdef object INT64_MIN = np.iinfo(np.int64).min, INT64_MAX = np.iinfo(np.int64).max
@@ -155,7 +155,7 @@ cdef class ItemConverter:
     cdef convert_tie(self, name, bytes key, tie):
         if key in self.names:
             raise name_is_taken()
-        if not self.writer.tie(key, key_of(tie.first), array_in(tie).nbytes):
+        if not self.writer.tie(key, key_of(tie.first), unwrap_array(tie).nbytes):
             return self.convert_by_type(name, key, tie.value)
         self.add_name(key)
         return []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tsckpt._core.collective import Collective
-from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, about, warn
+from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, error_context, warn
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.base import Format
@@ -24,12 +24,12 @@ from tsckpt._values.pieces import (
     LazyTensor,
     Piece,
     Tie,
-    array_in,
     box_of_piece,
-    with_array,
+    rewrap_array,
+    unwrap_array,
 )
-from tsckpt._values.tree_spec import Branch, merged, tensors_in
-from tsckpt._values.variant import unshare
+from tsckpt._values.tree_spec import Branch, merge_trees, tensors_in
+from tsckpt._values.variant import copy_objects
 
 _FULLY_COMPARED_BYTES = 1 << 20  # the ranks compare larger replicas only by samples
 _SAMPLES, _SAMPLE_ELEMENTS = 4, 1024
@@ -83,7 +83,7 @@ def plan_save(ranks: Collective, stage: str, prefix: str, state: FlatState) -> S
     def plan_locally() -> _LocalPlan:
         items = []
         for name, value in state:
-            with about(prefix, name, WHILE_SAVING):
+            with error_context(prefix, name, WHILE_SAVING):
                 # A generator may reuse its memory for the next value.
                 values.append(value if state.is_in_memory else _copy_of(value))
                 items.append(_local_item(name, values[-1]))
@@ -125,7 +125,7 @@ class _Assignment:
         distinct = dict.fromkeys(plan.tree_spec for plan in plans)
         root, *others = (tree_spec_json.decode(one, names) for one in distinct)
         for other in others:
-            root = merged(root, other, None, lambda path, *_: self.differing.setdefault(path))
+            root = merge_trees(root, other, None, lambda path, *_: self.differing.setdefault(path))
         return root
 
     def _replicas(self, plans: list[_LocalPlan]) -> dict[_Key, tuple[int, list[int]]]:
@@ -183,7 +183,7 @@ def _common_ties(plans: list[_LocalPlan]) -> dict[str, str]:
 
 def _local_item(name: str, value: Any) -> _LocalItem:
     tied_to, value = value if isinstance(value, Tie) else (None, value)
-    elements, dtype = to_elements(array_in(value))
+    elements, dtype = to_elements(unwrap_array(value))
     shape, box = elements.shape, whole_box(elements.shape)
     if isinstance(value, Piece):
         shape, box = value.shape, box_of_piece(value, elements.shape)
@@ -211,9 +211,9 @@ def _flat_range(elements: Elements, start: int, count: int) -> Array:
 
 
 def _copy_of(value: Any) -> Any:
-    elements, _ = to_elements(array_in(value))
+    elements, _ = to_elements(unwrap_array(value))
     copy = np.array(_flat_range(elements, 0, elements.size)).reshape(elements.shape)
-    return with_array(value, unshare(copy))
+    return rewrap_array(value, copy_objects(copy))
 
 
 def _warning(names: list[str]) -> str:

@@ -28,7 +28,7 @@ from tsckpt._storage.staging.lease import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values import object_graph
 from tsckpt._values.arrays import describe
-from tsckpt._values.pieces import array_in
+from tsckpt._values.pieces import unwrap_array
 from tsckpt._values.tree_spec import Branch, constants_in
 
 _GAP_HINT = "if other ranks hold the rest, save with group="
@@ -81,7 +81,9 @@ class CheckpointWriter:
     ) -> None:
         _, self._path, self._format, _ = destination
         self._options, prefix = _checked_options(destination), file_prefix or self._path
-        staging.inherit_access(lambda fs: registry.replaced_paths(fs, prefix, destination.format))
+        staging.inherit_permissions(
+            lambda fs: registry.replaced_paths(fs, prefix, destination.format)
+        )
         self._writer = self._format.new_writer(staging, prefix, self._options, tracker)
         self._validator = Validator()
         self._converter = ItemConverter(self._path, self._writer, self._validator, borrow_arrays)
@@ -152,7 +154,7 @@ def tracker_for(
     if progress is None or not state.is_in_memory:
         return ProgressTracker(progress)
     try:
-        kinds = [describe(array_in(value)) for value in state.values]
+        kinds = [describe(unwrap_array(value)) for value in state.values]
     except CheckpointError:  # writing will raise this again, with the tensor's name
         return ProgressTracker(progress)
     total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)

@@ -38,7 +38,7 @@ class FileStat(NamedTuple):
     is_folder: bool
 
 
-class Access(NamedTuple):
+class Permissions(NamedTuple):
     """A file's permissions."""
 
     mode: int
@@ -141,7 +141,7 @@ class FileSystem(Protocol):
         """Return the path as a user would give it, with the URL parts that `connect` removed."""
         return path
 
-    def reaches(self, path: str) -> bool:
+    def serves(self, path: str) -> bool:
         """Return whether `path` is of the kind, local or URL, that this file system serves."""
 
     def stat(self, path: str) -> FileStat | None:
@@ -180,11 +180,11 @@ class FileSystem(Protocol):
     def touch(self, path: str) -> None:
         """Create a file whose content is irrelevant, or change the stat of an existing one."""
 
-    def access(self, path: str) -> Access | None:
+    def permissions(self, path: str) -> Permissions | None:
         """Return a file's permissions, or None if it is missing or the storage has none."""
         return None
 
-    def grant(self, path: str, access: Access) -> None:
+    def set_permissions(self, path: str, permissions: Permissions) -> None:
         """Set a file's permissions, as far as the file system and this user's rights allow."""
         return None
 

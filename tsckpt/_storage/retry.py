@@ -54,10 +54,10 @@ def _retried(call: Callable[[], _T], is_transient: Callable[[OSError], bool]) ->
             if (pause := next(pauses, None)) is None:
                 vars(error)["_was_retried"] = True  # or nested retries would multiply the wait
                 raise
-        sleep_about(pause)
+        sleep_with_jitter(pause)
 
 
-def sleep_about(seconds: float) -> None:
+def sleep_with_jitter(seconds: float) -> None:
     """Sleep for `seconds`, with 25% jitter so that processes do not act in lockstep.
 
     The jitter does not come from `random`, whose state belongs to the user.

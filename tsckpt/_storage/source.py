@@ -10,9 +10,9 @@ from tsckpt._core.errors import (
     MissingFileError,
     Subject,
     UnimplementedError,
-    was_replaced,
+    replaced_file_error,
 )
-from tsckpt._core.sniff import SNIFF_BYTES, is_lfs_pointer, is_no_data, what_is
+from tsckpt._core.sniff import SNIFF_BYTES, describe_file, is_failed_download, is_lfs_pointer
 from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
 from tsckpt._storage.paths import split
 
@@ -64,7 +64,7 @@ class SourceFile:
     def size(self) -> int:
         return self.stat.size if self.stat else 0
 
-    def is_in_place(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Return whether the path still refers to the file that was opened."""
         return self._current_stat() == self.stat
 
@@ -115,7 +115,7 @@ class SourceFile:
         """Return the error for a damaged range, or for a file that is only a Git LFS pointer."""
         if is_lfs_pointer(head := self.head()):
             wording = "cannot read {subject}: {reason}"
-            return subject.error(DataLossError, self.path, what_is(head, self.path), wording)
+            return subject.error(DataLossError, self.path, describe_file(head, self.path), wording)
         return subject.error(DataLossError, self.path, f"{fault} (bytes {offset}-{offset + size})")
 
     def head(self) -> bytes:
@@ -124,8 +124,8 @@ class SourceFile:
 
     def checked_head(self) -> bytes:
         """Return `head()`, or raise if the file is the remnant of a failed download or clone."""
-        if is_no_data(head := self.head()):
-            raise DataLossError(what_is(head, self.path), path=self.path)
+        if is_failed_download(head := self.head()):
+            raise DataLossError(describe_file(head, self.path), path=self.path)
         return head
 
     def cut_off(self, offset: int, size: int, end: int, subject: Subject) -> DataLossError:
@@ -143,7 +143,7 @@ class SourceFile:
             raise InvalidArgumentError("the checkpoint is closed", path=self.path)
         file = self._fs.open(self.path)
         if file is None or file.stat() != self.stat:
-            raise was_replaced(self.path, ", and there were too many files to hold it open")
+            raise replaced_file_error(self.path, ", and there were too many files to hold it open")
         return file
 
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tsckpt._api.loading import Wanted, load_together
+from tsckpt._api.loading import LoadRequest, load_on_all_ranks
 from tsckpt._api.parts import Part, new_part, results_in
 from tsckpt._core.collective import Group, collective_of
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
@@ -102,7 +102,7 @@ class CheckpointManager:
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
         self._run = RunDirectory(*connect(absolute(directory), storage_options), checkpoint_name)
         # A state file lists prefixes, so steps cannot be files with suffixes.
-        choices = [name for name in registry.writable_names() if not registry.named(name).ending]
+        choices = [name for name in registry.writable_names() if not registry.named(name).suffix]
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
@@ -248,10 +248,10 @@ class CheckpointManager:
             InvalidArgumentError: The template does not match what was saved.
         """
 
-        def begin() -> tuple[int | None, Wanted]:
+        def begin() -> tuple[int | None, LoadRequest]:
             self.wait()
             number = None if step is None else _checked_step(step)
-            return number, Wanted.checked(names, like, into, nested)
+            return number, LoadRequest.checked(names, like, into, nested)
 
         number, wanted = self._ranks.each("restore", begin)
 
@@ -260,7 +260,7 @@ class CheckpointManager:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
                 return open_reader(fs, path, True, self._options.threads)
 
-            return load_together(self._ranks, open_path, wanted, progress or self._progress)
+            return load_on_all_ranks(self._ranks, open_path, wanted, progress or self._progress)
 
         if number is None:
             number, result = restore_newest(self._run, self._ranks, load_from, self._pruner.damaged)

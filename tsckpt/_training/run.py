@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.errors import DataLossError, InvalidArgumentError
 from tsckpt._formats.tensorflow import commit, files, state
-from tsckpt._formats.tensorflow.signposts import resolve_stated
+from tsckpt._formats.tensorflow.resolve import resolve_state_entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import URL, folder_of, join, name_of
@@ -278,7 +278,7 @@ def _name_for_state_file(listing: Listing, name: str, step: int) -> str | None:
     if f"{base}.index" in listing.names or base in listing.names:
         return base
     locations = files.find_v1_shards(listing.fs, join(listing.folder, base))
-    return name_of(state.stated_path(locations[0])) if locations else None
+    return name_of(state.state_entry_for(locations[0])) if locations else None
 
 
 def _steps_by_name(
@@ -306,7 +306,7 @@ def _step_meant_by(line: str, listing: Listing) -> _Key | None:
     """Return the step that `open` would take a state file's path for, if it lies in this folder."""
     fs, folder = listing.fs, listing.folder
     try:
-        location = resolve_stated(fs, folder, line)
+        location = resolve_state_entry(fs, folder, line)
     except InvalidArgumentError:  # it could mean several
         return None
     path = location.prefix if location else line.replace("\\", "/")

@@ -17,9 +17,9 @@ from tsckpt._save.flatten import FlatState
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task, Threads
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.pieces import LazyTensor, Tie, array_in, with_array
+from tsckpt._values.pieces import LazyTensor, Tie, rewrap_array, unwrap_array
 from tsckpt._values.tree_spec import SIMPLE_LEAVES
-from tsckpt._values.variant import unshare
+from tsckpt._values.variant import copy_objects
 
 _MIN_BUFFER_BYTES = 1 << 10  # a smaller copy takes about as much memory as its array object
 _MIN_ENGINE_BYTES = 16 << 10  # for less, NumPy's own copy is quicker
@@ -117,11 +117,11 @@ class Snapshots:
                     copies[name] = copies[value.first]
                 else:
                     # A generator may change the array next.
-                    copies[name] = copier.copy(array_in(value), not state.is_in_memory)
+                    copies[name] = copier.copy(unwrap_array(value), not state.is_in_memory)
             except CheckpointError as error:
                 add_context(error, path, name, WHILE_SAVING)
                 raise
-            copied.values.append(with_array(value, copies[name]))
+            copied.values.append(rewrap_array(value, copies[name]))
             del value
         copier.finish()
         return Snapshot(copied, buffers)
@@ -147,7 +147,7 @@ class _Copier:
         if isinstance(elements, LazyTensor):
             copy = self._download(elements)
         elif dtype.kind == "O":
-            return unshare(elements.copy(order="K"))
+            return copy_objects(elements.copy(order="K"))
         elif elements.nbytes < _MIN_BUFFER_BYTES:
             return elements.copy(order="K")
         elif elements.nbytes < _MIN_ENGINE_BYTES:

@@ -42,7 +42,7 @@ class ByteRange:
         self.subject = subject
         self.chunks: ChunkCrcs | None = None
 
-    def offer(self, chunks: ChunkCrcs) -> None:
+    def adopt_chunk_crcs(self, chunks: ChunkCrcs) -> None:
         """Adopt chunk CRCs that the file stores, if they combine into the CRC of the range."""
         fits_segments = chunks.size >= _MIN_CHUNK_BYTES and SEGMENT_BYTES % chunks.size == 0
         if fits_segments and len(chunks.packed) == 4 * len(range(0, self.size, chunks.size)):
@@ -53,7 +53,7 @@ class ByteRange:
         """Record the chunk CRCs that the engine computed while verifying the whole range."""
         self.chunks = ChunkCrcs(chunk_size, packed)
 
-    def about(self, subject: Subject) -> "ByteRange":
+    def with_subject(self, subject: Subject) -> "ByteRange":
         """Return the same range, with another subject for its errors."""
         return ByteRange(self.source, self.offset, self.size, self.crc, subject)
 

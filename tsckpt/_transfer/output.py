@@ -8,7 +8,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.engine._job import NativeFile
 from tsckpt._kernels.engine._writes import Writes
-from tsckpt._storage.staging.file import WRITE_BACK_BYTES, StagedFile
+from tsckpt._storage.staging.base import WRITE_BACK_BYTES, StagedFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.copying import (
@@ -129,7 +129,7 @@ class Output:
         self._tracker.advance(stream.array_bytes)
         return crc
 
-    def move_on(self, file: StagedFile) -> None:
+    def switch_file(self, file: StagedFile) -> None:
         """Append to `file` from now on. The next `flush` finishes the previous file."""
         self._queue_buffer()
         if len(self._queues) == FILES_AT_ONCE:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tsckpt._core.errors import CheckpointError, without_frames
+from tsckpt._core.errors import CheckpointError, without_traceback
 from tsckpt._kernels.engine._plan import Copy, group_by_file
 from tsckpt._transfer import copying, workers
 from tsckpt._transfer.plan import Extract, Plan, Work
@@ -46,7 +46,7 @@ def find_problems(plan: Plan, threads: Threads, tracker: ProgressTracker) -> Pro
             try:
                 run(step.payload.verify(), True, threads)
             except CheckpointError as error:
-                yield step.tensor, without_frames(error)
+                yield step.tensor, without_traceback(error)
         tracker.advance(step.array_bytes if isinstance(step, Extract) else step)
 
 
@@ -57,7 +57,7 @@ def _verify_copies(copies: list[Copy], threads: Threads, tracker: ProgressTracke
         for copy, damage in copying.find_damage(copies, True, threads, tracker):
             found.setdefault(copy, damage)
     except CheckpointError as error:
-        found = dict.fromkeys(copies, without_frames(error))
+        found = dict.fromkeys(copies, without_traceback(error))
     return ((str(copy.tensor), error) for copy, error in found.items())
 
 

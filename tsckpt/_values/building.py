@@ -87,7 +87,7 @@ class Builder:
 
     def scalar(self, name: str, leaf_type: LeafType) -> Thunk:
         """Plan a scalar, or nested lists of scalars, from one tensor."""
-        convert = functools.partial(checked_in_leaf_type, self.reads.path, name, leaf_type)
+        convert = functools.partial(convert_leaf, self.reads.path, name, leaf_type)
         return self.reads.array(name, convert)
 
     def with_members(self, value: Any, saved: Cursor) -> Any:
@@ -154,7 +154,7 @@ def is_simple_leaf(node: Any) -> bool:
     return type(node) is Leaf and node in SIMPLE_LEAF_SET
 
 
-def checked_in_leaf_type(path: str, name: str, leaf_type: LeafType, array: Array) -> Any:
+def convert_leaf(path: str, name: str, leaf_type: LeafType, array: Array) -> Any:
     """Convert an array to its leaf type, or raise `DataLossError` if it does not fit."""
     try:
         return leaf_types.in_leaf_type(array, leaf_type)

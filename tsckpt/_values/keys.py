@@ -125,7 +125,7 @@ def name_of_key(key: Any, parent: str = "") -> str:
     )
 
 
-def with_distinct_hashes(items: Any) -> Any:
+def check_hash_collisions(items: Any) -> Any:
     """Return `items`, or raise ValueError if hash collisions would make a set of them too slow."""
     if len(items) > _MAX_EQUAL_HASHES < max(Counter(map(hash, items)).values(), default=0):
         raise ValueError(f"more than {_MAX_EQUAL_HASHES} keys of a container have the same hash")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.slices import Box, Shape, checked_shape, whole_numbers
+from tsckpt._core.slices import Box, Shape, checked_ints, checked_shape
 from tsckpt._core.types import Array
 
 
@@ -47,7 +47,7 @@ class Piece:
     def __init__(self, array: Any, *, shape: Iterable[int], start: Iterable[int]) -> None:
         self.array = array
         self.shape = checked_shape(shape)
-        self.start = whole_numbers("start", start)
+        self.start = checked_ints("start", start)
 
     def __repr__(self) -> str:
         return f"Piece({self.array!r}, shape={self.shape}, start={self.start})"
@@ -60,16 +60,16 @@ class Tie(NamedTuple):
     value: Any
 
 
-def array_in(value: Any) -> Any:
+def unwrap_array(value: Any) -> Any:
     """Return the array inside any `Tie` and `Piece` wrappers."""
     value = value.value if isinstance(value, Tie) else value
     return value.array if isinstance(value, Piece) else value
 
 
-def with_array(value: Any, array: Any) -> Any:
+def rewrap_array(value: Any, array: Any) -> Any:
     """Return `array` in the same `Tie` and `Piece` wrappers as `value`."""
     if isinstance(value, Tie):
-        return Tie(value.first, with_array(value.value, array))
+        return Tie(value.first, rewrap_array(value.value, array))
     return Piece(array, shape=value.shape, start=value.start) if isinstance(value, Piece) else array
 
 

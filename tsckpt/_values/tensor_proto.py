@@ -62,7 +62,7 @@ def encode_field(flat: Array, dtype: DType) -> bytes:
 
 
 def dtype_of(proto: Any) -> DType:
-    if dtypes.BY_CODE.get(proto.dtype) not in dtypes.TENSORFLOWS:
+    if dtypes.BY_CODE.get(proto.dtype) not in dtypes.TENSORFLOW_DTYPES:
         raise UnimplementedError(
             f"NumPy has no dtype for a TensorProto of {dtypes.name_of(proto.dtype)}"
         )

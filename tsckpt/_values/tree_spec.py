@@ -149,10 +149,10 @@ def is_nested_at_slashes(branch: Branch, path: str | None = None) -> bool:
     return True
 
 
-def copied(branch: Branch) -> Branch:
+def copy_tree(branch: Branch) -> Branch:
     """Return a copy of a branch that shares no mutable part with it."""
     children = {
-        key: copied(child) if isinstance(child, Branch) else _copied_leaf(child)
+        key: copy_tree(child) if isinstance(child, Branch) else _copied_leaf(child)
         for key, child in branch.children.items()
     }
     return replace(branch, children=children, versions=copy.deepcopy(branch.versions))
@@ -162,7 +162,7 @@ def _copied_leaf(node: Leaf | Constant) -> Leaf | Constant:
     return node if isinstance(node, Leaf) else Constant(copy.copy(node.value), node.leaf_type)
 
 
-def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
+def merge_trees(first: Branch, other: Branch, path: str | None, on_conflict: OnConflict) -> Branch:
     """Return a branch with the keys of both.
 
     Where they disagree, call `on_conflict` and keep the node of `first`.
@@ -177,7 +177,7 @@ def merged(first: Branch, other: Branch, path: str | None, on_conflict: OnConfli
         if (own := children.setdefault(key, child)) is child:
             continue
         if isinstance(own, Branch) and isinstance(child, Branch):
-            children[key] = merged(own, child, child_name(path, key), on_conflict)
+            children[key] = merge_trees(own, child, child_name(path, key), on_conflict)
         elif own != child and not _are_alike(own, child):
             on_conflict(child_name(path, key), own, child)
     kind = first.kind if first.kind == other.kind or has_positions else "dict"
@@ -281,7 +281,7 @@ def with_tensors(root: Branch, names: Iterable[str]) -> Branch:
     return root
 
 
-def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch:
+def select_paths(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch:
     """Return a tree with only the given tensors and the nodes under the given paths."""
     exact, scopes = set(paths), tuple(f"{path}/" for path in paths)
 
@@ -299,7 +299,7 @@ def selected(root: Branch, paths: list[str], tensors: Collection[str]) -> Branch
     return within(root, None)
 
 
-def without(
+def drop_nodes(
     branch: Branch, is_dropped: Callable[[TreeSpec, str], bool], parent: str | None = None
 ) -> Branch:
     """Return a tree without the nodes for which `is_dropped(node, path)` is true.
@@ -312,7 +312,7 @@ def without(
             continue
         if not isinstance(child, Branch) or not child.children:
             children[key] = child
-        elif (rest := without(child, is_dropped, path)).children:
+        elif (rest := drop_nodes(child, is_dropped, path)).children:
             children[key] = rest
     return with_children(branch, children)
 

@@ -31,13 +31,13 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.casts import with_sound_text
+from tsckpt._core.casts import checked_unicode
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK, MAX_KEY_EXPANSION, MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
-from tsckpt._values.keys import EnumName, child_names, name_of_key, with_distinct_hashes
+from tsckpt._values.keys import EnumName, check_hash_collisions, child_names, name_of_key
 from tsckpt._values.leaf_types import LeafType
 from tsckpt._values.tree_spec import (
     ARRAY,
@@ -206,7 +206,7 @@ class _Decoder:
         if fields["kind"] not in SEQUENCE_KINDS:
             keys = _require_list(fields["keys"])
             if not _need_no_tags(keys):
-                keys = with_distinct_hashes(list(map(_decode_constant, keys)))
+                keys = check_hash_collisions(list(map(_decode_constant, keys)))
             return keys
         if "each" in fields and not 0 <= fields["length"] <= len(self._unused):
             raise ValueError("a sequence is longer than the index")
@@ -309,7 +309,7 @@ def _require_list(encoded: Any) -> list[Any]:
 def _array(tag: str, elements: str, *shape: int) -> Array:
     is_text = re.fullmatch(r"(\|S|<U)[0-9]{1,9}", tag)
     dtype = np.dtype(tag) if is_text else dtypes.BY_NAME[tag].numpy
-    return with_sound_text(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
+    return checked_unicode(np.frombuffer(base64.b64decode(elements), dtype)).reshape(shape).copy()
 
 
 _CONSTANTS: dict[str, Callable[..., Any]] = {
@@ -327,6 +327,6 @@ _CONSTANTS: dict[str, Callable[..., Any]] = {
     "posix path": lambda text: PurePosixPath(text),
     "windows path": lambda text: PureWindowsPath(text),
     "tuple": lambda *items: items,
-    "set": lambda *items: set(with_distinct_hashes(items)),
-    "frozenset": lambda *items: frozenset(with_distinct_hashes(items)),
+    "set": lambda *items: set(check_hash_collisions(items)),
+    "frozenset": lambda *items: frozenset(check_hash_collisions(items)),
 }

@@ -148,7 +148,7 @@ def _encode_variant(variant: Variant, depth: int) -> bytes:
     return delimited(1, TENSOR_TYPE.encode()) + delimited(3, tensor)
 
 
-def unshare(array: Array, depth: int = 0) -> Array:
+def copy_objects(array: Array, depth: int = 0) -> Array:
     """Replace the mutable objects in a freshly copied array with deep copies, and return it."""
 
     def copy(item: Any) -> Any:
@@ -158,7 +158,7 @@ def unshare(array: Array, depth: int = 0) -> Array:
         twin._content = content = item._content
         if not isinstance(content, bytes):
             _check_depth(depth)
-            twin._content = unshare(content[0].copy(), depth + 1), content[1]
+            twin._content = copy_objects(content[0].copy(), depth + 1), content[1]
         return twin
 
     if array.dtype == object and not set(map(type, array.reshape(-1))) <= {bytes, str}:

@@ -12,8 +12,8 @@ from tsckpt._core.errors import (
     DestinationExistsError,
     MissingFileError,
     NotACheckpointError,
+    format_message,
     hint_of,
-    text_of,
 )
 from tsckpt._core.text import printable
 from tsckpt.cli._arguments import parser
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = ", and --salvage keeps the rest" if can_salvage else ""
         return _fail(_DAMAGE, str(error), f"`tsckpt verify` lists all damage{hint}.")
     except CheckpointError as error:
-        return _fail(_COULD_NOT_RUN, text_of(error, with_flags(hint_of(error))))
+        return _fail(_COULD_NOT_RUN, format_message(error, with_flags(hint_of(error))))
     except DestinationExistsError as error:
         return _fail(_COULD_NOT_RUN, f"{error.filename}: It exists already; {with_flags(REPLACE)}")
     except OSError as error:

@@ -29,7 +29,7 @@ exit status:
 """
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _APPEND: dict[str, Any] = {"action": "append", "default": []}
-_FLOAT_TYPES = [dtype.name for dtype in dtypes.TENSORFLOWS if dtype.is_float]
+_FLOAT_TYPES = [dtype.name for dtype in dtypes.TENSORFLOW_DTYPES if dtype.is_float]
 
 
 def parser() -> argparse.ArgumentParser:

@@ -89,7 +89,7 @@ class CheckpointReader:
     def _is_current(self) -> bool:
         """Return whether the path still leads to the checkpoint that was opened."""
         reader = self._reader
-        is_in_place = all(source.is_in_place() for source in reader.index_sources)
+        is_in_place = all(source.is_unchanged() for source in reader.index_sources)
         return is_in_place and locate_v2_or_v1(self._fs, self._path) == reader.location
 
     def _release_files(self) -> None:

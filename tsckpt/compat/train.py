@@ -18,13 +18,13 @@ from tsckpt._core import messages
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.types import Path
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.signposts import resolve_stated
+from tsckpt._formats.tensorflow.resolve import resolve_state_entry
 from tsckpt._formats.tensorflow.state import (
     READ_BYTES,
     STATE_FILE,
     encode_state,
     parse_state,
-    stated_path,
+    state_entry_for,
 )
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect
@@ -357,8 +357,8 @@ def _find_listed(fs: FileSystem, folder: str, path: bytes) -> str | None:
     Unlike TensorFlow, this also finds a checkpoint whose folder has been moved.
     """
     with contextlib.suppress(CheckpointError):
-        if location := resolve_stated(fs, folder, stated := os.fsdecode(path)):
-            return fs.address(stated_path(location, as_in=stated))
+        if location := resolve_state_entry(fs, folder, stated := os.fsdecode(path)):
+            return fs.address(state_entry_for(location, as_in=stated))
     return None
 
 

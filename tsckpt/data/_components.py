@@ -17,7 +17,7 @@ from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
 from tsckpt._values.keys import check_depth, child_name
 from tsckpt._values.scalars import has_only_scalars
-from tsckpt._values.variant import TENSOR_TYPE, Variant, unshare
+from tsckpt._values.variant import TENSOR_TYPE, Variant, copy_objects
 
 _GAP_WORTH_READING_BYTES = 64 << 10
 _MAX_READ_BYTES = 8 << 20
@@ -54,7 +54,7 @@ class Component:
         # `take` is faster, but it first copies the whole of a strided or unaligned array.
         taken = self._tensor.take(rows, axis=0) if self._tensor.flags.carray else self._tensor[rows]
         taken = taken.astype(self.dtype.numpy, copy=False)
-        return unshare(taken) if self.dtype is VARIANT else taken
+        return copy_objects(taken) if self.dtype is VARIANT else taken
 
     def _read(self, stored: StoredTensor, rows: Array) -> Array:
         """Read rows from a checkpoint, with one read for each group of nearby rows."""
@@ -67,7 +67,7 @@ class Component:
         for start, stop in itertools.pairwise([0, *breaks, len(rows)]):
             first, last = ascending[start], ascending[stop - 1]
             taken[order[start:stop]] = stored[first : last + 1][ascending[start:stop] - first]
-        return unshare(taken) if self.dtype is VARIANT else taken
+        return copy_objects(taken) if self.dtype is VARIANT else taken
 
     def describe(self) -> bytes:
         """Return a line that identifies the data: its name, dtype, shape and a hash of its values.

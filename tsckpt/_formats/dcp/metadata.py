@@ -13,7 +13,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, MissingFileError, Subject
 from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_BYTES
 from tsckpt._core.slices import Shape
-from tsckpt._formats.archive.members import wrap_parse_errors
+from tsckpt._formats.archive import wrap_parse_errors
 from tsckpt._formats.pytorch.tensors import parse_dtype, parse_shape
 from tsckpt._formats.pytorch.unpickling import (
     VALUE_COST,

@@ -13,11 +13,11 @@ from tsckpt._core.errors import (
     DataLossError,
     Subject,
     UnimplementedError,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.slices import Box, Shape, shape_of
-from tsckpt._formats.archive.members import MemberCache, wrap_parse_errors
+from tsckpt._formats.archive import MemberCache, wrap_parse_errors
 from tsckpt._formats.dcp.metadata import DcpMetadata, StorageInfo, TensorInfo
 from tsckpt._formats.dcp.tree import PlainValues, unflatten
 from tsckpt._formats.planning import RawPayload
@@ -33,7 +33,7 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Plan
 from tsckpt._values import leaf_types
-from tsckpt._values.tree_spec import Branch, Leaf, copied
+from tsckpt._values.tree_spec import Branch, Leaf, copy_tree
 
 
 class DcpReader(FormatReader):
@@ -93,11 +93,11 @@ class DcpReader(FormatReader):
 
     def read_tree_spec(self) -> Branch:
         for problem in self._values.problems:
-            raise without_frames(problem)
+            raise without_traceback(problem)
         return self.salvage_tree_spec()[0]
 
     def salvage_tree_spec(self) -> tuple[Branch, list[CheckpointError]]:
-        keys, nodes = self._metadata.keys, copied(Branch("dict", self._values.nodes)).children
+        keys, nodes = self._metadata.keys, copy_tree(Branch("dict", self._values.nodes)).children
         flat = (
             (name, keys.get(name, (name,)), nodes.get(name) or Leaf(leaf_types.TORCH, name))
             for name in self._metadata.values

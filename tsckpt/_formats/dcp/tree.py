@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tsckpt._core.errors import CheckpointError, Subject, without_frames
+from tsckpt._core.errors import CheckpointError, Subject, without_traceback
 from tsckpt._core.selection import Region
 from tsckpt._formats.dcp.metadata import StorageInfo
 from tsckpt._formats.pytorch.files import SavedFile
@@ -48,7 +48,7 @@ class PlainValues:
                     self.nodes[name] = self._read_tensors(node, saved)
             except CheckpointError as error:
                 self.nodes[name] = Constant(None)
-                self.problems.append(without_frames(error))
+                self.problems.append(without_traceback(error))
         self.notes = self._builder.notes()
 
     def _read_tensors(self, node: TreeSpec, saved: SavedFile) -> TreeSpec:

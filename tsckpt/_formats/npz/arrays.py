@@ -11,13 +11,13 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tsckpt import _copy
-from tsckpt._core.casts import with_sound_text
+from tsckpt._core.casts import checked_unicode
 from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import Subject
 from tsckpt._core.selection import Region
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import Member, MemberCache, ReadAhead, wrap_parse_errors
+from tsckpt._formats.archive import Member, MemberCache, ReadAhead, wrap_parse_errors
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload, Work
@@ -57,7 +57,7 @@ class Npy(NamedTuple):
         with wrap_parse_errors(self.member.source.path, "is damaged", self.subject):
             order: Any = "F" if self.is_fortran else "C"
             stored = np.ndarray(self.shape, self.dtype, data, order=order)
-            array, dtype = to_array(with_sound_text(stored))
+            array, dtype = to_array(checked_unicode(stored))
         return np.asarray(array, dtype.numpy, order="C")
 
 

@@ -16,7 +16,7 @@ class NpzFormat(Format):
     """Any zip archive with a member that ends in `.npy`."""
 
     name = "npz"
-    ending = ".npz"
+    suffix = ".npz"
     can_write = True
 
     def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
@@ -39,6 +39,6 @@ class NpzFormat(Format):
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):
             return False
-        from tsckpt._formats.archive.members import member_names
+        from tsckpt._formats.archive import member_names
 
         return any(name.endswith(".npy") for name in member_names(source))

@@ -10,10 +10,10 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, NotACheckpointError, Subject
 from tsckpt._core.limits import MAX_DEFLATE_EXPANSION
 from tsckpt._core.slices import Box
-from tsckpt._core.sniff import what_is
+from tsckpt._core.sniff import describe_file
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import (
+from tsckpt._formats.archive import (
     Member,
     MemberCache,
     ReadAhead,
@@ -23,7 +23,7 @@ from tsckpt._formats.archive.members import (
 from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.npz.arrays import Npy, NpyPayload, read_header
 from tsckpt._formats.planning import Decoder
-from tsckpt._formats.reader import Foreign, Location, ReadOptions
+from tsckpt._formats.reader import Location, OpaqueTensor, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
@@ -56,12 +56,12 @@ class NpzReader(FlatReader):
             except CheckpointError as error:
                 yield error
 
-    def foreign(self, name: str) -> Foreign | None:
+    def opaque(self, name: str) -> OpaqueTensor | None:
         if self.entries[name].dtype or name not in self._arrays:
             return None
         npy = self._arrays[name]
         payload = NpyPayload(npy.as_bytes(), dtypes.BYTE, self._cache)
-        return Foreign(npy.header, npy.member.size, payload)
+        return OpaqueTensor(npy.header, npy.member.size, payload)
 
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         head = source.checked_head()
@@ -87,7 +87,7 @@ class NpzReader(FlatReader):
                     raise DataLossError(reason, path=source.path) from None
                 entries[name] = self._damaged_entry(error)
         if others and not entries:
-            raise NotACheckpointError(what_is(head, source.path), path=source.path)
+            raise NotACheckpointError(describe_file(head, source.path), path=source.path)
         if others:
             self._notes.append(f"members that are no arrays are left out: {listing(others)}")
         return entries

@@ -75,9 +75,9 @@ class NpzWriter(ExportWriter):
 
     def _write_numbers(self, tensor: WriteItem | BufferedTensor, stream: Stream) -> None:
         """Write one member. `zipfile` checksums and then writes, so it gets unchanging copies."""
-        reported, foreign = 0, self._options.foreign_labels or {}
+        reported, opaque = 0, self._options.opaque_labels or {}
         with self._archive.new_member(tensor.name) as member:
-            member.write(foreign.get(tensor.name.decode()) or _header(tensor.dtype, tensor.shape))
+            member.write(opaque.get(tensor.name.decode()) or _header(tensor.dtype, tensor.shape))
             for start in range(0, stream.size, stream.segment_bytes):
                 data = self._scratch.take(min(stream.segment_bytes, stream.size - start))
                 stream.fill(start, data, self._scratch.second)

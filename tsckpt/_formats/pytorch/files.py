@@ -15,7 +15,7 @@ from tsckpt._core.errors import (
     DataLossError,
     NotACheckpointError,
     Subject,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.limits import (
     MAX_DEFLATE_EXPANSION,
@@ -23,8 +23,14 @@ from tsckpt._core.limits import (
     MAX_PICKLE_EXPANSION,
     MIN_PICKLE_ALLOWANCE,
 )
-from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip, may_be_damaged_table, what_is
-from tsckpt._formats.archive.members import (
+from tsckpt._core.sniff import (
+    SNIFF_BYTES,
+    describe_file,
+    is_legacy_pytorch,
+    is_zip,
+    may_be_damaged_table,
+)
+from tsckpt._formats.archive import (
     Member,
     MemberCache,
     SeekableSource,
@@ -71,7 +77,7 @@ def read_saved(
             return _read_legacy(source, start, stop, subject)
     if subject.tensor is None:
         kind = DataLossError if may_be_damaged_table(head) else NotACheckpointError
-        raise kind(what_is(head, source.path), path=source.path)
+        raise kind(describe_file(head, source.path), path=source.path)
     raise source.damage(subject, "is not what PyTorch saves", start, stop - start)
 
 
@@ -90,7 +96,7 @@ def unlisted_problems(
         try:
             storage.check(subject or Subject(description), scratch)
         except CheckpointError as error:
-            yield without_frames(error)
+            yield without_traceback(error)
 
 
 def _read_zip(

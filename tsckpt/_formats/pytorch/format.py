@@ -16,8 +16,8 @@ class PytorchFormat(ShardSetFormat):
 
     name = "pytorch"
     usual_name = "pytorch_model.bin"
-    usual_endings = (".bin", ".pt", ".pth")
-    list_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
+    usual_suffixes = (".bin", ".pt", ".pth")
+    index_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
 
     def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
         from tsckpt._formats.pytorch.reader import PytorchReader
@@ -33,7 +33,7 @@ class PytorchFormat(ShardSetFormat):
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):
             return is_legacy_pytorch(head)
-        from tsckpt._formats.archive.members import member_names
+        from tsckpt._formats.archive import member_names
 
         return b"/data.pkl" in head or any(
             name.rpartition("/")[2] in _TELLTALE_MEMBERS for name in member_names(source)

@@ -13,7 +13,7 @@ from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
 from tsckpt._core.types import Array
-from tsckpt._formats.archive.members import MemberCache
+from tsckpt._formats.archive import MemberCache
 from tsckpt._formats.pytorch.files import SavedFile, read_saved, unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, find_storage
 from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable
@@ -24,7 +24,15 @@ from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload, Plan, Work
 from tsckpt._values import leaf_types
-from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, copied, tensor_name, without
+from tsckpt._values.tree_spec import (
+    Branch,
+    Constant,
+    Leaf,
+    TreeSpec,
+    copy_tree,
+    drop_nodes,
+    tensor_name,
+)
 
 _FILE = Subject("this file")
 _MAX_PLAIN_BYTES = 64 << 10  # for all of a file's NumPy arrays together
@@ -57,12 +65,12 @@ class PytorchReader(ShardSetReader):
 
     def read_tree_spec(self) -> Branch:
         if len(self._files) == 1 == len(self.sources):
-            return copied(self._files[0].state)
+            return copy_tree(self._files[0].state)
         states = list(map(self._shard_state, self._files))
         children = {key: child for state in states for key, child in state.children.items()}
         versions = {key: one for state in states for key, one in (state.versions or {}).items()}
         kind = "ordered dict" if states[0].kind == "ordered dict" else "dict"
-        return copied(Branch(kind, children, None, versions or None))
+        return copy_tree(Branch(kind, children, None, versions or None))
 
     def ties(self) -> dict[str, str]:
         first_names: dict[tuple[int, TensorView], str] = {}
@@ -102,7 +110,7 @@ class PytorchReader(ShardSetReader):
             entry = self.entries.get(tensor_name(node, path)) if isinstance(node, Leaf) else None
             return isinstance(node, Leaf) and (entry is None or entry.shard != shard)
 
-        return without(self._files[shard].state, is_elsewhere)
+        return drop_nodes(self._files[shard].state, is_elsewhere)
 
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         saved = read_saved(source, 0, source.size, _FILE, self._cache)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from tsckpt._core.errors import Subject
-from tsckpt._formats.archive.members import Member, MemberCache, ProcessLock
+from tsckpt._formats.archive import Member, MemberCache, ProcessLock
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Scratch
@@ -70,7 +70,7 @@ class ZipStorage(Storage):
 
     def in_file(self, subject: Subject) -> ByteRange:
         if self.is_compressed:
-            return self._cache.spooled(self._member, subject).about(subject)
+            return self._cache.spooled(self._member, subject).with_subject(subject)
         if self._start is None:
             self._start = self._member.start(subject)
         return ByteRange(self.source, self._start, self.size, None, subject)

@@ -15,7 +15,7 @@ from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable, a
 from tsckpt._formats.pytorch.unpickling import VALUE_COST, Budget, Inert
 from tsckpt._formats.pytorch.values import dtype_or_device, plain_value
 from tsckpt._values import leaf_types
-from tsckpt._values.keys import name_of_key, with_distinct_hashes
+from tsckpt._values.keys import check_hash_collisions, name_of_key
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec
 
 Tensor: TypeAlias = TensorView | Unreadable | Malformed
@@ -210,7 +210,7 @@ class TreeBuilder:
         self, kind: str, pairs: list[tuple[Any, Any]], name: str | None, depth: int
     ) -> Branch:
         keys = [self._key(key, i, name, depth) for i, (key, _) in enumerate(pairs)]
-        values = dict(zip(with_distinct_hashes(keys), (value for _, value in pairs), strict=True))
+        values = dict(zip(check_hash_collisions(keys), (value for _, value in pairs), strict=True))
         nodes = (self._child(value, name, key, depth) for key, value in values.items())
         return Branch(kind, dict(zip(values, nodes, strict=True)))
 
@@ -238,7 +238,7 @@ class TreeBuilder:
         if value.name in _SETS and value.arguments is not None:
             items = [self._constant(item, depth + 1) for item in self._items(value)]
             try:
-                return _SETS[value.name](with_distinct_hashes(items))
+                return _SETS[value.name](check_hash_collisions(items))
             except TypeError as error:
                 raise ValueError(str(error)) from None
         self._budget.spend(8 * _bytes_in(value))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._core.casts import with_sound_text
+from tsckpt._core.casts import checked_unicode
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.tensors import parse_shape
 from tsckpt._formats.pytorch.unpickling import Inert
@@ -70,7 +70,7 @@ def _elements(dtype: Any, data: Any) -> Array:
     if dtype.name != "numpy.dtype" or not _SIMPLE_DTYPE.fullmatch(code):
         raise ValueError("its dtype is unusual")
     elements = np.frombuffer(_bytes(data), np.dtype(code).newbyteorder(order))
-    return with_sound_text(elements).astype(elements.dtype.newbyteorder("="))
+    return checked_unicode(elements).astype(elements.dtype.newbyteorder("="))
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Array:

@@ -9,7 +9,7 @@ from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.format import ShardSetFormat
-from tsckpt._formats.shard_sets.names import list_paths
+from tsckpt._formats.shard_sets.names import index_paths
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
@@ -22,9 +22,9 @@ class SafetensorsFormat(ShardSetFormat):
     """Safetensors, with the tree spec and any metadata stored as text in the header."""
 
     name = "safetensors"
-    ending = ".safetensors"
+    suffix = ".safetensors"
     usual_name = "model.safetensors"
-    list_precedence = ONE_FILE - 1
+    index_precedence = ONE_FILE - 1
     holds_tree_spec = True
     holds_strings = False
     is_for_publishing = True
@@ -54,7 +54,7 @@ class SafetensorsFormat(ShardSetFormat):
         return key != OWN_KEY and is_unicode(key)
 
     def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
-        return [*super().paths_at(fs, prefix), *list_paths(prefix)]
+        return [*super().paths_at(fs, prefix), *index_paths(prefix)]
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         return is_safetensors(head)

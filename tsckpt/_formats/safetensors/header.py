@@ -19,7 +19,7 @@ from tsckpt._storage.source import SourceFile
 METADATA_KEY = "__metadata__"
 OWN_KEY = "tsckpt"  # within the metadata
 SIZE_BYTES = 8
-SPELLINGS = {
+DTYPE_NAMES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "complex64": "C64",
@@ -33,9 +33,9 @@ SPELLINGS = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-BY_SPELLING = {spelling: dtypes.BY_NAME[name] for name, spelling in SPELLINGS.items()}
-FLOAT4 = BY_SPELLING["F4"]
-_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SPELLING.items()}
+BY_DTYPE_NAME = {spelling: dtypes.BY_NAME[name] for name, spelling in DTYPE_NAMES.items()}
+FLOAT4 = BY_DTYPE_NAME["F4"]
+_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_DTYPE_NAME.items()}
 _BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _DTYPE_NAME = re.compile("[A-Z][A-Z0-9_]*")
 _MAX_DEPTH = 127  # of the library's JSON parser

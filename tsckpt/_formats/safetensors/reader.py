@@ -10,12 +10,18 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._core.slices import Box, checked_shape
-from tsckpt._core.sniff import is_safetensors, other_kind, what_is
+from tsckpt._core.sniff import describe_file, is_safetensors, other_kind
 from tsckpt._formats.planning import RawPayload
-from tsckpt._formats.reader import Foreign
+from tsckpt._formats.reader import OpaqueTensor
 from tsckpt._formats.safetensors import header, metadata
 from tsckpt._formats.safetensors.float4 import Float4Payload
-from tsckpt._formats.safetensors.header import BY_SPELLING, FLOAT4, Label, fits, library_rejections
+from tsckpt._formats.safetensors.header import (
+    BY_DTYPE_NAME,
+    FLOAT4,
+    Label,
+    fits,
+    library_rejections,
+)
 from tsckpt._formats.shard_sets.names import paths_in
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
@@ -74,13 +80,13 @@ class SafetensorsReader(ShardSetReader):
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 yield DataLossError("its header has changed since it was opened", path=source.path)
 
-    def foreign(self, name: str) -> Foreign | None:
+    def opaque(self, name: str) -> OpaqueTensor | None:
         if (entry := self.entries[name]).dtype or entry in self._read_errors:
             return None
         label = Label(self._unknown_dtypes[entry], entry.shape)
         if not fits(*label, entry.size):
             return None
-        return Foreign(label, entry.size, RawPayload(self._bytes_of(name)))
+        return OpaqueTensor(label, entry.size, RawPayload(self._bytes_of(name)))
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
         if self.entries[name] in self._read_errors:
@@ -99,7 +105,7 @@ class SafetensorsReader(ShardSetReader):
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
         head = source.checked_head()
         if not is_safetensors(head) and other_kind(head, source.path):
-            raise DataLossError(what_is(head, source.path), path=source.path)
+            raise DataLossError(describe_file(head, source.path), path=source.path)
         try:
             fields = header.parse(text := header.read_text(source))
             strings = checked_metadata(fields.pop(header.METADATA_KEY, None))
@@ -139,7 +145,7 @@ class SafetensorsReader(ShardSetReader):
             raise ValueError(f"tensor {name!r} has the dtype {spelling!r}")
         if not isinstance(start + stop, int) or stop < start:
             raise ValueError(f"tensor {name!r} has the offsets {start} and {stop}")
-        if (dtype := BY_SPELLING.get(spelling)) and not fits(spelling, shape, stop - start):
+        if (dtype := BY_DTYPE_NAME.get(spelling)) and not fits(spelling, shape, stop - start):
             raise ValueError(f"tensor {name!r} has {stop - start} bytes for the shape {shape}")
         entry = Entry(dtype.code if dtype else 0, shape, shard, base + start, stop - start)
         if dtype is None:

@@ -11,8 +11,8 @@ from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.export import ExportWriter
 from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.safetensors import float4, metadata
-from tsckpt._formats.safetensors.header import FLOAT4, METADATA_KEY, SIZE_BYTES, SPELLINGS, Label
-from tsckpt._formats.shard_sets.shard_list import encode_list
+from tsckpt._formats.safetensors.header import DTYPE_NAMES, FLOAT4, METADATA_KEY, SIZE_BYTES, Label
+from tsckpt._formats.shard_sets.index import encode_shard_index
 from tsckpt._formats.spool import as_streams
 from tsckpt._formats.writer import WriteResult, check_shard_count
 from tsckpt._kernels.encoding._item import WriteItem
@@ -29,7 +29,9 @@ class ShardIndex(NamedTuple):
     total_size: int
 
     def encode(self, file_names: list[str]) -> bytes:
-        return encode_list({t: file_names[n] for t, n in self.shard_of.items()}, self.total_size)
+        return encode_shard_index(
+            {t: file_names[n] for t, n in self.shard_of.items()}, self.total_size
+        )
 
 
 class SafetensorsWriter(ExportWriter):
@@ -38,10 +40,10 @@ class SafetensorsWriter(ExportWriter):
     _is_one_file = True
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
-        return SMALL_BYTES if dtype.name in SPELLINGS and dtype is not FLOAT4 else -1
+        return SMALL_BYTES if dtype.name in DTYPE_NAMES and dtype is not FLOAT4 else -1
 
     def _check(self, item: WriteItem) -> None:
-        if item.dtype.name not in SPELLINGS:
+        if item.dtype.name not in DTYPE_NAMES:
             raise UnimplementedError(f"safetensors cannot hold the dtype {item.dtype.name}")
         if item.dtype is FLOAT4 and math.prod(item.shape) % 2:
             raise UnimplementedError(f"safetensors cannot hold an odd number of {FLOAT4.name}")
@@ -58,7 +60,7 @@ class SafetensorsWriter(ExportWriter):
         output, staged = self._new_output(), []
         for number, tensors in enumerate(shards):
             if number:
-                output.move_on(self._new_file())
+                output.switch_file(self._new_file())
             self._write_file(output, tensors, None if number else tree_spec)
             staged.append(output.file.path)
         output.finish()
@@ -98,10 +100,10 @@ class SafetensorsWriter(ExportWriter):
     def _header(self, tensors: list[BufferedTensor], tree_spec: Branch | None) -> bytes:
         strings = metadata.encode(self._options.metadata or {}, tree_spec)
         fields: dict[str, Any] = {METADATA_KEY: strings}
-        start, foreign = 0, self._options.foreign_labels or {}
+        start, opaque = 0, self._options.opaque_labels or {}
         for tensor in tensors:
             name, stop = tensor.name.decode(), start + _size(tensor)
-            dtype, shape = foreign.get(name) or Label(SPELLINGS[tensor.dtype.name], tensor.shape)
+            dtype, shape = opaque.get(name) or Label(DTYPE_NAMES[tensor.dtype.name], tensor.shape)
             fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
             start = stop
         header = json.dumps(fields, separators=(",", ":")).encode()

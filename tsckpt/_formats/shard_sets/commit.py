@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from tsckpt._formats.export import then_unshadow
-from tsckpt._formats.shard_sets.names import list_paths, paths_in, set_of, shard_paths
+from tsckpt._formats.shard_sets.names import index_paths, paths_in, shard_paths, shard_pattern
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, name_of
 from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
@@ -18,7 +18,7 @@ def plan_set(
     fs: FileSystem, base: str, shards: Sequence[str], encode_index: Callable[[list[str]], bytes]
 ) -> list[Operation]:
     """Plan the commit of staged shards. `encode_index` is given the file names that they get."""
-    index, *other_indexes = list_paths(base)
+    index, *other_indexes = index_paths(base)
 
     def switch(puts: Sequence[Put | Link]) -> list[Operation]:
         content = encode_index([name_of(put.path) for put in puts])
@@ -39,15 +39,15 @@ def plan_set(
 def plan_single_file(fs: FileSystem, base: str, staged: str) -> list[Operation]:
     """Plan the commit of one staged file, and the removal of a set that it replaces."""
     operations = then_unshadow(fs, base, [Put(staged, base), Sync()])
-    if indexes := list(filter(fs.is_file, list_paths(base))):
+    if indexes := list(filter(fs.is_file, index_paths(base))):
         operations += [*_remove(indexes), *_remove(_shards_at(fs, base))]
     return operations
 
 
 def _shards_at(fs: FileSystem, base: str) -> set[str]:
     """Return the shards, of any count, that have the names that tsckpt would give them."""
-    own = set_of(shard_paths(base, 1)[0])
-    sets = {path: set_of(path) for path in paths_in(fs, folder_of(base))}
+    own = shard_pattern(shard_paths(base, 1)[0])
+    sets = {path: shard_pattern(path) for path in paths_in(fs, folder_of(base))}
     return {path for path, one in sets.items() if one and one._replace(count_text="00001") == own}
 
 

@@ -5,18 +5,18 @@ import os
 from collections.abc import Iterator
 
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import only
+from tsckpt._formats.choosing import choose_one
 from tsckpt._formats.reader import Location
+from tsckpt._formats.shard_sets.index import shards_in
 from tsckpt._formats.shard_sets.names import (
     INDEX_NAME,
     INDEX_SUFFIX,
     base_of_index,
-    list_paths,
+    index_paths,
     paths_in,
-    set_of,
+    shard_pattern,
     without_variant,
 )
-from tsckpt._formats.shard_sets.shard_list import shards_in
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import URL, folder_of, join, name_of
 
@@ -25,22 +25,22 @@ class ShardSetFormat(Format):
     """A format whose checkpoint is one file, or a set of shards with or without a shard index."""
 
     usual_name: str  # of a single-file model; shards have the same extension
-    list_precedence: int  # of a set with an index; one without, or a single file, comes next
+    index_precedence: int  # of a set with an index; one without, or a single file, comes next
 
     def recognise(self, fs: FileSystem, path: str) -> Location | None:
         if self._is_index(fs, path):
             return self._indexed(path)
-        if self.has_ending(path) and fs.is_file(path):
-            return self.around(fs, path)
+        if self.has_suffix(path) and fs.is_file(path):
+            return self.location_of_file(fs, path)
         return None
 
     def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
         if not self._has_shard_suffix(path) or fs.stat(path):
             return None
-        if indexed := next(filter(fs.is_file, list_paths(path)), None):
+        if indexed := next(filter(fs.is_file, index_paths(path)), None):
             return self._indexed(indexed)
         sets = self._sets_among(paths_in(fs, folder_of(path)))
-        return only(path, [location for location in sets if location.prefix == path])
+        return choose_one(path, [location for location in sets if location.prefix == path])
 
     def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
         """Return a folder's checkpoints: the indexed sets if there are any, or else the rest."""
@@ -50,7 +50,7 @@ class ShardSetFormat(Format):
             return list(map(self._indexed, usual))
         if variants := [path for path in indexes if any(map(fs.is_file, shards_in(fs, path)))]:
             return self._plain_files(fs, variants) or list(map(self._indexed, variants))
-        singles = [path for path in paths if self.has_ending(path) and not set_of(path)]
+        singles = [path for path in paths if self.has_suffix(path) and not shard_pattern(path)]
         found = [self._unindexed(path, path) for path in singles if fs.is_file(path)]
         found += [one for one in self._sets_among(paths) if one.prefix not in singles]
         return found or list(map(self._indexed, indexes))
@@ -62,8 +62,8 @@ class ShardSetFormat(Format):
         """
         if indexes := [path for path in matches if self._is_index(fs, path)]:
             return list(map(self._indexed, indexes))
-        shards = [path for path in matches if self.has_ending(path) or self._is_numbered(path)]
-        if len(shards) > 1 and all(map(set_of, shards)):
+        shards = [path for path in matches if self.has_suffix(path) or self._is_numbered(path)]
+        if len(shards) > 1 and all(map(shard_pattern, shards)):
             if indexed := self._find_index(fs, shards[0]):
                 whole = shards_in(fs, indexed.prefix)
             else:
@@ -72,13 +72,13 @@ class ShardSetFormat(Format):
                 return [indexed or self._unindexed(pattern, *whole)]
         return [self._unindexed(pattern, *shards)] if shards else []
 
-    def around(self, fs: FileSystem, path: str) -> Location:
+    def location_of_file(self, fs: FileSystem, path: str) -> Location:
         if indexed := self._find_index(fs, path):
             return indexed
         is_shard = self._is_numbered(path)
         return self._unindexed(path, *self._all_shards(fs, path) if is_shard else [path])
 
-    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
         single = base_of_index(location.prefix) if location.is_indexed else None
         is_there = single is not None and fs.is_file(single)
         return single if is_there and single not in shards_in(fs, location.prefix) else None
@@ -104,13 +104,13 @@ class ShardSetFormat(Format):
         Folders are listed only for a numbered shard. Doing so for every ordinary file would take
         quadratic time.
         """
-        folder, numbered = folder_of(shard), set_of(shard)
+        folder, numbered = folder_of(shard), shard_pattern(shard)
         if numbered:
-            yield from list_paths(numbered.base)
+            yield from index_paths(numbered.base)
         parent = folder_of(folder)
         is_top = parent == folder or URL.fullmatch(parent)  # above it lie other servers
         for candidate in [folder] if is_top else [folder, parent]:
-            yield from list_paths(join(candidate, self.usual_name))
+            yield from index_paths(join(candidate, self.usual_name))
             yield from paths_in(fs, candidate) if numbered else ()
 
     def _is_index(self, fs: FileSystem, path: str) -> bool:
@@ -125,23 +125,23 @@ class ShardSetFormat(Format):
     def _sets_among(self, paths: list[str]) -> list[Location]:
         """Group the numbered shards among those paths into sets, without using an index."""
         shards = list(filter(self._is_numbered, paths))
-        sets = filter(None, dict.fromkeys(map(set_of, shards)))
+        sets = filter(None, dict.fromkeys(map(shard_pattern, shards)))
         return [self._unindexed(one.base, *one.paths(shards)) for one in sets]
 
     def _all_shards(self, fs: FileSystem, shard: str) -> tuple[str, ...]:
         """Return the paths of all shards in a numbered shard's set, including missing ones."""
-        numbered = set_of(shard)
+        numbered = shard_pattern(shard)
         assert numbered is not None
         return numbered.paths([*paths_in(fs, numbered.folder), shard])
 
     def _indexed(self, path: str) -> Location:
-        return Location(self.name, path, (path,), self.list_precedence, is_indexed=True)
+        return Location(self.name, path, (path,), self.index_precedence, is_indexed=True)
 
     def _unindexed(self, prefix: str, *files: str) -> Location:
-        return Location(self.name, prefix, files, self.list_precedence + 1)
+        return Location(self.name, prefix, files, self.index_precedence + 1)
 
     def _is_numbered(self, path: str) -> bool:
-        return self._has_shard_suffix(path) and set_of(path) is not None
+        return self._has_shard_suffix(path) and shard_pattern(path) is not None
 
     def _has_shard_suffix(self, path: str) -> bool:
         return path.lower().endswith(self._shard_suffix)

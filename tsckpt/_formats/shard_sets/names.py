@@ -25,7 +25,7 @@ _NUMBERED = re.compile(r"(|.*\D)([0-9]{1,9})-of-([0-9]{1,9})(\.[^-]*)", re.DOTAL
 _USUAL_DIGITS = 5
 
 
-class Numbered(NamedTuple):
+class ShardPattern(NamedTuple):
     """The parts of a file name that all shards of a set have in common."""
 
     folder: str
@@ -55,12 +55,12 @@ class Numbered(NamedTuple):
         return tuple(known.get(number) or self.path(number, digits) for number in wanted)
 
 
-def set_of(path: str) -> Numbered | None:
+def shard_pattern(path: str) -> ShardPattern | None:
     """Return the set that a path belongs to, or None if it is not named like a shard."""
     return shard[0] if (shard := _parse(path)) else None
 
 
-def _parse(path: str) -> tuple[Numbered, str] | None:
+def _parse(path: str) -> tuple[ShardPattern, str] | None:
     """Split a shard's path into its set and its own number, as text."""
     folder, name = split(path)
     if not (match := _NUMBERED.fullmatch(name)):
@@ -68,11 +68,11 @@ def _parse(path: str) -> tuple[Numbered, str] | None:
     stem, number, count, tail = match.groups()
     is_shard = len(number) > 3 or stem[:-1].endswith("model")  # unlike "epoch-3-of-10"
     if is_shard and int(number) <= int(count) <= MAX_SHARDS:
-        return Numbered(folder, stem, count, tail), number
+        return ShardPattern(folder, stem, count, tail), number
     return None
 
 
-def list_paths(base: str) -> list[str]:
+def index_paths(base: str) -> list[str]:
     """Return the paths that a set's index may have. The first is where transformers looks."""
     folder, name = split(base)
     if match := _VARIANT.fullmatch(name):
@@ -102,7 +102,7 @@ def shard_paths(base: str, count: int) -> list[str]:
     """Return the paths that tsckpt gives the shards of a set that it writes."""
     folder, name = split(base)
     stem, dot, suffix = name.rpartition(".")
-    numbered = Numbered(folder, f"{stem}-", f"{count:0{_USUAL_DIGITS}}", dot + suffix)
+    numbered = ShardPattern(folder, f"{stem}-", f"{count:0{_USUAL_DIGITS}}", dot + suffix)
     return [numbered.path(number) for number in range(1, count + 1)]
 
 

@@ -6,12 +6,12 @@ from tsckpt._core.errors import (
     DataLossError,
     MissingFileError,
     Subject,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.text import listing
 from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.reader import Location, ReadOptions
-from tsckpt._formats.shard_sets.shard_list import read_shard_index
+from tsckpt._formats.shard_sets.index import read_shard_index
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.source import SourceFile
@@ -41,7 +41,7 @@ class ShardSetReader(FlatReader):
                 source.require(0, 0, Subject("some of the tensors"))
                 found[source.path] = self._read_entries(source, number)
             except (DataLossError, MissingFileError) as error:
-                failures[source.path] = without_frames(error)
+                failures[source.path] = without_traceback(error)
         if not found:
             first = min(failures.values(), key=lambda error: isinstance(error, MissingFileError))
             if self._weight_map and isinstance(first, MissingFileError):

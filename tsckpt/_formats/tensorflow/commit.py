@@ -112,7 +112,7 @@ def _replace_v1_shards(staging: Staging, prefix: str, tables: Sequence[str]) -> 
     """Plan the switch between sets of V1 shards, of which any complete one counts as live."""
     if refusal := staging.listing.refusal:  # only a listing shows which set is live
         raise refusal
-    fs, intent = staging.listing.fs, files.replacing_mark(prefix)
+    fs, intent = staging.listing.fs, files.intent_path(prefix)
     live, sets = _live_v1_shards(fs, prefix), _v1_shard_sets(fs, prefix)
     incomplete = (path for count in sets if count != len(live) for path in sets[count])
     operations: list[Operation] = [*map(Remove, incomplete), Sync()]
@@ -184,4 +184,4 @@ def _remove_v1_file(fs: FileSystem, prefix: str) -> list[Operation]:
 
 def _remove_v1_shards(fs: FileSystem, prefix: str) -> list[Operation]:
     shards = itertools.chain.from_iterable(_v1_shard_sets(fs, prefix).values())
-    return [*map(Remove, shards), Sync(), Remove(files.replacing_mark(prefix))]
+    return [*map(Remove, shards), Sync(), Remove(files.intent_path(prefix))]

@@ -42,7 +42,7 @@ def data_base(prefix: str) -> str:
     return f"{prefix}.data"
 
 
-def replacing_mark(prefix: str) -> str:
+def intent_path(prefix: str) -> str:
     """Return the path of the intent file that exists while V1 shards are being replaced."""
     folder, name = split(prefix)
     return join(folder, f".{name}.replacing")
@@ -122,6 +122,6 @@ def find_v1_shards(fs: FileSystem, base: str) -> list[Location]:
     sets = [tuple(paths) for count, paths in by_count if len(paths) == count]
     if len(sets) > 1:
         sets = [paths for paths in sets if are_v1_shards(fs, paths)] or sets
-    if len(sets) > 1 and fs.is_file(replacing_mark(base)):
+    if len(sets) > 1 and fs.is_file(intent_path(base)):
         del sets[1:]
     return [v1_at(base, paths) for paths in sets]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tsckpt._core import messages
 from tsckpt._core.errors import DataLossError, MissingFileError
 from tsckpt._core.limits import MAX_STATE_FILE_BYTES
-from tsckpt._core.sniff import is_lfs_pointer, what_is
+from tsckpt._core.sniff import describe_file, is_lfs_pointer
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow.files import SHARD_NAME
 from tsckpt._storage.base import FileSystem
@@ -67,7 +67,7 @@ def _escaped(path: str) -> str:
     return text_encoding.CEscape(os.fsencode(path), False)
 
 
-def stated_path(location: Location, as_in: str = "") -> str:
+def state_entry_for(location: Location, as_in: str = "") -> str:
     """Return the path that a state file records for a checkpoint: for V1 shards, a pattern.
 
     A lone shard keeps its own name if the existing entry, `as_in`, names it that way.
@@ -109,7 +109,7 @@ def parse_state(data: bytes, path: str) -> Any:
     if len(data) > MAX_STATE_FILE_BYTES:
         raise DataLossError(f"a state file is limited to {MAX_STATE_FILE_BYTES} bytes", path=path)
     if not data or is_lfs_pointer(data):
-        raise DataLossError(what_is(data, path), path=path)
+        raise DataLossError(describe_file(data, path), path=path)
     state = messages.message_class("StateFile")()
     try:
         text_format.Merge(data.decode("utf-8-sig"), state, allow_unknown_field=True)

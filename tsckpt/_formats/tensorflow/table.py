@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 from tsckpt import _table
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.limits import MAX_BLOCK_BYTES, MAX_KEY_EXPANSION, MAX_SNAPPY_EXPANSION
-from tsckpt._core.sniff import what_is
+from tsckpt._core.sniff import describe_file
 from tsckpt._core.types import Buffer
 from tsckpt._kernels.encoding import _crc32c, _wire
 from tsckpt._kernels.encoding._wire import encode_varint
@@ -84,7 +84,7 @@ class Table:
         self.source = source
         source.require(0, 0, INDEX)
         if not is_table(source):
-            raise DataLossError(what_is(source.head(), source.path), path=source.path)
+            raise DataLossError(describe_file(source.head(), source.path), path=source.path)
         self._separators, self._handles = self._read_index_block()
         self._cached: tuple[tuple[int, bool], _Block] | None = None
 
@@ -109,7 +109,7 @@ class Table:
             cached = self._cached = (number, verify), block
         keys, values, large_value = cached[1]
         if large_value and key == keys[-1]:
-            return large_value.about(subject)
+            return large_value.with_subject(subject)
         if large_value and verify:
             large_value.check()  # one checksum covers it and its neighbours
         position = bisect.bisect_left(keys, key)

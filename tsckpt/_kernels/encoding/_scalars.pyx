@@ -64,7 +64,7 @@ cdef inline uint32_t checksum_length(uint32_t size, uint32_t* crc) noexcept:
     return length_crc
 
 
-def places_of(list entries not None):
+def locate_scalars(list entries not None):
     """Return a (shard, start, end) row for each entry. The shard is -1 for a non-scalar."""
     places = empty((len(entries), 3), "int64")
     cdef View view = writable(places)

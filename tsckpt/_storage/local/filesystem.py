@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any, Self, TypeVar
 
-from tsckpt._core.errors import was_replaced
+from tsckpt._core.errors import replaced_file_error
 from tsckpt._kernels.engine._job import Descriptor
 from tsckpt._storage.base import (
     Abilities,
-    Access,
     FileStat,
     FileSystem,
     LockFile,
+    Permissions,
     ReadableFile,
     WritableFile,
 )
@@ -107,7 +107,7 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
 
     def direct(self) -> Self | None:
         with contextlib.suppress(OSError):
-            direct_file = type(self)(*calls.direct_twin(self._descriptor, self._flags))
+            direct_file = type(self)(*calls.direct_open_args(self._descriptor, self._flags))
             direct_file.path, direct_file._buffered = self.path, self
             return direct_file
         return None
@@ -137,9 +137,9 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         try:
             reopened = LocalFile(self.path, os.O_RDONLY)
         except FileNotFoundError:
-            raise was_replaced(self.path) from None
+            raise replaced_file_error(self.path) from None
         if known not in (None, _to_file_stat(os.fstat(reopened._descriptor))):
-            raise was_replaced(self.path)
+            raise replaced_file_error(self.path)
         os.dup2(reopened._descriptor, self._descriptor, inheritable=False)
 
     def is_cached(self, offset: int) -> bool:
@@ -234,7 +234,7 @@ class LocalFileSystem(FileSystem):
     def _full(self, path: str) -> str:
         return os.path.join(self._working_folder, path)
 
-    def reaches(self, path: str) -> bool:
+    def serves(self, path: str) -> bool:
         return not URL.match(path)
 
     def stat(self, path: str) -> FileStat | None:
@@ -277,14 +277,14 @@ class LocalFileSystem(FileSystem):
         except FileExistsError:
             os.utime(self._full(path))
 
-    def access(self, path: str) -> Access | None:
+    def permissions(self, path: str) -> Permissions | None:
         with _ignoring(*_ABSENT):
             return retried(lambda: calls.access_of(self._full(path)), TRANSIENT_IN_READS)
         return None
 
-    def grant(self, path: str, access: Access) -> None:
+    def set_permissions(self, path: str, access: Permissions) -> None:
         with _ignoring(*_UNSUPPORTED, errno.EACCES):
-            retried(lambda: calls.grant(self._full(path), access))
+            retried(lambda: calls.set_permissions(self._full(path), access))
 
     def open_lock(self, path: str) -> LocalFile:
         try:

@@ -8,7 +8,7 @@ import stat
 import sys
 from pathlib import Path
 
-from tsckpt._storage.base import Access
+from tsckpt._storage.base import Permissions
 
 assert sys.platform != "win32"
 import fcntl
@@ -38,7 +38,7 @@ def open_file(path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
-def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
+def direct_open_args(descriptor: int, flags: int) -> tuple[str, int]:
     """Return a path and flags that reopen a file for direct I/O, even if it has been unlinked."""
     if sys.platform == "linux":
         return f"/proc/self/fd/{descriptor}", flags & os.O_ACCMODE | os.O_DIRECT
@@ -100,27 +100,27 @@ def try_lock(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def access_of(path: str) -> Access | None:
+def access_of(path: str) -> Permissions | None:
     status, acl = os.stat(path), None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             acl = os.getxattr(path, _ACL)
     is_file = stat.S_ISREG(status.st_mode)
-    return Access(status.st_mode & 0o777, status.st_gid, acl) if is_file else None
+    return Permissions(status.st_mode & 0o777, status.st_gid, acl) if is_file else None
 
 
-def grant(path: str, access: Access) -> None:
-    if access == access_of(path):
+def set_permissions(path: str, permissions: Permissions) -> None:
+    if permissions == access_of(path):
         return
     with contextlib.suppress(OSError):
-        os.chown(path, -1, access.group)
+        os.chown(path, -1, permissions.group)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            if access.acl:
-                os.setxattr(path, _ACL, access.acl)
+            if permissions.acl:
+                os.setxattr(path, _ACL, permissions.acl)
             else:
                 os.removexattr(path, _ACL)
-    os.chmod(path, access.mode)
+    os.chmod(path, permissions.mode)
 
 
 def boot_and_namespace() -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._storage.base import Access
+from tsckpt._storage.base import Permissions
 
 assert sys.platform == "win32"
 import msvcrt
@@ -38,9 +38,11 @@ class _Overlapped(ctypes.Structure):
 
 def open_file(path: str, flags: int) -> int:
     """Open a file so that, unlike with `os.open`, it can be renamed or removed while open."""
-    access = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
+    permissions = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
     disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
-    handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
+    handle = _kernel32.CreateFileW(
+        path, permissions, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None
+    )
     if handle == HANDLE(-1).value:
         # An exception in a local variable would form a cycle that keeps callers' tensors alive.
         code = ctypes.get_last_error()
@@ -48,7 +50,7 @@ def open_file(path: str, flags: int) -> int:
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
-def direct_twin(descriptor: int, flags: int) -> tuple[str, int]:
+def direct_open_args(descriptor: int, flags: int) -> tuple[str, int]:
     raise OSError("this system has no direct I/O")
 
 
@@ -88,12 +90,12 @@ def try_lock(descriptor: int) -> None:
     msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
 
-def access_of(path: str) -> Access | None:
+def access_of(path: str) -> Permissions | None:
     """Return None: a new file inherits its folder's ACL, so there is nothing to preserve."""
     return None
 
 
-def grant(path: str, access: Access) -> None:
+def set_permissions(path: str, permissions: Permissions) -> None:
     """Do nothing: `access_of` never returns permissions."""
 
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tsckpt._core.errors import UnimplementedError, was_replaced
+from tsckpt._core.errors import UnimplementedError, replaced_file_error
 from tsckpt._storage.base import FileStat, FileSystem, ReadableFile, WritableFile
-from tsckpt._storage.remote.faults import translated
+from tsckpt._storage.remote.errors import translated
 from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store
 from tsckpt._storage.retry import retried
@@ -63,7 +63,7 @@ class Download(ReadableFile):
                 raise
             data = b""
         if self._fs.stat(self._path) != self._stat:  # checked last, so it covers the fetch
-            raise was_replaced(self._path)
+            raise replaced_file_error(self._path)
         if len(data) > stop - start:
             raise UnimplementedError("this server does not serve byte ranges", path=self._path)
         if not data or (len(data) < stop - start and self._stat.size <= _MAX_WHOLE_FETCH_BYTES):

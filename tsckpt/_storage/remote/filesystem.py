@@ -19,7 +19,7 @@ from tsckpt._core.errors import (
 from tsckpt._storage.base import Abilities, FileStat, FileSystem
 from tsckpt._storage.paths import URL
 from tsckpt._storage.remote.address import Address
-from tsckpt._storage.remote.faults import translated
+from tsckpt._storage.remote.errors import translated
 from tsckpt._storage.remote.files import Download, Upload
 from tsckpt._storage.remote.loop import keep_working_at_exit
 from tsckpt._storage.remote.prefetch import Prefetcher
@@ -112,7 +112,7 @@ class RemoteFileSystem(FileSystem):
     def address(self, path: str) -> str:
         return self._address.url(path)
 
-    def reaches(self, path: str) -> bool:
+    def serves(self, path: str) -> bool:
         return bool(URL.match(path))
 
     def stat(self, path: str) -> FileStat | None:

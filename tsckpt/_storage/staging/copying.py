@@ -15,8 +15,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import folder_of
-from tsckpt._storage.staging.base import FindReplaced, FindTarget, Staging, Transaction
-from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
 from tsckpt._storage.staging.lease import REVOKED, Lease
 from tsckpt._storage.staging.lock import CommitLock, WriteConflictError
 from tsckpt._storage.staging.renaming import temporary_staging
@@ -61,7 +60,7 @@ class CopyingStaging(Staging):
         self.fs.copy(original, path)  # the commit may overwrite the original
         return path
 
-    def inherit_access(self, find_replaced: FindReplaced) -> None:
+    def inherit_permissions(self, find_replaced: FindReplaced) -> None:
         """Do nothing, since a bucket's policy goes by names."""
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.listing import Listing
-from tsckpt._storage.retry import sleep_about
+from tsckpt._storage.retry import sleep_with_jitter
 from tsckpt._storage.staging.lease import (
     COMMIT_EXPIRY_SECONDS,
     COMMITTING,
@@ -96,7 +96,7 @@ class CommitLock:
             if time.monotonic() > deadline:
                 reason = "Another writer has not finished its commit here"
                 raise OSError(errno.EDEADLK, reason, self._prefix)
-            sleep_about(pause)
+            sleep_with_jitter(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _is_uncontested(self, listing: Listing) -> bool:

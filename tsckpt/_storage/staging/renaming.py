@@ -8,13 +8,12 @@ import tempfile
 from collections.abc import Callable
 
 from tsckpt._core.errors import Subject
-from tsckpt._storage.base import Access, FileSystem
+from tsckpt._storage.base import FileSystem, Permissions
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
-from tsckpt._storage.staging.base import FindReplaced, FindTarget, Staging, Transaction
-from tsckpt._storage.staging.file import StagedFile
+from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
 from tsckpt._storage.staging.lease import Lease
 from tsckpt._storage.staging.lock import CommitLock
 
@@ -30,7 +29,7 @@ class RenamingStaging(Staging):
     def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
         super().__init__(fs, prefix, durable)
         self._find_replaced: FindReplaced | None = None
-        self._access: Access | None = None
+        self._permissions: Permissions | None = None
         self._made_folders: list[str] = []  # to be removed again, unless a commit succeeds
         self._takes_any_order: bool | None = None
 
@@ -46,8 +45,8 @@ class RenamingStaging(Staging):
             return path
         source, copy = SourceFile(self.fs, original), self.create()
         source.require(0, 0, subject := Subject("data to be kept"))
-        if access := self.fs.access(original):
-            self.fs.grant(copy.path, access)
+        if permissions := self.fs.permissions(original):
+            self.fs.set_permissions(copy.path, permissions)
         for start in range(0, source.size, _COPY_BLOCK_BYTES):
             size = min(_COPY_BLOCK_BYTES, source.size - start)
             copy.write_at(start, memoryview(source.read(start, size, subject)))
@@ -60,16 +59,18 @@ class RenamingStaging(Staging):
             self.fs.sync_file(path)
         return path
 
-    def inherit_access(self, find_replaced: FindReplaced) -> None:
+    def inherit_permissions(self, find_replaced: FindReplaced) -> None:
         self._find_replaced = find_replaced
 
-    def access(self) -> Access | None:
+    def permissions(self) -> Permissions | None:
         """Return the strictest permissions among the files that are being replaced."""
         if find_replaced := self._find_replaced:
-            accesses = filter(None, map(self.fs.access, find_replaced(self.listing.fs)))
-            self._access = min(accesses, key=lambda access: access.mode.bit_count(), default=None)
+            found = filter(None, map(self.fs.permissions, find_replaced(self.listing.fs)))
+            self._permissions = min(
+                found, key=lambda permissions: permissions.mode.bit_count(), default=None
+            )
             self._find_replaced = None
-        return self._access
+        return self._permissions
 
     def sync_folder(self, folder: str | None = None) -> None:
         if self.is_durable:
@@ -85,8 +86,10 @@ class RenamingStaging(Staging):
             self.fs, path, self.fs.create(path), durable, self._can_write_in_any_order
         )
         self._files.append(file)
-        if access := self.access():
-            self.fs.grant(path, access._replace(mode=access.mode | _OWNER_MAY_WRITE))
+        if permissions := self.permissions():
+            self.fs.set_permissions(
+                path, permissions._replace(mode=permissions.mode | _OWNER_MAY_WRITE)
+            )
         return file
 
     def _can_write_in_any_order(self) -> bool:
@@ -189,8 +192,8 @@ class _RenamingTransaction(Transaction):
             raise IsADirectoryError(
                 errno.EISDIR, "A folder is in the way of a checkpoint file", path
             )
-        if access := self._fs.access(path) or self._staging.access():
-            self._fs.grant(staged, access)
+        if permissions := self._fs.permissions(path) or self._staging.permissions():
+            self._fs.set_permissions(staged, permissions)
         if not self._is_permanent:
             backup = self._staging.duplicate(path) if self.listing.is_file(path) else None
             self._undo_log.append((backup, path) if backup else (path, staged))

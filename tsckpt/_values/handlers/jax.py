@@ -10,7 +10,7 @@ import numpy as np
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import DataLossError, InvalidArgumentError, about
+from tsckpt._core.errors import DataLossError, InvalidArgumentError, error_context
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
@@ -97,7 +97,7 @@ class JaxArrays(TensorHandler):
             raise InvalidArgumentError(f"it is a key of {impl!r}, but into has one of {own!r}")
 
         def put(box: Box, array: Array) -> None:
-            with about(reads.path, name):
+            with error_context(reads.path, name):
                 assembler.put(box, _number_as(dtype, array) if is_number else array)
 
         for box in assembler.devices_by_box:

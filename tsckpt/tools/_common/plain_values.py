@@ -16,7 +16,7 @@ from tsckpt._core.dtypes import STRING, DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
-from tsckpt._values.building import checked_in_leaf_type
+from tsckpt._values.building import convert_leaf
 from tsckpt._values.keys import child_name
 from tsckpt._values.leaf_types import LeafType, is_array_leaf_type
 from tsckpt._values.tree_spec import (
@@ -75,7 +75,7 @@ def plain_value_tensors(root: Branch) -> list[str]:
 
 def read_plain(source: Checkpoint, name: str, leaf_type: LeafType) -> Any:
     """Read a tensor, and convert it back to the Python value that it stores."""
-    return checked_in_leaf_type(source.path, name, leaf_type, source[name].read())
+    return convert_leaf(source.path, name, leaf_type, source[name].read())
 
 
 def as_tensor(value: Any) -> tuple[Array, DType] | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor, read_selection
-from tsckpt._core.boxes import cut, parts_of_run, volume
+from tsckpt._core.boxes import cut, split_flat_range, volume
 from tsckpt._core.dtypes import BYTE, DType
 from tsckpt._core.selection import Region, Selection
 from tsckpt._core.slices import Box, shape_of, whole_box
@@ -24,9 +24,9 @@ from tsckpt._core.types import Array, Path
 from tsckpt._formats.joining import FEW_COLUMNS, joined
 from tsckpt._formats.locate import locate
 from tsckpt._formats.opening import open_reader
-from tsckpt._formats.reader import Foreign, FormatReader, Location
+from tsckpt._formats.reader import FormatReader, Location, OpaqueTensor
 from tsckpt._formats.row_blocks import LONG_ROW_BLOCK_BYTES, RowBlocks, count_columns
-from tsckpt._formats.shard_sets.names import Numbered, set_of
+from tsckpt._formats.shard_sets.names import ShardPattern, shard_pattern
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._storage.base import FileSystem
@@ -61,9 +61,9 @@ def _locate_shard(fs: FileSystem, file: str) -> Location:
     return Location(found.format, file, (file,)) if found.is_export else found
 
 
-def shard_set_of(path: Path) -> Numbered | None:
+def shard_set_of(path: Path) -> ShardPattern | None:
     """Return the sharded set that a path belongs to, judging by its name alone."""
-    return set_of(absolute(path))
+    return shard_pattern(absolute(path))
 
 
 def new_tracker(
@@ -108,7 +108,7 @@ class BlockReader:
 
     def lazy_tensor(self, name: str) -> LazyTensor:
         """Return a large tensor whose blocks are cheap to read in roughly ascending order."""
-        return self._row_blocks.of(*self.unbuffered_tensor(name))
+        return self._row_blocks.wrap(*self.unbuffered_tensor(name))
 
     def unbuffered_tensor(self, name: str) -> tuple[LazyTensor, int]:
         """Return a large tensor and its number of column slices, with no buffer of row blocks.
@@ -142,7 +142,7 @@ class BlockReader:
             requests = [Request(name, None, out.reshape(shape))]
         else:
             self._prime_slices(name, boxes, out.itemsize)
-            parts = parts_of_run(shape, start, out)
+            parts = split_flat_range(shape, start, out)
             requests = [Request(name, Selection(box, part.shape), part) for box, part in parts]
         self.reader.read_in_this_thread(requests)
 
@@ -196,15 +196,15 @@ def _contiguous_boxes(stored: list[tuple[Box, Payload]], dtype: DType) -> list[B
     return parts
 
 
-def raw_bytes_of(foreign: Foreign) -> LazyTensor:
+def raw_bytes_of(opaque: OpaqueTensor) -> LazyTensor:
     """Return the bytes of a tensor with an unsupported dtype, as a lazy tensor."""
 
     def make(start: int, out: Array) -> None:
         if len(out):
-            wanted = Region((foreign.size,), (range(start, start + len(out)),), out)
-            reading.run(foreign.payload.read(wanted, True), True, ONE_THREAD)
+            wanted = Region((opaque.size,), (range(start, start + len(out)),), out)
+            reading.run(opaque.payload.read(wanted, True), True, ONE_THREAD)
 
-    return LazyTensor((foreign.size,), BYTE, make)
+    return LazyTensor((opaque.size,), BYTE, make)
 
 
 def batch_names(sizes: dict[str, int]) -> Iterator[tuple[list[str], int]]:

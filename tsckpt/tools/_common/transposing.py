@@ -6,7 +6,7 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core.dtypes import DType
 from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
-from tsckpt._formats.reader import Foreign, FormatReader, ReadOptions
+from tsckpt._formats.reader import FormatReader, OpaqueTensor, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.plan import Payload, Work
@@ -59,8 +59,8 @@ class _TransposedReader(FormatReader):
     def dtype_name(self, name: str) -> str:
         return self._original.dtype_name(name)
 
-    def foreign(self, name: str) -> Foreign | None:
-        return self._original.foreign(name)
+    def opaque(self, name: str) -> OpaqueTensor | None:
+        return self._original.opaque(name)
 
     def ties(self) -> dict[str, str]:
         """Return the original's ties, except those in which just one tensor is transposed."""

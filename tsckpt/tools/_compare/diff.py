@@ -5,7 +5,7 @@ from typing import Any
 
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._api.stored import StoredTensor
-from tsckpt._core.errors import InvalidArgumentError, without_frames
+from tsckpt._core.errors import InvalidArgumentError, without_traceback
 from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
 from tsckpt._transfer.workers import Progress
@@ -102,7 +102,7 @@ def diff(
         name_filter = NameFilter(include, exclude)
         for side in before, after:
             for error in name_filter.missing_errors(side.aliases):
-                raise without_frames(error)
+                raise without_traceback(error)
         new_names = {name: name for name in (*old, *before.constants)}
         moved = moved_fields(before.tree_spec, after.tree_spec)
         new_names.update(pair for pair in moved if pair[0] in new_names)

@@ -16,7 +16,7 @@ from tsckpt._core.casts import computable
 from tsckpt._core.dtypes import NUMBERS, DType
 from tsckpt._core.slices import Shape, whole_box
 from tsckpt._core.types import Array
-from tsckpt._formats.reader import Foreign
+from tsckpt._formats.reader import OpaqueTensor
 from tsckpt._kernels.arrays import _floats
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import ProgressTracker, Task
@@ -134,7 +134,7 @@ class TensorComparison:
         """Compare a pair that differs in shape, or in which either tensor is not numeric."""
         old, new = self._old[name], self._new[new_name]
         dtype_names, shapes = (old.dtype_name, new.dtype_name), (old.shape, new.shape)
-        first, second = self._old_reader.foreign(name), self._new_reader.foreign(new_name)
+        first, second = self._old_reader.opaque(name), self._new_reader.opaque(new_name)
         count = None
         if first and second:
             if first.label == second.label and _bytes_are_equal(first, second):
@@ -214,7 +214,7 @@ def _distances(a: Array, b: Array, rtol: float, atol: float) -> Array:
     return result
 
 
-def _bytes_are_equal(first: Foreign, second: Foreign) -> bool:
+def _bytes_are_equal(first: OpaqueTensor, second: OpaqueTensor) -> bool:
     if first.size != second.size:
         return False
     alike: list[bool] = []

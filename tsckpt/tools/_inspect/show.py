@@ -12,7 +12,7 @@ from tsckpt._api.checkpoint import reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.boxes import volume
 from tsckpt._core.casts import computable
-from tsckpt._core.errors import about
+from tsckpt._core.errors import error_context
 from tsckpt._core.selection import Selection, select
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array, Path
@@ -99,7 +99,7 @@ def show(
     with open_checkpoint(path, storage_options) as source:
         tensor = Aliases(source).find(name)
         key, dtype = tensor.name, reader_of(source).dtype(tensor.name)
-        with about(source.path, key):
+        with error_context(source.path, key):
             selection = select(index, tensor.shape)
         size = volume(selection.ranges)
         values = tensor.read(index) if size <= max_values else None

@@ -19,11 +19,11 @@ from tsckpt._values.tree_spec import (
     Constant,
     Leaf,
     TreeSpec,
+    drop_nodes,
     leaf_types_in,
     tensor_name,
     tensors_in,
     with_tensors,
-    without,
 )
 from tsckpt.tools._common.plain_values import plain_value_tensors
 from tsckpt.tools._optimizers import tensorflow
@@ -93,7 +93,7 @@ class OptimizerFinder:
             is_setting = isinstance(node, Constant) and _OPTIMIZER_NAME.search(path) is not None
             return is_setting or path in self._optimizers
 
-        return Branch() if None in self._optimizers else without(root, is_dropped)
+        return Branch() if None in self._optimizers else drop_nodes(root, is_dropped)
 
     def non_weights(self) -> set[str]:
         """Return the tensors that hold optimizer state, scheduler state or plain values."""

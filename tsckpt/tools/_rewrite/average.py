@@ -106,7 +106,7 @@ def average(
     with contextlib.ExitStack() as stack:
         inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
         for source in inputs:
-            reader_of(source).require_whole()
+            reader_of(source).require_none_missing()
         last, weights = inputs[-1], list(map(_Weights, inputs))
         _require_known_dtypes(last)
         non_weights = set().union(*(one.non_weights for one in weights))

@@ -35,7 +35,7 @@ from tsckpt.tools._common.reading import (
 )
 from tsckpt.tools._common.transposing import transposed_view
 from tsckpt.tools._rewrite import object_graph
-from tsckpt.tools._rewrite.destination import CheckedDestination, enumerated
+from tsckpt.tools._rewrite.destination import CheckedDestination, format_causes
 from tsckpt.tools._rewrite.output import Conversion, write_output
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite, Transform, transforms_by_name
@@ -157,7 +157,7 @@ def _update_graph(rewrite: Rewrite, destination: CheckedDestination) -> list[str
     source = rewrite.source
     graph = read_graph(source)
     try:
-        object_graph.rewrite(graph, source, rewrite.new_names)
+        object_graph.update_graph(graph, source, rewrite.new_names)
     except ValueError as error:
         if destination.format.holds_object_graph:
             raise InvalidArgumentError(
@@ -217,7 +217,7 @@ def _require_no_overflow(
     tracker.finish()
     if causes := {name: min(found[name])[1] for name in floats if name in found}:
         raise InvalidArgumentError(
-            f"the cast would overflow in {enumerated(causes)}. "
+            f"the cast would overflow in {format_causes(causes)}. "
             "Choose a type with more range, such as bfloat16 or float32",
             path=source.path,
             tensor=next(iter(causes)),

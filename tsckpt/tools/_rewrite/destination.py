@@ -45,9 +45,9 @@ class CheckedDestination:
         self._max_shard_bytes = max_shard_bytes
         self.metadata: Metadata = {}
         self.tree_spec: Branch | None = None
-        if format is None and (ending := _OTHER_FORMATS.search(self.path.lower())):
+        if format is None and (suffix := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
-                f"tsckpt cannot write {ending[0]} files, only .safetensors and .npz",
+                f"tsckpt cannot write {suffix[0]} files, only .safetensors and .npz",
                 path=self.path,
                 hint=_hints.USE_AS_PREFIX,
             )
@@ -73,19 +73,19 @@ class CheckedDestination:
             writer = CheckpointWriter(staging, self._destination(), ProgressTracker())
             return {str(error.tensor): error.reason for error in writer.refusals(rewrite.outline())}
 
-    def refusal(self, causes: Mapping[str, str], way_out: str) -> UnimplementedError:
-        """Return the error for the result of `cannot_hold`, with `way_out` as its hint."""
+    def unsupported_error(self, causes: Mapping[str, str], hint: str) -> UnimplementedError:
+        """Return the error for the result of `cannot_hold`, with `hint` as its hint."""
         return UnimplementedError(
-            f"cannot save {enumerated(causes)}",
+            f"cannot save {format_causes(causes)}",
             path=self.path,
             tensor=next(iter(causes)),
             wording=REASON_ONLY,
-            hint=way_out,
+            hint=hint,
         )
 
     def write(self, rewrite: Rewrite, progress: Progress | None) -> None:
         tracker = ProgressTracker(progress, rewrite.array_bytes)
-        destination = self._destination(rewrite.foreign_labels)
+        destination = self._destination(rewrite.opaque_labels)
         tree_spec = self.tree_spec if self.format.holds_tree_spec else None
         state = FlatState([], [], tree_spec, stream=rewrite.tensors())
         with destination.staging() as staging:
@@ -93,12 +93,12 @@ class CheckedDestination:
 
     def _destination(self, labels: Mapping[str, Any] | None = None) -> Destination:
         options = WriteOptions(
-            max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, foreign_labels=labels
+            max_shard_bytes=self._max_shard_bytes, metadata=self.metadata, opaque_labels=labels
         )
         return Destination(self._fs, self.path, self.format, options)
 
 
-def enumerated(causes: Mapping[str, str]) -> str:
+def format_causes(causes: Mapping[str, str]) -> str:
     """Format tensor names with their causes for a message, abridging a long list."""
     named = [f"{name!r} ({cause})" for name, cause in list(causes.items())[:_MAX_NAMED]]
     more = f" and {len(causes) - len(named)} more" if len(causes) > len(named) else ""

@@ -13,7 +13,7 @@ _Path: TypeAlias = tuple[bytes, ...]
 _SLOT = "/.OPTIMIZER_SLOT/"
 
 
-def rewrite(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:
+def update_graph(graph: Graph, names: Collection[str], new_names: Mapping[str, str]) -> None:
     """Update the graph in place. `new_names` maps old names to new, and omits dropped tensors.
 
     `names` are all the old names. Raises `ValueError` for a new name that no graph can have.

@@ -13,7 +13,7 @@ from tsckpt.tools._common.plain_values import as_tensor, is_text, plain_nodes_in
 from tsckpt.tools._rewrite.destination import CheckedDestination
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite
-from tsckpt.tools._rewrite.tree_spec import following
+from tsckpt.tools._rewrite.tree_spec import update_tree_spec
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ def write_output(
         rewrite.drop(GRAPH_KEY)
         notes += f"the object graph, {GRAPH_KEY}, is left out: {cause}", _hints.USE_PLAIN_NAMES
     if causes:
-        raise destination.refusal(causes, hint)
+        raise destination.unsupported_error(causes, hint)
 
     notes += _copy_metadata(source, destination)
     if selection.tree_spec is not None:
-        tree_spec = following(selection.tree_spec, rewrite.new_names)
+        tree_spec = update_tree_spec(selection.tree_spec, rewrite.new_names)
         if format.holds_tree_spec:
             notes += _copy_tree_spec(tree_spec, destination)
         else:

@@ -10,13 +10,13 @@ from tsckpt._core.errors import (
     CheckpointError,
     InvalidArgumentError,
     UnimplementedError,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX
-from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, tensor_name, without
+from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec, drop_nodes, tensor_name
 from tsckpt.tools import _hints
 from tsckpt.tools._common.names import Aliases, NameFilter, read_graph_if_present
 from tsckpt.tools._common.plain_values import is_text, map_leaves, plain_nodes_in, read_plain
@@ -129,10 +129,10 @@ class SourceSelection:
         entries, damaged = self._reader.entries, self.damage.tensors
         unknown = (name for name in self.names if entries[name].dtype not in dtypes.BY_CODE)
         intact = (name for name in unknown if name not in damaged)
-        refused = (name for name in intact if not (copies_foreign and self._reader.foreign(name)))
+        refused = (name for name in intact if not (copies_foreign and self._reader.opaque(name)))
         problems = [*self._errors, *map(self._unknown_dtype_error, refused)]
         if problems and not self._salvage:
-            raise without_frames(problems[0])
+            raise without_traceback(problems[0])
         self.damage.add(problems)
         self.names = [name for name in self.names if name not in damaged]
         causes = [*self.damage.problems, *([] if entries else self._reader.notes())]
@@ -146,7 +146,7 @@ class SourceSelection:
 
     def _drop_nodes(self, is_dropped: Callable[[TreeSpec, str], bool]) -> None:
         if self.tree_spec is not None:
-            self.tree_spec = without(self.tree_spec, is_dropped)
+            self.tree_spec = drop_nodes(self.tree_spec, is_dropped)
 
     def _is_filtered_out(self, node: TreeSpec, path: str) -> bool:
         """Return whether the name filter rejects a constant or an empty container.

@@ -58,7 +58,7 @@ class Rewrite:
         new_names: dict[str, str],
         transforms: Mapping[str, Transform],
     ) -> None:
-        self.foreign_labels: dict[str, Any] = {}  # new name -> label, for raw bytes (`Foreign`)
+        self.opaque_labels: dict[str, Any] = {}  # new name -> label, for raw bytes (`OpaqueTensor`)
         self.new_names = dict(new_names)  # old name -> new name
         self.added: dict[str, Array] = {}  # new name -> a tensor that no source has
         self.source, self._transforms = sources[-1], transforms
@@ -143,9 +143,9 @@ class Rewrite:
 
     def _lazy_value(self, name: str) -> Any:
         """Return a value that reads and transforms an unbatched tensor when it is written."""
-        if foreign := self._last.reader.foreign(name):
-            self.foreign_labels[self.new_names[name]] = foreign.label
-            return raw_bytes_of(foreign)
+        if opaque := self._last.reader.opaque(name):
+            self.opaque_labels[self.new_names[name]] = opaque.label
+            return raw_bytes_of(opaque)
         dtype = self._last.reader.dtype(name)
         if dtype.kind == "O":
             return self.source[name]
@@ -157,7 +157,7 @@ class Rewrite:
         fill = functools.partial(
             _fill_transformed, transform, tensors, row_block_bytes(columns), self._scratches
         )
-        return self._row_blocks.of(LazyTensor(tensors[0].shape, transform.dtype, fill), columns)
+        return self._row_blocks.wrap(LazyTensor(tensors[0].shape, transform.dtype, fill), columns)
 
     def _make_batch(self, names: list[str]) -> Iterable[Array]:
         """Read and transform a batch of small tensors, and return them in the same order."""

@@ -20,7 +20,7 @@ from tsckpt._values.tree_spec import (
 _SCATTERED = "/ scattered /"
 
 
-def following(root: Branch, new_names: Mapping[str, str]) -> Branch:
+def update_tree_spec(root: Branch, new_names: Mapping[str, str]) -> Branch:
     """Return the tree spec for `new_names`, which maps old names to new and omits dropped ones.
 
     If all tensors of a container moved to one place, the container moves there too, with its kind

@@ -16,7 +16,7 @@ from tsckpt._core.errors import (
     CheckpointError,
     DataLossError,
     MissingFileError,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _floats
@@ -114,7 +114,7 @@ class _NonFiniteScan:
             arrays = self._blocks.read_small(names)
         except CheckpointError as error:
             if len(names) == 1:
-                self.read_errors[names[0]] = without_frames(error)
+                self.read_errors[names[0]] = without_traceback(error)
             else:
                 self._scan_batch(names[: len(names) // 2])
                 self._scan_batch(names[len(names) // 2 :])
@@ -135,13 +135,13 @@ class _NonFiniteScan:
             try:
                 return task(scratch)
             except CheckpointError as error:
-                self.read_errors[name] = without_frames(error)
+                self.read_errors[name] = without_traceback(error)
                 return 0
 
         try:
             tensor = self._blocks.lazy_tensor(name)
         except CheckpointError as error:
-            self.read_errors[name] = without_frames(error)
+            self.read_errors[name] = without_traceback(error)
             return
         for task in block_tasks([tensor], visit):
             if name in self.read_errors:

@@ -17,7 +17,7 @@ from tsckpt._core.types import Path
 from tsckpt._formats.locate import means_folder
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import Location
-from tsckpt._formats.survey import Survey
+from tsckpt._formats.scan import FolderScan
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import split
@@ -138,9 +138,9 @@ def _verify_folder(
     fs: FileSystem, folder: str, name_filter: NameFilter, finite: bool, progress: Progress | None
 ) -> Verdict | None:
     """Verify all checkpoints under a folder. Return None if it has no trace of any."""
-    survey, tracker = Survey(fs, folder), ProgressTracker(progress)
+    scan, tracker = FolderScan(fs, folder), ProgressTracker(progress)
     verdicts: dict[Location, Verdict] = {}
-    pending, notes = list(survey.locations), list(survey.notes)
+    pending, notes = list(scan.locations), list(scan.notes)
     for location in pending:  # grows if supposed shards turn out to be separate checkpoints
         own_progress = progress if len(pending) == 1 or not progress else _add_progress_to(tracker)
         try:
@@ -156,14 +156,14 @@ def _verify_folder(
             pending += [Location(location.format, path, (path,)) for path in others]
     if len(pending) > 1:
         tracker.finish()
-    problems = list(map(str, survey.problems))
+    problems = list(map(str, scan.problems))
     if problems or not all(verdict.ok for verdict in verdicts.values()):
         # A training run may have pruned steps meanwhile, so report only what is still wrong.
-        again = Survey(fs, folder)
+        again = FolderScan(fs, folder)
         problems = list(filter(set(map(str, again.problems)).__contains__, problems))
-        for location in set(survey.steps) - set(again.locations):
+        for location in set(scan.steps) - set(again.locations):
             verdicts.pop(location, None)
-    problems += _metrics_problems(fs, survey.steps)
+    problems += _metrics_problems(fs, scan.steps)
     if not verdicts and not problems:
         return None
     return _combine(fs.address(folder), list(verdicts.values()), problems, notes)

@@ -5,7 +5,7 @@ import re
 from tsckpt._core.errors import CheckpointNotFoundError
 from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import only
+from tsckpt._formats.choosing import choose_one
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
@@ -58,11 +58,11 @@ class V1Format(Format):
     def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
         if SHARD_NAME.fullmatch(path):
             return None
-        if location := only(path, files.find_v1_shards(fs, path)):
+        if location := choose_one(path, files.find_v1_shards(fs, path)):
             return location
         if shards := SHARD_PATTERN.fullmatch(path):  # the rest of it is literal, if that finds any
             base, count = shards["base"], int(shards["count"])
-            if count in files.shards_by_count(fs, base) or fs.is_file(files.replacing_mark(base)):
+            if count in files.shards_by_count(fs, base) or fs.is_file(files.intent_path(base)):
                 return _shard_set(fs, base, count, path)
         return None
 
@@ -103,7 +103,7 @@ def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
     """Return the set of that many shards, or during a replacement, whichever is complete."""
     paths = files.shard_paths(base, count)
     missing = [shard.path for shard in SourceFile.many(fs, paths, hold=False) if not shard.exists]
-    if missing and fs.is_file(files.replacing_mark(base)) and (found := files.find(fs, base)):
+    if missing and fs.is_file(files.intent_path(base)) and (found := files.find(fs, base)):
         return found[0]
     if missing:
         raise CheckpointNotFoundError(

@@ -24,7 +24,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_SNAPPY_EXPANSION
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, Extents
-from tsckpt._core.sniff import may_be_damaged_table, what_is
+from tsckpt._core.sniff import describe_file, may_be_damaged_table
 from tsckpt._core.types import Array
 from tsckpt._formats.cache import DecodedCache
 from tsckpt._formats.planning import Decoder
@@ -167,7 +167,7 @@ class V1Reader(TensorflowReader):
 def _require_table(source: SourceFile) -> None:
     """Raise `NotACheckpointError` if the file is not a table, not even a damaged one."""
     if source.exists and not may_be_damaged_table(head := source.head()) and not is_table(source):
-        raise NotACheckpointError(what_is(head, source.path), path=source.path)
+        raise NotACheckpointError(describe_file(head, source.path), path=source.path)
 
 
 def _min_bytes(count: int, dtype: DType) -> int:

@@ -41,13 +41,13 @@ class V1Writer(FormatWriter):
         self._spool = Spool(staging, self._threads, tracker)
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
-        if not dtype.v1_cost:
+        if not dtype.v1_max_bytes:
             return -1
         limit = min(MAX_SLICE_BYTES - _MAX_LABEL_BYTES, self._max_shard_bytes or MAX_SLICE_BYTES)
-        return limit // dtype.v1_cost * dtype.itemsize
+        return limit // dtype.v1_max_bytes * dtype.itemsize
 
     def prepare(self, item: WriteItem) -> list[WriteItem]:
-        if not item.dtype.v1_cost:
+        if not item.dtype.v1_max_bytes:
             other = "safetensors" if item.dtype is E8M0 else "V2"
             raise UnimplementedError(f"V1 cannot hold {item.dtype.name}; use {other}")
         try:
@@ -59,7 +59,7 @@ class V1Writer(FormatWriter):
             limit = MAX_SLICE_BYTES - len(item.name) - _MAX_EXTENT_BYTES * (len(item.shape) + 1)
             limit = min(limit, self._max_shard_bytes or limit)
             check_shard_count(
-                item.array.size * item.dtype.v1_cost // max(limit, item.dtype.v1_cost)
+                item.array.size * item.dtype.v1_max_bytes // max(limit, item.dtype.v1_max_bytes)
             )
             items = list(split(item, _worst_cost, limit))
         for part in items:
@@ -132,4 +132,4 @@ class V1Writer(FormatWriter):
 def _worst_cost(item: WriteItem) -> int:
     """Return the most bytes that an item's elements can take in V1."""
     text_bytes = int(lengths_of(item.array).sum()) if item.dtype is STRING else 0
-    return int(item.array.size * item.dtype.v1_cost + text_bytes)
+    return int(item.array.size * item.dtype.v1_max_bytes + text_bytes)

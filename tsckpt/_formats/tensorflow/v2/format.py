@@ -66,7 +66,7 @@ class V2Format(Format):
         is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
         return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
-    def namesake_of(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
         """Return a `torch.save` file at the prefix. Raise if it is the newer of the two."""
         prefix, index = location.prefix, location.files[0]
         other = fs.stat(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None

@@ -27,7 +27,7 @@ from tsckpt._storage.paths import folder_of
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._values import tree_spec_json
-from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, merged
+from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, merge_trees
 
 
 def merge(
@@ -58,12 +58,12 @@ class MergeInput:
         self.result = WriteResult(tuple(shards), Index(header, rows, origin=prefix))
 
     def require_unchanged(self) -> None:
-        _require_in_place(self._index)
+        _require_unchanged(self._index)
 
     def remove(self, with_folder: bool) -> None:
         """Remove its files. The merge is done by now, so whatever cannot be removed is left."""
         with contextlib.suppress(OSError):
-            if self._index.is_in_place():  # or else it is the destination, under some name
+            if self._index.is_unchanged():  # or else it is the destination, under some name
                 shards = SourceFile.many(self._fs, list(self.result.files), hold=False)
                 for file in self._index, *(shard for shard in shards if shard.exists):
                     self._fs.remove(file.path)
@@ -126,10 +126,10 @@ class _Merger:
         check_shard_count(len(self._shards))
         for key, slices in self._slices.items():
             self._entries[key].slices = tuple(slices)
-        staging.inherit_access(lambda fs: files.paths_at(fs, self._prefix))
+        staging.inherit_permissions(lambda fs: files.paths_at(fs, self._prefix))
         staged = [staging.adopt(shard.path) for shard in self._shards] or [staging.create_with(b"")]
         for shard in self._shards:
-            _require_in_place(shard)
+            _require_unchanged(shard)
         rows = Rows()
         for key, entry in self._entries.items():
             rows.add(key, entry)
@@ -147,7 +147,7 @@ class _Merger:
         for number, header in enumerate(distinct.values()):
             other = v2_index.decode_tree_spec(header, names, self._prefix)
             assert other is not None
-            root = merged(root, other, None, self._refuse_other_constant) if number else other
+            root = merge_trees(root, other, None, self._refuse_other_constant) if number else other
         return tree_spec_json.encode(root)
 
     def _refuse_other_constant(self, path: str, first: TreeSpec, other: TreeSpec) -> None:
@@ -168,8 +168,8 @@ def _names_in(entries: dict[bytes, Entry]) -> set[str]:
     return set(map(decode_name, entries.keys() - slices))
 
 
-def _require_in_place(file: SourceFile) -> None:
-    if not file.is_in_place():
+def _require_unchanged(file: SourceFile) -> None:
+    if not file.is_unchanged():
         raise CheckpointNotFoundError("it was replaced during the merge", path=file.path)
 
 

@@ -146,7 +146,7 @@ class V2Reader(TensorflowReader):
                 raise self._unreadable(name, "variants have no big-endian form")
             return VariantPayload(byte_range, volume(box))
         if entry.other_fields and (chunks := v2_index.decode_chunk_crcs(entry)):
-            byte_range.offer(chunks)
+            byte_range.adopt_chunk_crcs(chunks)
         return RawPayload(byte_range, dtype.swap_unit if self.header.is_big_endian else 1)
 
     def _stored_entry(self, name: str, number: int) -> Entry:
@@ -179,7 +179,7 @@ def _read_scalars(entries: list[Entry], shards: list[SourceFile]) -> list[Any]:
     A value is None where the ordinary path has to read it, or to raise its error.
     """
     values: list[Any] = [None] * len(entries)
-    ranges = _scalars.places_of(entries)
+    ranges = _scalars.locate_scalars(entries)
     order = np.lexsort((ranges[:, 1], ranges[:, 0]))
     shard, start, end = ranges[order].T
     is_apart = (start[1:] - end[:-1] > _MAX_GAP_BYTES) | (np.diff(start // _READ_BYTES) != 0)

@@ -198,7 +198,7 @@ class V2Writer(FormatWriter):
     def _new_shard(self) -> Output:
         check_shard_count(len(self._shards) + 1)
         if self._output:
-            self._output.move_on(self._new_file())
+            self._output.switch_file(self._new_file())
         else:
             self._output = self._new_output()
         self._shards.append(self._output.file.path)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.boxes import parts_of_run
+from tsckpt._core.boxes import split_flat_range
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import Box, Shape
@@ -378,7 +378,7 @@ def lazy_download(tensor: Any) -> LazyTensor:
     def make(start: int, out: Array) -> None:
         buffer, step = HostBuffer(DOWNLOAD_BYTES, is_pinned), DOWNLOAD_BYTES // dtype.itemsize
         for done in range(0, len(out), step):
-            for box, target in parts_of_run(shape, start + done, out[done : done + step]):
+            for box, target in split_flat_range(shape, start + done, out[done : done + step]):
                 require_in_place()
                 part = _part_of(tensor, box)
                 staged, array = buffer.take(0, part)

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tsckpt._formats.choosing import find_at, only
+from tsckpt._formats.choosing import choose_one, find_at
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import V2_SUFFIX
@@ -30,7 +30,7 @@ def in_saved_model(fs: FileSystem, folder: str) -> Location | None:
     return _at_prefix(fs, join(folder, "variables", "variables"))
 
 
-def resolve_stated(fs: FileSystem, folder: str, entry: str) -> Location | None:
+def resolve_state_entry(fs: FileSystem, folder: str, entry: str) -> Location | None:
     """Resolve a path in a folder's state file, even if the folder has been moved or copied.
 
     The folder's own files win over an absolute path that leads out of it. Otherwise a copy of a run
@@ -51,7 +51,7 @@ def resolve_stated(fs: FileSystem, folder: str, entry: str) -> Location | None:
     parts = [part for part in re.split(r"[/\\]", entry) if part][-_MAX_PATH_PARTS:]
     candidates = [join(folder, *parts[i:]) for i in range(len(parts)) if ".." not in parts[i:]]
     found = [location for one in candidates if (location := _at_path(fs, one))]
-    return only(join(folder, STATE_FILE), list(dict.fromkeys(found))) or literal
+    return choose_one(join(folder, STATE_FILE), list(dict.fromkeys(found))) or literal
 
 
 def _at_path(fs: FileSystem, prefix: str) -> Location | None:
@@ -65,4 +65,4 @@ def _at_path(fs: FileSystem, prefix: str) -> Location | None:
 
 
 def _at_prefix(fs: FileSystem, prefix: str) -> Location | None:
-    return only(prefix, files.find(fs, prefix))
+    return choose_one(prefix, files.find(fs, prefix))

@@ -52,7 +52,7 @@ def _path_of(fs: FileSystem, folder: str, shard: str) -> str:
     return beside if not fs.is_file(below) and fs.is_file(beside) else below
 
 
-def encode_list(shards: Mapping[str, str], total_size: int) -> bytes:
+def encode_shard_index(shards: Mapping[str, str], total_size: int) -> bytes:
     """Encode a shard index. `shards` maps each tensor's name to its file's name."""
     fields = {"metadata": {"total_size": total_size}, "weight_map": shards}
     return json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"

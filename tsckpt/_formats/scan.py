@@ -9,20 +9,20 @@ from tsckpt._core.errors import (
     DataLossError,
     MissingFileError,
     Subject,
-    without_frames,
+    without_traceback,
 )
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
-from tsckpt._core.sniff import is_foreign, what_is
+from tsckpt._core.sniff import describe_file, is_foreign
 from tsckpt._formats import registry
 from tsckpt._formats.dcp.format import DATA_SUFFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.format import is_stale
+from tsckpt._formats.shard_sets.index import shards_in
 from tsckpt._formats.shard_sets.names import INDEX_NAME, paths_in
-from tsckpt._formats.shard_sets.shard_list import shards_in
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
-from tsckpt._formats.tensorflow.signposts import resolve_stated
+from tsckpt._formats.tensorflow.resolve import resolve_state_entry
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of
@@ -38,7 +38,7 @@ _CHECKPOINT_NAME = re.compile(
 _TRAINER_STATE = "trainer_state.json"
 
 
-class Survey:
+class FolderScan:
     """A scan of a folder tree: its checkpoints, and the damage seen without opening them.
 
     Hidden files and folders are skipped, because writers stage their files there.
@@ -94,17 +94,17 @@ class Survey:
         try:
             state = read_state(fs, path)
         except CheckpointError as error:
-            self.problems.append(without_frames(error))
+            self.problems.append(without_traceback(error))
             return True
         for entry in dict.fromkeys([*state.saved_at, state.current]):
             try:
                 self._add_step(folder, entry)
             except CheckpointError as error:
-                self.problems.append(without_frames(error))
+                self.problems.append(without_traceback(error))
         return True
 
     def _add_step(self, folder: str, entry: str) -> None:
-        if (location := resolve_stated(self._fs, folder, entry)) is None:
+        if (location := resolve_state_entry(self._fs, folder, entry)) is None:
             reason = f"this state file lists {entry!r}, whose files are missing or incomplete"
             raise MissingFileError(reason, path=join(folder, STATE_FILE))
         if location.files == (location.prefix,):  # one file, which may not be V1 after all
@@ -122,7 +122,7 @@ class Survey:
             elif _CHECKPOINT_NAME.fullmatch(name_of(path)):
                 raise MissingFileError("this file is missing, or is a broken link", path=path)
         except CheckpointError as error:
-            self.problems.append(without_frames(error))
+            self.problems.append(without_traceback(error))
         except PermissionError:
             if _CHECKPOINT_NAME.fullmatch(name_of(path)):
                 raise
@@ -152,10 +152,10 @@ class Survey:
         elif files.holds_table(fs, path):
             self._add(files.v1_at(path, [path]))
         elif is_foreign(head := SourceFile(fs, path).head(), path):
-            self.notes.append(f"{path}: it is not checked, since {what_is(head, path)}")
+            self.notes.append(f"{path}: it is not checked, since {describe_file(head, path)}")
         elif _CHECKPOINT_NAME.fullmatch(name) and (head or not fs.is_file(files.index_path(path))):
             # An empty file at a V2 prefix is only there for scripts that want the path to exist.
-            raise DataLossError(what_is(head, path), path=path)
+            raise DataLossError(describe_file(head, path), path=path)
 
     def _add_orphan_shard(self, path: str, is_run: bool) -> None:
         """Report a shard of V1 or V2 whose other files are missing."""

@@ -1,1 +1,0 @@
-"""Reads zip archives, the container of NumPy's .npz and of `torch.save`."""

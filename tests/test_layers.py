@@ -85,11 +85,11 @@ def test_compiled_modules_keep_to_the_layers_too():
     ] == []
 
 
-def test_only_the_plan_asks_whether_a_save_has_several_ranks():
+def test_only_one_module_asks_whether_a_save_has_several_ranks():
     asking = [
         module
         for module, source in sources_by_module().items()
         if re.search(r"(ranks|group|self)\.size *(>|==|!=) *1\b", source)
         and module.startswith(("tsckpt._save", "tsckpt._training", "tsckpt._api.saving"))
     ]
-    assert asking == ["tsckpt._save.plan"]
+    assert asking == ["tsckpt._save.pipeline"]

@@ -11,7 +11,7 @@ from tsckpt._api.loading import load
 from tsckpt._api.parts import Part, commit_parts, save_part
 from tsckpt._api.saving import Writer, save
 from tsckpt._api.stored import StoredTensor
-from tsckpt._core.quantized import qint8, qint16, qint32, quint8, quint16
+from tsckpt._core.dtypes import qint8, qint16, qint32, quint8, quint16
 from tsckpt._core.slices import TensorSlice
 from tsckpt._training.manager import CheckpointManager
 from tsckpt._values.pieces import Piece

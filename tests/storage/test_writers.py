@@ -13,7 +13,7 @@ import pytest
 
 import tsckpt
 from tests.support import die, in_child, listing, on_rename, save_steps
-from tsckpt._storage.staging import lease, lock
+from tsckpt._storage.staging import locks
 
 pytestmark = pytest.mark.posix
 MODEL = ["model.data-00000-of-00001", "model.index"]
@@ -21,7 +21,7 @@ MODEL = ["model.data-00000-of-00001", "model.index"]
 
 def move_to_another_host(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
-    monkeypatch.setattr(lease, "_boot_and_namespace", lambda: ("its boot", ""))
+    monkeypatch.setattr(locks, "_boot_and_namespace", lambda: ("its boot", ""))
     monkeypatch.setattr("fcntl.flock", lambda *_: None)  # it sees none of our locks
 
 
@@ -41,7 +41,7 @@ def age(path, seconds):
 
 
 def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr(locks, "HEARTBEAT_SECONDS", 0.001)
 
     def save_there():
         move_to_another_host(monkeypatch)
@@ -60,10 +60,10 @@ def test_a_live_writer_on_another_host_is_spared_however_slow(path, monkeypatch)
 
 def test_a_dead_writer_on_another_host_is_swept_once_its_lease_has_expired(path, monkeypatch):
     kill_a_commit(path, monkeypatch, move_to_another_host)
-    monkeypatch.setattr(lease, "COMMIT_EXPIRY_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "COMMIT_EXPIRY_SECONDS", 0.2)
     tsckpt.save(path, {"a": 1})
     assert not any(".turn" in name for name in listing(path)) and len(listing(path)) > 2
-    age(path, lease.EXPIRY_SECONDS + 10)
+    age(path, locks.EXPIRY_SECONDS + 10)
     tsckpt.save(path, {"a": 2})
     assert listing(path) == MODEL
 
@@ -71,8 +71,8 @@ def test_a_dead_writer_on_another_host_is_swept_once_its_lease_has_expired(path,
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_a_restarted_container_sweeps_the_old_ones_files_at_once(path, monkeypatch):
     def enter_a_container(patch):
-        boot, _ = lease._boot_and_namespace()
-        patch.setattr(lease, "_boot_and_namespace", lambda: (boot, "another namespace"))
+        boot, _ = locks._boot_and_namespace()
+        patch.setattr(locks, "_boot_and_namespace", lambda: (boot, "another namespace"))
 
     kill_a_commit(path, monkeypatch, enter_a_container)
     tsckpt.save(path, {"a": 1})
@@ -92,9 +92,8 @@ def test_a_writer_that_stalled_in_its_commit_undoes_no_ones_step(
         assert in_child(save_there if is_overtaken else lambda: time.sleep(0.3)) == 0
 
     save_steps(tmp_path, [1])
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)
-    monkeypatch.setattr(lease, "COMMIT_EXPIRY_SECONDS", 0.3)
-    monkeypatch.setattr(lock, "COMMIT_EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr(locks, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(locks, "COMMIT_EXPIRY_SECONDS", 0.3)
     on_rename(monkeypatch, name, stall)
     ema = tsckpt.CheckpointManager(tmp_path, checkpoint_name="ema")
     ema.save(1, {"step": 1} if is_overtaken else iter({"step": 1}.items()))
@@ -128,7 +127,7 @@ def commit_under_way(path, monkeypatch):
 
 
 def test_a_commit_that_never_ends_holds_up_only_its_prefix_and_not_for_ever(path, monkeypatch):
-    monkeypatch.setattr(lock, "MAX_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "MAX_WAIT_SECONDS", 0.1)
     with commit_under_way(path, monkeypatch):
         tsckpt.save(f"{path}2", {"a": 2})
         with pytest.raises(OSError, match="has not finished its commit"):
@@ -141,7 +140,7 @@ def test_ctrl_c_ends_the_wait_for_the_lock(path, monkeypatch):
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     signals = [signal.SIGUSR1]
     monkeypatch.setattr(
-        lock, "sleep_with_jitter", lambda _: signals and signal.pthread_kill(main, signals.pop())
+        locks, "sleep_with_jitter", lambda _: signals and signal.pthread_kill(main, signals.pop())
     )
     try:
         with commit_under_way(path, monkeypatch), pytest.raises(KeyboardInterrupt):

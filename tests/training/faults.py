@@ -6,7 +6,7 @@ import signal
 
 from tests.support import through_python
 from tsckpt._storage.local.filesystem import calls
-from tsckpt._storage.staging import lease
+from tsckpt._storage.staging import locks
 
 _CALLS_ON_PATHS = ["open", "stat", "listdir", "replace", "unlink", "link", "mkdir", "rmdir"]
 _NEED_ROOM = {"write_at", "PUT"}
@@ -68,6 +68,6 @@ class Faults:
 
 def forget_the_killed():
     """Their threads and their locks would have ended with the process."""
-    for writer in list(lease.open_leases.values()):
+    for writer in list(locks.open_leases.values()):
         writer.files.clear()
         writer.close()

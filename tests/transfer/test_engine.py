@@ -21,8 +21,7 @@ from tsckpt import errors
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._storage.local.filesystem import LocalFile, LocalFileSystem, calls
 from tsckpt._storage.staging import new_staging
-from tsckpt._transfer.output import Checksums, Output
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.output import Checksums, Output, Stream
 from tsckpt._transfer.workers import Threads
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

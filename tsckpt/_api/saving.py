@@ -14,8 +14,7 @@ from tsckpt._formats.registry import choose_format
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.commit import commit
 from tsckpt._save.flatten import FlatState, flatten
-from tsckpt._save.pipeline import write_and_commit
-from tsckpt._save.plan import plan_save, require_plannable
+from tsckpt._save.pipeline import plan_save, require_plannable, write_and_commit
 from tsckpt._save.write import CheckpointWriter, Destination
 from tsckpt._storage.connect import connect
 from tsckpt._storage.retry import retry_save

@@ -151,3 +151,9 @@ def resolve(spec: Any) -> DType:
     if dtype is None:
         raise UnimplementedError(f"{spec!r} is not a dtype that a checkpoint can hold")
     return dtype
+
+
+# NumPy's dtypes for TensorFlow's quantized types.
+qint8, quint8, qint16, quint16, qint32 = (
+    BY_NAME[name].numpy for name in ("qint8", "quint8", "qint16", "quint16", "qint32")
+)

@@ -1,8 +1,8 @@
 """The error classes, and helpers that add context to an error as it propagates.
 
 An error keeps its path, tensor and reason as fields, and builds its message from them. Low-level
-code raises with just the reason. A caller that knows the file and the tensor adds them with `error_context`
-or `add_context`.
+code raises with just the reason. A caller that knows the file and the tensor adds them with
+`error_context` or `add_context`.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ from typing import Any
 
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions, WriteResult
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
@@ -41,7 +41,9 @@ class Format(abc.ABC):
     can_merge = False  # separately written parts can be committed as one checkpoint
 
     @abc.abstractmethod
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         """Open the files. The caller then has the reader read its index."""
 
     def new_writer(
@@ -71,15 +73,15 @@ class Format(abc.ABC):
         """Return whether it can store that JSON value under that key of the metadata."""
         return False
 
-    def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
-        """Return the files, other than V1's and V2's, that writing to a prefix may replace."""
+    def paths_at(self, fs: ReadableFileSystem, prefix: str) -> list[str]:
+        """Return the paths at which a checkpoint of this format would occupy a prefix."""
         return [prefix]
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         """Return whether a file that begins with `head` is of this format, whatever its name."""
         return False
 
-    def location_of_file(self, fs: FileSystem, path: str) -> Location:
+    def location_of_file(self, fs: ReadableFileSystem, path: str) -> Location:
         """Return the checkpoint that a file of this format is, or is a shard of."""
         return Location(self.name, path, (path,), ONE_FILE)
 
@@ -90,27 +92,29 @@ class Format(abc.ABC):
         """
         return BY_CONTENT
 
-    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise(self, fs: ReadableFileSystem, path: str) -> Location | None:
         """Return the checkpoint that has this path as its prefix, or as one of its files."""
         if self.has_suffix(path) and fs.is_file(path):
             return Location(self.name, path, (path,), ONE_FILE)
         return None
 
-    def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise_by_listing(self, fs: ReadableFileSystem, path: str) -> Location | None:
         """Do as `recognise` does, but list the folder if need be. This is the last resort."""
         return None
 
-    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+    def find_in(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
         """Return the checkpoints in a folder, given the names of its files."""
         paths = (join(folder, name) for name in names if not name.startswith("."))
         return [location for path in paths if (location := self.recognise(fs, path))]
 
-    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+    def find_among(
+        self, fs: ReadableFileSystem, pattern: str, matches: list[str]
+    ) -> list[Location]:
         """Return the checkpoints among the files that match a glob pattern."""
         paths = filter(self.has_suffix, matches)
         return [Location(self.name, pattern, (path,), ONE_FILE) for path in paths]
 
-    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: ReadableFileSystem, location: Location) -> str | None:
         """Return another checkpoint that this one hides, and that other programs would open."""
         return None
 

@@ -6,10 +6,10 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.text import listing
 from tsckpt._formats.base import Format
 from tsckpt._formats.reader import Location
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 
 
-def find_at(fs: FileSystem, path: str, formats: Sequence[Format]) -> Location | None:
+def find_at(fs: ReadableFileSystem, path: str, formats: Sequence[Format]) -> Location | None:
     """Return the checkpoint that the first of the formats recognises at a path, or None.
 
     A `PermissionError` is raised only if no format finds anything, because some stores answer

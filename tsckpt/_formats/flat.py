@@ -10,7 +10,7 @@ from tsckpt._core.slices import Box
 from tsckpt._formats.planning import RawPayload
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
@@ -23,7 +23,11 @@ class FlatReader(FormatReader):
     """
 
     def __init__(
-        self, fs: FileSystem, location: Location, options: ReadOptions, paths: Sequence[str] = ()
+        self,
+        fs: ReadableFileSystem,
+        location: Location,
+        options: ReadOptions,
+        paths: Sequence[str] = (),
     ) -> None:
         """Open the files at `paths`, or by default those of the location."""
         super().__init__(fs, location, options)

@@ -14,7 +14,7 @@ from tsckpt._formats.row_blocks import RowBlocks, count_columns
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._transfer import copying
-from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.output import Stream, raw_stream
 from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values.pieces import LazyTensor
 

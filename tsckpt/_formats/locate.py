@@ -22,7 +22,7 @@ from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
 from tsckpt._formats.tensorflow.v1.format import SHARD_PATTERN, V1, missing_shards
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, join, name_of
 from tsckpt._storage.source import SourceFile
 
@@ -54,7 +54,7 @@ _KINDS_BY_NAME = {
 }
 
 
-def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
+def locate(fs: ReadableFileSystem, path: str, formats: Sequence[Format] | None = None) -> Location:
     """Return the checkpoint that a path means, trying those formats or by default all.
 
     Warn if it hides another checkpoint of the same name. Raise if there is none, or several.
@@ -68,7 +68,7 @@ def locate(fs: FileSystem, path: str, formats: Sequence[Format] | None = None) -
     return location
 
 
-def means_folder(fs: FileSystem, path: str) -> bool:
+def means_folder(fs: ReadableFileSystem, path: str) -> bool:
     """Return whether the path means a folder's contents, and is not a checkpoint's prefix."""
     with contextlib.suppress(PermissionError):
         if fs.is_file(path):
@@ -81,7 +81,7 @@ def means_folder(fs: FileSystem, path: str) -> bool:
     return search.has_state_file(path)
 
 
-def locate_by_content(fs: FileSystem, path: str) -> Location | None:
+def locate_by_content(fs: ReadableFileSystem, path: str) -> Location | None:
     """Return the checkpoint that a file's first bytes show it to be, or to be a shard of."""
     return _Search(fs, registry.FORMATS).by_content(path)
 
@@ -93,7 +93,7 @@ class _Search:
     damaged. Opening it then reports what the file really is.
     """
 
-    def __init__(self, fs: FileSystem, formats: Sequence[Format]) -> None:
+    def __init__(self, fs: ReadableFileSystem, formats: Sequence[Format]) -> None:
         self._fs, self._formats = fs, formats
 
     def locate(self, path: str) -> Location:
@@ -320,7 +320,7 @@ class _Search:
         return CheckpointNotFoundError(f"there is no such checkpoint{hint}", path=path)
 
 
-def locate_v1(fs: FileSystem, pattern: str) -> Location:
+def locate_v1(fs: ReadableFileSystem, pattern: str) -> Location:
     """Locate as TensorFlow's V1 ops do: just the matching files, even if shards are missing."""
     if location := _matching_v1(fs, pattern):
         return location
@@ -328,14 +328,14 @@ def locate_v1(fs: FileSystem, pattern: str) -> Location:
     raise CheckpointNotFoundError(f"no V1 file matches{hint}", path=pattern)
 
 
-def locate_v2_or_v1(fs: FileSystem, prefix: str) -> Location:
+def locate_v2_or_v1(fs: ReadableFileSystem, prefix: str) -> Location:
     """Locate as TensorFlow's RestoreV2 does, and fall back to `locate` for V2 and V1."""
     location = None if fs.is_file(files.index_path(prefix)) else _matching_v1(fs, prefix)
     is_v1 = location and all(files.is_v1_file(fs, path) for path in location.files)
     return location if location and is_v1 else locate(fs, prefix, [V2, V1])
 
 
-def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
+def _matching_v1(fs: ReadableFileSystem, pattern: str) -> Location | None:
     if fs.is_file(pattern):
         return files.v1_at(pattern, [pattern])
     shards = SHARD_PATTERN.fullmatch(pattern)
@@ -344,7 +344,7 @@ def _matching_v1(fs: FileSystem, pattern: str) -> Location | None:
     return files.v1_at(pattern, paths) if paths else None
 
 
-def _kind_of_folder(fs: FileSystem, folder: str) -> str | None:
+def _kind_of_folder(fs: ReadableFileSystem, folder: str) -> str | None:
     """Describe a model in an unsupported format: "this folder is an Orbax checkpoint"."""
     names = sorted(fs.names_in(folder))
     if kind := kind_by_names(names):

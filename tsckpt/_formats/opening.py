@@ -8,17 +8,17 @@ from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
 from tsckpt._formats import registry
 from tsckpt._formats.locate import locate
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._transfer.workers import Threads
 
 _MAX_REPLACEMENTS = 1000
 _MAX_MISSES = 3  # locating takes several calls, so a concurrent commit can make it fail once
 
-Locator: TypeAlias = Callable[[FileSystem, str], Location]
+Locator: TypeAlias = Callable[[ReadableFileSystem, str], Location]
 
 
 def open_reader(
-    fs: FileSystem,
+    fs: ReadableFileSystem,
     path: str,
     verify: bool = True,
     threads: int | None = None,
@@ -33,7 +33,11 @@ def open_reader(
 
 
 def _reopen(
-    fs: FileSystem, location: Location, verify: bool, threads: int | None, fingerprint: list[int]
+    fs: ReadableFileSystem,
+    location: Location,
+    verify: bool,
+    threads: int | None,
+    fingerprint: list[int],
 ) -> FormatReader:
     """Open a pickled reader's files again, and raise if they have been replaced since."""
     path = location.prefix
@@ -44,7 +48,7 @@ def _reopen(
 
 
 def _open_one_version(
-    fs: FileSystem, path: str, options: ReadOptions, locate: Locator
+    fs: ReadableFileSystem, path: str, options: ReadOptions, locate: Locator
 ) -> FormatReader:
     """Open all the files, and start again if a writer replaced any of them meanwhile."""
     misses, previous = 0, None

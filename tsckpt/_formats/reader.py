@@ -34,7 +34,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.planning import Decoder, SliceLayout, SmallTensorBatch
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Extract, Payload, Plan
@@ -97,7 +97,7 @@ class FormatReader(abc.ABC):
     drops_versions = True  # with no tree spec, whether PyTorch module versions may have been lost
     _gap_error_type: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         self.fs, self.location, self.prefix = fs, location, location.prefix
         self.verify, self.threads = options
         self._is_closed = False

@@ -1,7 +1,5 @@
 """The formats that tsckpt knows, and the choice of the one to write at a path."""
 
-import contextlib
-
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format
 from tsckpt._formats.dcp.format import DcpFormat
@@ -12,8 +10,7 @@ from tsckpt._formats.safetensors.format import SafetensorsFormat
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._storage.base import FileSystem
-from tsckpt._storage.paths import join, name_of
+from tsckpt._storage.base import ReadableFileSystem
 
 # Where several recognise a path, the first wins.
 FORMATS: list[Format] = [V2, V1, SafetensorsFormat(), DcpFormat(), PytorchFormat(), NpzFormat()]
@@ -27,9 +24,9 @@ def writable_names() -> list[str]:
     return [format.name for format in FORMATS if format.can_write]
 
 
-def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
+def choose_format(fs: ReadableFileSystem, path: str, name: str | None) -> Format:
     """Return the format to write at a path: the one named, or else the one of its suffix, or V2."""
-    require_usable_prefix(fs, path)
+    files.require_usable_prefix(fs, path)
     by_suffix = next((one for one in FORMATS if one.can_write and one.has_suffix(path)), None)
     if name is None:
         return by_suffix or V2
@@ -43,32 +40,7 @@ def choose_format(fs: FileSystem, path: str, name: str | None) -> Format:
     return format
 
 
-def require_usable_prefix(fs: FileSystem, path: str) -> None:
-    """Raise if a path to save to names a folder, or one file of a V2 checkpoint.
-
-    A checkpoint with a folder's name would hide those in the folder from `open`.
-    """
-    is_folder = name_of(path) in ("", ".", "..")
-    with contextlib.suppress(PermissionError):  # one may save to a store that one may not list
-        is_folder = is_folder or (fs.is_folder(path) and not files.find(fs, path))
-    if is_folder:
-        raise InvalidArgumentError(
-            f"this names a folder; add a prefix for the files, as in {join(path, 'model')!r}",
-            path=path,
-        )
-    if suffix := files.V2_SUFFIX.search(path):
-        raise InvalidArgumentError(
-            f"this names one file of a checkpoint; save to its prefix, {path[: suffix.start()]!r}",
-            path=path,
-        )
-
-
-def replaced_paths(fs: FileSystem, prefix: str, format: Format) -> list[str]:
-    """Return the paths that a save in that format may replace or remove. Not all need exist."""
-    return files.paths_at(fs, prefix) + format.paths_at(fs, prefix)
-
-
-def is_occupied(fs: FileSystem, prefix: str, format: Format) -> bool:
+def is_occupied(fs: ReadableFileSystem, prefix: str, format: Format) -> bool:
     """Return whether a save in that format would replace a checkpoint or a file."""
     return any(map(fs.is_file, format.paths_at(fs, prefix))) or bool(files.find(fs, prefix))
 

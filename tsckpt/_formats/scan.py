@@ -24,7 +24,7 @@ from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
 from tsckpt._formats.tensorflow.resolve import resolve_state_entry
 from tsckpt._formats.tensorflow.state import STATE_FILE, read_state
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.source import SourceFile
 
@@ -44,7 +44,7 @@ class FolderScan:
     Hidden files and folders are skipped, because writers stage their files there.
     """
 
-    def __init__(self, fs: FileSystem, folder: str) -> None:
+    def __init__(self, fs: ReadableFileSystem, folder: str) -> None:
         self.locations: list[Location] = []
         self.steps: list[Location] = []  # those that a state file lists
         self.problems: list[CheckpointError] = []

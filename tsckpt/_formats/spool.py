@@ -12,8 +12,7 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer import copying
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.output import Output
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.output import Output, Stream
 from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, ProgressTracker, Threads
 
 _SPOOLED = Subject("the spooled values")

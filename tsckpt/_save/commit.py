@@ -1,5 +1,6 @@
 """The commit stage: makes finished data files the checkpoint at a prefix, atomically."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -25,10 +26,11 @@ def commit(
     its own `apply`, which puts a step's metrics and the state file into the same transaction.
     """
     _, prefix, format, options = destination
-    with errors_naming(prefix), collected(destination, results) as results:
+    parts = collected(destination, results) if results[0].part else contextlib.nullcontext(results)
+    with errors_naming(prefix), parts as results:
         manifest = format.build_manifest(staging, prefix, results, options)
-        staging.transact(
-            lambda transaction: apply(
-                transaction, format.plan_commit(staging, prefix, manifest, options)
-            )
-        )
+
+        def plan_and_apply(transaction: Transaction) -> None:
+            apply(transaction, format.plan_commit(staging, prefix, manifest, options))
+
+        staging.transact(plan_and_apply)

@@ -28,8 +28,8 @@ from tsckpt._values.handlers.containers import Sequences
 from tsckpt._values.handlers.plain import Scalars
 from tsckpt._values.handlers.records import Dataclasses
 from tsckpt._values.keys import Escape, check_depth, child_name, child_names, is_name, to_name
+from tsckpt._values.leaf_types import SCALAR_TYPES
 from tsckpt._values.pieces import Piece, Tie
-from tsckpt._values.scalars import SCALAR_TYPES
 from tsckpt._values.tree_spec import (
     ARRAY,
     NONE,

@@ -85,7 +85,8 @@ cdef class ItemConverter:
 
         The copies are later written as one batch. If this raises, the buffer is unchanged.
         """
-        if type(value) is not ndarray or type(name) is not str or self.buffered_bytes > MAX_BUFFERED_BYTES:
+        cdef bint is_full = self.buffered_bytes > MAX_BUFFERED_BYTES
+        if is_full or type(value) is not ndarray or type(name) is not str:
             return False
         cdef Py_ssize_t size = value.nbytes
         dtype = value.dtype

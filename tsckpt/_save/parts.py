@@ -20,7 +20,7 @@ from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join, name_of, split
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Staging
-from tsckpt._storage.staging.lease import HIDDEN_NAME
+from tsckpt._storage.staging.locks import HIDDEN_NAME
 from tsckpt._storage.staging.operations import Operation, Put, Sync
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY, graph_of
@@ -116,14 +116,12 @@ def _keep(staging: Staging, prefix: str, result: WriteResult) -> WriteResult:
 def collected(
     destination: Destination, results: Sequence[WriteResult]
 ) -> Iterator[Sequence[WriteResult]]:
-    """Find the files of the parts among the results, and remove them once the block has committed.
+    """Find the files of the results' parts, and remove the parts once the block commits them.
 
     The block is given results with full paths. Older parts are removed too, as those of an earlier
     attempt. Newer ones stay, since they may be for the next commit.
     """
-    if not (tokens := list(dict.fromkeys(one.part for one in results if one.part))):
-        yield results
-        return
+    tokens = list(dict.fromkeys(str(result.part) for result in results))
     fs, root = destination.fs, _parts_folder(destination.prefix)
     results = list({(one.part, one.files): one for one in results if one.files}.values())
     if destination.options.object_graph:

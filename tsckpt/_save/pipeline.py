@@ -1,17 +1,52 @@
-"""Carries out a save plan: every rank writes its tensors, and rank 0 commits them all."""
+"""Runs the stages of a save on all ranks: each plans and writes its share, and rank 0 commits.
+
+A lone process is a group of one. This is the only module of a save that asks how many ranks there
+are. `tsckpt.save` and the manager both flatten a state, and then call `plan_save` and
+`write_and_commit`.
+"""
 
 import functools
 import itertools
+from typing import NamedTuple
 
 from tsckpt._core.collective import Collective
+from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteResult
 from tsckpt._save.commit import Apply, commit
-from tsckpt._save.parts import remove_parts, write_part
-from tsckpt._save.plan import SavePlan
+from tsckpt._save.flatten import FlatState
+from tsckpt._save.parts import new_tag, remove_parts, require_mergeable, write_part
+from tsckpt._save.plan import share_of
 from tsckpt._save.write import Destination, tracker_for, write
 from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._transfer.workers import Progress
+
+
+class SavePlan(NamedTuple):
+    """What one rank is to write, and where."""
+
+    state: FlatState
+    # A lone process writes straight into the staging that it commits. Each of several ranks writes
+    # a part, whose token begins with this.
+    part_tag: str | None = None
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether the whole save can be tried again: it needs no other rank, and no generator."""
+        return self.part_tag is None and self.state.is_in_memory
+
+
+def require_plannable(ranks: Collective, format: Format, path: str) -> None:
+    """Raise unless that many ranks can save in the format."""
+    if ranks.size > 1:
+        require_mergeable(format, path)
+
+
+def plan_save(ranks: Collective, stage: str, prefix: str, state: FlatState) -> SavePlan:
+    """Return this rank's plan. `stage` describes the save, and must be the same on all ranks."""
+    if ranks.size == 1:
+        return SavePlan(state)  # which leaves a generator to be consumed while it is written
+    return SavePlan(share_of(ranks, stage, prefix, state), new_tag())
 
 
 def write_and_commit(

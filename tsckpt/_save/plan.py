@@ -1,7 +1,7 @@
 """The plan stage: decides which rank writes which tensor or slice, so that each is written once.
 
-This is the only part of a save that asks whether there are several ranks. Each rank lists what it
-holds in a local plan. After an all-gather of those, every rank computes the same assignment.
+Each rank lists what it holds in a local plan. After an all-gather of those, every rank computes
+the same assignment.
 """
 
 from collections import defaultdict
@@ -13,10 +13,8 @@ from tsckpt._core.collective import Collective
 from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, error_context, warn
 from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
-from tsckpt._formats.base import Format
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._save.flatten import FlatState
-from tsckpt._save.parts import new_tag, require_mergeable
 from tsckpt._values import tree_spec_json
 from tsckpt._values.arrays import to_elements
 from tsckpt._values.pieces import (
@@ -38,20 +36,6 @@ _MAX_NAMED = 20
 _Key: TypeAlias = tuple[str, Box]  # a tensor's name, and the box of it that one rank writes
 
 
-class SavePlan(NamedTuple):
-    """What one rank is to write, and where."""
-
-    state: FlatState  # only rank 0's has the tree spec
-    # A lone process writes straight into the staging that it commits. Each of several ranks writes
-    # a part, whose token begins with this.
-    part_tag: str | None = None
-
-    @property
-    def can_restart(self) -> bool:
-        """Whether the whole save can be tried again: it needs no other rank, and no generator."""
-        return self.part_tag is None and self.state.is_in_memory
-
-
 class _LocalItem(NamedTuple):
     """A tensor or a slice that a rank holds."""
 
@@ -68,16 +52,8 @@ class _LocalPlan(NamedTuple):
     tree_spec: bytes
 
 
-def require_plannable(ranks: Collective, format: Format, path: str) -> None:
-    """Raise unless that many ranks can save in the format."""
-    if ranks.size > 1:
-        require_mergeable(format, path)
-
-
-def plan_save(ranks: Collective, stage: str, prefix: str, state: FlatState) -> SavePlan:
-    """Return this rank's plan. `stage` describes the save, and must be the same on all ranks."""
-    if ranks.size == 1:
-        return SavePlan(state)  # which leaves a generator to be consumed while it is written
+def share_of(ranks: Collective, stage: str, prefix: str, state: FlatState) -> FlatState:
+    """Return the tensors that this rank is to write. Only rank 0's share has the tree spec."""
     values: list[Any] = []
 
     def plan_locally() -> _LocalPlan:
@@ -103,7 +79,7 @@ def plan_save(ranks: Collective, stage: str, prefix: str, state: FlatState) -> S
             is_untied = isinstance(value, Tie) and item.name not in assignment.ties
             own.names.append(item.name)
             own.values.append(value.value if is_untied else value)
-    return SavePlan(own, new_tag())
+    return own
 
 
 class _Assignment:

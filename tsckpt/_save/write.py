@@ -15,7 +15,6 @@ from tsckpt._core.errors import (
     add_context,
 )
 from tsckpt._core.names import decode_name
-from tsckpt._formats import registry
 from tsckpt._formats.base import Format
 from tsckpt._formats.writer import Validator, WriteOptions, WriteResult
 from tsckpt._kernels.encoding._item import WriteItem
@@ -24,7 +23,7 @@ from tsckpt._save.items import ItemConverter
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Staging
-from tsckpt._storage.staging.lease import HIDDEN_NAME
+from tsckpt._storage.staging.locks import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values import object_graph
 from tsckpt._values.arrays import describe
@@ -81,9 +80,6 @@ class CheckpointWriter:
     ) -> None:
         _, self._path, self._format, _ = destination
         self._options, prefix = _checked_options(destination), file_prefix or self._path
-        staging.inherit_permissions(
-            lambda fs: registry.replaced_paths(fs, prefix, destination.format)
-        )
         self._writer = self._format.new_writer(staging, prefix, self._options, tracker)
         self._validator = Validator()
         self._converter = ItemConverter(self._path, self._writer, self._validator, borrow_arrays)

@@ -128,21 +128,14 @@ class LockFile(Protocol):
         """Release the lock."""
 
 
-class FileSystem(Protocol):
-    """A local or remote file system. It is picklable, thread-safe and fork-safe.
-
-    A method that needs an ability raises `UnimplementedError` without it. Idempotent calls are
-    retried after a transient error, and such an error is never reported as a missing file.
-    """
+class ReadableFileSystem(Protocol):
+    """What reading needs of a file system. A `Listing` is one too."""
 
     abilities: Abilities
 
     def address(self, path: str) -> str:
         """Return the path as a user would give it, with the URL parts that `connect` removed."""
         return path
-
-    def serves(self, path: str) -> bool:
-        """Return whether `path` is of the kind, local or URL, that this file system serves."""
 
     def stat(self, path: str) -> FileStat | None:
         """Return the current, uncached stat of `path`, or None if it does not exist."""
@@ -173,6 +166,17 @@ class FileSystem(Protocol):
 
         A shorter file is returned whole. The bytes all come from one version of the file.
         """
+
+
+class FileSystem(ReadableFileSystem, Protocol):
+    """A local or remote file system. It is picklable, thread-safe and fork-safe.
+
+    A method that needs an ability raises `UnimplementedError` without it. Idempotent calls are
+    retried after a transient error, and such an error is never reported as a missing file.
+    """
+
+    def serves(self, path: str) -> bool:
+        """Return whether `path` is of the kind, local or URL, that this file system serves."""
 
     def create(self, path: str) -> WritableFile:
         """Create a file for writing. With the ability `rename`, the name must not exist yet."""

@@ -13,7 +13,7 @@ from tsckpt._core.errors import (
     replaced_file_error,
 )
 from tsckpt._core.sniff import SNIFF_BYTES, describe_file, is_failed_download, is_lfs_pointer
-from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
+from tsckpt._storage.base import FileStat, ReadableFile, ReadableFileSystem
 from tsckpt._storage.paths import split
 
 _MANY_FILES = 100
@@ -26,7 +26,7 @@ class SourceFile:
     descriptor. The `subject` argument of a method is what its errors name.
     """
 
-    def __init__(self, fs: FileSystem, path: str, *, hold: bool = True) -> None:
+    def __init__(self, fs: ReadableFileSystem, path: str, *, hold: bool = True) -> None:
         self.abilities = fs.abilities
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
@@ -36,7 +36,9 @@ class SourceFile:
             self.stat = self._current_stat()
 
     @classmethod
-    def many(cls, fs: FileSystem, paths: list[str], hold: bool = True) -> list["SourceFile"]:
+    def many(
+        cls, fs: ReadableFileSystem, paths: list[str], hold: bool = True
+    ) -> list["SourceFile"]:
         """Open several files, and hold as many open as the process can spare descriptors for.
 
         A wrong shard count can name 99,999 files that do not exist. So once one of many files is

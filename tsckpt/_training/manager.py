@@ -17,7 +17,7 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.flatten import FlatState, flatten
 from tsckpt._save.parts import require_mergeable
-from tsckpt._save.plan import plan_save, require_plannable
+from tsckpt._save.pipeline import plan_save, require_plannable
 from tsckpt._save.write import Destination
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
@@ -311,7 +311,7 @@ class CheckpointManager:
             raise InvalidArgumentError(reason, path=self._run.folder)
         state = self._read_state()
         for _ in range(_MAX_READS):  # the best may be pruned while the metrics are being read
-            metrics_of = functools.partial(step_metrics.read, self._run, state.listing.fs)
+            metrics_of = functools.partial(step_metrics.read, self._run, state.listing)
             best = self._retention.best(steps := state.in_order_of_saving(), metrics_of)
             earlier, state = state, self._run.read()
             if state.listed == earlier.listed:
@@ -367,7 +367,9 @@ class CheckpointManager:
         return state
 
     def _destination(self, prefix: str, metadata: Any = None) -> Destination:
-        options = self._options._replace(metadata=checked_metadata(metadata))
+        options = self._options
+        if metadata is not None:
+            options = options._replace(metadata=checked_metadata(metadata))
         return Destination(self._run.fs, prefix, self._format, options)
 
     def _new_request(self, step: int, metrics: Any, metadata: Any) -> SaveRequest:

@@ -17,7 +17,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._formats.opening import open_reader
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.staging.base import Transaction
 from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
 from tsckpt._training.run import AGAIN, RunDirectory
@@ -43,7 +43,7 @@ def to_floats(given: Any, path: str) -> Metrics:
     return metrics
 
 
-def read(run: RunDirectory, fs: FileSystem, step: int) -> Metrics:
+def read(run: RunDirectory, fs: ReadableFileSystem, step: int) -> Metrics:
     """Return a step's metrics. With a listing as `fs`, absent files cost no requests."""
     if (content := fs.read_start(path := run.intent_path(step, AGAIN), MAX_JSON_BYTES)) is not None:
         with _malformed_as_damage(path):
@@ -63,7 +63,7 @@ def plan_write(run: RunDirectory, step: int, metrics: Metrics | None) -> Operati
     return Write(json.dumps(metrics).encode(), path) if metrics else Remove(path)
 
 
-def plan_recovery(run: RunDirectory, fs: FileSystem, step: int) -> list[Operation]:
+def plan_recovery(run: RunDirectory, fs: ReadableFileSystem, step: int) -> list[Operation]:
     """Plan to move the metrics that count into their own file, and to remove any intent file."""
     if not fs.is_file(intent := run.intent_path(step, AGAIN)):
         return []
@@ -85,7 +85,7 @@ def replace_step(
     With None, the step keeps its metrics if its checkpoint stays the same, and otherwise has none.
     The intent file is left for `plan_recovery` to remove.
     """
-    fs, prefix, replaced = transaction.listing.fs, run.prefix(step), None
+    fs, prefix, replaced = transaction.listing, run.prefix(step), None
     transaction.apply(plan_recovery(run, fs, step))
     if metrics or fs.is_file(_path_of(run, step)):
         intent = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
@@ -111,7 +111,7 @@ def _malformed_as_damage(path: str) -> Iterator[None]:
         raise DataLossError(f"these metrics are damaged: {error}", path=path) from None
 
 
-def _fingerprint(fs: FileSystem, prefix: str) -> list[int] | None:
+def _fingerprint(fs: ReadableFileSystem, prefix: str) -> list[int] | None:
     """Return a checkpoint's fingerprint, or None if it is missing or damaged."""
     try:
         with contextlib.closing(open_reader(fs, prefix, threads=1)) as reader:

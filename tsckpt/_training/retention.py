@@ -11,8 +11,7 @@ from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._formats.opening import open_reader
 from tsckpt._storage.staging.base import Staging, Transaction
-from tsckpt._storage.staging.lease import SAVING_STEP, digest
-from tsckpt._storage.staging.lock import LockLostError
+from tsckpt._storage.staging.locks import SAVING_STEP, LockLostError, digest
 from tsckpt._storage.staging.operations import Remove, Sync, Write
 from tsckpt._training import metrics
 from tsckpt._training.run import AGAIN, NEW, RunDirectory, RunState, StateFile
@@ -160,7 +159,7 @@ class Pruner:
             )
             self._metrics.pop(step, None)
         for step in state.with_hidden(AGAIN):
-            transaction.apply(metrics.plan_recovery(run, listing.fs, step))
+            transaction.apply(metrics.plan_recovery(run, listing, step))
         return unwanted
 
     def _unwanted(self, staging: Staging, state: RunState) -> list[int]:
@@ -207,7 +206,7 @@ class Pruner:
     def _read_metrics(self, state: RunState, step: int) -> Mapping[str, float] | None:
         """Read and cache a step's metrics. If they are damaged, warn and return None."""
         try:
-            scores = metrics.read(self._run, state.listing.fs, step)
+            scores = metrics.read(self._run, state.listing, step)
         except DataLossError as error:
             warnings.warn(f"{error}; step {step} is kept", RuntimeWarning, stacklevel=1)
             self._metrics.pop(step, None)

@@ -209,9 +209,13 @@ class RunDirectory:
                 ignored = f"steps named {min(others)!r} are ignored"
                 yield f"{self.folder}: {ignored}; give checkpoint_name"
 
+    def require_usable_prefix(self, listing: Listing, step: int) -> None:
+        """Raise if a folder has the name of a step that is to be saved."""
+        files.require_usable_prefix(listing, self.prefix(step))
+
     def plan_removal(self, listing: Listing, step: int) -> list[Operation]:
         """Plan the removal of a step's checkpoint."""
-        return commit.plan_removal(listing.fs, self.prefix(step))
+        return commit.plan_removal(listing, self.prefix(step))
 
     def encode_with(self, run_state: RunState, step: int, later: Collection[int]) -> bytes:
         """Return a state file that lists the step last, followed only by those in `later`."""
@@ -277,7 +281,7 @@ def _name_for_state_file(listing: Listing, name: str, step: int) -> str | None:
     base = f"{name}-{step}"
     if f"{base}.index" in listing.names or base in listing.names:
         return base
-    locations = files.find_v1_shards(listing.fs, join(listing.folder, base))
+    locations = files.find_v1_shards(listing, join(listing.folder, base))
     return name_of(state.state_entry_for(locations[0])) if locations else None
 
 
@@ -291,7 +295,7 @@ def _steps_by_name(
         if (name, step) in known or name.startswith("._"):  # macOS adds those beside other files
             continue
         prefix = join(listing.folder, f"{name}-{step}")
-        if match["suffix"] == ".index" or files.find(listing.fs, prefix):
+        if match["suffix"] == ".index" or files.find(listing, prefix):
             found[name].add(step)
     return found
 
@@ -304,7 +308,7 @@ def _name_in(listing: Listing) -> str | None:
 
 def _step_meant_by(line: str, listing: Listing) -> _Key | None:
     """Return the step that `open` would take a state file's path for, if it lies in this folder."""
-    fs, folder = listing.fs, listing.folder
+    fs, folder = listing, listing.folder
     try:
         location = resolve_state_entry(fs, folder, line)
     except InvalidArgumentError:  # it could mean several

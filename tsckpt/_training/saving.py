@@ -15,18 +15,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tsckpt._core.collective import Collective
-from tsckpt._formats.registry import require_usable_prefix
 from tsckpt._formats.writer import WriteResult
 from tsckpt._save.commit import commit
 from tsckpt._save.parts import remove_abandoned_parts
-from tsckpt._save.pipeline import write_and_commit
-from tsckpt._save.plan import SavePlan
+from tsckpt._save.pipeline import SavePlan, write_and_commit
 from tsckpt._save.write import Destination, errors_naming
 from tsckpt._storage.paths import join
 from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Staging, Transaction
-from tsckpt._storage.staging.lock import LockLostError, WriteConflictError
+from tsckpt._storage.staging.locks import LockLostError, WriteConflictError
 from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
 from tsckpt._training import metrics
 from tsckpt._training.metrics import Metrics
@@ -119,11 +117,11 @@ class StepSaver:
 
     def _prepare(self, attempt: _Attempt) -> None:
         """Lease the step, and make room for it."""
-        staging, (step, destination, _, _) = attempt.staging, attempt.request
+        staging, step = attempt.staging, attempt.request.step
         staging.lease.acquire(label := self._pruner.lease_label(step))
         state = self._pruner.make_room(staging, step)
         self._sweep_parts(state, step)
-        require_usable_prefix(staging.listing.fs, destination.prefix)
+        self._run.require_usable_prefix(staging.listing, step)
         is_new = step not in state.listed and not state.is_committed(step)
         if staging.try_direct_uploads(label, are_names_unused=is_new):
             # From now on, a kill may leave files under their final names.

@@ -9,10 +9,11 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
+from tsckpt._kernels.encoding import _strings
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.base import TensorHandler, is_tensor
+from tsckpt._values.leaf_types import SCALAR_TYPES, has_only_scalars, with_dtype
 from tsckpt._values.pieces import Elements, LazyTensor
-from tsckpt._values.scalars import SCALAR_TYPES, has_only_scalars, with_dtype
 
 
 def to_array(value: Any) -> tuple[Array, DType]:
@@ -83,3 +84,10 @@ def _with_arrays(value: Any, depth: int = 0) -> Any:
     if depth == MAX_ARRAY_RANK:
         raise InvalidArgumentError(f"its lists nest more than {MAX_ARRAY_RANK} deep")
     return [_with_arrays(item, depth + 1) for item in value]
+
+
+def lengths_of(strings: Array) -> Array:
+    """Return a flat array with the length of each element of an object array of `bytes`."""
+    lengths = np.empty(strings.size, np.uint64)
+    _strings.measure(np.ascontiguousarray(strings), lengths)
+    return lengths

@@ -12,7 +12,7 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.encoding._wire import delimited
 from tsckpt._values import tensor_proto
 from tsckpt._values.arrays import to_array
-from tsckpt._values.scalars import VariantBase
+from tsckpt._values.leaf_types import VariantBase
 
 TENSOR_TYPE = "tensorflow::Tensor"
 

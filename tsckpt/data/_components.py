@@ -16,7 +16,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
 from tsckpt._values.arrays import to_array
 from tsckpt._values.keys import check_depth, child_name
-from tsckpt._values.scalars import has_only_scalars
+from tsckpt._values.leaf_types import has_only_scalars
 from tsckpt._values.variant import TENSOR_TYPE, Variant, copy_objects
 
 _GAP_WORTH_READING_BYTES = 64 << 10

@@ -27,7 +27,7 @@ from tsckpt._formats.pytorch.tensors import TensorView, Unreadable, as_tensor
 from tsckpt._formats.pytorch.unpickling import Inert
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
@@ -42,7 +42,7 @@ class DcpReader(FormatReader):
     has_checksums = True
     _gap_error_type = DataLossError  # DCP refuses to save a tensor that its chunks do not cover
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
         self._indexes = SourceFile.many(fs, list(location.files))
         self._metadata = DcpMetadata(self._indexes)

@@ -5,7 +5,7 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.export import then_unshadow
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._storage.staging.operations import Operation, Put, Sync
@@ -19,7 +19,9 @@ class NpzFormat(Format):
     suffix = ".npz"
     can_write = True
 
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         from tsckpt._formats.npz.reader import NpzReader
 
         return NpzReader(fs, location, options)
@@ -34,7 +36,7 @@ class NpzFormat(Format):
     def plan_commit(
         self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
     ) -> list[Operation]:
-        return then_unshadow(staging.listing.fs, prefix, [Put(manifest.files[0], prefix), Sync()])
+        return then_unshadow(staging.listing, prefix, [Put(manifest.files[0], prefix), Sync()])
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         if not is_zip(head):

@@ -25,7 +25,7 @@ from tsckpt._formats.npz.arrays import Npy, NpyPayload, read_header
 from tsckpt._formats.planning import Decoder
 from tsckpt._formats.reader import Location, OpaqueTensor, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload
 
@@ -33,7 +33,7 @@ from tsckpt._transfer.plan import Payload
 class NpzReader(FlatReader):
     """Reads an .npz file. An entry has its member's offset, and the uncompressed array size."""
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
         self.has_checksums = True
         self._arrays: dict[str, Npy] = {}

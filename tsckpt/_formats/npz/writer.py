@@ -19,10 +19,9 @@ from tsckpt._formats.joining import BufferedTensor
 from tsckpt._formats.spool import as_streams
 from tsckpt._formats.writer import WriteResult
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._transfer.output import Output
-from tsckpt._transfer.stream import Stream, raw_stream
+from tsckpt._transfer.output import Output, Stream, raw_stream
 from tsckpt._transfer.workers import SMALL_BYTES, Scratch
-from tsckpt._values.scalars import lengths_of
+from tsckpt._values.arrays import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 _MAX_MEMBER_NAME_BYTES = 65_535

@@ -4,7 +4,7 @@ from tsckpt._core.sniff import is_legacy_pytorch, is_zip
 from tsckpt._formats.base import BY_CONTENT, ONE_FILE
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.shard_sets.format import ShardSetFormat
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 
 # The last two mean torch.export and torch.package, which the reader rejects with a clear error.
@@ -19,7 +19,9 @@ class PytorchFormat(ShardSetFormat):
     usual_suffixes = (".bin", ".pt", ".pth")
     index_precedence = ONE_FILE + 1  # a folder often has the same weights as safetensors
 
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         from tsckpt._formats.pytorch.reader import PytorchReader
 
         return PytorchReader(fs, location, options)

@@ -6,8 +6,8 @@ from tsckpt._core.boxes import cut, volume
 from tsckpt._core.selection import Region, positions_within, region
 from tsckpt._core.slices import Box
 from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.output import Stream
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.stream import Stream
 from tsckpt._transfer.workers import Scratch
 
 _ELEMENTS_AT_ONCE = 1 << 20

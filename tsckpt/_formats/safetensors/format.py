@@ -11,7 +11,7 @@ from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.format import ShardSetFormat
 from tsckpt._formats.shard_sets.names import index_paths
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._storage.staging.operations import Operation
@@ -31,7 +31,9 @@ class SafetensorsFormat(ShardSetFormat):
     can_write = True
     can_shard = True
 
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         from tsckpt._formats.safetensors.reader import SafetensorsReader
 
         return SafetensorsReader(fs, location, options)
@@ -47,13 +49,13 @@ class SafetensorsFormat(ShardSetFormat):
         self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions
     ) -> list[Operation]:
         if len(manifest.files) == 1:
-            return commit.plan_single_file(staging.listing.fs, prefix, manifest.files[0])
-        return commit.plan_set(staging.listing.fs, prefix, manifest.files, manifest.index.encode)
+            return commit.plan_single_file(staging.listing, prefix, manifest.files[0])
+        return commit.plan_set(staging.listing, prefix, manifest.files, manifest.index.encode)
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return key != OWN_KEY and is_unicode(key)
 
-    def paths_at(self, fs: FileSystem, prefix: str) -> list[str]:
+    def paths_at(self, fs: ReadableFileSystem, prefix: str) -> list[str]:
         return [*super().paths_at(fs, prefix), *index_paths(prefix)]
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:

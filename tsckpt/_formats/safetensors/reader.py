@@ -25,7 +25,7 @@ from tsckpt._formats.safetensors.header import (
 from tsckpt._formats.shard_sets.names import paths_in
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, name_of
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
@@ -161,7 +161,7 @@ def _is_rank_file(path: str, metadata: Metadata) -> bool:
     return _OFFSETS_KEY in metadata and _RANK_FILE.fullmatch(name_of(path)) is not None
 
 
-def _holds_pieces(fs: FileSystem, path: str, metadata: Metadata) -> bool:
+def _holds_pieces(fs: ReadableFileSystem, path: str, metadata: Metadata) -> bool:
     """Return whether a rank's file is incomplete, going by its offsets or other ranks' files."""
     if _OFFSETS_KEY not in metadata:
         return False

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tsckpt._formats.export import then_unshadow
 from tsckpt._formats.shard_sets.names import index_paths, paths_in, shard_paths, shard_pattern
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, name_of
 from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
 
 
 def plan_set(
-    fs: FileSystem, base: str, shards: Sequence[str], encode_index: Callable[[list[str]], bytes]
+    fs: ReadableFileSystem,
+    base: str,
+    shards: Sequence[str],
+    encode_index: Callable[[list[str]], bytes],
 ) -> list[Operation]:
     """Plan the commit of staged shards. `encode_index` is given the file names that they get."""
     index, *other_indexes = index_paths(base)
@@ -36,7 +39,7 @@ def plan_set(
     return then_unshadow(fs, base, operations)
 
 
-def plan_single_file(fs: FileSystem, base: str, staged: str) -> list[Operation]:
+def plan_single_file(fs: ReadableFileSystem, base: str, staged: str) -> list[Operation]:
     """Plan the commit of one staged file, and the removal of a set that it replaces."""
     operations = then_unshadow(fs, base, [Put(staged, base), Sync()])
     if indexes := list(filter(fs.is_file, index_paths(base))):
@@ -44,7 +47,7 @@ def plan_single_file(fs: FileSystem, base: str, staged: str) -> list[Operation]:
     return operations
 
 
-def _shards_at(fs: FileSystem, base: str) -> set[str]:
+def _shards_at(fs: ReadableFileSystem, base: str) -> set[str]:
     """Return the shards, of any count, that have the names that tsckpt would give them."""
     own = shard_pattern(shard_paths(base, 1)[0])
     sets = {path: shard_pattern(path) for path in paths_in(fs, folder_of(base))}

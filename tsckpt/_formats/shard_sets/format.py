@@ -17,7 +17,7 @@ from tsckpt._formats.shard_sets.names import (
     shard_pattern,
     without_variant,
 )
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import URL, folder_of, join, name_of
 
 
@@ -27,14 +27,14 @@ class ShardSetFormat(Format):
     usual_name: str  # of a single-file model; shards have the same extension
     index_precedence: int  # of a set with an index; one without, or a single file, comes next
 
-    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise(self, fs: ReadableFileSystem, path: str) -> Location | None:
         if self._is_index(fs, path):
             return self._indexed(path)
         if self.has_suffix(path) and fs.is_file(path):
             return self.location_of_file(fs, path)
         return None
 
-    def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise_by_listing(self, fs: ReadableFileSystem, path: str) -> Location | None:
         if not self._has_shard_suffix(path) or fs.stat(path):
             return None
         if indexed := next(filter(fs.is_file, index_paths(path)), None):
@@ -42,7 +42,7 @@ class ShardSetFormat(Format):
         sets = self._sets_among(paths_in(fs, folder_of(path)))
         return choose_one(path, [location for location in sets if location.prefix == path])
 
-    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+    def find_in(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
         """Return a folder's checkpoints: the indexed sets if there are any, or else the rest."""
         paths = [join(folder, name) for name in names if not name.startswith(".")]
         indexes = [path for path in paths if self._is_index(fs, path) and not is_stale(fs, path)]
@@ -55,7 +55,9 @@ class ShardSetFormat(Format):
         found += [one for one in self._sets_among(paths) if one.prefix not in singles]
         return found or list(map(self._indexed, indexes))
 
-    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+    def find_among(
+        self, fs: ReadableFileSystem, pattern: str, matches: list[str]
+    ) -> list[Location]:
         """Treat the files that match as one checkpoint.
 
         If they are all that exists of a shard set, its missing shards are part of it too.
@@ -72,24 +74,24 @@ class ShardSetFormat(Format):
                 return [indexed or self._unindexed(pattern, *whole)]
         return [self._unindexed(pattern, *shards)] if shards else []
 
-    def location_of_file(self, fs: FileSystem, path: str) -> Location:
+    def location_of_file(self, fs: ReadableFileSystem, path: str) -> Location:
         if indexed := self._find_index(fs, path):
             return indexed
         is_shard = self._is_numbered(path)
         return self._unindexed(path, *self._all_shards(fs, path) if is_shard else [path])
 
-    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: ReadableFileSystem, location: Location) -> str | None:
         single = base_of_index(location.prefix) if location.is_indexed else None
         is_there = single is not None and fs.is_file(single)
         return single if is_there and single not in shards_in(fs, location.prefix) else None
 
-    def _plain_files(self, fs: FileSystem, indexes: list[str]) -> list[Location]:
+    def _plain_files(self, fs: ReadableFileSystem, indexes: list[str]) -> list[Location]:
         """Return the single files that those indexes are variants of. transformers prefers them."""
         bases = filter(None, map(base_of_index, indexes))
         plain = {path for base in bases if (path := without_variant(base)) != base}
         return [self._unindexed(path, path) for path in sorted(plain) if fs.is_file(path)]
 
-    def _find_index(self, fs: FileSystem, shard: str) -> Location | None:
+    def _find_index(self, fs: ReadableFileSystem, shard: str) -> Location | None:
         """Return the set whose index names this shard, or None."""
         for path in self._index_candidates(fs, shard):
             with contextlib.suppress(PermissionError):
@@ -98,7 +100,7 @@ class ShardSetFormat(Format):
                     return self._indexed(path)
         return None
 
-    def _index_candidates(self, fs: FileSystem, shard: str) -> Iterator[str]:
+    def _index_candidates(self, fs: ReadableFileSystem, shard: str) -> Iterator[str]:
         """Yield the paths at which a shard's index may be, in its folder or the one above.
 
         Folders are listed only for a numbered shard. Doing so for every ordinary file would take
@@ -113,7 +115,7 @@ class ShardSetFormat(Format):
             yield from index_paths(join(candidate, self.usual_name))
             yield from paths_in(fs, candidate) if numbered else ()
 
-    def _is_index(self, fs: FileSystem, path: str) -> bool:
+    def _is_index(self, fs: ReadableFileSystem, path: str) -> bool:
         """Return whether the file is a shard index of this format."""
         name = name_of(path)
         if not INDEX_NAME.fullmatch(name) or not fs.is_file(path):
@@ -128,7 +130,7 @@ class ShardSetFormat(Format):
         sets = filter(None, dict.fromkeys(map(shard_pattern, shards)))
         return [self._unindexed(one.base, *one.paths(shards)) for one in sets]
 
-    def _all_shards(self, fs: FileSystem, shard: str) -> tuple[str, ...]:
+    def _all_shards(self, fs: ReadableFileSystem, shard: str) -> tuple[str, ...]:
         """Return the paths of all shards in a numbered shard's set, including missing ones."""
         numbered = shard_pattern(shard)
         assert numbered is not None
@@ -151,7 +153,7 @@ class ShardSetFormat(Format):
         return self.usual_name[self.usual_name.rindex(".") :]
 
 
-def is_stale(fs: FileSystem, path: str) -> bool:
+def is_stale(fs: ReadableFileSystem, path: str) -> bool:
     """Return whether a shard index was left behind when its shards were joined into one file."""
     if (single := base_of_index(path)) is None or not fs.is_file(single):
         return False

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_SHARDS
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
 
 
-def read_shard_index(fs: FileSystem, source: SourceFile) -> dict[str, str]:
+def read_shard_index(fs: ReadableFileSystem, source: SourceFile) -> dict[str, str]:
     """Parse a shard index, and return the path of each tensor's shard by tensor name."""
     source.require(0, 0, subject := Subject("the index"))
     source.checked_head()
@@ -30,14 +30,14 @@ def read_shard_index(fs: FileSystem, source: SourceFile) -> dict[str, str]:
         raise DataLossError(reason, path=source.path) from None
 
 
-def shards_in(fs: FileSystem, path: str) -> tuple[str, ...]:
+def shards_in(fs: ReadableFileSystem, path: str) -> tuple[str, ...]:
     """Return the paths of the shards that an index names, or none if it cannot be read."""
     with contextlib.suppress(CheckpointError, PermissionError):
         return tuple(set(read_shard_index(fs, SourceFile(fs, path)).values()))
     return ()
 
 
-def _path_of(fs: FileSystem, folder: str, shard: str) -> str:
+def _path_of(fs: ReadableFileSystem, folder: str, shard: str) -> str:
     """Resolve a shard's name in the index to a path that never leaves the index's folder.
 
     A shard that is not in the subfolder named may have been moved up beside the index.

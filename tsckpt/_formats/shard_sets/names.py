@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tsckpt._core.limits import MAX_SHARDS
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join, split
 
 INDEX_NAME = re.compile(r"(.*[._-])?index(\..+)?\.json", re.DOTALL)  # perhaps with a variant
@@ -106,7 +106,7 @@ def shard_paths(base: str, count: int) -> list[str]:
     return [numbered.path(number) for number in range(1, count + 1)]
 
 
-def paths_in(fs: FileSystem, folder: str) -> list[str]:
+def paths_in(fs: ReadableFileSystem, folder: str) -> list[str]:
     """Return a folder's visible paths, or none if listing is forbidden, as on a web server."""
     with contextlib.suppress(PermissionError):
         return [join(folder, name) for name in sorted(fs.names_in(folder)) if name[:1] != "."]

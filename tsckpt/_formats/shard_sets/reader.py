@@ -13,7 +13,7 @@ from tsckpt._formats.flat import FlatReader
 from tsckpt._formats.reader import Location, ReadOptions
 from tsckpt._formats.shard_sets.index import read_shard_index
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 
 _STALE_INDEX_HINT = "if that index is stale, give one of the files that are there"
@@ -26,7 +26,7 @@ class ShardSetReader(FlatReader):
     `sources` holds the shards, followed by the shard index if there is one.
     """
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         indexes = SourceFile.many(fs, list(location.files)) if location.is_indexed else []
         self._weight_map = read_shard_index(fs, indexes[0]) if indexes else {}
         paths = sorted(set(self._weight_map.values())) or location.files

@@ -17,7 +17,7 @@ from tsckpt._formats.tensorflow.table import Table, is_table, write_table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.writer import Manifest
 from tsckpt._kernels.encoding import _v1
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging, UploadTarget
 from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
@@ -26,7 +26,7 @@ from tsckpt._transfer.output import Output
 
 def plan_v2(staging: Staging, prefix: str, manifest: Manifest, replace_v1: bool) -> list[Operation]:
     """Plan the commit of a V2 checkpoint: the shards, then the index, then the old files."""
-    fs, shards = staging.listing.fs, manifest.files
+    fs, shards = staging.listing, manifest.files
     base, index = files.data_base(prefix), files.index_path(prefix)
     paths = files.shard_paths(base, len(shards))
     stale = set(_v2_shards(fs, prefix)) - set(paths)
@@ -49,7 +49,7 @@ def plan_v1(
     staging: Staging, prefix: str, tables: Sequence[str], replace_others: bool
 ) -> list[Operation]:
     """Plan the commit of a V1 checkpoint, given one staged table for each shard."""
-    fs = staging.listing.fs
+    fs = staging.listing
     if replace_others:
         require_no_foreign_index(fs, prefix)
     operations: list[Operation]
@@ -65,18 +65,18 @@ def plan_v1(
     return operations
 
 
-def plan_removal(fs: FileSystem, prefix: str) -> list[Operation]:
+def plan_removal(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
     """Plan the removal of a V1 or V2 checkpoint, and of the graph that TensorFlow 1 saves too."""
     v1 = [*_remove_v1_shards(fs, prefix), *_remove_v1_file(fs, prefix)]
     return [*v1, *_remove_v2(fs, prefix), Remove(f"{prefix}.meta"), Sync()]
 
 
-def plan_unshadowing(fs: FileSystem, path: str) -> list[Operation]:
+def plan_unshadowing(fs: ReadableFileSystem, path: str) -> list[Operation]:
     """Plan the removal of the V2 and sharded V1 files that would be opened in place of `path`."""
     return [*_remove_v1_shards(fs, path), *_remove_v2(fs, path)]
 
 
-def require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
+def require_no_foreign_index(fs: ReadableFileSystem, prefix: str) -> None:
     """Raise if another program's `.index` file would hide a new checkpoint that is not V2."""
     index = SourceFile(fs, files.index_path(prefix))
     if index.exists and not is_table(index) and not may_be_damaged_table(index.head()):
@@ -87,14 +87,14 @@ def require_no_foreign_index(fs: FileSystem, prefix: str) -> None:
         )
 
 
-def v2_upload_targets(fs: FileSystem, prefix: str, count: int) -> list[UploadTarget]:
+def v2_upload_targets(fs: ReadableFileSystem, prefix: str, count: int) -> list[UploadTarget]:
     """Return the names that `plan_v2` would first give to that many shards."""
     free_count = count + 1 if _live_shard_count(fs, prefix) == count else count
     paths = files.shard_paths(files.data_base(prefix), free_count)[:count]
     return [UploadTarget(path, files.index_path(prefix)) for path in paths]
 
 
-def file_upload_targets(fs: FileSystem, prefix: str, count: int) -> list[UploadTarget]:
+def file_upload_targets(fs: ReadableFileSystem, prefix: str, count: int) -> list[UploadTarget]:
     """Return the final names of one file or of V1 shards, if uploading to them is safe.
 
     There is no index to switch, so each upload must appear atomically.
@@ -112,7 +112,7 @@ def _replace_v1_shards(staging: Staging, prefix: str, tables: Sequence[str]) -> 
     """Plan the switch between sets of V1 shards, of which any complete one counts as live."""
     if refusal := staging.listing.refusal:  # only a listing shows which set is live
         raise refusal
-    fs, intent = staging.listing.fs, files.intent_path(prefix)
+    fs, intent = staging.listing, files.intent_path(prefix)
     live, sets = _live_v1_shards(fs, prefix), _v1_shard_sets(fs, prefix)
     incomplete = (path for count in sets if count != len(live) for path in sets[count])
     operations: list[Operation] = [*map(Remove, incomplete), Sync()]
@@ -141,14 +141,14 @@ def _stage_empty_table(staging: Staging) -> str:
     return output.finish()
 
 
-def _live_shard_count(fs: FileSystem, prefix: str) -> int | None:
+def _live_shard_count(fs: ReadableFileSystem, prefix: str) -> int | None:
     try:
         return v2_index.read_header(Table(SourceFile(fs, files.index_path(prefix)))).shard_count
     except CheckpointError:  # there is no index, or none that a reader could use
         return None
 
 
-def _live_v1_shards(fs: FileSystem, prefix: str) -> Sequence[str]:
+def _live_v1_shards(fs: ReadableFileSystem, prefix: str) -> Sequence[str]:
     sets = [location.files for location in files.find_v1_shards(fs, prefix)]
     sets = [paths for paths in sets if files.are_v1_shards(fs, paths)]
     if len(sets) > 1:
@@ -160,28 +160,28 @@ def _live_v1_shards(fs: FileSystem, prefix: str) -> Sequence[str]:
     return sets[0] if sets else ()
 
 
-def _v1_shard_sets(fs: FileSystem, prefix: str) -> dict[int, list[str]]:
+def _v1_shard_sets(fs: ReadableFileSystem, prefix: str) -> dict[int, list[str]]:
     """Return the V1 shards at a prefix by their count, without other programs' look-alikes."""
     by_count = files.shards_by_count(fs, prefix).items()
     return {count: paths for count, paths in by_count if files.are_v1_shards(fs, paths)}
 
 
-def _v2_shards(fs: FileSystem, prefix: str) -> list[str]:
+def _v2_shards(fs: ReadableFileSystem, prefix: str) -> list[str]:
     """Return the V2 data files at a prefix. V1 shards of `<prefix>.data` have the same names."""
     sets = files.shards_by_count(fs, files.data_base(prefix)).values()
     return [path for paths in sets if not files.are_v1_shards(fs, paths[:1]) for path in paths]
 
 
-def _remove_v2(fs: FileSystem, prefix: str) -> list[Operation]:
+def _remove_v2(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
     # The index goes even if it is damaged, since it would hide a checkpoint of any other format.
     return [Remove(files.index_path(prefix)), Sync(), *map(Remove, _v2_shards(fs, prefix))]
 
 
-def _remove_v1_file(fs: FileSystem, prefix: str) -> list[Operation]:
+def _remove_v1_file(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
     is_own = files.is_v1_file(fs, prefix) and not files.SHARD_NAME.fullmatch(prefix)
     return [Remove(prefix)] if is_own else []
 
 
-def _remove_v1_shards(fs: FileSystem, prefix: str) -> list[Operation]:
+def _remove_v1_shards(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
     shards = itertools.chain.from_iterable(_v1_shard_sets(fs, prefix).values())
     return [*map(Remove, shards), Sync(), Remove(files.intent_path(prefix))]

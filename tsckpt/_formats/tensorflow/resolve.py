@@ -10,14 +10,14 @@ from tsckpt._formats.tensorflow.files import V2_SUFFIX
 from tsckpt._formats.tensorflow.state import STATE_FILE
 from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, join, name_of, split
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb")
 _MAX_PATH_PARTS = 64
 
 
-def from_graph(fs: FileSystem, path: str) -> Location | None:
+def from_graph(fs: ReadableFileSystem, path: str) -> Location | None:
     """Return the checkpoint beside a SavedModel's file, or beside TensorFlow 1's .meta file."""
     folder, name = split(path)
     if name in _SAVED_MODEL_FILES:
@@ -25,12 +25,12 @@ def from_graph(fs: FileSystem, path: str) -> Location | None:
     return _at_prefix(fs, path.removesuffix(".meta")) if path.endswith(".meta") else None
 
 
-def in_saved_model(fs: FileSystem, folder: str) -> Location | None:
+def in_saved_model(fs: ReadableFileSystem, folder: str) -> Location | None:
     """Return the `variables/variables` checkpoint of a SavedModel's folder, or None."""
     return _at_prefix(fs, join(folder, "variables", "variables"))
 
 
-def resolve_state_entry(fs: FileSystem, folder: str, entry: str) -> Location | None:
+def resolve_state_entry(fs: ReadableFileSystem, folder: str, entry: str) -> Location | None:
     """Resolve a path in a folder's state file, even if the folder has been moved or copied.
 
     The folder's own files win over an absolute path that leads out of it. Otherwise a copy of a run
@@ -54,7 +54,7 @@ def resolve_state_entry(fs: FileSystem, folder: str, entry: str) -> Location | N
     return choose_one(join(folder, STATE_FILE), list(dict.fromkeys(found))) or literal
 
 
-def _at_path(fs: FileSystem, prefix: str) -> Location | None:
+def _at_path(fs: ReadableFileSystem, prefix: str) -> Location | None:
     """Return the V2 or V1 checkpoint at one candidate path, or None."""
     if location := find_at(fs, prefix, [V2, V1]):
         return location
@@ -64,5 +64,5 @@ def _at_path(fs: FileSystem, prefix: str) -> Location | None:
     return from_graph(fs, prefix) or files.v1_at(prefix, [prefix])
 
 
-def _at_prefix(fs: FileSystem, prefix: str) -> Location | None:
+def _at_prefix(fs: ReadableFileSystem, prefix: str) -> Location | None:
     return choose_one(prefix, files.find(fs, prefix))

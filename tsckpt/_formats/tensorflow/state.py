@@ -13,7 +13,7 @@ from tsckpt._core.limits import MAX_STATE_FILE_BYTES
 from tsckpt._core.sniff import describe_file, is_lfs_pointer
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow.files import SHARD_NAME
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 
 STATE_FILE = "checkpoint"
 READ_BYTES = MAX_STATE_FILE_BYTES + 1  # enough to tell that a file is over the limit
@@ -79,7 +79,7 @@ def state_entry_for(location: Location, as_in: str = "") -> str:
     return f"{location.prefix}-?????-of-{len(location.files):05d}"
 
 
-def read_state(fs: FileSystem, path: str) -> State:
+def read_state(fs: ReadableFileSystem, path: str) -> State:
     if (content := fs.read_start(path, READ_BYTES)) is None:
         raise MissingFileError("this file is missing", path=path)
     return decode_state(content, path)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _strings, _wire
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.output import Stream
 from tsckpt._transfer.workers import SEGMENT_BYTES, Scratch
 
 

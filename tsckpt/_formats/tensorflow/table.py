@@ -24,8 +24,7 @@ from tsckpt._kernels.encoding._wire import encode_varint
 from tsckpt._storage.source import SourceFile
 from tsckpt._table import BlockBuilder
 from tsckpt._transfer.byte_range import ByteRange
-from tsckpt._transfer.output import Output
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.output import Output, Stream
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48

@@ -279,12 +279,12 @@ class LocalFileSystem(FileSystem):
 
     def permissions(self, path: str) -> Permissions | None:
         with _ignoring(*_ABSENT):
-            return retried(lambda: calls.access_of(self._full(path)), TRANSIENT_IN_READS)
+            return retried(lambda: calls.permissions_of(self._full(path)), TRANSIENT_IN_READS)
         return None
 
-    def set_permissions(self, path: str, access: Permissions) -> None:
+    def set_permissions(self, path: str, permissions: Permissions) -> None:
         with _ignoring(*_UNSUPPORTED, errno.EACCES):
-            retried(lambda: calls.set_permissions(self._full(path), access))
+            retried(lambda: calls.set_permissions(self._full(path), permissions))
 
     def open_lock(self, path: str) -> LocalFile:
         try:

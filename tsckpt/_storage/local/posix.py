@@ -100,7 +100,7 @@ def try_lock(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def access_of(path: str) -> Permissions | None:
+def permissions_of(path: str) -> Permissions | None:
     status, acl = os.stat(path), None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
@@ -110,7 +110,7 @@ def access_of(path: str) -> Permissions | None:
 
 
 def set_permissions(path: str, permissions: Permissions) -> None:
-    if permissions == access_of(path):
+    if permissions == permissions_of(path):
         return
     with contextlib.suppress(OSError):
         os.chown(path, -1, permissions.group)

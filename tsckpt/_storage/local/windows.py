@@ -38,11 +38,9 @@ class _Overlapped(ctypes.Structure):
 
 def open_file(path: str, flags: int) -> int:
     """Open a file so that, unlike with `os.open`, it can be renamed or removed while open."""
-    permissions = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
+    access = _GENERIC_READ | (_GENERIC_WRITE if flags & (os.O_WRONLY | os.O_RDWR) else 0)
     disposition = _DISPOSITIONS[flags & (os.O_CREAT | os.O_EXCL)]
-    handle = _kernel32.CreateFileW(
-        path, permissions, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None
-    )
+    handle = _kernel32.CreateFileW(path, access, _SHARE_ALL, None, disposition, _FOLDERS_TOO, None)
     if handle == HANDLE(-1).value:
         # An exception in a local variable would form a cycle that keeps callers' tensors alive.
         code = ctypes.get_last_error()
@@ -90,13 +88,13 @@ def try_lock(descriptor: int) -> None:
     msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
 
-def access_of(path: str) -> Permissions | None:
+def permissions_of(path: str) -> Permissions | None:
     """Return None: a new file inherits its folder's ACL, so there is nothing to preserve."""
     return None
 
 
 def set_permissions(path: str, permissions: Permissions) -> None:
-    """Do nothing: `access_of` never returns permissions."""
+    """Do nothing: `permissions_of` never returns permissions."""
 
 
 def boot_and_namespace() -> tuple[str, str]:

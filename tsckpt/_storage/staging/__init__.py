@@ -4,8 +4,7 @@ operations.py    the steps of a commit, as data
 base.py          `Staging` holds one writer's new files; `Transaction` applies operations
 renaming.py      staging on a file system that can rename
 copying.py       staging on an object store, which cannot
-lease.py         how writers tell that another one is alive
-lock.py          the commit lock, which is built on leases
+locks.py         leases, by which writers tell that another is alive, and the commit lock
 """
 
 import contextlib

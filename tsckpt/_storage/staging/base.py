@@ -1,7 +1,4 @@
-"""A file that is being written under a hidden name.
-
-A writer's staged files, and the transaction that publishes them, on any kind of storage.
-"""
+"""A writer's staged files, and the transaction that publishes them, on any kind of storage."""
 
 import abc
 import contextlib
@@ -13,8 +10,7 @@ from tsckpt._core.future import run_uninterrupted
 from tsckpt._storage.base import FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
-from tsckpt._storage.staging.lease import HiddenFile, Lease, Peers
-from tsckpt._storage.staging.lock import CommitLock, LockLostError
+from tsckpt._storage.staging.locks import CommitLock, HiddenFile, Lease, LockLostError, Peers
 from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
 
 WRITE_BACK_BYTES = 4 << 20
@@ -22,7 +18,10 @@ _MAX_UNWRITTEN_BYTES = 128 << 20  # keeps the final sync short, since Ctrl-C can
 
 
 class StagedFile:
-    """A new file. If it is to be durable, the disk gets its bytes while more are being written."""
+    """A file that is being written under a hidden name.
+
+    If it is to be durable, the disk is sent its bytes while more are being written.
+    """
 
     def __init__(
         self,
@@ -33,11 +32,11 @@ class StagedFile:
         takes_any_order: Callable[[], bool],
     ) -> None:
         self.fs, self.path, self.writable, self.is_durable = fs, path, writable, durable
-        self.takes_any_order = takes_any_order  # of writes; finding out may take a moment
+        self.takes_any_order = takes_any_order  # whether writes may be out of order; slow to ask
         self._direct: WritableFile | None = None
 
     def direct(self) -> WritableFile | None:
-        """For direct I/O, which pays only if the bytes must reach the disk anyway."""
+        """Return the file opened for direct I/O, which pays only if it must be synced anyway."""
         if self._direct is None and self.is_durable and self.fs.abilities.direct_io:
             self._direct = self.writable.direct()
         return self._direct
@@ -47,17 +46,18 @@ class StagedFile:
         while done < len(data):
             done += self.writable.write_some(offset + done, data[done:])
         if self.is_durable:
-            for stretch in range(offset // WRITE_BACK_BYTES, (offset + done) // WRITE_BACK_BYTES):
-                self.write_back((stretch + 1) * WRITE_BACK_BYTES)
+            for block in range(offset // WRITE_BACK_BYTES, (offset + done) // WRITE_BACK_BYTES):
+                self.write_back((block + 1) * WRITE_BACK_BYTES)
 
     def write_back(self, stop: int) -> None:
-        """Sends the `WRITE_BACK_BYTES` before `stop` to the disk, and waits if that lags far."""
+        """Start writing back the block that ends at `stop`, and wait if the disk lags far."""
         start = stop - WRITE_BACK_BYTES
         self.writable.start_writeback(start, WRITE_BACK_BYTES)
         if start >= _MAX_UNWRITTEN_BYTES:
             self.writable.await_writeback(start - _MAX_UNWRITTEN_BYTES, WRITE_BACK_BYTES)
 
     def finish(self) -> None:
+        """Sync the file if it is to be durable, and close it."""
         if self.is_durable:
             self.writable.sync()
         if self._direct:
@@ -65,6 +65,7 @@ class StagedFile:
         self.writable.close()
 
     def abandon(self) -> None:
+        """Let go of the file without completing it."""
         if self._direct:
             self._direct.abandon()
         self.writable.abandon()
@@ -83,7 +84,7 @@ class UploadTarget(NamedTuple):
 
 
 FindTarget: TypeAlias = Callable[[], UploadTarget | None]
-FindReplaced: TypeAlias = Callable[[FileSystem], Iterable[str]]
+FindReplaced: TypeAlias = Callable[[Listing], Iterable[str]]
 
 
 class Transaction(abc.ABC):

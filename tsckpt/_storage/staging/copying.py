@@ -16,8 +16,7 @@ from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import folder_of
 from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
-from tsckpt._storage.staging.lease import REVOKED, Lease
-from tsckpt._storage.staging.lock import CommitLock, WriteConflictError
+from tsckpt._storage.staging.locks import REVOKED, CommitLock, Lease, WriteConflictError
 from tsckpt._storage.staging.renaming import temporary_staging
 
 MAX_HELD_FILE_BYTES = 8 << 20  # of one file that waits in memory

@@ -14,8 +14,7 @@ from tsckpt._storage.local.filesystem import LocalFileSystem
 from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
-from tsckpt._storage.staging.lease import Lease
-from tsckpt._storage.staging.lock import CommitLock
+from tsckpt._storage.staging.locks import CommitLock, Lease
 
 _COPY_BLOCK_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
@@ -65,7 +64,7 @@ class RenamingStaging(Staging):
     def permissions(self) -> Permissions | None:
         """Return the strictest permissions among the files that are being replaced."""
         if find_replaced := self._find_replaced:
-            found = filter(None, map(self.fs.permissions, find_replaced(self.listing.fs)))
+            found = filter(None, map(self.fs.permissions, find_replaced(self.listing)))
             self._permissions = min(
                 found, key=lambda permissions: permissions.mode.bit_count(), default=None
             )

@@ -16,12 +16,11 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.arrays import _dlpack
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
-from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.leaf_types import SCALAR_TYPES, LeafType, from_python, with_dtype
 from tsckpt._values.pieces import LazyTensor, Piece
 from tsckpt._values.read_queue import Memory, Thunk, difference
 from tsckpt._values.restoring import Restore, Undo
 from tsckpt._values.saved import Cursor
-from tsckpt._values.scalars import SCALAR_TYPES, from_python, with_dtype
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
 NamedValues: TypeAlias = list[tuple[str | None, Any]]  # the values of a state, with their paths

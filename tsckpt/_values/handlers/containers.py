@@ -18,11 +18,10 @@ from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Container, Flat, Handler, LocalShards, Streamed, Wrapper
 from tsckpt._values.handlers.items import ItemPlan, tied_keys
 from tsckpt._values.handlers.plain import SIMPLE_TYPES, cast_like, member_for, read_untyped
-from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.leaf_types import LeafType, is_one_tensor
 from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import LEFT_OVER, NO_CONTAINER, Restore
 from tsckpt._values.saved import Cursor
-from tsckpt._values.scalars import is_one_tensor
 from tsckpt._values.tree_spec import MAPPING_KINDS, NAMESPACE_KINDS, SEQUENCE_KINDS, Branch
 
 _READ_ONLY_ERRORS = (TypeError, NotImplementedError)  # from a frozen subclass of dict or list

@@ -17,11 +17,10 @@ from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Flat, Handler, LocalShards, is_tensor
 from tsckpt._values.keys import EnumName
-from tsckpt._values.leaf_types import LeafType
+from tsckpt._values.leaf_types import SCALAR_TYPES, LeafType
 from tsckpt._values.read_queue import Thunk, require_match
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
-from tsckpt._values.scalars import SCALAR_TYPES
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, is_constant
 from tsckpt._values.tree_spec_json import encode_constant
 

@@ -29,12 +29,12 @@ from tsckpt._formats.row_blocks import LONG_ROW_BLOCK_BYTES, RowBlocks, count_co
 from tsckpt._formats.shard_sets.names import ShardPattern, shard_pattern
 from tsckpt._formats.spool import Spool, Spooled
 from tsckpt._kernels.engine._plan import Request, whole_requests
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.connect import absolute, connect, options_for
 from tsckpt._storage.staging.renaming import temporary_staging
 from tsckpt._transfer import reading
+from tsckpt._transfer.output import raw_stream
 from tsckpt._transfer.plan import Payload
-from tsckpt._transfer.stream import raw_stream
 from tsckpt._transfer.workers import ONE_THREAD, Progress, ProgressTracker, Scratch, Task
 from tsckpt._values.pieces import LazyTensor
 
@@ -55,7 +55,7 @@ def open_checkpoint(
     return Checkpoint(open_reader(fs, own_path, locate=_locate_shard if single_shard else locate))
 
 
-def _locate_shard(fs: FileSystem, file: str) -> Location:
+def _locate_shard(fs: ReadableFileSystem, file: str) -> Location:
     """Locate a file such as a safetensors shard alone. V1, V2 and DCP stay whole."""
     found = locate(fs, file)
     return Location(found.format, file, (file,)) if found.is_export else found

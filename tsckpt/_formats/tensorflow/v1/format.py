@@ -12,7 +12,7 @@ from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_
 from tsckpt._formats.tensorflow.v1.reader import V1Reader
 from tsckpt._formats.tensorflow.v1.writer import V1Writer
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
@@ -30,7 +30,9 @@ class V1Format(Format):
     can_write = True
     can_shard = True
 
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         return V1Reader(fs, location, options)
 
     def new_writer(
@@ -43,7 +45,7 @@ class V1Format(Format):
     ) -> list[Operation]:
         return commit.plan_v1(staging, prefix, manifest.files, options.replace_other_formats)
 
-    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise(self, fs: ReadableFileSystem, path: str) -> Location | None:
         if shard := SHARD_NAME.fullmatch(path):  # one shard stands for its whole set
             is_shard = shard["shard"] < shard["count"] and not V2_SUFFIX.search(path)
             if is_shard and fs.is_file(path):
@@ -55,7 +57,7 @@ class V1Format(Format):
                 return _shard_set(fs, base, count, path)
         return files.v1_at(path, [path]) if files.is_v1_file(fs, path) else None
 
-    def recognise_by_listing(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise_by_listing(self, fs: ReadableFileSystem, path: str) -> Location | None:
         if SHARD_NAME.fullmatch(path):
             return None
         if location := choose_one(path, files.find_v1_shards(fs, path)):
@@ -66,7 +68,7 @@ class V1Format(Format):
                 return _shard_set(fs, base, count, path)
         return None
 
-    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+    def find_in(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
         prefixes = set()
         for name in names:
             path = join(folder, name)
@@ -76,7 +78,9 @@ class V1Format(Format):
         shown = [prefix for prefix in sorted(prefixes) if not fs.is_file(files.index_path(prefix))]
         return [location for prefix in shown for location in files.find_v1(fs, prefix)]
 
-    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+    def find_among(
+        self, fs: ReadableFileSystem, pattern: str, matches: list[str]
+    ) -> list[Location]:
         """Return all the V1 files that match as one checkpoint, as TensorFlow reads them."""
         tables = [path for path in matches if files.is_v1_file(fs, path)]
         if base := _base_of_all_shards(fs, tables):  # so none may be missing
@@ -89,7 +93,7 @@ class V1Format(Format):
 V1 = V1Format()
 
 
-def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
+def missing_shards(fs: ReadableFileSystem, base: str) -> CheckpointNotFoundError | None:
     """Return the error for a set of which only some shards are there, or None if none is."""
     for count, present in files.shards_by_count(fs, base).items():
         missing = sorted(set(files.shard_paths(base, count)) - set(present))
@@ -99,7 +103,7 @@ def missing_shards(fs: FileSystem, base: str) -> CheckpointNotFoundError | None:
     return None
 
 
-def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
+def _shard_set(fs: ReadableFileSystem, base: str, count: int, given: str) -> Location:
     """Return the set of that many shards, or during a replacement, whichever is complete."""
     paths = files.shard_paths(base, count)
     missing = [shard.path for shard in SourceFile.many(fs, paths, hold=False) if not shard.exists]
@@ -112,7 +116,7 @@ def _shard_set(fs: FileSystem, base: str, count: int, given: str) -> Location:
     return files.v1_at(base, paths)
 
 
-def _base_of_all_shards(fs: FileSystem, paths: list[str]) -> str | None:
+def _base_of_all_shards(fs: ReadableFileSystem, paths: list[str]) -> str | None:
     """Return the base name of these shards, if they are all that have it."""
     shard = SHARD_NAME.fullmatch(paths[0]) if paths else None
     sets = files.shards_by_count(fs, shard["base"]).values() if shard else ()

@@ -35,7 +35,7 @@ from tsckpt._formats.tensorflow.reader import TensorflowReader
 from tsckpt._formats.tensorflow.table import INDEX, Table, is_table, read_value
 from tsckpt._formats.tensorflow.v1.values import V1Payload, decode
 from tsckpt._kernels.encoding._index import Entry, decode_shape, decode_slice
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload
 
@@ -45,7 +45,7 @@ _ELEMENT_FIELDS = (5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17)  # TensorProto's packe
 class V1Reader(TensorflowReader):
     """Holds the lists of tensors in memory, and looks each value up when it is read."""
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
         self.sources = SourceFile.many(fs, list(location.files))
         self._decoded = DecodedCache()

@@ -26,11 +26,11 @@ from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._kernels.encoding._wire import field_head
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.output import Stream, raw_stream
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.stream import Stream, raw_stream
 from tsckpt._transfer.workers import Scratch
+from tsckpt._values.arrays import lengths_of
 from tsckpt._values.pieces import Elements
-from tsckpt._values.scalars import lengths_of
 
 _FRAME_BYTES = 2 * MAX_NAME_BYTES
 _STRING_TAG = field_head(STRING.field, 0)[:1]

@@ -10,7 +10,7 @@ from tsckpt._core.dtypes import E8M0, STRING, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.slices import whole_extents
 from tsckpt._formats.spool import Spool, Spooled, as_streams
-from tsckpt._formats.tensorflow import commit, version
+from tsckpt._formats.tensorflow import commit, files, version
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table import OWN_BLOCK_BYTES, Value, write_table
 from tsckpt._formats.tensorflow.v1 import values as v1_values
@@ -18,9 +18,9 @@ from tsckpt._formats.writer import FormatWriter, WriteOptions, WriteResult, chec
 from tsckpt._kernels.encoding import _v1
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import Staging, UploadTarget
-from tsckpt._transfer.stream import Stream
+from tsckpt._transfer.output import Stream
 from tsckpt._transfer.workers import ProgressTracker
-from tsckpt._values.scalars import lengths_of
+from tsckpt._values.arrays import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 MAX_SLICE_BYTES = 2**31 - 1024  # TensorFlow's bound on a value's label and worst-case elements
@@ -35,6 +35,7 @@ class V1Writer(FormatWriter):
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> None:
         super().__init__(staging, prefix, options, tracker)
+        staging.inherit_permissions(lambda fs: files.paths_at(fs, prefix))
         self._max_shard_bytes = options.max_shard_bytes
         self._shards: list[dict[bytes, WriteItem]] = [{}]
         self._last_shard_cost = 0
@@ -94,7 +95,7 @@ class V1Writer(FormatWriter):
         self._spool.close()
 
     def _upload_targets(self) -> list[UploadTarget]:
-        return commit.file_upload_targets(self._staging.listing.fs, self._prefix, len(self._shards))
+        return commit.file_upload_targets(self._staging.listing, self._prefix, len(self._shards))
 
     def _stage_table(self, slices: dict[bytes, WriteItem]) -> str:
         output = self._new_output()

@@ -13,7 +13,7 @@ from tsckpt._formats.tensorflow.v2.merge import merge
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
 from tsckpt._formats.tensorflow.v2.writer import V2Writer
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions, WriteResult
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join, name_of
 from tsckpt._storage.staging.base import Staging
 from tsckpt._storage.staging.operations import Operation
@@ -31,7 +31,9 @@ class V2Format(Format):
     can_shard = True
     can_merge = True
 
-    def open(self, fs: FileSystem, location: Location, options: ReadOptions) -> FormatReader:
+    def open(
+        self, fs: ReadableFileSystem, location: Location, options: ReadOptions
+    ) -> FormatReader:
         return V2Reader(fs, location, options)
 
     def new_writer(
@@ -55,7 +57,7 @@ class V2Format(Format):
     def holds_metadata(self, key: str, value: Any) -> bool:
         return True
 
-    def recognise(self, fs: FileSystem, path: str) -> Location | None:
+    def recognise(self, fs: ReadableFileSystem, path: str) -> Location | None:
         prefix = V2_SUFFIX.sub("", path)
         try:
             if fs.is_file(files.index_path(path)):
@@ -66,7 +68,7 @@ class V2Format(Format):
         is_own_file = prefix != path and fs.is_file(path) and fs.is_file(files.index_path(prefix))
         return files.v2_at(prefix) if is_own_file and not files.is_renamed_v1(fs, path) else None
 
-    def hidden_by(self, fs: FileSystem, location: Location) -> str | None:
+    def hidden_by(self, fs: ReadableFileSystem, location: Location) -> str | None:
         """Return a `torch.save` file at the prefix. Raise if it is the newer of the two."""
         prefix, index = location.prefix, location.files[0]
         other = fs.stat(prefix) if prefix.endswith((".pt", ".pth", ".bin")) else None
@@ -80,13 +82,15 @@ class V2Format(Format):
             )
         return prefix
 
-    def find_in(self, fs: FileSystem, folder: str, names: list[str]) -> list[Location]:
+    def find_in(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
         paths = [join(folder, name) for name in names if V2_SUFFIX.search(name)]
         # Other programs have .index files too.
         own = [path for path in paths if SHARD_NAME.fullmatch(path) or is_readable_table(fs, path)]
         return self.find_among(fs, folder, own)
 
-    def find_among(self, fs: FileSystem, pattern: str, matches: list[str]) -> list[Location]:
+    def find_among(
+        self, fs: ReadableFileSystem, pattern: str, matches: list[str]
+    ) -> list[Location]:
         prefixes = {path[: end.start()] for path in matches if (end := V2_SUFFIX.search(path))}
         return [files.v2_at(one) for one in sorted(prefixes) if fs.is_file(files.index_path(one))]
 

@@ -25,7 +25,7 @@ from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels.encoding import _crc32c, _scalars
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
@@ -40,7 +40,7 @@ _READ_BYTES = 16 << 20
 class V2Reader(TensorflowReader):
     """Holds the whole index in memory."""
 
-    def __init__(self, fs: FileSystem, location: Location, options: ReadOptions) -> None:
+    def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         super().__init__(fs, location, options)
         index = Table(*SourceFile.many(fs, [files.index_path(self.prefix)]))
         self.header = v2_index.read_header(index)

@@ -17,7 +17,7 @@ from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._transfer.workers import Scratch
-from tsckpt._values.scalars import lengths_of
+from tsckpt._values.arrays import lengths_of
 
 _MAX_VARINT_BYTES = 10
 _BATCH_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from tsckpt._core.dtypes import E8M0, STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.metadata import encode_metadata
 from tsckpt._core.slices import Extents
-from tsckpt._formats.tensorflow import commit
+from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
@@ -18,11 +18,10 @@ from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
 from tsckpt._storage.staging.base import Staging, UploadTarget
-from tsckpt._transfer.output import Checksums, Output
-from tsckpt._transfer.stream import raw_stream
+from tsckpt._transfer.output import Checksums, Output, raw_stream
 from tsckpt._transfer.workers import SMALL_BYTES, ProgressTracker
 from tsckpt._values import tree_spec_json
-from tsckpt._values.scalars import lengths_of
+from tsckpt._values.arrays import lengths_of
 from tsckpt._values.tree_spec import Branch
 
 _MAX_RANK_TENSORFLOW_JOINS = 8
@@ -35,6 +34,7 @@ class V2Writer(FormatWriter):
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> None:
         super().__init__(staging, prefix, options, tracker)
+        staging.inherit_permissions(lambda fs: files.paths_at(fs, prefix))
         self._max_shard_bytes = options.max_shard_bytes
         self._output: Output | None = None
         self._shards: list[str] = []  # the staged files
@@ -151,7 +151,7 @@ class V2Writer(FormatWriter):
         header = v2_index.Header(
             len(self._shards),
             tree_spec=tree_spec_json.encode(tree_spec) if tree_spec else b"",
-            metadata=encode_metadata(self._options.metadata),
+            metadata=encode_metadata(metadata) if (metadata := self._options.metadata) else b"",
         )
         return WriteResult(tuple(self._shards), v2_index.Index(header, self._rows))
 
@@ -169,9 +169,7 @@ class V2Writer(FormatWriter):
 
     def _upload_targets(self) -> list[UploadTarget]:
         count = self._shard_count
-        return (
-            commit.v2_upload_targets(self._staging.listing.fs, self._prefix, count) if count else []
-        )
+        return commit.v2_upload_targets(self._staging.listing, self._prefix, count) if count else []
 
     def _reserve_key(self, key: bytes) -> None:
         """Raise if a key is in use. Names never repeat, but one can equal a slice's key."""

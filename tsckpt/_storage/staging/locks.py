@@ -1,4 +1,4 @@
-"""Leases, by which the writers in a folder tell the live ones from the dead, across hosts too.
+"""Leases, which tell live writers from dead ones, and the commit lock that is built on them.
 
 Every hidden file of a writer has that writer's token in its name:
 
@@ -10,10 +10,16 @@ A token is `<host>-<disk>-<process>-<random>`. A heartbeat thread keeps touching
 A writer on this host is dead once its process is. For one on another host, a held `flock` proves
 that it lives, but a free one proves nothing, since many shared file systems keep locks to one host.
 Such a writer is dead once its lease has expired.
+
+To take the commit lock, a writer creates a lease file and then lists the folder. Of two that do so
+at once, at least one sees the other and backs off. That needs no `flock`, so it holds across hosts
+and on object stores. A writer that breaks an expired lock revokes its holder's lease, in case that
+has only stalled.
 """
 
 import _thread
 import contextlib
+import errno
 import functools
 import itertools
 import math
@@ -28,10 +34,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileStat, FileSystem, LockFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import calls
 from tsckpt._storage.paths import join
+from tsckpt._storage.retry import sleep_with_jitter
 
 # How labels begin. Released versions look for these very words, so they cannot change.
 ALIVE = "lock"  # the writer holds a `flock` on this file for as long as it lives
@@ -44,6 +52,8 @@ _BEATS_PER_RENEWAL = 10  # of the other lease files; the commit lock's is renewe
 COMMIT_EXPIRY_SECONDS = 30  # short, since others wait for the lock, and its holder can start over
 EXPIRY_SECONDS = 5 * 60
 _UNLEASED_EXPIRY_SECONDS = 7 * 24 * 3600  # for staged files whose writer has no lease file
+MAX_WAIT_SECONDS = 10 * 60
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
 
 HIDDEN_NAME = re.compile(
     r"\.tsckpt-(?P<token>"
@@ -288,3 +298,97 @@ def _hidden_files(listing: Listing) -> Iterator[HiddenFile]:
     for match in filter(None, map(HIDDEN_NAME.fullmatch, listing.starting_with(".tsckpt-"))):
         owner = Owner(match["token"], match["host"], match["disk"], int(match["process"]))
         yield HiddenFile(owner, match["label"])
+
+
+class WriteConflictError(FileExistsError):
+    """Another writer has taken over the names that this one was writing to."""
+
+
+class LockLostError(WriteConflictError):
+    """The lock was broken. Our last operation may have landed after the new holder's."""
+
+
+class CommitLock:
+    """Lets one writer at a time change the checkpoint `name`, or with an empty name, the folder.
+
+    Errors name `prefix`. Without a file, the lock excludes only this process's other writers.
+    """
+
+    def __init__(
+        self,
+        lease: Lease,
+        prefix: str,
+        name: str,
+        with_file: bool,
+        list_folder: Callable[[], Listing],
+    ) -> None:
+        self._lease, self._peers = lease, Peers(lease)
+        self._prefix, self._with_file, self._list_folder = prefix, with_file, list_folder
+        self._label = f"{COMMITTING}-{digest(name.casefold())}" if name else COMMITTING
+        self._is_wanted, self._may_be_lost = True, False
+
+    def acquire(self) -> Listing:
+        """Wait for the lock, and return the listing that showed no other holder."""
+        for _ in self._attempts():
+            self._lease.acquire(self._label, self._with_file)
+            if self._is_uncontested(listing := self._list_folder()):
+                return listing
+            self.release()
+        raise InterruptedError
+
+    def check(self) -> None:
+        """Raise if the lock has been lost. This makes no I/O call unless the writer has stalled."""
+        lease = self._lease
+        self._may_be_lost |= lease.longest_pause() > COMMIT_EXPIRY_SECONDS / 2
+        if not (self._with_file and self._may_be_lost):
+            return
+        for _ in self._attempts():
+            lease.acquire(self._label)
+            listing = self._list_folder()
+            if listing.is_file(lease.path(REVOKED)):
+                lease.files.append(REVOKED)  # so that it is removed with our own lease files
+                reason = "This save stalled, and another writer went ahead"
+                raise LockLostError(errno.EEXIST, reason, self._prefix)
+            if self._is_uncontested(listing):
+                self._may_be_lost = False
+                return
+        raise LockLostError(errno.EEXIST, "This save stalled, and was interrupted", self._prefix)
+
+    def cancel(self) -> None:
+        """Make a thread that is waiting for the lock give up."""
+        self._is_wanted = False
+
+    def release(self) -> None:
+        self._lease.release(self._label)
+
+    def _attempts(self) -> Iterator[None]:
+        """Yield once for each attempt, with exponential backoff, until cancelled or timed out."""
+        deadline, pause = time.monotonic() + MAX_WAIT_SECONDS, _FIRST_PAUSE_SECONDS
+        while self._is_wanted:
+            yield
+            if time.monotonic() > deadline:
+                reason = "Another writer has not finished its commit here"
+                raise OSError(errno.EDEADLK, reason, self._prefix)
+            sleep_with_jitter(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _is_uncontested(self, listing: Listing) -> bool:
+        """Return whether no live writer wants this lock too. If so, break any expired ones."""
+        rivals = self._peers.leases(listing, self._conflicts_with)
+        if any(map(self._peers.is_held_by_this_thread, rivals)):
+            raise InvalidArgumentError(
+                "this save came in the middle of another one's commit, in the same thread",
+                path=self._prefix,
+            )
+        if any(map(self._peers.is_live, rivals)):
+            return False
+        for owner, label in filter(self._peers.may_have_stalled, rivals):
+            self._peers.revoke(owner)
+            with contextlib.suppress(OSError):
+                self._lease.fs.remove(path := owner.path(listing.folder, label))
+                listing.discard(path)
+        return True
+
+    def _conflicts_with(self, label: str) -> bool:
+        either_locks_the_folder = COMMITTING in (label, self._label)
+        return label.startswith(COMMITTING) and (label == self._label or either_locks_the_folder)

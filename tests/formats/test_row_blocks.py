@@ -19,7 +19,7 @@ def counting_up(size):
         out[:] = np.arange(start, start + len(out))
         made.append(out)
 
-    return RowBlocks().of(LazyTensor((size,), INT32, make), COLUMNS), made
+    return RowBlocks().wrap(LazyTensor((size,), INT32, make), COLUMNS), made
 
 
 def take(tensor, starts, step):

@@ -178,7 +178,7 @@ class Run:
     def steps_in_folder(self, name):
         reader = CheckpointManager(self.folder, checkpoint_name=name)
         found = []
-        for step in reader._run.look().in_order_of_saving():
+        for step in reader._run.read().in_order_of_saving():
             tensors = reader.restore(step)
             version = int(tensors["a"])
             assert (tensors["b"], reader.metrics(step)) == (version, loss_of(version))

@@ -16,4 +16,4 @@ def format(request):
 @pytest.fixture
 def path(tmp_path, format):
     """A prefix, or a file's name, in an empty folder."""
-    return str(tmp_path / f"model{registry.named(format).ending or ''}")
+    return str(tmp_path / f"model{registry.named(format).suffix or ''}")

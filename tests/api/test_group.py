@@ -13,6 +13,7 @@ import tsckpt
 from tests.states import Stateful, every_kind_of_state, exactly, on_ranks
 from tests.support import assert_same, flip_byte, listing
 from tsckpt import CheckpointManager, Piece, errors
+from tsckpt._storage.local.filesystem import LocalFileSystem
 
 W = np.arange(36.0).reshape(6, 6)
 LARGE = np.arange(200_000.0)
@@ -51,6 +52,20 @@ def test_replicas_are_written_once_and_spread_over_the_ranks(path):
     assert on_ranks(3, lambda group: tsckpt.save(path, state, group=group)) == [None] * 3
     assert list(map(os.path.getsize, tsckpt.open(path).files[1:])) == [2 * LARGE.nbytes] * 3
     assert_same(tsckpt.load(path), state)
+
+
+def test_no_rank_returns_before_the_hidden_files_are_gone(path, monkeypatch):
+    def save(group):
+        tsckpt.save(path, {"w": rows(group)}, group=group)
+        return [name for name in listing(path) if name.startswith(".")]
+
+    def slowly(*call):
+        threading.Event().wait(0.01)
+        remove(*call)
+
+    remove = LocalFileSystem.remove
+    monkeypatch.setattr(LocalFileSystem, "remove", slowly)
+    assert on_ranks(2, save) == [[], []]
 
 
 def test_a_generator_may_reuse_its_memory(path):

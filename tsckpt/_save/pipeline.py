@@ -5,6 +5,7 @@ are. `tsckpt.save` and the manager both flatten a state, and then call `plan_sav
 `write_and_commit`.
 """
 
+import contextlib
 import functools
 import itertools
 from typing import NamedTuple
@@ -70,9 +71,14 @@ def write_and_commit(
         attempt = functools.partial(write_part, destination, state, progress, tag)
         return retry_save(attempt, destination.prefix)
 
+    def commit_all() -> None:
+        # Closed here, so that no other rank returns while hidden files are still being removed.
+        with contextlib.closing(staging):
+            commit(staging, destination, list(itertools.chain(*results_by_rank)), apply)
+
     try:
-        results = list(itertools.chain.from_iterable(ranks.gather("save: write", write_own)))
-        ranks.on_root("save: commit", lambda: commit(staging, destination, results, apply))
+        results_by_rank = ranks.gather("save: write", write_own)
+        ranks.on_root("save: commit", commit_all)
     except BaseException:
         if tag is not None:
             remove_parts(destination.fs, destination.prefix, lambda token: token.startswith(tag))

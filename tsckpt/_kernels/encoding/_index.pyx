@@ -117,13 +117,16 @@ cdef class Rows:
         return 0
 
     def __reduce__(self):
-        return Rows, (), list(self.in_key_order())
+        """Pickle the two blocks as they are, since every rank of a group unpickles all ranks'."""
+        arena = bytes_between(self.arena.data, self.arena.data + self.arena.count)
+        rows = bytes_between(self.rows.data, self.rows.data + self.rows.count * sizeof(Row))
+        return Rows, (), (arena, rows)
 
-    def __setstate__(self, list pairs):
-        entries = []
-        decode_entries(tuple([encoded for _, encoded in pairs]), entries)
-        for (key, _), entry in zip(pairs, entries):
-            self.add(key, entry)
+    def __setstate__(self, tuple state):
+        arena, rows = state
+        cdef Py_ssize_t count = len(rows) // sizeof(Row)
+        memcpy(self.arena.add(len(arena)), bytes_data(arena), len(arena))
+        memcpy(self.rows.add(count), bytes_data(rows), count * sizeof(Row))
 
     def in_key_order(self):
         """Yield (key, encoded entry) pairs, sorted by key."""

@@ -47,6 +47,12 @@ def test_pieces_are_restored_in_any_other_layout(path, object_graph):
     assert not [name for name in listing(path) if name.startswith(".")]
 
 
+def test_the_object_graph_is_that_of_a_lone_save(path):
+    tsckpt.save(f"{path}-alone", {"w": W, "step": 1}, object_graph=True)
+    on_ranks(3, lambda g: tsckpt.save(path, {"w": rows(g), "step": 1}, group=g, object_graph=True))
+    assert_same(tsckpt.load(path), tsckpt.load(f"{path}-alone"))
+
+
 def test_replicas_are_written_once_and_spread_over_the_ranks(path):
     state = {str(i): LARGE + i for i in range(6)}
     assert on_ranks(3, lambda group: tsckpt.save(path, state, group=group)) == [None] * 3

@@ -41,7 +41,7 @@ def merge(
 
 
 def tensor_names(results: Iterable[WriteResult]) -> set[str]:
-    return _names_in({key: entry for one in results for key, entry in one.index.entries().items()})
+    return {name for result in results for name in _names_in(result.index.entries())}
 
 
 class MergeInput:

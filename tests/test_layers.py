@@ -89,7 +89,9 @@ def test_only_one_module_asks_whether_a_save_has_several_ranks():
     asking = [
         module
         for module, source in sources_by_module().items()
-        if re.search(r"(ranks|group|self)\.size *(>|==|!=) *1\b", source)
-        and module.startswith(("tsckpt._save", "tsckpt._training", "tsckpt._api.saving"))
+        if re.search(r"(ranks|group\)*|self)\.size *(>|==|!=) *1\b", source)
+        and module.startswith(
+            ("tsckpt._save", "tsckpt._training", "tsckpt._api.saving", "tsckpt._core.collective")
+        )
     ]
     assert asking == ["tsckpt._save.pipeline"]

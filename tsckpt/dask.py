@@ -97,7 +97,7 @@ def save(
         with destination.staging() as staging:
             commit(staging, destination, results)
     finally:
-        parts.remove_parts(destination.fs, prefix, lambda token: token.startswith(tag))
+        parts.remove_parts(destination.fs, prefix, lambda part_id: part_id.startswith(tag))
 
 
 def load(

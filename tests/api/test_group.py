@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import os
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -167,6 +168,13 @@ def test_ranks_that_open_different_checkpoints_are_told(path):
         tsckpt.save(f"{path}{rank}", {"w": rank})
     for error in on_ranks(2, lambda group: tsckpt.load(f"{path}{group.rank}", group=group)):
         assert "opened different checkpoints" in str(error)
+
+
+def test_a_group_of_one_is_sent_no_message(tmp_path):
+    group = types.SimpleNamespace(rank=0, size=1, allgather=lambda _: 1 / 0)
+    with CheckpointManager(tmp_path, group=group) as manager:
+        manager.save(1, {"w": 1}, background=True)
+        assert manager.restore() == tsckpt.load(tmp_path, group=group) == {"w": 1}
 
 
 def test_what_is_no_group_is_refused(path):

@@ -88,6 +88,18 @@ def test_earlier_attempts_are_swept_and_later_parts_are_left(path):
     assert listing(path) == ["model.data-00000-of-00001", "model.index"]
 
 
+def test_a_missing_part_is_named_by_its_position_and_a_missing_file_by_its_tensor(path, tmp_path):
+    first, elsewhere = (
+        save_part(path, {"w": rows(0, 4), "step": 1}),
+        save_part(f"{path}2", {"a": 1}),
+    )
+    with pytest.raises(errors.NotFoundError, match="part 3 is not there"):
+        commit_parts(path, [first, save_part(path, {}), first, elsewhere])
+    next(tmp_path.rglob("pieces.*")).unlink()
+    with pytest.raises(errors.NotFoundError, match=r"pieces\.data.* missing; it holds tensor 'w'"):
+        commit_parts(path, [first])
+
+
 def test_failed_part_leaves_nothing(path):
     with pytest.raises(
         errors.InvalidArgumentError, match=f"^{re.escape(path)}: cannot save tensor 'bad'"

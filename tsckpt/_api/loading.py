@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tsckpt._core.collective import Collective, Group, collective_of
+from tsckpt._core.collective import Collective, Group
 from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
@@ -14,6 +14,7 @@ from tsckpt._restore.into import read_into
 from tsckpt._restore.like import read_like
 from tsckpt._restore.nested import read_nested
 from tsckpt._restore.scopes import tensors_named
+from tsckpt._save.pipeline import ranks_of
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.keys import to_names
@@ -32,7 +33,7 @@ def load(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Load a checkpoint of any supported format. Nothing is ever cast or unpickled.
+    """Load a checkpoint of any supported format. Nothing is cast, and no code from it is run.
 
     By default the result is a flat dict of new NumPy arrays. `nested`, `like` and `into` each give
     it another structure, and only one of them may be used. `names` combines only with `nested`.
@@ -84,7 +85,7 @@ def load(
     def open_path() -> FormatReader:
         return open_reader(*connect(path, storage_options), verify, threads)
 
-    return load_on_all_ranks(collective_of(group), open_path, wanted, progress)
+    return load_on_all_ranks(ranks_of(group), open_path, wanted, progress)
 
 
 class LoadRequest(NamedTuple):

@@ -18,12 +18,12 @@ from tsckpt._transfer.workers import Progress
 
 @dataclass(frozen=True)
 class Part:
-    """The receipt for what one `save_part` wrote, to be passed to `commit_parts`.
+    """The receipt that `save_part` returns, to be passed to `commit_parts`. Do not construct one.
 
     It can be pickled. It holds the names of the part's files and their index entries, but no data.
     """
 
-    _token: str | None
+    _id: str | None
     _results: list[WriteResult] = field(compare=False, repr=False)
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tsckpt._core.collective import Group, collective_of
+from tsckpt._core.collective import Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -14,7 +14,7 @@ from tsckpt._formats.registry import choose_format
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.commit import commit
 from tsckpt._save.flatten import FlatState, flatten
-from tsckpt._save.pipeline import plan_save, require_plannable, write_and_commit
+from tsckpt._save.pipeline import plan_save, ranks_of, require_format_for, write_and_commit
 from tsckpt._save.write import CheckpointWriter, Destination
 from tsckpt._storage.connect import connect
 from tsckpt._storage.retry import retry_save
@@ -72,14 +72,14 @@ def save(
         >>> list(tsckpt.load("run/model"))
         ['layer/w', 'step']
     """
-    ranks = collective_of(group)
+    ranks = ranks_of(group)
 
     def check_and_flatten() -> tuple[Destination, FlatState]:
         options = WriteOptions(
             durable, threads, max_shard_bytes, checked_metadata(metadata), object_graph
         )
         destination = destination_at(path, format, options, storage_options)
-        require_plannable(ranks, destination.format, destination.prefix)
+        require_format_for(ranks, destination.format, destination.prefix)
         return destination, flatten(tensors, destination.prefix, object_graph)
 
     destination, state = ranks.each("save", check_and_flatten)

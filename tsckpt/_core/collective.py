@@ -132,11 +132,6 @@ class Alone(Collective):
         return "<group: rank 0 of 1>"
 
 
-def collective_of(group: Group | None) -> Collective:
-    """Return the collective for a caller's `group` argument."""
-    return Alone() if group is None or isinstance(group, Alone) else Collective(group)
-
-
 def _pickled(error: BaseException) -> bytes:
     """Pickle an error for the other ranks, which must fail too, whatever its class.
 

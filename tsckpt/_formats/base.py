@@ -55,7 +55,10 @@ class Format(abc.ABC):
     def build_manifest(
         self, staging: Staging, prefix: str, results: Sequence[WriteResult], options: WriteOptions
     ) -> Manifest:
-        """Combine the writers' results, before the lock is taken. Only `can_merge` has several."""
+        """Combine the writers' results into one manifest, before the commit lock is taken.
+
+        A format gets several results only if it sets `can_merge`.
+        """
         (result,) = results
         return Manifest(result.files, result.index)
 

@@ -43,7 +43,7 @@ class BufferedTensor:
                 held = item.array.copy()
             else:
                 held = self._spool.put(raw_stream(item.array, self.dtype))
-            item = item.part(item.extents, held)
+            item = item.with_array(item.extents, held)
         self._items.append(item)
 
     def objects(self) -> Array:

@@ -59,7 +59,8 @@ class WriteResult(NamedTuple):
     """The data files that one writer has finished, and what they hold. It can be pickled."""
 
     files: tuple[str, ...]  # staged paths, or for a part, names within its folder
-    index: Any = None  # the format's record of which tensor lies where, if its files lack one
+    # Which tensor lies where: V2's `Index`, safetensors' `ShardIndex`, or None for V1 and npz.
+    index: Any = None
     part: str | None = None  # the name of the part's folder, if another process may commit it
 
 
@@ -95,7 +96,10 @@ class FormatWriter(abc.ABC):
         """Raise unless the format can store an item, and return it, split if it is too large."""
 
     def write(self, items: Iterator[WriteItem]) -> None:
-        """Write prepared items. Only a borrowed one is still in use when the next is taken."""
+        """Write prepared items.
+
+        Unless an item is borrowed, its array is written or copied before the next is taken.
+        """
         while item := self._write_batch(items):
             try:
                 self._write_item(item)
@@ -157,7 +161,7 @@ def split(item: WriteItem, cost: Callable[[WriteItem], int], limit: int) -> Iter
         extents = extents_for(
             tuple(axis[i] for axis, i in zip(outer, index, strict=True)), item.shape
         )
-        yield from split(item.part(extents, array[index]), cost, limit)
+        yield from split(item.with_array(extents, array[index]), cost, limit)
 
 
 def check_shard_count(count: int) -> None:

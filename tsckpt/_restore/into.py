@@ -111,7 +111,11 @@ def _finish(restore: Restore, template: Any, result: Thunk | None) -> Any:
 
 
 def _load_error(restore: Restore, error: Exception) -> CheckpointError:
-    """Return the error for a `load_state_dict` that raised, with its state's soft mismatches."""
+    """Return the error for a `load_state_dict` that raised.
+
+    It also lists the differences between the object's state and the saved one, which were passed on
+    in case the object could accept them.
+    """
     path, cause = restore.changes.started[-1].path, Mismatches()
     text = " ".join(str(error).split())
     cause.add(path, f"its load_state_dict raised {type(error).__name__}: {text:.1000}")

@@ -177,7 +177,7 @@ class BatchedReads:
 
     @functools.cached_property
     def _overlapping(self) -> list[list[int]]:
-        """The groups of targets that may share memory, by the numbers that `_target` takes."""
+        """The groups of targets that may share memory. `_target` turns a number into a target."""
         spans = [
             (HOST, *_copy.bounds(request.out), number)
             for number, request in enumerate(self._in_place)

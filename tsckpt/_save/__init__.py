@@ -1,10 +1,10 @@
-"""The save pipeline. Each stage hands plain data to the next.
+"""The save pipeline. Start reading at pipeline.py, which runs these four stages on all ranks.
 
-    flatten.py    a caller's state  ->  FlatState     named tensors, and a tree spec
-    plan.py       FlatState         ->  FlatState     the tensors that this rank is to write
-    write.py      FlatState         ->  WriteResult   data files under hidden names, index entries
-    commit.py     WriteResults      ->  Manifest  ->  a list of Put, Link, Write, Remove and Sync
+flatten.py    takes a caller's state apart into a `FlatState`: named tensors, and a tree spec
+plan.py       chooses the tensors of it that this rank is to write
+write.py      writes those under hidden names, and returns a `WriteResult`: files and index entries
+commit.py     combines all results into a `Manifest`, and applies the operations that publish it
 
-pipeline.py runs the stages on all ranks, and is the place to start reading. items.pyx is the part
-of write.py that runs once per tensor. parts.py keeps data files that another process is to commit.
+items.pyx holds the code of the write stage that runs once per tensor. parts.py keeps the data files
+that another process is to commit.
 """

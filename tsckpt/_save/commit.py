@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tsckpt._formats.writer import WriteResult
-from tsckpt._save.parts import collected
+from tsckpt._save.parts import consuming_parts
 from tsckpt._save.write import Destination, errors_naming
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.operations import Operation
@@ -22,12 +22,14 @@ def commit(
     """Replace the checkpoint at the destination with the one that the results make up.
 
     The manifest is built first, since that may take long. The operations depend on the files that
-    are live, so they are planned under the commit lock, and then passed to `apply`. A manager gives
-    its own `apply`, which puts a step's metrics and the state file into the same transaction.
+    are live, so they are planned under the commit lock, and then passed to `apply`. By default that
+    just applies them. A manager passes `StepSaver._commit_step`, which adds the step's metrics and
+    the state file to the same transaction.
     """
     _, prefix, format, options = destination
-    parts = collected(destination, results) if results[0].part else contextlib.nullcontext(results)
-    with errors_naming(prefix), parts as results:
+    with errors_naming(prefix), contextlib.ExitStack() as stack:
+        if results[0].part:
+            results = stack.enter_context(consuming_parts(destination, results))
         manifest = format.build_manifest(staging, prefix, results, options)
 
         def plan_and_apply(transaction: Transaction) -> None:

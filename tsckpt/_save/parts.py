@@ -1,7 +1,7 @@
 """Parts: finished data files that wait for a commit, which another process may make.
 
 A staged file is removed with its writer. So a writer that does not commit moves its files to a
-folder of its own, `.<name>.parts/<token>/`, and passes on its `WriteResult`s. Only V2 has parts.
+folder of its own, `.<name>.parts/<part_id>/`, and passes on its `WriteResult`s. Only V2 has parts.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def require_mergeable(format: Format, prefix: str) -> None:
 
 
 def new_tag() -> str:
-    """Return a start for the tokens of one save's parts, by which they can all be removed."""
+    """Return a prefix for the ids of one save's parts, by which they can all be removed."""
     return f"{os.urandom(8).hex()}-"
 
 
@@ -64,16 +64,16 @@ def write_part(
 ) -> list[WriteResult]:
     """Write tensors to a new part, and return a result for each name that `file_of` gave.
 
-    The part's token begins with `tag`. A part with nothing in it has one result, with no files.
+    The part's id begins with `tag`. A part with nothing in it has one result, with no files.
     """
     # Other parts are to fill the gaps, and the commit adds what describes the whole checkpoint.
     options = destination.options._replace(allow_gaps=True, metadata=None, object_graph=False)
-    destination, token = destination._replace(options=options), tag + os.urandom(12).hex()
+    destination, part_id = destination._replace(options=options), tag + os.urandom(12).hex()
     tracker = tracker_for(state, options, progress)
     writers: dict[str, tuple[Staging, CheckpointWriter]] = {}
 
     def writer_of(name: str) -> CheckpointWriter:
-        prefix = join(_parts_folder(destination.prefix), token, name)
+        prefix = join(_parts_folder(destination.prefix), part_id, name)
         if prefix not in writers:
             staging = new_staging(destination.fs, prefix, options.durable)
             stack.callback(staging.close)
@@ -93,12 +93,12 @@ def write_part(
             results: list[WriteResult] = []
             for prefix, (staging, writer) in writers.items():
                 result = writer.finish(None if results else tree_spec)
-                results.append(_keep(staging, prefix, result)._replace(part=token))
+                results.append(_keep(staging, prefix, result)._replace(part=part_id))
     except BaseException:
-        remove_parts(destination.fs, destination.prefix, token.__eq__)
+        remove_parts(destination.fs, destination.prefix, part_id.__eq__)
         raise
     tracker.finish()
-    return results or [WriteResult((), part=token)]
+    return results or [WriteResult((), part=part_id)]
 
 
 def _keep(staging: Staging, prefix: str, result: WriteResult) -> WriteResult:
@@ -113,35 +113,49 @@ def _keep(staging: Staging, prefix: str, result: WriteResult) -> WriteResult:
 
 
 @contextlib.contextmanager
-def collected(
+def consuming_parts(
     destination: Destination, results: Sequence[WriteResult]
 ) -> Iterator[Sequence[WriteResult]]:
-    """Find the files of the results' parts, and remove the parts once the block commits them.
+    """Prepare the results of parts for a commit, and remove the parts if the block succeeds.
 
-    The block is given results with full paths. Older parts are removed too, as those of an earlier
-    attempt. Newer ones stay, since they may be for the next commit.
+    The block gets each result once, with full paths, and one more for the object graph if that is
+    wanted. Older parts are removed too, as those of an earlier attempt. Newer ones stay, since they
+    may be for the next commit.
     """
-    tokens = list(dict.fromkeys(str(result.part) for result in results))
-    fs, root = destination.fs, _parts_folder(destination.prefix)
+    fs, prefix, _, options = destination
+    _require_present(destination, results)
+    part_ids = {str(result.part) for result in results}
     results = list({(one.part, one.files): one for one in results if one.files}.values())
-    if destination.options.object_graph:
-        graph = FlatState([GRAPH_KEY], [graph_of(sorted(tensor_names(results)))])
-        results += write_part(destination, graph)
-        tokens.append(str(results[-1].part))
-    found = []
+    if options.object_graph:  # it describes all tensors, so no single writer could make it
+        graph = graph_of(sorted(tensor_names(results)))
+        results += write_part(destination, FlatState([GRAPH_KEY], [graph]))
+        part_ids.add(str(results[-1].part))
+    changes = (_last_change(fs, join(_parts_folder(prefix), part_id)) for part_id in part_ids)
+    began = min(filter(None, changes), default=0)
+    yield [result._replace(files=_full_paths(prefix, result)) for result in results]
+    remove_parts(fs, prefix, part_ids.__contains__)
+    remove_abandoned_parts(fs, prefix, before=began)
+
+
+def _require_present(destination: Destination, results: Sequence[WriteResult]) -> None:
+    """Raise if all files of some part are missing. The merge names any single one that is."""
+    by_part: dict[str | None, list[WriteResult]] = {}
     for result in results:
-        paths = tuple(join(root, str(result.part), name) for name in result.files)
-        if not all(map(fs.is_file, paths)):
+        by_part.setdefault(result.part, []).append(result)
+    # A part's first result stands for it, as often as the caller gave its receipt.
+    in_order = [one.part for one in results if one.files == by_part[one.part][0].files]
+    for part, own in by_part.items():
+        paths = [path for result in own for path in _full_paths(destination.prefix, result)]
+        if paths and not any(map(destination.fs.is_file, paths)):
             raise CheckpointNotFoundError(
-                f"part {tokens.index(str(result.part))} is not there; it was saved for another "
-                "path, on a disk that is not shared, or has been committed already",
+                f"part {in_order.index(part)} is not there; it was saved for another path, on a "
+                "disk that is not shared, or has been committed already",
                 path=destination.prefix,
             )
-        found.append(result._replace(files=paths))
-    began = min(filter(None, (_last_change(fs, join(root, token)) for token in tokens)), default=0)
-    yield found
-    remove_parts(fs, destination.prefix, set(tokens).__contains__)
-    remove_abandoned_parts(fs, destination.prefix, before=began)
+
+
+def _full_paths(prefix: str, result: WriteResult) -> tuple[str, ...]:
+    return tuple(join(_parts_folder(prefix), str(result.part), name) for name in result.files)
 
 
 def remove_abandoned_parts(fs: FileSystem, prefix: str, before: int) -> None:
@@ -150,8 +164,8 @@ def remove_abandoned_parts(fs: FileSystem, prefix: str, before: int) -> None:
     That is a time in nanoseconds, by the storage's clock. With 0, all finished parts stay.
     """
 
-    def is_abandoned(token: str) -> bool:
-        names = fs.names_in(folder := join(_parts_folder(prefix), token))
+    def is_abandoned(part_id: str) -> bool:
+        names = fs.names_in(folder := join(_parts_folder(prefix), part_id))
         if any(map(HIDDEN_NAME.fullmatch, names)):
             with contextlib.closing(new_staging(fs, join(folder, ""), durable=False)) as staging:
                 staging.sweep()
@@ -166,13 +180,13 @@ def remove_abandoned_parts(fs: FileSystem, prefix: str, before: int) -> None:
 
 
 def remove_parts(fs: FileSystem, prefix: str, is_unwanted: Callable[[str], bool]) -> None:
-    """Remove the parts whose tokens are unwanted, leaving whatever cannot be removed."""
+    """Remove the parts whose ids are unwanted, leaving whatever cannot be removed."""
     root = _parts_folder(prefix)
     with contextlib.suppress(OSError):
-        for token in fs.names_in(root):
+        for part_id in fs.names_in(root):
             with contextlib.suppress(OSError):
-                if is_unwanted(token):
-                    for name in fs.names_in(folder := join(root, token)):
+                if is_unwanted(part_id):
+                    for name in fs.names_in(folder := join(root, part_id)):
                         fs.remove(join(folder, name))
                     fs.remove_folder(folder)
         fs.remove_folder(root)

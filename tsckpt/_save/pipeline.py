@@ -1,7 +1,10 @@
 """Runs the stages of a save on all ranks: each plans and writes its share, and rank 0 commits.
 
-A lone process is a group of one. This is the only module of a save that asks how many ranks there
-are. `tsckpt.save` and the manager both flatten a state, and then call `plan_save` and
+A lone process is a group of one, and this is the only module of a save that asks how many ranks
+there are. The answer decides where the data files wait for the commit: a lone process writes them
+into the staging that it commits, and each of several ranks writes a part (see parts.py).
+
+`tsckpt.save` and the manager both flatten a state, and then call `plan_save` and
 `write_and_commit`.
 """
 
@@ -10,7 +13,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from tsckpt._core.collective import Collective
+from tsckpt._core.collective import Alone, Collective, Group
 from tsckpt._formats.base import Format
 from tsckpt._formats.writer import WriteResult
 from tsckpt._save.commit import Apply, commit
@@ -27,9 +30,7 @@ class SavePlan(NamedTuple):
     """What one rank is to write, and where."""
 
     state: FlatState
-    # A lone process writes straight into the staging that it commits. Each of several ranks writes
-    # a part, whose token begins with this.
-    part_tag: str | None = None
+    part_tag: str | None = None  # how the id of this rank's part begins, if it is to write one
 
     @property
     def can_restart(self) -> bool:
@@ -37,8 +38,13 @@ class SavePlan(NamedTuple):
         return self.part_tag is None and self.state.is_in_memory
 
 
-def require_plannable(ranks: Collective, format: Format, path: str) -> None:
-    """Raise unless that many ranks can save in the format."""
+def ranks_of(group: Group | None) -> Collective:
+    """Return the ranks of a caller's `group`. A group of one is never sent a message."""
+    return ranks if group is not None and (ranks := Collective(group)).size > 1 else Alone()
+
+
+def require_format_for(ranks: Collective, format: Format, path: str) -> None:
+    """Raise if there are several ranks, and the format cannot merge their parts."""
     if ranks.size > 1:
         require_mergeable(format, path)
 
@@ -81,5 +87,7 @@ def write_and_commit(
         ranks.on_root("save: commit", commit_all)
     except BaseException:
         if tag is not None:
-            remove_parts(destination.fs, destination.prefix, lambda token: token.startswith(tag))
+            remove_parts(
+                destination.fs, destination.prefix, lambda part_id: part_id.startswith(tag)
+            )
         raise

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tsckpt._api.loading import LoadRequest, load_on_all_ranks
 from tsckpt._api.parts import Part, new_part, results_in
-from tsckpt._core.collective import Group, collective_of
+from tsckpt._core.collective import Group
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
@@ -17,7 +17,7 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.flatten import FlatState, flatten
 from tsckpt._save.parts import require_mergeable
-from tsckpt._save.pipeline import plan_save, require_plannable
+from tsckpt._save.pipeline import plan_save, ranks_of, require_format_for
 from tsckpt._save.write import Destination
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
@@ -107,9 +107,9 @@ class CheckpointManager:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         self._format = registry.named(format)
         self._options = WriteOptions(durable, threads, max_shard_bytes, object_graph=object_graph)
-        self._ranks, self._storage_options = collective_of(group), storage_options
+        self._ranks, self._storage_options = ranks_of(group), storage_options
         self._rank_shown = "" if group is None else f"rank {group.rank} of {group.size}"
-        require_plannable(self._ranks, self._format, self._run.folder)
+        require_format_for(self._ranks, self._format, self._run.folder)
         self._destination(join(self._run.folder, ".any")).check_options()
         self._progress = progress
         ProgressTracker(progress)  # refuses one that cannot be called
@@ -130,8 +130,8 @@ class CheckpointManager:
     ) -> None:
         """Save a state as a step, and only then prune the steps that retention does not keep.
 
-        It first waits for any background save. A signal handler may call it, even in the middle of
-        another save.
+        It first waits for any background save. Without a group, a signal handler may call it, even
+        in the middle of another save.
 
         Args:
             step: A whole number from 0 up. A step that exists is replaced atomically.

@@ -123,8 +123,8 @@ class StepSaver:
         self._sweep_parts(state, step)
         self._run.require_usable_prefix(staging.listing, step)
         is_new = step not in state.listed and not state.is_committed(step)
-        if staging.try_direct_uploads(label, are_names_unused=is_new):
-            # From now on, a kill may leave files under their final names.
+        if staging.take_over_final_names(label, are_names_unused=is_new):
+            # An early upload puts a file under its final name, so the intent file must come first.
             attempt.has_early_intent = True
             staging.fs.touch(self._run.intent_path(step, NEW))
 
@@ -182,7 +182,10 @@ class StepSaver:
             staging.transact(relist)
 
     def _remove_intent_if_unused(self, step: int) -> None:
-        """Remove a step's `.new` file if it has no others. If it has, the next save removes all."""
+        """Remove the `.new` file of a failed save, unless the save has left other files too.
+
+        In that case it stays, to tell the next save that those may be removed.
+        """
         run, base = self._run, f"{self._run.name}-{step}"
         with contextlib.suppress(OSError):
             names = run.fs.names_in(run.folder, (base,))
@@ -190,10 +193,14 @@ class StepSaver:
                 run.fs.remove(run.intent_path(step, NEW))
 
     def _sweep_parts(self, state: RunState, step: int, pruned: Collection[int] = ()) -> None:
-        """Remove dead writers' parts, and those of steps that are pruned or before the last two.
+        """Remove parts that will never be committed, while `step` is being saved.
 
-        Parts of later steps stay, since ranks may be ahead of the commits. Those of `step` itself
-        are looked at only in a manager's first save, or every rank would do so at every step.
+        - Unfinished parts go if their writer is dead.
+        - Finished parts go if their step is pruned, or is older than the last two listed steps.
+          Those of later steps stay, since ranks may be ahead of the commits.
+
+        The parts of `step` itself are examined only in a manager's first save. Otherwise every rank
+        would examine every other rank's, at every step.
         """
         run, is_first, self._has_swept_parts = self._run, not self._has_swept_parts, True
         for other in state.with_hidden(PARTS) - (set() if is_first else {step}):

@@ -63,7 +63,7 @@ SCALAR_TYPES = (bool, int, float, complex, np.generic, VariantBase, *TEXT_TYPES)
 
 
 def _to_int(number: Any) -> Any:
-    """Convert to int, but keep a fraction, which `average` wrote for a list of ints in format 2."""
+    """Convert to int, but keep a fraction: 0.1.0's `average` wrote those for lists of ints."""
     return int(number.real) if number == int(number.real) else number
 
 

@@ -131,7 +131,7 @@ class Changes:
             handler.announce_fill(tensor)
 
     def run_loads(self) -> set[str]:
-        """Run the loads, and return the names of the guarded arrays that they wrote to."""
+        """Run the loads, and return the names in `guarded` whose arrays they have changed."""
         before = {name: checksum() for name, checksum in self.guarded.items()}
         for load in self.loads:
             self.started.append(load)

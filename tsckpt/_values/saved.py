@@ -52,7 +52,7 @@ class SavedTree:
 
     @property
     def is_exact(self) -> bool:
-        """Whether anything that the tree spec lacks was absent from the saved state too."""
+        """Whether the tree spec records the whole saved state, empty containers included."""
         return self.is_recorded and not self._is_flattened
 
     @property

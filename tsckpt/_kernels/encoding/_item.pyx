@@ -56,7 +56,7 @@ cdef class WriteItem:
             self.value = np.array(self.value)
         return self.value
 
-    def part(self, tuple extents, array):
+    def with_array(self, tuple extents, array):
         """Return an item for the slice `extents` of the same tensor, holding `array`."""
         return WriteItem(self.name, self.dtype, self.shape, extents, array, self.is_borrowed)
 

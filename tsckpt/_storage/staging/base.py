@@ -143,7 +143,7 @@ class Staging(abc.ABC):
     def __init__(self, fs: FileSystem, prefix: str, durable: bool) -> None:
         self.fs, self._prefix, self.is_durable = fs, prefix, durable
         self.folder, self._name = split(prefix)
-        self.may_upload_directly = not fs.abilities.rename  # that is, to an `UploadTarget`
+        self.may_upload_early = not fs.abilities.rename  # that is, to an `UploadTarget`
         self._lease: Lease | None = None
         self._listing: Listing | None = None
         self._is_committing = self._closes_after_commit = False
@@ -178,18 +178,18 @@ class Staging(abc.ABC):
         leases = peers.leases(self.listing, lambda label: label.startswith(start))
         return list(filter(peers.is_live, leases))
 
-    def try_direct_uploads(self, label: str, are_names_unused: bool) -> bool:
-        """Decide whether this writer's files may go straight to their final names.
+    def take_over_final_names(self, label: str, are_names_unused: bool) -> bool:
+        """Revoke other writers' leases with this label, and return whether we may upload early.
 
-        Other writers whose leases have this label are after the same names. Their leases are
-        revoked, and since their uploads may still land, ours are staged.
+        Those writers are after the same final names. Since their uploads may still land, ours then
+        go to hidden names. So they do if the names are in use, and wherever files can be renamed.
         """
-        if self.may_upload_directly:
+        if self.may_upload_early:
             rivals = [file for file in self.live_peers(label) if file.label == label]
             for rival in rivals:
                 Peers(self.lease).revoke(rival.owner)
-            self.may_upload_directly = are_names_unused and not rivals
-        return self.may_upload_directly
+            self.may_upload_early = are_names_unused and not rivals
+        return self.may_upload_early
 
     @abc.abstractmethod
     def create(self, find_target: FindTarget | None = None) -> StagedFile:

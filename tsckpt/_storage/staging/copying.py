@@ -1,9 +1,10 @@
 """Staging on a storage that cannot rename, such as an object store.
 
 A small file waits in memory, and the commit uploads it to its final name. A large one is uploaded
-to its `UploadTarget` at once. If it has none, it goes to a hidden name, and the commit copies it.
+early: straight to its final name, if it has an `UploadTarget`. If it has none, it goes to a hidden
+name, and the commit copies it.
 
-Final names may change only under the commit lock, so that is when a direct upload is completed.
+Final names may change only under the commit lock, so that is when an early upload is completed.
 """
 
 import contextlib
@@ -36,9 +37,9 @@ class CopyingStaging(Staging):
         self._pending: dict[str, _PendingFile] = {}  # by staged path
         self._held_bytes = 0
         self._hidden: list[str] = []  # the hidden paths that exist on the store
-        self._direct: set[str] = set()  # final paths that are uploaded to, but not yet committed
-        self._index_stats: dict[str, FileStat | None] = {}  # as of the first direct upload
-        self._incomplete: _PendingFile | None = None  # the last direct upload
+        self._early: set[str] = set()  # final paths that are uploaded to, but not yet committed
+        self._index_stats: dict[str, FileStat | None] = {}  # as of the first early upload
+        self._incomplete: _PendingFile | None = None  # the last early upload
 
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         path = self.new_path()
@@ -68,12 +69,12 @@ class CopyingStaging(Staging):
 
     def begin_upload(self, file: "_PendingFile") -> WritableFile:
         """Open the upload of a file: to its final name if that is safe, or else to a hidden one."""
-        may_be_direct = self.may_upload_directly and not self.listing.refusal
-        if may_be_direct and file.find_target and (target := file.find_target()):
+        may_be_early = self.may_upload_early and not self.listing.refusal
+        if may_be_early and file.find_target and (target := file.find_target()):
             if target.index_path and target.index_path not in self._index_stats:
                 self._index_stats[target.index_path] = self.listing.stat(target.index_path)
             file.path = target.path
-            self._direct.add(target.path)
+            self._early.add(target.path)
         else:
             self._hidden.append(file.path)
         return self.fs.create(file.path)
@@ -81,7 +82,7 @@ class CopyingStaging(Staging):
     def end_file(self, file: "_PendingFile") -> None:
         """Keep a fully written file in memory, or else upload the rest of it.
 
-        The last direct upload is left for the commit to complete. So a checkpoint of one shard
+        The last early upload is left for the commit to complete. So a checkpoint of one shard
         takes the lock only once.
         """
         if file.content is not None:
@@ -92,7 +93,7 @@ class CopyingStaging(Staging):
                 self._held_bytes += len(file.content)
                 return
         upload = file.upload()
-        if file.path not in self._direct:
+        if file.path not in self._early:
             return upload.close()
         if self._incomplete:
             self.transact(lambda _: self._complete_upload())
@@ -107,7 +108,7 @@ class CopyingStaging(Staging):
             self._write_atomically(path, functools.partial(self.fs.put, content=file.content))
         elif (source := file.path if file else staged) != path:
             self._write_atomically(path, functools.partial(self.fs.copy, source))
-        self._direct.discard(path)
+        self._early.discard(path)
 
     def _write_atomically(self, path: str, write: Callable[[str], None]) -> None:
         """Call `write(path)`, or where uploads show as they grow (FTP), write aside and rename."""
@@ -132,32 +133,32 @@ class CopyingStaging(Staging):
         return not self._name  # for the same reason, only a manager's lock on its folder has one
 
     def _new_transaction(self, listing: Listing, lock: CommitLock) -> Transaction:
-        """Raise if another writer may have overwritten our direct uploads."""
+        """Raise if another writer may have overwritten our early uploads."""
         if listing.is_file(revoked := self.lease.path(REVOKED)):
             self._hidden.append(revoked)
-        if self._direct and (
+        if self._early and (
             any(listing.stat(path) != stat for path, stat in self._index_stats.items())
             or revoked in self._hidden
         ):
-            path, self._direct = min(self._direct), set()  # those names are the other writer's now
+            path, self._early = min(self._early), set()  # those names are the other writer's now
             raise WriteConflictError(errno.EEXIST, "Another writer is saving this too", path)
-        for path in self._direct:
+        for path in self._early:
             listing.discard(path)  # the commit is planned as if they were still staged
         return _CopyingTransaction(self, listing, lock)
 
     def _clean_up(self, lease: Lease) -> None:
         self._abandon_files()
         try:
-            # A direct upload with no index is a whole checkpoint that may have replaced the old
+            # An early upload with no index is a whole checkpoint that may have replaced the old
             # one, so it must stay.
-            if self._direct and self._index_stats:
+            if self._early and self._index_stats:
                 with contextlib.suppress(WriteConflictError, InvalidArgumentError):
-                    self.transact(lambda _: list(map(self.fs.remove, self._direct)))
+                    self.transact(lambda _: list(map(self.fs.remove, self._early)))
             for path in self._hidden:
                 self.fs.remove(path)
         except OSError:
             pass  # if the store is down, do not wait for it again for each file
-        self._paths, self._hidden, self._direct, self._pending = [], [], set(), {}
+        self._paths, self._hidden, self._early, self._pending = [], [], set(), {}
         lease.close()
 
 

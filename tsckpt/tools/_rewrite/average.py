@@ -116,7 +116,7 @@ def average(
         decoded = weights[-1].stored_tree_spec
         selection = SourceSelection(Aliases(last), NameFilter((), ()), (decoded, []))
         selection.strip_or_inline_text(output.format, keep_text)
-        selection.finalize(copies_foreign=False)
+        selection.finalize(copies_opaque=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         means = {one.code: Transform(one, functools.partial(_mean, one)) for one in inexact}
         averaged = (name for name in selection.names if name not in non_weights)

@@ -123,7 +123,7 @@ def convert(
         if strip_optimizer:
             selection.strip_optimizer()
         selection.strip_or_inline_text(output.format, keep_text, strip_optimizer)
-        selection.finalize(copies_foreign=output.format.name == original.format)
+        selection.finalize(copies_opaque=output.format.name == original.format)
         names = selection.names
         unchanged = {name: name for name in names}
         new_names = to_plain_names(aliases, names) if plain_names else unchanged

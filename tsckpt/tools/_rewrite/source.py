@@ -120,16 +120,16 @@ class SourceSelection:
         self.names = [name for name in self.names if name not in names]
         return names
 
-    def finalize(self, copies_foreign: bool) -> None:
+    def finalize(self, copies_opaque: bool) -> None:
         """Drop the tensors that cannot be read if salvaging, and else raise for the first.
 
-        With `copies_foreign`, tensors of unsupported dtypes are kept, to be copied as raw bytes.
+        With `copies_opaque`, tensors of unsupported dtypes are kept, to be copied as raw bytes.
         This also raises if nothing but TensorFlow's bookkeeping is left to write.
         """
         entries, damaged = self._reader.entries, self.damage.tensors
         unknown = (name for name in self.names if entries[name].dtype not in dtypes.BY_CODE)
         intact = (name for name in unknown if name not in damaged)
-        refused = (name for name in intact if not (copies_foreign and self._reader.opaque(name)))
+        refused = (name for name in intact if not (copies_opaque and self._reader.opaque(name)))
         problems = [*self._errors, *map(self._unknown_dtype_error, refused)]
         if problems and not self._salvage:
             raise without_traceback(problems[0])

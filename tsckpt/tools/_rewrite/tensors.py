@@ -79,7 +79,7 @@ class Rewrite:
         del self.new_names[name], self.unbatched[name]
 
     def outline(self) -> Iterator[tuple[str, Any]]:
-        """Return what `tensors` does without reading: small tensors are only placeholders."""
+        """Return each new name and a value of the right dtype and shape, without reading data."""
         entries = list(map(self._entries.__getitem__, self._small))
         codes, shapes = (map(operator.attrgetter(field), entries) for field in ("dtype", "shape"))
         transforms = map(self._transforms.get, self._small)

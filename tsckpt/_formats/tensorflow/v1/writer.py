@@ -83,7 +83,7 @@ class V1Writer(FormatWriter):
         if key in self._shards[-1]:
             raise InvalidArgumentError("that slice is given twice")
         if not item.is_borrowed:
-            item = item.part(
+            item = item.with_array(
                 item.extents, self._spool.put(v1_values.element_stream(item, self._threads.for_cpu))
             )
         self._shards[-1][key] = item

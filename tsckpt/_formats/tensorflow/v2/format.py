@@ -44,9 +44,10 @@ class V2Format(Format):
     def build_manifest(
         self, staging: Staging, prefix: str, results: Sequence[WriteResult], options: WriteOptions
     ) -> Manifest:
-        # What was written with this staging is checked and staged already.
-        is_own = len(results) == 1 and not (results[0].part or results[0].index.origin)
-        shards, index, _ = results[0] if is_own else merge(staging, prefix, results, options)
+        # A lone writer's one result is a whole checkpoint, and is staged already. Parts, and the
+        # committed checkpoints that `MergeV2Checkpoints` is given, must be checked and staged.
+        needs_merge = len(results) != 1 or results[0].part or results[0].index.origin
+        shards, index, _ = merge(staging, prefix, results, options) if needs_merge else results[0]
         return Manifest(shards, index, stage_index(staging, index, len(shards)))
 
     def plan_commit(

@@ -47,7 +47,7 @@ class V2Writer(FormatWriter):
         # A shard's name includes the number of shards. So where uploading to final names pays,
         # borrowed arrays are deferred until all have been seen, and that number is known.
         self._shard_count = 1 if self._max_shard_bytes is None else None
-        defers = self._shard_count is None and staging.may_upload_directly
+        defers = self._shard_count is None and staging.may_upload_early
         self._deferred: list[WriteItem] | None = [] if defers else None
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
@@ -59,7 +59,7 @@ class V2Writer(FormatWriter):
         if item.dtype is E8M0:
             raise UnimplementedError(f"V2 cannot hold {E8M0.name}, which TensorFlow lacks")
         if item.extents is not None and item.array.shape == item.shape:
-            item = item.part(None, item.array)
+            item = item.with_array(None, item.array)
         if self._max_shard_bytes is None or not _tensorflow_can_join(item):
             return [item]
         check_shard_count(item.array.nbytes // max(self._max_shard_bytes, item.dtype.itemsize))

@@ -250,7 +250,7 @@ def _root_level(module: Any) -> _HookLevel:
 
 
 def _module_level(module: Any) -> _HookLevel:
-    """Return the highest level among one module's load hooks and its `_load_from_state_dict`."""
+    """Return the highest `_HookLevel` of a module's load hooks and `_load_from_state_dict`."""
     kinds, method = [_HookLevel.NONE], type(module)._load_from_state_dict
     if method is not sys.modules["torch"].nn.Module._load_from_state_dict:
         kinds.append(_level_of(method))

@@ -47,10 +47,10 @@ def may_be_per_group(key: Any, value: Any, order: GroupOrder) -> bool:
 
 
 def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any:
-    """Return a per-group value in the live order, or unchanged if it proves not to be one.
+    """Reorder a scheduler's value that seems to have one item for each parameter group.
 
-    The key decides that, or else which of the two orders the live value has. Raises if neither
-    does.
+    It is reordered if its key is known to be per group, or if the result equals the live value. It
+    is returned unchanged if it equals the live value as it is, or is a tensor. Otherwise it raises.
     """
     if isinstance(saved, dict):
         moved: Any = dict(enumerate(saved[source] for source in order.sources))

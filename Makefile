@@ -26,7 +26,7 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(KERNELS))
 	$(BIN)/mypy
-	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/group-bench $(VENV)/oracle

@@ -186,7 +186,7 @@ Level = enum.IntEnum("Level", "LOW HIGH")
         (np.dtype("float16"), np.dtype("int8")),
         (np.float16, np.int8),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_enums_and_dtypes_come_back(restored, saved, template):
     assert exactly(restored(saved, template)) == exactly(saved)

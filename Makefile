@@ -16,7 +16,8 @@ demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
 check: lint $(VENV)/group-test
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/frameworks -m "not framework" $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/frameworks \
+	    -m "not framework and not exhaustive" $(ARGS)
 
 test: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/oracle $(VENV)/transformers-4
 	$(BIN)/pytest $(ARGS)

@@ -25,6 +25,7 @@ def test_demo():
     assert run("demo.py")[-1].endswith("equal to what was saved")
 
 
+@pytest.mark.exhaustive
 def test_training_ends_the_same_however_often_it_is_killed(tmp_path):
     expected, rng, starts = run("train.py", tmp_path / "calm")[-1], random.Random(0), []
     while len(starts) < 200 and (len(starts) < 12 or len(set(starts)) < 3):

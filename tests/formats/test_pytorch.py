@@ -104,6 +104,7 @@ def test_conversion_keeps_the_state(sample, path, suffix):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.exhaustive
 def test_any_changed_byte_or_truncation_gives_right_values_or_an_error(sample):
     """A legacy file has no checksums, so there the values may be wrong."""
     original, refused = sample.read_bytes(), 0

@@ -42,6 +42,7 @@ def generation_in(tensors):
     return generation
 
 
+@pytest.mark.exhaustive
 def test_kill_at_random_moments(path):
     rng = random.Random(0)
     for seed in range(25):

@@ -89,6 +89,7 @@ def at_line(number, action):
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("action", ["save", "interrupt"])
+@pytest.mark.exhaustive
 def test_a_signal_at_any_line(tmp_path, background, action):
     for number in itertools.count(0, 1 if background else 7):
         manager = CheckpointManager(tmp_path / str(number), durable=False)

@@ -222,6 +222,7 @@ def faults(no_pauses):
 
 
 @pytest.mark.parametrize("half", HALVES)
+@pytest.mark.exhaustive
 def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, half, request):
     seed_count = request.config.getoption("--operations") // OPERATIONS_PER_SEED // len(STORAGES)
     tally = Counter()

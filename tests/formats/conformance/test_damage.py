@@ -43,6 +43,7 @@ def problems_at(path):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of a damaged shard
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.exhaustive
 def test_any_changed_byte_or_truncation_gives_right_values_or_an_error(path, format, sharded):
     """Without checksums, the values may be wrong, but nothing else may be."""
     abilities = registry.named(format)

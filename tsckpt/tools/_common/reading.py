@@ -171,8 +171,10 @@ def _spool(reader: FormatReader, name: str) -> LazyTensor:
     with contextlib.closing(temporary_staging()) as staging:
         spool = Spool(staging)
         slices: list[Array | Spooled] = []
+        scratch = Scratch()  # one buffer, since the allocator may keep several freed ones
         for box in boxes:
-            (array,) = reader.read([Request(name, Selection.of(box))])
+            array = scratch.array(volume(box), dtype.numpy).reshape(shape_of(box))
+            reader.read([Request(name, Selection.of(box), array)])
             slices.append(spool.put(raw_stream(array, dtype)))
         return joined(shape, dtype, boxes, slices)
 

@@ -55,13 +55,25 @@ class AnyCrc(int):
         return False
 
 
+class AnyCrcBytes(bytes):
+    """An encoded CRC that differs only from bytes of another length, as in a truncated file."""
+
+    def __ne__(self, other):
+        return len(self) != len(other)
+
+
 def disable_checksums(patch):
     """Disable the checksums, and lower the thresholds so that small files take large-file paths."""
     for name in "mask", "unmask", "without_head", "without_tail":
         real = getattr(_crc32c, name)
         patch(_crc32c, name, lambda *arguments, real=real: AnyCrc(real(*arguments)))
     checksums = v2_strings._checksums
-    patch(v2_strings, "_checksums", lambda *arguments: (b"", checksums(*arguments)[1]))
+
+    def any_checksums(*arguments, **options):
+        masked_crc, crc = checksums(*arguments, **options)
+        return AnyCrcBytes(masked_crc), crc
+
+    patch(v2_strings, "_checksums", any_checksums)
     patch(zipfile, "crc32", lambda *_: AnyCrc())
     patch(npz_arrays, "_MAX_IN_MEMORY_BYTES", 32)
     patch(storages.ZipStorage, "_check_crc", lambda *_: None)

@@ -83,7 +83,7 @@ class StringPayload(Payload):
         except ValueError as error:
             raise byte_range.damage(f"has malformed string lengths: {error}") from None
         masked_crc, crc = _checksums(lengths, self._is_big_endian)
-        if not head.startswith(masked_crc, used):
+        if masked_crc != head[used : used + 4]:
             raise byte_range.damage("fails the checksum of its string lengths", 0, used + 4)
         text = byte_range.after(used + 4, crc)
         np.cumsum(lengths, out=offsets[1:])

@@ -13,7 +13,7 @@ from tests.frameworks.support import assert_equal
 from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
 from tsckpt._restore import reads
-from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch import accelerators, memory
 
 torch._lazy.ts_backend.init()
 DOWNLOAD_BYTES, UPLOAD_BYTES = 50_000, 300_000
@@ -21,14 +21,14 @@ DOWNLOAD_BYTES, UPLOAD_BYTES = 50_000, 300_000
 
 @pytest.fixture
 def buffer_sizes(monkeypatch):
-    sizes, make = [], memory.HostBuffer.__init__
+    sizes, make = [], accelerators.HostBuffer.__init__
 
     def watched(buffer, size, is_pinned):
         sizes.append(size)
         make(buffer, size, is_pinned)
 
-    monkeypatch.setattr(memory.HostBuffer, "__init__", watched)
-    monkeypatch.setattr(memory, "DOWNLOAD_BYTES", DOWNLOAD_BYTES)
+    monkeypatch.setattr(accelerators.HostBuffer, "__init__", watched)
+    monkeypatch.setattr(accelerators, "DOWNLOAD_BYTES", DOWNLOAD_BYTES)
     monkeypatch.setattr(reads, "UPLOAD_BYTES", UPLOAD_BYTES)
     return sizes
 

@@ -1,30 +1,25 @@
-"""Accesses the memory of PyTorch tensors: on the CPU, on an accelerator, and in a `DTensor`."""
+"""Finds where a PyTorch tensor's memory is, and views it as a NumPy array if it is on the host."""
 
 import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.boxes import split_flat_range
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
-from tsckpt._core.slices import Box, Shape
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
 from tsckpt._values.handlers.base import LocalShards, export_to_numpy
-from tsckpt._values.pieces import LazyTensor
+from tsckpt._values.handlers.pytorch.dtensors import shard_of
 from tsckpt._values.read_queue import Memory
 
 _MAX_COPIED_BYTES = 16 << 10  # a smaller tensor is copied, which is quicker than guarding it
 _DEVICES_WITHOUT_ADDRESSES = ("lazy", "xla")
-
-DOWNLOAD_BYTES = 4 << 20  # the host buffer of each thread that downloads from an accelerator
-_DEVICES_WITH_PINNING = ("cuda", "xpu")
 _BACKENDS = {"lazy": "torch._lazy.ts_backend", "xla": "torch_xla"}  # with no `torch.<device>`
 
 
@@ -288,7 +283,7 @@ def _as_bytes(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-# Transfers to and from accelerators.
+# The device that a tensor is on.
 
 
 def is_on_accelerator(value: Any) -> bool:
@@ -303,7 +298,7 @@ def leaf_type_of(tensor: Any) -> str:
     if tensor.is_cpu:
         return leaf_types.TORCH
     device = tensor.device
-    current = getattr(_module_for(device.type), "current_device", lambda: device.index)()
+    current = getattr(module_for(device.type), "current_device", lambda: device.index)()
     return f"{leaf_types.TORCH}:{device.type if device.index == current else device}"
 
 
@@ -312,11 +307,11 @@ def has_device(device: str) -> bool:
     kind, _, index = device.partition(":")
     if kind == "cpu" or kind in _BACKENDS:
         return kind == "cpu" or sys.modules.get(_BACKENDS[kind]) is not None
-    module = _module_for(kind)
+    module = module_for(kind)
     return hasattr(module, "device_count") and module.device_count() > int(index or 0)
 
 
-def _module_for(kind: str) -> Any:
+def module_for(kind: str) -> Any:
     """Return the module for a device type, such as `torch.cuda`, or None."""
     torch = sys.modules["torch"]
     with contextlib.suppress(RuntimeError):
@@ -324,72 +319,7 @@ def _module_for(kind: str) -> Any:
     return None
 
 
-class HostBuffer:
-    """A staging buffer on the host, pinned if possible. PyTorch caches pinned memory for reuse."""
-
-    def __init__(self, size: int, is_pinned: bool) -> None:
-        torch = sys.modules["torch"]
-        self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
-
-    def take(self, offset: int, like: Any) -> tuple[Any, Array]:
-        """Return room at `offset` for a copy of the tensor `like`, as a tensor and as an array."""
-        raw = self._bytes[offset : offset + like.numel() * like.element_size()]
-        tensor = raw.view(like.dtype).view(like.shape)
-        return tensor, view(tensor)
-
-
-class DeviceTensor:
-    """Implements `DeviceArray` for a PyTorch tensor on an accelerator."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor, self.shape, self.itemsize = tensor, tuple(tensor.shape), tensor.element_size()
-        self.can_pin = _can_pin(tensor)
-
-    def new_buffer(self, size: int) -> HostBuffer:
-        return HostBuffer(size, self.can_pin)
-
-    def stage(self, box: Box, buffer: Any, offset: int) -> tuple[Array, Callable[[], object]]:
-        part = _part_of(self._tensor, box)
-        staged, array = buffer.take(offset, part)
-        return array, lambda: assign(part, staged)  # returns once the buffer is free again
-
-
-def _can_pin(tensor: Any) -> bool:
-    return tensor.device.type in _DEVICES_WITH_PINNING
-
-
-def _part_of(tensor: Any, box: Box) -> Any:
-    return tensor.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
-
-
-def lazy_download(tensor: Any) -> LazyTensor:
-    """Return a `LazyTensor` with which other threads download a tensor a block at a time."""
-    require_storage(tensor)
-    is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
-    address = address_of(tensor)
-    if is_pinned:  # the other threads have streams of their own
-        _module_for(tensor.device.type).current_stream(tensor.device).synchronize()
-
-    def require_in_place() -> None:
-        require_storage(tensor)
-        if address_of(tensor) != address:
-            raise InvalidArgumentError("its storage was freed or resized while it was being saved")
-
-    def make(start: int, out: Array) -> None:
-        buffer, step = HostBuffer(DOWNLOAD_BYTES, is_pinned), DOWNLOAD_BYTES // dtype.itemsize
-        for done in range(0, len(out), step):
-            for box, target in split_flat_range(shape, start + done, out[done : done + step]):
-                require_in_place()
-                part = _part_of(tensor, box)
-                staged, array = buffer.take(0, part)
-                staged.copy_(part if is_pinned else part.cpu())  # XLA can only copy to a new tensor
-                np.copyto(target, array)
-        require_in_place()
-
-    return LazyTensor(shape, dtype, make)
-
-
-# The local shards of `DTensor`s.
+# The part of a tensor that this process holds.
 
 
 def is_sharded(value: Any) -> bool:
@@ -415,43 +345,3 @@ def _identity_of(tensor: Any) -> Hashable:
         return None
     signs = tensor.is_conj(), tensor.is_neg()
     return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), signs
-
-
-def shard_of(tensor: Any) -> tuple[Any, Shape | None]:
-    """Return a `DTensor`'s local tensor and its start, which is None on a rank outside its mesh."""
-    mesh, local = tensor.device_mesh, tensor.detach().to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # a collective may be filling it
-    if (coordinate := mesh.get_coordinate()) is None:
-        return local, None
-    axes: list[range | Array] = list(map(range, tensor.shape))
-    for placement, count, number in zip(tensor.placements, mesh.shape, coordinate, strict=True):
-        if placement.is_partial():
-            raise InvalidArgumentError(
-                "this DTensor holds a sum that is still to be made; call redistribute() first"
-            )
-        if not placement.is_replicate():
-            axes[placement.dim] = _shard_indices(axes[placement.dim], placement, count, number)
-    is_a_box = all(not len(axis) or axis[-1] - axis[0] + 1 == len(axis) for axis in axes)
-    if not is_a_box or tuple(map(len, axes)) != tuple(local.shape):
-        raise InvalidArgumentError(
-            f"the placements {tensor.placements} do not give this rank one box of the DTensor; "
-            "call redistribute() first"
-        )
-    return local, tuple(int(axis[0]) if len(axis) else 0 for axis in axes)
-
-
-def _shard_indices(axis: range | Array, placement: Any, count: int, number: int) -> range | Array:
-    """Return the indices along an axis that shard `number` of `count` holds.
-
-    FSDP over tensor parallelism has a `split_factor`: it shards each of that many parts.
-    """
-    if (factor := getattr(placement, "split_factor", 1)) == 1:
-        return _chunk(axis, count, number)
-    parts = (_chunk(_chunk(axis, factor, part), count, number) for part in range(factor))
-    return np.concatenate([np.asarray(part, np.int64) for part in parts])
-
-
-def _chunk(axis: range | Array, count: int, number: int) -> range | Array:
-    """Return chunk `number` of `count`, cut as by `torch.chunk`, with empty ones at the end."""
-    size = -(-len(axis) // count)
-    return axis[number * size : (number + 1) * size]

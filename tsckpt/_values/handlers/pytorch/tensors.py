@@ -14,7 +14,7 @@ from tsckpt._values.handlers.base import Container, Flat, Handler, TensorHandler
 from tsckpt._values.handlers.numpy_arrays import fill_array, new_array, require_no_overlap
 from tsckpt._values.handlers.objects import GeneratorHandler, is_stateful
 from tsckpt._values.handlers.plain import PlainHandler
-from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch import accelerators, dtensors, memory
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 from tsckpt._values.leaf_types import LeafType, is_array_leaf_type
 from tsckpt._values.pieces import LazyTensor, Piece
@@ -52,7 +52,7 @@ class Tensors(TensorHandler):
 
     def to_lazy(self, value: Any) -> LazyTensor | None:
         is_staged = memory.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
-        return memory.lazy_download(value) if is_staged else None
+        return accelerators.lazy_download(value) if is_staged else None
 
     def freeze_storage(self, value: Any) -> None:
         memory.freeze_storage(value)
@@ -126,7 +126,7 @@ def _new_tensor(builder: Builder, saved: Cursor, device: Any) -> Thunk:
         return reads.array(name, memory.from_numpy)
     reads.require_stored(name)
     tensor = memory.empty(shape, dtype.numpy, device)
-    reads.upload(name, None, memory.DeviceTensor(tensor), None)
+    reads.upload(name, None, accelerators.DeviceTensor(tensor), None)
     return lambda: tensor
 
 
@@ -143,7 +143,7 @@ def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) ->
     """Plan to fill a tensor, and return the part of it that this rank holds, if any."""
     if memory.is_sharded(target):
         require_match(restore.reads, name, tuple(target.shape), memory.dtype_of(target), piece)
-        local, start = memory.shard_of(target)
+        local, start = dtensors.shard_of(target)
         if start is None:
             return None
         target, piece = local, Piece(local, shape=target.shape, start=start)
@@ -153,7 +153,7 @@ def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) ->
         return target
     require_no_overlap(target.stride(), target.shape, 1)
     box = require_match(restore.reads, name, tuple(target.shape), memory.dtype_of(target), piece)
-    restore.reads.upload(name, box, memory.DeviceTensor(target), memory.memory_of(target))
+    restore.reads.upload(name, box, accelerators.DeviceTensor(target), memory.memory_of(target))
     return target
 
 

@@ -1,0 +1,89 @@
+"""Copies PyTorch tensors to and from accelerators, through small buffers on the host."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tsckpt._core import dtypes
+from tsckpt._core.boxes import split_flat_range
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.slices import Box
+from tsckpt._core.types import Array
+from tsckpt._values.handlers.pytorch.memory import (
+    address_of,
+    assign,
+    module_for,
+    require_storage,
+    view,
+)
+from tsckpt._values.pieces import LazyTensor
+
+DOWNLOAD_BYTES = 4 << 20  # the host buffer of each thread that downloads
+_DEVICES_WITH_PINNING = ("cuda", "xpu")
+
+
+class HostBuffer:
+    """A staging buffer on the host, pinned if possible. PyTorch caches pinned memory for reuse."""
+
+    def __init__(self, size: int, is_pinned: bool) -> None:
+        torch = sys.modules["torch"]
+        self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+
+    def take(self, offset: int, like: Any) -> tuple[Any, Array]:
+        """Return room at `offset` for a copy of the tensor `like`, as a tensor and as an array."""
+        raw = self._bytes[offset : offset + like.numel() * like.element_size()]
+        tensor = raw.view(like.dtype).view(like.shape)
+        return tensor, view(tensor)
+
+
+class DeviceTensor:
+    """Implements `DeviceArray` for a PyTorch tensor on an accelerator."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.shape, self.itemsize = tensor, tuple(tensor.shape), tensor.element_size()
+        self.can_pin = _can_pin(tensor)
+
+    def new_buffer(self, size: int) -> HostBuffer:
+        return HostBuffer(size, self.can_pin)
+
+    def stage(self, box: Box, buffer: Any, offset: int) -> tuple[Array, Callable[[], object]]:
+        part = _part_of(self._tensor, box)
+        staged, array = buffer.take(offset, part)
+        return array, lambda: assign(part, staged)  # returns once the buffer is free again
+
+
+def _can_pin(tensor: Any) -> bool:
+    return tensor.device.type in _DEVICES_WITH_PINNING
+
+
+def _part_of(tensor: Any, box: Box) -> Any:
+    return tensor.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
+
+
+def lazy_download(tensor: Any) -> LazyTensor:
+    """Return a `LazyTensor` with which other threads download a tensor a block at a time."""
+    require_storage(tensor)
+    is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
+    address = address_of(tensor)
+    if is_pinned:  # the other threads have streams of their own
+        module_for(tensor.device.type).current_stream(tensor.device).synchronize()
+
+    def require_in_place() -> None:
+        require_storage(tensor)
+        if address_of(tensor) != address:
+            raise InvalidArgumentError("its storage was freed or resized while it was being saved")
+
+    def make(start: int, out: Array) -> None:
+        buffer, step = HostBuffer(DOWNLOAD_BYTES, is_pinned), DOWNLOAD_BYTES // dtype.itemsize
+        for done in range(0, len(out), step):
+            for box, target in split_flat_range(shape, start + done, out[done : done + step]):
+                require_in_place()
+                part = _part_of(tensor, box)
+                staged, array = buffer.take(0, part)
+                staged.copy_(part if is_pinned else part.cpu())  # XLA can only copy to a new tensor
+                np.copyto(target, array)
+        require_in_place()
+
+    return LazyTensor(shape, dtype, make)

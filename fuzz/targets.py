@@ -56,7 +56,7 @@ class AnyCrc(int):
 
 
 class AnyCrcBytes(bytes):
-    """An encoded CRC that differs only from bytes of another length, as in a truncated file."""
+    """A CRC as bytes that `!=` compares by length alone, so that only a truncated one fails."""
 
     def __ne__(self, other):
         return len(self) != len(other)

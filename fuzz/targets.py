@@ -29,6 +29,7 @@ from tsckpt._formats.tensorflow.v1 import segments as v1_segments
 from tsckpt._formats.tensorflow.v2 import strings as v2_strings
 from tsckpt._formats.tensorflow.v2.index import Header
 from tsckpt._kernels.encoding import _crc32c
+from tsckpt._restore.nested import read_nested
 from tsckpt._save.flatten import flatten
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import SourceFile
@@ -233,9 +234,31 @@ def tree_spec(folder, data):
         tree_spec_json.decode(tree_spec_json.encode(moved), new_names.values())
 
 
+@functools.cache
+def sample_of_ranks():
+    """Return the reader of a checkpoint that three ranks saved, and its index entries."""
+    reader = reader_of(tsckpt.open(FIXTURES / "released/0.2.0/states/ranks"))
+    blocks = table.Table(reader.sources[0]).blocks()
+    return reader, {
+        key: value for block in blocks for key, value in zip(*block, strict=True) if key
+    }
+
+
+def ranks(folder, data):
+    sample, entries = sample_of_ranks()
+    for shard in sample.shards:
+        shutil.copy(shard.path, folder)
+    header = sample.header._replace(ranks=data).encode()
+    (folder / "state.index").write_bytes(forge.table({b"": header, **entries}, False))
+    with tsckpt.open(folder / "state") as checkpoint:
+        checkpoint.verify()
+        reader_of(checkpoint).select_rank(2, 3)
+        read_nested(reader_of(checkpoint), ["own", "seed", "log", "by_rank"], None)
+
+
 TARGETS = [
     *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, tree_spec),
-    *(pytorch, pytorch_pickle, dcp, shard_index),
+    *(pytorch, pytorch_pickle, dcp, shard_index, ranks),
 ]
 
 
@@ -255,6 +278,7 @@ def starting_inputs(folder):
         data = Path(f"{prefix}.data-00000-of-00001").read_bytes()
         return tagged(v2, len(data).to_bytes(2) + data + Path(f"{prefix}.index").read_bytes())
 
+    yield tagged(ranks, sample_of_ranks()[0].header.ranks)
     boxes = [np.s_[0:1, 0:4], np.s_[1:3, 0:1], np.s_[1:3, 1:4]]
     for dtype in V2_DTYPES:
         small = random_tensor(dtype, (3, 4))

@@ -13,6 +13,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import numpy as np
 
 from tests.support import bits
+from tsckpt import Piece
+
+W = np.arange(36.0).reshape(6, 6)
 
 
 def every_kind_of_state():
@@ -80,6 +83,12 @@ class Stateful:
         self.state, self.loads = state, self.loads + 1
 
 
+def rows(group, array=W):
+    """A rank's piece of an array."""
+    start, stop = (len(array) * rank // group.size for rank in (group.rank, group.rank + 1))
+    return Piece(array[start:stop].copy(), shape=array.shape, start=(start, 0))
+
+
 class ThreadRank:
     """One rank of a group whose ranks are threads. It raises where a real one would hang."""
 
@@ -100,3 +109,12 @@ def on_ranks(size, work):
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, ThreadRank(rank, messages, barrier)) for rank in range(size)]
     return [future.exception() or future.result() for future in futures]
+
+
+def on_all(size, work):
+    """What `work(group)` gives on each rank. It must not raise on any."""
+    results = on_ranks(size, work)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -11,6 +11,7 @@ import torch
 from tsckpt._api.saving import save
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._core.versions import require_supported
 from tsckpt._formats.opening import open_reader
 from tsckpt._restore.nested import read_nested
 from tsckpt._storage.base import FileSystem
@@ -37,6 +38,9 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         durable: Whether to sync each save, so that it survives a power loss.
         threads: The most threads to read or write with. The default is the usable CPUs, up to 8.
 
+    Raises:
+        UnimplementedError: Lightning is older than 2.4, or PyTorch is older than 2.5.
+
     Example:
         >>> from tsckpt.lightning import CheckpointIO
         >>> plugin = CheckpointIO()
@@ -46,6 +50,8 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
     """
 
     def __init__(self, *, durable: bool = True, threads: int | None = None) -> None:
+        for package in "torch", *_INSTALLED:
+            require_supported(package)
         self._durable, self._threads = durable, threads
 
     def save_checkpoint(

@@ -7,7 +7,7 @@ import contextlib
 import datetime
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from tsckpt._core.collective import TIMEOUT_SECONDS, Alone, Group
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Path
+from tsckpt._core.versions import require_supported
 from tsckpt._formats.opening import open_reader
 from tsckpt._restore.nested import read_nested
 from tsckpt._storage.connect import connect
@@ -25,42 +26,87 @@ from tsckpt._values.keys import to_names
 
 __all__ = ["group", "load"]
 
+_MESSAGE_TAG, _UNUSED_TAG = 0, 1
+
 
 class _GlooGroup:
     """A `Group` over a process group's ranks, with its own Gloo connections for use in any thread.
 
     `dist.new_group` is avoided because it needs either all of the job's ranks to call it, or all
-    members to belong to the same number of groups.
+    members to belong to the same number of groups. All transfers are point-to-point, since a Gloo
+    collective frees its tensors in a thread of its own, which aborts a process that is exiting.
     """
 
     def __init__(self, process_group: Any) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
-        store = dist.PrefixStore("tsckpt", process_group.get_group_store())
+        # `ProcessGroup.get_group_store` came only with PyTorch 2.9.
+        store = dist.distributed_c10d._get_process_group_store(process_group)
         timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        try:
+            self._gloo = dist.ProcessGroupGloo(
+                dist.PrefixStore("tsckpt", store), self.rank, self.size, timeout
+            )
+        except RuntimeError as error:
+            error.add_note(
+                "tsckpt: its ranks talk over Gloo, even in a job that uses NCCL; set "
+                "GLOO_SOCKET_IFNAME to a network interface over which the hosts reach each other"
+            )
+            raise
+
+    def gather(self, message: Any, /) -> list[Any] | None:
+        if self.rank:
+            self._send({0: message})
+            return None
+        return [message, *self._receive(range(1, self.size))]
+
+    def scatter(self, messages: Any, /) -> Any:
+        if self.rank:
+            return self._receive([0])[0]
+        self._send({rank: messages[rank] for rank in range(1, self.size)})
+        return messages[0]
 
     def allgather(self, message: Any, /) -> list[Any]:
-        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        sizes = self._exchange(torch.tensor([len(data)], device="cpu"), [1] * self.size)
-        return [pickle.loads(one.numpy()) for one in self._exchange(data, list(map(int, sizes)))]
+        return list(self.scatter([self.gather(message)] * self.size))
 
-    def _exchange(self, own: Any, sizes: list[int]) -> list[Any]:
-        """Send `own` to every rank, and return each rank's tensor. `sizes` are their lengths.
+    def disconnect(self) -> None:
+        """Fail every pending and later transfer with this rank.
 
-        This uses point-to-point transfers. A Gloo collective would free the tensors in one of its
-        own threads, which aborts the process if it is exiting.
+        Gloo has no call for that, but it closes all connections when a wait times out.
         """
-        tensors = [own] * self.size
+        for rank in [0] if self.rank else range(1, self.size):  # any one that is still connected
+            with contextlib.suppress(RuntimeError):
+                unsent = self._gloo.recv([_size(())], rank, _UNUSED_TAG)
+                unsent.wait(datetime.timedelta(milliseconds=1))
+
+    def _send(self, messages: dict[int, Any]) -> None:
+        """Send each rank the size of its pickled message, and then the message."""
+        pickled: dict[int, Any] = {}  # by id, as many ranks may get the same
         pending: list[Any] = []
-        for rank in set(range(self.size)) - {self.rank}:
-            tensors[rank] = own.new_empty(sizes[rank])
-            pending += self._gloo.recv([tensors[rank]], rank, 0), self._gloo.send([own], rank, 0)
+        for rank, message in messages.items():
+            if (data := pickled.get(id(message))) is None:
+                data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+                pickled[id(message)] = data
+            pending += (self._gloo.send([one], rank, _MESSAGE_TAG) for one in (_size(data), data))
         for transfer in pending:
+            transfer.wait()
+
+    def _receive(self, ranks: Sequence[int]) -> list[Any]:
+        sizes = self._fill([_size(()) for _ in ranks], ranks)
+        buffers = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
+        return [pickle.loads(data.numpy()) for data in self._fill(buffers, ranks)]
+
+    def _fill(self, tensors: list[Any], ranks: Sequence[int]) -> list[Any]:
+        pairs = zip(tensors, ranks, strict=True)
+        for transfer in [self._gloo.recv([one], rank, _MESSAGE_TAG) for one, rank in pairs]:
             transfer.wait()
         return tensors
 
     def __repr__(self) -> str:
         return f"<group: rank {self.rank} of {self.size}>"
+
+
+def _size(data: Sized) -> Any:
+    return torch.tensor([len(data)], device="cpu")
 
 
 _groups: weakref.WeakKeyDictionary[Any, _GlooGroup] = weakref.WeakKeyDictionary()
@@ -80,11 +126,13 @@ def group(process_group: Any = None) -> Group:
 
     Raises:
         InvalidArgumentError: `process_group` is not a process group that this rank is in.
+        UnimplementedError: PyTorch is older than 2.5.
 
     Example:
         >>> import torch, tsckpt
         >>> tsckpt.save("model", {"w": torch.ones(2)}, group=tsckpt.torch.group())
     """
+    require_supported("torch")
     if not dist.is_available() or not dist.is_initialized():
         return Alone()
     process_group = dist.group.WORLD if process_group is None else process_group
@@ -136,6 +184,7 @@ def load(
         >>> tsckpt.torch.load("model")
         {'w': tensor([1., 1.]), 'step': 7}
     """
+    require_supported("torch")
     paths = None if names is None else to_names(names)
     on_device = f"{leaf_types.TORCH}:{torch.device(device)}"
     fs, prefix = connect(path, storage_options)

@@ -11,19 +11,14 @@ import numpy as np
 import pytest
 
 import tsckpt
-from tests.states import Stateful, every_kind_of_state, exactly, on_ranks
+from tests.states import Stateful, W, every_kind_of_state, exactly, on_ranks, rows
 from tests.support import assert_same, flip_byte, listing
 from tsckpt import CheckpointManager, Piece, errors
 from tsckpt._storage.local.filesystem import LocalFileSystem
+from tsckpt._storage.staging.base import StagedFile
 
-W = np.arange(36.0).reshape(6, 6)
 LARGE = np.arange(200_000.0)
 Layers = dataclasses.make_dataclass("Layers", ["by_number"])
-
-
-def rows(group, array=W):
-    start, stop = (len(array) * rank // group.size for rank in (group.rank, group.rank + 1))
-    return Piece(array[start:stop].copy(), shape=array.shape, start=(start, 0))
 
 
 def fail_to_write(*_):
@@ -86,24 +81,21 @@ def test_a_generator_may_reuse_its_memory(path):
     assert_same(tsckpt.load(path), {str(n): np.full(3, float(n)) for n in range(4)})
 
 
-def test_where_ranks_differ_the_first_is_kept_and_one_warning_names_all(path):
-    def state(rank):
-        differing = {"rng": W + rank, "log": [1] * rank, "seed": rank << 99, "big": LARGE + rank}
-        return {"same": LARGE, "best": rank or None, "items": [W] * (rank + 1), **differing}
-
-    with pytest.warns(RuntimeWarning) as caught:
-        on_ranks(3, lambda group: tsckpt.save(path, state(group.rank), group=group))
-    (text,) = {str(warning.message) for warning in caught}
-    assert len(caught) == 3 and "'same'" not in text
-    assert all(repr(name) in text for name in ["rng", "log", "seed", "big", "best", "items"])
-    assert exactly(tsckpt.load(path, nested=True)) == exactly(state(0))
-
-
 @pytest.mark.parametrize(
     ("on_rank_1", "kind", "cause"),
     [
         ({"tensors": {"w": object()}}, errors.InvalidArgumentError, "'w': a value of type object"),
-        ({"tensors": {"large": LARGE[1:]}}, errors.InvalidArgumentError, r"\(199999,\) on rank 1"),
+        ({"tensors": {"w": W}}, errors.InvalidArgumentError, "on rank 0, but whole on rank 1"),
+        (
+            {"tensors": {"w": Piece(W[3:], shape=(7, 6), start=(3, 0))}},
+            errors.InvalidArgumentError,
+            r"but a piece of float64 \(7, 6\) on rank 1",
+        ),
+        (
+            {"tensors": {"w": Piece(W[2:], shape=(6, 6), start=(2, 0))}},
+            errors.InvalidArgumentError,
+            "'w' has slices that overlap",
+        ),
         ({"tensors": {}}, errors.InvalidArgumentError, "'w' has a gap"),
         ({"metadata": 1}, errors.InvalidArgumentError, "metadata must be"),
         ({"format": "v1"}, errors.InvalidArgumentError, "only V2"),
@@ -269,3 +261,113 @@ def test_a_group_saves_to_a_store(mock_store):
 
     for restored in on_ranks(2, train):
         assert_same(restored, 2 * W)
+
+
+def test_ranks_that_save_to_different_names_are_told(path):
+    for error in on_ranks(2, lambda g: tsckpt.save(f"{path}{g.rank}", {"w": 1}, group=g)):
+        assert "same call" in str(error) and "'model1'" in str(error)
+
+
+def test_a_rank_with_another_folder_is_told_before_it_writes(tmp_path):
+    def save(group):
+        (folder := tmp_path / str(group.rank)).mkdir()
+        tsckpt.save(folder / "model", {"w": rows(group)}, group=group)
+
+    assert all("does not share its folder" in str(error) for error in on_ranks(2, save))
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.posix
+def test_every_ranks_file_is_as_private_as_the_old_checkpoint(path, monkeypatch):
+    def save(group):
+        tsckpt.save(path, {"w": rows(group)}, group=group)
+
+    def watched(file):
+        modes.append(os.stat(file.path).st_mode & 0o777)
+        finish(file)
+
+    modes, finish = [], StagedFile.finish
+    tsckpt.save(path, {"w": W})
+    for name in tsckpt.open(path).files:
+        os.chmod(name, 0o600)
+    monkeypatch.setattr(StagedFile, "finish", watched)
+    assert on_ranks(2, save) == [None] * 2 and modes == [0o600] * 3
+    assert {os.stat(name).st_mode & 0o777 for name in tsckpt.open(path).files} == {0o600}
+
+
+@pytest.mark.parametrize("state", [{}, {"e": Piece(np.ones((0, 1)), shape=(0, 3), start=(0, 1))}])
+def test_a_state_without_elements(path, state):
+    assert on_ranks(2, lambda group: tsckpt.save(path, state, group=group)) == [None] * 2
+    assert_same(tsckpt.load(path), {name: np.ones((0, 3)) for name in state})
+
+
+@pytest.mark.parametrize("limit", [1, 50, 300, 10**6])
+def test_each_rank_may_write_several_shards(path, limit):
+    def state(rank):
+        return {"words": np.array([b"ab" * n for n in range(9)], object), "own": W + rank}
+
+    def work(group):
+        own = state(group.rank) | {"w": rows(group)}
+        tsckpt.save(path, own, group=group, max_shard_bytes=limit)
+        assert_same(tsckpt.load(path, group=group), state(group.rank) | {"w": W})
+
+    assert on_ranks(3, work) == [None] * 3
+    assert tsckpt.tools.verify(path).ok
+
+
+def test_a_rank_opens_only_the_files_that_it_reads(path, monkeypatch):
+    def watched(fs, name):
+        opened.append(name)
+        return open_file(fs, name)
+
+    on_ranks(3, lambda group: tsckpt.save(path, {"w": rows(group)}, group=group))
+    opened, open_file = [], LocalFileSystem.open
+    monkeypatch.setattr(LocalFileSystem, "open", watched)
+    on_ranks(3, lambda group: tsckpt.load(path, into={"w": rows(group, 0 * W)}, group=group))
+    assert sorted(name[-14:] for name in opened if ".data" in name) == [
+        f"0000{rank}-of-00003" for rank in range(3)
+    ]
+
+
+@pytest.mark.posix
+def test_a_checkpoint_that_is_replaced_during_a_load_is_never_mixed(path):
+    class Replacing(Stateful):
+        def state_dict(self):
+            tsckpt.save(path, {"a": {}, "w": -W})
+            return {}
+
+    def load(group):
+        state = {"a": Replacing({}) if group.rank else {}, "w": 0 * W}
+        return tsckpt.load(path, into=state, group=group, verify=False)
+
+    tsckpt.save(path, {"a": {}, "w": W})
+    assert all("was replaced or removed" in str(error) for error in on_ranks(2, load))
+
+
+def test_a_group_replaces_a_step_and_a_checkpoint_on_a_store(mock_store):
+    def train(group):
+        manager = CheckpointManager("mock://run", group=group)
+        for factor in 1, 2, 3:
+            manager.save(1, state := {"w": rows(group, W * factor)})
+            tsckpt.save("mock://other/m", state, group=group)
+        return manager.restore()["w"], tsckpt.load("mock://other/m")["w"]
+
+    assert_same(np.array(on_ranks(2, train)), np.broadcast_to(3 * W, (2, 2, 6, 6)))
+    assert len(mock_store.objects) == 2 * 3 + 1
+
+
+def test_a_groups_late_uploads_spare_the_step_that_another_writer_has_saved(mock_store):
+    def overtake(*_):
+        with lock:
+            if not rivals:
+                rivals.append(CheckpointManager("mock://run", max_shard_bytes=W.nbytes // 2))
+                rivals[0].save(1, {"w": -W})
+
+    def train(group):
+        manager = CheckpointManager("mock://run", group=group)
+        manager.save(1, {"w": rows(group, np.ones((2, 50_000)))}, progress=overtake)
+
+    rivals, lock = [], threading.Lock()
+    assert all(isinstance(error, FileExistsError) for error in on_ranks(2, train))
+    assert len(tsckpt.open("mock://run").files) == 3
+    assert_same(tsckpt.load("mock://run")["w"], -W)

@@ -25,9 +25,9 @@ def coverage(shape, boxes):
 def test_tree_finds_exactly_the_touching_boxes_and_any_overlap(shape, rng):
     boxes, extra = tiling(shape, rng), tiling(shape, rng)[0]
     touching = [i for i, box in enumerate(boxes) if coverage(shape, [box, extra]).max() == 2]
-    assert BoxTree(boxes).touching(extra) == touching
-    assert BoxTree(boxes).find_overlap() is None
-    first, second = BoxTree([*boxes, extra]).find_overlap()
+    assert BoxTree.of(boxes).touching(extra) == touching
+    assert BoxTree.of(boxes).find_overlap() is None
+    first, second = BoxTree.of([*boxes, extra]).find_overlap()
     assert (first in touching, second) == (True, len(boxes))
 
 

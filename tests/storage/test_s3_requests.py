@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tsckpt
+from tests.states import W, on_all, rows
 from tests.storage.servers import Gate, s3_server
 from tests.support import assert_same
 from tsckpt import CheckpointManager
@@ -138,3 +139,18 @@ def test_the_parts_of_an_upload_grow_to_fit_the_largest_object():
         store.prepare_part(stream)
         size, parts = size + stream.blocksize, parts + 1
     assert parts < 10_000 and stream.blocksize <= 5 << 30
+
+
+@pytest.mark.parametrize("layout", [{}, {"max_shard_bytes": 3 << 20}, {"object_graph": True}])
+def test_a_groups_new_step_copies_nothing(gate, folder, options, layout):
+    def train(group):
+        state = TENSORS | {"own": group.rank, "w": rows(group)}
+        with CheckpointManager(folder, 1, group=group, **layout, **options) as manager:
+            for step in 1, 2:
+                manager.save(step, state, background=True)
+            tsckpt.save(f"{folder}-best/m", state, group=group, **layout, **options)
+            return manager.restore(nested=True)
+
+    for rank, state in enumerate(on_all(2, train)):
+        assert_same(state, TENSORS | {"own": rank, "w": W})
+    assert gate.count("COPY") == 0

@@ -1,7 +1,8 @@
 """`tsckpt.load`, and the part of it that `CheckpointManager.restore` shares."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tsckpt._core.collective import Collective, Group
@@ -10,14 +11,15 @@ from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.engine._plan import whole_requests
-from tsckpt._restore.into import read_into
+from tsckpt._restore.into import read_into, warn_of_differences
 from tsckpt._restore.like import read_like
 from tsckpt._restore.nested import read_nested
 from tsckpt._restore.scopes import tensors_named
 from tsckpt._save.pipeline import ranks_of
 from tsckpt._storage.connect import connect
+from tsckpt._storage.staging.locks import machine_id
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.keys import to_names
+from tsckpt._values.keys import name_of_key, to_names
 
 
 def load(
@@ -50,7 +52,8 @@ def load(
             anything was filled in place.
         nested: Whether to return the state with the containers and plain values it was saved with.
         group: The ranks of a distributed job, such as `tsckpt.torch.group()`. Every rank must make
-            the same call, and a failure on one raises on all.
+            the same call, and a failure on one raises on all. If as many ranks saved it, each gets
+            its own values.
         verify: Whether to check tensor data against its checksums.
         threads: The most threads to read with. The default is the usable CPUs, up to 8.
         progress: Called as `progress(done_bytes, total_bytes)` in the calling thread.
@@ -82,10 +85,11 @@ def load(
     """
     wanted = LoadRequest.checked(names, like, into, nested)
 
-    def open_path() -> FormatReader:
-        return open_reader(*connect(path, storage_options), verify, threads)
+    def open_path(lazily: bool) -> FormatReader:
+        return open_reader(*connect(path, storage_options), verify, threads, lazily=lazily)
 
-    return load_on_all_ranks(ranks_of(group), open_path, wanted, progress)
+    with (ranks := ranks_of(group)).call():
+        return load_on_all_ranks(ranks, open_path, wanted, progress)
 
 
 class LoadRequest(NamedTuple):
@@ -108,34 +112,55 @@ class LoadRequest(NamedTuple):
 
 def load_on_all_ranks(
     ranks: Collective,
-    open_path: Callable[[], FormatReader],
+    open_path: Callable[[bool], FormatReader],
     wanted: LoadRequest,
     progress: Progress | None,
 ) -> Any:
-    """Open a checkpoint on every rank, check that all opened the same one, and load from it."""
+    """Open a checkpoint on every rank, check that all opened the same one, and load from it.
+
+    `open_path` is told whether to open the data files lazily.
+    """
     with contextlib.ExitStack() as stack:
         readers: list[FormatReader] = []
 
-        def open_and_identify() -> list[int] | None:
-            readers.append(reader := stack.enter_context(contextlib.closing(open_path())))
+        def open_and_identify() -> tuple[list[int] | None, str]:
+            readers.append(reader := open_path(ranks.size > 1))
+            stack.callback(reader.close)
+            if ranks.size == 1:
+                return None, ""
+            reader.select_rank(ranks.rank, ranks.size)
             # Without checksums a fingerprint includes inode numbers, which vary by host.
-            return reader.fingerprint() if ranks.size > 1 and reader.has_checksums else None
+            return reader.fingerprint() if reader.has_checksums else None, machine_id()
 
-        first, *others = ranks.gather("load: open", open_and_identify)
+        def compare(opened: list[tuple[list[int] | None, str]]) -> list[bool]:
+            """Return for each rank whether another is on its machine."""
+            fingerprints, machines = zip(*opened, strict=True)
+            if any(other != fingerprints[0] for other in fingerprints):
+                raise ReplacedFileError(
+                    "the ranks have opened different checkpoints; it was replaced meanwhile, or "
+                    "they do not share this path",
+                    path=readers[0].prefix,
+                )
+            counts = Counter(machines)
+            return [counts[machine] > 1 for machine in machines]
+
+        has_neighbours = ranks.scatter("load: open", open_and_identify, compare)
         (reader,) = readers
-        if any(other != first for other in others):
-            raise ReplacedFileError(
-                "the ranks have opened different checkpoints; it was replaced meanwhile, or they "
-                "do not share this path",
-                path=reader.prefix,
-            )
+        reader.use_page_cache(always=has_neighbours)
         if wanted.into is not None:
             return read_into(reader, ranks, wanted.into, progress)
-        return ranks.each("load: read new", lambda: _read_new(reader, wanted, progress))
+        return ranks.each("load: read new", lambda: _read_new(reader, ranks, wanted, progress))
 
 
-def _read_new(reader: FormatReader, wanted: LoadRequest, progress: Progress | None) -> Any:
+def _read_new(
+    reader: FormatReader, ranks: Collective, wanted: LoadRequest, progress: Progress | None
+) -> Any:
     """Read into new arrays, which is every kind of load except `into`."""
+    if ranks.size > 1 and not reader.rank_view.is_own:
+        keys = wanted.like if isinstance(wanted.like, Mapping) else wanted.names or ()
+        scopes = tuple(name_of_key(key) + end for key in keys for end in "/.") or ""
+        differing = reader.rank_view.differing
+        warn_of_differences(reader, [path for path in differing if f"{path}/".startswith(scopes)])
     if wanted.like is not None:
         return read_like(reader, wanted.like, progress)
     if wanted.nested:

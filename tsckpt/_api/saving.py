@@ -17,6 +17,7 @@ from tsckpt._save.flatten import FlatState, flatten
 from tsckpt._save.pipeline import plan_save, ranks_of, require_format_for, write_and_commit
 from tsckpt._save.write import CheckpointWriter, Destination
 from tsckpt._storage.connect import connect
+from tsckpt._storage.paths import name_of
 from tsckpt._storage.retry import retry_save
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.keys import to_name
@@ -82,14 +83,14 @@ def save(
         require_format_for(ranks, destination.format, destination.prefix)
         return destination, flatten(tensors, destination.prefix, object_graph)
 
-    destination, state = ranks.each("save", check_and_flatten)
-    plan = plan_save(ranks, "save: plan", destination.prefix, state)
-
     def attempt() -> None:
         with destination.staging() as staging:
             write_and_commit(ranks, staging, destination, plan, progress)
 
-    return retry_save(attempt, destination.prefix) if plan.can_restart else attempt()
+    with ranks.call():
+        destination, state = ranks.each("save", check_and_flatten)
+        plan = plan_save(ranks, f"save to {name_of(destination.prefix)!r}", "", destination, state)
+        return retry_save(attempt, destination.prefix) if plan.can_restart else attempt()
 
 
 def destination_at(

@@ -1,49 +1,63 @@
 """Geometry of boxes, the rectangular parts of a tensor: overlaps, gaps and tiling."""
 
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tsckpt._core.slices import Box, Shape, shape_of
 from tsckpt._core.types import Array
 
-_LEAF_SIZE = 32
+_LEAF_SIZE = 64
 
 
-class _Node(NamedTuple):
-    """A node of a `BoxTree`: some boxes, their bounding box and, unless a leaf, two children."""
+class _Node:
+    """A node of a `BoxTree`: some boxes, and their bounding box from `low` to `high`."""
 
-    low: list[int]  # `low` and `high` are the corners of the bounding box
-    high: list[int]
-    members: Array  # the indices of the boxes
-    children: tuple["_Node", ...]
+    def __init__(self, lows: Array, highs: Array, members: Array) -> None:
+        self._lows, self._highs, self.members = lows, highs, members  # the last indexes the others
+        self.low: list[int] = lows[members].min(axis=0).tolist()
+        self.high: list[int] = highs[members].max(axis=0).tolist()
+
+    @functools.cached_property
+    def children(self) -> list["_Node"]:
+        """Its two halves, or none for a leaf. One query so builds only its own path of the tree."""
+        if len(self.members) <= _LEAF_SIZE or not self.low:
+            return []
+        # Halve along the axis where the boxes are thinnest, relative to their spread.
+        low, high = self._lows[self.members], self._highs[self.members]
+        axis = np.argmin((high - low).mean(axis=0) / np.subtract(self.high, self.low))
+        halves = np.array_split(self.members[np.argsort(low[:, axis], kind="stable")], 2)
+        return [_Node(self._lows, self._highs, half) for half in halves]
 
 
 class BoxTree:
     """A bounding-volume tree over the stored slices of a tensor.
 
-    It keeps queries about n boxes from taking O(n * n) time, whether or not they form a grid.
+    It keeps queries about n boxes from taking O(n * n) time, whether or not they form a grid. It is
+    made from two arrays with a row for each box: its first corner, and the corner after its last.
     """
 
-    def __init__(self, boxes: Sequence[Box]) -> None:
-        self._low = np.array([[axis.start for axis in box] for box in boxes], np.int64, ndmin=2)
-        self._high = np.array([[axis.stop for axis in box] for box in boxes], np.int64, ndmin=2)
-        nonempty = np.flatnonzero([all(box) for box in boxes])
-        self._roots = [self._build(nonempty)] if nonempty.size else []
+    def __init__(self, low: Array, high: Array) -> None:
+        self._low, self._high = low, high
+        nonempty = np.flatnonzero((high > low).all(axis=1))
+        self._roots = [_Node(low, high, nonempty)] if nonempty.size else []
 
-    def _build(self, members: Array) -> _Node:
-        low, high = self._low[members], self._high[members]
-        node = _Node(low.min(axis=0).tolist(), high.max(axis=0).tolist(), members, ())
-        if len(members) <= _LEAF_SIZE or not node.low:
-            return node
-        # Halve along the axis where the boxes are thinnest, relative to their spread.
-        axis = np.argmin((high - low).mean(axis=0) / np.subtract(node.high, node.low))
-        halves = np.array_split(members[np.argsort(low[:, axis], kind="stable")], 2)
-        return node._replace(children=tuple(map(self._build, halves)))
+    @classmethod
+    def of(cls, boxes: Sequence[Box]) -> "BoxTree":
+        """Return a tree over one or more boxes."""
+        low = np.array([[axis.start for axis in box] for box in boxes], np.int64)
+        return cls(low, np.array([[axis.stop for axis in box] for box in boxes], np.int64))
+
+    def box(self, number: int) -> Box:
+        return tuple(map(range, self._low[number].tolist(), self._high[number].tolist()))
+
+    def subtree(self, numbers: list[int]) -> "BoxTree":
+        """Return a tree over some of the boxes, which it numbers from 0."""
+        return BoxTree(self._low[numbers], self._high[numbers])
 
     def _intersecting(self, members: Array, low: list[int], high: list[int]) -> Array:
         """Return those of `members` that intersect the box with corners `low` and `high`."""

@@ -220,14 +220,19 @@ def add_context(
         error.args = (format_message(error, error._hint),)
 
 
+def add_hint(error: CheckpointError, hint: str) -> None:
+    """Add a remark to the end of an error's message, in place."""
+    error._hint = f"{error._hint}; {hint}" if error._hint else hint
+    error.args = (format_message(error, error._hint),)
+
+
 def note_overwritten(error: BaseException) -> None:
     """Mark any exception, in its message too, as raised after `into` was partly overwritten."""
     if has_overwritten(error):
         return
     vars(error)["_has_overwritten"] = True
     if isinstance(error, CheckpointError):
-        error._hint = f"{error._hint}; {_OVERWRITTEN}" if error._hint else _OVERWRITTEN
-        error.args = (format_message(error, error._hint),)
+        add_hint(error, _OVERWRITTEN)
     elif isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror}, and {_OVERWRITTEN}"
     else:

@@ -1,7 +1,9 @@
 """Runs work on another thread, and waits for it in a way that survives signals."""
 
 import _thread
+import contextlib
 import threading
+import time
 from collections.abc import Callable
 
 _SIGNAL_SECONDS = 0.05  # a signal that another thread received does not end a wait by itself
@@ -39,15 +41,29 @@ class Future:
         self._work = _nothing
         self.run()
 
-    def wait(self) -> None:
-        """Wait for the work. A signal handler that has interrupted the work returns at once."""
+    def wait(self, deadline: float | None = None) -> None:
+        """Wait for the work, at most until `deadline` by the monotonic clock.
+
+        A signal handler that has interrupted the work returns at once.
+        """
         while not self.is_done and self._runner.get("thread") != [threading.get_ident()]:
+            if deadline is not None and time.monotonic() > deadline:
+                return
             self._unfinished.acquire(timeout=_SIGNAL_SECONDS)
 
     def raise_failure(self) -> None:
         """Raise the work's exception, if it had one that has not been raised yet."""
         if self._failures:
             raise self._failures.pop()
+
+
+def start_off_main_thread(future: Future) -> None:
+    """Run a future in a new thread if this is the main one, and otherwise at once."""
+    if threading.get_ident() == threading.main_thread().ident:
+        with contextlib.suppress(RuntimeError):  # no threads are left, or Python is exiting
+            _thread.start_new_thread(future.run, ())  # `Thread.start` takes locks of its own
+            return
+    future.run()
 
 
 def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], object]) -> None:
@@ -57,15 +73,9 @@ def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], obj
     for whatever the work holds. If a handler raises, `on_interrupt` is called, and the exception is
     passed on once the work has ended. A second Ctrl-C ends that wait too, and the work goes on.
     """
-    if threading.get_ident() != threading.main_thread().ident:
-        work()
-        return
     future = Future(work)
     try:
-        try:
-            _thread.start_new_thread(future.run, ())  # `Thread.start` takes locks of its own
-        except RuntimeError:  # no threads are left, or Python is exiting
-            future.run()
+        start_off_main_thread(future)
         future.wait()
     except BaseException:
         on_interrupt()

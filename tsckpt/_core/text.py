@@ -1,5 +1,8 @@
 """Helpers for the text of messages."""
 
+import itertools
+from collections.abc import Iterable
+
 _MAX_LISTED = 10
 
 
@@ -19,6 +22,14 @@ def listing(names: list[str]) -> str:
     """Quote and join the first few names, and say how many more there are."""
     more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     return ", ".join(map(repr, names[:_MAX_LISTED])) + more
+
+
+def varied_listing(paths: Iterable[str]) -> str:
+    """Do as `listing` does, but quote some paths of every top-level key if there are too many."""
+    by_key = itertools.groupby(sorted(paths), lambda path: path.partition("/")[0])
+    turns = sorted((turn, path) for _, some in by_key for turn, path in enumerate(some))
+    in_turns = [path for _, path in turns]
+    return listing(sorted(in_turns[:_MAX_LISTED]) + in_turns[_MAX_LISTED:])
 
 
 def is_unicode(text: str) -> bool:

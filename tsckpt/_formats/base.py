@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
-from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions, WriteResult
+from tsckpt._formats.writer import FormatWriter, Manifest, RankResults, WriteOptions, WriteResult
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Reservation, Staging
 from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
@@ -50,6 +50,14 @@ class Format(abc.ABC):
         self, staging: Staging, prefix: str, options: WriteOptions, tracker: ProgressTracker
     ) -> FormatWriter:
         """Return a writer of data files. A format that `can_write` implements this."""
+        raise NotImplementedError
+
+    def reserve_files(self, staging: Staging, prefix: str, count: int) -> Reservation:
+        """Stage that many data files for a group to write. A format that `can_merge` has this."""
+        raise NotImplementedError
+
+    def join_ranks(self, written: RankResults, options: WriteOptions) -> WriteResult:
+        """Return the one result that a group's make up. A format that `can_merge` has this."""
         raise NotImplementedError
 
     def build_manifest(

@@ -90,7 +90,7 @@ def joined(
     shape: Shape, dtype: DType, boxes: list[Box], slices: list[Array | Spooled]
 ) -> LazyTensor:
     """Return a lazy tensor made of those slices. It reads only what it needs of spooled ones."""
-    tree = BoxTree(boxes)
+    tree = BoxTree.of(boxes)
     stored = [one.byte_range() if isinstance(one, Spooled) else one for one in slices]
 
     def make(start: int, out: Array) -> None:

@@ -23,10 +23,14 @@ def open_reader(
     verify: bool = True,
     threads: int | None = None,
     locate: Locator = locate,
+    lazily: bool = False,
 ) -> FormatReader:
-    """Find the checkpoint that a path means, open its files and read its index."""
+    """Find the checkpoint that a path means, open its files and read its index.
+
+    For `lazily`, see `ReadOptions.opens_lazily`.
+    """
     read_threads = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
-    reader = _open_one_version(fs, path, ReadOptions(verify, read_threads), locate)
+    reader = _open_one_version(fs, path, ReadOptions(verify, read_threads, lazily), locate)
     reader.read_index()
     reader.reopen = functools.partial(_reopen, fs, reader.location, verify, threads)
     return reader

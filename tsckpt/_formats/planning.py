@@ -1,13 +1,16 @@
 """The parts of a read plan that formats share: slice lookup, raw payloads and batches."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
+
+import numpy as np
 
 from tsckpt._core.boxes import BoxTree, find_gap
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._core.selection import Region, positions_within
-from tsckpt._core.slices import Box, box_of, format_extents, shape_of, whole_box
+from tsckpt._core.slices import WHOLE, Box, box_of, format_extents, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Copy
@@ -17,22 +20,23 @@ from tsckpt._transfer.workers import SEGMENT_BYTES
 
 
 class SliceLayout:
-    """The boxes of one tensor's stored slices. They never overlap, but may leave gaps."""
+    """The boxes of one tensor's stored slices, which may leave gaps.
+
+    A job's checkpoint has a slice for each rank, and a rank needs few of them. So Python works only
+    on those that a selection touches. The methods raise `DataLossError` for malformed slices, and
+    for any among those that overlap. The caller adds context.
+    """
 
     def __init__(self, entry: Entry) -> None:
-        """Raise `DataLossError` for malformed or overlapping slices. The caller adds context."""
-        self._tree: BoxTree | None = None
-        if not entry.slices:
-            self.boxes = [whole_box(entry.shape)]
-            return
-        try:
-            self.boxes = [box_of(extents, entry.shape) for extents in entry.slices]
-        except InvalidArgumentError as error:
-            raise DataLossError(f"is malformed: {error.reason}") from None
-        self._tree = BoxTree(self.boxes)
-        if overlap := self._tree.find_overlap():
-            first, second = (format_extents(entry.slices[i]) for i in overlap)
-            raise DataLossError(f"has slices that overlap: {first} and {second}")
+        self._entry, self._tree = entry, _tree_of(entry) if entry.slices else None
+
+    def box(self, number: int) -> Box:
+        return self._tree.box(number) if self._tree else whole_box(self._entry.shape)
+
+    def all_boxes(self) -> list[Box]:
+        numbers = list(range(len(self._entry.slices) or 1))
+        self._require_disjoint(numbers)
+        return list(map(self.box, numbers))
 
     def touching(self, ranges: Box) -> list[int]:
         """Return the numbers of the slices that hold any element of a selection."""
@@ -40,14 +44,14 @@ class SliceLayout:
             return []
         if self._tree is None:
             return [0]
-        nearby = self._tree.touching(ranges)
-        return [number for number in nearby if all(positions_within(ranges, self.boxes[number]))]
+        self._require_disjoint(nearby := self._tree.touching(ranges))
+        return [number for number in nearby if all(positions_within(ranges, self.box(number)))]
 
     def find_gap(self, ranges: Box, touching: list[int]) -> Box | None:
         """Return a part of the selection that none of the `touching` slices covers, if any."""
         if self._tree is None:
             return None
-        parts = [positions_within(ranges, self.boxes[number]) for number in touching]
+        parts = [positions_within(ranges, self.box(number)) for number in touching]
         gap = find_gap(parts, whole_box(shape_of(ranges)))
         if gap is None:
             return None
@@ -55,6 +59,35 @@ class SliceLayout:
             range(axis[part.start], axis[part.stop - 1] + 1)
             for axis, part in zip(ranges, gap, strict=True)
         )
+
+    def _require_disjoint(self, numbers: list[int]) -> None:
+        if (
+            self._tree
+            and len(numbers) > 1
+            and (found := self._tree.subtree(numbers).find_overlap())
+        ):
+            first, second = (format_extents(self._entry.slices[numbers[i]]) for i in found)
+            raise DataLossError(f"has slices that overlap: {first} and {second}")
+
+
+def _tree_of(entry: Entry) -> BoxTree:
+    """Return the tree of an entry's slices, doing in NumPy what `box_of` does for each."""
+    slices, shape, flat = (
+        entry.slices,
+        np.array(entry.shape, np.int64),
+        itertools.chain.from_iterable,
+    )
+    if set(map(len, slices)) == {len(shape)}:
+        numbers = np.fromiter(flat(flat(slices)), np.int64, 2 * len(slices) * len(shape))
+        extents = numbers.reshape(len(slices), len(shape), 2)
+        start, length = extents[..., 0], extents[..., 1]
+        length = np.where((start == WHOLE[0]) & (length == WHOLE[1]), shape, length)
+        if ((start >= 0) & (length >= 0) & (length <= shape - start)).all():
+            return BoxTree(start, start + length)
+    try:
+        return BoxTree.of([box_of(extents, entry.shape) for extents in slices])
+    except InvalidArgumentError as error:  # which names the slice
+        raise DataLossError(f"is malformed: {error.reason}") from None
 
 
 class RawPayload(Payload):

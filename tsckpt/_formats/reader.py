@@ -21,6 +21,7 @@ from tsckpt._core.errors import (
     Subject,
     TensorNotFoundError,
     UnimplementedError,
+    add_context,
     error_context,
     without_traceback,
 )
@@ -29,7 +30,7 @@ from tsckpt._core.metadata import Metadata
 from tsckpt._core.names import similar_names
 from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
-from tsckpt._core.text import listing
+from tsckpt._core.text import listing, varied_listing
 from tsckpt._core.types import Array
 from tsckpt._formats.planning import Decoder, SliceLayout, SmallTensorBatch
 from tsckpt._kernels.encoding._index import Entry
@@ -39,6 +40,7 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Extract, Payload, Plan
 from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Progress, ProgressTracker, Threads
+from tsckpt._values.saved import RankView
 from tsckpt._values.tree_spec import Branch
 
 _ITEMSIZES = bytes(
@@ -71,6 +73,8 @@ class ReadOptions(NamedTuple):
 
     verify: bool  # whether tensor data is compared with its checksums
     threads: Threads
+    # Open V2's data files only when they are read. A rank of a large job needs few of them.
+    opens_lazily: bool = False
 
 
 class OpaqueTensor(NamedTuple):
@@ -99,7 +103,7 @@ class FormatReader(abc.ABC):
 
     def __init__(self, fs: ReadableFileSystem, location: Location, options: ReadOptions) -> None:
         self.fs, self.location, self.prefix = fs, location, location.prefix
-        self.verify, self.threads = options
+        self.verify, self.threads = options.verify, options.threads
         self._is_closed = False
         # An error for each tensor known to be missing, or for a shard if its tensors are unknown.
         self.missing: list[CheckpointError] = []
@@ -144,6 +148,29 @@ class FormatReader(abc.ABC):
             return self.read_tree_spec(), []
         except DataLossError as error:
             return None, [error]
+
+    @functools.cached_property
+    def rank_view(self) -> RankView:
+        """What this reader gets of the values that differed between the ranks that saved them."""
+        return RankView()
+
+    def select_rank(self, rank: int, count: int) -> None:
+        """Read one rank's own values from now on, if that many ranks saved the checkpoint."""
+        return None
+
+    def rank_notes(self) -> list[str]:
+        """Return a note if ranks saved different values, for a caller that sees one version."""
+        if not (differing := self.rank_view.differing):
+            return []
+        return [
+            f"its {self.rank_view.saved_by} ranks saved different values for "
+            f"{varied_listing(differing)}, and only the lowest rank's are used here"
+        ]
+
+    def use_page_cache(self, always: bool) -> None:
+        """Say whether to do without direct I/O, so that other processes can share the reads."""
+        for source in self.sources:
+            source.may_bypass_cache = not always
 
     def read_scalars(self, names: list[str]) -> list[Any]:
         """Return each scalar tensor's Python value, or None where there is no fast path for it."""
@@ -319,21 +346,21 @@ class FormatReader(abc.ABC):
 
     def find_gap(self, name: str, ranges: Box) -> Box | None:
         """Return a part of the selection that no stored slice covers, or None."""
-        layout = self._layout(name)
-        return layout.find_gap(ranges, layout.touching(ranges))
+        layout, touching = self._touching(name, ranges)
+        return layout.find_gap(ranges, touching)
 
     def payloads(self, name: str, ranges: Box) -> list[tuple[Box, Payload]]:
         """Return the box and payload of each stored slice that a selection touches.
 
         Raise if the selection is not fully stored, or if the files are too small to hold it.
         """
-        dtype, layout = self.dtype(name), self._layout(name)
+        dtype = self.dtype(name)
         if len(ranges) > MAX_ARRAY_RANK:
             raise self._unreadable(name, f"NumPy allows no more than {MAX_ARRAY_RANK} axes")
-        touching = layout.touching(ranges)
+        layout, touching = self._touching(name, ranges)
         if (gap := layout.find_gap(ranges, touching)) is not None:
             raise self._gap_error(name, gap)
-        boxes = [layout.boxes[number] for number in touching]
+        boxes = list(map(layout.box, touching))
         stored_count = sum(map(volume, boxes))
         is_partial = volume(ranges) < stored_count
         found = [
@@ -439,13 +466,15 @@ class FormatReader(abc.ABC):
             ):
                 plan.extracts.extend(Extract(name, payload, None, 0) for payload in found)
                 return
-            dtype, layout = self.dtype(name), self._layout(name)
+            dtype = self.dtype(name)
+            with error_context(self.prefix, name, AS_SENTENCE):
+                boxes = self._layout(name).all_boxes()
         except CheckpointError as error:
             yield error
             return
-        if gap := find_gap(layout.boxes, whole_box(self.entries[name].shape)):
+        if gap := find_gap(boxes, whole_box(self.entries[name].shape)):
             yield self._gap_error(name, gap)
-        for number, box in enumerate(layout.boxes):
+        for number, box in enumerate(boxes):
             try:
                 payload = self._open_payload(name, dtype, number, box)
             except CheckpointError as error:
@@ -468,13 +497,20 @@ class FormatReader(abc.ABC):
                 self._payloads[name, number] = payload
         return payload
 
+    def _touching(self, name: str, ranges: Box) -> tuple[SliceLayout, list[int]]:
+        """Return a tensor's layout, and the numbers of its slices that a selection touches."""
+        try:
+            return (layout := self._layout(name)), layout.touching(ranges)
+        except DataLossError as error:
+            add_context(error, self.prefix, name, AS_SENTENCE)
+            raise
+
     def _layout(self, name: str) -> SliceLayout:
         entry = self.entry(name)
         if not entry.slices:
             return SliceLayout(entry)
         if name not in self._layouts:
-            with error_context(self.prefix, name, AS_SENTENCE):
-                self._layouts[name] = SliceLayout(entry)
+            self._layouts[name] = SliceLayout(entry)
         return self._layouts[name]
 
     def _gap_error(self, name: str, gap: Box) -> CheckpointError:

@@ -1,7 +1,7 @@
 """What the writers of all formats share: their options, their result, and the checks on slices."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
@@ -27,10 +27,12 @@ from tsckpt._core.slices import (
     whole_box,
     whole_extents,
 )
+from tsckpt._core.types import Ranks
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.staging.base import StagedFile, Staging, UploadTarget
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import ProgressTracker, Threads
+from tsckpt._values.rank_trees import RankTrees
 from tsckpt._values.tree_spec import Branch
 
 
@@ -62,6 +64,16 @@ class WriteResult(NamedTuple):
     # Which tensor lies where: V2's `Index`, safetensors' `ShardIndex`, or None for V1 and npz.
     index: Any = None
     part: str | None = None  # the name of the part's folder, if another process may commit it
+
+
+class RankResults(NamedTuple):
+    """What all ranks of a group have written, and how their states differ."""
+
+    rank_count: int
+    results: list[tuple[int, WriteResult]]  # each with its writer, in the order of their files
+    trees: RankTrees
+    # The versions of tensors that are not the lowest rank's: by writer and name, who holds each.
+    versions: dict[tuple[int, str], Ranks]
 
 
 class Manifest(NamedTuple):
@@ -107,6 +119,10 @@ class FormatWriter(abc.ABC):
                 add_context(error, None, decode_name(item.name), WHILE_SAVING)
                 raise
             del item  # so that a generator's next tensor need not fit beside this one
+
+    def count_files(self, items: Iterable[WriteItem]) -> int:
+        """Return the most files that those items need. A format that `can_merge` implements it."""
+        raise NotImplementedError
 
     def tie(self, name: bytes, first: bytes, nbytes: int) -> bool:
         """Record a second name for the tensor `first`. Return False if the format cannot."""
@@ -228,7 +244,7 @@ class Validator:
         for name, tensor in self._sliced.items():
             with error_context(path, decode_name(name), AS_SENTENCE):
                 boxes = list(tensor.boxes)
-                if len(boxes) > 1 and (overlap := BoxTree(boxes).find_overlap()):
+                if len(boxes) > 1 and (overlap := BoxTree.of(boxes).find_overlap()):
                     first, second = (tensor.quote(boxes[i]) for i in overlap)
                     raise InvalidArgumentError(f"has slices that overlap: {first} and {second}")
                 if not allow_gaps and (gap := find_gap(boxes, whole_box(tensor.shape))):

@@ -1,6 +1,9 @@
 """Implements `load(into=...)`, which changes the caller's state only after all checks pass."""
 
 import contextlib
+import zlib
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from tsckpt._core.collective import Collective
@@ -9,9 +12,12 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     error_context,
     note_overwritten,
+    warn,
 )
+from tsckpt._core.text import varied_listing
 from tsckpt._formats.reader import FormatReader
 from tsckpt._restore.reads import BatchedReads, saved_state
+from tsckpt._storage.staging.locks import machine_id
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler
@@ -34,7 +40,8 @@ def read_into(
     reads = BatchedReads(reader)
     with contextlib.closing(Restore(reads, HANDLERS, ranks.size > 1)) as restore:
         result = _match(reader, ranks, restore, template)
-        _check(ranks, restore, reads, progress)
+        _plan_sharing(reader, ranks, reads)
+        _check(reader, ranks, restore, reads, progress)
         try:
             ranks.each("load: read", lambda: _fill(restore, reads))
             return ranks.each("load: finish", lambda: _finish(restore, template, result))
@@ -59,13 +66,41 @@ def _match(
         results.append(restore.match(saved_state(reader), template))
         return restore.finish_matching()
 
-    if names := set().union(*ranks.gather("load: match", match)):
-        restore.consumed.update(*ranks.gather("load: claim", lambda: names & restore.consumed))
+    if names := ranks.reduce("load: match", match, _union):
+        restore.consumed.update(
+            ranks.reduce("load: claim", lambda: names & restore.consumed, _union)
+        )
     return results[0]
 
 
+def _union(sets: list[set[str]]) -> set[str]:
+    return set().union(*sets)
+
+
+def _plan_sharing(reader: FormatReader, ranks: Collective, reads: BatchedReads) -> None:
+    """Allow direct I/O again, which is faster, if no rank on this machine reads the same slices."""
+
+    def describe_reads() -> tuple[str, int | None]:
+        boxes = reads.private_boxes()
+        return machine_id(), (boxes and zlib.crc32(repr(boxes).encode())) or None
+
+    def find_shared(described: list[tuple[str, int | None]]) -> list[bool]:
+        counts, machines = Counter(described), Counter(machine for machine, _ in described)
+        return [
+            machines[machine] > 1 and (slices is None or counts[machine, slices] > 1)
+            for machine, slices in described
+        ]
+
+    if ranks.size > 1:
+        reader.use_page_cache(always=ranks.scatter("load: share", describe_reads, find_shared))
+
+
 def _check(
-    ranks: Collective, restore: Restore, reads: BatchedReads, progress: Progress | None
+    reader: FormatReader,
+    ranks: Collective,
+    restore: Restore,
+    reads: BatchedReads,
+    progress: Progress | None,
 ) -> None:
     """Read all new values, raise for any mismatch, and make a backup if a load may fail."""
 
@@ -78,12 +113,30 @@ def _check(
         reads.read_new(progress)
         restore.run_checks()
         restore.raise_mismatches()
+        if (view := reader.rank_view).differing or view.joined:
+            used = view.differing & restore.used_paths()
+            warn_of_differences(reader, used | (view.joined & restore.took_saved_keys))
         return bool(restore.soft_mismatches), restore.changes.may_raise
 
-    has_soft_mismatches, may_raise = map(any, zip(*ranks.gather("load: check", check), strict=True))
+    def on_any_rank(flags: list[tuple[bool, bool]]) -> list[bool]:
+        return list(map(any, zip(*flags, strict=True)))
+
+    has_soft_mismatches, may_raise = ranks.reduce("load: check", check, on_any_rank)
     if has_soft_mismatches or may_raise:
         is_needed = has_soft_mismatches or reads.total_bytes() <= _MAX_BACKUP_BYTES
         ranks.each("load: back up", restore.changes.back_up if is_needed else lambda: None)
+
+
+def warn_of_differences(reader: FormatReader, paths: Collection[str]) -> None:
+    """Warn once that this rank gets other ranks' values at those paths, if there are any."""
+    view = reader.rank_view
+    if paths:
+        cause = "this rank had none" if view.is_own else "the number of ranks has changed"
+        warn(
+            f"{reader.prefix}: its {view.saved_by} ranks saved different values for "
+            f"{varied_listing(paths)}, and since {cause}, this gets those of rank 0, or of the "
+            "lowest rank that had them"
+        )
 
 
 def _fill(restore: Restore, reads: BatchedReads) -> None:

@@ -26,7 +26,7 @@ def read_nested(
     if paths is None or not reader.entries.keys() >= set(paths):
         reader.require_none_missing()
     if paths is not None:
-        finder = saved.tree.finder
+        finder = saved.tree.finder_of_all_ranks
         others = [path for path in paths if finder.find(path) is None]
         saved = saved.with_root(
             select_paths(finder.root, paths, set(tensors_named(reader, others)))

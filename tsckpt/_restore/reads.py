@@ -11,7 +11,7 @@ from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import warn
 from tsckpt._core.selection import Selection
-from tsckpt._core.slices import Box, Shape, whole_box
+from tsckpt._core.slices import Box, Shape, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.registry import format_of
@@ -28,6 +28,7 @@ from tsckpt._values.tree_spec import Branch
 UPLOAD_BYTES = 64 << 20  # the host buffer through which all uploads to accelerators pass
 _BATCH_BYTES = 256 << 20  # new arrays are read in such batches, so converted ones can be freed
 _ALIGNMENT = 64
+_MIN_PRIVATE_SHARE = 0.9
 
 
 def saved_state(reader: FormatReader) -> Cursor:
@@ -40,7 +41,8 @@ def saved_state(reader: FormatReader) -> Cursor:
         return tree_spec
 
     is_flattened = format_of(reader).flattens_states
-    return Cursor(SavedTree(reader.entries, read_tree_spec, is_flattened, reader.drops_versions))
+    drops_versions, ranks = reader.drops_versions, reader.rank_view
+    return Cursor(SavedTree(reader.entries, read_tree_spec, is_flattened, drops_versions, ranks))
 
 
 class _Round(NamedTuple):
@@ -124,6 +126,18 @@ class BatchedReads:
         requests += (request for names, _ in self._scalars for request in whole_requests(names))
         on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
         return self._reader.requested_bytes(requests) + on_devices
+
+    def private_boxes(self) -> list[tuple[str, Box]] | None:
+        """Return the parts of tensors that are to be read, or None if whole tensors weigh much.
+
+        Other ranks are likely to read those whole tensors too.
+        """
+        requests = [*(request for request, _ in self._new), *self._in_place]
+        boxes = [(one.name, one.selection.ranges) for one in requests if one.selection]
+        boxes += ((name, box) for name, box, _ in self._on_devices)
+        parts = [(name, box) for name, box in boxes if shape_of(box) != self.describe(name)[0]]
+        size = sum(volume(box) * self.describe(name)[1].itemsize for name, box in parts)
+        return parts if size > _MIN_PRIVATE_SHARE * self.total_bytes() else None
 
     def read_new(self, progress: Progress | None = None) -> None:
         """Run the reads into new memory.

@@ -1,201 +1,178 @@
-"""The plan stage: decides which rank writes which tensor or slice, so that each is written once.
+"""The plan stage of a group's save: decides which rank writes which tensor or slice.
 
-Each rank lists what it holds in a local plan. After an all-gather of those, every rank computes
-the same assignment.
+Replicas that are equal are written once, and the ranks share that work. Where they differ, each
+distinct version is written once.
+
+Rank 0 makes the plan from every rank's layout and digests. While the layouts stay the same, the
+plan is reused, and a rank sends only enough to show that its replicas are still equal:
+
+- one digest for all that it shares with one set of ranks;
+- a digest for each *volatile* tensor, which is one whose replicas have differed in some save.
+
+Rank 0 assigns the volatile tensors anew each time. If any others differ, it makes a new plan.
 """
 
-from collections import defaultdict
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tsckpt._core.collective import Collective
-from tsckpt._core.errors import WHILE_SAVING, InvalidArgumentError, error_context, warn
-from tsckpt._core.slices import Box, Shape, whole_box
-from tsckpt._core.types import Array
-from tsckpt._kernels.encoding import _crc32c
+from tsckpt._core.errors import WHILE_SAVING, error_context
+from tsckpt._formats.writer import name_is_taken
+from tsckpt._save import optimizers
+from tsckpt._save.assignment import Assignment, Item, Layout, RankPlan, Slice, Summary, Versions
+from tsckpt._save.digests import combined, digests_of
 from tsckpt._save.flatten import FlatState
-from tsckpt._values import tree_spec_json
-from tsckpt._values.arrays import to_elements
-from tsckpt._values.pieces import (
-    Elements,
-    LazyTensor,
-    Piece,
-    Tie,
-    box_of_piece,
-    rewrap_array,
-    unwrap_array,
-)
-from tsckpt._values.tree_spec import Branch, merge_trees, tensors_in
+from tsckpt._save.write import Destination
+from tsckpt._values.arrays import describe, to_elements
+from tsckpt._values.pieces import LazyTensor, Piece, Tie, box_of_piece, rewrap_array, unwrap_array
 from tsckpt._values.variant import copy_objects
 
-_FULLY_COMPARED_BYTES = 1 << 20  # the ranks compare larger replicas only by samples
-_SAMPLES, _SAMPLE_ELEMENTS = 4, 1024
-_MAX_NAMED = 20
 
-_Key: TypeAlias = tuple[str, Box]  # a tensor's name, and the box of it that one rank writes
+class Share(NamedTuple):
+    """What one rank is to write. Only on rank 0, which commits, are the last two fields filled."""
 
-
-class _LocalItem(NamedTuple):
-    """A tensor or a slice that a rank holds."""
-
-    name: str
-    box: Box
-    kind: tuple[str, Shape]  # the dtype and shape of the whole tensor
-    nbytes: int
-    digest: int
-    tied_to: str | None
+    state: FlatState  # with the tree spec of the rank's whole state
+    names: list[str]  # of all ranks' tensors
+    versions: Versions
 
 
-class _LocalPlan(NamedTuple):
-    items: list[_LocalItem]
-    tree_spec: bytes
+class Planner:
+    """Plans the saves of one state on one rank, and keeps the last plan."""
+
+    def __init__(self) -> None:
+        self._layout: tuple[list[Item], dict[str, optimizers.Stage]] | None = None
+        self._numbering: dict[str, optimizers.Numbering] = {}
+        self._plan: RankPlan | None = None
+        self._assignment: Assignment | None = None  # on rank 0
+
+    def share_of(
+        self, ranks: Collective, stage: str, destination: Destination, state: FlatState
+    ) -> Share:
+        """Return what this rank is to write. `stage` must be the same on all ranks."""
+        local = _LocalState(destination, state)
+        volatile_writes = ranks.scatter(stage, lambda: self._summarize(local), self._reuse)
+        if volatile_writes is None:
+            volatile_writes = self._plan_anew(ranks, local)
+        assert self._plan is not None
+        own = local.select({*self._plan.writes, *volatile_writes}, self._plan.ties)
+        job = self._assignment
+        return Share(own, job.names, job.versions) if job else Share(own, [], {})
+
+    def _summarize(self, local: "_LocalState") -> Summary | None:
+        """Hash this rank's replicas. Return None if its layout has changed."""
+        local.collect()
+        if self._plan is None or local.layout != self._layout:
+            return None
+        local.renumber(self._numbering)
+        replicas = [combined(local.digests(some)) for some in self._plan.replicas]
+        return Summary(self._plan.id, replicas, local.digests(self._plan.volatile))
+
+    def _reuse(self, summaries: list[Summary | None]) -> list[Any]:
+        """Return the volatile items that each rank is to write, or None for all if no plan fits."""
+        found = [one for one in summaries if one]
+        if (
+            self._assignment
+            and len(found) == len(summaries)
+            and self._assignment.still_holds(found)
+        ):
+            return self._assignment.assign_volatile([one.volatile for one in found])
+        return [None] * len(summaries)
+
+    def _plan_anew(self, ranks: Collective, local: "_LocalState") -> list[int]:
+        self._plan, self._layout = None, local.layout
+        self._numbering = ranks.scatter(
+            "save: number parameters", lambda: local.layout[1], optimizers.number_parameters
+        )
+
+        def describe_all() -> Layout:
+            local.renumber(self._numbering)
+            digests = local.digests(range(len(local.items)))
+            return list(zip(local.items, local.sizes(), digests, strict=True))
+
+        def plan(layouts: list[Layout]) -> list[Any]:
+            was_volatile = self._assignment.volatile if self._assignment else ()
+            self._assignment = job = Assignment(local.path, layouts, was_volatile)
+            pairs = zip(layouts, job.plans, strict=True)
+            digests = [[layout[i][2] for i in own.volatile] for layout, own in pairs]
+            return list(zip(job.plans, job.assign_volatile(digests), strict=True))
+
+        self._plan, volatile_writes = ranks.scatter("save: plan", describe_all, plan)
+        return list(volatile_writes)
 
 
-def share_of(ranks: Collective, stage: str, prefix: str, state: FlatState) -> FlatState:
-    """Return the tensors that this rank is to write. Only rank 0's share has the tree spec."""
-    values: list[Any] = []
+class _LocalState:
+    """One rank's tensors in one save."""
 
-    def plan_locally() -> _LocalPlan:
-        items = []
-        for name, value in state:
-            with error_context(prefix, name, WHILE_SAVING):
+    def __init__(self, destination: Destination, state: FlatState) -> None:
+        self.path, self._options, self._given = destination.prefix, destination.options, state
+        self._state = self._original = FlatState([], [])
+        self.items: list[Item] = []
+        self.layout: tuple[list[Item], dict[str, optimizers.Stage]] = [], {}
+
+    def collect(self) -> None:
+        """Take all tensors from the state, and list them."""
+        items: dict[tuple[str, Slice | None], tuple[Item, Any]] = {}
+        for name, value in self._given:
+            with error_context(self.path, name, WHILE_SAVING):
                 # A generator may reuse its memory for the next value.
-                values.append(value if state.is_in_memory else _copy_of(value))
-                items.append(_local_item(name, values[-1]))
-        if len(keys := [item[:2] for item in items if all(item.box)]) > len(set(keys)):
-            name = next(key[0] for i, key in enumerate(keys) if key in keys[:i])
-            reason = "that name is taken already"
-            raise InvalidArgumentError(reason, path=prefix, tensor=name, wording=WHILE_SAVING)
-        return _LocalPlan(items, tree_spec_json.encode(state.tree_spec or Branch()))
+                item, value = _item_of(name, value if self._given.is_in_memory else _copy_of(value))
+                if item[:2] in items and 0 not in describe(unwrap_array(value))[0]:
+                    raise name_is_taken()
+                items[item[:2]] = item, value
+        self.items = [item for item, _ in items.values()]
+        names, values = [item.name for item in self.items], [value for _, value in items.values()]
+        self._state = self._original = FlatState(names, values, self._given.tree_spec)
+        self.layout = self.items, optimizers.stages_in(self._state, self._options.object_graph)
 
-    local_plans = ranks.gather(stage, plan_locally)
-    assignment = _Assignment(prefix, local_plans)
-    if assignment.differing:
-        warn(_warning(list(assignment.differing)))
-    own = FlatState([], [], None if ranks.rank else assignment.tree_spec)
-    for item, value in zip(local_plans[ranks.rank].items, values, strict=True):
-        if assignment.writer_of(item) == ranks.rank:
-            is_untied = isinstance(value, Tie) and item.name not in assignment.ties
-            own.names.append(item.name)
-            own.values.append(value.value if is_untied else value)
-    return own
-
-
-class _Assignment:
-    """The writer of each tensor or slice. It is deterministic, so every rank gets the same."""
-
-    def __init__(self, prefix: str, plans: list[_LocalPlan]) -> None:
-        self._prefix = prefix
-        self.differing: dict[str, None] = {}  # an ordered set of the names that ranks disagree on
-        self.tree_spec = self._merge_tree_specs(plans)
-        self.ties = _common_ties(plans)
-        self._writers: dict[_Key, int] = {}
-        self._balance(self._replicas(plans), len(plans))
-
-    def writer_of(self, item: _LocalItem) -> int | None:
-        return self._writers.get((self.ties.get(item.name, item.name), item.box))
-
-    def _merge_tree_specs(self, plans: list[_LocalPlan]) -> Branch:
-        names = {item.name for plan in plans for item in plan.items}
-        distinct = dict.fromkeys(plan.tree_spec for plan in plans)
-        root, *others = (tree_spec_json.decode(one, names) for one in distinct)
-        for other in others:
-            root = merge_trees(root, other, None, lambda path, *_: self.differing.setdefault(path))
-        return root
-
-    def _replicas(self, plans: list[_LocalPlan]) -> dict[_Key, tuple[int, list[int]]]:
-        """Return each item's size, and the ranks that hold the same values as the lowest does."""
-        names = set(tensors_in(self.tree_spec)) - self.ties.keys()
-        first_of_name: dict[str, _LocalItem] = {}
-        first_of_key: dict[_Key, _LocalItem] = {}
-        ranks: dict[_Key, list[int]] = defaultdict(list)
-        for rank, plan in enumerate(plans):
-            for item in (one for one in plan.items if one.name in names):
-                if (first := first_of_name.setdefault(item.name, item)).kind != item.kind:
-                    self._require_small(first, item, rank)
-                elif first_of_key.setdefault(key := item[:2], item).digest == item.digest:
-                    ranks[key].append(rank)
-                    continue
-                self.differing[item.name] = None
-        return {key: (first_of_key[key].nbytes, ranks[key]) for key in ranks}
-
-    def _require_small(self, first: _LocalItem, other: _LocalItem, rank: int) -> None:
-        """Raise if a tensor whose dtype or shape differs between ranks is large or sliced.
-
-        It is then likely a shard that was not given as a `Piece`, and dropping it would lose data.
-        """
-        items = first, other
-        if any(i.nbytes > _FULLY_COMPARED_BYTES or i.box != whole_box(i.kind[1]) for i in items):
-            kinds = [f"{dtype} {shape}" for dtype, shape in (other.kind, first.kind)]
-            raise InvalidArgumentError(
-                f"it is {kinds[0]} on rank {rank}, but {kinds[1]} on a lower one; give each "
-                "rank's share as a Piece, or under a name of its own",
-                path=self._prefix,
-                tensor=other.name,
-                wording=WHILE_SAVING,
+    def renumber(self, numbering: dict[str, optimizers.Numbering]) -> None:
+        """Give the optimizers' parameters the numbers that they have in the whole job."""
+        if numbering or self._state is not self._original:
+            self._state = optimizers.renumbered(
+                self._original, numbering, self._options.object_graph
             )
+            self.items = [
+                Item(name, item.slice, value.first if isinstance(value, Tie) else None)
+                for item, (name, value) in zip(self.items, self._state, strict=True)
+            ]
 
-    def _balance(self, replicas: dict[_Key, tuple[int, list[int]]], rank_count: int) -> None:
-        """Give each item to the least loaded rank that has it, the rarest and largest first."""
-        loads = [0] * rank_count
-        for key in sorted(replicas, key=lambda key: (len(replicas[key][1]), -replicas[key][0])):
-            size, ranks = replicas[key]
-            rank = ranks[0] if key[0] in self.differing else min(ranks, key=loads.__getitem__)
-            self._writers[key] = rank
-            loads[rank] += size
+    def digests(self, positions: Iterable[int]) -> list[bytes]:
+        tensors = ((self._state.names[i], self._state.values[i]) for i in positions)
+        return digests_of(tensors, self.path, self._options.threads)
 
+    def sizes(self) -> list[int]:
+        """Return the bytes of each item. Python's own values count as none."""
+        return [getattr(unwrap_array(value), "nbytes", 0) for value in self._state.values]
 
-def _common_ties(plans: list[_LocalPlan]) -> dict[str, str]:
-    """Return the ties that hold on every rank that has any elements of either name."""
-    by_rank = [{item.name: item.tied_to for item in plan.items if item.nbytes} for plan in plans]
-    anywhere = {name: first for ties in by_rank for name, first in ties.items() if first}
-    return {
-        name: first
-        for name, first in anywhere.items()
-        if all(ties.get(name) == first for ties in by_rank if name in ties or first in ties)
-    }
-
-
-def _local_item(name: str, value: Any) -> _LocalItem:
-    tied_to, value = value if isinstance(value, Tie) else (None, value)
-    elements, dtype = to_elements(unwrap_array(value))
-    shape, box = elements.shape, whole_box(elements.shape)
-    if isinstance(value, Piece):
-        shape, box = value.shape, box_of_piece(value, elements.shape)
-    return _LocalItem(name, box, (dtype.name, shape), elements.nbytes, _digest(elements), tied_to)
+    def select(self, positions: set[int], ties: dict[str, str]) -> FlatState:
+        """Return the tensors at those positions, with the ties to them."""
+        keys = {self.items[i][:2] for i in positions}
+        own = FlatState([], [], self._state.tree_spec)
+        for (name, slice, _), value in zip(self.items, self._state.values, strict=True):
+            if (ties.get(name, name), slice) in keys:
+                own.names.append(name)
+                is_untied = isinstance(value, Tie) and name not in ties
+                own.values.append(value.value if is_untied else value)
+        return own
 
 
-def _digest(elements: Elements) -> int:
-    """Return a CRC of the elements, or of a few samples if they are many."""
-    if isinstance(elements, np.ndarray) and elements.dtype.hasobject:
-        items = (one if isinstance(one, bytes) else one.to_bytes() for one in elements.flat)
-        return _crc32c.crc32c(b"".join(len(item).to_bytes(8) + item for item in items))
-    samples = [(0, elements.size)]
-    if elements.nbytes > _FULLY_COMPARED_BYTES:
-        starts = np.linspace(0, elements.size - _SAMPLE_ELEMENTS, _SAMPLES, dtype=np.int64)
-        samples = [(start, _SAMPLE_ELEMENTS) for start in starts.tolist()]
-    return _crc32c.crc32c(b"".join(_flat_range(elements, *one).tobytes() for one in samples))
-
-
-def _flat_range(elements: Elements, start: int, count: int) -> Array:
-    """Return `count` elements from `start` on, in C order."""
-    if isinstance(elements, LazyTensor):
-        elements.fill(start, out := np.empty(count, elements.dtype.numpy))
-        return out
-    return elements if count == elements.size else elements.flat[start : start + count]
+def _item_of(name: str, value: Any) -> tuple[Item, Any]:
+    """Describe a tensor or piece. A piece of an empty tensor is replaced by that whole tensor."""
+    tied_to, piece = value if isinstance(value, Tie) else (None, value)
+    if not isinstance(piece, Piece):
+        return Item(name, None, tied_to), value
+    size, dtype = describe(piece.array)
+    box_of_piece(piece, size)  # raises if it does not fit
+    if 0 in piece.shape:
+        return Item(name, None, None), np.empty(piece.shape, dtype.numpy)
+    slice = None if size == piece.shape else Slice(dtype.name, piece.shape, piece.start, size)
+    return Item(name, slice, tied_to), value
 
 
 def _copy_of(value: Any) -> Any:
-    elements, _ = to_elements(unwrap_array(value))
-    copy = np.array(_flat_range(elements, 0, elements.size)).reshape(elements.shape)
-    return rewrap_array(value, copy_objects(copy))
-
-
-def _warning(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return (
-        f"the ranks hold different values for {', '.join(map(repr, names[:_MAX_NAMED]))}{more}; "
-        "only rank 0's are saved, or those of the lowest rank that has them. To keep every "
-        "rank's, put its number in the key"
-    )
+    elements, dtype = to_elements(unwrap_array(value))
+    if isinstance(elements, LazyTensor):
+        elements.fill(0, flat := np.empty(elements.size, dtype.numpy))
+        return rewrap_array(value, flat.reshape(elements.shape))
+    return rewrap_array(value, copy_objects(np.array(elements)))

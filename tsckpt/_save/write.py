@@ -101,6 +101,10 @@ class CheckpointWriter:
         self._write_items(self._converter.items(tensors))
         self._require_no_lost_constants(tree_spec)  # a generator's tree spec is complete only now
 
+    def count_files(self, tensors: Iterable[tuple[str, Any]]) -> int:
+        """Return the most data files that those tensors need. Only `close` may follow."""
+        return self._writer.count_files(self._converter.items(tensors))
+
     def refusals(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[UnimplementedError]:
         """Yield an error for each tensor that the format cannot hold. Only `close` may follow."""
         items = self._converter.items(tensors)

@@ -27,7 +27,7 @@ class SourceFile:
     """
 
     def __init__(self, fs: ReadableFileSystem, path: str, *, hold: bool = True) -> None:
-        self.abilities = fs.abilities
+        self.abilities, self.may_bypass_cache = fs.abilities, True
         self.path, self._fs, self._closed = path, fs, False
         self._held = fs.open(path) if hold else None
         if hold:
@@ -57,6 +57,11 @@ class SourceFile:
                 if source._held and not source._held.can_stay_open():
                     source._held, hold = None, False
         return sources
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the file has been looked for, so that `stat` is known."""
+        return True
 
     @property
     def exists(self) -> bool:
@@ -147,6 +152,33 @@ class SourceFile:
         if file is None or file.stat() != self.stat:
             raise replaced_file_error(self.path, ", and there were too many files to hold it open")
         return file
+
+
+class LazySourceFile(SourceFile):
+    """A data file that is opened on first use, and only if its checkpoint's `index` is unchanged.
+
+    Until then it costs no request, but neither does it outlast a save that replaces it.
+    """
+
+    def __init__(self, fs: ReadableFileSystem, path: str, index: SourceFile) -> None:
+        self.abilities, self.may_bypass_cache = index.abilities, True
+        self.path, self._fs, self._index = path, fs, index
+        self._closed, self._held = False, None
+
+    @functools.cached_property
+    def stat(self) -> FileStat | None:  # type: ignore[override]
+        (opened,) = SourceFile.many(self._fs, [self.path])
+        if not self._index.is_unchanged():
+            raise replaced_file_error(self._index.path)
+        self._held = opened._held
+        return opened.stat
+
+    @property
+    def is_open(self) -> bool:
+        return "stat" in vars(self)
+
+    def is_unchanged(self) -> bool:
+        return not self.is_open or super().is_unchanged()
 
 
 class _MissingFile(SourceFile):

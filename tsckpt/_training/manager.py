@@ -17,7 +17,7 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.flatten import FlatState, flatten
 from tsckpt._save.parts import require_mergeable
-from tsckpt._save.pipeline import plan_save, ranks_of, require_format_for
+from tsckpt._save.pipeline import SavePlan, plan_save, ranks_of, require_format_for
 from tsckpt._save.write import Destination
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
@@ -27,7 +27,7 @@ from tsckpt._training.restoring import restore_newest
 from tsckpt._training.retention import Pruner, Retention
 from tsckpt._training.run import RunDirectory, RunState
 from tsckpt._training.saving import SaveRequest, StepSaver
-from tsckpt._training.snapshot import Snapshots
+from tsckpt._training.snapshot import Snapshot, Snapshots
 from tsckpt._transfer.workers import Progress, ProgressTracker
 
 _MAX_STEP = 10**18 - 1
@@ -155,25 +155,16 @@ class CheckpointManager:
             request = self._new_request(step, metrics, metadata)
             return request, flatten(tensors, request.destination.prefix, self._options.object_graph)
 
-        stage = "save in the background" if background else "save"
-        request, state = ranks.each(stage, check_and_flatten)
-        prefix = request.destination.prefix
-        plan = plan_save(ranks, f"save of step {request.step}", prefix, state)
-        if not background:
-            return self._saver.save(request, ranks, plan, progress)
-
-        snapshot = ranks.each("save: copy", lambda: self._snapshots.take(prefix, plan.state))
-        snapshot_plan = plan._replace(state=snapshot.state)
-        background_ranks = ranks.for_background(self._background.finish)
-
-        def save_snapshot() -> None:
-            try:
-                snapshot.require_same_process(prefix)
-                self._saver.save(request, background_ranks, snapshot_plan, progress)
-            finally:
-                self._snapshots.recycle(snapshot)
-
-        self._background.start(save_snapshot, prefix)
+        with ranks.call():
+            stage = "save in the background" if background else "save"
+            request, state = ranks.each(stage, check_and_flatten)
+            destination, stage = request.destination, f"save of step {request.step}"
+            plan = plan_save(ranks, stage, self._run.prefix(0), destination, state)
+            if not background:
+                return self._saver.save(request, ranks, plan, progress)
+            snapshot = self._snapshots.take(destination.prefix, plan.state)
+            plan = plan._replace(state=snapshot.state)
+            ranks.defer(lambda: self._start_saving(request, plan, snapshot, progress))
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Write one process's share of a step. It stays hidden until `commit_parts`.
@@ -253,19 +244,20 @@ class CheckpointManager:
             number = None if step is None else _checked_step(step)
             return number, LoadRequest.checked(names, like, into, nested)
 
-        number, wanted = self._ranks.each("restore", begin)
-
         def load_from(prefix: str) -> Any:
-            def open_path() -> FormatReader:
+            def open_path(lazily: bool) -> FormatReader:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
-                return open_reader(fs, path, True, self._options.threads)
+                return open_reader(fs, path, True, self._options.threads, lazily=lazily)
 
             return load_on_all_ranks(self._ranks, open_path, wanted, progress or self._progress)
 
-        if number is None:
-            number, result = restore_newest(self._run, self._ranks, load_from, self._pruner.damaged)
-        else:
-            result = load_from(self._run.prefix(number))
+        with self._ranks.call():
+            number, wanted = self._ranks.each("restore", begin)
+            if number is None:
+                damaged = self._pruner.damaged
+                number, result = restore_newest(self._run, self._ranks, load_from, damaged)
+            else:
+                result = load_from(self._run.prefix(number))
         self._restored_step = number
         return result
 
@@ -358,6 +350,25 @@ class CheckpointManager:
         words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         details = ", ".join(filter(None, [self._format.name, *words, self._rank_shown]))
         return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"
+
+    def _start_saving(
+        self, request: SaveRequest, plan: SavePlan, snapshot: Snapshot, progress: Progress | None
+    ) -> None:
+        """Start to save a snapshot in the background."""
+        ranks, prefix = (
+            self._ranks.for_background(self._background.finish),
+            request.destination.prefix,
+        )
+
+        def save_snapshot() -> None:
+            try:
+                snapshot.require_same_process(prefix)
+                with ranks.call():
+                    self._saver.save(request, ranks, plan, progress)
+            finally:
+                self._snapshots.recycle(snapshot)
+
+        self._background.start(save_snapshot, prefix)
 
     def _read_state(self) -> RunState:
         """Read the run's state, and warn of anything that could make a job start afresh wrongly."""

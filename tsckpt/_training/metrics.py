@@ -83,13 +83,13 @@ def replace_step(
     """Apply the operations that replace a step's checkpoint, and change its metrics with it.
 
     With None, the step keeps its metrics if its checkpoint stays the same, and otherwise has none.
-    The intent file is left for `plan_recovery` to remove.
+    The intent file is left for `plan_recovery` to remove. Until then, it also shows that the step
+    may have data files that its index does not use.
     """
-    fs, prefix, replaced = transaction.listing, run.prefix(step), None
+    fs, prefix = transaction.listing, run.prefix(step)
     transaction.apply(plan_recovery(run, fs, step))
-    if metrics or fs.is_file(_path_of(run, step)):
-        intent = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
-        transaction.apply([Write(json.dumps(intent).encode(), run.intent_path(step, AGAIN))])
+    intent = {"replaces": (replaced := _fingerprint(fs, prefix)), "metrics": metrics or {}}
+    transaction.apply([Write(json.dumps(intent).encode(), run.intent_path(step, AGAIN))])
     transaction.apply([Sync(), *checkpoint])
     if metrics is not None or replaced is None or _fingerprint(fs, prefix) != replaced:
         transaction.apply([plan_write(run, step, metrics)])

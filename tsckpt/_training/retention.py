@@ -159,6 +159,7 @@ class Pruner:
             )
             self._metrics.pop(step, None)
         for step in state.with_hidden(AGAIN):
+            transaction.apply(run.plan_stale_removal(listing, step))
             transaction.apply(metrics.plan_recovery(run, listing, step))
         return unwanted
 

@@ -217,6 +217,10 @@ class RunDirectory:
         """Plan the removal of a step's checkpoint."""
         return commit.plan_removal(listing, self.prefix(step))
 
+    def plan_stale_removal(self, listing: Listing, step: int) -> list[Operation]:
+        """Plan the removal of a step's data files that are not part of its checkpoint."""
+        return commit.plan_stale_removal(listing, self.prefix(step))
+
     def encode_with(self, run_state: RunState, step: int, later: Collection[int]) -> bytes:
         """Return a state file that lists the step last, followed only by those in `later`."""
         name, known, now = run_state.name, run_state.file.saved_at, time.time()

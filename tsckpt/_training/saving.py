@@ -75,7 +75,10 @@ class StepSaver:
             with self._attempt(request) as attempt:
                 ranks.on_root("save: make room", lambda: self._prepare(attempt))
                 apply = functools.partial(self._commit_step, attempt)
-                write_and_commit(ranks, attempt.staging, destination, plan, progress, apply)
+                try:
+                    write_and_commit(ranks, attempt.staging, destination, plan, progress, apply)
+                finally:  # the next save needs the intent file to remove uploads that land late
+                    attempt.has_early_intent &= not ranks.is_broken
 
         if not plan.can_restart:
             return try_once()

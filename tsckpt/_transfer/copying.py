@@ -105,7 +105,8 @@ def _choose_policy(source: SourceFile, spans: Spans, total: int) -> tuple[Native
         return NativeFile(file), _CACHED
     # Bytes that are read but not wanted, such as other columns, are often wanted next: cache them.
     suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
-    if suits_direct_io and source.abilities.direct_io and (direct := file.direct()):
+    may_be_direct = source.abilities.direct_io and source.may_bypass_cache
+    if suits_direct_io and may_be_direct and (direct := file.direct()):
         return NativeFile(direct), _DIRECT
     return NativeFile(file), _UNCACHED
 

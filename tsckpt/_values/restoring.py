@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -164,12 +165,13 @@ class Restore(Builder):
     def __init__(self, reads: ReadQueue, handlers: Registry, is_distributed: bool) -> None:
         super().__init__(reads, handlers, None)
         self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
+        self.is_distributed = is_distributed
         self.has_new_values = False  # if not, the template itself is the result
         self.visited: list[tuple[Cursor, Any]] = []  # the values in the template and its objects
+        self.took_saved_keys: set[str] = set()  # containers that get items with no template
         self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
         self._consumed: set[str] = set()
         self._newly_consumed: list[str] = []
-        self._is_distributed = is_distributed
         self._leaf_paths: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
         self._leftover_callbacks: list[tuple[Cursor, Collection[Any], _Take]] = []
@@ -210,7 +212,7 @@ class Restore(Builder):
             self.mismatches.add_missing(saved.path)
             return _mismatched_value
         is_sharded = isinstance(node, Leaf) and node.leaf_type == leaf_types.SHARDED_TORCH
-        if is_sharded and self._is_distributed:
+        if is_sharded and self.is_distributed:
             self.mismatches.add(  # an unsharded tensor would only fail later
                 saved.path,
                 "DTensors are saved there, but into has none to show how to shard them; for an "
@@ -219,6 +221,11 @@ class Restore(Builder):
         if isinstance(node, Leaf | Constant):
             self.consume(saved.values())
         return super().new(saved)
+
+    def new_values(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
+        if keys:
+            self.took_saved_keys.add(saved.stored_path or "")
+        return super().new_values(saved, keys)
 
     def update(self, template: Any, new: Any) -> Any:
         """Write a restored value into the template, and return what the parent should hold."""
@@ -331,6 +338,11 @@ class Restore(Builder):
             self._newly_consumed.clear()
         return self._consumed
 
+    def used_paths(self) -> set[str]:
+        """Return the names of the values that are used, and the paths of their containers."""
+        paths = self.consumed | {saved.path or "" for saved, _ in self.visited}
+        return paths | {path[: end.start()] for path in paths for end in re.finditer("/", path)}
+
     def require_all_consumed(self, saved: Cursor) -> None:
         """Fail the restore later if a value under this cursor is used by no rank."""
         outer = self._strict_subtrees[-1].path if self._strict_subtrees else ""
@@ -400,7 +412,7 @@ class Restore(Builder):
         """
         while self._deferred:
             self._deferred.pop(0)()
-        if not self._is_distributed:
+        if not self.is_distributed:
             return set()
         names = {name for saved in self._strict_subtrees for name in saved.values()}
         for saved, keys, _ in self._leftover_callbacks:

@@ -21,6 +21,18 @@ from tsckpt._values.tree_spec import (
 )
 
 
+class RankView(NamedTuple):
+    """How a checkpoint that a group saved looks to the rank that reads it."""
+
+    saved_by: int = 1  # the number of ranks
+    is_own: bool = False  # the reader is one of as many ranks, and so gets its own values
+    # The values and containers that differed between ranks, and for which it gets another's.
+    differing: frozenset[str] = frozenset()
+    joined: frozenset[str] = frozenset()  # the mappings in which it gets the keys of several ranks
+    # If its own state had another tree spec: that one, and then with what only others had.
+    trees: tuple[Branch, Branch] | None = None
+
+
 class SavedTree:
     """The saved state of one checkpoint: the names of its tensors, and its tree spec.
 
@@ -29,6 +41,9 @@ class SavedTree:
 
     `is_flattened` is set for a format whose tree spec omits empty dicts and module versions.
     `drops_versions` says whether a checkpoint with no tree spec may have lost module versions.
+
+    A rank that reads its own state back sees the containers that it had, but can still ask by name
+    for what only other ranks had, as when a layer has moved to another pipeline stage.
     """
 
     def __init__(
@@ -37,7 +52,9 @@ class SavedTree:
         read_tree_spec: Callable[[], Branch | None],
         is_flattened: bool,
         drops_versions: bool,
+        ranks: RankView,
     ) -> None:
+        self.ranks = ranks
         self._drops_versions = drops_versions
         self.tensors, self.has_graph = tensors, GRAPH_KEY in tensors
         self._read_tree_spec, self._is_flattened = read_tree_spec, is_flattened
@@ -63,6 +80,8 @@ class SavedTree:
     @functools.cached_property
     def finder(self) -> Finder:
         """A `Finder` over every tensor, including any that the recorded tree spec lacks."""
+        if self.ranks.trees:
+            return Finder(self.ranks.trees[0])
         if self._recorded is None:
             return Finder(with_tensors(Branch(), self.tensors))
         if count_tensors(self._recorded) == len(self.tensors):  # so it has every tensor
@@ -71,8 +90,13 @@ class SavedTree:
         return Finder(with_tensors(self._recorded, names))
 
     @functools.cached_property
+    def finder_of_all_ranks(self) -> Finder:
+        """A `Finder` that also has the keys that only other ranks had."""
+        return Finder(self.ranks.trees[1]) if self.ranks.trees else self.finder
+
+    @functools.cached_property
     def _recorded(self) -> Branch | None:
-        return self._read_tree_spec()
+        return self.ranks.trees[0] if self.ranks.trees else self._read_tree_spec()
 
 
 class _Found(NamedTuple):
@@ -139,6 +163,15 @@ class Cursor:
         return self._find().node
 
     @property
+    def is_of_other_ranks(self) -> bool:
+        """Whether only other ranks saved a value here, although this one saved its container."""
+        if not self.tree.ranks.trees or self._parent is None:
+            return False
+        own, of_all, path = self.tree.finder, self.tree.finder_of_all_ranks, self.stored_path
+        has_container = own.find(self._parent.stored_path) is not None
+        return has_container and own.find(path) is None and of_all.find(path) is not None
+
+    @property
     def branch(self) -> Branch | None:
         """The node if it is a container, and otherwise None."""
         return node if isinstance(node := self.node, Branch) else None
@@ -201,6 +234,8 @@ class Cursor:
         node, path = keys.find(name)
         if node is None:  # the saved keys may split the path differently: "a/b" or "a", "b"
             node = self.tree.finder.find(path)
+        if node is None and self.tree.ranks.trees:
+            node = self.tree.finder_of_all_ranks.find(path)
         if not isinstance(node, Leaf) and (tensor := self._tensor_by_name()):
             node = Leaf(tensor=tensor)
         for separator in "/." if node is None else "":

@@ -50,6 +50,8 @@ class Branch:
     attributes: tuple[str, ...] | None = None  # the keys of a dataclass that are not its fields
     # For a PyTorch optimizer's state: all names of each parameter, in the order of the groups.
     parameters: tuple[tuple[str, ...], ...] | None = None
+    # For one that several ranks' optimizers make up: the number of groups of each pipeline stage.
+    group_counts: tuple[int, ...] | None = None
     is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 

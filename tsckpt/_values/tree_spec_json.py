@@ -15,7 +15,7 @@ of one scalar type are written as "each": string and "length": number. A deque m
 A branch may also have these annotations, which `Branch` explains:
 
     "versions": {module: object}    "fields": [string]    "attributes": [string]
-    "parameters": [[string]]        "is_state_dict": true
+    "parameters": [[string]]        "group_counts": [number]    "is_state_dict": true
 """
 
 import base64
@@ -53,7 +53,7 @@ from tsckpt._values.tree_spec import (
     distinct_leaves,
 )
 
-_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "is_state_dict")
+_ANNOTATIONS = ("versions", "fields", "attributes", "parameters", "group_counts", "is_state_dict")
 _TYPES_OF_CONSTANTS: dict[str, type] = {  # by leaf type
     **dict.fromkeys((leaf_types.ARRAY, leaf_types.TORCH), object),
     **dict.fromkeys((leaf_types.TORCH_DTYPE, leaf_types.TORCH_DEVICE, leaf_types.NUMPY_DTYPE), str),
@@ -260,6 +260,10 @@ def _decode_annotations(encoded: dict[str, Any], kind: str, length: int) -> dict
         annotations["attributes"] = _strings(encoded["attributes"])
     if "parameters" in encoded:
         annotations["parameters"] = tuple(map(_strings, _require_list(encoded["parameters"])))
+    if "group_counts" in encoded:
+        annotations["group_counts"] = counts = tuple(_require_list(encoded["group_counts"]))
+        if not all(type(count) is int and count > 0 for count in counts):
+            raise ValueError("an optimizer has an impossible number of groups")
     return annotations
 
 

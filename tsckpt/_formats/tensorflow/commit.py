@@ -71,6 +71,14 @@ def plan_removal(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
     return [*v1, *_remove_v2(fs, prefix), Remove(f"{prefix}.meta"), Sync()]
 
 
+def plan_stale_removal(fs: ReadableFileSystem, prefix: str) -> list[Operation]:
+    """Plan the removal of the V2 shards that an interrupted commit left beside the live ones."""
+    if (count := _live_shard_count(fs, prefix)) is None:
+        return []
+    live = files.shard_paths(files.data_base(prefix), count)
+    return list(map(Remove, sorted(set(_v2_shards(fs, prefix)) - set(live))))
+
+
 def plan_unshadowing(fs: ReadableFileSystem, path: str) -> list[Operation]:
     """Plan the removal of the V2 and sharded V1 files that would be opened in place of `path`."""
     return [*_remove_v1_shards(fs, path), *_remove_v2(fs, path)]

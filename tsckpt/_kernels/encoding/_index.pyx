@@ -117,7 +117,7 @@ cdef class Rows:
         return 0
 
     def __reduce__(self):
-        """Pickle the two blocks as they are, since every rank of a group unpickles all ranks'."""
+        """Pickle the two blocks as they are, since rank 0 of a group unpickles every rank's."""
         arena = bytes_between(self.arena.data, self.arena.data + self.arena.count)
         rows = bytes_between(self.rows.data, self.rows.data + self.rows.count * sizeof(Row))
         return Rows, (), (arena, rows)

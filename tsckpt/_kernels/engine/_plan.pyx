@@ -106,7 +106,7 @@ cdef class EntryPlanner:
     ):
         self.entries, self.sources, self.has_crcs = entries, sources, has_crcs
         self.itemsizes, self.dtype_of = itemsizes, dtype_of
-        self.file_sizes = [source.size if source.exists else 0 for source in sources]
+        self.file_sizes = [None] * len(sources)  # until needed, as a source may be opened lazily
 
     def plan(self, list requests not None, list arrays, list copies not None):
         """Append a `Copy` to `copies` for each simple request, and return the others' indices.
@@ -159,6 +159,9 @@ cdef class EntryPlanner:
             return False
         if not 0 <= entry.dtype < len(self.itemsizes) or not 0 <= entry.shard < len(self.sources):
             return False
+        if self.file_sizes[entry.shard] is None:
+            source = self.sources[entry.shard]
+            self.file_sizes[entry.shard] = source.size if source.exists else 0
         size, file_size = <uint8_t>self.itemsizes[entry.dtype], self.file_sizes[entry.shard]
         for dim in entry.shape:
             size = size * dim if 0 < dim and size <= file_size // dim else 0

@@ -4,6 +4,7 @@ operations.py    the steps of a commit, as data
 base.py          `Staging` holds one writer's new files; `Transaction` applies operations
 renaming.py      staging on a file system that can rename
 copying.py       staging on an object store, which cannot
+reserved.py      staging on a rank of a group, in files that rank 0 will commit
 locks.py         leases, by which writers tell that another is alive, and the commit lock
 """
 

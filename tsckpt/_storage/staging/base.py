@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.future import run_uninterrupted
-from tsckpt._storage.base import FileSystem, WritableFile
+from tsckpt._storage.base import FileSystem, Permissions, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
 from tsckpt._storage.staging.locks import CommitLock, HiddenFile, Lease, LockLostError, Peers
@@ -15,6 +15,7 @@ from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Syn
 
 WRITE_BACK_BYTES = 4 << 20
 _MAX_UNWRITTEN_BYTES = 128 << 20  # keeps the final sync short, since Ctrl-C cannot interrupt it
+_OWNER_MAY_WRITE = 0o600
 
 
 class StagedFile:
@@ -34,6 +35,12 @@ class StagedFile:
         self.fs, self.path, self.writable, self.is_durable = fs, path, writable, durable
         self.takes_any_order = takes_any_order  # whether writes may be out of order; slow to ask
         self._direct: WritableFile | None = None
+
+    def restrict_to(self, permissions: Permissions | None) -> None:
+        """Give the file the permissions of one that it replaces, while it stays writable."""
+        if permissions:
+            mode = permissions.mode | _OWNER_MAY_WRITE
+            self.fs.set_permissions(self.path, permissions._replace(mode=mode))
 
     def direct(self) -> WritableFile | None:
         """Return the file opened for direct I/O, which pays only if it must be synced anyway."""
@@ -81,6 +88,19 @@ class UploadTarget(NamedTuple):
     # The index whose change shows that another writer has committed at this prefix meanwhile. It
     # is None if the new file is a whole checkpoint by itself.
     index_path: str | None
+
+
+class Reservation(NamedTuple):
+    """Files that one writer will commit, and other processes are to write. It can be pickled.
+
+    It has only names, since those processes may reach the folder by another path.
+    """
+
+    names: list[str]
+    permissions: Permissions | None = None
+    takes_any_order: bool = False
+    lease: str | None = None  # a file that is there for as long as the committer waits for these
+    rivals: tuple[str, ...] = ()  # files that would show that another writer has taken over
 
 
 FindTarget: TypeAlias = Callable[[], UploadTarget | None]
@@ -194,6 +214,13 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         """Create a staged file. An object store asks `find_target` where it may upload it."""
+
+    @abc.abstractmethod
+    def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
+        """Stage files that other processes will write, and that are removed like any others.
+
+        An object store asks `find_targets` for the final names that they may be uploaded to.
+        """
 
     @abc.abstractmethod
     def create_spool(self) -> StagedFile:

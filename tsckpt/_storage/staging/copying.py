@@ -5,6 +5,7 @@ early: straight to its final name, if it has an `UploadTarget`. If it has none, 
 name, and the commit copies it.
 
 Final names may change only under the commit lock, so that is when an early upload is completed.
+The ranks of a group are the exception, as they cannot all take the lock: see reserved.py.
 """
 
 import contextlib
@@ -15,8 +16,16 @@ from collections.abc import Callable
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
-from tsckpt._storage.paths import folder_of
-from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
+from tsckpt._storage.paths import folder_of, name_of
+from tsckpt._storage.staging.base import (
+    FindReplaced,
+    FindTarget,
+    Reservation,
+    StagedFile,
+    Staging,
+    Transaction,
+    UploadTarget,
+)
 from tsckpt._storage.staging.locks import REVOKED, CommitLock, Lease, WriteConflictError
 from tsckpt._storage.staging.renaming import temporary_staging
 
@@ -47,6 +56,14 @@ class CopyingStaging(Staging):
         self._files.append(StagedFile(self.fs, path, pending, self.is_durable, lambda: False))
         return self._files[-1]
 
+    def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
+        if not (self.may_upload_early and not self.listing.refusal and (targets := find_targets())):
+            self._hidden += (paths := [self.new_path() for _ in range(count)])
+            return Reservation(list(map(name_of, paths)))
+        names = [name_of(self._take(target)) for target in targets]
+        absent = [path for path, stat in self._index_stats.items() if stat is None]
+        return Reservation(names, rivals=tuple(map(name_of, [self.lease.path(REVOKED), *absent])))
+
     def create_spool(self) -> StagedFile:
         return self._spools.create_spool()
 
@@ -71,10 +88,7 @@ class CopyingStaging(Staging):
         """Open the upload of a file: to its final name if that is safe, or else to a hidden one."""
         may_be_early = self.may_upload_early and not self.listing.refusal
         if may_be_early and file.find_target and (target := file.find_target()):
-            if target.index_path and target.index_path not in self._index_stats:
-                self._index_stats[target.index_path] = self.listing.stat(target.index_path)
-            file.path = target.path
-            self._early.add(target.path)
+            file.path = self._take(target)
         else:
             self._hidden.append(file.path)
         return self.fs.create(file.path)
@@ -109,6 +123,13 @@ class CopyingStaging(Staging):
         elif (source := file.path if file else staged) != path:
             self._write_atomically(path, functools.partial(self.fs.copy, source))
         self._early.discard(path)
+
+    def _take(self, target: UploadTarget) -> str:
+        """Record that a final name is being uploaded to, and return it."""
+        if target.index_path and target.index_path not in self._index_stats:
+            self._index_stats[target.index_path] = self.listing.stat(target.index_path)
+        self._early.add(target.path)
+        return target.path
 
     def _write_atomically(self, path: str, write: Callable[[str], None]) -> None:
         """Call `write(path)`, or where uploads show as they grow (FTP), write aside and rename."""

@@ -96,6 +96,11 @@ def digest(text: str) -> str:
     return f"{zlib.crc32(text.encode('utf-8', 'backslashreplace')):08x}"
 
 
+def machine_id() -> str:
+    """Return a name that is equal for processes that share a kernel, and so its page cache."""
+    return _boot_and_namespace()[0] or socket.gethostname()
+
+
 class Lease:
     """One writer's lease files in one folder, and the heartbeat that renews them."""
 

@@ -11,15 +11,22 @@ from tsckpt._core.errors import Subject
 from tsckpt._storage.base import FileSystem, Permissions
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.local.filesystem import LocalFileSystem
-from tsckpt._storage.paths import folder_of, join
+from tsckpt._storage.paths import folder_of, join, name_of
 from tsckpt._storage.source import SourceFile
-from tsckpt._storage.staging.base import FindReplaced, FindTarget, StagedFile, Staging, Transaction
-from tsckpt._storage.staging.locks import CommitLock, Lease
+from tsckpt._storage.staging.base import (
+    FindReplaced,
+    FindTarget,
+    Reservation,
+    StagedFile,
+    Staging,
+    Transaction,
+    UploadTarget,
+)
+from tsckpt._storage.staging.locks import ALIVE, CommitLock, Lease
 
 _COPY_BLOCK_BYTES = 1 << 20
 _FOLDER_ATTEMPTS = 5
 _PROBED_OFFSET = 64 << 10
-_OWNER_MAY_WRITE = 0o600
 
 
 class RenamingStaging(Staging):
@@ -34,6 +41,12 @@ class RenamingStaging(Staging):
 
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         return self._create(self.is_durable)
+
+    def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
+        names, lease = [name_of(self.new_path()) for _ in range(count)], self.lease.path(ALIVE)
+        return Reservation(
+            names, self.permissions(), self._can_write_in_any_order(), name_of(lease)
+        )
 
     def create_spool(self) -> StagedFile:
         return self._create(durable=False)
@@ -85,10 +98,7 @@ class RenamingStaging(Staging):
             self.fs, path, self.fs.create(path), durable, self._can_write_in_any_order
         )
         self._files.append(file)
-        if permissions := self.permissions():
-            self.fs.set_permissions(
-                path, permissions._replace(mode=permissions.mode | _OWNER_MAY_WRITE)
-            )
+        file.restrict_to(self.permissions())
         return file
 
     def _can_write_in_any_order(self) -> bool:
@@ -97,7 +107,7 @@ class RenamingStaging(Staging):
         That is tried on a file of its own, since a mount that refuses may also drop the file.
         """
         if self._takes_any_order is None:
-            probe = self.fs.create(self.new_path())
+            probe = self.fs.create(path := self.new_path())
             try:
                 probe.write_some(_PROBED_OFFSET, memoryview(b"\0"))
                 probe.close()
@@ -105,6 +115,8 @@ class RenamingStaging(Staging):
             except OSError:
                 probe.abandon()
                 self._takes_any_order = False
+            with contextlib.suppress(OSError):
+                self.fs.remove(path)
         return self._takes_any_order
 
     def _take_lease(self) -> None:

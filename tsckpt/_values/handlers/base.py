@@ -13,6 +13,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
+from tsckpt._core.versions import require_supported
 from tsckpt._kernels.arrays import _dlpack
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
@@ -94,6 +95,7 @@ class Handler:
     # The saved nodes that `new` builds: the tags of leaf types, and the kinds of branches.
     tags: tuple[str, ...] = ()
     holds_elements = False  # whether its values are tensors
+    packages: tuple[str, ...] = ()  # the frameworks that it needs a recent enough release of
 
     def accepts(self, value: Any) -> bool:
         """Return whether this handler takes a value. The registry asks its handlers in order."""
@@ -164,6 +166,14 @@ class TensorHandler(Handler):
 
     def to_lazy(self, value: Any) -> LazyTensor | None:
         """Return a `LazyTensor` if a full copy of the tensor should be avoided, or else None."""
+        return None
+
+    def digest_on_device(self, value: Any) -> bytes | None:
+        """Hash a tensor on its accelerator, or return None if it is to be hashed on the host.
+
+        The result may have any length. Tensors of one shape and dtype get the same only if they
+        have the same bits, except by a chance below 2**-128.
+        """
         return None
 
     def freeze_storage(self, value: Any) -> None:
@@ -270,6 +280,7 @@ class Registry:
         self._handlers, self._fallback = handlers, fallback
         self._by_type = {kind: one for one in handlers for kind in one.types}
         self._by_tag = {tag: one for one in handlers for tag in one.tags}
+        self._supported: set[Handler] = set()
 
     def for_value(self, value: Any) -> Handler:
         return self._by_type.get(type(value)) or self._first(self._handlers, value)
@@ -289,13 +300,25 @@ class Registry:
     def _first(self, handlers: Sequence[Handler], value: Any) -> Handler:
         for handler in handlers:
             if handler.accepts(value):
+                if handler not in self._supported:
+                    self._require_supported(handler)
                 return handler
         return self._fallback
+
+    def _require_supported(self, handler: Handler) -> None:
+        for package in handler.packages:
+            require_supported(package)
+        self._supported.add(handler)
 
 
 def is_tensor(value: Any) -> bool:
     """Return whether a value is an array of any framework, by the protocols that it supports."""
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def hash_keys(count: int, dtype: np.dtype[Any]) -> Array:
+    """Return random integers for `digest_on_device`, which are the same in every process."""
+    return np.random.PCG64(0).random_raw(count).astype(dtype)
 
 
 def export_to_numpy(value: Any) -> Array:

@@ -60,7 +60,9 @@ class ItemPlan:
         self.take(self._simple)
         for key in self._others:
             cursor, like = self._saved.child(key), self._live[key]
-            if cursor.node is None and not _may_be_omitted(cursor, like):
+            if cursor.is_of_other_ranks or (
+                cursor.node is None and not _may_be_omitted(cursor, like)
+            ):
                 self.missing.append(key)
             else:
                 self._planned[key] = self._restore.build(cursor, like)

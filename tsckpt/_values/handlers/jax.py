@@ -22,6 +22,7 @@ from tsckpt._values.handlers.base import (
     LocalShards,
     TensorHandler,
     Wrapper,
+    hash_keys,
     is_tensor,
 )
 from tsckpt._values.handlers.numpy_arrays import new_array
@@ -33,12 +34,16 @@ from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
 
 _KINDS_FOR_NUMBERS = {"bool": "b", "int": "iu", "float": "f"}  # leaf type -> dtype kinds
+_MIN_HASHED_BYTES = 1 << 20  # a smaller array is downloaded, which is quicker than compiling for it
+_HASHED_WORDS = 1 << 16  # in a block
+_HASH_COUNT = 8  # of each block; any one misses a difference by a chance of at most 2**-17
 
 
 class JaxArrays(TensorHandler):
     """Handles arrays, typed random keys, and the `ShapeDtypeStruct`s that stand for them."""
 
     tags = (leaf_types.JAX, leaf_types.tag_of(leaf_types.WEAK_JAX), leaf_types.KEY)
+    packages = ("jax",)
 
     def accepts(self, value: Any) -> bool:
         jax = sys.modules.get("jax")
@@ -47,6 +52,13 @@ class JaxArrays(TensorHandler):
     def flatten(self, value: Any) -> Flat:
         is_array = isinstance(value, sys.modules["jax"].Array)
         return _local_shards(value) if is_array else super().flatten(value)
+
+    def digest_on_device(self, value: Any) -> bytes | None:
+        is_plain = value.dtype.kind not in "bc" and _bits_of(value.dtype) >= 8
+        is_large = value.nbytes >= _MIN_HASHED_BYTES and _is_on_accelerator(value)
+        if not (is_plain and is_large and value.is_fully_replicated):
+            return None
+        return np.asarray(_block_hasher()(value.addressable_data(0))).tobytes()
 
     def describe(self, value: Any) -> tuple[Shape, DType]:
         return super().describe(_stored_like(value))
@@ -155,6 +167,35 @@ def _can_be_sliced(array: Any) -> bool:
     return dtype is not None and dtype.tensorflow_joins
 
 
+def _is_on_accelerator(array: Any) -> bool:
+    return any(device.platform != "cpu" for device in array.devices())
+
+
+def _bits_of(dtype: np.dtype[Any]) -> int:
+    numbers = sys.modules["jax"].numpy
+    is_float = numbers.issubdtype(dtype, numbers.floating)
+    return int((numbers.finfo if is_float else numbers.iinfo)(dtype).bits)
+
+
+@functools.cache
+def _block_hasher() -> Any:
+    """Return a compiled function that hashes each block of an array.
+
+    This is multilinear hashing: the sum of each 16-bit word times a random 32-bit key, since JAX
+    may lack wider integers. As in UMAC, each hash uses the last one's keys shifted by one.
+    """
+    jax, keys = sys.modules["jax"], hash_keys(_HASHED_WORDS + _HASH_COUNT, np.dtype(np.uint32))
+
+    def hash_blocks(array: Any) -> Any:
+        word = np.uint8 if array.dtype.itemsize == 1 else np.uint16
+        words = jax.lax.bitcast_convert_type(array, word).reshape(-1)
+        blocks = jax.numpy.pad(words, (0, -words.size % _HASHED_WORDS)).reshape(-1, _HASHED_WORDS)
+        shifted = (keys[shift : shift + _HASHED_WORDS] for shift in range(_HASH_COUNT))
+        return jax.numpy.stack([(blocks * row).sum(1, np.uint32) for row in shifted])
+
+    return jax.jit(hash_blocks)
+
+
 def _saved_key_impl(leaf_type: LeafType) -> str | None:
     """Return the PRNG implementation that a leaf type records, or None if it is no key's."""
     is_key = leaf_types.tag_of(leaf_type) == leaf_types.KEY
@@ -254,6 +295,8 @@ def _weakened(array: Any) -> Any:
 class JaxVariables(Handler):
     """Handles pytree nodes that stand for the one value they hold, such as Flax NNX variables."""
 
+    packages = ("jax", "flax")
+
     def accepts(self, value: Any) -> bool:
         is_variable = isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
         return _is_node(value) and (is_variable or is_tensor(value)) and len(_split(value)[0]) == 1
@@ -289,6 +332,8 @@ class JaxVariables(Handler):
 
 class JaxNodes(RecordHandler):
     """Handles classes registered as pytree nodes. Their static data comes from the template."""
+
+    packages = ("jax", "flax")
 
     def accepts(self, value: Any) -> bool:
         is_builtin = isinstance(value, dict | list | tuple | deque)

@@ -145,5 +145,9 @@ def diff(
         found = (compare_values(y.name, x.value, y.value, rtol, atol) for x, y in values)
         changed += filter(None, found)
         tracker.finish()
-        notes = [f"{one.path}: {note}" for one in (old, new) for note in reader_of(one).notes()]
+        notes = [
+            f"{one.path}: {note}"
+            for one in (old, new)
+            for note in reader_of(one).notes() + reader_of(one).rank_notes()
+        ]
         return Difference(added, removed, changed, len(tensors) + len(values) - len(changed), notes)

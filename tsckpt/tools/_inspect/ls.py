@@ -100,7 +100,8 @@ def ls(
         missing = Damage({})
         missing.add(name_filter.missing_errors(aliases))
         name_filter.require_all_matched(source.path)
-        absent, notes = list(missing.tensors), missing.problems + reader.listing_notes()
+        absent = list(missing.tensors)
+        notes = missing.problems + reader.listing_notes() + reader.rank_notes()
         return Listing(source.path, source.format, sizes, tensors, source.metadata, absent, notes)
 
 

@@ -55,7 +55,8 @@ class SourceSelection:
         if name_filter:
             self._drop_nodes(self._is_filtered_out)
         name_filter.require_all_matched(self.source.path)
-        self.notes = self._reader.listing_notes() + self._lost_weights_notes()
+        self.notes = self._reader.listing_notes() + self._reader.rank_notes()
+        self.notes += self._lost_weights_notes()
         self.damage = find_damage(self.source, self.names if salvage else [], progress)
 
     @functools.cached_property

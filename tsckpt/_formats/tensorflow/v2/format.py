@@ -8,14 +8,22 @@ from tsckpt._formats.base import Format
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
+from tsckpt._formats.tensorflow.v2 import ranks
 from tsckpt._formats.tensorflow.v2.index import stage_index
 from tsckpt._formats.tensorflow.v2.merge import merge
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
 from tsckpt._formats.tensorflow.v2.writer import V2Writer
-from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions, WriteResult
+from tsckpt._formats.writer import (
+    FormatWriter,
+    Manifest,
+    RankResults,
+    WriteOptions,
+    WriteResult,
+    check_shard_count,
+)
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join, name_of
-from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.base import Reservation, Staging
 from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
 
@@ -41,11 +49,21 @@ class V2Format(Format):
     ) -> FormatWriter:
         return V2Writer(staging, prefix, options, tracker)
 
+    def reserve_files(self, staging: Staging, prefix: str, count: int) -> Reservation:
+        check_shard_count(count)
+        staging.inherit_permissions(lambda fs: files.paths_at(fs, prefix))
+        return staging.reserve(
+            count, lambda: commit.v2_upload_targets(staging.listing, prefix, count)
+        )
+
+    def join_ranks(self, written: RankResults, options: WriteOptions) -> WriteResult:
+        return ranks.join(written, options)
+
     def build_manifest(
         self, staging: Staging, prefix: str, results: Sequence[WriteResult], options: WriteOptions
     ) -> Manifest:
-        # A lone writer's one result is a whole checkpoint, and is staged already. Parts, and the
-        # committed checkpoints that `MergeV2Checkpoints` is given, must be checked and staged.
+        # A writer's or a group's one result is a whole checkpoint, and is staged already. Parts,
+        # and the committed checkpoints that `MergeV2Checkpoints` is given, must be staged first.
         needs_merge = len(results) != 1 or results[0].part or results[0].index.origin
         shards, index, _ = merge(staging, prefix, results, options) if needs_merge else results[0]
         return Manifest(shards, index, stage_index(staging, index, len(shards)))

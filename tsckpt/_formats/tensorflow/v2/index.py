@@ -4,11 +4,12 @@
     name        an Entry that points at a payload, or one that lists slices
     slice key   an Entry that points at that slice's payload
 
-tsckpt adds three fields, which TensorFlow skips. The first is a large payload's, in its Entry:
+tsckpt adds four fields, which TensorFlow skips. The first is a large payload's, in its Entry:
 
     7001        1 chunk size, 2 the CRC of each chunk of the payload (packed fixed32, unmasked)
     7002        in the Header: the state's tree spec, as _values/tree_spec_json.py encodes it
     7003        in the Header: the user's metadata, a JSON object
+    7004        in the Header: the values in which a group's ranks differ, as ranks.py encodes them
 """
 
 import itertools
@@ -32,6 +33,7 @@ from tsckpt._values.tree_spec import Branch
 _CHUNK_CRCS_FIELD = 7001
 _TREE_SPEC_FIELD = 7002
 _METADATA_FIELD = 7003
+_RANKS_FIELD = 7004
 
 
 class Header(NamedTuple):
@@ -42,6 +44,7 @@ class Header(NamedTuple):
     version: bytes = version.CURRENT
     tree_spec: bytes = b""
     metadata: bytes = b""
+    ranks: bytes = b""
 
     def encode(self) -> bytes:
         return b"".join([
@@ -50,6 +53,7 @@ class Header(NamedTuple):
             delimited(3, self.version),
             delimited(_TREE_SPEC_FIELD, self.tree_spec) if self.tree_spec else b"",
             delimited(_METADATA_FIELD, self.metadata) if self.metadata else b"",
+            delimited(_RANKS_FIELD, self.ranks) if self.ranks else b"",
         ])  # fmt: skip
 
 
@@ -84,9 +88,9 @@ def read_header(table: Table) -> Header:
         raise
     except ValueError as error:
         raise DataLossError(f"this is not a sound V2 index: {error}", path=path) from None
-    added = fields.get(_TREE_SPEC_FIELD), fields.get(_METADATA_FIELD)
-    tree_spec, metadata = (field if isinstance(field, bytes) else b"" for field in added)
-    return Header(count, endianness == 1, stated, tree_spec, metadata)
+    added = map(fields.get, (_TREE_SPEC_FIELD, _METADATA_FIELD, _RANKS_FIELD))
+    tree_spec, metadata, ranks = (field if isinstance(field, bytes) else b"" for field in added)
+    return Header(count, endianness == 1, stated, tree_spec, metadata, ranks)
 
 
 def decode_tree_spec(header: Header, tensors: Collection[str], path: str) -> Branch | None:

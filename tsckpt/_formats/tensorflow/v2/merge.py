@@ -19,6 +19,7 @@ from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._formats.tensorflow.v2 import ranks
 from tsckpt._formats.tensorflow.v2.index import Header, Index
 from tsckpt._formats.writer import Validator, WriteOptions, WriteResult, check_shard_count
 from tsckpt._kernels.encoding._index import Entry, Rows
@@ -50,12 +51,18 @@ class MergeInput:
     def __init__(self, fs: FileSystem, prefix: str) -> None:
         self._fs, self._index = fs, SourceFile(fs, files.index_path(prefix))
         header, rows = v2_index.read_header(table := Table(self._index)), Rows()
+        if ranks.has_differences(header):
+            raise InvalidArgumentError(
+                "the ranks that saved it had different values, and a merge would keep only one "
+                "rank's; to keep just those, convert it first",
+                path=prefix,
+            )
         for keys, entries in v2_index.read_entries(table):
             for key, entry in zip(keys, entries, strict=True):
                 rows.add(key, entry)
         self._index.close()
         shards = files.shard_paths(files.data_base(prefix), header.shard_count)
-        self.result = WriteResult(tuple(shards), Index(header, rows, origin=prefix))
+        self.result = WriteResult(tuple(shards), Index(header._replace(ranks=b""), rows, prefix))
 
     def require_unchanged(self) -> None:
         _require_unchanged(self._index)

@@ -1,8 +1,11 @@
 """Reads a V2 checkpoint: an index, and the data files that it points into."""
 
 import bisect
+import contextlib
+import functools
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +13,13 @@ import numpy as np
 
 from tsckpt._core.boxes import volume
 from tsckpt._core.dtypes import NUMBERS, STRING, VARIANT, DType
-from tsckpt._core.errors import CheckpointError, DataLossError, Subject
+from tsckpt._core.errors import (
+    CheckpointError,
+    DataLossError,
+    InvalidArgumentError,
+    Subject,
+    add_hint,
+)
 from tsckpt._core.metadata import Metadata, decode_metadata
 from tsckpt._core.names import decode_name, decode_names
 from tsckpt._core.slices import Box, Extents, shape_of
@@ -21,17 +30,23 @@ from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.reader import TensorflowReader
 from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
+from tsckpt._formats.tensorflow.v2.ranks import Record, SavedRanks
 from tsckpt._formats.tensorflow.v2.strings import StringPayload
 from tsckpt._formats.tensorflow.v2.variants import VariantPayload
 from tsckpt._kernels.encoding import _crc32c, _scalars
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import ReadableFileSystem
-from tsckpt._storage.source import SourceFile
+from tsckpt._storage.source import LazySourceFile, SourceFile
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Payload
-from tsckpt._values.tree_spec import Branch
+from tsckpt._transfer.workers import ProgressTracker
+from tsckpt._values import rank_trees, tree_spec_json
+from tsckpt._values.object_graph import GRAPH_KEY
+from tsckpt._values.saved import RankView
+from tsckpt._values.tree_spec import Branch, merge_trees, tensors_in
 
 _START = operator.attrgetter("shard", "offset")
+_SLICES = operator.attrgetter("slices")
 _MIN_SCALAR_BATCH = 64  # fewer adjacent scalars are left to the engine, which reads in parallel
 _MAX_GAP_BYTES = 4096
 _READ_BYTES = 16 << 20
@@ -45,9 +60,13 @@ class V2Reader(TensorflowReader):
         index = Table(*SourceFile.many(fs, [files.index_path(self.prefix)]))
         self.header = v2_index.read_header(index)
         paths = files.shard_paths(files.data_base(self.prefix), self.header.shard_count)
-        self.shards = SourceFile.many(fs, paths)
+        self.shards: list[SourceFile] = (
+            [LazySourceFile(fs, path, index.source) for path in paths]
+            if options.opens_lazily
+            else SourceFile.many(fs, paths)
+        )
         self._tables, self.sources = [index], [index.source, *self.shards]
-        self._data_bytes = sum(shard.size for shard in self.shards)
+        self._data_bytes = 0  # of the shards that were open when it was last needed
 
     def read_index(self) -> None:
         self.entries = {}
@@ -56,8 +75,11 @@ class V2Reader(TensorflowReader):
             split = bisect.bisect_left(keys, b"\x01")
             self._slice_entries.update(zip(keys[:split], entries[:split], strict=True))
             self.entries.update(zip(decode_names(keys[split:]), entries[split:], strict=True))
-        if odd_names := self._zero_prefixed_names():
-            self.entries = odd_names | self.entries
+        odd_names = self._zero_prefixed_names()
+        self._set_entries(odd_names | self.entries if odd_names else self.entries)
+
+    def _set_entries(self, entries: dict[str, Entry]) -> None:
+        self.entries, self._layouts, self._payloads = entries, {}, {}
         if not self.header.is_big_endian:
             self._use_entry_planner(self.shards, has_crcs=True)
 
@@ -66,8 +88,11 @@ class V2Reader(TensorflowReader):
 
         Such a key belongs to a slice only if some tensor lists that slice.
         """
+        count = len(self._slice_entries)
+        if not count or count == sum(map(len, map(_SLICES, self.entries.values()))):
+            return {}
         names = {decode_name(key): entry for key, entry in self._slice_entries.items()}
-        for name, entry in [*names.items(), *self.entries.items()] if names else ():
+        for name, entry in [*names.items(), *self.entries.items()]:
             for extents in entry.slices:
                 names.pop(decode_name(_slice_key(name, extents)), None)
         return names
@@ -86,6 +111,69 @@ class V2Reader(TensorflowReader):
     def read_tree_spec(self) -> Branch | None:
         return v2_index.decode_tree_spec(self.header, self.entries, self.sources[0].path)
 
+    @functools.cached_property
+    def rank_view(self) -> RankView:
+        with self._malformed_ranks_as_damage():
+            saved = SavedRanks(self.header.ranks) if self.header.ranks else None
+        if saved is None:
+            return RankView()
+        return RankView(saved.count, False, frozenset(saved.differing), frozenset(saved.joined))
+
+    def select_rank(self, rank: int, count: int) -> None:
+        if self.rank_view.saved_by != count:
+            return
+        with self._malformed_ranks_as_damage():
+            records = list(SavedRanks(self.header.ranks).records(rank))
+            entries, trees = self._entries_and_trees(records)
+        for record in records:
+            self._slice_entries |= record.slice_entries
+        self._set_entries(entries)
+        foreign = rank_trees.lacking(trees[0], self.rank_view.differing) if trees else frozenset()
+        self.rank_view = RankView(count, True, foreign, trees=trees)
+
+    def _entries_and_trees(
+        self, records: list[Record]
+    ) -> tuple[dict[str, Entry], tuple[Branch, Branch] | None]:
+        """Return the entries of the rank that has those records, and `RankView.trees`."""
+        entries = self.entries | {n: one for record in records for n, one in record.entries.items()}
+        if not (edits := [edit for record in records for edit in record.edits]):
+            return entries, None
+        own = tree_spec_json.decode(rank_trees.edited(self.header.tree_spec, edits), entries)
+        of_all = merge_trees(own, self.read_tree_spec() or Branch(), None, lambda *_: None)
+        names = {GRAPH_KEY, *tensors_in(of_all)}  # not those of a container that it had otherwise
+        return {name: entries[name] for name in sorted(names & entries.keys())}, (own, of_all)
+
+    def _rank_problems(self) -> Iterator[CheckpointError]:
+        """Verify the values that only some ranks had, and yield their errors."""
+        with self._malformed_ranks_as_damage():
+            records = list(SavedRanks(self.header.ranks).records()) if self.header.ranks else []
+            by_rank = defaultdict(list)
+            for record in records:
+                for rank in record.ranks:
+                    by_rank[rank].append(record)
+            for own in by_rank.values():
+                self._entries_and_trees(own)
+        for record in records:
+            reader = object.__new__(type(self))  # `copy.copy` would open the files again
+            vars(reader).update(vars(self))
+            reader._slice_entries = record.slice_entries
+            reader._set_entries(record.entries)
+            for errors in reader.find_problems(record.entries, ProgressTracker()).values():
+                # A rank's own version has only its own slices, so a gap is no damage.
+                for error in (one for one in errors if not isinstance(one, InvalidArgumentError)):
+                    add_hint(error, f"that is the copy of rank {min(record.ranks, default=0)}")
+                    yield error
+
+    @contextlib.contextmanager
+    def _malformed_ranks_as_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            reason = f"its record of the ranks is malformed: {error}"
+            raise DataLossError(reason, path=self.sources[0].path) from None
+
     def read_scalars(self, names: list[str]) -> list[Any]:
         if self.header.is_big_endian:
             return super().read_scalars(names)
@@ -94,13 +182,19 @@ class V2Reader(TensorflowReader):
     def ties(self) -> dict[str, str]:
         if len(set(map(_START, self.entries.values()))) == len(self.entries):
             return {}
+        # Comparing all slices takes long, so it is done only where the first ones are the same.
+        candidates = defaultdict(list)
+        for name, entry in self.entries.items():
+            if entry.dtype in NUMBERS and 0 not in entry.shape:
+                key = _slice_key(name, entry.slices[0]) if entry.slices else b""
+                candidates[_START(self._slice_entries.get(key, entry))].append(name)
         first_names: dict[tuple[Any, ...], str] = {}
         found = {
             name: first_names.setdefault(self._storage_key(name), name)
-            for name, entry in self.entries.items()
-            if entry.dtype in NUMBERS and 0 not in entry.shape
+            for names in candidates.values()
+            for name in (names if len(names) > 1 else ())
         }
-        return {name: first for name, first in found.items() if name != first}
+        return {name: found[name] for name in self.entries if found.get(name, name) != name}
 
     def _storage_key(self, name: str) -> tuple[Any, ...]:
         """Return a key that is equal for tensors that are stored in the same bytes."""
@@ -118,6 +212,10 @@ class V2Reader(TensorflowReader):
                 read()
             except DataLossError as error:
                 yield error
+        try:
+            yield from self._rank_problems()
+        except DataLossError as error:
+            yield error
 
     def _check_table(self, table: Table) -> None:
         for _ in table.blocks():
@@ -163,7 +261,10 @@ class V2Reader(TensorflowReader):
         return entry
 
     def _can_hold(self, count: int, dtype: DType) -> bool:
-        return count * (1 if dtype.kind == "O" else dtype.itemsize) <= self._data_bytes
+        size = count * (1 if dtype.kind == "O" else dtype.itemsize)
+        if size > self._data_bytes:
+            self._data_bytes = sum(shard.size for shard in self.shards if shard.is_open)
+        return size <= self._data_bytes
 
     def _bad_entry(self, subject: Subject, fault: str) -> DataLossError:
         return subject.error(DataLossError, self.sources[0].path, fault)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tsckpt._core.dtypes import E8M0, STRING, VARIANT, DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
@@ -81,17 +81,21 @@ class V2Writer(FormatWriter):
                 items = itertools.chain([item], items)
         super().write(items)
 
+    def count_files(self, items: Iterable[WriteItem]) -> int:
+        count, size = 1, 0
+        for item in items if self._max_shard_bytes is not None else ():
+            if (padding := self._padding_to_fit(item, size)) is None:
+                count, size = count + 1, 0
+            size += (padding or 0) + _size(item)
+        return count
+
     def _write_deferred(self, is_all: bool) -> None:
         """Write the deferred items. If they are all that will come, count the shards first."""
         items, self._deferred = self._deferred, None
         if items is None:
             return
         if is_all:
-            self._shard_count, size = 1, 0
-            for item in items:
-                if (padding := self._padding_to_fit(item, size)) is None:
-                    self._shard_count, size = self._shard_count + 1, 0
-                size += (padding or 0) + _size(item)
+            self._shard_count = self.count_files(items)
         super().write(iter(items))
 
     def _write_batch(self, items: Iterator[WriteItem]) -> WriteItem | None:

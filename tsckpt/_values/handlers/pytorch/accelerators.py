@@ -1,5 +1,6 @@
-"""Copies PyTorch tensors to and from accelerators, through small buffers on the host."""
+"""Copies PyTorch tensors to and from accelerators in small blocks, and hashes them there."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tsckpt._core import dtypes
-from tsckpt._core.boxes import split_flat_range
+from tsckpt._core.boxes import cut, split_flat_range
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._core.slices import Box
+from tsckpt._core.slices import Box, whole_box
 from tsckpt._core.types import Array
+from tsckpt._values.handlers.base import hash_keys
 from tsckpt._values.handlers.pytorch.memory import (
     address_of,
     assign,
@@ -22,6 +24,8 @@ from tsckpt._values.pieces import LazyTensor
 
 DOWNLOAD_BYTES = 4 << 20  # the host buffer of each thread that downloads
 _DEVICES_WITH_PINNING = ("cuda", "xpu")
+_HASHED_WORDS = 1 << 19  # at a time, which takes 16 MiB of temporary memory
+_HASH_COUNT = 4  # of each block; any one misses a difference by a chance of at most 2**-33
 
 
 class HostBuffer:
@@ -87,3 +91,28 @@ def lazy_download(tensor: Any) -> LazyTensor:
         require_in_place()
 
     return LazyTensor(shape, dtype, make)
+
+
+def digest(tensor: Any) -> bytes:
+    """Hash a tensor on its device, so that only 32 bytes for each block are downloaded.
+
+    This is multilinear hashing: the sum of each 32-bit word times a random 64-bit key.
+    """
+    torch = sys.modules["torch"]
+    require_storage(tensor)
+    size, keys = tensor.element_size(), _hash_keys(tensor.device)
+    word = {1: torch.int8, 2: torch.int16}.get(size, torch.int32)
+    sums = []
+    for box in cut(whole_box(tuple(tensor.shape)), _HASHED_WORDS // max(size // 4, 1)):
+        block = _part_of(tensor, box).resolve_conj().resolve_neg().contiguous()
+        words = block.view(-1).view(word)
+        sums.append((keys[:, : len(words)] * words).sum(1))
+    return bytes(torch.stack(sums).cpu().numpy().tobytes())
+
+
+@functools.cache
+def _hash_keys(device: Any) -> Any:
+    """Return a row of keys for each hash. As in UMAC, each row is the last one shifted by a key."""
+    count = _HASHED_WORDS + _HASH_COUNT - 1
+    keys = sys.modules["torch"].from_numpy(hash_keys(count, np.dtype(np.int64))).to(device)
+    return keys.unfold(0, _HASHED_WORDS, 1)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from tsckpt._core.collective import rank_count
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.containers import set_versions, versions_in
 from tsckpt._values.handlers.items import tied_keys
@@ -42,6 +43,7 @@ class Modules(Objects):
     """
 
     shares_memory = True
+    packages = ("torch",)
 
     def accepts(self, value: Any) -> bool:
         return is_module(value)
@@ -51,7 +53,7 @@ class Modules(Objects):
         named = list(target.named_modules(remove_duplicate=False))
         get_state = functools.partial(_unwrapped_state, target, Unwrapper(named))
         if _has_custom_state(target, named):
-            return OptimizerOwner(target).tagged_state(get_state)
+            return OptimizerOwner(target).tagged_state(get_state, rank_count.get())
         return get_state()
 
     def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:

@@ -1,9 +1,13 @@
 """Plans the restore of an optimizer's state, which follows each parameter by name.
 
 A slot is one value that an optimizer keeps for one parameter, such as Adam's `exp_avg`.
+
+A job's pipeline stages are saved as one optimizer, with the groups of one stage after those of the
+last. In a group, each rank may take just some of its parameters, as long as every one is taken.
 """
 
 import functools
+import itertools
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
@@ -30,6 +34,11 @@ from tsckpt._values.handlers.pytorch.parameters import (
     share_a_name,
 )
 from tsckpt._values.handlers.pytorch.schedulers import GroupOrder
+from tsckpt._values.handlers.pytorch.sharded_optimizers import (
+    WAY_OUT,
+    is_flat_shard,
+    local_optimizer,
+)
 from tsckpt._values.handlers.pytorch.tensors import new_like, new_on
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.read_queue import Thunk, require_match
@@ -56,7 +65,9 @@ class OptimizerPlan:
         self._parameters = parameters_of(optimizer)
         self._groups = self._read_groups()
         self._saved_keys = parameter_keys(self._groups)
-        self._order = self._pair()
+        self._stages = self._groups_by_stage()
+        self._stage = self._stages[0]  # the one that is most like the live optimizer
+        self._order = self._pair_or_refuse()
         # Use the live state's keys, since some optimizers identify parameters by those alone.
         self._keys = parameter_keys(live.get("param_groups", ()))
         if len(set(self._keys)) != len(self._parameters):
@@ -73,16 +84,49 @@ class OptimizerPlan:
             )
         return groups
 
+    def _groups_by_stage(self) -> list[range]:
+        counts = self._saved.as_branch.group_counts
+        if not counts or sum(counts) != len(self._groups):
+            return [range(len(self._groups))]
+        ends = itertools.accumulate(counts, initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def _positions_in(self, stage: range) -> range:
+        """Return the saved positions of a stage's parameters."""
+        sizes = group_sizes(self._groups[: stage.stop])
+        return range(sum(sizes[: stage.start]), sum(sizes))
+
+    def _pair_or_refuse(self) -> list[int]:
+        """Pair the parameters, unless this rank would get a state that belongs to another's."""
+        ranks, slots = self._saved.tree.ranks, self._saved.child("state")
+        is_resharded = not ranks.is_own and (ranks.saved_by > 1 or self._restore.is_distributed)
+        if is_resharded and any(map(is_flat_shard, self._parameters)) and any(slots.values()):
+            raise _unmappable("into has FSDP1's flat shards, and other ranks saved it")
+        if not ranks.differing or ranks.differing.isdisjoint(slots.values()):
+            return self._pair()
+        if not any(self._stored_names()):
+            raise _unmappable("it differed between the ranks, and its parameters have no names")
+        try:
+            order = self._pair()
+        except InvalidArgumentError as error:
+            raise _unmappable(f"it differed between the ranks, and {error.reason}") from None
+        for parameter, position in zip(self._parameters, order, strict=True):
+            for name in ranks.differing.intersection(
+                slots.child(self._saved_keys[position]).values()
+            ):
+                shape = self._restore.reads.describe(name)[0]
+                if self._has_plain_slots and shape not in ((), parameter.shape):
+                    raise _unmappable(f"{name!r} is one rank's shard of its parameter's state")
+        return order
+
+    def _stored_names(self) -> list[Names]:
+        stored = names_in_groups(self._groups)
+        recorded = self._saved.as_branch.parameters or ()
+        return merge_names(list(recorded), stored) if len(recorded) == len(stored) else stored
+
     def _pair(self) -> list[int]:
         """Return the saved position of each live parameter, by name if possible."""
-        stored = names_in_groups(self._groups)
-        if len(recorded := self._saved.as_branch.parameters or ()) == len(stored):
-            stored = merge_names(list(recorded), stored)
-        renamed = {path for path, reason in self._restore.soft_mismatches.found if reason is None}
-        if (
-            any(stored)
-            and (order := pair_by_name(stored, self._live_names(stored), renamed)) is not None
-        ):
+        if any(stored := self._stored_names()) and (order := self._pair_named(stored)) is not None:
             return order
         saved, own = group_sizes(self._groups), group_sizes(self._optimizer.param_groups)
         if saved != own:
@@ -90,6 +134,23 @@ class OptimizerPlan:
                 f"its groups have {saved} parameters, but those of the optimizer in into {own}"
             )
         return list(range(len(stored)))
+
+    def _pair_named(self, stored: list[Names]) -> list[int] | None:
+        live, positions = self._live_names(stored), list(range(len(stored)))
+        if len(self._stages) > 1:  # a parameter that several stages had counts as the likest one's
+            own = set(live)
+            self._stage = min(
+                self._stages,
+                key=lambda one: len(own ^ {stored[i] for i in self._positions_in(one)}),
+            )
+            first: dict[Any, int] = {}
+            for position in (*self._positions_in(self._stage), *positions):
+                first.setdefault(self._saved_keys[position], position)
+            positions = sorted(first.values())
+        renamed = {path for path, reason in self._restore.soft_mismatches.found if reason is None}
+        names, may_be_subset = [stored[i] for i in positions], self._restore.is_distributed
+        order = pair_by_name(names, live, renamed, may_be_subset)
+        return None if order is None else [positions[i] for i in order]
 
     def _live_names(self, stored: list[Names]) -> list[Names]:
         """Name the live parameters by the template, or failing that by modules outside it."""
@@ -126,11 +187,12 @@ class OptimizerPlan:
                     restore.build(cursor, live[key]) if key in live else restore.new(cursor)
                 )
         self._require_no_state_by_position(saved.as_branch)
+        restore.consume(saved.values(saved.as_branch.children.keys() - {"state"}))
         return lambda: {key: new() for key, new in planned.items()}
 
     def _require_no_state_by_position(self, branch: Branch) -> None:
         """Raise if the parameters were reordered, and some state may depend on their positions."""
-        if self._order == sorted(self._order):
+        if self._order == list(self._positions_in(self._stage)):
             return
         others = [
             str(key)
@@ -146,7 +208,7 @@ class OptimizerPlan:
     def _plan_groups(self) -> Thunk:
         """Plan `param_groups`, giving each live group the saved settings of its parameters."""
         group_of = [number for number, group in enumerate(self._groups) for _ in group["params"]]
-        spare = [number for number, group in enumerate(self._groups) if not group["params"]]
+        spare = [number for number in self._stage if not self._groups[number]["params"]]
         positions, keys, sources, planned = iter(self._order), iter(self._keys), [], []
         for number, live in enumerate(self._optimizer.param_groups):
             own = [next(positions) for _ in live["params"]]
@@ -159,7 +221,9 @@ class OptimizerPlan:
             for other in origins[1:]:
                 self._require_same_settings(number, origins[0], other)
             planned.append(self._plan_group(sources[-1], live, {next(keys): at for at in own}))
-        self._restore.group_orders[id(self._optimizer)] = GroupOrder(sources, len(self._groups))
+        # A scheduler knows only the groups of its own stage.
+        sources = [n - stage.start for n in sources for stage in self._stages if n in stage]
+        self._restore.group_orders[id(self._optimizer)] = GroupOrder(sources, len(self._stage))
         return lambda: [new() for new in planned]
 
     def _require_same_settings(self, number: int, first: int, other: int) -> None:
@@ -179,7 +243,7 @@ class OptimizerPlan:
         """
         restore, stored = self._restore, self._groups[source]
         # A scheduler or another release of PyTorch adds options, but removes none.
-        missing = self._optimizer.defaults.keys() - stored.keys()
+        missing = local_optimizer(self._optimizer).defaults.keys() - stored.keys()
         if missing and (foreign := stored.keys() - live.keys() - _ADDED_OPTIONS):
             kind = type(self._optimizer).__name__
             raise InvalidArgumentError(
@@ -198,7 +262,7 @@ class OptimizerPlan:
         labels = [name for group in self._groups for name in group.get("param_names") or ()]
         if "param_names" in live:
             own["param_names"] = list(live["param_names"])
-        elif len(labels) == len(self._keys) > 0:
+        elif len(labels) == len(self._saved_keys) > 0:
             own["param_names"] = [labels[position] for position in positions.values()]
         order = dict.fromkeys(key for key in stored if key in settings or key in own)
         return lambda: order | {key: new() for key, new in settings.items()} | own
@@ -210,10 +274,19 @@ class OptimizerPlan:
         live = zip(self._keys, self._parameters, strict=True)
         stored = (name_of_key(self._saved_keys[position]) for position in self._order)
         owners = dict(zip(stored, live, strict=True))
+        of_other_ranks = set(map(name_of_key, self._saved_keys)) - owners.keys()
+        held = set(map(id, parameters_of(local_optimizer(self._optimizer))))
+        if of_other_ranks:
+            self._restore.require_all_consumed(cursor)
         planned = {}
         for stored_key in cursor.branch.children if cursor.branch else ():
             own = cursor.exact_child(stored_key)
+            if name_of_key(stored_key) in of_other_ranks:
+                continue
+            self._restore.consume(own.values())
             key, parameter = owners.get(name_of_key(stored_key), (stored_key, None))
+            if parameter is not None and id(parameter) not in held:  # another rank of a ZeRO has it
+                continue
             is_known = parameter is not None and own.branch is not None
             planned[key] = (
                 self._plan_parameter(own, parameter) if is_known else self._restore.new(own)
@@ -238,7 +311,7 @@ class OptimizerPlan:
         if shape and (shape, dtype) != (parameter.shape, parameter.dtype) and self._has_plain_slots:
             own = tuple(parameter.shape), memory.dtype_of(parameter)
             require_match(restore.reads, name, *own, None, "its parameter")
-        live = self._optimizer.state.get(parameter, {}).get(key)
+        live = local_optimizer(self._optimizer).state.get(parameter, {}).get(key)
         if is_torch_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
             restore.handlers.for_tensor(live).fill(restore, name, live, None)
             return lambda: live
@@ -249,11 +322,15 @@ class OptimizerPlan:
     @functools.cached_property
     def _has_plain_slots(self) -> bool:
         """Whether every slot that is not a scalar must have its parameter's shape and dtype."""
-        step = type(self._optimizer).step
+        step = type(local_optimizer(self._optimizer)).step
         return (
             step.__module__.startswith("torch.optim.")
             and step.__qualname__ not in _WITH_OTHER_SHAPES
         )
+
+
+def _unmappable(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"this optimizer state cannot be resharded: {cause}; {WAY_OUT}")
 
 
 def _is_scalar(node: Any) -> bool:

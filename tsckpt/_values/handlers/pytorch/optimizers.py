@@ -4,16 +4,19 @@ An optimizer's state dict can lie anywhere in its owner's. `OptimizerOwner` find
 it as an `OptimizerState`, whose handler saves the parameters' names and restores by them.
 """
 
+import contextlib
 import copy
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tsckpt._core.collective import rank_count
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
 from tsckpt._values.handlers.containers import Mappings
@@ -38,6 +41,13 @@ from tsckpt._values.handlers.pytorch.schedulers import (
     may_be_per_group,
     reorder_per_group,
     require_same_scheduler,
+    without_functions,
+)
+from tsckpt._values.handlers.pytorch.sharded_optimizers import (
+    clear_local_state,
+    giving_local_states,
+    is_zero,
+    local_optimizer,
 )
 from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import PendingLoad, Restore, Undo
@@ -67,7 +77,8 @@ class TrainingObjects(Objects):
         return has_torch and is_stateful(value) and not hasattr(value, STATE_CHECK)
 
     def state_of(self, target: Any) -> Any:
-        return OptimizerOwner(target).tagged_state(target.state_dict)
+        state = OptimizerOwner(target).tagged_state(lambda: target.state_dict(), rank_count.get())
+        return without_functions(state) if _is_scheduler(target) else state
 
     def may_raise(self, target: Any) -> bool:
         optim = sys.modules["torch"].optim
@@ -80,7 +91,7 @@ class TrainingObjects(Objects):
     def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
         owner, optimizer = OptimizerOwner(target), _optimizer_for(saved, target)
         if optimizer is None:
-            live = owner.tagged_state(target.state_dict)
+            live = owner.tagged_state(lambda: target.state_dict())
             self.compare_keys(restore, saved, target, live)
             state = owner.plan_state(restore, saved, restore.build(saved, live), live)
             back_up = functools.partial(self.back_up, restore, target)
@@ -94,9 +105,8 @@ class TrainingObjects(Objects):
 
     def compare_keys(self, restore: Restore, saved: Cursor, target: Any, live: Any) -> None:
         """Compare keys strictly for PyTorch's own schedulers, which load any state unchecked."""
-        is_scheduler = isinstance(target, sys.modules["torch"].optim.lr_scheduler.LRScheduler)
         is_builtin = type(target).load_state_dict.__module__.startswith("torch.optim.")
-        if is_scheduler and is_builtin and isinstance(live, dict):
+        if _is_scheduler(target) and is_builtin and isinstance(live, dict):
             require_same_scheduler(saved, target, live)
         else:
             super().compare_keys(restore, saved, target, live)
@@ -146,10 +156,11 @@ class OptimizerStates(Handler):
         container = Mappings().container(value.state)
         if not _has_same_group_sizes(value.state, value.optimizer):
             return container
+        if "torch.distributed.optim" in sys.modules and is_zero(value.optimizer):
+            container.branch.group_counts = (len(value.optimizer.param_groups),)
         return container._replace(annotate=functools.partial(_record_names, value.optimizer))
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
-        restore.consume(saved.values())
         # The modules that name its parameters may come later in the template.
         return restore.defer(saved, lambda: OptimizerPlan(restore, saved, *like).state())
 
@@ -217,8 +228,11 @@ class OptimizerOwner:
                 if id(module) not in inner:
                     remember_module(module, label)
 
-    def tagged_state(self, get_state: Callable[[], Any]) -> Any:
-        """Return `get_state()`, with each optimizer's part wrapped in an `OptimizerState`."""
+    def tagged_state(self, get_state: Callable[[], Any], saved_by: int | None = None) -> Any:
+        """Return `get_state()`, with each optimizer's part wrapped in an `OptimizerState`.
+
+        For a save, `saved_by` is the number of ranks that make it.
+        """
         calls: list[OptimizerState] = []
         hooks = [
             optimizer.register_state_dict_post_hook(
@@ -228,7 +242,8 @@ class OptimizerOwner:
             if hasattr(optimizer, "_optimizer_state_dict_post_hooks")  # a wrapper may have none
         ]
         try:
-            state = get_state()
+            with self._giving_local_states(saved_by):
+                state = get_state()
         finally:
             for hook in hooks:
                 hook.remove()
@@ -238,6 +253,11 @@ class OptimizerOwner:
         ):
             return OptimizerState(optimizer, state)
         return _tag_optimizer_states(state, calls) if calls else state
+
+    def _giving_local_states(self, saved_by: int | None) -> AbstractContextManager[None]:
+        if "torch.distributed.optim" not in sys.modules:
+            return contextlib.nullcontext()
+        return giving_local_states(self._optimizers, saved_by)
 
     def plan_state(self, restore: Restore, saved: Cursor, new: Thunk, live: Any) -> Thunk:
         """Return a checked thunk for the state to load: `new`, with per-group values reordered."""
@@ -260,8 +280,11 @@ class OptimizerOwner:
 
     def load(self, restore: Restore, target: Any, state: Thunk, live: Any) -> None:
         """Call `load_state_dict`, then fix up the optimizers and record their group orders."""
+        loaded = list(_paired_optimizer_states(live, state()))
+        for optimizer, _ in loaded:
+            clear_local_state(optimizer)
         target.load_state_dict(state())
-        for optimizer, own in _paired_optimizer_states(live, state()):
+        for optimizer, own in loaded:
             _undo_casts(optimizer, own)
             _forget_order(optimizer)
             if order := restore.group_orders.get(id(optimizer)):
@@ -272,7 +295,10 @@ class OptimizerOwner:
 
     def back_up(self) -> Undo:
         """Back up the optimizers. A load replaces their state, so no tensor needs copying."""
-        old = [(vars(one), dict(vars(one))) for one in self._optimizers]
+        inner = (local_optimizer(one) for one in self._optimizers if is_zero(one))
+        groups = (group for one in inner for group in one.param_groups)  # set in place by a ZeRO
+        dicts: list[Any] = [*map(vars, self._optimizers), *groups]
+        old = [(one, dict(one)) for one in dicts]
         return lambda: [attributes.update(values) for attributes, values in old]
 
 
@@ -286,6 +312,10 @@ def _unwrap_optimizer(target: Any) -> Any:
 
 def _is_optimizer(value: Any) -> bool:
     return issubclass(type(value), sys.modules["torch"].optim.Optimizer)
+
+
+def _is_scheduler(value: Any) -> bool:
+    return isinstance(value, sys.modules["torch"].optim.lr_scheduler.LRScheduler)
 
 
 def _order_of(restore: Restore, optimizer: Any) -> GroupOrder | None:

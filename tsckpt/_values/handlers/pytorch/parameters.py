@@ -215,7 +215,7 @@ def fill_missing_names(names: list[Names], *others: list[Names]) -> list[Names]:
 
 
 def pair_by_name(
-    saved: list[Names], live: list[Names], renamed: Collection[str | None]
+    saved: list[Names], live: list[Names], renamed: Collection[str | None], may_be_subset: bool
 ) -> list[int] | None:
     """Return the saved position of each live parameter, or None if the names decide nothing.
 
@@ -223,7 +223,8 @@ def pair_by_name(
     are paired by position only if one side has no names for them. `renamed` has the paths of live
     parameters that the checkpoint lacks, and that a load hook may derive from others.
 
-    Raises `InvalidArgumentError` if the two are different sets of parameters.
+    Raises `InvalidArgumentError` if the two are different sets of parameters, unless the live ones
+    are a subset and `may_be_subset`.
     """
     found: dict[int, int] = {}
     old, new = dict(enumerate(saved)), dict(enumerate(live))
@@ -242,9 +243,10 @@ def pair_by_name(
     have_names = bool(_unique(old, set)) and any(new.values())
     if not found and not have_names:
         return None
-    if have_names or len(old) != len(new):
-        raise _different_sets(old, new)
-    take(dict(zip(new, old, strict=True)))
+    if new or not may_be_subset:
+        if have_names or len(old) != len(new):
+            raise _different_sets(old, new)
+        take(dict(zip(new, old, strict=True)))
     return [found[position] for position in range(len(live))]
 
 

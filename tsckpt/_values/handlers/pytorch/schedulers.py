@@ -52,6 +52,8 @@ def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any
     It is reordered if its key is known to be per group, or if the result equals the live value. It
     is returned unchanged if it equals the live value as it is, or is a tensor. Otherwise it raises.
     """
+    if max(order.sources, default=0) >= order.saved_count:
+        raise InvalidArgumentError("its optimizer now has groups of pipeline stages that had more")
     if isinstance(saved, dict):
         moved: Any = dict(enumerate(saved[source] for source in order.sources))
     elif isinstance(saved, list | tuple):
@@ -65,6 +67,16 @@ def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any
     raise InvalidArgumentError(
         f"its optimizer's groups have changed, and its {key!r:.100} may have a value for each"
     )
+
+
+def without_functions(state: Any) -> Any:
+    """Drop the function that PyTorch 2.5 leaves in a `SWALR`'s state. Its constructor sets that."""
+    if type(state) is not dict:
+        return state
+    kept = {key: one for key, one in state.items() if key != "anneal_func" or not callable(one)}
+    if isinstance(inner := kept.get("_schedulers"), list):
+        kept["_schedulers"] = list(map(without_functions, inner))
+    return kept
 
 
 def require_same_scheduler(saved: Cursor, target: Any, live: dict[str, Any]) -> None:

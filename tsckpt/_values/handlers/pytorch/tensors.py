@@ -40,6 +40,7 @@ class Tensors(TensorHandler):
     """Handles dense tensors on any device, and `DTensor`s, of which each rank has one shard."""
 
     tags = (leaf_types.TORCH, leaf_types.tag_of(leaf_types.SHARDED_TORCH))
+    packages = ("torch",)
 
     def accepts(self, value: Any) -> bool:
         return is_torch_tensor(value) and not (memory.is_sparse(value) or is_stateful(value))
@@ -53,6 +54,10 @@ class Tensors(TensorHandler):
     def to_lazy(self, value: Any) -> LazyTensor | None:
         is_staged = memory.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
         return accelerators.lazy_download(value) if is_staged else None
+
+    def digest_on_device(self, value: Any) -> bytes | None:
+        is_large = memory.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
+        return accelerators.digest(value) if is_large and memory.address_of(value) else None
 
     def freeze_storage(self, value: Any) -> None:
         memory.freeze_storage(value)
@@ -161,6 +166,7 @@ class SparseTensors(Handler):
     """Handles sparse tensors, which are stored as their indices, values and shape."""
 
     tags = SPARSE_KINDS
+    packages = ("torch",)
 
     def accepts(self, value: Any) -> bool:
         return is_torch_tensor(value) and memory.is_sparse(value)

@@ -21,6 +21,7 @@ class Faults:
 
     def __init__(self):
         self.disarm()
+        self.has_room = lambda: True  # asked before each write
 
     def arm(self, kind, countdown, after_effect=False):
         """With `after_effect`, the first call that it strikes is done, but not answered."""
@@ -50,6 +51,9 @@ class Faults:
         monkeypatch.setattr(store, "around", staticmethod(self._around))
 
     def _around(self, verb, path, call):
+        is_lease = ".step-" in path or path.endswith(".turn")  # on a disk, those are empty
+        if verb in _NEED_ROOM and not is_lease and not self.has_room():
+            raise OSError(errno.ENOSPC, "No space left on device", path)
         self._countdown -= 1
         since, kind = -self._countdown, self._kind
         if kind is None or since <= 0:

@@ -1,19 +1,24 @@
-"""Two managers in one folder, under random faults, against a model of what must be there.
+"""Two managers in one folder, or a group, under random faults, against a model of the folder.
 
 `--operations` sets the length. A failure names its seed and the last operations.
 """
 
+import contextlib
 import faulthandler
 import itertools
 import os
 import random
 import signal
 import sys
+import threading
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import tsckpt
+from tests.states import ThreadRank, rows
 from tests.training.faults import Faults, Killed, forget_the_killed
 from tsckpt import CheckpointManager, Piece
 from tsckpt._storage.connect import connect
@@ -27,6 +32,8 @@ HALVES = [0, 1]  # so that a long run can be spread over cores
 OPERATIONS_PER_SEED = 50
 HANG_SECONDS = 60
 FAULTS = [None, None, None, "kill", "kill", "full", "blip", "outage", "interrupt", "handler"]
+GROUP_FAULTS = [None, None, None, "kill", "kill", "kill", "full", "blip", "outage"]
+STEP_BYTES = 96_000
 LAYOUTS = [{}, {}, {"max_shard_bytes": 8}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}]
 
 
@@ -195,6 +202,101 @@ class Run:
         assert [one for one in left if not one.endswith((".parts", ".replacing"))] == []
 
 
+class GroupRun(Run):
+    """One job, whose number of ranks may change at a restart. Its disk has room for one more step.
+
+    Any save without a fault must succeed, whatever earlier kills have left.
+    """
+
+    def __init__(self, folder, faults, rng, tally):
+        self.folder, self.faults, self.rng, self.tally = folder, faults, rng, tally
+        self.models = {"ckpt": Model(rng)}
+        self.versions, self.attempts, self.saved_by = itertools.count(1), [], {}
+        self.restart()
+
+    def restart(self):
+        size, limit = self.rng.choice([2, 2, 3]), self.rng.choice([None, STEP_BYTES // 4])
+        messages, barrier = [None] * size, threading.Barrier(size, timeout=HANG_SECONDS)
+        options = {"durable": False, "max_shard_bytes": limit, **self.models["ckpt"].options}
+        self.groups = [ThreadRank(rank, messages, barrier) for rank in range(size)]
+        self.managers = [CheckpointManager(self.folder, group=g, **options) for g in self.groups]
+
+    def on_each_rank(self, work):
+        with ThreadPoolExecutor(len(self.groups)) as pool:
+            futures = [
+                pool.submit(work, *pair) for pair in zip(self.groups, self.managers, strict=True)
+            ]
+        return [future.exception() for future in futures]
+
+    def used_bytes(self):
+        """Of all files that hold tensors. The others are small."""
+        if "://" in self.folder:
+            objects = list(connect(self.folder)[0].store.fs.objects.values())
+            return sum(len(data) for data, *_ in objects if len(data) > 4000)
+        sizes = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[entry.inode()] = entry.stat().st_size
+        return sum(size for size in sizes.values() if size > 4000)
+
+    def save(self, how):
+        model, version = self.models["ckpt"], next(self.versions)
+        known = [step for step, _ in model.steps] or [0]
+        step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
+        whole = np.full((6, STEP_BYTES // 48), version)
+
+        def work(group, manager):
+            state = {
+                "a": version,
+                "b": version,
+                "own": (version, group.rank),
+                "w": rows(group, whole),
+            }
+            manager.save(step, state, metrics=loss_of(version), background=how == "background")
+            manager.wait()
+
+        copies = 2 if "://" in self.folder and step in known else 0  # by which a store replaces one
+        room = max(len(model.kept(model.steps)), 1) + 1 + copies
+        self.faults.has_room = lambda: self.used_bytes() <= (room + 0.2) * STEP_BYTES
+        self.saved_by[version] = len(self.groups)
+        errors = self.on_each_rank(work)
+        self.attempts = [["ckpt", step, version, not any(errors)]]
+        return errors
+
+    def restore(self, _):
+        def work(group, manager):
+            state = manager.restore(nested=True)
+            rank = group.rank if group.size == self.saved_by[version] else 0
+            assert (manager.restored_step, state["own"]) == (step, (version, rank))
+            assert (state["w"] == version).all()
+
+        self.attempts = []
+        if not (steps := self.models["ckpt"].steps):
+            return [None]
+        step, version = steps[-1]
+        return self.on_each_rank(work)
+
+    def operate(self):
+        rng, fault = self.rng, self.rng.choice(GROUP_FAULTS)
+        how = rng.choice(["plain", "plain", "background", "background", "restore"])
+        yield f"{how} by {len(self.groups)}, {fault}"
+        self.faults.arm(fault, int(rng.expovariate(1 / 50)), after_effect=rng.random() < 0.5)
+        errors = (self.restore if how == "restore" else self.save)(how)
+        has_struck = self.faults.has_struck
+        self.tally[fault if has_struck else None] += 1
+        self.faults.disarm()
+        assert all(errors) or not any(errors)
+        for error in filter(None, errors):
+            is_kill = fault == "kill" and "Killed" in repr(error)
+            if not has_struck or not (is_kill or isinstance(error, OSError)):
+                raise error
+        if fault == "kill":
+            forget_the_killed()
+            self.restart()
+        self.check(is_tidy=not has_struck and how != "restore", name="ckpt")
+
+
 @pytest.fixture(params=STORAGES)
 def new_folder(request, tmp_path, monkeypatch, faults):
     if request.param == "local":
@@ -222,12 +324,14 @@ def faults(no_pauses):
 
 
 @pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("kind", [Run, GroupRun])
+@pytest.mark.filterwarnings("ignore:.*the number of ranks has changed")
 @pytest.mark.exhaustive
-def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, half, request):
+def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, kind, half, request):
     seed_count = request.config.getoption("--operations") // OPERATIONS_PER_SEED // len(STORAGES)
     tally = Counter()
     for seed in range(half, seed_count, len(HALVES)):
-        run, recent = Run(new_folder(seed), faults, random.Random(seed), tally), deque(maxlen=5)
+        run, recent = kind(new_folder(seed), faults, random.Random(seed), tally), deque(maxlen=5)
         for _ in range(OPERATIONS_PER_SEED):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
             try:
@@ -236,4 +340,4 @@ def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, half, re
                 error.add_note(f"seed {seed}, after {list(recent)} and {run.attempts}")
                 raise
     print(dict(tally))
-    assert tally.keys() == set(FAULTS)
+    assert tally.keys() == set(FAULTS if kind is Run else GROUP_FAULTS)

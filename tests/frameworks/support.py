@@ -4,13 +4,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from packaging.version import Version
 
 import tsckpt
 from tests.support import assert_same
 
 JOBS = Path(__file__).parent / "jobs"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def since(module, version):
+    """Marks a test that uses what the oldest supported release of a framework lacks."""
+    is_older = Version(module.__version__).release < Version(version).release
+    return pytest.mark.skipif(is_older, reason=f"needs {module.__name__} {version}")
+
+
+FSDP2 = since(torch, "2.6")  # before that, it trains only with CUDA
 
 
 def free_port():
@@ -22,6 +33,17 @@ def run_job(name, *arguments):
     """Gives what it printed."""
     command = [sys.executable, JOBS / name, *map(str, arguments)]
     return subprocess.check_output(command, text=True, env=os.environ | ON_LOOPBACK, timeout=300)
+
+
+def torchrun(job, task, folder, size, *arguments, is_killed=False):
+    """Gives what each rank found."""
+    command = [sys.executable, JOBS / "torchrun.py", f"--nproc-per-node={size}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += [JOBS / job, task, folder, *arguments]
+    status = subprocess.run(command, env=os.environ | ON_LOOPBACK, timeout=300).returncode
+    found = [torch.load(path, weights_only=True) for path in sorted(folder.glob(f"{task}{size}-*"))]
+    assert found and bool(status) == is_killed
+    return found
 
 
 def assert_equal(actual, expected):

@@ -44,7 +44,7 @@ def trained(steps, rate=0.01):
 
 
 def save_dcp(path, state):
-    dcp.save(dict(state), checkpoint_id=path, no_dist=True)
+    dcp.save(dict(state), checkpoint_id=path)
 
 
 def save_safetensors(path, state):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tsckpt
+from tests.frameworks.support import since
 from tsckpt import errors, tools
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -20,7 +21,7 @@ STATE = {"w0": torch.zeros(4, 2), "w1": torch.ones(4, 2), "n0": 5, "n1": 6}
 
 @pytest.fixture
 def folder(tmp_path):
-    dcp.save(dict(STATE), checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(dict(STATE), checkpoint_id=tmp_path)
     return tmp_path
 
 
@@ -77,7 +78,7 @@ def test_an_unknown_dtype_does_not_pass_if_the_chunk_has_a_known_one(folder):
 
 def test_empty_and_tied_tensors_are_no_contradiction(tmp_path):
     state = {"a": STATE["w1"], "tied": STATE["w1"], "empty": torch.ones(0, 3)}
-    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path)
     assert tools.verify(tmp_path).ok
     assert tsckpt.load(tmp_path)["empty"].shape == (0, 3)
 
@@ -104,9 +105,10 @@ def test_verify_checks_the_other_members_of_a_chunk(folder):
     assert tools.verify(folder).damaged == ["w1"]
 
 
+@since(torch, "2.8")
 def test_one_ranks_safetensors_do_not_pass_for_whole_tensors(tmp_path):
     writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
-    dcp.save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
+    dcp.save({"w": torch.ones(2)}, storage_writer=writer)
     (first,) = tmp_path.rglob("shard-00001-*")
     assert tsckpt.load(first)["w"].tolist() == [1, 1]
     second = first.with_name(first.name.replace("shard-00001", "shard-00002"))

@@ -9,7 +9,7 @@ import pytest
 
 import tsckpt
 from tests import manual
-from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
+from tests.frameworks.support import FSDP2, JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
 from tests.states import exactly
 from tests.test_examples import EXAMPLES, command, run
 
@@ -50,6 +50,7 @@ def test_a_pages_first_program_resumes(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.posix
+@FSDP2
 def test_the_manuals_distributed_job_resumes_on_other_rank_counts(tmp_path):
     def resumed_ranks(*launcher):
         command, env = [sys.executable, *launcher, "train.py"], os.environ | ON_LOOPBACK

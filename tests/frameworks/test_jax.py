@@ -18,10 +18,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tsckpt
-from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port
+from tests.frameworks.support import JOBS, ON_LOOPBACK, assert_tensorflow_reads, free_port, since
 from tests.support import assert_same
 from tsckpt import errors
 from tsckpt._restore.reads import BatchedReads
+from tsckpt._save.digests import digests_of
+from tsckpt._values.handlers import jax as handlers
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
 W = np.arange(16 * 24, dtype=np.float32).reshape(16, 24)
@@ -192,6 +194,7 @@ def test_sharded_keys_and_dtypes_whose_slices_tensorflow_cannot_join(tf, tmp_pat
     assert_tensorflow_reads(tf, tmp_path)
 
 
+@since(jax, "0.8")
 def test_a_template_that_was_traced_under_a_mesh(path):
     tsckpt.save(path, {"w": W})
     with jax.set_mesh(jax.make_mesh((4, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
@@ -293,3 +296,18 @@ def test_two_processes_save_one_array_together(tf, tmp_path):
     assert sum(list(listing.files.values())[1:]) == sum(tensor.nbytes for tensor in listing.tensors)
     assert_same(tsckpt.load(tmp_path)["w"], W + 3)
     assert_tensorflow_reads(tf, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16, jnp.float32])
+def test_replicas_on_an_accelerator_are_compared_whole_and_there(monkeypatch, dtype):
+    def digest(array):
+        return digests_of([("w", jax.device_put(array, sharding((2, 2))))], "", 1)
+
+    monkeypatch.setattr(handlers, "_is_on_accelerator", lambda _: True)
+    monkeypatch.setattr(handlers.JaxArrays, "to_numpy", None)
+    array = (np.arange(1100 * 1001).reshape(1100, 1001) % 5).astype(dtype)
+    others = [array.copy(), np.roll(array, 1), array[::-1], array.reshape(1001, 1100)]
+    for position in 0, 77_777, array.size - 1:
+        others.append(other := array.copy())
+        other.reshape(-1).view(np.uint8)[(position + 1) * array.itemsize - 1] ^= 0x80
+    assert [digest(one) == digest(array) for one in others] == [True] + [False] * 6

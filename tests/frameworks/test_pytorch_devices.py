@@ -13,6 +13,7 @@ from tests.frameworks.support import assert_equal
 from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
 from tsckpt._restore import reads
+from tsckpt._save.digests import digests_of
 from tsckpt._values.handlers.pytorch import accelerators, memory
 
 torch._lazy.ts_backend.init()
@@ -175,3 +176,21 @@ def test_damage_never_reaches_the_device(path, device):
     with pytest.raises(tsckpt.errors.DataLossError, match="'w' fails its checksum"):
         tsckpt.load(path, into={"w": (target := torch.zeros(9).to(device))})
     assert not target.cpu().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_replicas_are_compared_whole_and_without_a_download(
+    device, buffer_sizes, monkeypatch, dtype
+):
+    def digest(tensor):
+        return digests_of([("w", tensor.to(device))], "", 1)
+
+    if device == "lazy":
+        monkeypatch.setattr(accelerators, "DOWNLOAD_BYTES", 4 << 20)  # each block is compiled anew
+    tensor = (torch.arange(800 * 801).reshape(800, 801) % 7).to(dtype)  # more than one block
+    others = [tensor.T.contiguous().T, tensor.roll(1), tensor.flip(0), tensor.reshape(801, 800)]
+    for position in 0, 77_777, tensor.numel() - 1:
+        others.append(other := tensor.clone())
+        other.view(-1).view(torch.uint8)[(position + 1) * tensor.element_size() - 1] ^= 0x80
+    assert [digest(one) == digest(tensor) for one in others] == [True] + [False] * 6
+    assert device == "lazy" or not buffer_sizes  # that device has no memory to look at

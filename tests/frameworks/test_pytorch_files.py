@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tsckpt
 from tests.fixtures.make_pytorch import InColumns
-from tests.frameworks.support import assert_equal
+from tests.frameworks.support import assert_equal, since
 from tests.states import exactly
 from tests.support import assert_same
 from tsckpt import errors, tools
@@ -27,6 +27,8 @@ DTYPES = [
     *["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
     *["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"],
 ]
+if torch.__version__ < "2.7":  # which lacks the last, and cannot save the wide unsigned ones
+    DTYPES = [name for name in DTYPES[:-1] if name not in ("uint16", "uint32", "uint64")]
 SAVERS = {
     "zip": torch.save,
     "legacy": functools.partial(torch.save, _use_new_zipfile_serialization=False),
@@ -261,6 +263,7 @@ def test_a_named_tuple_keeps_its_tensors_and_a_quantized_module_is_refused(path)
         tsckpt.load(path)
 
 
+@since(torch, "2.6")
 def test_a_file_that_was_saved_without_checksums(path):
     torch.serialization.set_crc32_options(False)
     try:
@@ -273,6 +276,7 @@ def test_a_file_that_was_saved_without_checksums(path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@since(torch, "2.8")
 def test_programs_are_named(tmp_path):
     torch.jit.script(model := torch.nn.Linear(2, 2)).save(tmp_path / "m.pt")
     torch.export.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "m.pt2")
@@ -281,7 +285,10 @@ def test_programs_are_named(tmp_path):
             tsckpt.open(tmp_path / name)
 
 
-@pytest.mark.parametrize("options", [{"planner": InColumns()}, {"use_collectives": False}])
+@pytest.mark.parametrize(
+    "options",
+    [{"planner": InColumns()}, pytest.param({"use_collectives": False}, marks=since(torch, "2.9"))],
+)
 def test_a_distributed_checkpoint_of_a_run(path, options):
     state = new_state(2)
     dcp.save(

@@ -13,11 +13,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import lr_scheduler as schedules
 
 import tsckpt
-from tests.frameworks.support import assert_equal
+from tests.frameworks.support import assert_equal, since
 from tsckpt import errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
+NAMES = since(torch, "2.6")  # from which an optimizer takes named parameters
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 
 
@@ -96,11 +97,19 @@ def by_torch(path, state):
 
 def by_dcp(path, state):
     states = dict(zip(state, get_state_dict(*state.values()), strict=True))
-    dcp.save(states, checkpoint_id=path, no_dist=True)
+    dcp.save(states, checkpoint_id=path)
 
 
 @pytest.mark.parametrize(
-    "save", [as_objects, with_bare_weights, by_writer, converted, by_torch, by_dcp]
+    "save",
+    [
+        as_objects,
+        with_bare_weights,
+        by_writer,
+        converted,
+        pytest.param(by_torch, marks=NAMES),
+        by_dcp,
+    ],
 )
 @pytest.mark.parametrize("calls", ["optimizer+model", "model optimizer", "optimizer model"])
 def test_state_and_settings_follow_their_parameters(path, save, calls):
@@ -111,6 +120,7 @@ def test_state_and_settings_follow_their_parameters(path, save, calls):
     assert_equal(by_name(*state.values()), by_name(*saved.values()))
 
 
+@NAMES
 def test_param_names_alone_are_enough_and_stay_the_live_ones(path):
     by_torch(path, saved := trained(["abc"], named=True))
     optimizer = optim.AdamW(nn.DataParallel(model := Network("cab")).named_parameters())
@@ -121,7 +131,7 @@ def test_param_names_alone_are_enough_and_stay_the_live_ones(path):
 
 
 def by_dcp_with_positions(path, state):
-    dcp.save(state, checkpoint_id=path, no_dist=True)
+    dcp.save(state, checkpoint_id=path)
 
 
 @pytest.mark.parametrize("save", [by_torch, by_dcp_with_positions])
@@ -312,7 +322,7 @@ def test_a_scheduler_takes_further_attributes_but_no_other_kinds_state(path):
 
 def test_a_scheduler_of_an_older_pytorch(path):
     state = schedules.StepLR(adam(Network(), ["a"]), 2).state_dict() | {"last_epoch": 3}
-    del state["_is_initial"]
+    state.pop("_is_initial", None)
     torch.save({"schedule": state | {"verbose": False}}, path)
     schedule = schedules.StepLR(adam(Network(), ["a"]), 2)
     assert tsckpt.load(path, into={"schedule": schedule})["schedule"].last_epoch == 3
@@ -329,7 +339,11 @@ def random_program(rng, facts):
     layers = [name for name in layers if model[name].weight.requires_grad or facts["takes frozen"]]
     groups = [[name for name in layers if name in group] for group in facts["groups"]]
     groups = [rng.sample(group, len(group)) for group in rng.sample(groups, len(groups)) if group]
-    optimizer, wrapped = adam(model, groups, named=rng.random() < 0.3), copy.copy(model)
+    has_names = torch.__version__ >= "2.6"
+    optimizer, wrapped = (
+        adam(model, groups, named=rng.random() < 0.3 and has_names),
+        copy.copy(model),
+    )
     wrapped._modules = dict(model._modules)
     for wrap in checkpoint_wrapper, lambda module: torch.compile(module, backend="eager"):
         if rng.random() < 0.3:

@@ -1,44 +1,28 @@
 """Jobs under `torchrun`, with Gloo."""
 
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import tsckpt
 from tests.frameworks.support import (
-    JOBS,
-    ON_LOOPBACK,
+    FSDP2,
     assert_equal,
     assert_tensorflow_reads,
-    free_port,
+    torchrun,
 )
 from tests.support import flip_byte
 
 pytestmark = pytest.mark.posix
 
 
-def torchrun(task, folder, size):
-    """What each rank found."""
-    command = [sys.executable, JOBS / "torchrun.py", f"--nproc-per-node={size}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run(
-        [*command, JOBS / "fsdp.py", task, folder],
-        env=os.environ | ON_LOOPBACK,
-        check=True,
-        timeout=300,
-    )
-    return list(map(torch.load, sorted(folder.glob(f"{task}{size}-*.pt"))))
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return (folder := tmp_path_factory.mktemp("fsdp")), torchrun("save", folder, 2)
+    return (folder := tmp_path_factory.mktemp("fsdp")), torchrun("fsdp.py", "save", folder, 2)
 
 
+@FSDP2
 def test_each_slice_is_stored_once_and_tensorflow_joins_them(tf, saved):
     folder, _ = saved
     listing = tsckpt.tools.ls(folder / "run", slices=True)
@@ -50,6 +34,7 @@ def test_each_slice_is_stored_once_and_tensorflow_joins_them(tf, saved):
     assert_tensorflow_reads(tf, folder / "run")
 
 
+@FSDP2
 def test_pytorchs_own_distributed_checkpoint_of_that_step_holds_the_same(saved, path):
     folder, _ = saved
     assert len(tsckpt.open(folder / "dcp")["optimizer.state.0.exp_avg"].slices) == 2
@@ -60,6 +45,7 @@ def test_pytorchs_own_distributed_checkpoint_of_that_step_holds_the_same(saved, 
     assert tsckpt.load(joined, nested=True)["step"] == 3
 
 
+@FSDP2
 def test_one_ranks_failed_write_ends_the_same_way_on_all(saved):
     folder, (first, second) = saved
     for way in "failed", "failed in the background":
@@ -70,9 +56,10 @@ def test_one_ranks_failed_write_ends_the_same_way_on_all(saved):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@FSDP2
 def test_two_ranks_state_resumes_on_another_count(saved, size):
     folder, (expected, _) = saved
-    results = torchrun("resume", folder, size)
+    results = torchrun("fsdp.py", "resume", folder, size)
     assert len(results) == size
     for found in results:
         assert_equal(found["restored"], expected[3])
@@ -80,11 +67,12 @@ def test_two_ranks_state_resumes_on_another_count(saved, size):
         assert (found["warnings"], found["named"]) == ([], None)
 
 
+@FSDP2
 def test_one_ranks_damaged_slice_ends_the_same_way_on_all(saved, tmp_path):
     folder, (expected, _) = saved
     shutil.copytree(folder / "run", tmp_path / "run")
     flip_byte(tsckpt.tools.ls(tmp_path / "run", slices=True).tensors[1].slices["4,3:-"], 0)
-    first, second = torchrun("resume", tmp_path, 2)
+    first, second = torchrun("fsdp.py", "resume", tmp_path, 2)
     assert_equal(first, second)
     assert_equal(first["restored"], expected[2])
     assert_equal(first["trained"], expected[3])
@@ -93,9 +81,22 @@ def test_one_ranks_damaged_slice_ends_the_same_way_on_all(saved, tmp_path):
 
 
 def test_meshes_of_two_axes_and_groups_of_some_ranks(tmp_path):
-    assert torchrun("layouts", tmp_path, 4) == [None] * 4
+    assert torchrun("fsdp.py", "layouts", tmp_path, 4) == [None] * 4
 
 
 def test_a_rank_that_dies_leaves_none_waiting(tmp_path):
-    ((kind, _),) = torchrun("death", tmp_path, 2)
+    ((kind, _),) = torchrun("fsdp.py", "death", tmp_path, 2)
     assert kind == "RuntimeError" and tsckpt.CheckpointManager(tmp_path / "run").steps() == []
+
+
+def test_a_zero_optimizer_may_be_consolidated_or_within_an_object(tmp_path):
+    for pairs in torchrun("fsdp.py", "zero", tmp_path, 2):
+        for actual, expected in pairs:
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_ctrl_c_leaves_the_group_usable_or_else_broken_for_all(tmp_path):
+    assert torchrun("fsdp.py", "interrupt", tmp_path, 2) == [
+        ["KeyboardInterrupt", None, [2], "RuntimeError", "BrokenGroupError", [2]],
+        ["RuntimeError", None, [2], "KeyboardInterrupt", "BrokenGroupError", [2]],
+    ]

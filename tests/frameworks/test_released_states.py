@@ -17,8 +17,9 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import tsckpt
-from tests.frameworks.support import assert_equal
+from tests.frameworks.support import assert_equal, since
 from tests.release.samples import each_release, format_of, saving
+from tests.states import on_all
 from tests.support import assert_same
 from tsckpt._values.handlers.pytorch import memory
 from tsckpt.lightning import CheckpointIO
@@ -135,7 +136,24 @@ def linear():
     return layer
 
 
+def pipeline_stage(layers):
+    model = torch.nn.ModuleDict({f"layer{n}": torch.nn.Linear(1, 1, bias=False) for n in layers})
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)}
+
+
+def save_two_stages(folder):
+    def save(group):
+        state = pipeline_stage([2 * group.rank, 2 * group.rank + 1])
+        for number, weight in enumerate(state["model"].parameters(), 2 * group.rank):
+            torch.nn.init.ones_(weight).grad = torch.full((1, 1), float(number))
+        state["optimizer"].step()
+        tsckpt.save(folder / "state", state, group=group)
+
+    on_all(2, save)
+
+
 SAMPLES = {
+    "pipeline": save_two_stages,
     "pytorch_values": save_from_a_gpu,
     "module_versions": saving(linear, "model.safetensors"),
     "function": saving(lambda: {"w": jnp.ones(1), "activation": jnp.tanh}),
@@ -145,6 +163,13 @@ SAMPLES = {
     "pytorch": saving(saved_pytorch_objects),
     "lightning": lambda folder: fit(2).save_checkpoint(folder / "last.ckpt", weights_only=False),
 }
+
+
+@each_release("pipeline")
+def test_the_optimizers_of_two_pipeline_stages(sample):
+    model, optimizer = tsckpt.load(sample, into=pipeline_stage([3, 0, 2, 1])).values()
+    momenta = [optimizer.state[weight]["momentum_buffer"].item() for weight in model.parameters()]
+    assert momenta == [3, 0, 2, 1] and len(optimizer.param_groups) == 1
 
 
 @each_release("flax_train_state")
@@ -182,6 +207,7 @@ def test_a_weakly_typed_array(sample):
 
 
 @each_release("pytorch")
+@since(torch, "2.13")  # the samples have its settings for AdamW
 def test_a_pytorch_model_with_its_optimizer_scheduler_and_scaler(sample):
     expected = {name: one.state_dict() for name, one in saved_pytorch_objects().items()}
     tsckpt.load(sample, into=(objects := pytorch_objects()))

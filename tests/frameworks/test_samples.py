@@ -4,7 +4,7 @@ import jax
 import torch
 
 import tsckpt
-from tests.frameworks.support import assert_equal, assert_tensorflow_reads
+from tests.frameworks.support import assert_equal, assert_tensorflow_reads, since
 from tests.support import FIXTURES
 
 STATES = FIXTURES / "states"
@@ -22,6 +22,7 @@ def new_state(is_trained):
     return {"model": model, "optimizer": optimizer, "jax": values if is_trained else None}
 
 
+@since(torch, "2.13")  # the sample has its settings for AdamW
 def test_it_is_restored_and_tensorflow_reads_it(tf):
     state, expected = tsckpt.load(STATES / "frameworks", into=new_state(False)), new_state(True)
     for name in "model", "optimizer":

@@ -13,7 +13,7 @@ import pytest
 
 import tsckpt
 from tests.release.samples import each_release, format_of, saving
-from tests.states import exactly
+from tests.states import exactly, on_all
 from tests.support import assert_same
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -119,7 +119,18 @@ def long_history():
     return {"losses": collections.deque(n / 2 for n in range(1000))}
 
 
+def state_of_rank(rank):
+    piece = tsckpt.Piece(W[rank % 2 :][:1] + (rank == 2), shape=W.shape, start=(rank % 2, 0))
+    differing = {"own": W + rank % 2, "seed": (rank + 1) << 70, "log": [W] * rank}
+    return {"same": W, "sliced": piece, "by_rank": {rank: rank}, **differing}
+
+
+def save_by_three_ranks(folder):
+    on_all(3, lambda group: tsckpt.save(folder / "state", state_of_rank(group.rank), group=group))
+
+
 SAMPLES = {
+    "ranks": save_by_three_ranks,
     "by_name": saving(by_name),
     "long_history": saving(long_history),
     "named_tuples": saving(named_tuples),
@@ -133,6 +144,29 @@ SAMPLES = {
 
 def assert_nested(sample, expected):
     assert exactly(tsckpt.load(sample, nested=True)) == exactly(expected)
+
+
+@each_release("ranks")
+def test_each_ranks_own_values(sample):
+    def load(group):
+        expected = state_of_rank(group.rank)
+        piece = expected.pop("sliced")
+        blank = tsckpt.Piece(0 * piece.array, shape=piece.shape, start=piece.start)
+        into = {
+            "same": zeros(),
+            "sliced": blank,
+            "by_rank": {},
+            "own": zeros(),
+            "seed": 0,
+            "log": [],
+        }
+        state = tsckpt.load(sample, into=into, group=group)
+        assert_same(state.pop("sliced").array, piece.array)
+        assert exactly(state) == exactly(expected)
+
+    on_all(3, load)
+    assert_nested(sample, state_of_rank(0) | {"sliced": W, "by_rank": {0: 0, 1: 1, 2: 2}})
+    assert tsckpt.tools.verify(sample).ok
 
 
 @each_release("named_tuples")

@@ -5,18 +5,22 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
 import warnings
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import tsckpt
+from tsckpt._core import collective
 
 task, folder = sys.argv[1:]
 dist.init_process_group("gloo")
@@ -142,6 +146,71 @@ def layouts(manager):
     assert torch.equal(tsckpt.torch.load(path)["w"], whole + rank // 2)
     partial = DTensor.from_local(whole, mesh["tensor"], [Partial()])
     assert "redistribute()" in failure_of(lambda: tsckpt.save(path, {"w": partial}, group=pair))[1]
+
+
+def zero(manager):
+    """A ZeroRedundancyOptimizer, in ways other than as itself in a group's state."""
+
+    def new_state(seed):
+        model = nn.parallel.DistributedDataParallel(new_model(seed))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+        return {"model": model, "optimizer": optimizer, "step": 0}
+
+    def own_state(state):
+        return state["optimizer"].optim.state_dict()["state"]
+
+    class Trainer:
+        def __init__(self, state):
+            self.model, self.optimizer = state["model"], state["optimizer"]
+
+        def state_dict(self):
+            return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+
+    state, alone = new_state(0), f"{folder}/alone"
+    manager.save(0, state)
+    train(state)
+    assert "with group=" in failure_of(lambda: tsckpt.save(f"{alone}{rank}", state))[1]
+    state["optimizer"].consolidate_state_dict()
+    if not rank:
+        tsckpt.save(alone, state)
+    dist.barrier()
+    pairs = [(own_state(tsckpt.load(alone, into=new_state(1))), copy.deepcopy(own_state(state)))]
+
+    train(state)  # so the consolidated state is stale
+    tsckpt.save(alone, {"trainer": Trainer(state)}, group=group)
+    tsckpt.load(alone, into={"trainer": Trainer(other := new_state(1))}, group=group)
+    manager.save(2, state)
+    plain = manager.restore(into=state_of(new_model(1)))
+    state["optimizer"].consolidate_state_dict(0)
+    if not rank:
+        pairs.append(
+            (plain["optimizer"].state_dict()["state"], state["optimizer"].state_dict()["state"])
+        )
+    pairs.append((own_state(other), copy.deepcopy(own_state(state))))
+    return [*pairs, (own_state(manager.restore(0, into=state)), {})]
+
+
+def interrupt(manager):
+    """Ctrl-C on rank 0, whose peer comes in time, and then on rank 1, whose peer does not."""
+
+    def save(step, interrupted, delay):
+        if rank == interrupted:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            time.sleep(delay)
+        try:
+            manager.save(step, {"own": rank})
+        except (KeyboardInterrupt, RuntimeError) as error:
+            return type(error).__name__
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    found = [save(1, 0, 1), save(2, None, 0), manager.steps()]
+    collective.GRACE_SECONDS = 0.2
+    return [*found, save(3, 1, 2), save(4, None, 0), manager.steps()]
 
 
 def death(manager):

@@ -49,3 +49,16 @@ assert restored["step"] == 3 and restored["step"].sharding == state["step"].shar
 assert restored["key"].sharding.is_equivalent_to(state["key"].sharding, 0)
 for shard in restored["w"].addressable_shards:
     assert shard.data.shape == (16, 6) and np.array_equal(shard.data, (W + 3)[shard.index])
+
+own = {"key": jax.random.key(int(rank)), "position": int(rank)}
+tsckpt.save(f"{folder}-own/m", own, group=(group := tsckpt.jax.group()))
+restored = tsckpt.load(
+    f"{folder}-own/m", into={"key": jax.random.key(9), "position": 9}, group=group
+)
+assert restored == own and group.allgather(rank) == ["0", "1"]
+
+if rank == "0":
+    group.disconnect()
+else:
+    with pytest.raises(RuntimeError, match="a rank has left"):
+        tsckpt.load(folder, group=group)

@@ -8,7 +8,8 @@ from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
 def on_loopback(host, port, *arguments, **options):
     listener = socket.create_server((host, port))
-    return TCPStore(host, port, *arguments, **options, master_listen_fd=listener.detach())
+    options |= {"master_listen_fd": listener.detach(), "use_libuv": False}  # as PyTorch 2.5 needs
+    return TCPStore(host, port, *arguments, **options)
 
 
 static_tcp_rendezvous.TCPStore = on_loopback

@@ -59,7 +59,7 @@ def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 <
             for number in shuffle(range(len(runs)), len(runs)):
                 times[number].append(seconds_of(runs[number]))
         prepare()
-        growth = _growth_of(ours) if memory else None
+        growth = growth_of(ours) if memory else None
     finally:
         gc.unfreeze()
     seconds, *theirs = map(statistics.median, times)
@@ -83,7 +83,7 @@ def _status(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def _growth_of(run):
+def growth_of(run):
     """By how much the process grew during a run, beyond the arrays that it gave."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory could be used again unseen

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, rand, zeros
+from torch.distributed.tensor import Shard, zeros
 
 import tsckpt
 from bench.inputs import GPT2
@@ -24,10 +24,12 @@ ROUNDS = 5
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
 mesh, group = init_device_mesh("cpu", (2,)), tsckpt.torch.group()
-state = {name: rand(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in GPT2.items()}
-target = {
-    name: zeros(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in GPT2.items()
-}
+state, target = (
+    {name: zeros(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in GPT2.items()}
+    for _ in range(2)
+)
+for tensor in state.values():
+    tensor.to_local().uniform_()
 files, manager = folder / "files", tsckpt.CheckpointManager(folder / "files/ours", group=group)
 for_dcp, pending = dist.new_group(), []
 

@@ -1,6 +1,7 @@
 """Values in which the ranks of a group differ: each rank gets its own back."""
 
 import collections
+import copy
 import os
 import random
 import warnings
@@ -65,7 +66,13 @@ def test_every_kind_of_load_gives_a_rank_its_own(path):
         assert_same(tsckpt.load(path, group=group), tsckpt.load(f"{path}{group.rank}"))
         assert_same(tsckpt.load(path, "big", group=group)["big"], own["big"])
         assert_same(tsckpt.load(path, like={"small": W}, group=group)["small"], own["small"])
-        blank = own | {"big": 0 * LARGE, "small": 0 * W, "log": [], "seed": 0, "best": 7}
+        blank = copy.deepcopy(own) | {
+            "big": 0 * LARGE,
+            "small": 0 * W,
+            "log": [],
+            "seed": 0,
+            "best": 7,
+        }
         assert exactly(tsckpt.load(path, into=blank, group=group)) == exactly(own)
 
     save(path, 3)
@@ -224,7 +231,12 @@ def test_replicas_of_a_piece_that_differ_are_never_mixed(path):
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_on_another_number_of_ranks_all_get_rank_0s_and_one_warning(path, size):
     def load(group):
-        blank = state_of(0) | {"big": 0 * LARGE, "small": 0 * W, "log": [7], "best": 7}
+        blank = copy.deepcopy(state_of(0)) | {
+            "big": 0 * LARGE,
+            "small": 0 * W,
+            "log": [7],
+            "best": 7,
+        }
         return tsckpt.load(path, into=blank, group=group)
 
     save(path, 3)

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +110,7 @@ class FormatReader(abc.ABC):
         self.unlisted_arrays: list[str] = []  # the paths of NumPy arrays that count as plain values
         self.other_checkpoints: list[str] = []  # files that are only named like its shards
         self._notes: list[str] = []
-        self._layouts: dict[str, SliceLayout] = {}
+        self._layouts: dict[Hashable, SliceLayout] = {}  # by name, and by shape and slices
         self._payloads: dict[tuple[str, int], Payload] = {}
         self._entry_planner: EntryPlanner | None = None
 
@@ -510,7 +510,8 @@ class FormatReader(abc.ABC):
         if not entry.slices:
             return SliceLayout(entry)
         if name not in self._layouts:
-            self._layouts[name] = SliceLayout(entry)
+            key = entry.shape, entry.slices  # a job cuts all tensors of one shape alike
+            self._layouts[name] = self._layouts[key] = self._layouts.get(key) or SliceLayout(entry)
         return self._layouts[name]
 
     def _gap_error(self, name: str, gap: Box) -> CheckpointError:

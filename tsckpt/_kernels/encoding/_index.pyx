@@ -154,6 +154,7 @@ def decode_entries(tuple messages not None, list entries not None):
     cdef Field field
     cdef tuple shape = ()
     cdef list slices = [], others = []
+    cdef dict known_slices = {}  # by their bytes, as a job cuts most of its tensors alike
     for message in messages:
         source = cursor(bytes_data(message), len(message))
         entry = Entry.__new__(Entry)
@@ -174,7 +175,11 @@ def decode_entries(tuple messages not None, list entries not None):
             elif field.tag == tag(6, FIXED32):
                 entry.masked_crc = <uint32_t>field.value
             elif field.tag == tag(7, DELIMITED):
-                slices.append(read_slice(field.body))
+                encoded = bytes_between(field.body.at, field.body.end)
+                extents = known_slices.get(encoded)
+                if extents is None:
+                    extents = known_slices[encoded] = read_slice(field.body)
+                slices.append(extents)
             else:
                 others.append(bytes_between(field_start, source.at))
             field_start = source.at

@@ -152,6 +152,8 @@ def test_on_another_number_of_ranks_a_dict_that_gets_the_keys_of_all_is_named(pa
     with pytest.warns(RuntimeWarning, match="values for 'buffer/seen', and"):
         state = tsckpt.load(path, into={"buffer": Stateful({"seen": {}})})
     assert state["buffer"].state == {"seen": {0: 0, 1: 1}}
+    with pytest.warns(RuntimeWarning, match="values for 'buffer/seen', 'layers', and"):
+        on_all(3, lambda group: tsckpt.load(path, nested=True, group=group))
 
 
 def test_a_rank_may_ask_by_name_for_what_only_others_had(path):
@@ -166,7 +168,9 @@ def test_a_rank_may_ask_by_name_for_what_only_others_had(path):
 
 def test_a_rank_that_had_none_of_the_versions_is_warned(path):
     save(path, 3, lambda rank: {"w": W + rank} if rank < 2 else {"other": 1})
-    with pytest.warns(RuntimeWarning, match="'w', and since this rank had none") as caught:
+    with pytest.warns(
+        RuntimeWarning, match="'w', and since this rank now has other parts"
+    ) as caught:
         states = on_all(3, lambda group: tsckpt.load(path, into={"w": 0 * W}, group=group))
     assert len(caught) == 1 and [state["w"][0, 0] for state in states] == [0, 1, 0]
 
@@ -225,7 +229,9 @@ def test_replicas_of_a_piece_that_differ_are_never_mixed(path):
     assert [array[0, 0] for array in on_all(4, load)] == [0, 18, 0, 118]
     assert_same(tsckpt.load(path)["w"], W)
     assert tsckpt.tools.verify(path).ok
-    assert "only partly stored" in str(on_ranks(4, lambda g: tsckpt.load(path, group=g))[0])
+    assert "replicas of its slices differed" in str(
+        on_ranks(4, lambda g: tsckpt.load(path, group=g))[0]
+    )
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tsckpt
 from tests.frameworks.support import assert_equal
@@ -147,3 +148,90 @@ def test_replicas_that_were_trained_apart_resume_as_rank_0_with_a_warning(path):
     old = saved(path, [new_stage([0]), new_stage([0])])
     with pytest.warns(RuntimeWarning, match="'model/layer0.weight', 'optimizer/state/0/exp_avg'"):
         assert_equal(by_name(tsckpt.load(path, into=new_stage([0]))), by_name(old[0]))
+
+
+def test_layers_that_each_stage_counts_from_0_cannot_be_split_otherwise(path):
+    saved(path, [new_stage([0, 1, 2]), new_stage([0])])
+    for error in restored(path, [new_stage([0]), new_stage([0, 1, 2])], on_ranks):
+        assert "'model/layer0.weight': the ranks saved different layers" in str(error)
+
+
+def test_a_scheduler_is_not_left_behind_by_its_stage(path):
+    saved(path, [new_stage([0], 0.1), new_stage([1], 0.001)])
+    assert restored(path, [new_stage([0]), new_stage([1])])[1]["scheduler"].base_lrs[0] == 0.001
+    for split in [[1], [0]], [[0], [1], [1]]:
+        for error in restored(path, list(map(new_stage, split)), on_ranks):
+            assert "stages had different schedulers" in str(error)
+
+
+def test_moments_without_names_are_not_left_behind_by_their_layers(path):
+    def save(group):
+        state = trained(new_stage([2 * group.rank, 2 * group.rank + 1], scheduled=False))
+        tsckpt.save(path, state | {"optimizer": state["optimizer"].state_dict()}, group=group)
+
+    on_all(2, save)
+    new = [new_stage(layers, scheduled=False) for layers in ([0, 2], [1, 3])]
+    assert all("have no names" in str(error) for error in restored(path, new, on_ranks))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_stage_with_a_parameter_outside_the_state_resumes_as_it_was(path, rank):
+    def new_stages():
+        stages = [new_stage([n], scheduled=False) for n in range(3)]
+        stages[rank]["optimizer"].param_groups[0]["params"].append(nn.Parameter(torch.ones(1)))
+        return stages
+
+    old = saved(path, new_stages())
+    assert_equal(by_name(*restored(path, new_stages())), by_name(*old))
+
+
+class App:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return {name: one.state_dict() for name, one in self.state.items()}
+
+    def load_state_dict(self, state):
+        for name, one in self.state.items():
+            one.load_state_dict(state[name])
+
+
+class DcpApp(App):
+    def state_dict(self):
+        return dict(zip(self.state, get_state_dict(*self.state.values()), strict=True))
+
+    def load_state_dict(self, state):
+        dicts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(*self.state.values(), **dicts)
+
+
+@pytest.mark.parametrize("kind", [App, DcpApp])
+@pytest.mark.parametrize("split", [[[0, 1], [2]], [[0], [1, 2]], [[0], [1], [2]], [[0, 1, 2]]])
+def test_stages_within_an_object_may_be_split_in_another_way(path, kind, split):
+    old = [trained(new_stage(layers, scheduled=False)) for layers in ([0, 1], [2])]
+    on_all(2, lambda group: tsckpt.save(path, {"app": kind(old[group.rank])}, group=group))
+    new = [new_stage(layers, scheduled=False) for layers in split]
+    restored(path, [{"app": kind(state)} for state in new])
+    assert_equal(by_name(*new), by_name(*old))
+
+
+@pytest.mark.parametrize("are_equal", [True, False])
+def test_weights_tied_across_stages_are_one_in_the_whole_model(path, are_equal):
+    def stage(layer):
+        torch.manual_seed(0)
+        return trained(new_stage([layer], scheduled=False))
+
+    old, model = [stage(0), stage(1)], new_stage([0, 1])["model"]
+    old[1]["optimizer"].state[old[1]["model"]["layer1"].weight]["exp_avg"] += not are_equal
+    on_all(2, lambda group: tsckpt.save(path, old[group.rank], group=group))
+    first, last = model.values()
+    last.weight = first.weight
+    groups = [{"params": [first.weight]}, {"params": [first.bias, last.bias]}]
+    whole = {"model": model, "optimizer": torch.optim.Adam(groups)}
+    if are_equal:
+        restored = by_name(tsckpt.load(path, into=whole))
+        assert_equal(restored, {name: by_name(*old)[name] for name in restored})
+    else:
+        with pytest.raises(errors.InvalidArgumentError, match="saved as separate parameters"):
+            tsckpt.load(path, into=whole)

@@ -69,3 +69,7 @@ def test_flat_shards_are_refused_on_three_ranks_and_the_way_out_works(results):
         for name in "fsdp1", "fsdp1-original":
             assert "cannot be resharded" in own[name] and "FSDP.optim_state_dict" in own[name]
         assert_equal(*own["way out"])
+
+
+def test_fsdp1s_sharded_state_dict_is_refused_by_name(results):
+    assert "'model/0.weight': a ShardedTensor is not supported" in results[1][0]["sharded"]

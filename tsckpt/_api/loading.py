@@ -159,8 +159,9 @@ def _read_new(
     if ranks.size > 1 and not reader.rank_view.is_own:
         keys = wanted.like if isinstance(wanted.like, Mapping) else wanted.names or ()
         scopes = tuple(name_of_key(key) + end for key in keys for end in "/.") or ""
-        differing = reader.rank_view.differing
-        warn_of_differences(reader, [path for path in differing if f"{path}/".startswith(scopes)])
+        view = reader.rank_view
+        paths = view.differing | view.joined if wanted.nested else view.differing
+        warn_of_differences(reader, ranks, [one for one in paths if f"{one}/".startswith(scopes)])
     if wanted.like is not None:
         return read_like(reader, wanted.like, progress)
     if wanted.nested:

@@ -211,11 +211,9 @@ class Collective:
         def until_all_have_left() -> _Message:
             if self._unanswered is not None:
                 self._answer([None] * self.size, failure)
-            reply = None
-            while reply is None or reply.stage != _END:
-                reply = self._send(_Message(_END, failure=failure)) or self._answer(
-                    [None] * self.size, self._first_failure(self._unanswered or [])
-                )
+            reply = _Message("")
+            while reply.stage != _END:
+                reply = self._exchange_end(failure)
             if self._deferred and not reply.failure:
                 self._deferred()
             return reply
@@ -230,11 +228,17 @@ class Collective:
         finally:
             self._deferred = None
 
+    def _exchange_end(self, failure: tuple[int, bytes] | None) -> _Message:
+        """Say that this rank has left the call. The reply's stage is `_END` once all have."""
+        if reply := self._send(_Message(_END, failure=failure)):
+            return reply
+        return self._answer([None] * self.size, self._first_failure(self._unanswered or []))
+
     def _send(self, message: _Message) -> _Message | None:
         """Send a message to rank 0, and return the reply. Rank 0 must `_answer`, and gets None."""
         data, group = pickle.dumps(message), self._group
         with self._breaking_on_error():
-            gathered = group.gather(data) if _has_root(group) else group.allgather(data)
+            gathered = group.gather(data) if _can_scatter(group) else group.allgather(data)
         if self.rank:
             return self._receive(None)
         self._unanswered = list(map(pickle.loads, gathered))
@@ -254,7 +258,7 @@ class Collective:
         with self._breaking_on_error():
             own = (
                 group.scatter(replies)
-                if _has_root(group)
+                if _can_scatter(group)
                 else group.allgather(replies)[0][self.rank]
             )
         reply: _Message = pickle.loads(own)
@@ -373,7 +377,7 @@ class Alone(Collective):
         return "<group: rank 0 of 1>"
 
 
-def _has_root(group: Group) -> bool:
+def _can_scatter(group: Group) -> bool:
     return hasattr(group, "gather") and hasattr(group, "scatter")
 
 

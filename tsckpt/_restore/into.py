@@ -82,7 +82,7 @@ def _plan_sharing(reader: FormatReader, ranks: Collective, reads: BatchedReads) 
 
     def describe_reads() -> tuple[str, int | None]:
         boxes = reads.private_boxes()
-        return machine_id(), (boxes and zlib.crc32(repr(boxes).encode())) or None
+        return machine_id(), zlib.crc32(repr(boxes).encode()) if boxes else None
 
     def find_shared(described: list[tuple[str, int | None]]) -> list[bool]:
         counts, machines = Counter(described), Counter(machine for machine, _ in described)
@@ -114,8 +114,10 @@ def _check(
         restore.run_checks()
         restore.raise_mismatches()
         if (view := reader.rank_view).differing or view.joined:
-            used = view.differing & restore.used_paths()
-            warn_of_differences(reader, used | (view.joined & restore.took_saved_keys))
+            # A mapping's saved keys are this rank's own, unless the layers have moved.
+            is_joined = not view.is_own or restore.has_moved_layers
+            joined = view.joined & restore.took_saved_keys if is_joined else frozenset()
+            warn_of_differences(reader, ranks, view.foreign & restore.used_paths() | joined)
         return bool(restore.soft_mismatches), restore.changes.may_raise
 
     def on_any_rank(flags: list[tuple[bool, bool]]) -> list[bool]:
@@ -127,16 +129,22 @@ def _check(
         ranks.each("load: back up", restore.changes.back_up if is_needed else lambda: None)
 
 
-def warn_of_differences(reader: FormatReader, paths: Collection[str]) -> None:
-    """Warn once that this rank gets other ranks' values at those paths, if there are any."""
+def warn_of_differences(reader: FormatReader, ranks: Collective, paths: Collection[str]) -> None:
+    """Warn once that this rank may not get the right rank's values at those paths, if any."""
+    if not paths:
+        return
     view = reader.rank_view
-    if paths:
-        cause = "this rank had none" if view.is_own else "the number of ranks has changed"
-        warn(
-            f"{reader.prefix}: its {view.saved_by} ranks saved different values for "
-            f"{varied_listing(paths)}, and since {cause}, this gets those of rank 0, or of the "
-            "lowest rank that had them"
-        )
+    outcome = "this gets those of rank 0, or of the lowest rank that had them"
+    if view.is_own:
+        outcome = "this rank now has other parts of the state than it saved, they may be another's"
+    elif ranks.size == 1:
+        outcome = f"the number of ranks has changed to one, or group= is missing, {outcome}"
+    else:
+        outcome = f"the number of ranks has changed, {outcome}"
+    warn(
+        f"{reader.prefix}: its {view.saved_by} ranks saved different values for "
+        f"{varied_listing(paths)}, and since {outcome}"
+    )
 
 
 def _fill(restore: Restore, reads: BatchedReads) -> None:

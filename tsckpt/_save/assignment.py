@@ -27,6 +27,9 @@ class Slice(NamedTuple):
         return tuple(range(at, at + n) for at, n in zip(self.start, self.size, strict=True))
 
 
+Key: TypeAlias = tuple[str, Slice | None]  # which is equal for replicas
+
+
 class Item(NamedTuple):
     """A tensor or a slice that a rank holds.
 
@@ -37,8 +40,17 @@ class Item(NamedTuple):
     slice: Slice | None
     tied_to: str | None
 
+    @property
+    def key(self) -> Key:
+        return self.name, self.slice
 
-Layout: TypeAlias = list[tuple[Item, int, bytes]]  # a rank's items, with their bytes and digests
+
+class LocalPlan(NamedTuple):
+    """What a rank sends to have a new plan made."""
+
+    layout: list[Item]
+    sizes: list[int]  # of each item, in bytes
+    digests: list[bytes]
 
 
 class RankPlan(NamedTuple):
@@ -74,12 +86,12 @@ _Holders: TypeAlias = dict[Slice | None, list[_Holder]]  # of one tensor, by sli
 class Assignment:
     """The plan of all ranks, which only rank 0 has."""
 
-    def __init__(self, path: str, layouts: list[Layout], was_volatile: Iterable[str]) -> None:
+    def __init__(self, path: str, local: list[LocalPlan], was_volatile: Iterable[str]) -> None:
         self._path, self._id = path, os.urandom(8)
-        self._ties = _common_ties([[item for item, _, _ in layout] for layout in layouts])
+        self._ties = _common_ties([plan.layout for plan in local])
         tensors: dict[str, _Holders] = defaultdict(lambda: defaultdict(list))
-        for rank, layout in enumerate(layouts):
-            for position, (item, size, digest) in enumerate(layout):
+        for rank, plan in enumerate(local):
+            for position, (item, size, digest) in enumerate(zip(*plan, strict=True)):
                 tensors[item.name][item.slice].append(_Holder(rank, position, size, digest))
         self._require_whole(tensors)
         self.names = list(tensors)
@@ -92,9 +104,9 @@ class Assignment:
         names = differing.union(was_volatile)
         self.volatile = {name: tensors.pop(name) for name in list(tensors) if name in names}
         self.versions: Versions = {}
-        self.plans = [RankPlan(self._id, [], [], [], self._ties) for _ in layouts]
-        self._loads = [0] * len(layouts)  # the bytes that each rank writes, without volatile ones
-        self._replica_sets: list[list[int]] = [[] for _ in layouts]  # a number for each `replicas`
+        self.plans = [RankPlan(self._id, [], [], [], self._ties) for _ in local]
+        self._loads = [0] * len(local)  # the bytes that each rank writes, without volatile ones
+        self._replica_sets: list[list[int]] = [[] for _ in local]  # a number for each `replicas`
         self._assign([some for holders in tensors.values() for some in holders.values()])
         for holders in self.volatile.values():
             for holder in (one for some in holders.values() for one in some):
@@ -170,7 +182,11 @@ class Assignment:
                 uncovered -= slices
             yield tuple(ranks), items, is_default
         if any(slice and all(slice.size) for slice in uncovered):
-            raise self._error(name, "ranks that share only some of its pieces differ in those")
+            raise self._error(
+                name,
+                "ranks hold different values for one of its pieces, but do not all hold the same "
+                "other pieces; make the replicas equal, or give each rank's its own name",
+            )
 
     def _require_whole(self, tensors: dict[str, _Holders]) -> None:
         """Raise unless the slices of each tensor agree on its shape, and tile it."""
@@ -181,13 +197,13 @@ class Assignment:
             checked.add(slices)
             if None in holders:  # as when a tensor has one row, and so all of it is on one rank
                 slices = tuple(one for one in slices if one is None or all(one.size))
-            kinds = {one and one[:2]: holders[one][0].rank for one in reversed(slices)}
+            examples = {one and (one.dtype, one.shape): one for one in reversed(slices)}
+            kinds = {_kind_of(one): holders[one][0].rank for one in examples.values()}
             if len(kinds) > 1:
-                found = (
-                    f"{'a piece of {} {}'.format(*kind) if kind else 'whole'} on rank {rank}"
-                    for kind, rank in sorted(kinds.items(), key=lambda pair: pair[1])[:2]
+                first, second, *_ = (
+                    f"{k} on rank {kinds[k]}" for k in sorted(kinds, key=kinds.__getitem__)
                 )
-                raise self._error(name, f"it is {', but '.join(found)}; give each its own name")
+                raise self._error(name, f"it is {first}, but {second}; give each its own name")
             for one in filter(None, slices):
                 code = dtypes.BY_NAME[one.dtype].code
                 validator.add_slice(encode_name(name), code, one.shape, one.box)
@@ -195,6 +211,10 @@ class Assignment:
 
     def _error(self, name: str, reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(reason, path=self._path, tensor=name, wording=WHILE_SAVING)
+
+
+def _kind_of(slice: Slice | None) -> str:
+    return "whole" if slice is None else f"a piece of {slice.dtype} {slice.shape}"
 
 
 def _are_equal(holders: _Holders) -> bool:

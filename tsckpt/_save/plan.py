@@ -3,8 +3,9 @@
 Replicas that are equal are written once, and the ranks share that work. Where they differ, each
 distinct version is written once.
 
-Rank 0 makes the plan from every rank's layout and digests. While the layouts stay the same, the
-plan is reused, and a rank sends only enough to show that its replicas are still equal:
+Rank 0 makes the plan from every rank's *layout*, the list of its tensors and slices, and their
+digests. While the layouts stay the same, the plan is reused, and a rank sends only enough to show
+that its replicas are still equal:
 
 - one digest for all that it shares with one set of ranks;
 - a digest for each *volatile* tensor, which is one whose replicas have differed in some save.
@@ -20,10 +21,19 @@ import numpy as np
 from tsckpt._core.collective import Collective
 from tsckpt._core.errors import WHILE_SAVING, error_context
 from tsckpt._formats.writer import name_is_taken
-from tsckpt._save import optimizers
-from tsckpt._save.assignment import Assignment, Item, Layout, RankPlan, Slice, Summary, Versions
+from tsckpt._save.assignment import (
+    Assignment,
+    Item,
+    Key,
+    LocalPlan,
+    RankPlan,
+    Slice,
+    Summary,
+    Versions,
+)
 from tsckpt._save.digests import combined, digests_of
 from tsckpt._save.flatten import FlatState
+from tsckpt._save.optimizers import Change, LocalOptimizer, changed, optimizers_in, plan_changes
 from tsckpt._save.write import Destination
 from tsckpt._values.arrays import describe, to_elements
 from tsckpt._values.pieces import LazyTensor, Piece, Tie, box_of_piece, rewrap_array, unwrap_array
@@ -42,8 +52,9 @@ class Planner:
     """Plans the saves of one state on one rank, and keeps the last plan."""
 
     def __init__(self) -> None:
-        self._layout: tuple[list[Item], dict[str, optimizers.Stage]] | None = None
-        self._numbering: dict[str, optimizers.Numbering] = {}
+        self._optimizers: dict[str, LocalOptimizer] = {}
+        self._changes: dict[str, Change] = {}  # to those optimizers
+        self._layout: list[Item] = []
         self._plan: RankPlan | None = None
         self._assignment: Assignment | None = None  # on rank 0
 
@@ -63,79 +74,74 @@ class Planner:
     def _summarize(self, local: "_LocalState") -> Summary | None:
         """Hash this rank's replicas. Return None if its layout has changed."""
         local.collect()
-        if self._plan is None or local.layout != self._layout:
+        if self._plan is None or local.optimizers != self._optimizers:
             return None
-        local.renumber(self._numbering)
+        if local.arrange(self._changes) != self._layout:
+            return None
         replicas = [combined(local.digests(some)) for some in self._plan.replicas]
         return Summary(self._plan.id, replicas, local.digests(self._plan.volatile))
 
     def _reuse(self, summaries: list[Summary | None]) -> list[Any]:
         """Return the volatile items that each rank is to write, or None for all if no plan fits."""
-        found = [one for one in summaries if one]
-        if (
-            self._assignment
-            and len(found) == len(summaries)
-            and self._assignment.still_holds(found)
-        ):
-            return self._assignment.assign_volatile([one.volatile for one in found])
+        job, found = self._assignment, [one for one in summaries if one]
+        if job and len(found) == len(summaries) and job.still_holds(found):
+            return job.assign_volatile([one.volatile for one in found])
         return [None] * len(summaries)
 
     def _plan_anew(self, ranks: Collective, local: "_LocalState") -> list[int]:
-        self._plan, self._layout = None, local.layout
-        self._numbering = ranks.scatter(
-            "save: number parameters", lambda: local.layout[1], optimizers.number_parameters
-        )
+        def join_optimizers(by_rank: list[dict[str, LocalOptimizer]]) -> list[dict[str, Change]]:
+            with error_context(local.path, None, WHILE_SAVING):
+                return plan_changes(by_rank)
 
-        def describe_all() -> Layout:
-            local.renumber(self._numbering)
-            digests = local.digests(range(len(local.items)))
-            return list(zip(local.items, local.sizes(), digests, strict=True))
+        def describe_all() -> LocalPlan:
+            self._layout = local.arrange(self._changes)
+            return LocalPlan(self._layout, local.sizes(), local.digests(range(len(self._layout))))
 
-        def plan(layouts: list[Layout]) -> list[Any]:
+        def assign(plans: list[LocalPlan]) -> list[Any]:
             was_volatile = self._assignment.volatile if self._assignment else ()
-            self._assignment = job = Assignment(local.path, layouts, was_volatile)
-            pairs = zip(layouts, job.plans, strict=True)
-            digests = [[layout[i][2] for i in own.volatile] for layout, own in pairs]
+            self._assignment = job = Assignment(local.path, plans, was_volatile)
+            pairs = zip(plans, job.plans, strict=True)
+            digests = [[plan.digests[i] for i in own.volatile] for plan, own in pairs]
             return list(zip(job.plans, job.assign_volatile(digests), strict=True))
 
-        self._plan, volatile_writes = ranks.scatter("save: plan", describe_all, plan)
+        self._plan, self._optimizers = None, local.optimizers
+        self._changes = ranks.scatter("save: optimizers", lambda: local.optimizers, join_optimizers)
+        self._plan, volatile_writes = ranks.scatter("save: plan", describe_all, assign)
         return list(volatile_writes)
 
 
 class _LocalState:
-    """One rank's tensors in one save."""
+    """One rank's tensors in one save. Call `collect`, then `arrange`, and then the rest."""
 
     def __init__(self, destination: Destination, state: FlatState) -> None:
         self.path, self._options, self._given = destination.prefix, destination.options, state
-        self._state = self._original = FlatState([], [])
-        self.items: list[Item] = []
-        self.layout: tuple[list[Item], dict[str, optimizers.Stage]] = [], {}
+        self.optimizers: dict[str, LocalOptimizer] = {}
+        self._items: list[Item] = []
+        self._state = state  # with a value for each of the items
 
     def collect(self) -> None:
-        """Take all tensors from the state, and list them."""
-        items: dict[tuple[str, Slice | None], tuple[Item, Any]] = {}
-        for name, value in self._given:
-            with error_context(self.path, name, WHILE_SAVING):
-                # A generator may reuse its memory for the next value.
-                item, value = _item_of(name, value if self._given.is_in_memory else _copy_of(value))
-                if item[:2] in items and 0 not in describe(unwrap_array(value))[0]:
-                    raise name_is_taken()
-                items[item[:2]] = item, value
-        self.items = [item for item, _ in items.values()]
-        names, values = [item.name for item in self.items], [value for _, value in items.values()]
-        self._state = self._original = FlatState(names, values, self._given.tree_spec)
-        self.layout = self.items, optimizers.stages_in(self._state, self._options.object_graph)
+        """Take all values from a generator, and find the optimizers."""
+        if not (given := self._given).is_in_memory:
+            self._given = copied = FlatState([], [], given.tree_spec)
+            for name, value in given:
+                with error_context(self.path, name, WHILE_SAVING):
+                    copied.names.append(name)
+                    copied.values.append(_copy_of(value))  # the generator may reuse its memory
+        self.optimizers = optimizers_in(self._given, self._options.object_graph)
 
-    def renumber(self, numbering: dict[str, optimizers.Numbering]) -> None:
-        """Give the optimizers' parameters the numbers that they have in the whole job."""
-        if numbering or self._state is not self._original:
-            self._state = optimizers.renumbered(
-                self._original, numbering, self._options.object_graph
-            )
-            self.items = [
-                Item(name, item.slice, value.first if isinstance(value, Tie) else None)
-                for item, (name, value) in zip(self.items, self._state, strict=True)
-            ]
+    def arrange(self, changes: dict[str, Change]) -> list[Item]:
+        """Apply the changes to the optimizers, and return the layout that results."""
+        state = changed(self._given, changes, self._options.object_graph)
+        found: dict[Key, tuple[Item, Any]] = {}
+        for name, given in state:
+            with error_context(self.path, name, WHILE_SAVING):
+                item, value = _item_of(name, given)
+                if item.key in found and 0 not in describe(unwrap_array(value))[0]:
+                    raise name_is_taken()
+                found[item.key] = item, value
+        self._items, values = [item for item, _ in found.values()], [v for _, v in found.values()]
+        self._state = FlatState([item.name for item in self._items], values, state.tree_spec)
+        return self._items
 
     def digests(self, positions: Iterable[int]) -> list[bytes]:
         tensors = ((self._state.names[i], self._state.values[i]) for i in positions)
@@ -147,10 +153,10 @@ class _LocalState:
 
     def select(self, positions: set[int], ties: dict[str, str]) -> FlatState:
         """Return the tensors at those positions, with the ties to them."""
-        keys = {self.items[i][:2] for i in positions}
+        keys = {self._items[i].key for i in positions}
         own = FlatState([], [], self._state.tree_spec)
-        for (name, slice, _), value in zip(self.items, self._state.values, strict=True):
-            if (ties.get(name, name), slice) in keys:
+        for item, (name, value) in zip(self._items, self._state, strict=True):
+            if (ties.get(name, name), item.slice) in keys:
                 own.names.append(name)
                 is_untied = isinstance(value, Tie) and name not in ties
                 own.values.append(value.value if is_untied else value)

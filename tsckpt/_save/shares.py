@@ -34,26 +34,16 @@ def write_shares(
     commit: Callable[[WriteResult], None],
 ) -> None:
     """Write every rank's share, and on rank 0, pass the joined result to `commit`."""
-    # Other ranks fill the gaps, and rank 0 adds what describes the whole checkpoint.
-    options = destination.options._replace(allow_gaps=True, metadata=None, object_graph=False)
-    own, tensors = (
-        destination._replace(options=options),
-        FlatState(share.state.names, share.state.values),
-    )
+    tensors = FlatState(share.state.names, share.state.values)
     reservations: list[Reservation] = []  # on rank 0: each rank's, and then the object graph's
 
     def reserve(counts: list[int]) -> list[Reservation]:
-        counts[0] = counts[0] if any(counts) else 1  # an empty checkpoint has an empty file
-        ends = list(itertools.accumulate([*counts, destination.options.object_graph], initial=0))
-        with errors_naming(destination.prefix):
-            whole = destination.format.reserve_files(staging, destination.prefix, ends[-1])
-        reservations.extend(
-            whole._replace(names=whole.names[start:end]) for start, end in itertools.pairwise(ends)
-        )
+        graph_files = 1 if destination.options.object_graph else 0
+        reservations.extend(_reserve(staging, destination, [*counts, graph_files]))
         return reservations[:-1]
 
     def write_own() -> tuple[WriteResult | None, bytes]:
-        result = _write(own, reservation, tensors, progress)
+        result = _write(destination, reservation, tensors, progress)
         return result, tree_spec_json.encode(share.state.tree_spec or Branch())
 
     def join_and_commit(by_rank: list[tuple[WriteResult | None, bytes]]) -> None:
@@ -61,31 +51,37 @@ def write_shares(
         results = [result for result, _ in by_rank]
         if destination.options.object_graph:
             graph = FlatState([GRAPH_KEY], [graph_of(sorted(trees.tensors))])
-            results.append(
-                _write(
-                    own._replace(options=options._replace(max_shard_bytes=None)),
-                    reservations[-1],
-                    graph,
-                    None,
-                )
-            )
+            results.append(_write(destination, reservations[-1], graph, None))
         _require_visible(staging, destination.prefix, reservations)
-        staged = [
-            (rank, result._replace(files=tuple(join(staging.folder, name) for name in names)))
-            for rank, (result, (names, *_)) in enumerate(zip(results, reservations, strict=False))
+        staged = [  # with the paths by which rank 0 reaches the files
+            (rank, result._replace(files=tuple(join(staging.folder, name) for name in own.names)))
+            for rank, (result, own) in enumerate(zip(results, reservations, strict=False))
             if result
         ]
         written = RankResults(ranks.size, staged, trees, share.versions)
         with errors_naming(destination.prefix):
             commit(destination.format.join_ranks(written, destination.options))
 
-    reservation = ranks.scatter("save: reserve", lambda: _count_files(own, tensors), reserve)
+    reservation = ranks.scatter(
+        "save: reserve", lambda: _count_files(destination, tensors), reserve
+    )
     ranks.reduce("save: write", write_own, join_and_commit)
+
+
+def _reserve(staging: Staging, destination: Destination, counts: list[int]) -> list[Reservation]:
+    """Reserve files in rank 0's staging, and return a reservation for each of the counts."""
+    if not any(counts):  # an empty checkpoint has an empty file
+        counts = [1, *counts[1:]]
+    ends = list(itertools.accumulate(counts, initial=0))
+    with errors_naming(destination.prefix):
+        whole = destination.format.reserve_files(staging, destination.prefix, ends[-1])
+    return [whole._replace(names=whole.names[start:end]) for start, end in itertools.pairwise(ends)]
 
 
 def _count_files(destination: Destination, tensors: FlatState) -> int:
     if not tensors.names:
         return 0
+    destination = _for_a_share(destination)
     staging = _staging_for(destination, Reservation([]))
     with contextlib.closing(CheckpointWriter(staging, destination, ProgressTracker())) as writer:
         return writer.count_files(tensors)
@@ -98,6 +94,7 @@ def _write(
     progress: Progress | None,
 ) -> WriteResult | None:
     """Write tensors to the reserved files, if there are any. Start over after a transient error."""
+    destination = _for_a_share(destination)
 
     def attempt() -> WriteResult | None:
         tracker = tracker_for(tensors, destination.options, progress)
@@ -111,6 +108,12 @@ def _write(
         return result
 
     return retry_save(attempt, destination.prefix)
+
+
+def _for_a_share(destination: Destination) -> Destination:
+    """Let other ranks fill the gaps, and leave to rank 0 what describes the whole checkpoint."""
+    options = destination.options._replace(allow_gaps=True, metadata=None, object_graph=False)
+    return destination._replace(options=options)
 
 
 def _staging_for(destination: Destination, reservation: Reservation) -> ReservedStaging:

@@ -46,12 +46,14 @@ def merge(by_rank: list[bytes], names: Collection[str]) -> RankTrees:
     parsed = _parse(merged)
     unmerged: dict[str, list[int]] = defaultdict(list)
     edits: dict[bytes, list[int]] = defaultdict(list)
+    trees = [_with_whole_optimizers(tree, root) for tree in trees]
     for tree, ranks in zip(trees, ranks_by_tree.values(), strict=True):
-        own = _parse(tree_spec_json.encode(_with_whole_optimizers(tree, root)))
+        own = _parse(tree_spec_json.encode(tree))
         for edit in _edits(parsed, own, []):
             edits[json.dumps(edit, separators=(",", ":")).encode()] += ranks
-        for name in sorted(set(tensors_in(tree)) - tensors) if len(tensors) < len(names) else ():
-            unmerged[name] += ranks
+        if len(tensors) < len(names):
+            for name in sorted(set(tensors_in(tree)) - tensors):
+                unmerged[name] += ranks
     joined = {path for tree in trees for path in _with_fewer_keys(tree, root, None)}
     return RankTrees(
         merged,
@@ -98,7 +100,7 @@ def _with_whole_optimizers(own: Branch, merged: Branch) -> Branch:
     if own.group_counts:
         conflicts: list[str] = []
         whole = merge_trees(own, merged, None, lambda path, *_: conflicts.append(path))
-        return whole if conflicts else merged
+        return whole if conflicts else merged  # the same but for the order, and it needs no edits
     children = {
         key: _with_whole_optimizers(child, other)
         for key, child in own.children.items()

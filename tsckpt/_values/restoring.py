@@ -168,6 +168,7 @@ class Restore(Builder):
         self.is_distributed = is_distributed
         self.has_new_values = False  # if not, the template itself is the result
         self.visited: list[tuple[Cursor, Any]] = []  # the values in the template and its objects
+        self.has_moved_layers = False  # this rank takes layers that only other ranks saved
         self.took_saved_keys: set[str] = set()  # containers that get items with no template
         self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
         self._consumed: set[str] = set()
@@ -319,6 +320,24 @@ class Restore(Builder):
     def read_now(self, saved: Cursor) -> Any:
         """Read the value at a cursor immediately, with its tensors as NumPy arrays."""
         return self.reads.run_now(lambda reads: Builder(reads, self.handlers, as_numpy).new(saved))
+
+    def record_layers(self, cursors: Collection[Cursor]) -> None:
+        """Record whether some of a state dict's tensors come from other ranks, which must be safe.
+
+        If ranks had different weights under one name, the names do not tell which layer is which.
+        """
+        if not any(cursor.is_of_other_ranks for cursor in cursors):
+            return
+        self.has_moved_layers = True
+        for cursor in cursors:
+            is_weight = (cursor.path or "").endswith(("weight", "bias"))
+            if is_weight and cursor.tensor in cursor.tree.ranks.differing:
+                self.mismatches.add(
+                    cursor.path,
+                    "the ranks saved different layers under this name, so they cannot be split in "
+                    "another way; name each layer as in the whole model",
+                )
+                return
 
     def require_unique_path(self, saved: Cursor) -> None:
         """Raise if the keys of an earlier leaf of the template join into the same path."""

@@ -26,11 +26,12 @@ class RankView(NamedTuple):
 
     saved_by: int = 1  # the number of ranks
     is_own: bool = False  # the reader is one of as many ranks, and so gets its own values
-    # The values and containers that differed between ranks, and for which it gets another's.
-    differing: frozenset[str] = frozenset()
-    joined: frozenset[str] = frozenset()  # the mappings in which it gets the keys of several ranks
-    # If its own state had another tree spec: that one, and then with what only others had.
-    trees: tuple[Branch, Branch] | None = None
+    differing: frozenset[str] = frozenset()  # the values and containers that differed between ranks
+    foreign: frozenset[str] = frozenset()  # those of them for which this reader gets another's
+    joined: frozenset[str] = frozenset()  # the mappings in which the ranks had different keys
+    # Where this rank's own state had another tree spec: that, and it with what only others had.
+    own_tree: Branch | None = None
+    tree_of_all: Branch | None = None
 
 
 class SavedTree:
@@ -80,8 +81,8 @@ class SavedTree:
     @functools.cached_property
     def finder(self) -> Finder:
         """A `Finder` over every tensor, including any that the recorded tree spec lacks."""
-        if self.ranks.trees:
-            return Finder(self.ranks.trees[0])
+        if self.ranks.own_tree:
+            return Finder(self.ranks.own_tree)
         if self._recorded is None:
             return Finder(with_tensors(Branch(), self.tensors))
         if count_tensors(self._recorded) == len(self.tensors):  # so it has every tensor
@@ -92,11 +93,11 @@ class SavedTree:
     @functools.cached_property
     def finder_of_all_ranks(self) -> Finder:
         """A `Finder` that also has the keys that only other ranks had."""
-        return Finder(self.ranks.trees[1]) if self.ranks.trees else self.finder
+        return Finder(self.ranks.tree_of_all) if self.ranks.tree_of_all else self.finder
 
     @functools.cached_property
     def _recorded(self) -> Branch | None:
-        return self.ranks.trees[0] if self.ranks.trees else self._read_tree_spec()
+        return self.ranks.own_tree or self._read_tree_spec()
 
 
 class _Found(NamedTuple):
@@ -165,7 +166,7 @@ class Cursor:
     @property
     def is_of_other_ranks(self) -> bool:
         """Whether only other ranks saved a value here, although this one saved its container."""
-        if not self.tree.ranks.trees or self._parent is None:
+        if not self.tree.ranks.own_tree or self._parent is None:
             return False
         own, of_all, path = self.tree.finder, self.tree.finder_of_all_ranks, self.stored_path
         has_container = own.find(self._parent.stored_path) is not None
@@ -234,7 +235,7 @@ class Cursor:
         node, path = keys.find(name)
         if node is None:  # the saved keys may split the path differently: "a/b" or "a", "b"
             node = self.tree.finder.find(path)
-        if node is None and self.tree.ranks.trees:
+        if node is None and self.tree.ranks.own_tree:
             node = self.tree.finder_of_all_ranks.find(path)
         if not isinstance(node, Leaf) and (tensor := self._tensor_by_name()):
             node = Leaf(tensor=tensor)

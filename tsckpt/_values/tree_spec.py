@@ -38,6 +38,23 @@ class Constant:
     leaf_type: str = leaf_types.ARRAY  # the array's framework, or what the value stands for
 
 
+class OptimizerShare(NamedTuple):
+    """Which share of an optimizer's state a rank holds. By default, it holds all."""
+
+    rank: int = 0
+    rank_count: int = 1
+    # The parameters of other ranks whose state it has a copy of, or None if not consolidated.
+    copies: tuple[int, ...] | None = None
+
+    @staticmethod
+    def missing(rank_count: int) -> str:
+        """Return the reason for refusing to save only some of that many shares."""
+        return (
+            f"this optimizer's state is spread over {rank_count} ranks; have all of them save it, "
+            "with group=, or call its consolidate_state_dict() first"
+        )
+
+
 @dataclass
 class Branch:
     """A container, with its children by key."""
@@ -50,8 +67,10 @@ class Branch:
     attributes: tuple[str, ...] | None = None  # the keys of a dataclass that are not its fields
     # For a PyTorch optimizer's state: all names of each parameter, in the order of the groups.
     parameters: tuple[tuple[str, ...], ...] | None = None
-    # For one that several ranks' optimizers make up: the number of groups of each pipeline stage.
+    # Set if the state is spread over ranks, by ZeRO or by a pipeline: the number of groups of each
+    # pipeline stage. Without a pipeline, there is one stage.
     group_counts: tuple[int, ...] | None = None
+    share: OptimizerShare | None = field(default=None, compare=False)  # only set during a save
     is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 

@@ -174,11 +174,19 @@ def zero(manager):
     manager.save(0, state)
     train(state)
     assert "with group=" in failure_of(lambda: tsckpt.save(f"{alone}{rank}", state))[1]
+    on_rank_0 = {} if rank else state
+    assert "over 2 ranks" in failure_of(lambda: tsckpt.save(alone, on_rank_0, group=group))[1]
+    scheduled = {"scheduler": torch.optim.lr_scheduler.StepLR(new_state(1)["optimizer"], 1)}
+    tsckpt.save(f"{alone}{rank}", scheduled)
+    tsckpt.load(f"{alone}{rank}", into=scheduled)
     state["optimizer"].consolidate_state_dict()
     if not rank:
         tsckpt.save(alone, state)
-    dist.barrier()
-    pairs = [(own_state(tsckpt.load(alone, into=new_state(1))), copy.deepcopy(own_state(state)))]
+    tsckpt.save(f"{alone}-0", on_rank_0, group=group)
+    pairs = []
+    for path in alone, f"{alone}-0":
+        tsckpt.load(path, into=(other := new_state(1)))
+        pairs.append((own_state(other), copy.deepcopy(own_state(state))))
 
     train(state)  # so the consolidated state is stale
     tsckpt.save(alone, {"trainer": Trainer(state)}, group=group)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import StateDictType
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -161,6 +162,13 @@ def resume():
                 whole = FSDP.optim_state_dict(state["model"], state["optimizer"])
                 state = {"model": state["model"], "optimizer": whole}
                 tsckpt.save(f"{folder}/whole", state, group=tsckpt.torch.group())
+    if size == 2 and "fsdp1" in names:
+        model, _ = fsdp1()
+        FSDP.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+        try:
+            tsckpt.save(f"{folder}/sharded", {"model": model}, group=tsckpt.torch.group())
+        except tsckpt.errors.InvalidArgumentError as error:
+            found["sharded"] = str(error)
     if size == 3 and "fsdp1" in names:  # the way out that the refusal names
         state, saved = new_state("fsdp1", 7), tsckpt.torch.load(f"{folder}/whole")
         model, optimizer = state["model"], state["optimizer"]

@@ -131,19 +131,28 @@ class CollectionHandler(ContainerHandler):
         if items.has_ambiguous_keys:
             return restore.new(saved)
         items.build()
-        is_plain = self.is_plain(restore, like)
-        gained = items.take(restore.unconsumed(saved, items.extra_keys))
-        if not is_plain and branch.kind != "deque":
-            for key in items.missing:
-                restore.soft_mismatches.add_missing(saved.child(key).path)
-            for key in gained:
-                restore.soft_mismatches.add(saved.exact_child(key).path, LEFT_OVER)
-        has_same_keys = bool(children) and not gained and not items.missing
-        if self.keeps_its_class(saved, like) or (
-            has_same_keys and not (is_plain and saved.tree.is_exact)
-        ):
-            return lambda: self.rebuild_as_saved(like, items.values(), saved)
-        return lambda: container_of(branch, items.values())
+        is_plain, gained = self.is_plain(restore, like), list[Any]()
+
+        def take(keys: list[Any]) -> None:
+            gained.extend(items.take(keys))
+            if not is_plain and branch.kind != "deque":
+                for key in items.missing:
+                    restore.soft_mismatches.add_missing(saved.child(key).path)
+                for key in gained:
+                    restore.soft_mismatches.add(saved.exact_child(key).path, LEFT_OVER)
+
+        def assemble() -> Any:
+            has_same_keys = bool(children) and not gained and not items.missing
+            if keeps_class or (has_same_keys and not (is_plain and saved.tree.is_exact)):
+                return self.rebuild_as_saved(like, items.values(), saved)
+            return container_of(branch, items.values())
+
+        if items.holds_layers and items.extra_keys:  # other ranks may take those
+            restore.on_unconsumed(saved, items.extra_keys, take)
+        else:
+            take(restore.unconsumed(saved, items.extra_keys))
+        keeps_class = self.keeps_its_class(saved, like)
+        return assemble
 
     def build_from_leaf(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         """Plan a new value where the checkpoint has something other than a container."""

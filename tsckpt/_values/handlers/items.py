@@ -45,6 +45,12 @@ class ItemPlan:
         self.has_ambiguous_keys = len(own_keys) < len(self._others) or (
             len(set(self._own_keys.values())) < len(self._own_keys)
         )
+        # A module's state dict, in a job that may have split the layers in another way. Its keys
+        # follow the layers, while those of any other container are each rank's own data.
+        self.holds_layers = restore.is_distributed and any(
+            isinstance(key, str) and "." in key and is_torch_tensor(live[key])
+            for key in self._others
+        )
         self.missing: list[Any] = []  # the live keys that `build` found nothing for
         self._planned: dict[Any, Thunk | None] = {}
         self._bulk_values: list[Thunk] = []
@@ -58,9 +64,12 @@ class ItemPlan:
     def build(self) -> None:
         """Plan a new value like each live item that was saved."""
         self.take(self._simple)
-        for key in self._others:
-            cursor, like = self._saved.child(key), self._live[key]
-            if cursor.is_of_other_ranks or (
+        cursors = {key: self._saved.child(key) for key in self._others}
+        if self.holds_layers:
+            self._restore.record_layers(cursors.values())
+        for key, cursor in cursors.items():
+            like = self._live[key]
+            if (cursor.is_of_other_ranks and not self.holds_layers) or (
                 cursor.node is None and not _may_be_omitted(cursor, like)
             ):
                 self.missing.append(key)

@@ -126,6 +126,8 @@ def _verify_checkpoint(
     damage = (find_damage_and_non_finite if finite else find_damage)(source, names, progress)
     damage.add([*missing, *reader.index_problems()])
     notes = reader.listing_notes()
+    if finite and reader.rank_view.differing:
+        notes.append("where ranks differed, only the lowest rank's values were searched for NaN")
     if unreadable := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
         notes.append(f"tsckpt cannot give the values of {listing(unreadable)}")
     if not reader.has_checksums:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,7 @@ class V2Reader(TensorflowReader):
             else SourceFile.many(fs, paths)
         )
         self._tables, self.sources = [index], [index.source, *self.shards]
+        self._own_names: Collection[str] = ()  # of the tensors that `select_rank` has replaced
         self._data_bytes = 0  # of the shards that were open when it was last needed
 
     def read_index(self) -> None:
@@ -117,31 +118,45 @@ class V2Reader(TensorflowReader):
             saved = SavedRanks(self.header.ranks) if self.header.ranks else None
         if saved is None:
             return RankView()
-        return RankView(saved.count, False, frozenset(saved.differing), frozenset(saved.joined))
+        differing = frozenset(saved.differing)
+        return RankView(saved.count, False, differing, differing, frozenset(saved.joined))
 
     def select_rank(self, rank: int, count: int) -> None:
         if self.rank_view.saved_by != count:
             return
         with self._malformed_ranks_as_damage():
             records = list(SavedRanks(self.header.ranks).records(rank))
-            entries, trees = self._entries_and_trees(records)
+            entries, own_tree, tree_of_all = self._entries_and_trees(records)
         for record in records:
             self._slice_entries |= record.slice_entries
         self._set_entries(entries)
-        foreign = rank_trees.lacking(trees[0], self.rank_view.differing) if trees else frozenset()
-        self.rank_view = RankView(count, True, foreign, trees=trees)
+        self._own_names = {name for record in records for name in record.entries}
+        view = self.rank_view
+        foreign = rank_trees.lacking(own_tree, view.differing) if own_tree else frozenset()
+        self.rank_view = view._replace(
+            is_own=True, foreign=foreign, own_tree=own_tree, tree_of_all=tree_of_all
+        )
+
+    def _gap_error(self, name: str, gap: Box) -> CheckpointError:
+        error = super()._gap_error(name, gap)
+        if name in self._own_names:
+            cause = "the ranks' replicas of its slices differed, and this rank has only its own"
+            add_hint(
+                error, f"{cause}; restore it in the layout that it was saved in, or without group="
+            )
+        return error
 
     def _entries_and_trees(
         self, records: list[Record]
-    ) -> tuple[dict[str, Entry], tuple[Branch, Branch] | None]:
-        """Return the entries of the rank that has those records, and `RankView.trees`."""
+    ) -> tuple[dict[str, Entry], Branch | None, Branch | None]:
+        """Return the entries of the rank with those records, and the trees of its `RankView`."""
         entries = self.entries | {n: one for record in records for n, one in record.entries.items()}
         if not (edits := [edit for record in records for edit in record.edits]):
-            return entries, None
+            return entries, None, None
         own = tree_spec_json.decode(rank_trees.edited(self.header.tree_spec, edits), entries)
         of_all = merge_trees(own, self.read_tree_spec() or Branch(), None, lambda *_: None)
         names = {GRAPH_KEY, *tensors_in(of_all)}  # not those of a container that it had otherwise
-        return {name: entries[name] for name in sorted(names & entries.keys())}, (own, of_all)
+        return {name: entries[name] for name in sorted(names & entries.keys())}, own, of_all
 
     def _rank_problems(self) -> Iterator[CheckpointError]:
         """Verify the values that only some ranks had, and yield their errors."""

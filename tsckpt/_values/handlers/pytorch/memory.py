@@ -31,6 +31,10 @@ def is_torch_tensor(value: Any) -> bool:
 
 
 def is_sparse(tensor: Any) -> bool:
+    if type(tensor).__name__ == "ShardedTensor":  # the first question that any tensor is asked
+        raise InvalidArgumentError(
+            "a ShardedTensor is not supported; use FSDP1's full state dict, or DTensors"
+        )
     layout = tensor.layout
     return layout is not sys.modules["torch"].strided and "sparse" in str(layout)
 

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from tsckpt._core.collective import rank_count
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.containers import set_versions, versions_in
 from tsckpt._values.handlers.items import tied_keys
@@ -53,7 +52,7 @@ class Modules(Objects):
         named = list(target.named_modules(remove_duplicate=False))
         get_state = functools.partial(_unwrapped_state, target, Unwrapper(named))
         if _has_custom_state(target, named):
-            return OptimizerOwner(target).tagged_state(get_state, rank_count.get())
+            return OptimizerOwner(target).tagged_state(get_state)
         return get_state()
 
     def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
@@ -126,6 +125,7 @@ class _ModulePlan:
         restore, saved = self._restore, self._saved
         restore.require_all_consumed(saved)
         cursors = {key: self._cursor_for(key) for key in self._live}
+        restore.record_layers(cursors.values())
         tied = tied_keys(self._live, cursors.__getitem__)
         for key, value in self._live.items():
             if key not in tied:

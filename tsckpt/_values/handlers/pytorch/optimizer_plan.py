@@ -35,7 +35,6 @@ from tsckpt._values.handlers.pytorch.parameters import (
 )
 from tsckpt._values.handlers.pytorch.schedulers import GroupOrder
 from tsckpt._values.handlers.pytorch.sharded_optimizers import (
-    WAY_OUT,
     is_flat_shard,
     local_optimizer,
 )
@@ -101,22 +100,24 @@ class OptimizerPlan:
         ranks, slots = self._saved.tree.ranks, self._saved.child("state")
         is_resharded = not ranks.is_own and (ranks.saved_by > 1 or self._restore.is_distributed)
         if is_resharded and any(map(is_flat_shard, self._parameters)) and any(slots.values()):
-            raise _unmappable("into has FSDP1's flat shards, and other ranks saved it")
+            raise _unmappable(
+                "into has FSDP1's flat shards, and these are not the ranks that saved it"
+            )
         if not ranks.differing or ranks.differing.isdisjoint(slots.values()):
             return self._pair()
-        if not any(self._stored_names()):
+        if not any(self._stored_names()) and (not ranks.is_own or self._restore.has_moved_layers):
             raise _unmappable("it differed between the ranks, and its parameters have no names")
         try:
             order = self._pair()
         except InvalidArgumentError as error:
             raise _unmappable(f"it differed between the ranks, and {error.reason}") from None
         for parameter, position in zip(self._parameters, order, strict=True):
-            for name in ranks.differing.intersection(
-                slots.child(self._saved_keys[position]).values()
-            ):
-                shape = self._restore.reads.describe(name)[0]
-                if self._has_plain_slots and shape not in ((), parameter.shape):
-                    raise _unmappable(f"{name!r} is one rank's shard of its parameter's state")
+            own = slots.child(self._saved_keys[position])
+            if own.is_of_other_ranks or not self._has_plain_slots:
+                continue
+            for name in ranks.differing.intersection(own.values()).intersection(own.tree.tensors):
+                if self._restore.reads.describe(name)[0] not in ((), parameter.shape):
+                    raise _unmappable(f"it differed between the ranks, and {name!r} does not fit")
         return order
 
     def _stored_names(self) -> list[Names]:
@@ -137,20 +138,42 @@ class OptimizerPlan:
 
     def _pair_named(self, stored: list[Names]) -> list[int] | None:
         live, positions = self._live_names(stored), list(range(len(stored)))
-        if len(self._stages) > 1:  # a parameter that several stages had counts as the likest one's
-            own = set(live)
-            self._stage = min(
-                self._stages,
-                key=lambda one: len(own ^ {stored[i] for i in self._positions_in(one)}),
-            )
-            first: dict[Any, int] = {}
-            for position in (*self._positions_in(self._stage), *positions):
-                first.setdefault(self._saved_keys[position], position)
-            positions = sorted(first.values())
+        if len(self._stages) > 1:
+            positions = self._without_repeats(stored, live)
         renamed = {path for path, reason in self._restore.soft_mismatches.found if reason is None}
         names, may_be_subset = [stored[i] for i in positions], self._restore.is_distributed
         order = pair_by_name(names, live, renamed, may_be_subset)
         return None if order is None else [positions[i] for i in order]
+
+    def _without_repeats(self, stored: list[Names], live: list[Names]) -> list[int]:
+        """Return one saved position for each parameter, although several stages may have had it.
+
+        That is the position in the stage which is most like the live optimizer. If stages had it
+        under different names, as with tied embeddings, their states must be equal.
+        """
+        own = set(live)
+        self._stage = min(
+            self._stages, key=lambda one: len(own ^ {stored[i] for i in self._positions_in(one)})
+        )
+        first: dict[Any, int] = {}
+        for position in (*self._positions_in(self._stage), *range(len(stored))):
+            first.setdefault(self._saved_keys[position], position)
+        restore, positions = self._restore, set(first.values())
+        by_name = {name: at for at in positions for name in stored[at] if "/" in name}
+        for names in (names for names in live if len(names) > 1):
+            kept, *others = sorted({by_name[name] for name in names if name in by_name}) or [0]
+            for other in others:
+                a, b = (
+                    self._saved.child("state").child(self._saved_keys[i]) for i in (kept, other)
+                )
+                if a.node is b.node is None or (
+                    a.node
+                    and b.node
+                    and restore.are_equal(restore.read_now(a), restore.read_now(b))
+                ):
+                    restore.consume(b.values())
+                    positions.discard(other)
+        return sorted(positions)
 
     def _live_names(self, stored: list[Names]) -> list[Names]:
         """Name the live parameters by the template, or failing that by modules outside it."""
@@ -223,7 +246,9 @@ class OptimizerPlan:
             planned.append(self._plan_group(sources[-1], live, {next(keys): at for at in own}))
         # A scheduler knows only the groups of its own stage.
         sources = [n - stage.start for n in sources for stage in self._stages if n in stage]
-        self._restore.group_orders[id(self._optimizer)] = GroupOrder(sources, len(self._stage))
+        has_moved = not self._saved.tree.ranks.is_own or self._restore.has_moved_layers
+        order = GroupOrder(sources, len(self._stage), has_moved and len(self._stages) > 1)
+        self._restore.group_orders[id(self._optimizer)] = order
         return lambda: [new() for new in planned]
 
     def _require_same_settings(self, number: int, first: int, other: int) -> None:
@@ -330,7 +355,12 @@ class OptimizerPlan:
 
 
 def _unmappable(cause: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"this optimizer state cannot be resharded: {cause}; {WAY_OUT}")
+    return InvalidArgumentError(
+        f"this optimizer state cannot be resharded: {cause}; resume on as many ranks as saved it, "
+        "with group= and the same layers on each, or leave the optimizer out of into. To reshard "
+        "it, save from there the optimizer itself beside its model, or under FSDP1, "
+        "FSDP.optim_state_dict(model, optimizer)"
+    )
 
 
 def _is_scalar(node: Any) -> bool:

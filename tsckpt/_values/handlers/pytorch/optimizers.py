@@ -4,13 +4,11 @@ An optimizer's state dict can lie anywhere in its owner's. `OptimizerOwner` find
 it as an `OptimizerState`, whose handler saves the parameters' names and restores by them.
 """
 
-import contextlib
 import copy
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ import numpy as np
 
 from tsckpt._core.collective import rank_count
 from tsckpt._core.errors import InvalidArgumentError
-from tsckpt._values.handlers.base import Container, Handler, NamedValues, Wrapper
+from tsckpt._values.handlers.base import Container, Flat, Handler, NamedValues, Wrapper
 from tsckpt._values.handlers.containers import Mappings
 from tsckpt._values.handlers.objects import STATE_CHECK, Objects, attributes_of, is_stateful
 from tsckpt._values.handlers.plain import SIMPLE_TYPES
@@ -48,11 +46,12 @@ from tsckpt._values.handlers.pytorch.sharded_optimizers import (
     giving_local_states,
     is_zero,
     local_optimizer,
+    share_of,
 )
 from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
-from tsckpt._values.tree_spec import Branch
+from tsckpt._values.tree_spec import Branch, OptimizerShare
 
 # An object may refer to anything, so the search through its attributes has bounds.
 _MAX_DEPTH = 6
@@ -77,7 +76,7 @@ class TrainingObjects(Objects):
         return has_torch and is_stateful(value) and not hasattr(value, STATE_CHECK)
 
     def state_of(self, target: Any) -> Any:
-        state = OptimizerOwner(target).tagged_state(lambda: target.state_dict(), rank_count.get())
+        state = OptimizerOwner(target).tagged_state(lambda: target.state_dict())
         return without_functions(state) if _is_scheduler(target) else state
 
     def may_raise(self, target: Any) -> bool:
@@ -156,9 +155,21 @@ class OptimizerStates(Handler):
         container = Mappings().container(value.state)
         if not _has_same_group_sizes(value.state, value.optimizer):
             return container
-        if "torch.distributed.optim" in sys.modules and is_zero(value.optimizer):
-            container.branch.group_counts = (len(value.optimizer.param_groups),)
         return container._replace(annotate=functools.partial(_record_names, value.optimizer))
+
+    def flatten(self, value: Any) -> Flat:
+        container = self.unpack(value)
+        assert isinstance(container, Container)
+        branch = container.branch
+        branch.share = OptimizerShare() if container.annotate else None
+        if container.annotate and is_zero(value.optimizer):
+            branch.share, branch.group_counts = (
+                share_of(*value),
+                (len(value.optimizer.param_groups),),
+            )
+            if branch.share.copies is None and branch.share.rank_count > rank_count.get():
+                raise InvalidArgumentError(OptimizerShare.missing(branch.share.rank_count))
+        return container
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         # The modules that name its parameters may come later in the template.
@@ -228,11 +239,8 @@ class OptimizerOwner:
                 if id(module) not in inner:
                     remember_module(module, label)
 
-    def tagged_state(self, get_state: Callable[[], Any], saved_by: int | None = None) -> Any:
-        """Return `get_state()`, with each optimizer's part wrapped in an `OptimizerState`.
-
-        For a save, `saved_by` is the number of ranks that make it.
-        """
+    def tagged_state(self, get_state: Callable[[], Any]) -> Any:
+        """Return `get_state()`, with each optimizer's part wrapped in an `OptimizerState`."""
         calls: list[OptimizerState] = []
         hooks = [
             optimizer.register_state_dict_post_hook(
@@ -242,7 +250,7 @@ class OptimizerOwner:
             if hasattr(optimizer, "_optimizer_state_dict_post_hooks")  # a wrapper may have none
         ]
         try:
-            with self._giving_local_states(saved_by):
+            with giving_local_states(self._optimizers):
                 state = get_state()
         finally:
             for hook in hooks:
@@ -254,14 +262,21 @@ class OptimizerOwner:
             return OptimizerState(optimizer, state)
         return _tag_optimizer_states(state, calls) if calls else state
 
-    def _giving_local_states(self, saved_by: int | None) -> AbstractContextManager[None]:
-        if "torch.distributed.optim" not in sys.modules:
-            return contextlib.nullcontext()
-        return giving_local_states(self._optimizers, saved_by)
-
     def plan_state(self, restore: Restore, saved: Cursor, new: Thunk, live: Any) -> Thunk:
         """Return a checked thunk for the state to load: `new`, with per-group values reordered."""
+        if _is_scheduler(self._target):
+            restore.checked(saved, lambda: self._require_own_stage(restore, saved))
         return restore.checked(saved, lambda: self._reorder_groups(restore, new(), live))
+
+    def _require_own_stage(self, restore: Restore, saved: Cursor) -> None:
+        """Raise if pipeline stages had different schedulers, and this rank's stage has changed."""
+        orders = filter(None, (_order_of(restore, optimizer) for optimizer in self._scheduled))
+        differs = not saved.tree.ranks.differing.isdisjoint(saved.values())
+        if differs and any(order.is_of_other_stages for order in orders):
+            raise InvalidArgumentError(
+                "the pipeline stages had different schedulers, and the layers are now split "
+                "otherwise; leave it out of into, and set it up for the restored rates"
+            )
 
     def _reorder_groups(self, restore: Restore, state: Any, live: Any) -> Any:
         """Reorder the per-group values in a new state, if the optimizer's groups have moved."""

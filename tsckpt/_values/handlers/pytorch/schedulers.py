@@ -30,6 +30,7 @@ class GroupOrder(NamedTuple):
 
     sources: list[int]
     saved_count: int
+    is_of_other_stages: bool = False  # the optimizer was a pipeline's, which is now split otherwise
 
     @property
     def is_unchanged(self) -> bool:
@@ -53,7 +54,10 @@ def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any
     is returned unchanged if it equals the live value as it is, or is a tensor. Otherwise it raises.
     """
     if max(order.sources, default=0) >= order.saved_count:
-        raise InvalidArgumentError("its optimizer now has groups of pipeline stages that had more")
+        raise InvalidArgumentError(
+            "the pipeline stages had different numbers of parameter groups, so it has no value for "
+            "some of this rank's; leave it out of into"
+        )
     if isinstance(saved, dict):
         moved: Any = dict(enumerate(saved[source] for source in order.sources))
     elif isinstance(saved, list | tuple):

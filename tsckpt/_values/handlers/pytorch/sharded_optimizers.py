@@ -12,13 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.pytorch.parameters import parameters_of
-
-WAY_OUT = (
-    "resume on as many ranks as saved it, and from there save a state that has whole parameters "
-    "(for FSDP1, FSDP.optim_state_dict(model, optimizer)); or leave the optimizer out of into"
-)
+from tsckpt._values.tree_spec import OptimizerShare
 
 
 def local_optimizer(optimizer: Any) -> Any:
@@ -36,28 +31,24 @@ def is_flat_shard(parameter: Any) -> bool:
     return getattr(parameter, "_is_flat_param", False) or hasattr(parameter, "_fsdp_flattened")
 
 
-@contextlib.contextmanager
-def giving_local_states(optimizers: Iterable[Any], rank_count: int | None) -> Iterator[None]:
-    """Make each ZeRO's `state_dict()` return this rank's share, wherever it is called from.
+def share_of(zero: Any, state: dict[str, Any]) -> OptimizerShare:
+    """Return which share of a ZeRO this rank holds, given its state dict."""
+    own = set(map(id, parameters_of(local_optimizer(zero))))
+    others = (n for n, one in enumerate(parameters_of(zero)) if id(one) not in own)
+    copies = tuple(n for n in others if n in state["state"]) if zero._all_state_dicts else None
+    return OptimizerShare(zero.rank, zero.world_size, copies)
 
-    `rank_count` is the number of ranks that save together, or None in a restore. If they are too
-    few to have all shares, the optimizer is left as it is, and must have been consolidated.
-    """
-    patched = []
-    for zero in filter(is_zero, optimizers):
-        if rank_count is None or rank_count >= zero.world_size:
-            patched.append(zero)
-        elif not zero._all_state_dicts:
-            raise InvalidArgumentError(
-                f"this ZeroRedundancyOptimizer is spread over {zero.world_size} ranks; save it on "
-                "all of them with group=, or call its consolidate_state_dict() first"
-            )
+
+@contextlib.contextmanager
+def giving_local_states(optimizers: Iterable[Any]) -> Iterator[None]:
+    """Make each ZeRO's `state_dict()` return what this rank has, wherever it is called from."""
+    zeros = list(filter(is_zero, optimizers))
     try:
-        for zero in patched:
+        for zero in zeros:
             zero.state_dict = functools.partial(_local_state, zero)
         yield
     finally:
-        for zero in patched:
+        for zero in zeros:
             vars(zero).pop("state_dict", None)
 
 
@@ -68,7 +59,16 @@ def clear_local_state(optimizer: Any) -> None:
 
 
 def _local_state(zero: Any) -> dict[str, Any]:
-    state: dict[str, Any] = sys.modules["torch"].optim.Optimizer.state_dict(zero)
-    slots = local_optimizer(zero).state
-    state["state"] = {n: slots[one] for n, one in enumerate(parameters_of(zero)) if slots.get(one)}
+    """Return a state dict with this rank's share, and any copies that a consolidation has left."""
+    is_consolidated = bool(zero._all_state_dicts)
+    kind = type(zero) if is_consolidated else sys.modules["torch"].optim.Optimizer
+    state: dict[str, Any] = kind.state_dict(zero)
+    local, slots = local_optimizer(zero), {}
+    own = set(map(id, parameters_of(local)))
+    for number, parameter in enumerate(parameters_of(zero)):
+        if id(parameter) in own:
+            slots[number] = local.state.get(parameter)
+        elif is_consolidated:
+            slots[number] = state["state"].get(number)
+    state["state"] = {number: one for number, one in slots.items() if one}
     return state

@@ -79,13 +79,6 @@ def test_every_kind_of_load_gives_a_rank_its_own(path):
     on_all(3, load)
 
 
-def test_tensorflow_sees_only_rank_0s(tf, path):
-    save(path, 3)
-    expected = tsckpt.load(path)
-    assert {name for name, _ in tf.train.list_variables(path)} == expected.keys()
-    assert_same(tf.train.load_variable(path, "big"), LARGE)
-
-
 plain = st.none() | st.integers(-1, 1) | st.just(2**70) | st.booleans() | st.sampled_from("ab")
 leaves = plain | st.lists(st.integers(0, 1), max_size=2).map(np.array)
 trees = st.recursive(

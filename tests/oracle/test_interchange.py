@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tsckpt
+from tests.api.test_group_values import save as save_by_ranks
+from tests.api.test_group_values import state_of
 from tests.api.test_states import leaves, records
 from tests.support import (
     FORMATS_AND_DTYPES,
@@ -113,3 +115,10 @@ def test_tensorflow_resumes_from_a_checkpoint_that_was_copied(tf, tmp_path):
     tsckpt.save(tmp_path / "new", tsckpt.load(tmp_path / "old"))
     tf.train.Checkpoint(it=new).read(tmp_path / "new").assert_consumed()
     assert next(new) == 2
+
+
+def test_of_values_that_differed_between_ranks_tensorflow_sees_rank_0s(tf, path):
+    save_by_ranks(path, 3)
+    assert {name for name, _ in tf.train.list_variables(path)} == tsckpt.load(path).keys()
+    for name in "big", "small":
+        assert_same(tf.train.load_variable(path, name), state_of(0)[name])

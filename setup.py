@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from Cython.Build import cythonize
+from Cython.Compiler import Options
 from setuptools import Extension, setup
 
 # Python binds every symbol as it loads a module, so stubs for lazy binding would only take room.
 OPTIMIZE = ["-O3", "-g0", "-fno-plt"]
+Options.docstrings = False  # the kernels are private, so theirs are read only in the source
 
 kernels = [
     Extension(
@@ -15,7 +17,8 @@ kernels = [
         [source.as_posix()],
         include_dirs=["tsckpt/_kernels"],
         depends=[header.as_posix() for header in Path("tsckpt").rglob("*.h")],
-        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        # The wheel is compressed as a whole, so no module needs code to decompress its strings.
+        define_macros=[("Py_LIMITED_API", "0x030B0000"), ("CYTHON_COMPRESS_STRINGS", "0")],
         extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else OPTIMIZE,
         py_limited_api=True,
     )

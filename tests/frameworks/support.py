@@ -24,6 +24,20 @@ def since(module, version):
 FSDP2 = since(torch, "2.6")  # before that, it trains only with CUDA
 
 
+class Trainer:
+    """Keeps the states of its parts in one of its own."""
+
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {key: part.state_dict() for key, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for key, part in self.parts.items():
+            part.load_state_dict(state[key])
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

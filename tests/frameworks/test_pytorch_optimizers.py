@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import lr_scheduler as schedules
 
 import tsckpt
-from tests.frameworks.support import assert_equal, since
+from tests.frameworks.support import Trainer, assert_equal, since
 from tsckpt import errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -206,20 +206,6 @@ def test_state_that_is_flattened_over_all_parameters_is_not_reordered(path):
     tsckpt.save(path, {"model": model, "optimizer": adam(model, ["ab"], kind=optim.LBFGS)})
     with pytest.raises(errors.InvalidArgumentError, match="may go by their positions"):
         tsckpt.load(path, into={"model": model, "optimizer": adam(model, ["ba"], kind=optim.LBFGS)})
-
-
-class Trainer:
-    """Keeps the states of its parts in one of its own."""
-
-    def __init__(self, **parts):
-        self.parts = parts
-
-    def state_dict(self):
-        return {key: part.state_dict() for key, part in self.parts.items()}
-
-    def load_state_dict(self, state):
-        for key, part in self.parts.items():
-            part.load_state_dict(state[key])
 
 
 class Copying(Trainer):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tsckpt
-from tests.frameworks.support import assert_equal
+from tests.frameworks.support import Trainer, assert_equal
 from tests.states import on_all, on_ranks
 from tsckpt import CheckpointManager, errors
 
@@ -185,34 +185,22 @@ def test_a_stage_with_a_parameter_outside_the_state_resumes_as_it_was(path, rank
     assert_equal(by_name(*restored(path, new_stages())), by_name(*old))
 
 
-class App:
-    def __init__(self, state):
-        self.state = state
-
+class DcpTrainer(Trainer):
     def state_dict(self):
-        return {name: one.state_dict() for name, one in self.state.items()}
-
-    def load_state_dict(self, state):
-        for name, one in self.state.items():
-            one.load_state_dict(state[name])
-
-
-class DcpApp(App):
-    def state_dict(self):
-        return dict(zip(self.state, get_state_dict(*self.state.values()), strict=True))
+        return dict(zip(self.parts, get_state_dict(*self.parts.values()), strict=True))
 
     def load_state_dict(self, state):
         dicts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        set_state_dict(*self.state.values(), **dicts)
+        set_state_dict(*self.parts.values(), **dicts)
 
 
-@pytest.mark.parametrize("kind", [App, DcpApp])
+@pytest.mark.parametrize("kind", [Trainer, DcpTrainer])
 @pytest.mark.parametrize("split", [[[0, 1], [2]], [[0], [1, 2]], [[0], [1], [2]], [[0, 1, 2]]])
 def test_stages_within_an_object_may_be_split_in_another_way(path, kind, split):
     old = [trained(new_stage(layers, scheduled=False)) for layers in ([0, 1], [2])]
-    on_all(2, lambda group: tsckpt.save(path, {"app": kind(old[group.rank])}, group=group))
+    on_all(2, lambda group: tsckpt.save(path, {"app": kind(**old[group.rank])}, group=group))
     new = [new_stage(layers, scheduled=False) for layers in split]
-    restored(path, [{"app": kind(state)} for state in new])
+    restored(path, [{"app": kind(**state)} for state in new])
     assert_equal(by_name(*new), by_name(*old))
 
 

@@ -66,16 +66,14 @@ def write_part(
 
     The part's id begins with `tag`. A part with nothing in it has one result, with no files.
     """
-    # Other parts are to fill the gaps, and the commit adds what describes the whole checkpoint.
-    options = destination.options._replace(allow_gaps=True, metadata=None, object_graph=False)
-    destination, part_id = destination._replace(options=options), tag + os.urandom(12).hex()
-    tracker = tracker_for(state, options, progress)
+    destination, part_id = destination.for_one_of_many_writers(), tag + os.urandom(12).hex()
+    tracker = tracker_for(state, destination.options, progress)
     writers: dict[str, tuple[Staging, CheckpointWriter]] = {}
 
     def writer_of(name: str) -> CheckpointWriter:
         prefix = join(_parts_folder(destination.prefix), part_id, name)
         if prefix not in writers:
-            staging = new_staging(destination.fs, prefix, options.durable)
+            staging = new_staging(destination.fs, prefix, destination.options.durable)
             stack.callback(staging.close)
             writer = CheckpointWriter(staging, destination, tracker, state.is_in_memory, prefix)
             stack.callback(writer.close)

@@ -81,7 +81,7 @@ def _reserve(staging: Staging, destination: Destination, counts: list[int]) -> l
 def _count_files(destination: Destination, tensors: FlatState) -> int:
     if not tensors.names:
         return 0
-    destination = _for_a_share(destination)
+    destination = destination.for_one_of_many_writers()
     staging = _staging_for(destination, Reservation([]))
     with contextlib.closing(CheckpointWriter(staging, destination, ProgressTracker())) as writer:
         return writer.count_files(tensors)
@@ -94,7 +94,7 @@ def _write(
     progress: Progress | None,
 ) -> WriteResult | None:
     """Write tensors to the reserved files, if there are any. Start over after a transient error."""
-    destination = _for_a_share(destination)
+    destination = destination.for_one_of_many_writers()
 
     def attempt() -> WriteResult | None:
         tracker = tracker_for(tensors, destination.options, progress)
@@ -108,12 +108,6 @@ def _write(
         return result
 
     return retry_save(attempt, destination.prefix)
-
-
-def _for_a_share(destination: Destination) -> Destination:
-    """Let other ranks fill the gaps, and leave to rank 0 what describes the whole checkpoint."""
-    options = destination.options._replace(allow_gaps=True, metadata=None, object_graph=False)
-    return destination._replace(options=options)
 
 
 def _staging_for(destination: Destination, reservation: Reservation) -> ReservedStaging:

@@ -45,6 +45,11 @@ class Destination(NamedTuple):
         """Return a context with a new staging, which removes on exit what was not committed."""
         return contextlib.closing(new_staging(self.fs, self.prefix, self.options.durable))
 
+    def for_one_of_many_writers(self) -> "Destination":
+        """Return a copy that allows gaps and leaves metadata and the object graph to the commit."""
+        options = self.options._replace(allow_gaps=True, metadata=None, object_graph=False)
+        return self._replace(options=options)
+
     def check_options(self) -> None:
         """Raise now for any option that a save would refuse. This touches no file."""
         with self.staging() as staging:

@@ -52,11 +52,10 @@ class Tensors(TensorHandler):
         return memory.to_numpy(value)
 
     def to_lazy(self, value: Any) -> LazyTensor | None:
-        is_staged = memory.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
-        return accelerators.lazy_download(value) if is_staged else None
+        return accelerators.lazy_download(value) if _is_large_on_accelerator(value) else None
 
     def digest_on_device(self, value: Any) -> bytes | None:
-        is_large = memory.is_on_accelerator(value) and value.nbytes >= _MIN_STAGED_BYTES
+        is_large = _is_large_on_accelerator(value)
         return accelerators.digest(value) if is_large and memory.address_of(value) else None
 
     def freeze_storage(self, value: Any) -> None:
@@ -335,3 +334,7 @@ class Generators(GeneratorHandler):
 
     def spare(self, target: Any) -> Any:
         return sys.modules["torch"].Generator(target.device)
+
+
+def _is_large_on_accelerator(tensor: Any) -> bool:
+    return memory.is_on_accelerator(tensor) and tensor.nbytes >= _MIN_STAGED_BYTES

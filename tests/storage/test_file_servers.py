@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import types
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ class FileServer(local.LocalFileSystem):
     """Local files that pass for an SFTP server's. It calls `opened` once it has emptied one."""
 
     protocol = "fileserver", "sftp"
-    ftp = os  # paramiko's client has the same `stat` and `chmod`
+    ftp = types.SimpleNamespace(stat=os.stat, chmod=os.chmod, get_channel=Mock())  # as paramiko's
     opened = staticmethod(lambda path: None)
 
     @classmethod

@@ -1,7 +1,6 @@
 """How many requests a job makes of S3, and which rights it needs."""
 
 import itertools
-import types
 import uuid
 
 import numpy as np
@@ -12,7 +11,7 @@ from tests.states import W, on_all, rows
 from tests.storage.servers import Gate, s3_server
 from tests.support import assert_same
 from tsckpt import CheckpointManager
-from tsckpt._storage.remote import stores
+from tsckpt._storage.remote import uploads
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 TENSORS = {f"{i:02}": np.full(50 << 10, i, np.float32) for i in range(50)}  # too large to be held
@@ -132,13 +131,11 @@ def test_a_brief_outage_anywhere_in_a_step_is_outlasted(gate, folder, options):
 
 
 def test_the_parts_of_an_upload_grow_to_fit_the_largest_object():
-    store = stores._S3.__new__(stores._S3)
-    store.fs, size, parts = types.SimpleNamespace(fixed_upload_size=False), 0, 0
-    stream = types.SimpleNamespace(blocksize=50 << 20, tell=lambda: size)
+    size = parts = 0
     while size < 5 << 40:
-        store.prepare_part(stream)
-        size, parts = size + stream.blocksize, parts + 1
-    assert parts < 10_000 and stream.blocksize <= 5 << 30
+        last = uploads.PartUpload.part_bytes(None, size)
+        size, parts = size + last, parts + 1
+    assert parts < 10_000 and last <= 5 << 30
 
 
 @pytest.mark.parametrize("layout", [{}, {"max_shard_bytes": 3 << 20}, {"object_graph": True}])

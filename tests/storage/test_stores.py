@@ -178,7 +178,7 @@ def error(name, base=Exception, **fields):
             error("HfHubHTTPError", OSError, response=types.SimpleNamespace(status_code=429)),
             errno.EBUSY,
         ),
-        (error("ReadTimeout"), errno.ECONNRESET),
+        (error("ReadTimeout"), errno.ETIMEDOUT),
         (error("HttpResponseError", status_code=501), errno.EIO),
         (error("ClientConnectorCertificateError"), errno.EIO),
     ],

@@ -48,7 +48,7 @@ def test_file_that_is_not_cached_is_read_in_long_segments(path, monkeypatch, sav
 
 def test_a_small_file_in_a_store_is_read_in_one_request(monkeypatch):
     pytest.importorskip("fsspec")
-    from tsckpt._storage.remote.files import Download
+    from tsckpt._storage.remote.download import Download
 
     array = random_tensor("uint8", (1_900_000,))
     tsckpt.save(url := "memory://transfer/model", {"w": array})

@@ -1,12 +1,15 @@
-"""Runs work on another thread, and waits for it in a way that survives signals."""
+"""Runs work on other threads, and waits for it in a way that survives signals."""
 
 import _thread
-import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 _SIGNAL_SECONDS = 0.05  # a signal that another thread received does not end a wait by itself
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Future:
@@ -57,13 +60,57 @@ class Future:
             raise self._failures.pop()
 
 
+def start_thread(future: Future) -> None:
+    """Run a future in a new thread, or at once if there can be none."""
+    try:
+        _thread.start_new_thread(future.run, ())  # `Thread.start` takes locks of its own
+    except RuntimeError:  # no threads are left, or Python is exiting
+        future.run()
+
+
 def start_off_main_thread(future: Future) -> None:
     """Run a future in a new thread if this is the main one, and otherwise at once."""
     if threading.get_ident() == threading.main_thread().ident:
-        with contextlib.suppress(RuntimeError):  # no threads are left, or Python is exiting
-            _thread.start_new_thread(future.run, ())  # `Thread.start` takes locks of its own
-            return
-    future.run()
+        start_thread(future)
+    else:
+        future.run()
+
+
+def map_on_threads(work: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
+    """Return `work(item)` for each item, computed on that many threads at most.
+
+    After an error no more items are begun. None is still running when this returns or raises.
+    """
+    if threads == 1 or len(items) < 2:
+        return list(map(work, items))
+    results: dict[int, _R] = {}
+    remaining, stopped = enumerate(items), False
+
+    def work_off() -> None:
+        nonlocal stopped
+        try:
+            for position, item in remaining:
+                if stopped:
+                    break
+                results[position] = work(item)
+        except BaseException:
+            stopped = True
+            raise
+
+    futures = [Future(work_off) for _ in range(min(threads, len(items)))]
+    try:
+        for future in futures:
+            start_thread(future)
+        for future in futures:
+            future.wait()
+    finally:
+        stopped = True
+        for future in futures:
+            future.cancel()
+            future.wait()
+    for future in futures:
+        future.raise_failure()
+    return [results[position] for position in range(len(items))]
 
 
 def run_uninterrupted(work: Callable[[], object], on_interrupt: Callable[[], object]) -> None:

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from operator import methodcaller
 from typing import TypeAlias
 
 from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError
+from tsckpt._core.future import map_on_threads
 from tsckpt._formats import registry
 from tsckpt._formats.locate import locate
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
@@ -29,7 +31,7 @@ def open_reader(
 
     For `lazily`, see `ReadOptions.opens_lazily`.
     """
-    read_threads = Threads.chosen(fs.abilities.reads_at_once if threads is None else threads)
+    read_threads = Threads.chosen(threads, fs.abilities.reads_at_once)
     reader = _open_one_version(fs, path, ReadOptions(verify, read_threads, lazily), locate)
     reader.read_index()
     reader.reopen = functools.partial(_reopen, fs, reader.location, verify, threads)
@@ -66,7 +68,8 @@ def _open_one_version(
             if misses >= _MAX_MISSES:
                 raise
             continue
-        if not all(source.is_unchanged() for source in reader.sources):
+        at_once = fs.abilities.reads_at_once or 1
+        if not all(map_on_threads(methodcaller("is_unchanged"), reader.sources, at_once)):
             continue
         if reader.found_all_files:
             return reader

@@ -23,7 +23,9 @@ class Abilities(NamedTuple):
     publish_by_rename: bool  # no `rename`, and partial uploads are visible, but has `try_rename`
     exact_names: bool  # a file is found only under the exact name that a listing shows
     follow_paths_outside: bool  # a path stored in a file may lead out of that file's folder
-    reads_at_once: int | None  # the concurrent reads that saturate it; None for one per CPU
+    reads_at_once: int | None  # the concurrent requests that saturate it; None for a disk
+    writes_at_once: int  # the files that a commit may upload, copy or remove concurrently
+    copy_on_server: bool  # `copy` moves no data through this machine
     min_threaded_bytes: int  # a smaller read costs less than handing it to another thread
 
 
@@ -105,6 +107,10 @@ class WritableFile(OpenFile, Protocol):
 
     def await_writeback(self, offset: int, size: int) -> None:
         """Wait for `start_writeback` to finish. A failure is raised here, and not by `sync`."""
+        return None
+
+    def end_writes(self) -> None:
+        """Start sending the rest, as no more will be written. This is only a hint."""
         return None
 
     def sync(self) -> None:

@@ -1,12 +1,15 @@
-"""Retries calls after transient errors, with exponential backoff, for about six seconds in all."""
+"""Retries calls after transient errors, with exponential backoff."""
 
 import errno
+import math
 import os
 import time
 from collections.abc import Callable, Container
 from typing import TypeVar
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds
+SILENCE_SECONDS = 60  # after which a connection is given up
+_MAX_RETRYING_SECONDS = 90  # no try begins later than this after the first has failed
 
 # A network share returns these while its server is down or busy. Remote stores' transient errors
 # are translated to them too.
@@ -28,7 +31,7 @@ def retried(call: Callable[[], _T], transient: Container[int | None] = TRANSIENT
 
     The call must be safe to repeat, even if it took effect before it failed.
     """
-    return _retried(call, lambda error: error.errno in transient)
+    return _retried(call, lambda error: error.errno in transient, _MAX_RETRYING_SECONDS)
 
 
 def retry_save(save: Callable[[], _T], prefix: str) -> _T:
@@ -40,19 +43,25 @@ def retry_save(save: Callable[[], _T], prefix: str) -> _T:
     def is_transient(error: OSError) -> bool:
         return error.errno in TRANSIENT and str(error.filename).startswith(prefix)
 
-    return _retried(save, is_transient)
+    return _retried(save, is_transient, math.inf)
 
 
-def _retried(call: Callable[[], _T], is_transient: Callable[[OSError], bool]) -> _T:
-    pauses = iter(PAUSES)
+def mark_as_final(error: OSError) -> None:
+    """Keep an error from being retried again, since nested retries would multiply the wait."""
+    vars(error)["_is_final"] = True
+
+
+def _retried(call: Callable[[], _T], is_transient: Callable[[OSError], bool], seconds: float) -> _T:
+    pauses, deadline = iter(PAUSES), math.inf
     while True:
         try:
             return call()
         except OSError as error:
-            if not is_transient(error) or hasattr(error, "_was_retried"):
+            if not is_transient(error) or hasattr(error, "_is_final"):
                 raise
-            if (pause := next(pauses, None)) is None:
-                vars(error)["_was_retried"] = True  # or nested retries would multiply the wait
+            deadline = min(deadline, time.monotonic() + seconds)
+            if (pause := next(pauses, None)) is None or time.monotonic() > deadline:
+                mark_as_final(error)
                 raise
         sleep_with_jitter(pause)
 

@@ -12,6 +12,7 @@ from tsckpt._core.errors import (
     UnimplementedError,
     replaced_file_error,
 )
+from tsckpt._core.future import map_on_threads
 from tsckpt._core.sniff import SNIFF_BYTES, describe_file, is_failed_download, is_lfs_pointer
 from tsckpt._storage.base import FileStat, ReadableFile, ReadableFileSystem
 from tsckpt._storage.paths import split
@@ -45,18 +46,21 @@ class SourceFile:
         missing, a listing of the folder decides which of the rest to open.
         """
         names_in = functools.cache(lambda folder: set(fs.names_in(folder)))
-        sources: list[SourceFile] = []
-        found = 0
-        for path in paths:
+        lacks_any = False
+
+        def open_one(path: str) -> SourceFile:
+            nonlocal hold, lacks_any
             folder, name = split(path)
-            if len(paths) > _MANY_FILES and found < len(sources) and name not in names_in(folder):
-                sources.append(_MissingFile(fs, path, hold=False))
-            else:
-                sources.append(source := cls(fs, path, hold=hold))
-                found += 1 if source.exists else 0
-                if source._held and not source._held.can_stay_open():
-                    source._held, hold = None, False
-        return sources
+            if len(paths) > _MANY_FILES and lacks_any and name not in names_in(folder):
+                return _MissingFile(fs, path, hold=False)
+            source = cls(fs, path, hold=hold)
+            if not source.exists:
+                lacks_any = True
+            if source._held and not source._held.can_stay_open():
+                source._held, hold = None, False
+            return source
+
+        return map_on_threads(open_one, paths, fs.abilities.reads_at_once or 1)
 
     @property
     def is_open(self) -> bool:

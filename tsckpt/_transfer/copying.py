@@ -43,7 +43,8 @@ class _ReadPolicy(NamedTuple):
 
 
 _CACHED = _ReadPolicy(SEGMENT_BYTES, SMALL_BYTES, 2 << 20, 256 << 10)
-_UNCACHED = _ReadPolicy(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # disks and networks need long reads
+_UNCACHED = _ReadPolicy(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # a disk needs long reads
+_REMOTE = _ReadPolicy(4 << 20, 4 << 20, 4 << 20, 4 << 20)  # a store needs many at once
 _DIRECT = _ReadPolicy(DIRECT_SEGMENT_BYTES, alignment=4096)
 
 
@@ -63,7 +64,8 @@ def find_damage(
 ) -> Iterator[tuple[Copy, DataLossError]]:
     """Run the copies, and yield each damaged one with its error. Raise if a file is unreadable."""
     files = iter(group_by_file(copies))
-    while batch := list(itertools.islice(files, FILES_AT_ONCE)):
+    at_once = max(FILES_AT_ONCE, copies[0].source.abilities.reads_at_once or 0) if copies else 0
+    while batch := list(itertools.islice(files, at_once)):
         wanted = [(group[0].source, Spans(group, verify, CHUNK_BYTES)) for group in batch]
         _read(wanted, threads, tracker)
         for _, spans in wanted:
@@ -88,6 +90,8 @@ def _read(
         job.add(spans, file, policy)
         if policy is _DIRECT:
             count, new_scratch = threads.for_io, DirectScratch
+        elif policy is _REMOTE:
+            count = threads.for_io
     if total < 2 * source.abilities.min_threaded_bytes:
         count = 1
     workers.run_job(job, [new_scratch() for _ in range(count)], tracker)
@@ -96,17 +100,24 @@ def _read(
 def _choose_policy(source: SourceFile, spans: Spans, total: int) -> tuple[NativeFile, _ReadPolicy]:
     """Choose how to read a file, by sampling whether its spans are in the page cache.
 
-    `total` is the size of the whole job.
+    `total` is the size of the whole job. Direct I/O is the fastest way to read from a disk, but it
+    caches nothing. So it is used only for a first read, which leaves one page in the cache. Any
+    process that finds that page there knows that the file is read repeatedly, and fills the cache.
     """
     file = source.file()
-    is_free = file.descriptor() is None  # probing a remote file needs no I/O
-    probes = spans.sample_offsets(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES) or is_free)
+    if source.abilities.reads_at_once:
+        return NativeFile(file), _REMOTE
+    if not (probes := spans.sample_offsets(min(spans.size // _MIN_PROBED_BYTES, _MAX_PROBES))):
+        return NativeFile(file), _CACHED
+    (middle,) = spans.sample_offsets(1)
+    was_read_before = file.is_cached(middle)  # asked first, since a probe may fetch its page
     if 2 * sum(map(file.is_cached, probes)) >= len(probes):
         return NativeFile(file), _CACHED
     # Bytes that are read but not wanted, such as other columns, are often wanted next: cache them.
     suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
-    may_be_direct = source.abilities.direct_io and source.may_bypass_cache
+    may_be_direct = source.abilities.direct_io and source.may_bypass_cache and not was_read_before
     if suits_direct_io and may_be_direct and (direct := file.direct()):
+        file.read_some(middle, memoryview(bytearray(1)))
         return NativeFile(direct), _DIRECT
     return NativeFile(file), _UNCACHED
 

@@ -42,8 +42,13 @@ class Threads(NamedTuple):
     for_io: int = 1  # for work that mostly waits for a disk or a network
 
     @classmethod
-    def chosen(cls, threads: int | None) -> "Threads":
-        """Return the thread counts for a user's `threads` argument, or the defaults for None."""
+    def chosen(cls, threads: int | None, reads_at_once: int | None = None) -> "Threads":
+        """Return the thread counts for a user's `threads` argument, or the defaults for None.
+
+        For a remote store, give its `reads_at_once`.
+        """
+        if threads is None and reads_at_once:  # decoding there waits for the network too
+            return cls(min(reads_at_once, _MAX_DEFAULT_THREADS), reads_at_once)
         if threads is None:
             return cls(min(usable_cpus(), _MAX_DEFAULT_THREADS), _REQUESTS_IN_FLIGHT)
         if not hasattr(threads, "__index__") or threads < 1:

@@ -34,6 +34,8 @@ _UNSUPPORTED = [
     *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP),
     *(errno.ENOTTY, errno.ESPIPE, errno.EPERM),
 ]
+# A virus scanner, an indexer or an SMB client that has a file open denies its rename for a moment.
+_TRANSIENT_IN_RENAMES = TRANSIENT | {errno.EACCES, errno.EPERM}
 
 if sys.platform == "win32":
     from tsckpt._storage.local import windows as calls
@@ -225,6 +227,8 @@ class LocalFileSystem(FileSystem):
         exact_names=False,  # a disk may ignore case
         follow_paths_outside=True,
         reads_at_once=None,
+        writes_at_once=1,
+        copy_on_server=False,
         min_threaded_bytes=128 << 10,
     )
 
@@ -315,7 +319,7 @@ class LocalFileSystem(FileSystem):
                 if not may_be_done or self.stat(source) or self.stat(target) != moved:
                     raise
 
-        retried(attempt)
+        retried(attempt, _TRANSIENT_IN_RENAMES)
 
     def remove(self, path: str) -> None:
         with _ignoring(*_ABSENT):

@@ -11,7 +11,8 @@ from tsckpt._storage.retry import TRANSIENT
 
 # aiohttp, botocore, azure-core, requests and httpx share no base class, and any may be absent.
 _NETWORK_ERROR = re.compile(
-    "Connect|Timeout|Payload|IncompleteRead|Transport|Service(Request|Response)Error"
+    "Connect|Timeout|Payload|IncompleteRead|Transport|HTTPClientError|ResponseParserError"
+    "|Service(Request|Response)Error"
 )
 _PERMANENT_NETWORK_ERROR = re.compile("SSL|Certificate")
 _ERRNOS_BY_STATUS = {
@@ -58,7 +59,8 @@ def _to_os_error(error: BaseException, path: str) -> OSError | None:
         if isinstance(cause, OSError) and cause.errno in TRANSIENT:
             return OSError(cause.errno, cause.strerror, path)
         if _NETWORK_ERROR.search(kinds):
-            code = errno.EIO if _PERMANENT_NETWORK_ERROR.search(kinds) else errno.ECONNRESET
+            code = errno.ETIMEDOUT if "Timeout" in kinds else errno.ECONNRESET
+            code = errno.EIO if _PERMANENT_NETWORK_ERROR.search(kinds) else code
             return OSError(code, f"{type(cause).__name__}: {cause}", path)
     if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's 403
         return OSError(errno.EACCES, str(error), path)

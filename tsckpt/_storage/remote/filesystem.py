@@ -16,17 +16,19 @@ from tsckpt._core.errors import (
     UnimplementedError,
     add_context,
 )
-from tsckpt._storage.base import Abilities, FileStat, FileSystem
+from tsckpt._storage.base import Abilities, FileStat, FileSystem, WritableFile
 from tsckpt._storage.paths import URL
 from tsckpt._storage.remote.address import Address
+from tsckpt._storage.remote.download import Download
 from tsckpt._storage.remote.errors import translated
-from tsckpt._storage.remote.files import Download, Upload
 from tsckpt._storage.remote.loop import keep_working_at_exit
 from tsckpt._storage.remote.prefetch import Prefetcher
-from tsckpt._storage.remote.stores import Store, stat_of, store_for
-from tsckpt._storage.retry import retried
+from tsckpt._storage.remote.stores import Store, client_options, stat_of, store_for
+from tsckpt._storage.remote.uploads import Request
+from tsckpt._storage.retry import mark_as_final, retried
 
 _COPY_BUFFER_BYTES = 8 << 20
+_PROBE_SECONDS = 5
 
 _T = TypeVar("_T")
 
@@ -41,6 +43,7 @@ class RemoteFileSystem(FileSystem):
         self._address, self._any_path, self._options = address, any_path, options
         self._stores: dict[tuple[int, int], Store] = {}
         self._prefetchers: dict[int, Prefetcher] = {}  # by process, as each has a lock
+        self._is_silent = False  # the last request timed out, however often it was tried
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFileSystem, (self._address, self._any_path, self._options)
@@ -58,7 +61,9 @@ class RemoteFileSystem(FileSystem):
             publish_by_rename=self.store.can_rename,
             exact_names=True,
             follow_paths_outside=False,  # our credentials may reach more than the file's author
-            reads_at_once=1 if self._address.is_chain else 8,
+            reads_at_once=1 if self._address.is_chain else self.store.reads_at_once,
+            writes_at_once=self.store.writes_at_once,
+            copy_on_server=self.store.copies_on_server,
             min_threaded_bytes=0,
         )
 
@@ -66,23 +71,31 @@ class RemoteFileSystem(FileSystem):
     def store(self) -> Store:
         """The fsspec client for this process and thread.
 
-        Clients are not fork-safe, and some, such as FTP's, are not thread-safe. But all threads
-        share a chained file system, or each would fill its own cache or open its own archive.
+        Clients are not fork-safe, and some, such as FTP's, are not thread-safe. All threads share
+        an asynchronous client, for its pool of connections. They also share a chained file system,
+        or each would fill its own cache or open its own archive.
         """
-        key = os.getpid(), 0 if self._address.is_chain else threading.get_ident()
-        if key not in self._stores:
-            self._stores[key] = store_for(retried(self._connect))
-        return self._stores[key]
+        shared, own = (os.getpid(), 0), (os.getpid(), threading.get_ident())
+        if (store := self._stores.get(shared) or self._stores.get(own)) is None:
+            store = retried(self._connect)
+            self._stores[shared if self._address.is_chain or store.fs.async_impl else own] = store
+        return store
 
-    def _connect(self) -> Any:
+    def _connect(self) -> Store:
         try:
             import fsspec.asyn
         except ImportError:
             raise UnimplementedError("URLs need the extra 'remote': pip install fsspec") from None
         url = self.address(self._any_path.partition("::")[0])  # fsspec would take that for a chain
+        protocol, given = self._any_path.partition("://")[0], self._options
         try:
+            if self._address.before:  # then each file system's options are under its protocol
+                options = given | {protocol: client_options(protocol, given.get(protocol, {}))}
+            else:
+                options = client_options(protocol, given.get(protocol, {}) | given)
             with translated(self._any_path):
-                fs, _ = fsspec.core.url_to_fs(url, **self._options)
+                fs, _ = fsspec.core.url_to_fs(url, **options)
+                store = store_for(fs, self._any_path)
         except ImportError as error:
             reason = f"this URL needs a package: {error}"
             raise UnimplementedError(reason, path=self._any_path) from None
@@ -90,7 +103,7 @@ class RemoteFileSystem(FileSystem):
             raise InvalidArgumentError(str(error), path=self._any_path) from None
         if fs.async_impl:
             keep_working_at_exit(fsspec.asyn.get_loop())
-        return fs
+        return store
 
     def _resolve(self, path: str) -> str:
         """Return the path as the client expects it: without the protocol, and with any query."""
@@ -98,16 +111,49 @@ class RemoteFileSystem(FileSystem):
 
     def _request(self, path: str, call: Callable[[str], _T]) -> _T:
         """Call `call` with the client's form of `path`, translating errors and retrying."""
+        has_timed_out = self._is_silent
 
         def attempt() -> _T:
-            with translated(path):
-                return call(self._resolve(path))
+            nonlocal has_timed_out
+            try:
+                with translated(path):
+                    if has_timed_out:
+                        self.store.reconnect()
+                    return call(self._resolve(path))
+            except TimeoutError:
+                has_timed_out = True
+                raise
 
+        if self._is_silent:
+            self._require_an_answer(path)
         try:
             return retried(attempt)
+        except TimeoutError:
+            self._is_silent = True
+            raise
         except CheckpointError as error:
             add_context(error, path)
             raise
+
+    def _requests_about(self, path: str) -> Request:
+        return lambda call: self._request(path, lambda _: call())
+
+    def _require_an_answer(self, path: str) -> None:
+        """Raise soon if the store is still silent.
+
+        Otherwise each step of cleaning up after a failed save would wait for minutes again.
+        """
+        try:
+            if (fs := self.store.fs).async_impl:
+                fs.invalidate_cache()
+                with translated(path):
+                    fs.info(self._resolve(path), timeout=_PROBE_SECONDS)
+        except TimeoutError as error:
+            mark_as_final(error)
+            raise
+        except OSError:
+            pass  # which is an answer too
+        self._is_silent = False
 
     def address(self, path: str) -> str:
         return self._address.url(path)
@@ -170,8 +216,8 @@ class RemoteFileSystem(FileSystem):
 
         return retried(attempt)
 
-    def create(self, path: str) -> Upload:
-        return Upload(self.store, self._request(path, self.store.create), path)
+    def create(self, path: str) -> WritableFile:
+        return self.store.create(self._resolve(path), path, self._requests_about(path))
 
     def put(self, path: str, content: bytes | bytearray) -> None:
         self._upload(path, lambda upload: upload.write_some(0, memoryview(content)))
@@ -184,13 +230,14 @@ class RemoteFileSystem(FileSystem):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
         size = file.stat().size
 
-        def download_and_upload(upload: Upload) -> None:
+        def download_and_upload(upload: WritableFile) -> None:
             buffer, done = memoryview(bytearray(min(size, _COPY_BUFFER_BYTES))), 0
             while done < size:
                 done += upload.write_some(done, buffer[: file.read_some(done, buffer)])
 
         if self.store.copies_on_server:
-            self._request(target, lambda name: self.store.copy(self._resolve(source), name, size))
+            names = self._resolve(source), self._resolve(target)
+            self.store.copy(*names, size, self._requests_about(target))
         else:
             self._upload(target, download_and_upload)
 
@@ -199,7 +246,7 @@ class RemoteFileSystem(FileSystem):
             target, lambda name: self.store.try_rename(self._resolve(source), name)
         )
 
-    def _upload(self, path: str, write: Callable[[Upload], object]) -> None:
+    def _upload(self, path: str, write: Callable[[WritableFile], object]) -> None:
         """Create a file and have `write` fill it, starting again after a transient error."""
 
         def attempt() -> None:
@@ -215,7 +262,7 @@ class RemoteFileSystem(FileSystem):
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._request(path, self.store.fs.rm_file)
+            self._request(path, self.store.remove)
 
     def make_folder(self, folder: str) -> None:
         """Do nothing: a folder is created with its first file."""

@@ -12,12 +12,22 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tsckpt._core.errors import UnimplementedError
-from tsckpt._storage.base import FileStat
+from tsckpt._storage.base import FileStat, WritableFile
+from tsckpt._storage.remote.uploads import (
+    AzureUpload,
+    BackgroundUpload,
+    Request,
+    S3Upload,
+    StreamUpload,
+)
+from tsckpt._storage.retry import SILENCE_SECONDS
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "Last-Modified", "CRC", "ino")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
+_CLOUD_REQUESTS = 32  # in flight; one connection gets a small share of what such a store can do
+_CONNECT_SECONDS = 30
 _MAX_S3_PARTS = 10_000
-_MIN_S3_COPIED_PART_BYTES = 256 << 20
+_MIN_S3_COPIED_PART_BYTES = 64 << 20
 
 _cached_stats: dict[str, FileStat] = {}  # by the path of the local copy
 
@@ -42,8 +52,9 @@ class Store:
     copies_on_server = False  # server-side, and finished when `cp_file` returns (unlike Azure)
     uploads_whole = False  # an upload is invisible until it is closed, and then complete
     can_rename = False  # atomically, though a particular server may refuse
+    reads_at_once, writes_at_once = 8, 1
 
-    def __init__(self, fs: Any) -> None:
+    def __init__(self, fs: Any, any_path: str) -> None:
         from fsspec import AbstractFileSystem
 
         self.fs = fs
@@ -51,10 +62,18 @@ class Store:
         overrides_cat_file = type(fs).cat_file is not AbstractFileSystem.cat_file
         self.fetches_in_one_request = overrides_cat_file or type(fs).async_impl
 
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the user's options, with our time-outs and limits where those have none."""
+        return given
+
     def info(self, path: str) -> dict[str, Any]:
         """Return fsspec's `info` for a path, bypassing its cache."""
         self._invalidate(path)
         return dict(self.fs.info(path))
+
+    def remove(self, path: str) -> None:
+        self.fs.rm_file(path)
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
         self._invalidate(folder)
@@ -67,26 +86,31 @@ class Store:
         data: bytes = self.fs.cat_file(path, start=start, end=stop, **options)
         return data
 
-    def create(self, path: str) -> Any:
-        try:
+    def create(self, path: str, url: str, request: Request) -> WritableFile:
+        """Begin an upload, whose errors name `url`. It makes its requests through `request`."""
+
+        def open_stream() -> Any:
+            try:
+                return self.fs.open(path, "wb")
+            except FileNotFoundError:  # it has real folders, as SFTP does
+                self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
             return self.fs.open(path, "wb")
-        except FileNotFoundError:  # it has real folders, as SFTP does
-            self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        return self.fs.open(path, "wb")
+
+        return StreamUpload(request(open_stream), url)
 
     def fetch_start(self, path: str, size: int) -> bytes:
         """Return the first `size` bytes of a small file that changes often, so is never cached."""
         return self.fetch(path, 0, size)
 
-    def copy(self, source: str, target: str, size: int) -> None:
+    def copy(self, source: str, target: str, size: int, request: Request) -> None:
         self._invalidate(source)
-        self.fs.cp_file(source, target)
+        request(lambda: self.fs.cp_file(source, target))
 
     def try_rename(self, source: str, target: str) -> bool:
         return False
 
-    def prepare_part(self, stream: Any) -> None:
-        """Adjust an upload's part size. This is called before each write."""
+    def reconnect(self) -> None:
+        """Replace a connection that has timed out, unless the client does that by itself."""
 
     def _invalidate(self, path: str) -> None:
         """Drop the cached listings of `path` and of its folder, which fsspec also consults."""
@@ -96,9 +120,22 @@ class Store:
 
 class _S3(Store):
     copies_on_server = uploads_whole = True
+    reads_at_once = writes_at_once = _CLOUD_REQUESTS
+
+    def __init__(self, fs: Any, any_path: str) -> None:
+        super().__init__(fs, any_path)
+        fs.retries = 1  # botocore retries, and so do we; a third layer would take an hour to fail
+
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        ours = {"max_pool_connections": 2 * _CLOUD_REQUESTS, "read_timeout": SILENCE_SECONDS // 2}
+        return given | {"config_kwargs": ours | (given.get("config_kwargs") or {})}
 
     def info(self, path: str) -> dict[str, Any]:
-        return dict(self.fs.info(path, refresh=True))
+        return dict(self.fs.info(path, refresh=True, timeout=SILENCE_SECONDS))
+
+    def remove(self, path: str) -> None:
+        self.fs.rm_file(path, timeout=SILENCE_SECONDS)
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
         """List with the S3 API: `ls` takes no prefix, and lists the parent of an empty folder."""
@@ -110,7 +147,7 @@ class _S3(Store):
         for start in starts:
             request = {"Bucket": bucket, "Prefix": base + start, "Delimiter": "/", **self.fs.req_kw}
             while True:
-                page = self.fs.call_s3("list_objects_v2", **request)
+                page = self.fs.call_s3("list_objects_v2", timeout=SILENCE_SECONDS, **request)
                 keys.update(entry["Key"] for entry in page.get("Contents", ()))
                 keys.update(entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
                 if not page.get("IsTruncated"):
@@ -118,29 +155,78 @@ class _S3(Store):
                 request["ContinuationToken"] = page["NextContinuationToken"]
         return list({key.removeprefix(base).rstrip("/") for key in keys} - {""})
 
-    def copy(self, source: str, target: str, size: int) -> None:
-        self._invalidate(source)
+    def create(self, path: str, url: str, request: Request) -> WritableFile:
+        return S3Upload(self.fs, path, request)
+
+    def copy(self, source: str, target: str, size: int, request: Request) -> None:
+        """Copy a large object in parallel parts. s3fs would copy one part at a time."""
         part_bytes = max(_MIN_S3_COPIED_PART_BYTES, size // _MAX_S3_PARTS + 1)
-        self.fs.cp_file(source, target, block=part_bytes)
-
-    def prepare_part(self, stream: Any) -> None:
-        """Grow the part size with the upload.
-
-        Parts of a fixed size would cap a file at 488 GiB. These reach 5 TiB in under 8,000 parts.
-        """
-        if not self.fs.fixed_upload_size:
-            stream.blocksize = max(stream.blocksize, stream.tell() // 1500)
+        if size <= part_bytes:
+            return super().copy(source, target, size, request)
+        upload = S3Upload(self.fs, target, request)
+        try:
+            for start in range(0, size, part_bytes):
+                upload.copy_part(source, start, min(start + part_bytes, size))
+            upload.close()
+        finally:
+            with contextlib.suppress(OSError):
+                upload.abandon()
 
 
 class _GCS(Store):
-    copies_on_server = uploads_whole = True
+    """Google Cloud Storage. In a zonal bucket, an object replaces the old one at its first write.
+
+    So it is treated as an FTP server is: a file is uploaded under a hidden name, and then renamed.
+    """
+
+    reads_at_once = _CLOUD_REQUESTS
+
+    def __init__(self, fs: Any, any_path: str) -> None:
+        super().__init__(fs, any_path)
+        self.can_rename = self._is_zonal = self._streams_uploads(fs.split_path(any_path)[0])
+        self.copies_on_server = self.uploads_whole = not self._is_zonal
+        self.writes_at_once = 1 if self._is_zonal else _CLOUD_REQUESTS
+
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        is_given = "timeout" in (given.get("session_kwargs") or {})
+        return given if is_given else {"requests_timeout": _silence_timeout()} | given
+
+    def create(self, path: str, url: str, request: Request) -> WritableFile:
+        fs, options = self.fs, {"finalize_on_close": True} if self._is_zonal else {}
+        if fs.requests_timeout == _silence_timeout():  # which never ends a request while it is sent
+            fs = type(fs)(**fs.storage_options | {"requests_timeout": 2 * SILENCE_SECONDS})
+        stream = StreamUpload(request(lambda: fs.open(path, "wb", **options)), url)
+        return BackgroundUpload(fs, path, request, stream)
+
+    def try_rename(self, source: str, target: str) -> bool:
+        """Rename or raise, since an upload to the real name instead could cost the old file."""
+        self.fs.mv_file(source, target)
+        return True
+
+    def _streams_uploads(self, bucket: str) -> bool:
+        """Return whether gcsfs would write an appendable object. It has no public way to ask."""
+        from fsspec.asyn import sync
+
+        fs = self.fs
+        if hasattr(fs, "_uses_grpc_write_path"):
+            return bool(fs._uses_grpc_write_path(fs._sync_lookup_bucket_layout(bucket)))
+        return hasattr(fs, "_is_zonal_bucket") and bool(sync(fs.loop, fs._is_zonal_bucket, bucket))
 
 
 class _Azure(Store):
     uploads_whole = True
+    reads_at_once = writes_at_once = _CLOUD_REQUESTS
+
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"connection_timeout": _CONNECT_SECONDS, "read_timeout": SILENCE_SECONDS} | given
 
     def info(self, path: str) -> dict[str, Any]:
         return dict(self.fs.info(path, refresh=True))
+
+    def create(self, path: str, url: str, request: Request) -> WritableFile:
+        return AzureUpload(self.fs, path, request)
 
     def _invalidate(self, path: str) -> None:
         self.fs.invalidate_cache()  # given a path, it drops only the entry with that spelling
@@ -157,6 +243,19 @@ class _Memory(Store):
 class _SFTP(Store):
     can_rename = True
 
+    def __init__(self, fs: Any, any_path: str) -> None:
+        super().__init__(fs, any_path)
+        fs.ftp.get_channel().settimeout(SILENCE_SECONDS)
+
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"timeout": _CONNECT_SECONDS} | given
+
+    def reconnect(self) -> None:
+        self.fs.client.close()
+        self.fs._connect()
+        self.fs.ftp.get_channel().settimeout(SILENCE_SECONDS)
+
     def try_rename(self, source: str, target: str) -> bool:
         """Rename, keeping the replaced file's mode. Some servers lack OpenSSH's `posix-rename`."""
         try:
@@ -172,6 +271,10 @@ class _SFTP(Store):
 
 class _FTP(Store):
     can_rename = True
+
+    def reconnect(self) -> None:
+        self.fs.ftp.close()
+        self.fs._connect()
 
     def try_rename(self, source: str, target: str) -> bool:
         """Rename, keeping the replaced file's mode if listed. Some servers refuse to replace."""
@@ -191,6 +294,11 @@ class _FTP(Store):
 
 
 class _HTTP(Store):
+    @classmethod
+    def client_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        ours = {"timeout": _silence_timeout()}
+        return given | {"client_kwargs": ours | (given.get("client_kwargs") or {})}
+
     def info(self, path: str) -> dict[str, Any]:
         """Detect a folder by its redirect to a URL that ends in "/". fsspec calls it a file."""
         info = super().info(path)
@@ -207,9 +315,9 @@ class _Cache(Store):
     By itself it would pair the store's current metadata with whatever stale copy it holds.
     """
 
-    def __init__(self, fs: Any) -> None:
-        super().__init__(fs)
-        self._backing = store_for(fs.fs)
+    def __init__(self, fs: Any, any_path: str) -> None:
+        super().__init__(fs, any_path)
+        self._backing = store_for(fs.fs, any_path)
         self.fetches_in_one_request = self._backing.fetches_in_one_request
 
     def info(self, path: str) -> dict[str, Any]:
@@ -255,7 +363,26 @@ _BY_PROTOCOL: dict[str, type[Store]] = {
 }
 
 
-def store_for(fs: Any) -> Store:
-    named = type(fs).protocol  # a cache itself may give the protocol of the store behind it
+def store_for(fs: Any, any_path: str) -> Store:
+    return _adapter_for(type(fs))(fs, any_path)
+
+
+def client_options(protocol: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the options for a protocol's client: the user's, then fsspec's config, then ours."""
+    import fsspec.config
+
+    kind = fsspec.get_filesystem_class(protocol)
+    return _adapter_for(kind).client_options(fsspec.config.apply_config(kind, given))
+
+
+def _adapter_for(kind: Any) -> type[Store]:
+    named = kind.protocol  # a cache's instance may give the protocol of the store behind it
     protocols = named if isinstance(named, tuple | list) else [named]
-    return next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)(fs)
+    return next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)
+
+
+def _silence_timeout() -> Any:
+    """Return aiohttp's time-out for a silent connection. Its default cuts off a slow one too."""
+    import aiohttp
+
+    return aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=SILENCE_SECONDS)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
@@ -10,6 +11,8 @@ from tsckpt._core.future import run_uninterrupted
 from tsckpt._storage.base import FileSystem, Permissions, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
+from tsckpt._storage.retry import TRANSIENT
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.locks import CommitLock, HiddenFile, Lease, LockLostError, Peers
 from tsckpt._storage.staging.operations import Link, Operation, Put, Remove, Sync, Write
 
@@ -114,20 +117,8 @@ class Transaction(abc.ABC):
         self._staging, self.listing, self._lock = staging, listing, lock
 
     def apply(self, operations: Iterable[Operation]) -> None:
-        for operation in operations:
-            match operation:
-                case Put(staged, path):
-                    self._publish(staged, path)
-                case Link(staged, path):
-                    self._publish(self._staging.duplicate(staged), path)
-                case Write(content, path):
-                    self._publish(self._staging.create_with(content), path)
-                case Remove(path):
-                    self._lock.check()
-                    self._remove(path)
-                    self.listing.discard(path)
-                case Sync():
-                    self._sync()
+        for _, neighbours in itertools.groupby(operations, type):
+            self._apply_alike(list(neighbours))
 
     @abc.abstractmethod
     def make_permanent(self) -> None:
@@ -136,6 +127,26 @@ class Transaction(abc.ABC):
     @abc.abstractmethod
     def roll_back(self) -> None:
         """Undo the operations in reverse order, as far as the storage allows."""
+
+    def _apply_alike(self, operations: list[Operation]) -> None:
+        """Apply operations of one kind, which may take effect in any order."""
+        for operation in operations:
+            self._apply_one(operation)
+
+    def _apply_one(self, operation: Operation) -> None:
+        match operation:
+            case Put(staged, path):
+                self._publish(staged, path)
+            case Link(staged, path):
+                self._publish(self._staging.duplicate(staged), path)
+            case Write(content, path):
+                self._publish(self._staging.create_with(content), path)
+            case Remove(path):
+                self._lock.check()
+                self._remove(path)
+                self.listing.discard(path)
+            case Sync():
+                self._sync()
 
     def _publish(self, staged: str, path: str) -> None:
         self._lock.check()
@@ -214,6 +225,13 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         """Create a staged file. An object store asks `find_target` where it may upload it."""
+
+    @abc.abstractmethod
+    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
+        """Stage a file of another checkpoint without moving its data through this machine.
+
+        Return its staged path, or None if that cannot be done or the file has changed.
+        """
 
     @abc.abstractmethod
     def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
@@ -305,6 +323,26 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def _clean_up(self, lease: Lease) -> None:
         """Remove the staged files, and then close the lease."""
+
+    def _link_or_copy(self, original: SourceFile, path: str) -> bool:
+        """Make a hard link or a server-side copy, and return whether it is of the opened file."""
+        fs = self.fs
+        if fs.abilities.link:
+            if not fs.link(original.path, path):
+                return False
+            if fs.stat(path) != original.stat:
+                fs.remove(path)
+                return False
+            if self.is_durable:  # whoever wrote it may not have synced it
+                fs.sync_file(path)
+            return True
+        try:
+            fs.copy(original.path, path)
+        except OSError as error:
+            if error.errno in TRANSIENT:  # the copy may yet land, so nothing else may have its name
+                raise
+            return False
+        return original.is_unchanged()
 
     def _list_folder(self, start: str | None = None) -> Listing:
         start = self._name if start is None else start

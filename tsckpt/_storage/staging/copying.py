@@ -11,12 +11,14 @@ The ranks of a group are the exception, as they cannot all take the lock: see re
 import contextlib
 import errno
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.future import map_on_threads
 from tsckpt._storage.base import FileStat, FileSystem, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import folder_of, name_of
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import (
     FindReplaced,
     FindTarget,
@@ -27,10 +29,12 @@ from tsckpt._storage.staging.base import (
     UploadTarget,
 )
 from tsckpt._storage.staging.locks import REVOKED, CommitLock, Lease, WriteConflictError
+from tsckpt._storage.staging.operations import Link, Operation, Put, Write
 from tsckpt._storage.staging.renaming import temporary_staging
 
 MAX_HELD_FILE_BYTES = 8 << 20  # of one file that waits in memory
 _MAX_HELD_BYTES = 32 << 20  # of all data files that wait in memory
+_MAX_INCOMPLETE_UPLOADS = 16  # each may hold its last part in memory
 
 
 class CopyingStaging(Staging):
@@ -48,13 +52,18 @@ class CopyingStaging(Staging):
         self._hidden: list[str] = []  # the hidden paths that exist on the store
         self._early: set[str] = set()  # final paths that are uploaded to, but not yet committed
         self._index_stats: dict[str, FileStat | None] = {}  # as of the first early upload
-        self._incomplete: _PendingFile | None = None  # the last early upload
+        self._incomplete: dict[str, _PendingFile] = {}  # fully written uploads, by staged path
 
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         path = self.new_path()
         self._pending[path] = pending = _PendingFile(self, path, find_target)
         self._files.append(StagedFile(self.fs, path, pending, self.is_durable, lambda: False))
         return self._files[-1]
+
+    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
+        path, is_copied = self._choose_path(self.new_path(), find_target), []
+        self.transact(lambda _: is_copied.append(self._link_or_copy(original, path)))
+        return path if is_copied[0] else None
 
     def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
         if not (self.may_upload_early and not self.listing.refusal and (targets := find_targets())):
@@ -85,19 +94,15 @@ class CopyingStaging(Staging):
         super().close()
 
     def begin_upload(self, file: "_PendingFile") -> WritableFile:
-        """Open the upload of a file: to its final name if that is safe, or else to a hidden one."""
-        may_be_early = self.may_upload_early and not self.listing.refusal
-        if may_be_early and file.find_target and (target := file.find_target()):
-            file.path = self._take(target)
-        else:
-            self._hidden.append(file.path)
+        """Open the upload of a file that is too large to wait in memory."""
+        file.path = self._choose_path(file.staged, file.find_target)
         return self.fs.create(file.path)
 
     def end_file(self, file: "_PendingFile") -> None:
         """Keep a fully written file in memory, or else upload the rest of it.
 
-        The last early upload is left for the commit to complete. So a checkpoint of one shard
-        takes the lock only once.
+        Completing an upload is left to the commit. So its last part is sent while the next file is
+        written, and a checkpoint of a few shards takes the lock only once.
         """
         if file.content is not None:
             has_room = self._held_bytes + len(file.content) <= _MAX_HELD_BYTES
@@ -106,23 +111,35 @@ class CopyingStaging(Staging):
             if file.find_target is None or (has_room and not self.listing.refusal):
                 self._held_bytes += len(file.content)
                 return
-        upload = file.upload()
-        if file.path not in self._early:
-            return upload.close()
-        if self._incomplete:
-            self.transact(lambda _: self._complete_upload())
-        self._incomplete = file
+        file.upload().end_writes()
+        self._incomplete[file.staged] = file
+        is_parallel = self.fs.abilities.writes_at_once > 1
+        if file.find_target is None or not (is_parallel or file.path in self._early):
+            self.complete_uploads([file.staged])
+        elif len(self._incomplete) > (_MAX_INCOMPLETE_UPLOADS if is_parallel else 1):
+            self.transact(lambda _: self.complete_uploads(list(self._incomplete)[:-1]))
+
+    def complete_uploads(self, staged: Iterable[str]) -> None:
+        """Complete those of the staged files' uploads that are still open."""
+        files = [self._incomplete.pop(path) for path in staged if path in self._incomplete]
+        map_on_threads(lambda file: file.upload().close(), files, self.fs.abilities.writes_at_once)
 
     def put(self, staged: str, path: str) -> None:
         """Make a staged file appear at a final name, whether it is in memory or on the store."""
         file = self._pending.get(staged)
-        if file and file is self._incomplete:
-            self._complete_upload()
         if file and file.content is not None:
             self._write_atomically(path, functools.partial(self.fs.put, content=file.content))
         elif (source := file.path if file else staged) != path:
             self._write_atomically(path, functools.partial(self.fs.copy, source))
         self._early.discard(path)
+
+    def _choose_path(self, hidden: str, find_target: FindTarget | None) -> str:
+        """Return where a new file is to go: its final name if that is safe, or else `hidden`."""
+        may_be_early = self.may_upload_early and not self.listing.refusal
+        if may_be_early and find_target and (target := find_target()):
+            return self._take(target)
+        self._hidden.append(hidden)
+        return hidden
 
     def _take(self, target: UploadTarget) -> str:
         """Record that a final name is being uploaded to, and return it."""
@@ -140,11 +157,6 @@ class CopyingStaging(Staging):
                 self._hidden.remove(hidden)
                 return
         write(path)
-
-    def _complete_upload(self) -> None:
-        if self._incomplete:
-            self._incomplete.upload().close()
-        self._incomplete = None
 
     def _take_lease(self) -> None:
         # No lease file yet: removing it takes the right to delete, which a first save may lack.
@@ -180,6 +192,7 @@ class CopyingStaging(Staging):
         except OSError:
             pass  # if the store is down, do not wait for it again for each file
         self._paths, self._hidden, self._early, self._pending = [], [], set(), {}
+        self._incomplete = {}
         lease.close()
 
 
@@ -188,7 +201,7 @@ class _PendingFile(WritableFile):
 
     def __init__(self, staging: CopyingStaging, path: str, find_target: FindTarget | None) -> None:
         self._staging, self.find_target = staging, find_target
-        self.path = path  # where it is uploaded to, if it is
+        self.staged = self.path = path  # the latter is where it is uploaded to, if it is
         self.content: bytearray | None = bytearray()
         self._upload: WritableFile | None = None
 
@@ -222,6 +235,14 @@ class _CopyingTransaction(Transaction):
 
     def roll_back(self) -> None:
         """Leave the folder as the last operation left it."""
+
+    def _apply_alike(self, operations: list[Operation]) -> None:
+        if staged := [one.staged for one in operations if isinstance(one, Put | Link)]:
+            self._lock.check()
+            self._staging.complete_uploads(staged)
+        is_staging = isinstance(operations[0], Write)  # which is not thread-safe
+        threads = 1 if is_staging else self._staging.fs.abilities.writes_at_once
+        map_on_threads(self._apply_one, operations, threads)
 
     def _put(self, staged: str, path: str) -> None:
         self._staging.put(staged, path)

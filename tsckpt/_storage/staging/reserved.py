@@ -11,6 +11,7 @@ from typing import NoReturn
 from tsckpt._core.errors import CheckpointNotFoundError
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import join
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import FindReplaced, FindTarget, Reservation, StagedFile, Staging
 from tsckpt._storage.staging.locks import WriteConflictError
 
@@ -23,29 +24,29 @@ class ReservedStaging(Staging):
     ) -> None:
         super().__init__(fs, prefix, durable)
         self._reservation, self.may_upload_early = reservation, False
+        self._used = 0  # of the reserved names
 
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
-        names, permissions, takes_any_order, lease, _ = self._reservation
-        if lease and not self.fs.is_file(join(self.folder, lease)):
-            raise CheckpointNotFoundError(
-                "rank 0 has given up this save, or this rank does not share its folder",
-                path=self._prefix,
-            )
-        if len(self._files) == len(names):
-            raise RuntimeError("a value has grown while it was being saved")
-        path = join(self.folder, names[len(self._files)])
-        if self.fs.abilities.rename:
-            self.fs.remove(path)  # of an attempt that a transient error ended
-        writable = self.fs.create(path)
-        file = _ReservedFile(self.fs, path, writable, self.is_durable, lambda: takes_any_order)
+        path, reservation = self._next_path(), self._reservation
+        writable, self._used = self.fs.create(path), self._used + 1
+        file = _ReservedFile(
+            self.fs, path, writable, self.is_durable, lambda: reservation.takes_any_order
+        )
         self._files.append(file)
         file.check = self._require_no_rival
-        file.restrict_to(permissions)
+        file.restrict_to(reservation.permissions)
         return file
+
+    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
+        self._require_no_rival()
+        if not self._link_or_copy(original, path := self._next_path()):
+            return None
+        self._used += 1
+        return path
 
     def create_rest(self) -> None:
         """Create the files that were not needed after all, since their number is in every name."""
-        for _ in self._reservation.names[len(self._files) :]:
+        for _ in self._reservation.names[self._used :]:
             self.create_with(b"")
 
     def inherit_permissions(self, find_replaced: FindReplaced) -> None:
@@ -53,6 +54,20 @@ class ReservedStaging(Staging):
 
     def close(self) -> None:
         self._abandon_files()
+
+    def _next_path(self) -> str:
+        names, lease = self._reservation.names, self._reservation.lease
+        if lease and not self.fs.is_file(join(self.folder, lease)):
+            raise CheckpointNotFoundError(
+                "rank 0 has given up this save, or this rank does not share its folder",
+                path=self._prefix,
+            )
+        if self._used == len(names):
+            raise RuntimeError("a value has grown while it was being saved")
+        path = join(self.folder, names[self._used])
+        if self.fs.abilities.rename:
+            self.fs.remove(path)  # of an attempt that a transient error ended
+        return path
 
     def _require_no_rival(self) -> None:
         """Raise if an upload to a final name could replace a file of another writer's commit."""

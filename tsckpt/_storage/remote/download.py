@@ -1,16 +1,11 @@
-"""Reads and writes single objects in a remote store."""
+"""Reads single objects from a remote store."""
 
-import contextlib
 import errno
-import os
 from collections.abc import Callable
-from typing import Any
 
 from tsckpt._core.errors import UnimplementedError, replaced_file_error
-from tsckpt._storage.base import FileStat, FileSystem, ReadableFile, WritableFile
-from tsckpt._storage.remote.errors import translated
+from tsckpt._storage.base import FileStat, FileSystem, ReadableFile
 from tsckpt._storage.remote.prefetch import Prefetcher
-from tsckpt._storage.remote.stores import Store
 from tsckpt._storage.retry import retried
 
 _MAX_REQUEST_BYTES = 8 << 20
@@ -69,38 +64,3 @@ class Download(ReadableFile):
         if not data or (len(data) < stop - start and self._stat.size <= _MAX_WHOLE_FETCH_BYTES):
             raise OSError(errno.EBUSY, "The store sent less of this file than it has", self._path)
         return data
-
-
-class Upload(WritableFile):
-    """An object being written, in order. It is complete and durable once it is closed."""
-
-    def __init__(self, store: Store, stream: Any, path: str) -> None:
-        self._store, self._stream, self._path = store, stream, path
-        self._process = os.getpid()
-        self._is_open = True
-
-    def write_some(self, offset: int, data: memoryview) -> int:
-        self._store.prepare_part(self._stream)
-        with translated(self._path):
-            self._stream.write(data)
-        return len(data)
-
-    def close(self) -> None:
-        with translated(self._path):
-            self._stream.close()
-        self._is_open = False
-
-    def abandon(self) -> None:
-        was_open, self._is_open = self._is_open, False
-        try:
-            if was_open and os.getpid() == self._process:
-                # Not every file system's streams can be discarded.
-                with contextlib.suppress(AttributeError, RuntimeError), translated(self._path):
-                    self._stream.discard()
-        finally:
-            with contextlib.suppress(AttributeError):
-                self._stream.closed = True  # or its finaliser would publish the partial upload
-
-    def __del__(self) -> None:
-        self._is_open = False  # a finaliser may run in fsspec's own thread, which cannot block
-        self.abandon()

@@ -1,0 +1,319 @@
+"""Writes single objects to a remote store: as one stream, or in parts that are sent in parallel."""
+
+import abc
+import asyncio
+import contextlib
+import errno
+import io
+import os
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar, TypeAlias
+
+from tsckpt._core.future import Future, start_thread
+from tsckpt._storage.base import WritableFile
+from tsckpt._storage.remote.errors import translated
+from tsckpt._storage.retry import SILENCE_SECONDS
+
+PART_BYTES = 8 << 20
+MAX_BYTES_IN_FLIGHT = 256 << 20  # of all uploads of this process
+_GROWTH_DIVISOR = 1200  # S3 allows 10,000 parts of 5 GiB, and so this reaches its 5 TiB
+_POLL_SECONDS = 0.02
+_WATCH_SECONDS = 0.2
+
+# Makes one request about the object, and repeats it after a transient error.
+Request: TypeAlias = Callable[[Callable[[], Any]], Any]
+
+
+class StreamUpload(WritableFile):
+    """An object that is written through an fsspec file. It is complete once it is closed."""
+
+    def __init__(self, stream: Any, path: str) -> None:
+        self._stream, self._path = stream, path
+        self._process = os.getpid()
+        self._is_open = True
+
+    def write_some(self, offset: int, data: memoryview) -> int:
+        with translated(self._path):
+            self._stream.write(data)
+        return len(data)
+
+    def close(self) -> None:
+        with translated(self._path):
+            self._stream.close()
+        self._is_open = False
+
+    def abandon(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        try:
+            if was_open and os.getpid() == self._process:
+                # Not every file system's streams can be discarded.
+                with contextlib.suppress(AttributeError, RuntimeError), translated(self._path):
+                    self._stream.discard()
+        finally:
+            with contextlib.suppress(AttributeError):
+                self._stream.closed = True  # or its finaliser would publish the partial upload
+
+    def __del__(self) -> None:
+        self._is_open = False  # a finaliser may run in fsspec's own thread, which cannot block
+        self.abandon()
+
+
+class _Body(io.BytesIO):
+    """The body of a request, which records when the client last took bytes from it."""
+
+    last_read = 0.0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.last_read = time.monotonic()
+        return super().read(size)
+
+
+class _Part(Future):
+    """A part that is being sent by a thread of its own."""
+
+    in_flight: ClassVar[set["_Part"]] = set()
+
+    def __init__(self, send: Callable[[], object], size: int) -> None:
+        super().__init__(send)
+        self.size, self.process = size, os.getpid()
+
+    def start(self) -> None:
+        """Wait until the part fits within the limit, and then start to send it."""
+        while True:
+            parts = list(self.in_flight)
+            busy = [part for part in parts if not part.is_done and part.process == self.process]
+            self.in_flight.difference_update(set(parts).difference(busy))
+            if len(busy) < 2 or sum(part.size for part in busy) + self.size <= MAX_BYTES_IN_FLIGHT:
+                break
+            busy[0].wait(time.monotonic() + _POLL_SECONDS)
+        start_thread(self)
+        self.in_flight.add(self)
+
+
+class PartUpload(WritableFile, abc.ABC):
+    """An object whose parts are sent while more is being written. It appears when it is closed.
+
+    A part's error is raised by a later call. An object of one part takes a single request.
+    """
+
+    sends_in_order = False
+
+    def __init__(self, fs: Any, name: str, request: Request) -> None:
+        self._fs, self._name, self._request = fs, name, request
+        self._unsent, self._sent_bytes = bytearray(), 0
+        self._receipts: list[Any] = []  # of each part that has been started
+        self._parts: list[_Part] = []  # those whose outcome is not known yet
+        self._process = os.getpid()
+        self._is_closed = self._is_abandoned = False
+
+    def write_some(self, offset: int, data: memoryview) -> int:
+        done = 0
+        while done < len(data):
+            if not (room := self.part_bytes(self._sent_bytes) - len(self._unsent)):
+                self._send_unsent()
+            self._unsent += (taken := data[done : done + room])
+            done += len(taken)
+        return done
+
+    def end_writes(self) -> None:
+        if self._receipts and self._unsent:
+            self._send_unsent()
+
+    def close(self) -> None:
+        if self._receipts:
+            self.end_writes()
+            self._collect(wait=True)
+            self._complete(self._receipts)
+        else:
+            self._send_whole(bytes(self._unsent))
+        self._unsent, self._is_closed = bytearray(), True
+
+    def abandon(self) -> None:
+        if self._is_closed or self._is_abandoned or os.getpid() != self._process:
+            return
+        self._unsent, self._is_abandoned = bytearray(), True
+        for part in self._parts:
+            part.cancel()
+            part.wait()
+        self._parts = []
+        if self._receipts:
+            self._abort()
+
+    def part_bytes(self, offset: int) -> int:
+        """Return the size of the part at `offset`. It grows, as the number of parts is limited."""
+        return max(PART_BYTES, offset // _GROWTH_DIVISOR)
+
+    def _begin(self) -> None:
+        """Prepare for the first of several parts."""
+        return None
+
+    @abc.abstractmethod
+    def _send_part(self, number: int, data: bytes) -> Any:
+        """Send a part, numbered from 1, and return the receipt that `_complete` needs."""
+
+    @abc.abstractmethod
+    def _complete(self, receipts: list[Any]) -> None:
+        """Make the parts appear as the object."""
+
+    def _abort(self) -> None:
+        """Have the store drop the parts."""
+        return None
+
+    def _send_whole(self, data: bytes) -> None:
+        """Make an object of one part appear."""
+        self._begin()
+        self._complete([self._send_part(1, data)])
+
+    def _send_unsent(self) -> None:
+        data, self._unsent = bytes(self._unsent), bytearray()
+        self._sent_bytes += len(data)
+        self._start_part(lambda number: self._send_part(number, data), len(data))
+
+    def _start_part(self, send: Callable[[int], Any], size: int) -> None:
+        self._collect(wait=self.sends_in_order)
+        if not (position := len(self._receipts)):
+            self._begin()
+        self._receipts.append(None)
+
+        def send_and_record() -> None:
+            self._receipts[position] = send(position + 1)
+
+        self._parts.append(part := _Part(send_and_record, size))
+        part.start()
+
+    def _collect(self, wait: bool) -> None:
+        """Forget the parts that are done, or with `wait`, all. Raise if one of them has failed."""
+        for part in list(self._parts):
+            if wait:
+                part.wait()
+            if part.is_done:
+                part.raise_failure()
+                self._parts.remove(part)
+
+    def _send(self, data: bytes, call: Callable[[_Body], Awaitable[Any]]) -> Any:
+        """Make a request that has a body, and start it again if the store stops taking that.
+
+        The clients time out only while they wait for an answer, and never while they send.
+        """
+        from fsspec.asyn import sync
+
+        async def watched() -> Any:
+            (body := _Body(data)).last_read = time.monotonic()
+            task = asyncio.ensure_future(call(body))
+            while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
+                if self._is_abandoned or time.monotonic() - body.last_read > SILENCE_SECONDS:
+                    task.cancel()
+                    code = errno.ECANCELED if self._is_abandoned else errno.ETIMEDOUT
+                    raise OSError(code, os.strerror(code))
+            return task.result()
+
+        return self._request(lambda: sync(self._fs.loop, watched))
+
+
+class S3Upload(PartUpload):
+    """A multipart upload, through s3fs's client. Its own files send one part at a time."""
+
+    def __init__(self, fs: Any, name: str, request: Request) -> None:
+        super().__init__(fs, name, request)
+        bucket, key, _ = fs.split_path(name)
+        self._object = {"Bucket": bucket, "Key": key, **fs.req_kw}
+        if acl := fs.s3_additional_kwargs.get("acl"):  # which s3fs takes for "ACL" in its files
+            self._object["ACL"] = acl
+        self._upload: dict[str, str] = {}
+
+    def part_bytes(self, offset: int) -> int:
+        is_fixed = self._fs.fixed_upload_size  # as Cloudflare's R2 needs
+        return self._fs.default_block_size if is_fixed else super().part_bytes(offset)
+
+    def copy_part(self, source: str, start: int, stop: int) -> None:
+        """Add a part that the store is to copy from a range of another object."""
+        bucket, key, _ = self._fs.split_path(source)
+        origin = {"Bucket": bucket, "Key": key}
+
+        def copy(number: int) -> dict[str, Any]:
+            where = {"CopySource": origin, "CopySourceRange": f"bytes={start}-{stop - 1}"}
+            answer = self._call("upload_part_copy", PartNumber=number, **where)
+            return self._receipt(number, answer["CopyPartResult"])
+
+        self._start_part(copy, PART_BYTES)  # it takes a connection, as any other part does
+
+    def _begin(self) -> None:
+        answer = self._call("create_multipart_upload", timeout=SILENCE_SECONDS)
+        self._upload = {"UploadId": answer["UploadId"]}
+
+    def _send_part(self, number: int, data: bytes) -> dict[str, Any]:
+        return self._receipt(number, self._call_with(data, "upload_part", PartNumber=number))
+
+    def _complete(self, receipts: list[Any]) -> None:
+        try:
+            self._call("complete_multipart_upload", MultipartUpload={"Parts": receipts})
+        except FileNotFoundError as error:  # the answer to a first try may have been lost
+            raise OSError(errno.ECONNRESET, "The upload has ended", error.filename) from error
+
+    def _abort(self) -> None:
+        self._call("abort_multipart_upload", timeout=SILENCE_SECONDS)
+
+    def _send_whole(self, data: bytes) -> None:
+        self._call_with(data, "put_object")
+
+    def _receipt(self, number: int, answer: dict[str, Any]) -> dict[str, Any]:
+        algorithm = self._fs.s3_additional_kwargs.get("ChecksumAlgorithm")
+        fields = [field for field in ("ETag", f"Checksum{algorithm}") if field in answer]
+        return {"PartNumber": number} | {field: answer[field] for field in fields}
+
+    def _call(self, method: str, **fields: Any) -> Any:
+        fields |= self._object | self._upload
+        return self._request(lambda: self._fs.call_s3(method, **fields))
+
+    def _call_with(self, data: bytes, method: str, **fields: Any) -> Any:
+        fields |= self._object | self._upload
+        return self._send(data, lambda body: self._fs._call_s3(method, Body=body, **fields))
+
+
+class AzureUpload(PartUpload):
+    """A block blob, through adlfs's client.
+
+    Its own files send one block at a time, and in adlfs 2024.7 they first delete the old blob.
+    """
+
+    _METADATA: ClassVar = {"is_directory": "false"}  # by which adlfs tells a file from a folder
+
+    def _send_part(self, number: int, data: bytes) -> str:
+        block = uuid.uuid4().hex  # so that two writers' blocks never mix
+        self._send(data, lambda body: self._blob().stage_block(block, body, len(data)))
+        return block
+
+    def _complete(self, receipts: list[Any]) -> None:
+        self._send(b"", lambda _: self._blob().commit_block_list(receipts, metadata=self._METADATA))
+
+    def _send_whole(self, data: bytes) -> None:
+        options = {"length": len(data), "overwrite": True, "metadata": self._METADATA}
+        self._send(data, lambda body: self._blob().upload_blob(body, **options))
+
+    def _blob(self) -> Any:
+        container, blob, _ = self._fs.split_path(self._name)
+        return self._fs.service_client.get_blob_client(container, blob)
+
+
+class BackgroundUpload(PartUpload):
+    """Feeds a stream from other threads, so that several files are uploaded at once."""
+
+    sends_in_order = True
+
+    def __init__(self, fs: Any, name: str, request: Request, stream: StreamUpload) -> None:
+        super().__init__(fs, name, request)
+        self._stream = stream
+
+    def part_bytes(self, offset: int) -> int:
+        return PART_BYTES
+
+    def _send_part(self, number: int, data: bytes) -> None:
+        self._stream.write_some(0, memoryview(data))
+
+    def _complete(self, receipts: list[Any]) -> None:
+        self._stream.close()
+
+    def _abort(self) -> None:
+        self._stream.abandon()

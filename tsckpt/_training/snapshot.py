@@ -1,7 +1,8 @@
 """Copies a step's tensors into host memory, so that training can go on while they are saved."""
 
+import bisect
 import contextlib
-import functools
+import itertools
 import mmap
 import os
 import sys
@@ -15,17 +16,25 @@ from tsckpt._core.types import Array
 from tsckpt._kernels.engine._writes import Clones
 from tsckpt._save.flatten import FlatState
 from tsckpt._transfer import workers
-from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task, Threads
+from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Threads
 from tsckpt._values.arrays import is_copy, to_elements
-from tsckpt._values.pieces import LazyTensor, Tie, rewrap_array, unwrap_array
+from tsckpt._values.pieces import (
+    AsyncTensor,
+    CopyStream,
+    Elements,
+    LazyTensor,
+    Tie,
+    rewrap_array,
+    unwrap_array,
+)
 from tsckpt._values.tree_spec import SIMPLE_LEAVES
 from tsckpt._values.variant import copy_objects
 
 _MIN_BUFFER_BYTES = 1 << 10  # a smaller copy takes about as much memory as its array object
 _MIN_ENGINE_BYTES = 16 << 10  # for less, NumPy's own copy is quicker
-_DOWNLOAD_BYTES = 16 << 20  # that one thread takes from an accelerator at a time
 _SLAB_BYTES = 2 << 20  # a block that small buffers are cut from
 _MAX_SMALL_BYTES = _SLAB_BYTES // 16
+_MAX_PINNED_SLAB_BYTES = 256 << 20
 _ALIGNMENT = 64
 _MIN_HUGE_PAGE_BYTES = 4 << 20  # as for NumPy's own arrays
 _MADV_WIPEONFORK = 18  # Linux 4.14; the mmap module lacks the name
@@ -35,9 +44,11 @@ class Buffers:
     """Allocates the memory of one snapshot, reusing an earlier one's blocks where they fit."""
 
     def __init__(self, earlier: "Buffers | None") -> None:
-        self._spare: dict[int, list[Array]] = earlier._blocks if earlier else {}  # by size
-        self._blocks: dict[int, list[Array]] = defaultdict(list)
-        self._slab: Array = np.empty(0, np.uint8)  # what is left of it
+        # Both are by size, and by whether the blocks are pinned.
+        self._spare: dict[tuple[int, bool], list[Array]] = earlier._blocks if earlier else {}
+        self._blocks: dict[tuple[int, bool], list[Array]] = defaultdict(list)
+        self._slab = self._pinned_slab = np.empty(0, np.uint8)  # what is left of each
+        self._pinned_slab_bytes = _SLAB_BYTES
         self.process = os.getpid()  # the only one in which the buffers keep their contents
 
     def take(self, size: int) -> Array:
@@ -49,13 +60,35 @@ class Buffers:
         buffer, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return buffer
 
+    def take_pinned(self, size: int, stream: CopyStream) -> list[Array]:
+        """Return that many bytes of pinned memory, in one buffer or several.
+
+        PyTorch rounds a pinned allocation up to a power of two. So that none is wasted, the buffers
+        are cut from slabs of such sizes, and a tensor continues from one slab into the next.
+        """
+        buffers = []
+        while size:
+            if not len(self._pinned_slab):
+                self._pinned_slab_bytes = min(2 * self._pinned_slab_bytes, _MAX_PINNED_SLAB_BYTES)
+                self._pinned_slab = self._block(self._pinned_slab_bytes, stream)
+            buffers.append(buffer := self._pinned_slab[:size])
+            self._pinned_slab = self._pinned_slab[size + -size % _ALIGNMENT :]
+            size -= len(buffer)
+        return buffers
+
     def free_spare(self) -> None:
         """Free the earlier snapshot's blocks that have not been reused."""
         self._spare.clear()
 
-    def _block(self, size: int) -> Array:
-        fitting = self._spare.get(size)
-        self._blocks[size].append(block := fitting.pop() if fitting else _allocate(size))
+    def _block(self, size: int, pinned_for: CopyStream | None = None) -> Array:
+        key = size, pinned_for is not None
+        if fitting := self._spare.get(key):
+            block = fitting.pop()
+        elif pinned_for and (pinned := pinned_for.new_buffer(size)) is not None:
+            block = pinned
+        else:
+            block = _allocate(size)
+        self._blocks[key].append(block)
         return block
 
 
@@ -105,25 +138,11 @@ class Snapshots:
         """Copy the tensors as they are now. Errors name the checkpoint `path`."""
         spare, self._spare = self._spare, None
         copier = _Copier(buffers := Buffers(spare), Threads.chosen(self._threads).for_cpu)
-        copied = FlatState([], [], state.tree_spec)
-        copies: dict[str, Array] = {}
-        for name, value in state:
-            copied.names.append(name)
-            if type(value) in SIMPLE_LEAVES:  # it cannot change
-                copied.values.append(value)
-                continue
-            try:
-                if isinstance(value, Tie):
-                    copies[name] = copies[value.first]
-                else:
-                    # A generator may change the array next.
-                    copies[name] = copier.copy(unwrap_array(value), not state.is_in_memory)
-            except CheckpointError as error:
-                add_context(error, path, name, WHILE_SAVING)
-                raise
-            copied.values.append(rewrap_array(value, copies[name]))
-            del value
-        copier.finish()
+        try:
+            copied = _copy_state(path, state, copier)
+            copier.finish()
+        finally:
+            copier.await_devices()  # or one could write to memory that has been freed
         return Snapshot(copied, buffers)
 
     def recycle(self, snapshot: Snapshot) -> None:
@@ -134,18 +153,43 @@ class Snapshots:
         self._spare = None
 
 
+def _copy_state(path: str, state: FlatState, copier: "_Copier") -> FlatState:
+    copied = FlatState([], [], state.tree_spec)
+    copies: dict[str, Elements] = {}
+    for name, value in state:
+        copied.names.append(name)
+        if type(value) in SIMPLE_LEAVES:  # it cannot change
+            copied.values.append(value)
+            continue
+        try:
+            if isinstance(value, Tie):
+                copies[name] = copies[value.first]
+            else:
+                # A generator may change the array next.
+                copies[name] = copier.copy(unwrap_array(value), not state.is_in_memory)
+        except CheckpointError as error:
+            add_context(error, path, name, WHILE_SAVING)
+            raise
+        copied.values.append(rewrap_array(value, copies[name]))
+        del value
+    return copied
+
+
 class _Copier:
     """Allocates each copy at once, and fills the large ones later, together and in parallel."""
 
     def __init__(self, buffers: Buffers, threads: int) -> None:
         self._buffers, self._threads = buffers, threads
         self._job = Clones()
-        self._downloads: list[Task] = []
+        self._streams: set[CopyStream] = set()  # that have copies in flight
 
-    def copy(self, value: Any, may_change_next: bool) -> Array:
+    def copy(self, value: Any, may_change_next: bool) -> Elements:
         elements, dtype = to_elements(value)
-        if isinstance(elements, LazyTensor):
-            copy = self._download(elements)
+        if isinstance(elements, AsyncTensor):
+            copy = self._start_download(elements)
+        elif isinstance(elements, LazyTensor):
+            elements.fill(0, flat := self._buffers.take(elements.nbytes).view(dtype.numpy))
+            return flat.reshape(elements.shape)
         elif dtype.kind == "O":
             return copy_objects(elements.copy(order="K"))
         elif elements.nbytes < _MIN_BUFFER_BYTES:
@@ -165,6 +209,11 @@ class _Copier:
         self._buffers.free_spare()  # before the new buffers are touched
         self._run_copies()
 
+    def await_devices(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
+        self._streams.clear()
+
     def _clone(self, array: Array) -> Array:
         """Queue the copy of an array, keeping its memory layout."""
         buffer = self._buffers.take(array.nbytes)
@@ -174,19 +223,27 @@ class _Copier:
         copy = buffer.view(array.dtype).reshape(in_memory_order.shape)
         return copy.transpose(sorted(range(array.ndim), key=axes.__getitem__))
 
-    def _download(self, elements: LazyTensor) -> Array:
-        """Queue the transfer of a tensor from an accelerator."""
-        flat = self._buffers.take(elements.nbytes).view(elements.dtype.numpy)
-        step = _DOWNLOAD_BYTES // flat.itemsize
+    def _start_download(self, tensor: AsyncTensor) -> Elements:
+        """Start to copy a tensor from an accelerator into pinned memory."""
+        buffers = self._buffers.take_pinned(tensor.nbytes, tensor.stream)
+        parts = [buffer.view(tensor.dtype.numpy) for buffer in buffers]
+        starts = list(itertools.accumulate(map(len, parts), initial=0))
+        self._streams.add(tensor.stream)
+        for start, part in zip(starts, parts, strict=False):
+            tensor.start_copy(start, part)
+        if len(parts) == 1:
+            return parts[0].reshape(tensor.shape)
 
-        def fill(start: int, _: Scratch) -> int:
-            elements.fill(start, flat[start : start + step])
-            return 0
+        def join(start: int, out: Array) -> None:
+            while len(out):
+                number = bisect.bisect(starts, start) - 1
+                found = parts[number][start - starts[number] :][: len(out)]
+                out[: len(found)] = found
+                start, out = start + len(found), out[len(found) :]
 
-        self._downloads += (functools.partial(fill, start) for start in range(0, len(flat), step))
-        return flat.reshape(elements.shape)
+        return LazyTensor(tensor.shape, tensor.dtype, join)
 
     def _run_copies(self) -> None:
-        job, downloads, self._job, self._downloads = self._job, self._downloads, Clones(), []
+        job, self._job = self._job, Clones()
         workers.run_job(job, [Scratch() for _ in range(self._threads)])
-        workers.run(downloads, self._threads)
+        self.await_devices()

@@ -58,6 +58,7 @@ class Stream(NamedTuple):
     content: Array | bytes | memoryview | Fill
     array_bytes: int = 0  # the in-memory size of its arrays, in which progress is counted
     segment_bytes: int = WRITE_SEGMENT_BYTES  # the best size to produce at once
+    is_thread_safe: bool = True  # or else only the calling thread may produce it
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Stream":
@@ -109,7 +110,8 @@ def _computed_stream(array: Elements, dtype: DType, size: int) -> Stream:
         def make(start: int, out: memoryview, _: Scratch) -> None:
             array.fill(start // dtype.itemsize, np.frombuffer(out, dtype.numpy))
 
-        return Stream(size, _in_whole_elements(dtype.itemsize, make), size)
+        fill = _in_whole_elements(dtype.itemsize, make)
+        return Stream(size, fill, size, is_thread_safe=array.is_thread_safe)
 
     def swap(start: int, out: memoryview, _: Scratch) -> None:
         _copy.gather(array, start, out)
@@ -311,6 +313,8 @@ class Output:
             self._write(waiting)
         *earlier, last = self._queues
         for queue in earlier:
+            queue.file.writable.end_writes()
+        for queue in earlier:
             queue.file.finish()
         self._queues = [_Queue(last.file, last.offset + last.size)]
         self._queued, self._filled, self._has_streams = 0, 0, False
@@ -336,15 +340,15 @@ class Output:
         """
         size = sum(queue.size for queue in queues)
         in_any_order = size >= SMALL_BYTES and self.file.takes_any_order()
-        is_long = in_any_order and size >= MIN_DIRECT_BYTES
+        streams = [stream for queue in queues for stream, _ in queue.parts]
+        is_parallel = in_any_order and all(stream.is_thread_safe for stream in streams)
+        is_long = is_parallel and size >= MIN_DIRECT_BYTES
         direct_files = [queue.file.direct() if is_long else None for queue in queues]
         if any(direct_files):
             segment_bytes, scratches = DIRECT_SEGMENT_BYTES, self._direct_scratches
         else:
-            segment_bytes = max(part.segment_bytes for queue in queues for part, _ in queue.parts)
-            scratches = (
-                self._scratches if self._has_streams and in_any_order else self._scratches[:1]
-            )
+            segment_bytes = max(stream.segment_bytes for stream in streams)
+            scratches = self._scratches[: None if self._has_streams and is_parallel else 1]
         job = Writes(segment_bytes, CHUNK_BYTES)
         for queue, direct in zip(queues, direct_files, strict=True):
             file = queue.file

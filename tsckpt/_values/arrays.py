@@ -32,6 +32,8 @@ def to_elements(value: Any) -> tuple[Elements, DType]:
     """
     if type(value) is np.ndarray and (dtype := from_numpy(value.dtype)) and dtype is not STRING:
         return value, dtype  # the usual case needs no handler
+    if isinstance(value, LazyTensor):
+        return value, value.dtype
     handler = HANDLERS.for_tensor(value)
     return (lazy, lazy.dtype) if (lazy := handler.to_lazy(value)) else _to_array(handler, value)
 
@@ -49,6 +51,8 @@ def is_copy(array: Elements, value: Any) -> bool:
 
 def describe(value: Any) -> tuple[Shape, DType]:
     """Return the shape and dtype that `to_array` would produce, if possible without converting."""
+    if isinstance(value, LazyTensor):
+        return value.shape, value.dtype
     handler = HANDLERS.for_tensor(value)
     if hasattr(value, "dtype") and not isinstance(value, list | tuple):
         return handler.describe(value)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
@@ -88,13 +88,20 @@ class LazyTensor:
     """A numeric tensor that is produced a block at a time, so it can be saved in bounded memory.
 
     `make(start, out)` fills the flat array `out` with the elements from index `start` on, in C
-    order. Several threads may call it, in any order. `first` is added to every `start`.
+    order. It may be called in any order, and if `is_thread_safe`, by several threads. `first` is
+    added to every `start`.
     """
 
     def __init__(
-        self, shape: Shape, dtype: DType, make: Callable[[int, Array], None], first: int = 0
+        self,
+        shape: Shape,
+        dtype: DType,
+        make: Callable[[int, Array], None],
+        first: int = 0,
+        is_thread_safe: bool = True,
     ) -> None:
         self.shape, self.dtype, self.make, self.first = shape, dtype, make, first
+        self.is_thread_safe = is_thread_safe
 
     @property
     def size(self) -> int:
@@ -114,7 +121,30 @@ class LazyTensor:
         for dim, axis in zip(self.shape, index, strict=True):
             offset = offset * dim + axis.start
         shape = tuple(axis.stop - axis.start for axis in index)
-        return LazyTensor(shape, self.dtype, self.make, self.first + offset)
+        return LazyTensor(shape, self.dtype, self.make, self.first + offset, self.is_thread_safe)
+
+
+class CopyStream(Protocol):
+    """An accelerator's stream on which tensors are copied to pinned memory, asynchronously."""
+
+    def new_buffer(self, size: int) -> Array | None:
+        """Return that many bytes of pinned memory, or None if no more can be pinned."""
+
+    def synchronize(self) -> None:
+        """Wait until all copies that were started are done."""
+
+
+class AsyncTensor(LazyTensor):
+    """A lazy tensor on an accelerator that can also copy it to the host asynchronously.
+
+    `start_copy` is like `make`, but `out` is filled only once `stream` has been synchronized.
+    """
+
+    def __init__(
+        self, lazy: LazyTensor, stream: CopyStream, start_copy: Callable[[int, Array], None]
+    ) -> None:
+        super().__init__(lazy.shape, lazy.dtype, lazy.make)
+        self.stream, self.start_copy = stream, start_copy
 
 
 Elements: TypeAlias = Array | LazyTensor

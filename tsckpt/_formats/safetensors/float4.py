@@ -47,4 +47,4 @@ def packed(elements: Stream) -> Stream:
         halves = np.frombuffer(buffer, np.uint8)
         np.bitwise_or(halves[::2] & 15, halves[1::2] << 4, out=np.frombuffer(out, np.uint8))
 
-    return Stream(elements.size // 2, fill, elements.array_bytes)
+    return elements._replace(size=elements.size // 2, content=fill)

@@ -187,5 +187,6 @@ def varint_stream(array: Elements, dtype: DType, threads: int) -> Stream:
         return Stream(len(data), data, raw.size)
     numbers = range(len(sizes))
     groups = (numbers[i : i + _PARTS_PER_TASK] for i in numbers[::_PARTS_PER_TASK])
-    workers.run((functools.partial(measure, group) for group in groups), threads)
-    return Stream.in_parts(sizes, encode, raw.size)
+    tasks = (functools.partial(measure, group) for group in groups)
+    workers.run(tasks, threads if raw.is_thread_safe else 1)
+    return Stream.in_parts(sizes, encode, raw.size)._replace(is_thread_safe=raw.is_thread_safe)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from tsckpt._values.handlers.base import hash_keys
 from tsckpt._values.handlers.pytorch.memory import (
     address_of,
     assign,
+    from_numpy,
     module_for,
     require_storage,
     view,
 )
-from tsckpt._values.pieces import LazyTensor
+from tsckpt._values.pieces import AsyncTensor, LazyTensor
 
 DOWNLOAD_BYTES = 4 << 20  # the host buffer of each thread that downloads
+_ASYNC_COPY_BYTES = 32 << 20  # at a time, which bounds the device memory for a strided tensor
+# Only these have pinned memory and streams, and are safe to read from several threads. MPS crashes.
 _DEVICES_WITH_PINNING = ("cuda", "xpu")
 _HASHED_WORDS = 1 << 19  # at a time, which takes 16 MiB of temporary memory
 _HASH_COUNT = 4  # of each block; any one misses a difference by a chance of at most 2**-33
@@ -32,8 +35,7 @@ class HostBuffer:
     """A staging buffer on the host, pinned if possible. PyTorch caches pinned memory for reuse."""
 
     def __init__(self, size: int, is_pinned: bool) -> None:
-        torch = sys.modules["torch"]
-        self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        self._bytes = _host_bytes(size, is_pinned)
 
     def take(self, offset: int, like: Any) -> tuple[Any, Array]:
         """Return room at `offset` for a copy of the tensor `like`, as a tensor and as an array."""
@@ -58,6 +60,36 @@ class DeviceTensor:
         return array, lambda: assign(part, staged)  # returns once the buffer is free again
 
 
+class DeviceStream:
+    """Implements `CopyStream` with a stream of its own, so no copy waits behind other work."""
+
+    def __init__(self, device: Any) -> None:
+        self._module = module_for(device.type)
+        self._stream = self._module.Stream(device)
+
+    def new_buffer(self, size: int) -> Array | None:
+        try:
+            return view(_host_bytes(size, is_pinned=True))
+        except RuntimeError:
+            return None
+
+    def start_copy(self, source: Any, out: Array) -> None:
+        with self._module.stream(self._stream):
+            # PyTorch would conjugate or negate on the host, before the values have arrived.
+            from_numpy(out).copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+
+_stream_of = functools.cache(DeviceStream)
+
+
+def _host_bytes(size: int, is_pinned: bool) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+
+
 def _can_pin(tensor: Any) -> bool:
     return tensor.device.type in _DEVICES_WITH_PINNING
 
@@ -67,11 +99,11 @@ def _part_of(tensor: Any, box: Box) -> Any:
 
 
 def lazy_download(tensor: Any) -> LazyTensor:
-    """Return a `LazyTensor` with which other threads download a tensor a block at a time."""
+    """Return a `LazyTensor` that downloads a tensor a block at a time."""
     require_storage(tensor)
     is_pinned, shape, dtype = _can_pin(tensor), tuple(tensor.shape), dtypes.resolve(tensor.dtype)
     address = address_of(tensor)
-    if is_pinned:  # the other threads have streams of their own
+    if is_pinned:  # the copies are made on other streams
         module_for(tensor.device.type).current_stream(tensor.device).synchronize()
 
     def require_in_place() -> None:
@@ -79,18 +111,28 @@ def lazy_download(tensor: Any) -> LazyTensor:
         if address_of(tensor) != address:
             raise InvalidArgumentError("its storage was freed or resized while it was being saved")
 
-    def make(start: int, out: Array) -> None:
-        buffer, step = HostBuffer(DOWNLOAD_BYTES, is_pinned), DOWNLOAD_BYTES // dtype.itemsize
+    def blocks(start: int, out: Array, size: int) -> Iterator[tuple[Any, Array]]:
+        """Yield blocks of the tensor of at most `size` bytes, each with its part of `out`."""
+        step = size // dtype.itemsize
         for done in range(0, len(out), step):
             for box, target in split_flat_range(shape, start + done, out[done : done + step]):
                 require_in_place()
-                part = _part_of(tensor, box)
-                staged, array = buffer.take(0, part)
-                staged.copy_(part if is_pinned else part.cpu())  # XLA can only copy to a new tensor
-                np.copyto(target, array)
+                yield _part_of(tensor, box), target
         require_in_place()
 
-    return LazyTensor(shape, dtype, make)
+    def make(start: int, out: Array) -> None:
+        buffer = HostBuffer(DOWNLOAD_BYTES, is_pinned)
+        for part, target in blocks(start, out, DOWNLOAD_BYTES):
+            staged, array = buffer.take(0, part)
+            staged.copy_(part if is_pinned else part.cpu())  # XLA can only copy to a new tensor
+            np.copyto(target, array)
+
+    def start_copy(start: int, out: Array) -> None:
+        for part, target in blocks(start, out, _ASYNC_COPY_BYTES):
+            _stream_of(tensor.device).start_copy(part, target)
+
+    lazy = LazyTensor(shape, dtype, make, is_thread_safe=is_pinned)
+    return AsyncTensor(lazy, _stream_of(tensor.device), start_copy) if is_pinned else lazy
 
 
 def digest(tensor: Any) -> bytes:

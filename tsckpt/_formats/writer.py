@@ -1,7 +1,7 @@
 """What the writers of all formats share: their options, their result, and the checks on slices."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
@@ -28,12 +28,22 @@ from tsckpt._core.slices import (
     whole_extents,
 )
 from tsckpt._core.types import Ranks
+from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.encoding._item import WriteItem
-from tsckpt._storage.staging.base import StagedFile, Staging, UploadTarget
+from tsckpt._storage.source import SourceFile
+from tsckpt._storage.staging.base import FindTarget, StagedFile, Staging, UploadTarget
 from tsckpt._transfer.output import Output
 from tsckpt._transfer.workers import ProgressTracker, Threads
 from tsckpt._values.rank_trees import RankTrees
 from tsckpt._values.tree_spec import Branch
+
+
+class ItemGroup(NamedTuple):
+    """Items that get data files of their own, or that an existing data file holds already."""
+
+    items: list[WriteItem]
+    file: SourceFile | None = None
+    entries: Sequence[Entry] = ()  # where each item lies in that file
 
 
 class WriteOptions(NamedTuple):
@@ -47,6 +57,8 @@ class WriteOptions(NamedTuple):
     max_shard_bytes: int | None = None
     metadata: Metadata | None = None
     object_graph: bool = False  # add one, for tensors that are all named by `object_graph.key_for`
+    # V2: divides the items that stay in memory among the files, as an incremental save does.
+    group_items: Callable[[list[WriteItem]], list[ItemGroup]] | None = None
     opaque_labels: Mapping[str, Any] | None = None  # the dtypes of opaque tensors, by name
     allow_gaps: bool = False  # between the slices of a tensor
     merge_replicas: bool = True  # in a merge, keep one of identical tensors and do not refuse them
@@ -152,14 +164,25 @@ class FormatWriter(abc.ABC):
         return Output(self._new_file(), self._threads, self._tracker)
 
     def _new_file(self) -> StagedFile:
-        number, self._file_count = self._file_count, self._file_count + 1
+        file = self._staging.create(self._find_next_target())
+        self._file_count += 1
+        return file
+
+    def _reuse_file(self, original: SourceFile) -> str | None:
+        """Stage an existing file as the next one, and return its path, or None if it cannot be."""
+        if path := self._staging.reuse(original, self._find_next_target()):
+            self._file_count += 1
+        return path
+
+    def _find_next_target(self) -> FindTarget:
+        number = self._file_count
 
         def find_target() -> UploadTarget | None:
             if self._targets is None:
                 self._targets = self._upload_targets()
             return self._targets[number] if number < len(self._targets) else None
 
-        return self._staging.create(find_target)
+        return find_target
 
 
 def split(item: WriteItem, cost: Callable[[WriteItem], int], limit: int) -> Iterator[WriteItem]:

@@ -51,7 +51,8 @@ def write_shares(
         results = [result for result, _ in by_rank]
         if destination.options.object_graph:
             graph = FlatState([GRAPH_KEY], [graph_of(sorted(trees.tensors))])
-            results.append(_write(destination, reservations[-1], graph, None))
+            plain = destination._replace(options=destination.options._replace(group_items=None))
+            results.append(_write(plain, reservations[-1], graph, None))
         _require_visible(staging, destination.prefix, reservations)
         staged = [  # with the paths by which rank 0 reaches the files
             (rank, result._replace(files=tuple(join(staging.folder, name) for name in own.names)))
@@ -83,7 +84,8 @@ def _count_files(destination: Destination, tensors: FlatState) -> int:
         return 0
     destination = destination.for_one_of_many_writers()
     staging = _staging_for(destination, Reservation([]))
-    with contextlib.closing(CheckpointWriter(staging, destination, ProgressTracker())) as writer:
+    writer = CheckpointWriter(staging, destination, ProgressTracker(), borrow_arrays=True)
+    with contextlib.closing(writer):
         return writer.count_files(tensors)
 
 

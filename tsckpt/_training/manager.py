@@ -8,7 +8,13 @@ from typing import Any, Self
 from tsckpt._api.loading import LoadRequest, load_on_all_ranks
 from tsckpt._api.parts import Part, new_part, results_in
 from tsckpt._core.collective import Group
-from tsckpt._core.errors import CheckpointNotFoundError, InvalidArgumentError, NotFoundError, warn
+from tsckpt._core.errors import (
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    warn,
+)
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Path
 from tsckpt._formats import registry
@@ -23,6 +29,7 @@ from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
 from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import BackgroundSaves
+from tsckpt._training.incremental import History
 from tsckpt._training.restoring import restore_newest
 from tsckpt._training.retention import Pruner, Retention
 from tsckpt._training.run import RunDirectory, RunState
@@ -51,6 +58,8 @@ class CheckpointManager:
         format: "v2" or "v1".
         durable: Whether to sync the files, so that a save outlasts a power loss.
         max_shard_bytes: Spread each step's data over files of about this size at most.
+        incremental: Whether a step reuses the files of an earlier one for the tensors that have not
+            changed. It is still a whole checkpoint by itself. Only for V2.
         object_graph: Whether to add what `tf.train.Checkpoint` needs to restore the tensors.
         group: The ranks of a job, such as `tsckpt.torch.group()`. Every rank then makes the same
             calls of `save` and `restore`. Only for V2.
@@ -87,6 +96,7 @@ class CheckpointManager:
         format: str = "v2",
         durable: bool = True,
         max_shard_bytes: int | None = None,
+        incremental: bool = False,
         object_graph: bool = False,
         group: Group | None = None,
         threads: int | None = None,
@@ -105,6 +115,8 @@ class CheckpointManager:
         choices = [name for name in registry.writable_names() if not registry.named(name).suffix]
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
+        if incremental and format != "v2":
+            raise InvalidArgumentError(f"incremental steps need the format 'v2', not {format!r}")
         self._format = registry.named(format)
         self._options = WriteOptions(durable, threads, max_shard_bytes, object_graph=object_graph)
         self._ranks, self._storage_options = ranks_of(group), storage_options
@@ -114,7 +126,8 @@ class CheckpointManager:
         self._progress = progress
         ProgressTracker(progress)  # refuses one that cannot be called
         self._pruner = Pruner(self._run, self._retention, threads)
-        self._saver = StepSaver(self._run, self._pruner, durable)
+        self._history = History(self._run, self._pruner, threads) if incremental else None
+        self._saver = StepSaver(self._run, self._pruner, durable, self._history)
         self._background, self._snapshots = BackgroundSaves(), Snapshots(threads)
         self._restored_step: int | None = None
 
@@ -249,7 +262,12 @@ class CheckpointManager:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
                 return open_reader(fs, path, True, self._options.threads, lazily=lazily)
 
-            return load_on_all_ranks(self._ranks, open_path, wanted, progress or self._progress)
+            try:
+                return load_on_all_ranks(self._ranks, open_path, wanted, progress or self._progress)
+            except DataLossError:
+                if self._history:
+                    self._history.forget()
+                raise
 
         with self._ranks.call():
             number, wanted = self._ranks.each("restore", begin)
@@ -347,6 +365,7 @@ class CheckpointManager:
         """Show the options, but read nothing, as the directory may be remote."""
         retention = self._retention
         options = {**vars(retention), "best_mode": retention.keep_best and retention.best_mode}
+        options["incremental"] = True if self._history else None
         words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         details = ", ".join(filter(None, [self._format.name, *words, self._rank_shown]))
         return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"

@@ -90,6 +90,25 @@ class Pruner:
         self.damaged.discard(step)
         self._metrics.pop(step, None)
 
+    def last_kept_before(
+        self, earlier: list[int], step: int, scores: Mapping[str, float] | None
+    ) -> int | None:
+        """Return the last of the `earlier` steps that will be kept once `step` has been saved."""
+
+        def metrics_of(other: int) -> Mapping[str, float]:
+            if other == step:
+                return scores or {}
+            if known := self._metrics.get(other):
+                return known[1]
+            with contextlib.suppress(DataLossError):
+                return metrics.read(self._run, self._run.fs, other)
+            return {}
+
+        if self._retention.max_to_keep == 1:
+            kept, _ = self._retention.choose([*earlier, step], metrics_of)
+            earlier = [other for other in earlier if other in kept]
+        return earlier[-1] if earlier else None
+
     def make_room(self, staging: Staging, step: int) -> RunState:
         """Remove what killed or failed saves left, before a step is written. This needs no space.
 

@@ -20,6 +20,7 @@ from tsckpt._save.commit import commit
 from tsckpt._save.parts import remove_abandoned_parts
 from tsckpt._save.pipeline import SavePlan, write_and_commit
 from tsckpt._save.write import Destination, errors_naming
+from tsckpt._storage.base import FileStat
 from tsckpt._storage.paths import join
 from tsckpt._storage.retry import retry_save
 from tsckpt._storage.staging import new_staging
@@ -27,6 +28,7 @@ from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.locks import LockLostError, WriteConflictError
 from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
 from tsckpt._training import metrics
+from tsckpt._training.incremental import BaseStep, History
 from tsckpt._training.metrics import Metrics
 from tsckpt._training.retention import Pruner
 from tsckpt._training.run import AGAIN, NEW, PARTS, RunDirectory, RunState
@@ -50,12 +52,18 @@ class _Attempt:
     staging: Staging
     has_early_intent: bool = False  # it wrote the step's `.new` file before the commit
     names_at_commit: set[str] = field(default_factory=set)
+    # For an incremental save: its base, and once it is committed, the stats of its files.
+    base: BaseStep | None = None
+    stats: dict[str, FileStat] = field(default_factory=dict)
 
 
 class StepSaver:
     """Saves one manager's steps. A signal handler may call it in the middle of another save."""
 
-    def __init__(self, run: RunDirectory, pruner: Pruner, durable: bool) -> None:
+    def __init__(
+        self, run: RunDirectory, pruner: Pruner, durable: bool, history: History | None
+    ) -> None:
+        self._history = history  # if saves are incremental
         self._run, self._pruner, self._durable = run, pruner, durable
         self._request_count = 0
         self._saved_by: dict[int, int] = {}  # for each step, the number of the request
@@ -69,16 +77,23 @@ class StepSaver:
         self, request: SaveRequest, ranks: Collective, plan: SavePlan, progress: Progress | None
     ) -> None:
         """Write and commit a step. Where the plan allows, start over after a transient error."""
-        destination = request.destination
+        destination, history = request.destination, self._history
 
         def try_once() -> None:
             with self._attempt(request) as attempt:
-                ranks.on_root("save: make room", lambda: self._prepare(attempt))
+                base = ranks.on_root("save: make room", lambda: self._prepare(attempt))
+                increment = history.begin(request.step, base, ranks) if history else None
+                options = destination.options._replace(
+                    group_items=increment.group if increment else None
+                )
+                target = destination._replace(options=options)
                 apply = functools.partial(self._commit_step, attempt)
                 try:
-                    write_and_commit(ranks, attempt.staging, destination, plan, progress, apply)
+                    write_and_commit(ranks, attempt.staging, target, plan, progress, apply)
                 finally:  # the next save needs the intent file to remove uploads that land late
                     attempt.has_early_intent &= not ranks.is_broken
+                if history and increment and request.step not in self._later(request):
+                    history.record(request.step, increment, attempt.stats)
 
         if not plan.can_restart:
             return try_once()
@@ -118,8 +133,8 @@ class StepSaver:
             if not (isinstance(error, WriteConflictError) and request.step in self._later(request)):
                 raise
 
-    def _prepare(self, attempt: _Attempt) -> None:
-        """Lease the step, and make room for it."""
+    def _prepare(self, attempt: _Attempt) -> BaseStep | None:
+        """Lease the step, make room for it, and return the base if it is to have one."""
         staging, step = attempt.staging, attempt.request.step
         staging.lease.acquire(label := self._pruner.lease_label(step))
         state = self._pruner.make_room(staging, step)
@@ -130,6 +145,9 @@ class StepSaver:
             # An early upload puts a file under its final name, so the intent file must come first.
             attempt.has_early_intent = True
             staging.fs.touch(self._run.intent_path(step, NEW))
+        if self._history:
+            attempt.base = self._history.choose_base(state, step, attempt.request.metrics)
+        return attempt.base
 
     def _commit_step(
         self, attempt: _Attempt, transaction: Transaction, checkpoint: list[Operation]
@@ -151,6 +169,8 @@ class StepSaver:
 
         self._saved_by[step] = request.number
         self._pruner.forget(step)
+        if self._history:
+            attempt.stats = self._history.stat_committed(listing, step, attempt.base)
         state = run.state_from(content, listing)
         pruned = self._pruner.prune(attempt.staging, transaction, state)
         self._sweep_parts(state, step, pruned)

@@ -262,6 +262,13 @@ class V2Reader(TensorflowReader):
             byte_range.adopt_chunk_crcs(chunks)
         return RawPayload(byte_range, dtype.swap_unit if self.header.is_big_endian else 1)
 
+    def entry_of_payload(self, name: bytes, extents: Extents | None) -> Entry | None:
+        """Return the unchecked entry that points at a tensor's or a slice's bytes, if any does."""
+        if extents is not None:
+            return self._slice_entries.get(slice_key(name, extents))
+        entry = self.entries.get(decode_name(name))
+        return entry if entry and not entry.slices else None
+
     def _stored_entry(self, name: str, number: int) -> Entry:
         """Return the entry that points at the bytes of slice `number`. Raise if it is invalid."""
         entry = self.entries[name]

@@ -1,4 +1,4 @@
-"""Writes V2 data files, with the payloads in the order in which they come."""
+"""Writes V2 data files, with the payloads in the order in which they come, unless grouped."""
 
 import itertools
 from collections import defaultdict
@@ -13,7 +13,14 @@ from tsckpt._formats.tensorflow.keys import slice_key
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2.strings import write_strings
 from tsckpt._formats.tensorflow.v2.variants import write_variants
-from tsckpt._formats.writer import FormatWriter, WriteOptions, WriteResult, check_shard_count, split
+from tsckpt._formats.writer import (
+    FormatWriter,
+    ItemGroup,
+    WriteOptions,
+    WriteResult,
+    check_shard_count,
+    split,
+)
 from tsckpt._kernels.encoding import _crc32c
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._item import WriteItem, pack
@@ -45,10 +52,12 @@ class V2Writer(FormatWriter):
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._ties: dict[bytes, bytes] = {}
         # A shard's name includes the number of shards. So where uploading to final names pays,
-        # borrowed arrays are deferred until all have been seen, and that number is known.
-        self._shard_count = 1 if self._max_shard_bytes is None else None
-        defers = self._shard_count is None and staging.may_upload_early
-        self._deferred: list[WriteItem] | None = [] if defers else None
+        # borrowed arrays are deferred until all have been seen, and that number is known. So they
+        # are if they are to be grouped.
+        is_grouped = options.group_items is not None
+        self._shard_count = None if is_grouped or self._max_shard_bytes else 1
+        self._defers = is_grouped or (self._shard_count is None and staging.may_upload_early)
+        self._deferred: list[WriteItem] = []
 
     def max_unprepared_bytes(self, dtype: DType) -> int:
         return -1 if dtype is E8M0 else self._max_shard_bytes or SMALL_BYTES
@@ -73,30 +82,54 @@ class V2Writer(FormatWriter):
         return True
 
     def write(self, items: Iterator[WriteItem]) -> None:
-        while self._deferred is not None and (item := next(items, None)):
-            if item.is_borrowed:
-                self._deferred.append(item)
-            else:
-                self._write_deferred(is_all=False)
-                items = itertools.chain([item], items)
-        super().write(items)
+        super().write(itertools.filterfalse(self._try_defer, items) if self._defers else items)
 
     def count_files(self, items: Iterable[WriteItem]) -> int:
-        count, size = 1, 0
-        for item in items if self._max_shard_bytes is not None else ():
-            if (padding := self._padding_to_fit(item, size)) is None:
+        if self._shard_count:
+            return self._shard_count
+        count = self._files_for(itertools.filterfalse(self._try_defer, items))
+        return max(count + sum(self._files_for(group.items) for group in self._take_deferred()), 1)
+
+    def _files_for(self, items: Iterable[WriteItem]) -> int:
+        count = size = 0
+        for item in items:
+            if (padding := self._padding_to_fit(item, size)) is None or not count:
                 count, size = count + 1, 0
             size += (padding or 0) + _size(item)
         return count
 
-    def _write_deferred(self, is_all: bool) -> None:
-        """Write the deferred items. If they are all that will come, count the shards first."""
-        items, self._deferred = self._deferred, None
-        if items is None:
-            return
-        if is_all:
-            self._shard_count = self.count_files(items)
-        super().write(iter(items))
+    def _try_defer(self, item: WriteItem) -> bool:
+        if is_deferred := self._defers and item.is_borrowed:
+            self._deferred.append(item)
+        return is_deferred
+
+    def _take_deferred(self) -> list[ItemGroup]:
+        items, self._deferred, group_items = self._deferred, [], self._options.group_items
+        if not items:
+            return []
+        return group_items(items) if group_items else [ItemGroup(items)]
+
+    def _write_deferred(self) -> None:
+        """Write the deferred items. If no others have come, count the shards first."""
+        groups = self._take_deferred()
+        counts = [self._files_for(group.items) for group in groups]
+        if groups and not self._shards:
+            self._shard_count = sum(counts)
+        for group, count in zip(groups, counts, strict=True):
+            if group.file and count == 1 and (path := self._reuse_file(group.file)):
+                self._add_reused(group, path)
+            else:
+                self._new_shard()
+                super().write(iter(group.items))
+
+    def _add_reused(self, group: ItemGroup, path: str) -> None:
+        """Add an existing file as a shard, with the entries of the items that it holds."""
+        check_shard_count(len(self._shards) + 1)
+        for item, entry in zip(group.items, group.entries, strict=True):
+            entry.shard = len(self._shards)
+            self._rows.add(self._add_key(item), entry)
+            self._tracker.advance(entry.size)
+        self._shards.append(path)
 
     def _write_batch(self, items: Iterator[WriteItem]) -> WriteItem | None:
         if (output := self._output) is None:
@@ -110,9 +143,7 @@ class V2Writer(FormatWriter):
         return item
 
     def _write_item(self, item: WriteItem) -> None:
-        name, dtype, extents, array = item.name, item.dtype, item.extents, item.array
-        key = name if extents is None else slice_key(name, extents)
-        self._reserve_key(key)
+        key, dtype, array = self._add_key(item), item.dtype, item.array
         output = self._shard_with_room(item)
         entry = Entry(dtype.code, array.shape, len(self._shards) - 1, output.size)
         if dtype.kind != "O" and array.nbytes >= SMALL_BYTES:
@@ -125,11 +156,17 @@ class V2Writer(FormatWriter):
             entry.masked_crc = _crc32c.mask(self._write_now(output, item))
             entry.size = output.size - entry.offset
             self._rows.add(key, entry)
+
+    def _add_key(self, item: WriteItem) -> bytes:
+        """Return an item's key in the index, and if it is a slice, list it with its tensor."""
+        name, extents = item.name, item.extents
+        self._reserve_key(key := name if extents is None else slice_key(name, extents))
         if extents is not None:
             if name not in self._sliced:
                 self._reserve_key(name)
-                self._sliced[name] = Entry(dtype.code, item.shape)
+                self._sliced[name] = Entry(item.dtype.code, item.shape)
             self._slices[name].append(extents)
+        return key
 
     def _write_now(self, output: Output, item: WriteItem) -> int:
         """Write a payload without queueing it, and return its CRC."""
@@ -141,8 +178,11 @@ class V2Writer(FormatWriter):
         return output.stream(raw_stream(item.array, item.dtype))
 
     def finish(self, tree_spec: Branch | None) -> WriteResult:
-        self._write_deferred(is_all=True)
-        (self._output or self._new_shard()).finish()
+        self._write_deferred()
+        if not self._shards:
+            self._new_shard()
+        if self._output:
+            self._output.finish()
         for key, entry, checksums in self._awaiting_crcs:
             entry.masked_crc = _crc32c.mask(checksums.crc)
             if self._options.chunk_checksums:

@@ -1,0 +1,176 @@
+"""Finds the data files of an earlier checkpoint, the *base*, that a new one can use as they are.
+
+An index holds shard numbers and offsets, and only a data file's name holds the prefix. So a hard
+link to a file of the base is an ordinary shard, and the index can pass over its outdated tensors.
+
+A tensor is in the base if its digest equals that of the stored bytes. That one is remembered from
+the save that wrote them, or else computed by reading them. Nothing is added to the files.
+
+Tensors that were the same in the last save go into files of their own, for later saves to reuse.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tsckpt._core.errors import WHILE_SAVING, CheckpointError, Subject, error_context
+from tsckpt._core.names import decode_name
+from tsckpt._core.slices import Extents
+from tsckpt._formats.reader import ReadOptions
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v2.reader import V2Reader
+from tsckpt._formats.writer import ItemGroup
+from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._index import Entry
+from tsckpt._kernels.encoding._item import WriteItem
+from tsckpt._storage.base import FileStat, FileSystem
+from tsckpt._storage.paths import name_of
+from tsckpt._storage.source import SourceFile
+from tsckpt._transfer.byte_range import ByteRange
+from tsckpt._transfer.hashing import Digest, digests_of, sample_of
+from tsckpt._transfer.output import Stream, raw_stream
+from tsckpt._transfer.workers import Scratch, Threads
+
+_MIN_TRACKED_BYTES = 4 << 10  # a smaller tensor is quicker to write than to compare
+_MIN_LIVE_SHARE = 7 / 8  # of a file that is reused; the rest is outdated, and wastes space
+
+_Key: TypeAlias = tuple[bytes, Extents | None]  # of a tensor or a slice
+
+
+class Fingerprints(NamedTuple):
+    """What one save has found out about one rank's tensors."""
+
+    samples: dict[_Key, int]
+    digests: dict[_Key, Digest]  # but none for a tensor whose sample had changed
+
+
+class Base(NamedTuple):
+    """An earlier checkpoint, and what is known about its files."""
+
+    prefix: str
+    stats: Mapping[str, FileStat]  # by name, as they were committed; empty if that is not known
+    excluded: frozenset[int]  # the inodes of files that must not be shared
+
+
+class _Match(NamedTuple):
+    """A tensor of the new checkpoint, and the base's entry for it."""
+
+    key: _Key
+    entry: Entry
+
+
+class Increment:
+    """Groups one rank's items for one incremental save.
+
+    `last` is from the save before, if there was one, and `of_base` from that of the base.
+    """
+
+    def __init__(
+        self,
+        fs: FileSystem,
+        prefix: str,
+        base: Base | None,
+        last: Fingerprints | None,
+        of_base: Fingerprints | None,
+        rank_and_size: tuple[int, int],
+        threads: int | None,
+    ) -> None:
+        self._fs, self._prefix = fs, prefix
+        self._base, self._last, self._of_base = base, last, of_base
+        self._rank_and_size, self._threads = rank_and_size, threads
+        self.fingerprints = Fingerprints({}, {})
+        self._reused: list[tuple[SourceFile, list[_Match]]] | None = None
+
+    def group(self, items: list[WriteItem]) -> list[ItemGroup]:
+        """Return the items by the files that hold them, then the unchanged, and then the rest.
+
+        Only the first call compares. A group's rank counts its files before it writes them, and
+        must get the same answer twice.
+        """
+        left = {(item.name, item.extents): item for item in items}
+        if self._reused is None:
+            self._take_fingerprints(left)
+            self._reused = self._find_reusable(left)
+        groups = [
+            ItemGroup([left.pop(key) for key, _ in matches], file, [one for _, one in matches])
+            for file, matches in self._reused
+        ]
+        before = self._last.digests if self._last else {}
+        same = [key for key, now in self.fingerprints.digests.items() if before.get(key) == now]
+        groups.append(ItemGroup([left.pop(key) for key in same if key in left]))
+        groups.append(ItemGroup(list(left.values())))
+        return [group for group in groups if group.items]
+
+    def _take_fingerprints(self, items: dict[_Key, WriteItem]) -> None:
+        """Hash each tensor, unless a sample shows that it has changed since the last save."""
+        samples, streams, scratch = self.fingerprints.samples, {}, Scratch()
+        before = self._last.samples if self._last else {}
+        for key, item in items.items():
+            if item.dtype.kind != "O" and item.array.nbytes >= _MIN_TRACKED_BYTES:
+                stream = raw_stream(item.array, item.dtype)
+                with error_context(self._prefix, decode_name(item.name), WHILE_SAVING):
+                    samples[key] = sample = sample_of(stream, scratch)
+                if before.get(key, sample) == sample:
+                    streams[key] = stream
+        digests = digests_of(list(streams.values()), Threads.chosen(self._threads).for_cpu)
+        self.fingerprints.digests.update(zip(streams, digests, strict=True))
+
+    def _find_reusable(self, items: dict[_Key, WriteItem]) -> list[tuple[SourceFile, list[_Match]]]:
+        """Return the base's files that can be reused, each with the tensors that it holds."""
+        if self._base is None or not self.fingerprints.digests:
+            return []
+        threads = Threads.chosen(self._threads, self._fs.abilities.reads_at_once)
+        options = ReadOptions(verify=True, threads=threads, opens_lazily=True)
+        reusable = []
+        with contextlib.suppress(CheckpointError, OSError):  # it is damaged, or has been pruned
+            reader = V2Reader(self._fs, files.v2_at(self._base.prefix), options)
+            reader.read_index()
+            reader.select_rank(*self._rank_and_size)
+            for file, matches in self._candidates(reader, items):
+                if self._is_reusable(reader, file, matches):
+                    reusable.append((file, matches))
+                file.release()
+        return reusable
+
+    def _candidates(
+        self, reader: V2Reader, items: dict[_Key, WriteItem]
+    ) -> Iterator[tuple[SourceFile, list[_Match]]]:
+        """Yield each file with those of its tensors whose dtype, shape and CRC are still right."""
+        # By offset too, since a reader would take two names for the same bytes to be tied.
+        by_shard: dict[int, dict[int, _Match]] = defaultdict(dict)
+        for key, digest in self.fingerprints.digests.items():
+            item, entry = items[key], reader.entry_of_payload(*key)
+            wanted = item.dtype.code, item.array.shape, item.array.nbytes, _crc32c.mask(digest.crc)
+            if entry and (entry.dtype, entry.shape, entry.size, entry.masked_crc) == wanted:
+                by_shard[entry.shard].setdefault(entry.offset, _Match(key, entry))
+        for shard, file in enumerate([] if reader.header.is_big_endian else reader.shards):
+            if matches := by_shard.get(shard):
+                yield file, [matches[offset] for offset in sorted(matches)]
+
+    def _is_reusable(self, reader: V2Reader, file: SourceFile, matches: Sequence[_Match]) -> bool:
+        """Return whether a file is mostly up to date, unchanged, and proven to hold the tensors."""
+        assert self._base is not None
+        index, stats = reader.sources[0], self._base.stats
+        if file.stat is None or index.stat is None or file.stat.inode in self._base.excluded:
+            return False
+        if sum(entry.size for _, entry in matches) < _MIN_LIVE_SHARE * file.size:
+            return False
+        stored: dict[_Key, Digest] = {}
+        if _is_as_committed(index, stats):
+            if not _is_as_committed(file, stats):
+                return False
+            stored.update(self._of_base.digests if self._of_base else {})
+        elif file.stat.modified > index.stat.modified:  # an index is written after its data
+            return False
+        unknown = {key: entry for key, entry in matches if key not in stored}
+        ranges = (ByteRange(file, e.offset, e.size, None, Subject()) for e in unknown.values())
+        digests = digests_of(list(map(Stream.from_file, ranges)), reader.threads.for_io)
+        stored.update(zip(unknown, digests, strict=True))
+        return all(stored[key] == self.fingerprints.digests[key] for key, _ in matches)
+
+
+def _is_as_committed(file: SourceFile, stats: Mapping[str, FileStat]) -> bool:
+    then, now = stats.get(name_of(file.path)), file.stat
+    # Each host has its own number for a shared device.
+    return then is not None and now is not None and then == now._replace(device=then.device)

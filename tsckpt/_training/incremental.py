@@ -1,0 +1,113 @@
+"""Chooses the step whose files an incremental save may reuse, and remembers the last saves.
+
+A step never shares a file with the one before it, so that one damaged file never costs both. The
+base is thus normally the step before last, and a run has two copies of what does not change.
+"""
+
+import contextlib
+from collections.abc import Container
+from typing import NamedTuple
+
+from tsckpt._core.collective import Collective
+from tsckpt._core.future import map_on_threads
+from tsckpt._formats.tensorflow import files
+from tsckpt._formats.tensorflow.v2.incremental import Base, Fingerprints, Increment
+from tsckpt._storage.base import FileStat, ReadableFileSystem
+from tsckpt._storage.paths import join, name_of
+from tsckpt._training.metrics import Metrics
+from tsckpt._training.retention import Pruner
+from tsckpt._training.run import RunDirectory, RunState
+
+__all__ = ["BaseStep", "History", "Increment"]
+
+_REMEMBERED_SAVES = 2
+# So often, both copies are read again and compared, or damage could be passed on for good.
+_SAVES_BETWEEN_CHECKS = 100
+
+
+class BaseStep(NamedTuple):
+    """Rank 0's choice of a base. It has no path, since other ranks may spell that differently."""
+
+    step: int
+    stats: dict[str, FileStat]  # as in `Base`
+    excluded: frozenset[int]
+
+
+class _Save(NamedTuple):
+    fingerprints: Fingerprints
+    stats: dict[str, FileStat]  # of its files, on rank 0
+
+
+class History:
+    """One rank's memory of its last incremental saves."""
+
+    def __init__(self, run: RunDirectory, pruner: Pruner, threads: int | None) -> None:
+        self._run, self._pruner, self._threads = run, pruner, threads
+        self._saves: dict[int, _Save] = {}  # by step, with the latest last
+        self._count = 0
+
+    def choose_base(self, state: RunState, step: int, metrics: Metrics | None) -> BaseStep | None:
+        """Return the base for a step, or None if it is to be written in full. For rank 0."""
+        fs, damaged = self._run.fs, self._pruner.damaged
+        earlier = [other for other in state.listed if other != step and other not in damaged]
+        neighbour = self._pruner.last_kept_before(earlier, step, metrics)
+        base = next((other for other in reversed(earlier) if other != neighbour), None)
+        if base is None or not (fs.abilities.link or fs.abilities.copy_on_server):
+            return None
+        excluded: set[int] = set()
+        for other in damaged | {neighbour} if fs.abilities.link else ():
+            if other is not None:
+                if not (stats := self._stat_files(fs, other)) and other == neighbour:
+                    return None  # it was deleted by hand, so the base itself may be the neighbour
+                excluded.update(stat.inode for stat in stats.values())
+        known = self._saves.get(base)
+        return BaseStep(base, known.stats if known else {}, frozenset(excluded))
+
+    def begin(self, step: int, chosen: BaseStep | None, ranks: Collective) -> Increment:
+        """Return what groups this rank's tensors in the save of a step."""
+        saves, self._saves = self._saves, self._without([step])
+        last = next((save.fingerprints for save in reversed(saves.values())), None)
+        base = of_base = None
+        if chosen:
+            base = Base(self._run.prefix(chosen.step), chosen.stats, chosen.excluded)
+            if chosen.step in saves and self._count % _SAVES_BETWEEN_CHECKS >= 2:
+                of_base = saves[chosen.step].fingerprints
+        fs, prefix = self._run.fs, self._run.prefix(step)
+        return Increment(fs, prefix, base, last, of_base, (ranks.rank, ranks.size), self._threads)
+
+    def stat_committed(
+        self, listing: ReadableFileSystem, step: int, base: BaseStep | None
+    ) -> dict[str, FileStat]:
+        """Return the stats by which a step's files can later be seen to be unchanged.
+
+        Call this under the commit lock. A linked file keeps the stat that it had in the base.
+        """
+        is_linked = base is not None and self._run.fs.abilities.link
+        linked = {stat.inode: stat for stat in base.stats.values()} if base and is_linked else {}
+        with contextlib.suppress(OSError):  # the files will then be read to be compared
+            stats = self._stat_files(listing, step)
+            return {name: linked.get(stat.inode, stat) for name, stat in stats.items()}
+        return {}
+
+    def record(self, step: int, increment: Increment, stats: dict[str, FileStat]) -> None:
+        """Remember a save that has succeeded."""
+        oldest = list(self._saves)[: 1 - _REMEMBERED_SAVES]
+        self._saves = self._without([*oldest, step]) | {step: _Save(increment.fingerprints, stats)}
+        self._count += 1
+
+    def forget(self) -> None:
+        """Trust no file until it has been read again, since one has been found damaged."""
+        self._saves = {}
+
+    def _without(self, steps: Container[int]) -> dict[int, _Save]:
+        """Return a copy, since a signal handler's save may come in the middle of another."""
+        return {step: save for step, save in self._saves.items() if step not in steps}
+
+    def _stat_files(self, fs: ReadableFileSystem, step: int) -> dict[str, FileStat]:
+        """Return the stats of a step's index and data files, by name."""
+        prefix = self._run.prefix(step)
+        starts = name_of(files.index_path(prefix)), name_of(files.data_base(prefix))
+        names = fs.names_in(self._run.folder, starts)
+        paths = [join(self._run.folder, name) for name in names]
+        stats = map_on_threads(fs.stat, paths, fs.abilities.reads_at_once or 1)
+        return {name: stat for name, stat in zip(names, stats, strict=True) if stat}

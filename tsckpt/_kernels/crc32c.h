@@ -18,6 +18,8 @@
 #define CRC_PERIOD 0x7fffffffu /* x^PERIOD = 1, so a shift can be undone by another shift */
 
 typedef uint32_t (*crc_routine)(uint32_t state, const uint8_t *data, size_t size);
+/* The same, while it copies `data` to `to` with non-temporal stores. The CRC is that of the copy. */
+typedef uint32_t (*crc_copy_routine)(uint32_t state, uint8_t *to, const uint8_t *data, size_t size);
 
 static inline uint64_t crc_load(const uint8_t *data) {
     uint64_t word;
@@ -190,6 +192,32 @@ CRC_VECTORS(512, CRC_AVX512, _mm512_clmulepi64_epi128, _mm512_broadcast_i32x4)
 CRC_FOLDING_ROUTINE(crc_folding_256, CRC_AVX2, 256)
 CRC_FOLDING_ROUTINE(crc_avx512, CRC_AVX512, 512)
 
+/* A large copy waits for memory, so folding the vectors on their way through costs nothing. */
+#define CRC_COPY_ROUTINE(name, features, bits)                                                     \
+    __attribute__((target(features))) static uint32_t name(uint32_t state, uint8_t *to,            \
+                                                           const uint8_t *data, size_t size) {     \
+        typedef __m##bits##i vector;                                                               \
+        const size_t step = 4 * sizeof(vector), head = -(uintptr_t)to % 64;                        \
+        if (size < head + step) return crc_instruction(state, memcpy(to, data, size), size);       \
+        const vector by_one = crc_past_##bits(1), by_four = crc_past_##bits(4);                    \
+        vector sums[4] = {{0}}, start = {crc_instruction(state, memcpy(to, data, head), head)};    \
+        for (to += head, data += head, size -= head; size >= step; size -= step)                   \
+            for (int i = 0; i < 4; i++, to += sizeof(vector), data += sizeof(vector)) {            \
+                vector next = _mm##bits##_loadu_si##bits((const vector *)data);                    \
+                __asm__("" : "+v"(next)); /* so that it is loaded once, as `data` may change */    \
+                _mm##bits##_stream_si##bits((vector *)to, next);                                   \
+                sums[i] = crc_fold_##bits(sums[i], by_four, next ^ start);                         \
+                start = (vector){0};                                                               \
+            }                                                                                      \
+        _mm_sfence();                                                                              \
+        for (int i = 1; i < 4; i++) sums[0] = crc_fold_##bits(sums[0], by_one, sums[i]);           \
+        state = crc_instruction(0, (const uint8_t *)sums, sizeof(vector));                         \
+        return crc_instruction(state, memcpy(to, data, size), size);                               \
+    }
+
+CRC_COPY_ROUTINE(crc_copy_avx2, CRC_AVX2, 256)
+CRC_COPY_ROUTINE(crc_copy_avx512, CRC_AVX512, 512)
+
 /* Folding and the CRC instruction use different units of a core, so with narrower vectors it pays
  * to do both at once. A block is a range to fold, followed by three lanes for the instruction. */
 #define CRC_MIXED_ITERS 64 /* loop iterations per block */
@@ -238,6 +266,7 @@ CRC_MIXED_ROUTINE(crc_avx2, CRC_AVX2, 256, crc_folding_256)
 typedef struct {
     const char *name;
     crc_routine routine;
+    crc_copy_routine copy; /* or NULL */
 } crc_choice;
 
 #define CRC_MAX_CHOICES 5
@@ -265,8 +294,10 @@ static int crc_init(crc_choice *choices) {
     if (crc_has_instruction() && __builtin_cpu_supports("pclmul"))
         choices[count++] = (crc_choice){"pclmul", crc_pclmul};
     if (__builtin_cpu_supports("vpclmulqdq")) {
-        if (__builtin_cpu_supports("avx2")) choices[count++] = (crc_choice){"avx2", crc_avx2};
-        if (__builtin_cpu_supports("avx512f")) choices[count++] = (crc_choice){"avx512", crc_avx512};
+        if (__builtin_cpu_supports("avx2"))
+            choices[count++] = (crc_choice){"avx2", crc_avx2, crc_copy_avx2};
+        if (__builtin_cpu_supports("avx512f"))
+            choices[count++] = (crc_choice){"avx512", crc_avx512, crc_copy_avx512};
     }
 #endif
     return count;

@@ -29,6 +29,7 @@ DIRECT_SEGMENT_BYTES = 4 << 20
 
 _MIN_PROBED_BYTES = 2 << 20  # for less, probing the page cache costs more than it saves
 _MAX_PROBES = 16
+_MIN_STREAMED_BYTES = 32 << 20  # less may stay in the CPU's cache, where its user will want it
 
 
 class _ReadPolicy(NamedTuple):
@@ -40,9 +41,11 @@ class _ReadPolicy(NamedTuple):
     step_bytes: int = 0  # how much of that one call reads
     alignment: int = 1
     max_gap_bytes: int = 16 << 10  # a gap up to this size is read, to save a call
+    streamed_step_bytes: int = 0  # if not 0, such a span may be streamed in steps of this size
 
 
 _CACHED = _ReadPolicy(SEGMENT_BYTES, SMALL_BYTES, 2 << 20, 256 << 10)
+_CACHED_LARGE = _CACHED._replace(streamed_step_bytes=256 << 10)
 _UNCACHED = _ReadPolicy(4 << 20, 4 << 20, 16 << 20, 16 << 20)  # a disk needs long reads
 _REMOTE = _ReadPolicy(4 << 20, 4 << 20, 4 << 20, 4 << 20)  # a store needs many at once
 _DIRECT = _ReadPolicy(DIRECT_SEGMENT_BYTES, alignment=4096)
@@ -112,7 +115,7 @@ def _choose_policy(source: SourceFile, spans: Spans, total: int) -> tuple[Native
     (middle,) = spans.sample_offsets(1)
     was_read_before = file.is_cached(middle)  # asked first, since a probe may fetch its page
     if 2 * sum(map(file.is_cached, probes)) >= len(probes):
-        return NativeFile(file), _CACHED
+        return NativeFile(file), _CACHED_LARGE if total >= _MIN_STREAMED_BYTES else _CACHED
     # Bytes that are read but not wanted, such as other columns, are often wanted next: cache them.
     suits_direct_io = total >= MIN_DIRECT_BYTES and spans.wanted_size >= 0.9 * spans.size
     may_be_direct = source.abilities.direct_io and source.may_bypass_cache and not was_read_before

@@ -8,9 +8,11 @@ from tsckpt._kernels.arrays._buffer cimport View, readable
 
 cdef extern from "crc32c.h" nogil:
     ctypedef uint32_t (*crc_routine)(uint32_t, const uint8_t*, size_t) noexcept nogil
+    ctypedef uint32_t (*crc_copy_routine)(uint32_t, uint8_t*, const uint8_t*, size_t) noexcept nogil
     ctypedef struct crc_choice:
         const char* name
         crc_routine routine
+        crc_copy_routine copy
     ctypedef struct crc_shift:
         pass
     enum: CRC_MAX_CHOICES
@@ -27,12 +29,22 @@ cdef enum:
 
 cdef crc_choice choices[CRC_MAX_CHOICES]
 cdef int choice_count = crc_init(choices)
-cdef crc_routine chosen = choices[choice_count - 1].routine
+cdef crc_choice chosen = choices[choice_count - 1]
 
 
 cdef uint32_t extend(uint32_t crc, const uint8_t* data, size_t size) noexcept nogil:
     """Return the CRC of the bytes that `crc` covers, followed by `data`."""
-    return ~chosen(~crc, data, size)
+    return ~chosen.routine(~crc, data, size)
+
+
+cdef bint can_copy_with_crc() noexcept nogil:
+    """Return whether this CPU has a routine for `copy_with_crc`."""
+    return chosen.copy != NULL
+
+
+cdef uint32_t copy_with_crc(uint8_t* to, const uint8_t* data, size_t size) noexcept nogil:
+    """Copy bytes past the CPU's cache and return the copy's CRC, in one pass."""
+    return ~chosen.copy(0xFFFFFFFFU, to, data, size)
 
 
 cpdef uint32_t mask(uint32_t crc) noexcept nogil:
@@ -72,7 +84,7 @@ def use_routine(str name):
     """Switch to a routine that `crc32c_by_routine` names, to benchmark as if on an older CPU."""
     global chosen
     names = [choices[i].name.decode() for i in range(choice_count)]
-    chosen = choices[<int>names.index(name)].routine
+    chosen = choices[<int>names.index(name)]
 
 
 def combine_chunks(packed, Py_ssize_t chunk_size, Py_ssize_t size):

@@ -20,7 +20,7 @@ cdef class Job:
     cdef void add_progress(self, int64_t progress) noexcept nogil
     cdef Py_ssize_t take_segment(self) noexcept nogil
     cdef void update_crcs(
-        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size
+        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size, uint8_t* to
     ) noexcept nogil
 
 

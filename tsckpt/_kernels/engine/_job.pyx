@@ -15,7 +15,7 @@ from libc.errno cimport EINTR, EINVAL, errno
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from tsckpt._kernels.arrays._buffer cimport View, writable
-from tsckpt._kernels.encoding._crc32c cimport combine, extend
+from tsckpt._kernels.encoding._crc32c cimport combine, copy_with_crc, extend
 
 
 cdef extern from "system.h" nogil:
@@ -95,12 +95,14 @@ cdef class Job:
         return segment
 
     cdef void update_crcs(
-        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size
+        self, CrcState crc_state, int64_t position, const uint8_t* data, int64_t size, uint8_t* to
     ) noexcept nogil:
         """Add the bytes at `position` in a range to the CRCs of the range's chunks.
 
         The range's bytes may arrive in any order, on any thread: a chunk's CRC is the XOR of its
         parts' CRCs, each shifted past the rest of the chunk.
+
+        Unless `to` is NULL, the bytes are also copied there. That needs CRCs, and `copy_with_crc`.
         """
         cdef int64_t chunk, chunk_start, chunk_stop, count
         cdef uint32_t crc
@@ -109,7 +111,8 @@ cdef class Job:
             chunk_start = chunk * crc_state.chunk_size
             chunk_stop = min(chunk_start + crc_state.chunk_size, crc_state.size)
             count = min(size, chunk_stop - position)
-            crc = extend(0, data, count)
+            crc = copy_with_crc(to, data, count) if to else extend(0, data, count)
+            to += count if to else 0
             position, data, size = position + count, data + count, size - count
             if count == chunk_stop - chunk_start:
                 crc_state.crcs[chunk] = crc

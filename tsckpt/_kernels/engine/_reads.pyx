@@ -12,6 +12,7 @@ from libc.string cimport memcmp, memmove, memset
 
 from tsckpt._copy cimport Scatter, copy_bytes, is_slow_for_memcpy
 from tsckpt._kernels.arrays._buffer cimport Records
+from tsckpt._kernels.encoding._crc32c cimport can_copy_with_crc
 from tsckpt._kernels.encoding._wire cimport bytes_between, bytes_data
 from tsckpt._kernels.engine._job cimport CrcState, Job, NativeFile
 from tsckpt._kernels.engine._plan cimport NO_CRC, Copy
@@ -56,6 +57,7 @@ cdef struct Segment:  # a contiguous range of a file that one thread reads
     int64_t alignment
     int64_t step_bytes   # the size of each read; 0 unless it is read in place
     int64_t shift_bytes  # see `read_in_place`
+    bint is_streamed     # see `read_streamed`
     Py_ssize_t first_fragment
     Py_ssize_t fragment_count
 
@@ -67,6 +69,7 @@ cdef struct ReadPolicy:  # mirrors `_ReadPolicy` in `_transfer/copying.py`
     int64_t min_in_place_bytes
     int64_t in_place_bytes
     int64_t step_bytes
+    int64_t streamed_step_bytes
 
 
 @cython.final
@@ -223,6 +226,9 @@ cdef class Reads(Job):
         cdef bint is_in_place = out and 0 < self.policy.min_in_place_bytes <= stop - fragment.offset
         cdef bint is_local = (<NativeFile>self.file).descriptor >= 0
         cdef bint is_slow = is_local and is_slow_for_memcpy(out, fragment.offset)
+        cdef bint is_streamed = (
+            self.policy.streamed_step_bytes and fragment.span.chunk_size and can_copy_with_crc()
+        )
         cdef int64_t room, skew
         cdef Segment* segment
         fragment.out = out
@@ -238,6 +244,9 @@ cdef class Reads(Job):
             segment.fragment_count += 1
             if not is_in_place:
                 self.buffer_bytes = max(self.buffer_bytes, buffer_size_for(segment))
+            elif is_streamed:
+                segment.is_streamed, segment.step_bytes = True, self.policy.streamed_step_bytes
+                self.buffer_bytes = max(self.buffer_bytes, segment.step_bytes)
             elif is_slow and segment.step_bytes <= MAX_SHIFTED_BYTES:
                 skew = (<size_t>fragment.out - fragment.offset) % LINE_BYTES
                 segment.shift_bytes = LINE_BYTES - skew
@@ -270,6 +279,8 @@ cdef class Reads(Job):
         cdef Segment* segment = <Segment*>self.segments.data + number
         cdef Fragment* fragment = <Fragment*>self.fragments.data + segment.first_fragment
         cdef int64_t done = 0, count = 1, room = buffer_size_for(segment), progress = 0
+        if segment.is_streamed:
+            return self.read_streamed(segment, fragment, buffer, scratch)
         if segment.step_bytes:
             return self.read_in_place(segment, fragment)
         while count and segment.start + done < segment.stop:
@@ -303,16 +314,37 @@ cdef class Reads(Job):
             if not count:
                 fragment.span.is_cut_off = True
                 break
-            self.checksum(fragment, done, to + shift, count)
+            self.checksum(fragment, done, to + shift, count, NULL)
             if shift:
                 memmove(to, to + shift, count)
+            done += count
+        return done
+
+    cdef int64_t read_streamed(
+        self, Segment* segment, Fragment* fragment, uint8_t* buffer, scratch
+    ) except -1 nogil:
+        """Read a fragment through a buffer that stays in the CPU's cache, and return its bytes.
+
+        One pass checksums the buffer and writes it to the array with non-temporal stores. That is
+        as fast as copying from a mapped file, whose truncation would raise SIGBUS.
+        """
+        cdef int64_t done = 0, count
+        while done < fragment.size:
+            count = min(segment.step_bytes, fragment.size - done)
+            count = (<NativeFile>segment.file).read_some(
+                fragment.offset + done, buffer, count, scratch
+            )
+            if not count:
+                fragment.span.is_cut_off = True
+                break
+            self.checksum(fragment, done, buffer, count, fragment.out + done)
             done += count
         return done
 
     cdef int64_t deliver(self, Fragment* fragment, const uint8_t* data) noexcept nogil:
         """Checksum a buffered fragment, copy it to its array, and return the progress made."""
         cdef Span* span = fragment.span
-        self.checksum(fragment, 0, data, fragment.size)
+        self.checksum(fragment, 0, data, fragment.size, NULL)
         if span.scatter:
             return (<Scatter>span.scatter).put(
                 data, span.position + fragment.offset - span.offset, fragment.size
@@ -322,13 +354,16 @@ cdef class Reads(Job):
         return fragment.size if fragment.out or span.is_only_checked else 0
 
     cdef void checksum(
-        self, Fragment* fragment, int64_t start, const uint8_t* data, int64_t size
+        self, Fragment* fragment, int64_t start, const uint8_t* data, int64_t size, uint8_t* to
     ) noexcept nogil:
-        """Checksum `size` bytes, from `start` within the fragment, if its span is verified."""
+        """Checksum `size` bytes, from `start` within the fragment, if its span is verified.
+
+        For `to`, see `update_crcs`.
+        """
         cdef Span* span = fragment.span
         cdef CrcState crc_state = CrcState(fragment.crcs, span.chunk_size, span.size)
         if span.chunk_size:
-            self.update_crcs(crc_state, fragment.offset + start - span.offset, data, size)
+            self.update_crcs(crc_state, fragment.offset + start - span.offset, data, size, to)
 
 
 cdef int64_t first_wrong_chunk(Span* span, const uint32_t* crcs) except -2:

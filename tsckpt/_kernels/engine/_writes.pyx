@@ -166,7 +166,7 @@ cdef class Writes(Job):
                 (<Gather>extent.gather).take(to, position, count)
             else:
                 call_fill(extent, position, to, count, scratch)
-            self.update_crcs(extent.crc_state, position, to, count)
+            self.update_crcs(extent.crc_state, position, to, count, NULL)
             position, to, size = position + count, to + count, size - count
         return 0
 

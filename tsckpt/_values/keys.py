@@ -97,6 +97,8 @@ def name_of_key(key: Any, parent: str = "") -> str:
 
     `parent` is only used in the error for an unsupported key.
     """
+    if type(key) is str:
+        return key
     if isinstance(key, str):
         return str.__str__(key)  # the text itself, also of an enum member
     if isinstance(key, bytes):

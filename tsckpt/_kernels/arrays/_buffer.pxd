@@ -12,6 +12,7 @@ cdef View readable(object source)
 cdef View writable(object target)
 cdef View strided(object array, bint write)
 cdef View objects(object array, bint write)
+cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner)
 
 
 @cython.final

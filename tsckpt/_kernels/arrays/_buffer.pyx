@@ -11,6 +11,7 @@ from cpython.buffer cimport (
     PyBUF_SIMPLE,
     PyBUF_STRIDES,
     PyBUF_WRITABLE,
+    PyBuffer_FillInfo,
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
@@ -57,6 +58,26 @@ cdef View objects(object array, bint write):
     if strcmp(view.buffer.format, "O") != 0:
         raise TypeError("expected an array of objects")
     return view
+
+
+@cython.final
+cdef class OwnedMemory:
+    """Exposes the bytes at an address as a writable buffer, and keeps their owner alive."""
+
+    cdef void* data
+    cdef Py_ssize_t size
+    cdef object owner
+
+    def __cinit__(self, size_t address, Py_ssize_t size, owner):
+        self.data, self.size, self.owner = <void*>address, size, owner
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, self.data, self.size, False, flags)
+
+
+cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner):
+    """Return a view that stays valid even in a traceback that outlives the caller."""
+    return memoryview(OwnedMemory(<size_t>data, size, owner))
 
 
 @cython.final

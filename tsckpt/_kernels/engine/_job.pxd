@@ -31,6 +31,3 @@ cdef class NativeFile:
 
     cdef int64_t read_some(self, int64_t offset, uint8_t* to, int64_t size, owner) except -1 nogil
     cdef int write(self, int64_t offset, const uint8_t* data, int64_t size, owner) except -1 nogil
-
-
-cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner)

@@ -3,7 +3,6 @@
 import os
 
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.pythread cimport (
     WAIT_LOCK,
     PyThread_acquire_lock,
@@ -14,7 +13,7 @@ from cpython.pythread cimport (
 from libc.errno cimport EINTR, EINVAL, errno
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
-from tsckpt._kernels.arrays._buffer cimport View, writable
+from tsckpt._kernels.arrays._buffer cimport View, memoryview_at, writable
 from tsckpt._kernels.encoding._crc32c cimport combine, copy_with_crc, extend
 
 
@@ -184,24 +183,6 @@ cdef int64_t call_method(
     if not 0 <= count <= size:
         raise ValueError(f"a file claims to have moved {count} of {size} bytes")
     return count
-
-
-@cython.final
-cdef class OwnedMemory:
-    """Exposes C memory as a buffer, and keeps its owner alive. A traceback may outlive the job."""
-
-    cdef const uint8_t* data
-    cdef Py_ssize_t size
-    cdef object owner
-
-    def __getbuffer__(self, Py_buffer* buffer, int flags):
-        PyBuffer_FillInfo(buffer, self, <void*>self.data, self.size, False, flags)
-
-
-cdef object memoryview_at(const uint8_t* data, Py_ssize_t size, object owner):
-    cdef OwnedMemory memory = OwnedMemory.__new__(OwnedMemory)
-    memory.data, memory.size, memory.owner = data, size, owner
-    return memoryview(memory)
 
 
 @cython.final

@@ -13,6 +13,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
+from tsckpt._kernels.arrays._buffer import OwnedMemory
 from tsckpt._values import leaf_types
 from tsckpt._values.handlers.base import LocalShards, export_to_numpy
 from tsckpt._values.handlers.pytorch.dtensors import shard_of
@@ -180,7 +181,9 @@ def _view(value: Any, address: int, guard: object) -> Array:
     assert dtype is not None
     if not value.numel():
         return np.empty(value.shape, dtype)
-    return np.asarray(_ArrayInterface(value, address, guard)).view(dtype)
+    strides = None if value.is_contiguous() else [n * dtype.itemsize for n in value.stride()]
+    memory: Any = OwnedMemory(address, _span_of(value), (value.untyped_storage(), guard))
+    return np.ndarray(value.shape, dtype, memory, 0, strides)
 
 
 def _why_not_fillable(value: Any) -> str | None:
@@ -210,27 +213,18 @@ def _has_lost_its_storage(value: Any) -> bool:
     """Return whether a tensor's storage was freed, or shrunk below what the tensor spans."""
     if not value.is_cpu and value.device.type in _DEVICES_WITHOUT_ADDRESSES:
         return False
-    span = count = value.numel()
-    if not value.is_contiguous():
-        span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
-    needed = (value.storage_offset() + span) * value.element_size()
-    has_room = value.untyped_storage().nbytes() >= needed
-    return bool(count) and not (has_room and _storage_address(value))
+    if not value.numel():
+        return False
+    needed = value.storage_offset() * value.element_size() + _span_of(value)
+    return value.untyped_storage().nbytes() < needed or not _storage_address(value)
 
 
-class _ArrayInterface:
-    """Exposes a tensor's memory to NumPy as untyped elements, and keeps that memory alive."""
-
-    def __init__(self, tensor: Any, address: int, guard: object) -> None:
-        size, self._owners = tensor.element_size(), (tensor.untyped_storage(), guard)
-        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": tuple(tensor.shape),
-            "strides": strides,
-            "typestr": f"|V{size}",
-        }
+def _span_of(value: Any) -> int:
+    """Return the bytes from a tensor's first element to the end of its last. It must have some."""
+    if value.is_contiguous():
+        return int(value.nbytes)
+    reach = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    return int((1 + reach) * value.element_size())
 
 
 # Keeping a storage alive during a save.

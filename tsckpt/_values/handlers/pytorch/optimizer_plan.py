@@ -320,12 +320,15 @@ class OptimizerPlan:
 
     def _plan_parameter(self, saved: Cursor, parameter: Any) -> Thunk:
         branch, planned = saved.as_branch, {}
+        live = local_optimizer(self._optimizer).state.get(parameter, {})
         for key in branch.children:
             cursor = saved.exact_child(key)
-            planned[key] = self._restore.attempt(cursor, self._plan_slot, cursor, parameter, key)
+            planned[key] = self._restore.attempt(
+                cursor, self._plan_slot, cursor, parameter, key, live.get(key)
+            )
         return lambda: container_of(branch, {key: new() for key, new in planned.items() if new})
 
-    def _plan_slot(self, saved: Cursor, parameter: Any, key: Any) -> Thunk:
+    def _plan_slot(self, saved: Cursor, parameter: Any, key: Any, live: Any) -> Thunk:
         """Plan one slot. Fill the live tensor if it fits, and otherwise allocate a new one."""
         restore, node = self._restore, saved.node
         is_array = isinstance(node, Leaf) and leaf_types.is_array_leaf_type(node.leaf_type)
@@ -336,7 +339,6 @@ class OptimizerPlan:
         if shape and (shape, dtype) != (parameter.shape, parameter.dtype) and self._has_plain_slots:
             own = tuple(parameter.shape), memory.dtype_of(parameter)
             require_match(restore.reads, name, *own, None, "its parameter")
-        live = local_optimizer(self._optimizer).state.get(parameter, {}).get(key)
         if is_torch_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
             restore.handlers.for_tensor(live).fill(restore, name, live, None)
             return lambda: live

@@ -152,7 +152,7 @@ def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) ->
             return None
         target, piece = local, Piece(local, shape=target.shape, start=start)
     memory.require_fillable(target)
-    if not memory.is_on_accelerator(target):
+    if memory.is_on_host(target):
         fill_array(restore, name, memory.view(target), piece)
         return target
     require_no_overlap(target.stride(), target.shape, 1)

@@ -10,7 +10,7 @@ KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 SANITIZER_OPTIONS := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo check test lint bench sanitize fuzz dist clean
+.PHONY: demo check test lint bench gpu sanitize fuzz dist clean
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -31,7 +31,12 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/built $(VENV)/group-test $(VENV)/group-frameworks $(VENV)/group-bench $(VENV)/oracle
-	$(BIN)/pytest bench -p no:logging $(ARGS)
+	.ci/with-seaweedfs $(BIN)/pytest bench -p no:logging $(ARGS)
+
+gpu: $(VENV)/built $(VENV)/group-gpu
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU.')"
+	$(BIN)/pytest --quiet tests/frameworks/test_pytorch_devices.py $(ARGS)
+	$(BIN)/python -m bench.gpu
 
 sanitize: $(VENV)/built $(VENV)/group-test $(VENV)/group-build
 	$(call instrumented_copy,gcc,address$(comma)undefined)

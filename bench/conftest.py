@@ -6,26 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from bench.limit import Limit
 from bench.race import RESULTS
 from bench.report import chart, print_table
-from tsckpt._kernels.encoding import _crc32c
 
 CHART = Path("build/speed.svg")
-ROUTINES = list(_crc32c.crc32c_by_routine(b""))  # with the fastest last
 
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="add the slow and the large races")
-    parser.addoption(
-        "--crc",
-        choices=ROUTINES,
-        default=ROUTINES[-1],
-        help="the CRC routine; 'pclmul' is that of a CPU without VPCLMULQDQ",
-    )
-
-
-def pytest_configure(config):
-    _crc32c.use_routine(config.getoption("--crc"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,6 +47,11 @@ def empty_folder(folder):
 
 
 @pytest.fixture(scope="session")
+def limit(tmp_path_factory):
+    return Limit(tmp_path_factory.mktemp("limit"))
+
+
+@pytest.fixture(scope="session")
 def tf():
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow
@@ -67,7 +61,7 @@ def tf():
 
 def pytest_terminal_summary(terminalreporter):
     if RESULTS:
-        terminalreporter.section("medians, and how many times as fast tsckpt is")
+        terminalreporter.section("best times, and how many times as fast tsckpt is")
         print_table(RESULTS, terminalreporter.write_line)
         CHART.parent.mkdir(exist_ok=True)
         CHART.write_text(chart(RESULTS))

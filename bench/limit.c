@@ -33,15 +33,14 @@ static void *work(void *argument) {
 
 /* `size` is a multiple of `segment`, which one thread takes, and that of `step`. Gives 0 or -1. */
 int move(int descriptor, int writes, uint8_t *data, size_t size, int threads, size_t segment,
-         size_t step, const char *routine) {
+         size_t step) {
     static crc_choice choices[CRC_MAX_CHOICES];
     static int count;
     loop all = {descriptor, writes, data, size, segment, step};
     pthread_t helpers[MAX_THREADS];
     if (!count) count = crc_init(choices);
-    for (int i = 0; i < count; i++)
-        if (!strcmp(choices[i].name, routine)) all.routine = choices[i].routine;
-    if (!all.routine || threads > MAX_THREADS) return -1;
+    all.routine = choices[count - 1].routine;
+    if (threads > MAX_THREADS) return -1;
     if (writes) fallocate(descriptor, 0, 0, size);
     for (int i = 1; i < threads; i++) pthread_create(helpers + i, NULL, work, &all);
     work(&all);

@@ -24,14 +24,12 @@ def aligned_empty(shape, dtype):
 
 
 class Limit:
-    """Uses the CRC routine of that name."""
-
-    def __init__(self, folder, routine):
+    def __init__(self, folder):
         command = ["cc", "-O3", "-shared", "-fPIC", "-pthread", f"-I{ROOT}/tsckpt/_kernels"]
         subprocess.run([*command, ROOT / "bench/limit.c", "-o", folder / "limit.so"], check=True)
-        self._move, self._routine = ctypes.CDLL(folder / "limit.so").move, routine.encode()
+        self._move = ctypes.CDLL(folder / "limit.so").move
         size, number, address = ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p
-        self._move.argtypes = (number, number, address, size, number, size, size, ctypes.c_char_p)
+        self._move.argtypes = (number, number, address, size, number, size, size)
         self._has_direct_io = False
         with contextlib.suppress(OSError):
             os.close(os.open(folder / "limit.so", os.O_RDONLY | os.O_DIRECT))
@@ -60,7 +58,7 @@ class Limit:
     def _run(self, path, access, array, way, sync):
         descriptor = os.open(path, access | way[0])
         memory = array.ctypes.data, array.nbytes
-        assert not self._move(descriptor, access != os.O_RDONLY, *memory, *way[1:], self._routine)
+        assert not self._move(descriptor, access != os.O_RDONLY, *memory, *way[1:])
         if sync:
             os.fsync(descriptor)
         os.close(descriptor)

@@ -5,7 +5,6 @@ import gc
 import os
 import random
 import re
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,14 +24,21 @@ class Peer(NamedTuple):
 
     name: str
     run: Callable
-    target: float | None = None  # how many times as fast tsckpt should be
-    or_within: float | None = None  # seconds of the peer's time, which meets the target too
 
 
-def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 << 20, memory=False):
-    """Untimed, `prepare` precedes each run and `check` sees each one's first result.
+def race(*arguments, **options):
+    record(measure(*arguments, **options))
 
-    A virtual machine may hand idle memory back to its host, and then take ten times as long to
+
+def measure(
+    work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 << 20, memory=False
+):
+    """Gives the best time of each, from turns in a shuffled order.
+
+    Untimed, `prepare` precedes each run and `check` sees each one's first result. `memory` also
+    measures tsckpt's growth, and may be a limit in bytes.
+
+    A virtual machine may hand idle memory back to its host, and then take three times as long to
     touch it. So before every run, whoever's it is, `touched` bytes are touched and freed.
     """
 
@@ -62,21 +68,23 @@ def race(work, ours, peers, check, prepare=lambda: None, rounds=5, touched=768 <
         growth = growth_of(ours) if memory else None
     finally:
         gc.unfreeze()
-    seconds, *theirs = map(statistics.median, times)
+    seconds, *theirs = map(min, times)
     best = {}
-    for peer, median in zip(peers, theirs, strict=True):
-        if peer.name not in best or median < best[peer.name][1]:
-            target = peer.target
-            if peer.or_within:
-                target = min(target, median / (median + peer.or_within))
-            best[peer.name] = peer.name, median, target
-    record(Result(work, seconds, list(best.values()), growth))
+    for peer, own in zip(peers, theirs, strict=True):
+        best[peer.name] = min(own, best.get(peer.name, own))
+    limit = {} if isinstance(memory, bool) else {"max_growth": memory}
+    return Result(work, seconds, list(best.items()), growth, **limit)
 
 
-def record(result):
-    RESULTS.append(result)
-    if misses := result.misses():
-        pytest.fail(f"{result.work}: {', '.join(misses)}", pytrace=False)
+def record(*results):
+    """Adds results to the table, and fails if any is below its floor."""
+    RESULTS.extend(results)
+    if failures := [f"{one.work}: {failure}" for one in results for failure in one.failures()]:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def bytes_from_disk():
+    return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.M)[1])
 
 
 def _status(field):

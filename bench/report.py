@@ -1,7 +1,9 @@
-"""Presents the results of one run."""
+"""Compares the results of one run with their floors, and presents them."""
 
 import html
 import math
+import tomllib
+from pathlib import Path
 from typing import NamedTuple
 
 COLOURS = {
@@ -11,47 +13,39 @@ COLOURS = {
     "torch.load, mapped": "#c23b22",
     "DCP": "#8a5fb0",
     "Orbax": "#3a9a5b",
+    "boto3": "#6b7280",
 }
-CHARTED = ("GPT-2", "50,000")
+CHARTED = ("GPT-2", "50,000", "256 MiB to", "256 MiB from")
+FLOORS = tomllib.loads(Path(__file__).with_name("floors.toml").read_text())
 
 
 class Result(NamedTuple):
     work: str
     seconds: float
-    peers: list  # of (name, seconds, target)
+    peers: list  # of (name, seconds)
     growth: int | None  # in bytes, beyond the arrays
     max_growth: int = 64 << 20
 
-    def misses(self):
-        slow = [
-            f"{theirs / self.seconds:.2f}x {name} is under {target:.3g}x"
-            for name, theirs, target in self.peers
-            if target and theirs / self.seconds < target
-        ]
+    def failures(self):
+        for name, theirs in self.peers:
+            if (floor := FLOORS.get(self.work, {}).get(name)) is None:
+                yield f"floors.toml has no floor against {name}"
+            elif theirs / self.seconds < floor:
+                yield f"{theirs / self.seconds:.2f}x {name} is under the floor of {floor}x"
         if self.growth is not None and self.growth > self.max_growth:
-            return [*slow, f"{self.growth >> 20} MiB is over {self.max_growth >> 20} MiB"]
-        return slow
+            yield f"{self.growth >> 20} MiB is over {self.max_growth >> 20} MiB"
 
 
 def print_table(results, write):
-    write("| Work | tsckpt, ms | Peer | ms | Ratio | Target | Extra MiB |")
-    write("| --- | ---: | --- | ---: | ---: | --- | ---: |")
-    for work, seconds, peers, growth, max_growth in results:
+    write("| Work | tsckpt, ms | Peer | ms | Ratio | Extra MiB |")
+    write("| --- | ---: | --- | ---: | ---: | ---: |")
+    for work, seconds, peers, growth, _ in results:
         ours = f"{work} | {_milliseconds(seconds)}"
-        memory = "" if growth is None else _marked(f"{growth / 2**20:.0f}", growth > max_growth)
-        for race in [_race(seconds, *peer) for peer in peers] or [" | | | "]:
-            write(f"| {ours} | {race} | {memory} |")
+        memory = "" if growth is None else f"{growth / 2**20:.0f}"
+        races = [f"{name} | {_milliseconds(own)} | {own / seconds:.2f}x" for name, own in peers]
+        for race in races or [" | | "]:
+            write(f"| {ours} | {race} | {memory} |".replace("  ", " "))
             ours, memory = " | ", ""
-
-
-def _race(seconds, name, theirs, target):
-    ratio = theirs / seconds
-    goal = _marked(f"{target:.3g}x", ratio < target) if target else ""
-    return f"{name} | {_milliseconds(theirs)} | {ratio:.2f}x | {goal}"
-
-
-def _marked(text, is_missed):
-    return f"{text}, **missed**" if is_missed else text
 
 
 def _milliseconds(seconds):
@@ -63,7 +57,7 @@ def chart(results):
     bars = [
         (result.work, name, theirs / result.seconds)
         for result in results
-        for name, theirs, _ in result.peers
+        for name, theirs in result.peers
         if name in COLOURS and result.work.startswith(CHARTED)
     ]
 

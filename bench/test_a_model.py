@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
@@ -14,8 +15,9 @@ import torch.distributed.checkpoint as dcp
 
 import tsckpt
 from bench.inputs import GPT2, random_arrays
+from bench.limit import aligned_empty
 from bench.peers import data_file, holds, synced, tensorflow_loader, tensorflow_saver, tsckpt_saver
-from bench.race import Peer, race, warm
+from bench.race import Peer, bytes_from_disk, evict, race, warm
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -68,8 +70,13 @@ def saved(arrays):
     return lambda path: holds(arrays)(read_back(path))
 
 
-def test_durable_save(path, empty_folder, state, arrays):
+def test_durable_save(limit, path, empty_folder, state, arrays):
     checkpointer = ocp.StandardCheckpointer()
+    flat = aligned_empty((476 << 18,), np.float32)  # the model, rounded up to the loop's segments
+    flat[:] = np.resize(arrays["wte"], flat.shape)
+
+    def check(result):
+        (holds({"flat": flat}) if isinstance(result, np.memmap) else saved(arrays))(result)
 
     def with_orbax():
         checkpointer.save(f"{path}.orbax", arrays)
@@ -77,22 +84,23 @@ def test_durable_save(path, empty_folder, state, arrays):
         return f"{path}.orbax"
 
     peers = [
-        Peer("safetensors", synced(safetensors_saver(path, state)), 1.25),
-        Peer("torch.save", synced(torch_saver(path, state)), 1.8),
-        Peer("DCP", dcp_saver(path, state, durable=True), 2.2),
-        Peer("Orbax", with_orbax, 2),  # which syncs by itself
+        Peer("safetensors", synced(safetensors_saver(path, state))),
+        Peer("torch.save", synced(torch_saver(path, state))),
+        Peer("DCP", dcp_saver(path, state, durable=True)),
+        Peer("Orbax", with_orbax),  # which syncs by itself
+        *(Peer("the C loop", save) for save in limit.savers(path, flat, durable=True)),
     ]
     ours = tsckpt_saver(path, state, durable=True)
     rounds = 9  # since a disk stalls now and then
-    race("GPT-2, durable save", ours, peers, saved(arrays), empty_folder, rounds, memory=True)
+    race("GPT-2, durable save", ours, peers, check, empty_folder, rounds, memory=True)
 
 
 def test_unsynced_save(tf, path, empty_folder, state, arrays):
     peers = [
-        Peer("safetensors", safetensors_saver(path, state), 1.1),
+        Peer("safetensors", safetensors_saver(path, state)),
         Peer("torch.save", torch_saver(path, state)),
         Peer("DCP", dcp_saver(path, state)),
-        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 2.5),
+        Peer("TensorFlow", tensorflow_saver(tf, path, arrays)),
     ]
     ours = tsckpt_saver(path, state)
     race("GPT-2, unsynced save", ours, peers, saved(arrays), empty_folder, memory=True)
@@ -116,19 +124,47 @@ def test_restore(path, state, arrays):
 
     peers = [
         Peer("torch.load", taking(lambda: torch.load(for_torch))),
-        Peer("torch.load, mapped", taking(lambda: torch.load(for_torch, mmap=True)), 1.1),
-        Peer("safetensors", taking(lambda: safetensors.torch.load_file(for_safetensors)), 2),
-        Peer("DCP", lambda: dcp.load(model.state_dict(), checkpoint_id=for_dcp, no_dist=True), 5),
+        Peer("torch.load, mapped", taking(lambda: torch.load(for_torch, mmap=True))),
+        Peer("safetensors", taking(lambda: safetensors.torch.load_file(for_safetensors))),
+        Peer("DCP", lambda: dcp.load(model.state_dict(), checkpoint_id=for_dcp, no_dist=True)),
         Peer("a copy", taking(lambda: state)),
     ]
     race(
-        "GPT-2, restore into a live model",
+        "GPT-2, restore from the cache",
         ours,
         peers,
         lambda _: holds(arrays)(model.state_dict()),
         prepare,
+        rounds=9,
         memory=True,
     )
+
+
+@pytest.mark.parametrize("kind", ["cold", "third and later"])
+def test_restore_from_the_disk(path, state, arrays, kind):
+    """Nothing but the restores themselves brings the files into the cache."""
+    model, read = new_model(), []
+    tsckpt.save(path, state)
+    files = data_file(path), synced(safetensors_saver(path, state))()
+
+    def ours():
+        before = bytes_from_disk()
+        tsckpt.load(path, into=model.state_dict())
+        read.append(bytes_from_disk() - before)
+
+    def theirs():
+        model.load_state_dict(safetensors.torch.load_file(files[1]))
+
+    def prepare():
+        evict(*files if kind == "cold" else ())
+        for tensor in model.state_dict().values():
+            tensor.zero_()
+
+    evict(*files)
+    ours(), theirs()  # and the run that is checked is the second
+    work, peers = f"GPT-2, {kind} restore", [Peer("safetensors", theirs)]
+    race(work, ours, peers, lambda _: holds(arrays)(model.state_dict()), prepare, rounds=9)
+    assert kind == "cold" or sum(read) < 2.02 * os.path.getsize(files[0])
 
 
 def test_background_save(folder, state, arrays):
@@ -159,7 +195,7 @@ def test_background_save(folder, state, arrays):
         race(
             "GPT-2, blocked by a background save",
             ours,
-            [Peer("a copy", copy, 0.9), Peer("DCP", with_dcp, 5)],
+            [Peer("a copy", copy), Peer("DCP", with_dcp)],
             lambda read: holds(arrays)(read()),
             prepare,
             memory=True,
@@ -170,8 +206,8 @@ def test_load(tf, path, state, arrays):
     tsckpt_saver(path, state)()
     other = safetensors_saver(path, state)()
     peers = [
-        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 2.5),
-        Peer("safetensors", lambda: safetensors.numpy.load_file(other), 1),
+        Peer("TensorFlow", tensorflow_loader(tf, path, arrays)),
+        Peer("safetensors", lambda: safetensors.numpy.load_file(other)),
     ]
     prepare = functools.partial(warm, data_file(path))
     race(

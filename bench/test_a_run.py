@@ -116,9 +116,9 @@ def equals(state):
 def test_durable_save(folder, empty_folder, state):
     ours, with_torch, with_dcp, with_orbax = savers(folder, state)
     peers = [
-        Peer("torch.save", with_torch, 1.8),
-        Peer("DCP", with_dcp, 2.2),
-        Peer("Orbax", with_orbax, 2),
+        Peer("torch.save", with_torch),
+        Peer("DCP", with_dcp),
+        Peer("Orbax", with_orbax),
     ]
     race(
         "Model and AdamW, durable save",
@@ -148,7 +148,7 @@ def test_restore(folder, state, target):
 
     peers = [
         Peer("torch.load", lambda: from_torch(pt, live)),
-        Peer("DCP", lambda: from_dcp(for_dcp, live), 5),
+        Peer("DCP", lambda: from_dcp(for_dcp, live)),
         Peer("Orbax", lambda: from_orbax(orbax, live)),
     ]
     race(
@@ -191,7 +191,7 @@ def test_background_save(folder, state):
         race(
             "Model and AdamW, blocked by a background save",
             ours,
-            [Peer("a copy", copy, 0.9), Peer("DCP", with_dcp, 5)],
+            [Peer("a copy", copy), Peer("DCP", with_dcp)],
             lambda result: finish() or equals(state)(result),
             prepare,
             memory=True,

@@ -4,17 +4,12 @@ import numpy as np
 import pytest
 
 import tsckpt
-from bench.limit import Limit, aligned_empty
+from bench.limit import aligned_empty
 from bench.peers import are_equal, data_file, tsckpt_saver
 from bench.race import Peer, evict, race, warm
 
 SHAPE = (16384, 16384)
 OPTIONS = {"touched": 1100 << 20, "memory": True}
-
-
-@pytest.fixture(scope="module")
-def limit(tmp_path_factory, pytestconfig):
-    return Limit(tmp_path_factory.mktemp("limit"), pytestconfig.getoption("--crc"))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +27,7 @@ def check(array):
 
 @pytest.mark.parametrize("durable", [True, False])
 def test_save(limit, path, empty_folder, array, check, durable):
-    peers = [Peer("the C loop", save, 0.9) for save in limit.savers(path, array, durable)]
+    peers = [Peer("the C loop", save) for save in limit.savers(path, array, durable)]
     work = f"1 GiB, {'durable' if durable else 'unsynced'} save"
     ours = tsckpt_saver(path, {"w": array}, durable)
     race(work, ours, peers, check, empty_folder, **OPTIONS)
@@ -45,7 +40,7 @@ def test_load(limit, path, array, check, is_cached):
     race(
         f"1 GiB, {'warm' if is_cached else 'cold'} load",
         lambda: tsckpt.load(path)["w"],
-        [Peer("the C loop", load, 0.9) for load in loaders],
+        [Peer("the C loop", load) for load in loaders],
         check,
         lambda: (warm if is_cached else evict)(data_file(path)),
         **OPTIONS,

@@ -6,17 +6,15 @@ import pytest
 
 import tsckpt
 from bench.race import Peer, race
-from tsckpt._kernels.encoding._crc32c import crc32c, crc32c_by_routine
+from tsckpt._kernels.encoding._crc32c import crc32c
 
 
-def test_crc(pytestconfig):
-    """The peer always uses its fastest routine, so a slower one has no target."""
-    target = 0.9 if pytestconfig.getoption("--crc") == list(crc32c_by_routine(b""))[-1] else None
+def test_crc():
     data = np.random.default_rng(0).bytes(256 << 10)
     race(
         "CRC32C of 256 KiB, 4,096 times",
         lambda: {crc32c(data) for _ in range(4096)},
-        [Peer("fastcrc", lambda: {fastcrc.crc32.iscsi(data) for _ in range(4096)}, target)],
+        [Peer("fastcrc", lambda: {fastcrc.crc32.iscsi(data) for _ in range(4096)})],
         lambda crcs: np.testing.assert_equal(crcs, {crc32c(data)}),
         touched=0,
     )
@@ -44,7 +42,7 @@ def test_copy_slice(box):
     race(
         f"copy_slice, {dst.nbytes >> 20} MiB, rank {len(box)}, runs of {4 * box[-1]:,} bytes",
         lambda: tsckpt.copy_slice(shape, whole, part, src, dst),
-        [Peer("NumPy", lambda: dst.__setitem__(..., src[index]), 0.9)],
+        [Peer("NumPy", lambda: dst.__setitem__(..., src[index]))],
         lambda _: np.testing.assert_array_equal(dst, src[index]),
         prepare=lambda: dst.fill(0),
         rounds=25,

@@ -43,8 +43,8 @@ def large_race(arrays):
 @pytest.mark.large
 def test_save(large_race, tf, path, empty_folder, arrays):
     peers = [
-        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 3),
-        Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays), 1.2),
+        Peer("TensorFlow", tensorflow_saver(tf, path, arrays)),
+        Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays)),
     ]
     large_race("unsynced save", tsckpt_saver(path, arrays), peers, holds(arrays), empty_folder)
 
@@ -57,7 +57,7 @@ def test_durable_save(large_race, path, empty_folder, arrays):
             os.fsync(file.fileno())
         return np.memmap(path, np.float32, "r", shape=arrays["w"].shape)
 
-    ours, peers = tsckpt_saver(path, arrays, True), [Peer("write, fsync", write_and_sync, 1.4)]
+    ours, peers = tsckpt_saver(path, arrays, True), [Peer("write, fsync", write_and_sync)]
     large_race("durable save", ours, peers, holds(arrays), empty_folder)
 
 
@@ -75,9 +75,9 @@ def test_load(large_race, tf, path, arrays):
     other = safetensors_saver(f"{path}.safetensors", arrays)()
     np.save(f"{path}.npy", arrays["w"])
     peers = [
-        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 3),
-        Peer("safetensors", lambda: safetensors.numpy.load_file(other), 5),
-        Peer("np.load", lambda: np.load(f"{path}.npy"), 1.2),
+        Peer("TensorFlow", tensorflow_loader(tf, path, arrays)),
+        Peer("safetensors", lambda: safetensors.numpy.load_file(other)),
+        Peer("np.load", lambda: np.load(f"{path}.npy")),
     ]
     prepare = functools.partial(warm, data_file(path))
     large_race("warm load", lambda: tsckpt.load(path), peers, holds(arrays), prepare)
@@ -87,31 +87,31 @@ def test_load(large_race, tf, path, arrays):
 def test_cold_load(large_race, path, arrays):
     tsckpt.save(path, arrays)
     data = data_file(path)
-    peers = [Peer("plain read", lambda: np.fromfile(data, np.float32).reshape(-1, COLUMNS), 1)]
+    peers = [Peer("plain read", lambda: np.fromfile(data, np.float32).reshape(-1, COLUMNS))]
     large_race("cold load", lambda: tsckpt.load(path), peers, holds(arrays), lambda: evict(data))
 
 
 @pytest.fixture(params=["float32", "int32", "int64", "float16"])
 def v1_case(request, arrays):
     if request.param == "float32":
-        return "float32", arrays, 20
+        return "float32", arrays
     scale = 1 if request.param == "float16" else 2**20
     fewer = arrays["w"][: len(arrays["w"]) // 4]  # V1 refuses a slice of over 214M integers
     work = f"a quarter of it as {request.param}"
-    return work, {"w": ((fewer - 0.5) * scale).astype(request.param)}, 5
+    return work, {"w": ((fewer - 0.5) * scale).astype(request.param)}
 
 
 def test_v1_save(large_race, tf, path, empty_folder, v1_case):
-    work, arrays, target = v1_case
+    work, arrays = v1_case
     ours = tsckpt_saver(path, arrays, format="v1")
-    peers = [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, "v1"), target)]
+    peers = [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, "v1"))]
     large_race(f"V1 save, {work}", ours, peers, holds(arrays), empty_folder, rounds=3)
 
 
 def test_v1_load(large_race, tf, path, v1_case):
-    work, arrays, target = v1_case
+    work, arrays = v1_case
     tsckpt_saver(path, arrays, format="v1")()
-    peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays), target)]
+    peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays))]
     large_race(f"V1 load, {work}", lambda: tsckpt.load(path), peers, holds(arrays), rounds=3)
 
 
@@ -119,14 +119,9 @@ def test_v1_load(large_race, tf, path, v1_case):
 def test_part(large_race, tf, path, arrays, part):
     tsckpt_saver(path, arrays)()
     other, rows = safetensors_saver(f"{path}.safetensors", arrays)(), len(arrays["w"])
-    work, index, spec, targets = {
-        "rows": (
-            "1/64 of the rows",
-            np.s_[1000 : 1000 + rows // 64],
-            f"1000,{rows // 64}:-",
-            (50, 1 / 1.5),
-        ),
-        "columns": ("1/8 of the columns", np.s_[:, 2048:4096], "-:2048,2048", (4, None)),
+    work, index, spec = {
+        "rows": ("1/64 of the rows", np.s_[1000 : 1000 + rows // 64], f"1000,{rows // 64}:-"),
+        "columns": ("1/8 of the columns", np.s_[:, 2048:4096], "-:2048,2048"),
     }[part]
 
     def ours():
@@ -139,8 +134,8 @@ def test_part(large_race, tf, path, arrays, part):
 
     with_tensorflow = tensorflow_loader(tf, path, arrays, f"{rows} {COLUMNS} {spec}")
     peers = [
-        Peer("TensorFlow", with_tensorflow, targets[0]),
-        Peer("safetensors", with_safetensors, targets[1]),
+        Peer("TensorFlow", with_tensorflow),
+        Peer("safetensors", with_safetensors),
     ]
     large_race(f"open and read {work}", ours, peers, holds({"w": arrays["w"][index]}))
 
@@ -150,5 +145,5 @@ def test_join(large_race, tf, path, arrays):
     starts = range(0, COLUMNS, width)
     pieces = (tsckpt.Piece(w[:, i : i + width], shape=w.shape, start=(0, i)) for i in starts)
     tsckpt.save(path, (("w", piece) for piece in pieces), durable=False)
-    peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 4)]
+    peers = [Peer("TensorFlow", tensorflow_loader(tf, path, arrays))]
     large_race("join 8 column slices", lambda: tsckpt.load(path), peers, holds(arrays))

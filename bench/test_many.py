@@ -25,7 +25,7 @@ def arrays():
 
 def test_save(tf, path, empty_folder, arrays):
     peers = [
-        Peer("TensorFlow", tensorflow_saver(tf, path, arrays), 5),
+        Peer("TensorFlow", tensorflow_saver(tf, path, arrays)),
         Peer("safetensors", safetensors_saver(f"{path}.safetensors", arrays)),
     ]
     ours = tsckpt_saver(path, arrays)
@@ -36,14 +36,14 @@ def test_load(tf, path, arrays):
     tsckpt_saver(path, arrays)()
     other = safetensors_saver(f"{path}.safetensors", arrays)()
     peers = [
-        Peer("TensorFlow", tensorflow_loader(tf, path, arrays), 8),
+        Peer("TensorFlow", tensorflow_loader(tf, path, arrays)),
         Peer("safetensors", lambda: safetensors.numpy.load_file(other)),
     ]
     race("50,000 of 1 KiB, load", lambda: tsckpt.load(path), peers, holds(arrays), **OPTIONS)
 
 
-@pytest.mark.parametrize(("format", "work", "target"), [("v2", "list", 8), ("v1", "V1 list", 2)])
-def test_list(tf, path, arrays, format, work, target):
+@pytest.mark.parametrize(("format", "work"), [("v2", "list"), ("v1", "V1 list")])
+def test_list(tf, path, arrays, format, work):
     tsckpt_saver(path, arrays, format=format)()
 
     def ours():
@@ -53,7 +53,7 @@ def test_list(tf, path, arrays, format, work, target):
     def check(listed):
         assert [(name, tuple(shape)) for name, shape in listed] == sorted(SMALL.items())
 
-    peers = [Peer("TensorFlow", lambda: tf.train.list_variables(path), target)]
+    peers = [Peer("TensorFlow", lambda: tf.train.list_variables(path))]
     race(f"50,000 of 1 KiB, {work}", ours, peers, check, **OPTIONS)
 
 
@@ -77,7 +77,7 @@ def test_other_saves(tf, path, empty_folder, arrays, way):
     race(
         f"50,000 of 1 KiB, {way}",
         lambda: save(path, arrays) or path,
-        [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, format), 2)],
+        [Peer("TensorFlow", tensorflow_saver(tf, path, arrays, format))],
         holds(arrays),
         empty_folder,
         **OPTIONS,
@@ -92,7 +92,7 @@ def test_v1_load(tf, path, arrays):
         reader = tf.train.load_checkpoint(path)
         return {name: reader.get_tensor(name) for name in sorted(arrays)}
 
-    peers = [Peer("TensorFlow", theirs, 2)]
+    peers = [Peer("TensorFlow", theirs)]
     work = "50,000 of 1 KiB, V1 load"
     race(work, lambda: tsckpt.load(path), peers, holds(arrays), rounds=1, **OPTIONS)
 
@@ -103,7 +103,7 @@ def strings():
 
 
 def test_save_strings(tf, path, empty_folder, strings):
-    peers = [Peer("TensorFlow", lambda: tensorflow_saver(tf, path, strings)(), 2)]
+    peers = [Peer("TensorFlow", lambda: tensorflow_saver(tf, path, strings)())]
     race(
         "Save 1M strings from NumPy",
         tsckpt_saver(path, strings),
@@ -116,7 +116,7 @@ def test_save_strings(tf, path, empty_folder, strings):
 def test_load_strings(tf, path, strings):
     tsckpt.save(path, strings)
     load = tensorflow_loader(tf, path, strings)
-    peers = [Peer("TensorFlow", lambda: load()[0].numpy(), 2)]
+    peers = [Peer("TensorFlow", lambda: load()[0].numpy())]
     race("Load 1M strings to NumPy", lambda: tsckpt.load(path), peers, holds(strings))
 
 
@@ -131,7 +131,7 @@ def test_new_process(tf, path):
     race(
         "New process: import, open, list",
         python(f"import tsckpt; print(len(list(tsckpt.open({path!r}))))"),
-        [Peer("TensorFlow", theirs, 20)],
+        [Peer("TensorFlow", theirs)],
         lambda printed: np.testing.assert_equal(int(printed), 148),
         rounds=1,
     )

@@ -29,5 +29,5 @@ def test_save_and_restore(path, empty_folder, kind):
     def check(state):
         assert state == {"values": values}
 
-    values, peers = CONTAINERS[kind](), [Peer("PyTorch", with_torch, 0.1)]
+    values, peers = CONTAINERS[kind](), [Peer("PyTorch", with_torch)]
     race(f"100,000 in a {kind}, save and restore", ours, peers, check, empty_folder, 9, 256 << 20)

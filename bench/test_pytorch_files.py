@@ -45,7 +45,7 @@ def test_list(inputs):
     def check(output):
         assert {line.partition(" ")[0] for line in output.splitlines()} >= set(SHAPES)
 
-    peer = Peer("torch.load, mapped", python("-c", TORCHS_LISTING), 10)
+    peer = Peer("torch.load, mapped", python("-c", TORCHS_LISTING))
     race(
         "List a 1 GiB `.pt` in a new process",
         python("-m", "tsckpt", "ls"),

@@ -29,7 +29,7 @@ def test_slowest_refusal(path):
     for each, write in zip(paths, LIES.values(), strict=True):
         write(each)
     work = f"Refuse the slowest of {len(LIES)} lying files"
-    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS, 1)], None))
+    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS)], None))
 
 
 def test_slowest_refusal_of_a_pickle(path):
@@ -37,4 +37,4 @@ def test_slowest_refusal_of_a_pickle(path):
     for each, (opcodes, _) in zip(paths, HOSTILE_PICKLES.values(), strict=True):
         forge.pytorch(each, opcodes)
     work = f"Refuse the slowest of {len(paths)} hostile pickles"
-    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS, 1)], None))
+    record(Result(work, max(map(best_seconds, paths)), [("the limit", MAX_SECONDS)], None))

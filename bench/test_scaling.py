@@ -10,18 +10,16 @@ from bench.peers import data_file
 from bench.race import Peer, race, warm
 
 INTS_IN_8_GIB = 2**30
-LINEAR = 1 / 2  # a quadratic cost would give 0.1
-LINEAR_IN_BYTES = 1 / 1.3
 
 
-def race_tenth(work, run, size, check, target=LINEAR, **options):
+def race_tenth(work, run, size, check, **options):
     """`run` takes a size, and `check` takes that and the result."""
 
     def check_all(results):
         for result in results:
             check(size // len(results), result)
 
-    peer = Peer("ten small jobs", lambda: [run(size // 10) for _ in range(10)], target)
+    peer = Peer("ten small jobs", lambda: [run(size // 10) for _ in range(10)])
     race(work, lambda: [run(size)], [peer], check_all, rounds=3, **{"touched": 128 << 20} | options)
 
 
@@ -105,7 +103,7 @@ def test_saving_8_gib(path, empty_folder):
         return name
 
     options = {"prepare": empty_folder, "memory": True, "touched": 10 << 30}
-    race_tenth("Save 8 GiB", save, len(array), file_counts_up, LINEAR_IN_BYTES, **options)
+    race_tenth("Save 8 GiB", save, len(array), file_counts_up, **options)
 
 
 @pytest.mark.large
@@ -117,4 +115,4 @@ def test_loading_8_gib(path):
         return tsckpt.load(f"{path}{n}")["w"]
 
     options = {"memory": True, "touched": 8 << 30}
-    race_tenth("Load 8 GiB", load, INTS_IN_8_GIB, counts_up, LINEAR_IN_BYTES, **options)
+    race_tenth("Load 8 GiB", load, INTS_IN_8_GIB, counts_up, **options)

@@ -12,7 +12,6 @@ from bench.peers import data_file, holds
 from bench.race import Peer, race, warm
 from tsckpt import tools
 
-TARGET = 0.5
 INPUTS = {"GPT-2": GPT2, "50,000 of 1 KiB": SMALL}
 
 
@@ -32,7 +31,7 @@ class Pair:
 
     def race(self, command, ours, plain, check, name="load"):
         """`check` sees only the command's result, since the plain calls are checked elsewhere."""
-        peers = [Peer(name, lambda: (None, plain()), TARGET)]
+        peers = [Peer(name, lambda: (None, plain()))]
 
         def check_ours(result):
             assert isinstance(result, tuple) or check(result)
@@ -89,7 +88,7 @@ def test_convert_columns(folder):
     race(
         "`convert`, 128 MiB in 32 column slices",
         lambda: tools.convert(source, out, force=True),
-        [Peer("load and save", lambda: tsckpt.save(out, tsckpt.load(source)), TARGET)],
+        [Peer("load and save", lambda: tsckpt.save(out, tsckpt.load(source)))],
         lambda _: holds({"w": array})(str(out)),
         rounds=3,
         touched=256 << 20,

@@ -38,7 +38,7 @@ def test_commit_parts(folder):
     race(
         "Commit 1,000 parts of 100 tensors",
         lambda: commit(0, 1000),
-        [Peer("ten small jobs", lambda: [commit(i, 100) for i in range(1, 11)][-1], 1 / 2)],
+        [Peer("ten small jobs", lambda: [commit(i, 100) for i in range(1, 11)][-1])],
         lambda path: np.testing.assert_array_equal(tsckpt.open(path)["layer_7"], 1),
         prepare=prepare,
         rounds=3,
@@ -73,7 +73,7 @@ def test_a_long_run(folder, retention):
     race(
         f"A step after 10,000 kept ones{', with pruning' if retention else ''}",
         long,
-        [Peer("one after 100", short, 1 / 5, or_within=0.1)],
+        [Peer("one after 100", short)],
         check,
         rounds=15,
         touched=0,

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -35,7 +34,7 @@ for_dcp, pending = dist.new_group(), []
 
 
 def race(prepare, ours, theirs):
-    """Gives the median time of each, until the slower rank is done."""
+    """Gives the best time of each, until the slower rank is done."""
     runs, times, shuffle = (ours, theirs), ([], []), random.Random(0).sample
     for _ in range(1 + ROUNDS):
         for number in shuffle(range(2), 2):
@@ -46,7 +45,7 @@ def race(prepare, ours, theirs):
             runs[number]()
             dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
             times[number].append(seconds.item())
-    return [statistics.median(some[1:]) for some in times]
+    return [min(some[1:]) for some in times]
 
 
 def empty():

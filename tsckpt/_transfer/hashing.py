@@ -19,8 +19,8 @@ _BLOCK_BYTES = 4 << 20
 class Digest(NamedTuple):
     """What identifies a stream's bytes."""
 
-    crc: int
     hash: bytes  # XXH3-128, of the XXH3-128 of each block
+    crc: int | None
 
 
 def sample_of(stream: Stream, scratch: Scratch) -> int:
@@ -32,33 +32,47 @@ def sample_of(stream: Stream, scratch: Scratch) -> int:
     return crc
 
 
-def digests_of(streams: Sequence[Stream], threads: int) -> list[Digest]:
-    """Return the digest of each stream."""
+def digests_of(
+    streams: Sequence[Stream], threads: int, expected: Sequence[Digest | None]
+) -> list[Digest]:
+    """Return the digest of each stream.
+
+    Where a digest with a CRC is `expected`, only the hash is computed, which takes a quarter less
+    time. If that differs, the result has no CRC.
+    """
     blocks: list[dict[int, Digest]] = [{} for _ in streams]  # by their offsets
     tasks: list[Task] = []
     scratch = Scratch()
-    for stream, own in zip(streams, blocks, strict=True):
+    for stream, own, known in zip(streams, blocks, expected, strict=True):
+        needs_crc = known is None or known.crc is None
         for start in range(0, stream.size, _BLOCK_BYTES):
+            task = functools.partial(_hash_block, stream, start, needs_crc, own)
             if stream.is_thread_safe and stream.size >= SMALL_BYTES:
-                tasks.append(functools.partial(_hash_block, stream, start, own))
+                tasks.append(task)
             else:
-                _hash_block(stream, start, own, scratch)
+                task(scratch)
     workers.run(tasks, threads)
-    return [_joined(own, stream.size) for stream, own in zip(streams, blocks, strict=True)]
+    return list(map(_joined, streams, blocks, expected))
 
 
-def _hash_block(stream: Stream, start: int, results: dict[int, Digest], scratch: Scratch) -> int:
+def _hash_block(
+    stream: Stream, start: int, needs_crc: bool, results: dict[int, Digest], scratch: Scratch
+) -> int:
     size, content = min(_BLOCK_BYTES, stream.size - start), stream.content
     if isinstance(content, np.ndarray) and content.flags.c_contiguous:
         data = np.asarray(content).reshape(-1).view(np.uint8).data[start : start + size]
     else:
         stream.fill(start, data := scratch.take(size), scratch.second)
     (hasher := xxhash.xxh3_128()).update(data)  # which releases the GIL, unlike `xxh3_128_digest`
-    results[start] = Digest(_crc32c.crc32c(data), hasher.digest())
+    results[start] = Digest(hasher.digest(), _crc32c.crc32c(data) if needs_crc else None)
     return 0
 
 
-def _joined(blocks: dict[int, Digest], size: int) -> Digest:
-    crcs, hashes = zip(*(blocks[start] for start in sorted(blocks)), strict=True)
-    crc = _crc32c.combine_chunks(np.array(crcs, np.uint32), _BLOCK_BYTES, size)
-    return Digest(crc, xxhash.xxh3_128_digest(b"".join(hashes)))
+def _joined(stream: Stream, blocks: dict[int, Digest], expected: Digest | None) -> Digest:
+    hashes, crcs = zip(*(blocks[start] for start in sorted(blocks)), strict=True)
+    hash = xxhash.xxh3_128_digest(b"".join(hashes))
+    if None in crcs:
+        return expected if expected and expected.hash == hash else Digest(hash, None)
+    return Digest(
+        hash, _crc32c.combine_chunks(np.array(crcs, np.uint32), _BLOCK_BYTES, stream.size)
+    )

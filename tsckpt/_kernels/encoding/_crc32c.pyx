@@ -81,7 +81,7 @@ def crc32c_by_routine(data, uint32_t crc=0):
 
 
 def use_routine(str name):
-    """Switch to a routine that `crc32c_by_routine` names, to benchmark as if on an older CPU."""
+    """Switch to a routine that `crc32c_by_routine` names, to test as if on an older CPU."""
     global chosen
     names = [choices[i].name.decode() for i in range(choice_count)]
     chosen = choices[<int>names.index(name)]

@@ -18,6 +18,7 @@ from tsckpt._storage.retry import SILENCE_SECONDS
 
 PART_BYTES = 8 << 20
 MAX_BYTES_IN_FLIGHT = 256 << 20  # of all uploads of this process
+_MIN_EARLY_BYTES = 1 << 20  # a smaller object waits for `close`, which saves two requests
 _GROWTH_DIVISOR = 1200  # S3 allows 10,000 parts of 5 GiB, and so this reaches its 5 TiB
 _POLL_SECONDS = 0.02
 _WATCH_SECONDS = 0.2
@@ -63,7 +64,12 @@ class StreamUpload(WritableFile):
 class _Body(io.BytesIO):
     """The body of a request, which records when the client last took bytes from it."""
 
-    last_read = 0.0
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._data, self.last_read = data, time.monotonic()
+
+    def getbuffer(self) -> memoryview:
+        return memoryview(self._data)  # aiohttp asks only for the size, and `BytesIO` would copy
 
     def read(self, size: int | None = -1, /) -> bytes:
         self.last_read = time.monotonic()
@@ -95,7 +101,7 @@ class _Part(Future):
 class PartUpload(WritableFile, abc.ABC):
     """An object whose parts are sent while more is being written. It appears when it is closed.
 
-    A part's error is raised by a later call. An object of one part takes a single request.
+    A part's error is raised by a later call. An object of one part can take a single request.
     """
 
     sends_in_order = False
@@ -118,7 +124,7 @@ class PartUpload(WritableFile, abc.ABC):
         return done
 
     def end_writes(self) -> None:
-        if self._receipts and self._unsent:
+        if len(self._unsent) >= (1 if self._receipts else _MIN_EARLY_BYTES):
             self._send_unsent()
 
     def close(self) -> None:
@@ -200,8 +206,7 @@ class PartUpload(WritableFile, abc.ABC):
         from fsspec.asyn import sync
 
         async def watched() -> Any:
-            (body := _Body(data)).last_read = time.monotonic()
-            task = asyncio.ensure_future(call(body))
+            task = asyncio.ensure_future(call(body := _Body(data)))
             while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
                 if self._is_abandoned or time.monotonic() - body.last_read > SILENCE_SECONDS:
                     task.cancel()

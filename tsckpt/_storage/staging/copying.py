@@ -34,7 +34,7 @@ from tsckpt._storage.staging.renaming import temporary_staging
 
 MAX_HELD_FILE_BYTES = 8 << 20  # of one file that waits in memory
 _MAX_HELD_BYTES = 32 << 20  # of all data files that wait in memory
-_MAX_INCOMPLETE_UPLOADS = 16  # each may hold its last part in memory
+_MAX_INCOMPLETE_UPLOADS = 32
 
 
 class CopyingStaging(Staging):

@@ -4,7 +4,8 @@ An index holds shard numbers and offsets, and only a data file's name holds the 
 link to a file of the base is an ordinary shard, and the index can pass over its outdated tensors.
 
 A tensor is in the base if its digest equals that of the stored bytes. That one is remembered from
-the save that wrote them, or else computed by reading them. Nothing is added to the files.
+the save that wrote them, or else computed by reading them. Nothing is added to the files. The CRC
+must equal the index's too, since the tensor may have changed between being hashed and written.
 
 Tensors that were the same in the last save go into files of their own, for later saves to reuse.
 """
@@ -21,7 +22,7 @@ from tsckpt._formats.reader import ReadOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
 from tsckpt._formats.writer import ItemGroup
-from tsckpt._kernels.encoding import _crc32c
+from tsckpt._kernels.encoding._crc32c import unmask
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._storage.base import FileStat, FileSystem
@@ -77,7 +78,8 @@ class Increment:
         threads: int | None,
     ) -> None:
         self._fs, self._prefix = fs, prefix
-        self._base, self._last, self._of_base = base, last, of_base
+        self._base, self._of_base = base, of_base
+        self._last = last or Fingerprints({}, {})
         self._rank_and_size, self._threads = rank_and_size, threads
         self.fingerprints = Fingerprints({}, {})
         self._reused: list[tuple[SourceFile, list[_Match]]] | None = None
@@ -96,8 +98,8 @@ class Increment:
             ItemGroup([left.pop(key) for key, _ in matches], file, [one for _, one in matches])
             for file, matches in self._reused
         ]
-        before = self._last.digests if self._last else {}
-        same = [key for key, now in self.fingerprints.digests.items() if before.get(key) == now]
+        before, now = self._last.digests, self.fingerprints.digests
+        same = [key for key in now if key in before and before[key].hash == now[key].hash]
         groups.append(ItemGroup([left.pop(key) for key in same if key in left]))
         groups.append(ItemGroup(list(left.values())))
         return [group for group in groups if group.items]
@@ -105,15 +107,18 @@ class Increment:
     def _take_fingerprints(self, items: dict[_Key, WriteItem]) -> None:
         """Hash each tensor, unless a sample shows that it has changed since the last save."""
         samples, streams, scratch = self.fingerprints.samples, {}, Scratch()
-        before = self._last.samples if self._last else {}
         for key, item in items.items():
             if item.dtype.kind != "O" and item.array.nbytes >= _MIN_TRACKED_BYTES:
                 stream = raw_stream(item.array, item.dtype)
                 with error_context(self._prefix, decode_name(item.name), WHILE_SAVING):
                     samples[key] = sample = sample_of(stream, scratch)
-                if before.get(key, sample) == sample:
+                if self._last.samples.get(key, sample) == sample:
                     streams[key] = stream
-        digests = digests_of(list(streams.values()), Threads.chosen(self._threads).for_cpu)
+        threads, expected = (
+            Threads.chosen(self._threads),
+            list(map(self._last.digests.get, streams)),
+        )
+        digests = digests_of(list(streams.values()), threads.for_cpu, expected)
         self.fingerprints.digests.update(zip(streams, digests, strict=True))
 
     def _find_reusable(self, items: dict[_Key, WriteItem]) -> list[tuple[SourceFile, list[_Match]]]:
@@ -126,7 +131,8 @@ class Increment:
         with contextlib.suppress(CheckpointError, OSError):  # it is damaged, or has been pruned
             reader = V2Reader(self._fs, files.v2_at(self._base.prefix), options)
             reader.read_index()
-            reader.select_rank(*self._rank_and_size)
+            if self._rank_and_size[1] > 1:
+                reader.select_rank(*self._rank_and_size)
             for file, matches in self._candidates(reader, items):
                 if self._is_reusable(reader, file, matches):
                     reusable.append((file, matches))
@@ -141,8 +147,8 @@ class Increment:
         by_shard: dict[int, dict[int, _Match]] = defaultdict(dict)
         for key, digest in self.fingerprints.digests.items():
             item, entry = items[key], reader.entry_of_payload(*key)
-            wanted = item.dtype.code, item.array.shape, item.array.nbytes, _crc32c.mask(digest.crc)
-            if entry and (entry.dtype, entry.shape, entry.size, entry.masked_crc) == wanted:
+            wanted = item.dtype.code, item.array.shape, item.array.nbytes, digest.crc
+            if entry and (entry.dtype, entry.shape, entry.size, unmask(entry.masked_crc)) == wanted:
                 by_shard[entry.shard].setdefault(entry.offset, _Match(key, entry))
         for shard, file in enumerate([] if reader.header.is_big_endian else reader.shards):
             if matches := by_shard.get(shard):
@@ -160,12 +166,18 @@ class Increment:
         if _is_as_committed(index, stats):
             if not _is_as_committed(file, stats):
                 return False
-            stored.update(self._of_base.digests if self._of_base else {})
+            remembered = self._of_base.digests if self._of_base else {}
+            stored = {
+                key: one
+                for key, _ in matches
+                if (one := remembered.get(key)) and one.crc is not None
+            }
         elif file.stat.modified > index.stat.modified:  # an index is written after its data
             return False
         unknown = {key: entry for key, entry in matches if key not in stored}
         ranges = (ByteRange(file, e.offset, e.size, None, Subject()) for e in unknown.values())
-        digests = digests_of(list(map(Stream.from_file, ranges)), reader.threads.for_io)
+        streams = list(map(Stream.from_file, ranges))
+        digests = digests_of(streams, reader.threads.for_io, [None] * len(streams))
         stored.update(zip(unknown, digests, strict=True))
         return all(stored[key] == self.fingerprints.digests[key] for key, _ in matches)
 

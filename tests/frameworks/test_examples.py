@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import re
@@ -67,3 +68,12 @@ def test_the_manuals_distributed_job_resumes_on_other_rank_counts(tmp_path):
         assert len(checkpoint["model/weight"].slices) == 2
     assert resumed_ranks(*torchrun(3)) == 3
     assert resumed_ranks() == 1
+
+
+def test_the_gpu_benchmark_runs_on_the_cpu(tmp_path, monkeypatch):
+    from bench import gpu
+
+    monkeypatch.setattr(gpu, "GPT2", {"w": (300, 300), "b": (3,)})
+    monkeypatch.setattr(gpu, "measure", functools.partial(gpu.measure, rounds=1, touched=0))
+    monkeypatch.setattr(os, "sync", lambda: None)
+    assert [len(result.peers) for result in gpu.races(tmp_path, "cpu")] == [2, 2, 2]

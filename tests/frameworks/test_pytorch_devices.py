@@ -4,6 +4,10 @@ Without a GPU, two stand in for it. PyTorch's lazy device is a real one that off
 read. And CPU tensors are passed off as a device's, which lets a test watch the buffers.
 """
 
+import contextlib
+import threading
+import types
+
 import pytest
 import torch
 import torch._lazy.ts_backend
@@ -14,6 +18,7 @@ from tests.states import Stateful, on_ranks
 from tests.support import flip_byte
 from tsckpt._restore import reads
 from tsckpt._save.digests import digests_of
+from tsckpt._training import snapshot
 from tsckpt._values.handlers.pytorch import accelerators, memory
 
 torch._lazy.ts_backend.init()
@@ -194,3 +199,115 @@ def test_replicas_are_compared_whole_and_without_a_download(
         other.view(-1).view(torch.uint8)[(position + 1) * tensor.element_size() - 1] ^= 0x80
     assert [digest(one) == digest(tensor) for one in others] == [True] + [False] * 6
     assert device == "lazy" or not buffer_sizes  # that device has no memory to look at
+
+
+@pytest.mark.parametrize("format", ["v2", "v1", "safetensors", "background"])
+def test_a_device_without_streams_is_read_by_the_calling_thread_alone(path, monkeypatch, format):
+    threads, part_of = set(), accelerators._part_of
+    monkeypatch.setattr(memory, "is_on_host", lambda _: False)
+    monkeypatch.setattr(
+        accelerators, "_part_of", lambda *call: threads.add(threading.get_ident()) or part_of(*call)
+    )
+    state = {"floats": torch.rand(9 << 20), "varints": torch.ones(9 << 20, dtype=torch.int16)}
+    if format == "background":
+        with tsckpt.CheckpointManager(path, incremental=True, threads=4) as manager:
+            manager.save(1, state, background=True)
+            manager.save(2, state)
+    else:
+        tsckpt.save(path := f"{path}.{format}", state, format=format, threads=4)
+    assert threads == {threading.get_ident()}
+    assert_equal(tsckpt.torch.load(path), state)
+
+
+class LateStream:
+    """A stream whose copies happen as late as they may."""
+
+    current = None
+
+    def __init__(self, device=None):
+        self.copies = []
+
+    def synchronize(self):
+        while self.copies:
+            self.copies.pop(0)()
+
+    @contextlib.contextmanager
+    def made_current(self):
+        LateStream.current = self
+        yield
+        LateStream.current = None
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def pinning(request, monkeypatch):
+    """Gives a device that has streams, and the sizes of the pinned slabs that were allocated."""
+    sizes, new_buffer = [], accelerators.DeviceStream.new_buffer
+    monkeypatch.setattr(snapshot, "_SLAB_BYTES", 128 << 10)  # so that tensors span several
+    monkeypatch.setattr(
+        accelerators.DeviceStream,
+        "new_buffer",
+        lambda own, n: sizes.append(n) or new_buffer(own, n),
+    )
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return "cuda", sizes
+
+    def copy_(target, source, non_blocking=False):
+        if not non_blocking:
+            return real_copy(target, source)
+        LateStream.current.copies.append(lambda: real_copy(target, source))
+
+    real_copy, host_bytes = torch.Tensor.copy_, accelerators._host_bytes
+    module = types.SimpleNamespace(
+        Stream=LateStream, stream=LateStream.made_current, current_stream=LateStream
+    )
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_)
+    monkeypatch.setattr(memory, "is_on_host", lambda _: False)
+    monkeypatch.setattr(accelerators, "_DEVICES_WITH_PINNING", ("cpu",))
+    monkeypatch.setattr(accelerators, "module_for", lambda _: module)
+    monkeypatch.setattr(
+        accelerators, "_host_bytes", lambda size, is_pinned: host_bytes(size, False)
+    )
+    return "cpu", sizes
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_shard_bytes": 200_000}, {"format": "v1"}, {"incremental": True}]
+)
+def test_a_background_save_keeps_its_pinned_memory_and_waits_for_its_copies(path, pinning, options):
+    def with_more(state):
+        piece = tsckpt.Piece(state["large"] + 1, shape=state["large"].shape, start=(0, 0, 0))
+        conjugated = torch.complex(state["large"], state["large"]).conj()
+        return state | {"tied": state["large"], "piece": piece, "conjugated": conjugated}
+
+    device, sizes = pinning
+    with tsckpt.CheckpointManager(path, progress=lambda *_: None, **options) as manager:
+        for step, scale in enumerate([1, 2, 2, 2, 2]):
+            manager.save(step, state := with_more(new_state(device, scale)), background=True)
+            state["large"].zero_()
+            expected = with_more(new_state("cpu", scale))
+            expected["piece"] = expected["piece"].array
+            manager.wait()
+            assert_equal(sorted(tsckpt.torch.load(path).items()), sorted(expected.items()))
+    assert sizes == [256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20]
+
+
+def test_a_background_save_does_without_pinned_memory_if_there_is_none(path, pinning, monkeypatch):
+    def refuse(size, is_pinned):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(accelerators, "_host_bytes", refuse)
+    with tsckpt.CheckpointManager(path) as manager:
+        manager.save(1, new_state(pinning[0]), background=True)
+    assert_equal(tsckpt.torch.load(path), new_state("cpu"))
+
+
+def test_a_snapshot_has_the_result_of_work_that_is_still_queued(path, real_device):
+    tensor = torch.zeros(1 << 24 if real_device == "cuda" else 1 << 16).to(real_device)
+    with tsckpt.CheckpointManager(path) as manager:
+        for step in range(1, 4):
+            for _ in range(50):
+                tensor += 1
+            manager.save(step, {"w": tensor}, background=True)
+    assert [set(manager.restore(step)["w"][::999]) for step in (1, 2, 3)] == [{50}, {100}, {150}]

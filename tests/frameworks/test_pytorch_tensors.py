@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tsckpt
+from tests.frameworks.support import assert_equal
 from tests.support import V2_DTYPES, assert_same, random_tensor
 from tsckpt.data import TensorSliceDataset
 
@@ -262,3 +263,12 @@ def test_a_dataset_keeps_a_pytorch_tensors_memory_from_being_freed():
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.untyped_storage().resize_(0)
     assert next(iter(dataset))["x"] == 1
+
+
+def test_incremental_steps_keep_ties_and_do_not_tie_equal_tensors(tmp_path):
+    manager, weight = tsckpt.CheckpointManager(tmp_path, incremental=True), torch.rand(5000)
+    for step in range(7):
+        manager.save(step, {"a": weight, "b": weight if step < 3 else weight.clone()})
+        loaded = tsckpt.torch.load(tmp_path)
+        assert_equal(loaded, {"a": weight, "b": weight})
+        assert (loaded["a"].data_ptr() == loaded["b"].data_ptr()) == (step < 3)

@@ -40,6 +40,14 @@ class MockStore(fsspec.AbstractFileSystem):
     def _open(self, path, mode="rb", **options):
         return _File(self, path, mode, **options)
 
+    def cp_file(self, source, target):
+        def copy():
+            if (found := self.objects.get(self._strip_protocol(source))) is None:
+                raise FileNotFoundError(source)
+            self.upload(key, found[0])
+
+        self.around("COPY", key := self._strip_protocol(target), copy)
+
     def _rm(self, path):
         key = self._strip_protocol(path)
         self.around("DELETE", key, lambda: self.objects.pop(key, None))

@@ -10,7 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from tsckpt._storage.remote.stores import Store
+
 S3_SERVERS = ["moto", *filter(None, [os.getenv("TSCKPT_S3_ENDPOINT")])]
+
+
+class Bucket(Store):
+    """The adapter with which the mock store passes for S3, but takes one request at a time."""
+
+    uploads_whole = copies_on_server = True
 
 
 class Gate:
@@ -28,7 +36,7 @@ class Gate:
 
 
 @contextlib.contextmanager
-def _serving(server):
+def serving(server):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}"
@@ -38,7 +46,7 @@ def _serving(server):
 
 
 def _moto(gate):
-    """Beside HTTP's verbs, the gate is told of "LIST" and "COPY"."""
+    """Beside HTTP's verbs, the gate is told of "LIST", "PART" and "COPY"."""
     moto = pytest.importorskip("moto.server")
     from werkzeug.serving import WSGIRequestHandler, make_server
 
@@ -46,6 +54,7 @@ def _moto(gate):
 
     def app(environ, start_response):
         verb = "LIST" if "list-type" in environ["QUERY_STRING"] else environ["REQUEST_METHOD"]
+        verb = "PART" if "partNumber" in environ["QUERY_STRING"] else verb
         verb = "COPY" if "HTTP_X_AMZ_COPY_SOURCE" in environ else verb
         if status := gate.status_for(verb, environ["PATH_INFO"]):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
@@ -54,7 +63,7 @@ def _moto(gate):
         return backend(environ, start_response)
 
     quiet = type("Quiet", (WSGIRequestHandler,), {"log": lambda *_: None})
-    return _serving(make_server("127.0.0.1", 0, app, threaded=True, request_handler=quiet))
+    return serving(make_server("127.0.0.1", 0, app, threaded=True, request_handler=quiet))
 
 
 @contextlib.contextmanager
@@ -94,4 +103,4 @@ def web_server(folder, gate):
         def log_message(self, *_):
             pass
 
-    return _serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+    return serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))

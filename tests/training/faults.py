@@ -9,7 +9,7 @@ from tsckpt._storage.local.filesystem import calls
 from tsckpt._storage.staging import locks
 
 _CALLS_ON_PATHS = ["open", "stat", "listdir", "replace", "unlink", "link", "mkdir", "rmdir"]
-_NEED_ROOM = {"write_at", "PUT"}
+_NEED_ROOM = {"write_at", "PUT", "COPY"}
 
 
 class Killed(BaseException):

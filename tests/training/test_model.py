@@ -19,11 +19,13 @@ import pytest
 
 import tsckpt
 from tests.states import ThreadRank, rows
+from tests.storage.servers import Bucket
 from tests.training.faults import Faults, Killed, forget_the_killed
 from tsckpt import CheckpointManager, Piece
 from tsckpt._storage.connect import connect
 from tsckpt._storage.remote import stores
 from tsckpt._storage.staging import copying
+from tsckpt._storage.staging.base import Staging
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:old files could not")]
 
@@ -34,7 +36,14 @@ HANG_SECONDS = 60
 FAULTS = [None, None, None, "kill", "kill", "full", "blip", "outage", "interrupt", "handler"]
 GROUP_FAULTS = [None, None, None, "kill", "kill", "kill", "full", "blip", "outage"]
 STEP_BYTES = 96_000
-LAYOUTS = [{}, {}, {"max_shard_bytes": 8}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}]
+LAYOUTS = [{}, {"max_shard_bytes": 8}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}]
+LAYOUTS += [{"incremental": True}] * 3
+FROZEN_BYTES = 48_000
+
+
+def frozen_in(version):
+    """A tensor that stays the same for several versions."""
+    return np.full((6, FROZEN_BYTES // 48), version // 9)
 
 
 def loss_of(version):
@@ -105,6 +114,8 @@ class Run:
         known = [step for step, _ in self.models[name].steps] or [0]
         step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
         tensors, metrics = {"a": version, "b": version}, loss_of(version)
+        if "incremental" in self.layouts[who]:
+            tensors["frozen"] = frozen_in(version)
         attempt = [name, step, version, False]
 
         def overtaken():
@@ -181,6 +192,7 @@ class Run:
         if is_tidy:
             assert tsckpt.load(self.folder)["a"] == self.models[name].steps[-1][1]
             self.check_for_debris(name)
+            self.check_that_the_last_two_steps_share_no_file(name)
 
     def steps_in_folder(self, name):
         reader = CheckpointManager(self.folder, checkpoint_name=name)
@@ -189,9 +201,16 @@ class Run:
             tensors = reader.restore(step)
             version = int(tensors["a"])
             assert (tensors["b"], reader.metrics(step)) == (version, loss_of(version))
+            assert (tensors.get("frozen", frozen_in(version)) == frozen_in(version)).all()
             found.append((step, version))
         assert reader.latest_step() == (found[-1][0] if found else None)
         return found
+
+    def check_that_the_last_two_steps_share_no_file(self, name):
+        if "://" not in self.folder:
+            prefixes = [f"{self.folder}/{name}-{step}" for step, _ in self.models[name].steps[-2:]]
+            inodes = [os.stat(path).st_ino for one in prefixes for path in tsckpt.open(one).files]
+            assert len(set(inodes)) == len(inodes)
 
     def check_for_debris(self, name):
         fs, folder = connect(self.folder)
@@ -218,6 +237,7 @@ class GroupRun(Run):
         size, limit = self.rng.choice([2, 2, 3]), self.rng.choice([None, STEP_BYTES // 4])
         messages, barrier = [None] * size, threading.Barrier(size, timeout=HANG_SECONDS)
         options = {"durable": False, "max_shard_bytes": limit, **self.models["ckpt"].options}
+        options["incremental"] = self.rng.random() < 0.6
         self.groups = [ThreadRank(rank, messages, barrier) for rank in range(size)]
         self.managers = [CheckpointManager(self.folder, group=g, **options) for g in self.groups]
 
@@ -244,7 +264,7 @@ class GroupRun(Run):
         model, version = self.models["ckpt"], next(self.versions)
         known = [step for step, _ in model.steps] or [0]
         step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
-        whole = np.full((6, STEP_BYTES // 48), version)
+        whole = np.full((6, (STEP_BYTES - FROZEN_BYTES) // 48), version)
 
         def work(group, manager):
             state = {
@@ -252,6 +272,7 @@ class GroupRun(Run):
                 "b": version,
                 "own": (version, group.rank),
                 "w": rows(group, whole),
+                "frozen": rows(group, frozen_in(version)),
             }
             manager.save(step, state, metrics=loss_of(version), background=how == "background")
             manager.wait()
@@ -304,7 +325,7 @@ def new_folder(request, tmp_path, monkeypatch, faults):
         return lambda seed: str(tmp_path / str(seed))
     store = request.getfixturevalue("mock_store")
     faults.watch_store(monkeypatch, store)
-    monkeypatch.setitem(stores._BY_PROTOCOL, "mock", stores._Hub)  # its uploads show only whole
+    monkeypatch.setitem(stores._BY_PROTOCOL, "mock", Bucket)
 
     def new_folder(seed):
         store.objects.clear()
@@ -327,7 +348,13 @@ def faults(no_pauses):
 @pytest.mark.parametrize("kind", [Run, GroupRun])
 @pytest.mark.filterwarnings("ignore:.*the number of ranks has changed")
 @pytest.mark.exhaustive
-def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, kind, half, request):
+def test_no_reported_step_is_lost_and_no_call_hangs(
+    new_folder, faults, kind, half, request, monkeypatch
+):
+    reuse = Staging._link_or_copy
+    monkeypatch.setattr(
+        Staging, "_link_or_copy", lambda *call: tally.update(["reuse"]) or reuse(*call)
+    )
     seed_count = request.config.getoption("--operations") // OPERATIONS_PER_SEED // len(STORAGES)
     tally = Counter()
     for seed in range(half, seed_count, len(HALVES)):
@@ -340,4 +367,4 @@ def test_no_reported_step_is_lost_and_no_call_hangs(new_folder, faults, kind, ha
                 error.add_note(f"seed {seed}, after {list(recent)} and {run.attempts}")
                 raise
     print(dict(tally))
-    assert tally.keys() == set(FAULTS if kind is Run else GROUP_FAULTS)
+    assert tally.keys() == {"reuse", *(FAULTS if kind is Run else GROUP_FAULTS)}

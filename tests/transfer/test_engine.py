@@ -16,11 +16,13 @@ import pytest
 
 import tsckpt
 from tests.forge import chunk_crcs
-from tests.support import assert_same, listing, random_tensor, through_python
+from tests.support import assert_same, flip_byte, listing, random_tensor, through_python
 from tsckpt import errors
 from tsckpt._api.checkpoint import reader_of
+from tsckpt._kernels.encoding import _crc32c
 from tsckpt._storage.local.filesystem import LocalFile, LocalFileSystem, calls
 from tsckpt._storage.staging import new_staging
+from tsckpt._transfer import copying
 from tsckpt._transfer.output import Checksums, Output, Stream
 from tsckpt._transfer.workers import Threads
 
@@ -143,6 +145,59 @@ def test_only_a_file_that_is_not_cached_is_read_directly(
     moves = request.getfixturevalue("moves")
     assert_same(tsckpt.load(path), model)
     assert direct_share(moves) == (0 if is_cached else pytest.approx(1, abs=0.01))
+
+
+@linux
+@pytest.mark.parametrize("ending", ["", ".safetensors"])
+def test_a_first_load_is_direct_and_a_second_fills_the_cache(
+    path, has_direct_io, model, moves, ending
+):
+    tsckpt.save(path := path + ending, model)
+    data, shares = tsckpt.open(path).files[-1], []
+    if subprocess.check_output(["stat", "-fc%T", data], text=True).strip() == "tmpfs":
+        pytest.skip("tmpfs is always cached")
+    for _ in range(2):  # dropping the cache makes it a first load again
+        with open(data, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for _ in range(2):
+            moves.clear()
+            assert_same(tsckpt.load(path), model)
+            shares.append(round(direct_share(moves), 1))
+        offsets = range(0, os.path.getsize(data), MIB)
+        assert all(map(LocalFileSystem("/").open(data).is_cached, offsets))
+    assert shares == [1, 0, 1, 0]
+
+
+@pytest.fixture(params=list(_crc32c.crc32c_by_routine(b"")))
+def streamed(request, monkeypatch):
+    """Has any read from the cache count as large, with each CRC routine of this CPU."""
+    monkeypatch.setattr(copying, "_MIN_STREAMED_BYTES", 0)
+    _crc32c.use_routine(request.param)
+    yield
+    _crc32c.use_routine(list(_crc32c.crc32c_by_routine(b""))[-1])
+
+
+@pytest.mark.parametrize("skew", [0, 1, 16, 63])
+def test_a_streamed_read_fills_exactly_its_array(path, streamed, skew):
+    sizes = [(2 << 20) + extra for extra in (0, 1, 63, 127, 128, 255, 256, 321, 65_535)]
+    saved = {str(size): random_tensor("uint8", (size,), size) for size in sizes}
+    tsckpt.save(path, saved, durable=False)
+    padded = {name: np.zeros(int(name) + 128, np.uint8) for name in saved}
+    tsckpt.load(path, into={name: one[skew : skew - 128] for name, one in padded.items()})
+    for name, one in padded.items():
+        assert_same(one, np.pad(saved[name], (skew, 128 - skew)))
+
+
+@pytest.mark.parametrize("at", [0, 70, MIB + 5, 4 * MIB - 1])
+def test_a_streamed_read_finds_a_flipped_bit_and_a_truncation(path, streamed, at):
+    tsckpt.save(path, {"w": np.ones(4 * MIB, np.uint8)}, durable=False)
+    checkpoint = tsckpt.open(path)
+    flip_byte(data := checkpoint.files[1], at)
+    with pytest.raises(tsckpt.errors.DataLossError, match="fails its checksum"):
+        checkpoint["w"].read()
+    os.truncate(data, at)
+    with pytest.raises(tsckpt.errors.DataLossError, match="cut off"):
+        checkpoint["w"].read()
 
 
 @linux

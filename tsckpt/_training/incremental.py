@@ -13,6 +13,7 @@ from tsckpt._core.future import map_on_threads
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.incremental import Base, Fingerprints, Increment
 from tsckpt._storage.base import FileStat, ReadableFileSystem
+from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import join, name_of
 from tsckpt._training.metrics import Metrics
 from tsckpt._training.retention import Pruner
@@ -76,14 +77,14 @@ class History:
         return Increment(fs, prefix, base, last, of_base, (ranks.rank, ranks.size), self._threads)
 
     def stat_committed(
-        self, listing: ReadableFileSystem, step: int, base: BaseStep | None
+        self, listing: Listing, step: int, base: BaseStep | None
     ) -> dict[str, FileStat]:
         """Return the stats by which a step's files can later be seen to be unchanged.
 
         Call this under the commit lock. A linked file keeps the stat that it had in the base.
         """
-        is_linked = base is not None and self._run.fs.abilities.link
-        linked = {stat.inode: stat for stat in base.stats.values()} if base and is_linked else {}
+        known = base.stats.items() if base and self._run.fs.abilities.link else ()
+        linked = {stat.inode: stat for name, stat in known if name in listing.names}
         with contextlib.suppress(OSError):  # the files will then be read to be compared
             stats = self._stat_files(listing, step)
             return {name: linked.get(stat.inode, stat) for name, stat in stats.items()}

@@ -7,9 +7,19 @@ from Cython.Build import cythonize
 from Cython.Compiler import Options
 from setuptools import Extension, setup
 
-# Python binds every symbol as it loads a module, so stubs for lazy binding would only take room.
-OPTIMIZE = ["-O3", "-g0", "-fno-plt"]
+# Python binds every symbol as it loads a module, and nothing throws through a kernel. So stubs for
+# lazy binding, and tables for unwinding, would only take room.
+LEAN = ["-g0", "-fno-plt", "-fno-asynchronous-unwind-tables"]
+# These loop over bytes. The others mostly call Python, and -O3 would only make them larger.
+VECTORIZED = {"_copy", "_crc32c", "_floats", "_shuffle", "_wire", "_writes"}
 Options.docstrings = False  # the kernels are private, so theirs are read only in the source
+
+
+def flags_for(source: Path) -> list[str]:
+    if "-fsanitize" in os.getenv("CFLAGS", ""):
+        return []
+    return ["-O3" if source.stem in VECTORIZED else "-O2", *LEAN]
+
 
 kernels = [
     Extension(
@@ -19,7 +29,7 @@ kernels = [
         depends=[header.as_posix() for header in Path("tsckpt").rglob("*.h")],
         # The wheel is compressed as a whole, so no module needs code to decompress its strings.
         define_macros=[("Py_LIMITED_API", "0x030B0000"), ("CYTHON_COMPRESS_STRINGS", "0")],
-        extra_compile_args=[] if "-fsanitize" in os.getenv("CFLAGS", "") else OPTIMIZE,
+        extra_compile_args=flags_for(source),
         py_limited_api=True,
     )
     for source in sorted(Path("tsckpt").rglob("*.pyx"))

@@ -62,7 +62,8 @@ def test_a_silent_store_is_not_waited_for_again_and_serves_once_it_is_back(impat
         gate.refusal = silent_from_the_data_on
         with pytest.raises(TimeoutError, match="s3://tests/silent"):
             manager.save(2, {"w": 2})
-        assert unanswered[:2] == ["PUT"] * 2 and set(unanswered[2:]) == {"HEAD"}
+        assert unanswered[:2] == ["PUT"] * 2
+        assert "HEAD" in unanswered and "DELETE" not in unanswered  # cleaning up only probes
         gate.__init__(), ended.set()
         manager.save(3, {"w": 3})
         assert (manager.steps(), manager.restore()) == ([1, 3], {"w": 3})

@@ -187,3 +187,12 @@ def test_each_librarys_errors_are_understood(raised, code):
     with pytest.raises(OSError) as caught, translated(URL):
         raise raised
     assert (caught.value.errno, caught.value.filename) == (code, URL)
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gcs", "abfs"])
+def test_another_packages_client_for_a_cloud_is_used_as_any_other(
+    mock_store, monkeypatch, protocol
+):
+    monkeypatch.setattr(mock_store, "protocol", ("mock", protocol))
+    save(0), save(1)
+    assert tsckpt.load(URL) == {"a": 1, "b": 1}

@@ -49,6 +49,7 @@ def bucket(mock_store, monkeypatch):
     for name, value in members.items():
         monkeypatch.setattr(mock_store, name, value, raising=False)
     monkeypatch.setattr(_File, "write", write)
+    monkeypatch.setattr(stores._GCS, "package", None)
     monkeypatch.setitem(stores._BY_PROTOCOL, "mock", stores._GCS)
     return states
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import re
 from collections.abc import Iterator
 from http import HTTPStatus
@@ -61,7 +62,7 @@ def _to_os_error(error: BaseException, path: str) -> OSError | None:
         if _NETWORK_ERROR.search(kinds):
             code = errno.ETIMEDOUT if "Timeout" in kinds else errno.ECONNRESET
             code = errno.EIO if _PERMANENT_NETWORK_ERROR.search(kinds) else code
-            return OSError(code, f"{type(cause).__name__}: {cause}", path)
+            return OSError(code, f"{type(cause).__name__}: {str(cause) or os.strerror(code)}", path)
     if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's 403
         return OSError(errno.EACCES, str(error), path)
     if isinstance(error, FileNotFoundError) and any(map(_is_from_aiohttp, causes)):

@@ -19,6 +19,7 @@ from tsckpt._storage.remote.uploads import (
     Request,
     S3Upload,
     StreamUpload,
+    azure_blob,
 )
 from tsckpt._storage.retry import SILENCE_SECONDS
 
@@ -49,6 +50,7 @@ class Store:
     It uses fsspec's single-file calls, because the others treat a path as a glob pattern.
     """
 
+    package: str | None = None  # the only one whose file systems this adapter suits, if any
     copies_on_server = False  # server-side, and finished when `cp_file` returns (unlike Azure)
     uploads_whole = False  # an upload is invisible until it is closed, and then complete
     can_rename = False  # atomically, though a particular server may refuse
@@ -119,6 +121,7 @@ class Store:
 
 
 class _S3(Store):
+    package = "s3fs"
     copies_on_server = uploads_whole = True
     reads_at_once = writes_at_once = _CLOUD_REQUESTS
 
@@ -179,6 +182,7 @@ class _GCS(Store):
     So it is treated as an FTP server is: a file is uploaded under a hidden name, and then renamed.
     """
 
+    package = "gcsfs"
     reads_at_once = _CLOUD_REQUESTS
 
     def __init__(self, fs: Any, any_path: str) -> None:
@@ -215,6 +219,7 @@ class _GCS(Store):
 
 
 class _Azure(Store):
+    package = "adlfs"
     uploads_whole = True
     reads_at_once = writes_at_once = _CLOUD_REQUESTS
 
@@ -227,6 +232,12 @@ class _Azure(Store):
 
     def create(self, path: str, url: str, request: Request) -> WritableFile:
         return AzureUpload(self.fs, path, request)
+
+    def remove(self, path: str) -> None:
+        """Delete a blob. adlfs 2024.7 has only `rm`, which takes the path for a pattern."""
+        from fsspec.asyn import sync
+
+        sync(self.fs.loop, lambda: azure_blob(self.fs, path).delete_blob())
 
     def _invalidate(self, path: str) -> None:
         self.fs.invalidate_cache()  # given a path, it drops only the entry with that spelling
@@ -378,7 +389,9 @@ def client_options(protocol: str, given: dict[str, Any]) -> dict[str, Any]:
 def _adapter_for(kind: Any) -> type[Store]:
     named = kind.protocol  # a cache's instance may give the protocol of the store behind it
     protocols = named if isinstance(named, tuple | list) else [named]
-    return next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)
+    adapter = next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+    return adapter if adapter.package in (None, *packages) else Store
 
 
 def _silence_timeout() -> Any:

@@ -298,8 +298,13 @@ class AzureUpload(PartUpload):
         self._send(data, lambda body: self._blob().upload_blob(body, **options))
 
     def _blob(self) -> Any:
-        container, blob, _ = self._fs.split_path(self._name)
-        return self._fs.service_client.get_blob_client(container, blob)
+        return azure_blob(self._fs, self._name)
+
+
+def azure_blob(fs: Any, name: str) -> Any:
+    """Return the Azure SDK's client for a blob, with the credentials and connections of `fs`."""
+    container, blob, _ = fs.split_path(name)
+    return fs.service_client.get_blob_client(container, blob)
 
 
 class BackgroundUpload(PartUpload):

@@ -6,6 +6,7 @@ import http.server
 import itertools
 import json
 import re
+import sys
 from email.utils import formatdate
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
@@ -159,3 +160,7 @@ def blob_server(kind, gate):
 
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # as when a client gives up
+            super().handle_error(request, address)

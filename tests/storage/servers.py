@@ -26,6 +26,7 @@ class Gate:
 
     def __init__(self):
         self.requests, self.refusal = [], lambda verb, path: None
+        self.reads_body_first = False  # on moto
 
     def status_for(self, verb, path):
         self.requests.append((verb, path))
@@ -56,8 +57,11 @@ def _moto(gate):
         verb = "LIST" if "list-type" in environ["QUERY_STRING"] else environ["REQUEST_METHOD"]
         verb = "PART" if "partNumber" in environ["QUERY_STRING"] else verb
         verb = "COPY" if "HTTP_X_AMZ_COPY_SOURCE" in environ else verb
+        size = int(environ.get("CONTENT_LENGTH") or 0)
+        if gate.reads_body_first:
+            environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(size))
         if status := gate.status_for(verb, environ["PATH_INFO"]):
-            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            environ["wsgi.input"].read(size)
             start_response(f"{status} No", [("Content-Length", "0")])
             return []
         return backend(environ, start_response)

@@ -1,6 +1,8 @@
 """The real clients of S3, Azure and Google Cloud Storage, each against a server on loopback."""
 
+import signal
 import threading
+import time
 import uuid
 
 import numpy as np
@@ -10,7 +12,7 @@ import tsckpt
 from tests.storage.cloud_servers import Azure, Google, blob_server
 from tests.storage.servers import Gate, s3_server
 from tests.support import assert_same, random_tensor
-from tsckpt._storage.remote import uploads
+from tsckpt._storage.remote import stores, uploads
 
 fsspec = pytest.importorskip("fsspec")
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -125,6 +127,7 @@ def test_a_blob_is_never_deleted_to_be_replaced(cloud):
 @pytest.mark.parametrize("cloud", ["s3", "az"], indirect=True)
 def test_only_a_part_that_stalls_is_sent_again_even_from_a_generator(cloud, monkeypatch):
     monkeypatch.setattr(uploads, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(uploads, "_MIN_BYTES_PER_SECOND", 4 * MIB)
     stalled, over = [], threading.Event()
 
     def stall_one(verb, _):
@@ -137,6 +140,43 @@ def test_only_a_part_that_stalls_is_sent_again_even_from_a_generator(cloud, monk
     assert cloud.gate.count("PART") == 4
     over.set()
     assert_same(cloud.load("m"), state)
+
+
+@pytest.mark.parametrize("cloud", ["s3", "az"], indirect=True)
+def test_parts_that_wait_in_the_buffers_of_a_slow_link_are_not_sent_again(cloud, monkeypatch):
+    for module in stores, uploads:
+        monkeypatch.setattr(module, "SILENCE_SECONDS", 2)
+    cloud.gate.reads_body_first = True
+    cloud.gate.refusal = lambda verb, _: time.sleep(4) if verb == "PART" else None
+    cloud.save("m", {"w": np.ones(24 * MIB, np.uint8)})
+    assert cloud.gate.count("PART") == 3
+
+
+@pytest.mark.posix
+def test_ctrl_c_during_the_last_part_leaves_the_old_checkpoint(cloud):
+    def interrupt(verb, _):
+        if verb == "PART" and cloud.gate.count(verb) == 2:
+            time.sleep(0.5)  # by which time all has been written
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(1)
+
+    cloud.save("m", {"w": 1})
+    cloud.gate.requests.clear()
+    cloud.gate.refusal = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        cloud.save("m", {"w": np.ones(16 * MIB, np.uint8)})
+    assert cloud.load("m") == {"w": 1}
+
+
+@pytest.mark.parametrize("cloud", ["s3"], indirect=True)
+def test_unchanged_shards_are_copied_side_by_side(cloud):
+    options = {"incremental": True, "max_shard_bytes": 8000} | cloud.options
+    manager, state = tsckpt.CheckpointManager(cloud.folder, **options), {"w": np.arange(6000)}
+    did_overlap = cloud.require_overlap("COPY", 6)
+    for step in range(3):
+        manager.save(step, state)
+    assert did_overlap()
+    assert_same(manager.restore(), state)
 
 
 def test_an_incremental_step_copies_what_it_can_within_the_store(cloud):

@@ -181,6 +181,35 @@ def test_a_run_that_keeps_one_step_reuses_that_one(tmp_path):
     assert run(manager_in(tmp_path, 1), range(4))[1:] == [8008] * 3
 
 
+def test_the_only_copy_is_read_each_time(tmp_path):
+    run(manager := manager_in(tmp_path, 1), range(4))
+    rot(frozen_file(manager, 3))
+    assert are_full(run(manager, [4, 5])) == [True, False]
+
+
+def test_a_save_in_the_middle_of_another_shares_no_file_with_it(tmp_path):
+    run(manager := manager_in(tmp_path, 2), range(4))
+    once = [5]
+    manager.save(4, state_at(4), progress=lambda *_: once and manager.save(once.pop(), state_at(5)))
+    assert manager.steps() == [4, 5]
+    assert not frozen_file(manager, 4).samefile(frozen_file(manager, 5))
+
+
+def test_a_job_that_saves_once_sorts_out_its_frozen_tensors_too(tmp_path):
+    for step in range(6):
+        (added,) = run(manager_in(tmp_path, 2), [step], lambda step: state_at(step, 800_000))
+        assert (added < 800_200) == (step >= 4)
+
+
+def test_the_files_of_a_growing_state_are_merged_now_and_then(tmp_path):
+    def grown(step):
+        return {f"{number:02}": np.full(1000, number) for number in range(step + 1)}
+
+    added = run(manager := manager_in(tmp_path), range(80), grown)
+    assert max(len(data_files(manager, step)) for step in range(80)) <= 18
+    assert sum(added) < 8 * 80 * 8000
+
+
 def test_a_step_that_was_deleted_by_hand_leaves_no_two_neighbours_sharing(tmp_path):
     run(manager := manager_in(tmp_path), range(5))
     for path in tmp_path.glob("ckpt-4.*"):
@@ -240,6 +269,16 @@ def test_both_copies_are_read_again_now_and_then(tmp_path, monkeypatch):
     for step in 4, 5:
         manager.save(step, state_at(step))
     assert are_full(run(manager, range(6, 10))) == [True, True, False, False]
+
+
+def test_the_files_after_one_that_cannot_be_linked_are_written(tmp_path, monkeypatch):
+    def link(fs, source, target):
+        return ".data-00002-" not in source and real_link(fs, source, target)
+
+    real_link = LocalFileSystem.link
+    monkeypatch.setattr(LocalFileSystem, "link", link)
+    added = run(manager_in(tmp_path, max_shard_bytes=100_000), range(5))
+    assert 8008 < added[-1] < FROZEN_BYTES
 
 
 @pytest.mark.parametrize("limit", [None, 100_000])

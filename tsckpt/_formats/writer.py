@@ -164,19 +164,17 @@ class FormatWriter(abc.ABC):
         return Output(self._new_file(), self._threads, self._tracker)
 
     def _new_file(self) -> StagedFile:
-        file = self._staging.create(self._find_next_target())
-        self._file_count += 1
-        return file
+        number, self._file_count = self._file_count, self._file_count + 1
+        return self._staging.create(self._target_finder(number))
 
-    def _reuse_file(self, original: SourceFile) -> str | None:
-        """Stage an existing file as the next one, and return its path, or None if it cannot be."""
-        if path := self._staging.reuse(original, self._find_next_target()):
-            self._file_count += 1
-        return path
+    def _reuse_files(self, originals: list[SourceFile]) -> list[str]:
+        """Stage existing files as the next ones, and return the paths of as many as could be."""
+        numbers = range(self._file_count, self._file_count + len(originals))
+        paths = self._staging.reuse(originals, list(map(self._target_finder, numbers)))
+        self._file_count += len(paths)
+        return paths
 
-    def _find_next_target(self) -> FindTarget:
-        number = self._file_count
-
+    def _target_finder(self, number: int) -> FindTarget:
         def find_target() -> UploadTarget | None:
             if self._targets is None:
                 self._targets = self._upload_targets()

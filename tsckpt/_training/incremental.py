@@ -11,7 +11,8 @@ from typing import NamedTuple
 from tsckpt._core.collective import Collective
 from tsckpt._core.future import map_on_threads
 from tsckpt._formats.tensorflow import files
-from tsckpt._formats.tensorflow.v2.incremental import Base, Fingerprints, Increment
+from tsckpt._formats.tensorflow.v2.reuse import Base, Fingerprints, Increment
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._storage.base import FileStat, ReadableFileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import join, name_of
@@ -42,8 +43,8 @@ class _Save(NamedTuple):
 class History:
     """One rank's memory of its last incremental saves."""
 
-    def __init__(self, run: RunDirectory, pruner: Pruner, threads: int | None) -> None:
-        self._run, self._pruner, self._threads = run, pruner, threads
+    def __init__(self, run: RunDirectory, pruner: Pruner, options: WriteOptions) -> None:
+        self._run, self._pruner, self._options = run, pruner, options
         self._saves: dict[int, _Save] = {}  # by step, with the latest last
         self._count = 0
 
@@ -61,20 +62,21 @@ class History:
                 if not (stats := self._stat_files(fs, other)) and other == neighbour:
                     return None  # it was deleted by hand, so the base itself may be the neighbour
                 excluded.update(stat.inode for stat in stats.values())
-        known = self._saves.get(base)
+        # A base that is about to be pruned has the only copy, so its files must be read each time.
+        known = None if base == earlier[-1] else self._saves.get(base)
         return BaseStep(base, known.stats if known else {}, frozenset(excluded))
 
     def begin(self, step: int, chosen: BaseStep | None, ranks: Collective) -> Increment:
         """Return what groups this rank's tensors in the save of a step."""
         saves, self._saves = self._saves, self._without([step])
         last = next((save.fingerprints for save in reversed(saves.values())), None)
-        base = of_base = None
+        base = base_save = None
         if chosen:
             base = Base(self._run.prefix(chosen.step), chosen.stats, chosen.excluded)
             if chosen.step in saves and self._count % _SAVES_BETWEEN_CHECKS >= 2:
-                of_base = saves[chosen.step].fingerprints
+                base_save = saves[chosen.step].fingerprints
         fs, prefix = self._run.fs, self._run.prefix(step)
-        return Increment(fs, prefix, base, last, of_base, (ranks.rank, ranks.size), self._threads)
+        return Increment(fs, prefix, base, last, base_save, (ranks.rank, ranks.size), self._options)
 
     def stat_committed(
         self, listing: Listing, step: int, base: BaseStep | None

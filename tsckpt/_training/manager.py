@@ -126,7 +126,7 @@ class CheckpointManager:
         self._progress = progress
         ProgressTracker(progress)  # refuses one that cannot be called
         self._pruner = Pruner(self._run, self._retention, threads)
-        self._history = History(self._run, self._pruner, threads) if incremental else None
+        self._history = History(self._run, self._pruner, self._options) if incremental else None
         self._saver = StepSaver(self._run, self._pruner, durable, self._history)
         self._background, self._snapshots = BackgroundSaves(), Snapshots(threads)
         self._restored_step: int | None = None

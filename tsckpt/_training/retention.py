@@ -125,7 +125,7 @@ class Pruner:
                 state = run.read_with(staging.sweep(""))
             unwanted = self._unwanted(staging, state)
         has_checkpoints = any(map(state.has_files, unwanted))
-        intents = (state.with_hidden(NEW) - self._leased(staging)) | state.with_hidden(AGAIN)
+        intents = (state.with_hidden(NEW) - self.leased_steps(staging)) | state.with_hidden(AGAIN)
         if not (has_checkpoints or intents or any(map(state.has_any_file, unwanted))):
             return state
         intact = self._newest_intact(state) if has_checkpoints else None
@@ -150,7 +150,7 @@ class Pruner:
                 content = self._run.encode_without(state, unlisted)
                 transaction.apply([Write(content, self._run.state_path), Sync()])
                 state = self._run.state_from(content, transaction.listing)
-            self._pruned_file = None if self._leased(staging) else state.file
+            self._pruned_file = None if self.leased_steps(staging) else state.file
             return unlisted
         return []
 
@@ -186,9 +186,9 @@ class Pruner:
         """Return the steps that were never committed, are missing, or are past retention."""
         kept = self._kept(state, [step for step in state.listed if state.has_files(step)])
         unwanted = (state.with_hidden(NEW) | state.listed.keys()) - kept
-        return sorted(unwanted - self._leased(staging)) if unwanted else []
+        return sorted(unwanted - self.leased_steps(staging)) if unwanted else []
 
-    def _leased(self, staging: Staging) -> set[int]:
+    def leased_steps(self, staging: Staging) -> set[int]:
         """Return the steps that other live writers are saving."""
         start = self.lease_label(0).removesuffix("0")
         numbers = (lease.label.removeprefix(start) for lease in staging.live_peers(start))

@@ -145,7 +145,8 @@ class StepSaver:
             # An early upload puts a file under its final name, so the intent file must come first.
             attempt.has_early_intent = True
             staging.fs.touch(self._run.intent_path(step, NEW))
-        if self._history:
+        # A step that is being saved meanwhile may become this one's neighbour, with the same base.
+        if self._history and not self._pruner.leased_steps(staging):
             attempt.base = self._history.choose_base(state, step, attempt.request.metrics)
         return attempt.base
 

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from tsckpt._core.errors import UnimplementedError
 from tsckpt._storage.base import FileStat, WritableFile
 from tsckpt._storage.remote.uploads import (
+    NO_READ_TIMEOUT,
     AzureUpload,
     BackgroundUpload,
     Request,
@@ -159,14 +160,19 @@ class _S3(Store):
         return list({key.removeprefix(base).rstrip("/") for key in keys} - {""})
 
     def create(self, path: str, url: str, request: Request) -> WritableFile:
-        return S3Upload(self.fs, path, request)
+        return S3Upload(self.fs, path, request, self._patient())
+
+    def _patient(self) -> Any:
+        config = self.fs.config_kwargs | {"read_timeout": NO_READ_TIMEOUT}
+        (patient := _client_for_uploads(self.fs, config_kwargs=config)).retries = self.fs.retries
+        return patient
 
     def copy(self, source: str, target: str, size: int, request: Request) -> None:
         """Copy a large object in parallel parts. s3fs would copy one part at a time."""
         part_bytes = max(_MIN_S3_COPIED_PART_BYTES, size // _MAX_S3_PARTS + 1)
         if size <= part_bytes:
             return super().copy(source, target, size, request)
-        upload = S3Upload(self.fs, target, request)
+        upload = S3Upload(self.fs, target, request, self._patient())
         try:
             for start in range(0, size, part_bytes):
                 upload.copy_part(source, start, min(start + part_bytes, size))
@@ -199,7 +205,7 @@ class _GCS(Store):
     def create(self, path: str, url: str, request: Request) -> WritableFile:
         fs, options = self.fs, {"finalize_on_close": True} if self._is_zonal else {}
         if fs.requests_timeout == _silence_timeout():  # which never ends a request while it is sent
-            fs = type(fs)(**fs.storage_options | {"requests_timeout": 2 * SILENCE_SECONDS})
+            fs = _client_for_uploads(fs, requests_timeout=2 * SILENCE_SECONDS)
         stream = StreamUpload(request(lambda: fs.open(path, "wb", **options)), url)
         return BackgroundUpload(fs, path, request, stream)
 
@@ -392,6 +398,13 @@ def _adapter_for(kind: Any) -> type[Store]:
     adapter = next((_BY_PROTOCOL[one] for one in protocols if one in _BY_PROTOCOL), Store)
     packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     return adapter if adapter.package in (None, *packages) else Store
+
+
+def _client_for_uploads(fs: Any, **changes: Any) -> Any:
+    """Return a client like `fs` but with other time-outs, which is kept for as long as that is."""
+    if not hasattr(fs, "_tsckpt_uploader"):
+        fs._tsckpt_uploader = type(fs)(**fs.storage_options | changes, skip_instance_cache=True)
+    return fs._tsckpt_uploader
 
 
 def _silence_timeout() -> Any:

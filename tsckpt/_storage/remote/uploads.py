@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import errno
 import io
+import itertools
 import os
 import time
 import uuid
@@ -20,6 +21,9 @@ PART_BYTES = 8 << 20
 MAX_BYTES_IN_FLIGHT = 256 << 20  # of all uploads of this process
 _MIN_EARLY_BYTES = 1 << 20  # a smaller object waits for `close`, which saves two requests
 _GROWTH_DIVISOR = 1200  # S3 allows 10,000 parts of 5 GiB, and so this reaches its 5 TiB
+_MIN_BYTES_PER_SECOND = 1 << 20  # at which all parts together are expected to leave the buffers
+NO_READ_TIMEOUT = 3600  # for a client, so that `PartUpload` alone decides when to give up
+_ABORT_SECONDS = 10  # short, since a user who has pressed Ctrl-C is waiting
 _POLL_SECONDS = 0.02
 _WATCH_SECONDS = 0.2
 
@@ -66,14 +70,16 @@ class _Body(io.BytesIO):
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
+        self.is_taken = False  # whole; though buffers on the way may still hold all of it
         self._data, self.last_read = data, time.monotonic()
 
     def getbuffer(self) -> memoryview:
         return memoryview(self._data)  # aiohttp asks only for the size, and `BytesIO` would copy
 
     def read(self, size: int | None = -1, /) -> bytes:
-        self.last_read = time.monotonic()
-        return super().read(size)
+        data, self.last_read = super().read(size), time.monotonic()
+        self.is_taken = self.tell() == len(self._data)
+        return data
 
 
 class _Part(Future):
@@ -85,17 +91,24 @@ class _Part(Future):
         super().__init__(send)
         self.size, self.process = size, os.getpid()
 
+    @classmethod
+    def busy(cls) -> list["_Part"]:
+        """Return this process's parts that are not done."""
+        parts, process = set(cls.in_flight), os.getpid()
+        busy = [part for part in parts if not part.is_done and part.process == process]
+        cls.in_flight.difference_update(parts.difference(busy))
+        return busy
+
     def start(self) -> None:
         """Wait until the part fits within the limit, and then start to send it."""
-        while True:
-            parts = list(self.in_flight)
-            busy = [part for part in parts if not part.is_done and part.process == self.process]
-            self.in_flight.difference_update(set(parts).difference(busy))
-            if len(busy) < 2 or sum(part.size for part in busy) + self.size <= MAX_BYTES_IN_FLIGHT:
-                break
+        while len(busy := self.busy()) > 1 and _size_of([*busy, self]) > MAX_BYTES_IN_FLIGHT:
             busy[0].wait(time.monotonic() + _POLL_SECONDS)
         start_thread(self)
         self.in_flight.add(self)
+
+
+def _size_of(parts: list[_Part]) -> int:
+    return sum(part.size for part in parts)
 
 
 class PartUpload(WritableFile, abc.ABC):
@@ -127,10 +140,13 @@ class PartUpload(WritableFile, abc.ABC):
         if len(self._unsent) >= (1 if self._receipts else _MIN_EARLY_BYTES):
             self._send_unsent()
 
+    def sync(self) -> None:
+        self.end_writes()
+        self._collect(wait=True)
+
     def close(self) -> None:
         if self._receipts:
-            self.end_writes()
-            self._collect(wait=True)
+            self.sync()
             self._complete(self._receipts)
         else:
             self._send_whole(bytes(self._unsent))
@@ -199,16 +215,26 @@ class PartUpload(WritableFile, abc.ABC):
                 self._parts.remove(part)
 
     def _send(self, data: bytes, call: Callable[[_Body], Awaitable[Any]]) -> Any:
-        """Make a request that has a body, and start it again if the store stops taking that.
+        """Make a request that has a body, and make it again if the connection falls silent.
 
-        The clients time out only while they wait for an answer, and never while they send.
+        The clients' own time-outs would never end a request while it is being sent, and would end
+        it too soon afterwards: on a slow link, all parts in flight may still lie in buffers.
         """
         from fsspec.asyn import sync
 
+        tries = itertools.count(1)
+
+        def is_silent(body: _Body, attempt: int) -> bool:
+            silence = time.monotonic() - body.last_read
+            if not body.is_taken:
+                return silence > SILENCE_SECONDS
+            to_drain = _size_of(_Part.busy()) / _MIN_BYTES_PER_SECOND
+            return silence > max(to_drain, min(attempt, 2) * SILENCE_SECONDS)
+
         async def watched() -> Any:
-            task = asyncio.ensure_future(call(body := _Body(data)))
+            task, attempt = asyncio.ensure_future(call(body := _Body(data))), next(tries)
             while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
-                if self._is_abandoned or time.monotonic() - body.last_read > SILENCE_SECONDS:
+                if self._is_abandoned or is_silent(body, attempt):
                     task.cancel()
                     code = errno.ECANCELED if self._is_abandoned else errno.ETIMEDOUT
                     raise OSError(code, os.strerror(code))
@@ -218,10 +244,14 @@ class PartUpload(WritableFile, abc.ABC):
 
 
 class S3Upload(PartUpload):
-    """A multipart upload, through s3fs's client. Its own files send one part at a time."""
+    """A multipart upload, through s3fs's client. Its own files send one part at a time.
 
-    def __init__(self, fs: Any, name: str, request: Request) -> None:
+    `patient` is a client like `fs`, but with `NO_READ_TIMEOUT`.
+    """
+
+    def __init__(self, fs: Any, name: str, request: Request, patient: Any) -> None:
         super().__init__(fs, name, request)
+        self._patient = patient
         bucket, key, _ = fs.split_path(name)
         self._object = {"Bucket": bucket, "Key": key, **fs.req_kw}
         if acl := fs.s3_additional_kwargs.get("acl"):  # which s3fs takes for "ACL" in its files
@@ -258,7 +288,7 @@ class S3Upload(PartUpload):
             raise OSError(errno.ECONNRESET, "The upload has ended", error.filename) from error
 
     def _abort(self) -> None:
-        self._call("abort_multipart_upload", timeout=SILENCE_SECONDS)
+        self._call("abort_multipart_upload", timeout=_ABORT_SECONDS)
 
     def _send_whole(self, data: bytes) -> None:
         self._call_with(data, "put_object")
@@ -274,7 +304,7 @@ class S3Upload(PartUpload):
 
     def _call_with(self, data: bytes, method: str, **fields: Any) -> Any:
         fields |= self._object | self._upload
-        return self._send(data, lambda body: self._fs._call_s3(method, Body=body, **fields))
+        return self._send(data, lambda body: self._patient._call_s3(method, Body=body, **fields))
 
 
 class AzureUpload(PartUpload):
@@ -287,7 +317,8 @@ class AzureUpload(PartUpload):
 
     def _send_part(self, number: int, data: bytes) -> str:
         block = uuid.uuid4().hex  # so that two writers' blocks never mix
-        self._send(data, lambda body: self._blob().stage_block(block, body, len(data)))
+        options = {"length": len(data), "read_timeout": NO_READ_TIMEOUT}
+        self._send(data, lambda body: self._blob().stage_block(block, body, **options))
         return block
 
     def _complete(self, receipts: list[Any]) -> None:
@@ -295,6 +326,7 @@ class AzureUpload(PartUpload):
 
     def _send_whole(self, data: bytes) -> None:
         options = {"length": len(data), "overwrite": True, "metadata": self._METADATA}
+        options["read_timeout"] = NO_READ_TIMEOUT
         self._send(data, lambda body: self._blob().upload_blob(body, **options))
 
     def _blob(self) -> Any:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
-from tsckpt._core.future import run_uninterrupted
+from tsckpt._core.future import map_on_threads, run_uninterrupted
 from tsckpt._storage.base import FileSystem, Permissions, WritableFile
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import split
@@ -227,10 +227,10 @@ class Staging(abc.ABC):
         """Create a staged file. An object store asks `find_target` where it may upload it."""
 
     @abc.abstractmethod
-    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
-        """Stage a file of another checkpoint without moving its data through this machine.
+    def reuse(self, originals: list[SourceFile], find_targets: list[FindTarget]) -> list[str]:
+        """Stage files of another checkpoint without moving their data through this machine.
 
-        Return its staged path, or None if that cannot be done or the file has changed.
+        Return their staged paths, up to the first that cannot be staged so, or has changed.
         """
 
     @abc.abstractmethod
@@ -323,6 +323,12 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def _clean_up(self, lease: Lease) -> None:
         """Remove the staged files, and then close the lease."""
+
+    def _reuse_at(self, originals: list[SourceFile], paths: list[str]) -> list[str]:
+        """Do what `reuse` does, given the path for each file."""
+        pairs, at_once = list(zip(originals, paths, strict=True)), self.fs.abilities.writes_at_once
+        are_staged = map_on_threads(lambda pair: self._link_or_copy(*pair), pairs, at_once)
+        return paths[: [*are_staged, False].index(False)]
 
     def _link_or_copy(self, original: SourceFile, path: str) -> bool:
         """Make a hard link or a server-side copy, and return whether it is of the opened file."""

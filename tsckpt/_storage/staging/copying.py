@@ -60,10 +60,11 @@ class CopyingStaging(Staging):
         self._files.append(StagedFile(self.fs, path, pending, self.is_durable, lambda: False))
         return self._files[-1]
 
-    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
-        path, is_copied = self._choose_path(self.new_path(), find_target), []
-        self.transact(lambda _: is_copied.append(self._link_or_copy(original, path)))
-        return path if is_copied[0] else None
+    def reuse(self, originals: list[SourceFile], find_targets: list[FindTarget]) -> list[str]:
+        paths = [self._choose_path(self.new_path(), find_target) for find_target in find_targets]
+        staged: list[str] = []
+        self.transact(lambda _: staged.extend(self._reuse_at(originals, paths)))
+        return staged
 
     def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
         if not (self.may_upload_early and not self.listing.refusal and (targets := find_targets())):
@@ -88,6 +89,11 @@ class CopyingStaging(Staging):
 
     def inherit_permissions(self, find_replaced: FindReplaced) -> None:
         """Do nothing, since a bucket's policy goes by names."""
+
+    def transact(self, body: Callable[[Transaction], object]) -> None:
+        for file in self._incomplete.values():
+            file.upload().sync()  # first, as Ctrl-C cannot end a transaction
+        super().transact(body)
 
     def close(self) -> None:
         self._spools.close()
@@ -181,6 +187,7 @@ class CopyingStaging(Staging):
 
     def _clean_up(self, lease: Lease) -> None:
         self._abandon_files()
+        self._incomplete = {}
         try:
             # An early upload with no index is a whole checkpoint that may have replaced the old
             # one, so it must stay.
@@ -192,7 +199,6 @@ class CopyingStaging(Staging):
         except OSError:
             pass  # if the store is down, do not wait for it again for each file
         self._paths, self._hidden, self._early, self._pending = [], [], set(), {}
-        self._incomplete = {}
         lease.close()
 
 

@@ -42,8 +42,8 @@ class RenamingStaging(Staging):
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
         return self._create(self.is_durable)
 
-    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
-        return path if self._link_or_copy(original, path := self.new_path()) else None
+    def reuse(self, originals: list[SourceFile], find_targets: list[FindTarget]) -> list[str]:
+        return self._reuse_at(originals, [self.new_path() for _ in originals])
 
     def reserve(self, count: int, find_targets: Callable[[], list[UploadTarget]]) -> Reservation:
         names, lease = [name_of(self.new_path()) for _ in range(count)], self.lease.path(ALIVE)

@@ -27,7 +27,7 @@ class ReservedStaging(Staging):
         self._used = 0  # of the reserved names
 
     def create(self, find_target: FindTarget | None = None) -> StagedFile:
-        path, reservation = self._next_path(), self._reservation
+        (path,), reservation = self._next_paths(1), self._reservation
         writable, self._used = self.fs.create(path), self._used + 1
         file = _ReservedFile(
             self.fs, path, writable, self.is_durable, lambda: reservation.takes_any_order
@@ -37,12 +37,11 @@ class ReservedStaging(Staging):
         file.restrict_to(reservation.permissions)
         return file
 
-    def reuse(self, original: SourceFile, find_target: FindTarget | None = None) -> str | None:
+    def reuse(self, originals: list[SourceFile], find_targets: list[FindTarget]) -> list[str]:
         self._require_no_rival()
-        if not self._link_or_copy(original, path := self._next_path()):
-            return None
-        self._used += 1
-        return path
+        staged = self._reuse_at(originals, self._next_paths(len(originals)))
+        self._used += len(staged)
+        return staged
 
     def create_rest(self) -> None:
         """Create the files that were not needed after all, since their number is in every name."""
@@ -55,19 +54,19 @@ class ReservedStaging(Staging):
     def close(self) -> None:
         self._abandon_files()
 
-    def _next_path(self) -> str:
+    def _next_paths(self, count: int) -> list[str]:
         names, lease = self._reservation.names, self._reservation.lease
         if lease and not self.fs.is_file(join(self.folder, lease)):
             raise CheckpointNotFoundError(
                 "rank 0 has given up this save, or this rank does not share its folder",
                 path=self._prefix,
             )
-        if self._used == len(names):
+        if self._used + count > len(names):
             raise RuntimeError("a value has grown while it was being saved")
-        path = join(self.folder, names[self._used])
-        if self.fs.abilities.rename:
+        paths = [join(self.folder, name) for name in names[self._used : self._used + count]]
+        for path in paths if self.fs.abilities.rename else ():
             self.fs.remove(path)  # of an attempt that a transient error ended
-        return path
+        return paths
 
     def _require_no_rival(self) -> None:
         """Raise if an upload to a final name could replace a file of another writer's commit."""
@@ -89,5 +88,7 @@ class _ReservedFile(StagedFile):
     check: Callable[[], None]
 
     def finish(self) -> None:
+        if not self.fs.abilities.rename:
+            self.writable.sync()  # so that the check comes after the parts, and not long before
         self.check()
         super().finish()

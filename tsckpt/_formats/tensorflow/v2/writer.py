@@ -115,10 +115,16 @@ class V2Writer(FormatWriter):
         counts = [self._files_for(group.items) for group in groups]
         if groups and not self._shards:
             self._shard_count = sum(counts)
-        for group, count in zip(groups, counts, strict=True):
-            if group.file and count == 1 and (path := self._reuse_file(group.file)):
-                self._add_reused(group, path)
-            else:
+        # A file is reused only if writing its items instead would take exactly its place.
+        reusable = {
+            i: group.file for i, group in enumerate(groups) if group.file and counts[i] == 1
+        }
+        paths = self._reuse_files(list(reusable.values())) if reusable else []
+        reused = dict(zip(reusable, paths, strict=False))
+        for position, path in reused.items():
+            self._add_reused(groups[position], path)
+        for position, group in enumerate(groups):
+            if position not in reused:
                 self._new_shard()
                 super().write(iter(group.items))
 

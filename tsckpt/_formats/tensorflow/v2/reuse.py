@@ -11,8 +11,10 @@ Tensors that were the same in the last save go into files of their own, for late
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, Subject, error_context
@@ -21,7 +23,7 @@ from tsckpt._core.slices import Extents
 from tsckpt._formats.reader import ReadOptions
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
-from tsckpt._formats.writer import ItemGroup
+from tsckpt._formats.writer import ItemGroup, WriteOptions
 from tsckpt._kernels.encoding._crc32c import unmask
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.encoding._item import WriteItem
@@ -35,6 +37,7 @@ from tsckpt._transfer.workers import Scratch, Threads
 
 _MIN_TRACKED_BYTES = 4 << 10  # a smaller tensor is quicker to write than to compare
 _MIN_LIVE_SHARE = 7 / 8  # of a file that is reused; the rest is outdated, and wastes space
+_MAX_SMALL_FILES = 16  # beyond this, the smaller ones are written again, and so merged
 
 _Key: TypeAlias = tuple[bytes, Extents | None]  # of a tensor or a slice
 
@@ -61,10 +64,14 @@ class _Match(NamedTuple):
     entry: Entry
 
 
+_Holder: TypeAlias = tuple[SourceFile, list[_Match]]  # a file of the base, and what it holds
+
+
 class Increment:
     """Groups one rank's items for one incremental save.
 
-    `last` is from the save before, if there was one, and `of_base` from that of the base.
+    `last_save` and `base_save` are what this process found out when it saved the checkpoint before
+    this one, and the base. They are None if it did not save those.
     """
 
     def __init__(
@@ -72,17 +79,18 @@ class Increment:
         fs: FileSystem,
         prefix: str,
         base: Base | None,
-        last: Fingerprints | None,
-        of_base: Fingerprints | None,
+        last_save: Fingerprints | None,
+        base_save: Fingerprints | None,
         rank_and_size: tuple[int, int],
-        threads: int | None,
+        options: WriteOptions,
     ) -> None:
         self._fs, self._prefix = fs, prefix
-        self._base, self._of_base = base, of_base
-        self._last = last or Fingerprints({}, {})
-        self._rank_and_size, self._threads = rank_and_size, threads
+        self._base, self._base_save = base, base_save
+        self._last_save = last_save or Fingerprints({}, {})
+        self._rank_and_size, self._options = rank_and_size, options
         self.fingerprints = Fingerprints({}, {})
-        self._reused: list[tuple[SourceFile, list[_Match]]] | None = None
+        self._reused: list[_Holder] | None = None
+        self._unchanged: set[_Key] = set()  # as far as is known; this only decides their file
 
     def group(self, items: list[WriteItem]) -> list[ItemGroup]:
         """Return the items by the files that hold them, then the unchanged, and then the rest.
@@ -93,14 +101,13 @@ class Increment:
         left = {(item.name, item.extents): item for item in items}
         if self._reused is None:
             self._take_fingerprints(left)
-            self._reused = self._find_reusable(left)
+            self._reused = self._without_many_small(self._find_reusable(left))
         groups = [
             ItemGroup([left.pop(key) for key, _ in matches], file, [one for _, one in matches])
             for file, matches in self._reused
         ]
-        before, now = self._last.digests, self.fingerprints.digests
-        same = [key for key in now if key in before and before[key].hash == now[key].hash]
-        groups.append(ItemGroup([left.pop(key) for key in same if key in left]))
+        unchanged = [key for key in left if key in self._unchanged]
+        groups.append(ItemGroup(list(map(left.pop, unchanged))))
         groups.append(ItemGroup(list(left.values())))
         return [group for group in groups if group.items]
 
@@ -112,36 +119,47 @@ class Increment:
                 stream = raw_stream(item.array, item.dtype)
                 with error_context(self._prefix, decode_name(item.name), WHILE_SAVING):
                     samples[key] = sample = sample_of(stream, scratch)
-                if self._last.samples.get(key, sample) == sample:
+                if self._last_save.samples.get(key, sample) == sample:
                     streams[key] = stream
-        threads, expected = (
-            Threads.chosen(self._threads),
-            list(map(self._last.digests.get, streams)),
-        )
-        digests = digests_of(list(streams.values()), threads.for_cpu, expected)
-        self.fingerprints.digests.update(zip(streams, digests, strict=True))
+        expected = [self._last_save.digests.get(key) for key in streams]
+        threads = Threads.chosen(self._options.threads).for_cpu
+        digests = digests_of(list(streams.values()), threads, expected)
+        for key, digest, before in zip(streams, digests, expected, strict=True):
+            self.fingerprints.digests[key] = digest
+            if before and before.hash == digest.hash:
+                self._unchanged.add(key)
 
-    def _find_reusable(self, items: dict[_Key, WriteItem]) -> list[tuple[SourceFile, list[_Match]]]:
+    def _find_reusable(self, items: dict[_Key, WriteItem]) -> list[_Holder]:
         """Return the base's files that can be reused, each with the tensors that it holds."""
         if self._base is None or not self.fingerprints.digests:
             return []
-        threads = Threads.chosen(self._threads, self._fs.abilities.reads_at_once)
-        options = ReadOptions(verify=True, threads=threads, opens_lazily=True)
+        threads = Threads.chosen(self._options.threads, self._fs.abilities.reads_at_once)
+        is_group = self._rank_and_size[1] > 1
+        options = ReadOptions(verify=True, threads=threads, opens_lazily=is_group)
         reusable = []
         with contextlib.suppress(CheckpointError, OSError):  # it is damaged, or has been pruned
             reader = V2Reader(self._fs, files.v2_at(self._base.prefix), options)
             reader.read_index()
-            if self._rank_and_size[1] > 1:
+            if is_group:
                 reader.select_rank(*self._rank_and_size)
             for file, matches in self._candidates(reader, items):
+                if not self._last_save.digests:
+                    self._unchanged.update(key for key, _ in matches)
                 if self._is_reusable(reader, file, matches):
                     reusable.append((file, matches))
                 file.release()
         return reusable
 
-    def _candidates(
-        self, reader: V2Reader, items: dict[_Key, WriteItem]
-    ) -> Iterator[tuple[SourceFile, list[_Match]]]:
+    def _without_many_small(self, reusable: list[_Holder]) -> list[_Holder]:
+        """Drop some files if there are many, or each tensor that settles would add one for good."""
+        limit = self._options.max_shard_bytes or math.inf
+        small = sorted(
+            (file for file, _ in reusable if 2 * file.size < limit), key=attrgetter("size")
+        )
+        dropped = set(small[: -_MAX_SMALL_FILES // 2] if len(small) > _MAX_SMALL_FILES else ())
+        return [(file, matches) for file, matches in reusable if file not in dropped]
+
+    def _candidates(self, reader: V2Reader, items: dict[_Key, WriteItem]) -> Iterator[_Holder]:
         """Yield each file with those of its tensors whose dtype, shape and CRC are still right."""
         # By offset too, since a reader would take two names for the same bytes to be tied.
         by_shard: dict[int, dict[int, _Match]] = defaultdict(dict)
@@ -166,7 +184,7 @@ class Increment:
         if _is_as_committed(index, stats):
             if not _is_as_committed(file, stats):
                 return False
-            remembered = self._of_base.digests if self._of_base else {}
+            remembered = self._base_save.digests if self._base_save else {}
             stored = {
                 key: one
                 for key, _ in matches

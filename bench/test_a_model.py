@@ -70,13 +70,8 @@ def saved(arrays):
     return lambda path: holds(arrays)(read_back(path))
 
 
-def test_durable_save(limit, path, empty_folder, state, arrays):
+def test_durable_save(path, empty_folder, state, arrays):
     checkpointer = ocp.StandardCheckpointer()
-    flat = aligned_empty((476 << 18,), np.float32)  # the model, rounded up to the loop's segments
-    flat[:] = np.resize(arrays["wte"], flat.shape)
-
-    def check(result):
-        (holds({"flat": flat}) if isinstance(result, np.memmap) else saved(arrays))(result)
 
     def with_orbax():
         checkpointer.save(f"{path}.orbax", arrays)
@@ -88,11 +83,22 @@ def test_durable_save(limit, path, empty_folder, state, arrays):
         Peer("torch.save", synced(torch_saver(path, state))),
         Peer("DCP", dcp_saver(path, state, durable=True)),
         Peer("Orbax", with_orbax),  # which syncs by itself
-        *(Peer("the C loop", save) for save in limit.savers(path, flat, durable=True)),
     ]
     ours = tsckpt_saver(path, state, durable=True)
     rounds = 9  # since a disk stalls now and then
-    race("GPT-2, durable save", ours, peers, check, empty_folder, rounds, memory=True)
+    race("GPT-2, durable save", ours, peers, saved(arrays), empty_folder, rounds, memory=True)
+
+
+def test_durable_save_against_c(limit, path, empty_folder, state, arrays):
+    flat = aligned_empty((476 << 18,), np.float32)  # the model, rounded up to the loop's segments
+    flat[:] = np.resize(arrays["wte"], flat.shape)
+
+    def check(result):
+        holds({"flat": flat} if isinstance(result, np.memmap) else arrays)(result)
+
+    peers = [Peer("the C loop", save) for save in limit.savers(path, flat, durable=True)]
+    ours, rounds = tsckpt_saver(path, state, durable=True), 25  # the disk's speed varies by half
+    race("GPT-2, durable save against C", ours, peers, check, empty_folder, rounds)
 
 
 def test_unsynced_save(tf, path, empty_folder, state, arrays):

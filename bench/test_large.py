@@ -1,4 +1,4 @@
-"""One large tensor, against other libraries: 256 MiB, or with --large, 1 GiB.
+"""One large tensor, against other libraries: 256 MiB, or in the races of --large, 1 GiB.
 
 Plain saves and loads run only with --large, since test_against_c.py has them too.
 """
@@ -24,9 +24,9 @@ from bench.race import Peer, evict, race, warm
 COLUMNS = 16384
 
 
-@pytest.fixture(scope="module")
-def arrays(pytestconfig):
-    rows = COLUMNS if pytestconfig.getoption("--large") else COLUMNS // 4
+@pytest.fixture
+def arrays(request):
+    rows = COLUMNS if request.node.get_closest_marker("large") else COLUMNS // 4
     return {"w": np.random.default_rng(0).random((rows, COLUMNS), np.float32)}
 
 

@@ -102,7 +102,7 @@ def test_saving_8_gib(path, empty_folder):
         tsckpt.save(name := f"{path}{next(numbers)}", {"w": array[:n]}, durable=False)
         return name
 
-    options = {"prepare": empty_folder, "memory": True, "touched": 6 << 30}
+    options = {"prepare": empty_folder, "memory": True, "touched": 8 << 30}
     race_tenth("Save 8 GiB", save, len(array), file_counts_up, **options)
 
 
@@ -114,5 +114,5 @@ def test_loading_8_gib(path):
     def load(n):
         return tsckpt.load(f"{path}{n}")["w"]
 
-    options = {"memory": True, "touched": 6 << 30}
+    options = {"memory": True, "touched": 8 << 30}
     race_tenth("Load 8 GiB", load, INTS_IN_8_GIB, counts_up, **options)

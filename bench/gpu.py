@@ -25,7 +25,7 @@ def races(folder, device):
     state = {name: torch.rand(shape, device=device) for name, shape in GPT2.items()}
     target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
     manager, steps, futures = tsckpt.CheckpointManager(folder / "run"), itertools.count(), []
-    pt, for_dcp = folder / "model.pt", {"checkpoint_id": folder / "dcp", "no_dist": True}
+    pt, for_dcp = folder / "model.pt", {"checkpoint_id": folder / "dcp"}
     synchronize = torch.get_device_module(device).synchronize
 
     def from_tsckpt():

@@ -57,7 +57,7 @@ cdef struct Segment:  # a contiguous range of a file that one thread reads
     int64_t alignment
     int64_t step_bytes   # the size of each read; 0 unless it is read in place
     int64_t shift_bytes  # see `read_in_place`
-    bint is_streamed     # see `read_streamed`
+    bint is_streamed     # see `read_in_place`
     Py_ssize_t first_fragment
     Py_ssize_t fragment_count
 
@@ -279,10 +279,8 @@ cdef class Reads(Job):
         cdef Segment* segment = <Segment*>self.segments.data + number
         cdef Fragment* fragment = <Fragment*>self.fragments.data + segment.first_fragment
         cdef int64_t done = 0, count = 1, room = buffer_size_for(segment), progress = 0
-        if segment.is_streamed:
-            return self.read_streamed(segment, fragment, buffer, scratch)
         if segment.step_bytes:
-            return self.read_in_place(segment, fragment)
+            return self.read_in_place(segment, fragment, buffer, scratch)
         while count and segment.start + done < segment.stop:
             count = (<NativeFile>segment.file).read_some(
                 segment.start + done, buffer + done, room - done, scratch
@@ -296,48 +294,35 @@ cdef class Reads(Job):
             fragment += 1
         return progress
 
-    cdef int64_t read_in_place(self, Segment* segment, Fragment* fragment) except -1 nogil:
-        """Read a fragment straight into its array, and return the bytes read.
+    cdef int64_t read_in_place(
+        self, Segment* segment, Fragment* fragment, uint8_t* buffer, scratch
+    ) except -1 nogil:
+        """Read a fragment into its array, and return the bytes read.
 
         It reads in steps, and checksums each while it is still in the CPU's cache. If the array's
         alignment would slow the kernel's copy (see `bytes.h`), each step is read `shift_bytes`
         further on and then moved back.
+
+        With `is_streamed`, each step is read into `buffer`. One pass then checksums it and writes
+        it to the array with non-temporal stores.
         """
         cdef int64_t done = 0, shift, count
         cdef uint8_t* to
+        cdef uint8_t* data
+        cdef void* owner = <void*>scratch if segment.is_streamed else <void*>fragment.span.copy
         while done < fragment.size:
             shift = segment.shift_bytes if fragment.size - done > segment.shift_bytes else 0
             to, count = fragment.out + done, min(segment.step_bytes, fragment.size - done - shift)
+            data = buffer if segment.is_streamed else to + shift
             count = (<NativeFile>segment.file).read_some(
-                fragment.offset + done, to + shift, count, <object>fragment.span.copy
+                fragment.offset + done, data, count, <object>owner
             )
             if not count:
                 fragment.span.is_cut_off = True
                 break
-            self.checksum(fragment, done, to + shift, count, NULL)
+            self.checksum(fragment, done, data, count, to if segment.is_streamed else NULL)
             if shift:
-                memmove(to, to + shift, count)
-            done += count
-        return done
-
-    cdef int64_t read_streamed(
-        self, Segment* segment, Fragment* fragment, uint8_t* buffer, scratch
-    ) except -1 nogil:
-        """Read a fragment through a buffer that stays in the CPU's cache, and return its bytes.
-
-        One pass checksums the buffer and writes it to the array with non-temporal stores. That is
-        as fast as copying from a mapped file, whose truncation would raise SIGBUS.
-        """
-        cdef int64_t done = 0, count
-        while done < fragment.size:
-            count = min(segment.step_bytes, fragment.size - done)
-            count = (<NativeFile>segment.file).read_some(
-                fragment.offset + done, buffer, count, scratch
-            )
-            if not count:
-                fragment.span.is_cut_off = True
-                break
-            self.checksum(fragment, done, buffer, count, fragment.out + done)
+                memmove(to, data, count)
             done += count
         return done
 

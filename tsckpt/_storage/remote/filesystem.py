@@ -24,7 +24,7 @@ from tsckpt._storage.remote.errors import translated
 from tsckpt._storage.remote.loop import keep_working_at_exit
 from tsckpt._storage.remote.prefetch import Prefetcher
 from tsckpt._storage.remote.stores import Store, client_options, stat_of, store_for
-from tsckpt._storage.remote.uploads import Request
+from tsckpt._storage.remote.uploads import Request, completing
 from tsckpt._storage.retry import mark_as_final, retried
 
 _COPY_BUFFER_BYTES = 8 << 20
@@ -250,13 +250,8 @@ class RemoteFileSystem(FileSystem):
         """Create a file and have `write` fill it, starting again after a transient error."""
 
         def attempt() -> None:
-            upload = self.create(path)
-            try:
+            with completing(upload := self.create(path)):
                 write(upload)
-                upload.close()
-            finally:
-                with contextlib.suppress(OSError):
-                    upload.abandon()
 
         retried(attempt)
 

@@ -21,6 +21,7 @@ from tsckpt._storage.remote.uploads import (
     S3Upload,
     StreamUpload,
     azure_blob,
+    completing,
 )
 from tsckpt._storage.retry import SILENCE_SECONDS
 
@@ -159,27 +160,20 @@ class _S3(Store):
                 request["ContinuationToken"] = page["NextContinuationToken"]
         return list({key.removeprefix(base).rstrip("/") for key in keys} - {""})
 
-    def create(self, path: str, url: str, request: Request) -> WritableFile:
-        return S3Upload(self.fs, path, request, self._patient())
-
-    def _patient(self) -> Any:
+    def create(self, path: str, url: str, request: Request) -> S3Upload:
         config = self.fs.config_kwargs | {"read_timeout": NO_READ_TIMEOUT}
-        (patient := _client_for_uploads(self.fs, config_kwargs=config)).retries = self.fs.retries
-        return patient
+        uploader = _client_for_uploads(self.fs, config_kwargs=config)
+        uploader.retries = self.fs.retries
+        return S3Upload(self.fs, path, request, uploader)
 
     def copy(self, source: str, target: str, size: int, request: Request) -> None:
         """Copy a large object in parallel parts. s3fs would copy one part at a time."""
         part_bytes = max(_MIN_S3_COPIED_PART_BYTES, size // _MAX_S3_PARTS + 1)
         if size <= part_bytes:
             return super().copy(source, target, size, request)
-        upload = S3Upload(self.fs, target, request, self._patient())
-        try:
+        with completing(upload := self.create(target, target, request)):
             for start in range(0, size, part_bytes):
                 upload.copy_part(source, start, min(start + part_bytes, size))
-            upload.close()
-        finally:
-            with contextlib.suppress(OSError):
-                upload.abandon()
 
 
 class _GCS(Store):
@@ -401,7 +395,7 @@ def _adapter_for(kind: Any) -> type[Store]:
 
 
 def _client_for_uploads(fs: Any, **changes: Any) -> Any:
-    """Return a client like `fs` but with other time-outs, which is kept for as long as that is."""
+    """Return a client like `fs` but with other time-outs. It is made once, and cached on `fs`."""
     if not hasattr(fs, "_tsckpt_uploader"):
         fs._tsckpt_uploader = type(fs)(**fs.storage_options | changes, skip_instance_cache=True)
     return fs._tsckpt_uploader

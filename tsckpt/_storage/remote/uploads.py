@@ -9,7 +9,7 @@ import itertools
 import os
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 from tsckpt._core.future import Future, start_thread
@@ -29,6 +29,17 @@ _WATCH_SECONDS = 0.2
 
 # Makes one request about the object, and repeats it after a transient error.
 Request: TypeAlias = Callable[[Callable[[], Any]], Any]
+
+
+@contextlib.contextmanager
+def completing(upload: WritableFile) -> Iterator[None]:
+    """Close an upload after the block. If either fails, abandon it."""
+    try:
+        yield
+        upload.close()
+    finally:
+        with contextlib.suppress(OSError):
+            upload.abandon()
 
 
 class StreamUpload(WritableFile):
@@ -70,7 +81,7 @@ class _Body(io.BytesIO):
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
-        self.is_taken = False  # whole; though buffers on the way may still hold all of it
+        self.is_at_end = False  # which does not mean that the server has received it
         self._data, self.last_read = data, time.monotonic()
 
     def getbuffer(self) -> memoryview:
@@ -78,7 +89,7 @@ class _Body(io.BytesIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         data, self.last_read = super().read(size), time.monotonic()
-        self.is_taken = self.tell() == len(self._data)
+        self.is_at_end = self.tell() == len(self._data)
         return data
 
 
@@ -122,7 +133,7 @@ class PartUpload(WritableFile, abc.ABC):
     def __init__(self, fs: Any, name: str, request: Request) -> None:
         self._fs, self._name, self._request = fs, name, request
         self._unsent, self._sent_bytes = bytearray(), 0
-        self._receipts: list[Any] = []  # of each part that has been started
+        self._receipts: list[Any] = []  # the store's id for each part, or None until it is sent
         self._parts: list[_Part] = []  # those whose outcome is not known yet
         self._process = os.getpid()
         self._is_closed = self._is_abandoned = False
@@ -185,7 +196,6 @@ class PartUpload(WritableFile, abc.ABC):
 
     def _send_whole(self, data: bytes) -> None:
         """Make an object of one part appear."""
-        self._begin()
         self._complete([self._send_part(1, data)])
 
     def _send_unsent(self) -> None:
@@ -226,7 +236,7 @@ class PartUpload(WritableFile, abc.ABC):
 
         def is_silent(body: _Body, attempt: int) -> bool:
             silence = time.monotonic() - body.last_read
-            if not body.is_taken:
+            if not body.is_at_end:
                 return silence > SILENCE_SECONDS
             to_drain = _size_of(_Part.busy()) / _MIN_BYTES_PER_SECOND
             return silence > max(to_drain, min(attempt, 2) * SILENCE_SECONDS)
@@ -246,12 +256,12 @@ class PartUpload(WritableFile, abc.ABC):
 class S3Upload(PartUpload):
     """A multipart upload, through s3fs's client. Its own files send one part at a time.
 
-    `patient` is a client like `fs`, but with `NO_READ_TIMEOUT`.
+    `uploader` sends the data. It is a client like `fs`, but with `NO_READ_TIMEOUT`.
     """
 
-    def __init__(self, fs: Any, name: str, request: Request, patient: Any) -> None:
+    def __init__(self, fs: Any, name: str, request: Request, uploader: Any) -> None:
         super().__init__(fs, name, request)
-        self._patient = patient
+        self._uploader = uploader
         bucket, key, _ = fs.split_path(name)
         self._object = {"Bucket": bucket, "Key": key, **fs.req_kw}
         if acl := fs.s3_additional_kwargs.get("acl"):  # which s3fs takes for "ACL" in its files
@@ -304,7 +314,7 @@ class S3Upload(PartUpload):
 
     def _call_with(self, data: bytes, method: str, **fields: Any) -> Any:
         fields |= self._object | self._upload
-        return self._send(data, lambda body: self._patient._call_s3(method, Body=body, **fields))
+        return self._send(data, lambda body: self._uploader._call_s3(method, Body=body, **fields))
 
 
 class AzureUpload(PartUpload):

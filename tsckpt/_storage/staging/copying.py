@@ -246,8 +246,8 @@ class _CopyingTransaction(Transaction):
         if staged := [one.staged for one in operations if isinstance(one, Put | Link)]:
             self._lock.check()
             self._staging.complete_uploads(staged)
-        is_staging = isinstance(operations[0], Write)  # which is not thread-safe
-        threads = 1 if is_staging else self._staging.fs.abilities.writes_at_once
+        creates_files = isinstance(operations[0], Write)  # `Staging.create` is not thread-safe
+        threads = 1 if creates_files else self._staging.fs.abilities.writes_at_once
         map_on_threads(self._apply_one, operations, threads)
 
     def _put(self, staged: str, path: str) -> None:

@@ -1,7 +1,8 @@
 """Chooses the step whose files an incremental save may reuse, and remembers the last saves.
 
-A step never shares a file with the one before it, so that one damaged file never costs both. The
-base is thus normally the step before last, and a run has two copies of what does not change.
+That step is the *base*. A step never shares a file with its *neighbour*, the last step that is kept
+before it, so that one damaged file never costs both. The base is thus normally the step before
+last, and a run has two copies of what does not change.
 """
 
 import contextlib
@@ -20,10 +21,8 @@ from tsckpt._training.metrics import Metrics
 from tsckpt._training.retention import Pruner
 from tsckpt._training.run import RunDirectory, RunState
 
-__all__ = ["BaseStep", "History", "Increment"]
-
-_REMEMBERED_SAVES = 2
-# So often, both copies are read again and compared, or damage could be passed on for good.
+_COPIES = 2  # of a tensor that does not change; successive steps take turns to use them
+# After this many saves, each copy is read and compared again, to find damage that no stat shows.
 _SAVES_BETWEEN_CHECKS = 100
 
 
@@ -48,18 +47,25 @@ class History:
         self._saves: dict[int, _Save] = {}  # by step, with the latest last
         self._count = 0
 
+    @property
+    def can_reuse_files(self) -> bool:
+        """Whether the storage has hard links or server-side copies."""
+        abilities = self._run.fs.abilities
+        return abilities.link or abilities.copy_on_server
+
     def choose_base(self, state: RunState, step: int, metrics: Metrics | None) -> BaseStep | None:
         """Return the base for a step, or None if it is to be written in full. For rank 0."""
         fs, damaged = self._run.fs, self._pruner.damaged
         earlier = [other for other in state.listed if other != step and other not in damaged]
         neighbour = self._pruner.last_kept_before(earlier, step, metrics)
         base = next((other for other in reversed(earlier) if other != neighbour), None)
-        if base is None or not (fs.abilities.link or fs.abilities.copy_on_server):
+        if base is None:
             return None
         excluded: set[int] = set()
-        for other in damaged | {neighbour} if fs.abilities.link else ():
-            if other is not None:
-                if not (stats := self._stat_files(fs, other)) and other == neighbour:
+        if fs.abilities.link:  # a copy on a store shares nothing with its original
+            for other in damaged if neighbour is None else {*damaged, neighbour}:
+                stats = self._stat_files(fs, other)
+                if other == neighbour and not stats:
                     return None  # it was deleted by hand, so the base itself may be the neighbour
                 excluded.update(stat.inode for stat in stats.values())
         # A base that is about to be pruned has the only copy, so its files must be read each time.
@@ -73,7 +79,7 @@ class History:
         base = base_save = None
         if chosen:
             base = Base(self._run.prefix(chosen.step), chosen.stats, chosen.excluded)
-            if chosen.step in saves and self._count % _SAVES_BETWEEN_CHECKS >= 2:
+            if chosen.step in saves and self._count % _SAVES_BETWEEN_CHECKS >= _COPIES:
                 base_save = saves[chosen.step].fingerprints
         fs, prefix = self._run.fs, self._run.prefix(step)
         return Increment(fs, prefix, base, last, base_save, (ranks.rank, ranks.size), self._options)
@@ -94,7 +100,7 @@ class History:
 
     def record(self, step: int, increment: Increment, stats: dict[str, FileStat]) -> None:
         """Remember a save that has succeeded."""
-        oldest = list(self._saves)[: 1 - _REMEMBERED_SAVES]
+        oldest = list(self._saves)[: 1 - _COPIES]
         self._saves = self._without([*oldest, step]) | {step: _Save(increment.fingerprints, stats)}
         self._count += 1
 

@@ -52,7 +52,8 @@ class _Attempt:
     staging: Staging
     has_early_intent: bool = False  # it wrote the step's `.new` file before the commit
     names_at_commit: set[str] = field(default_factory=set)
-    # For an incremental save: its base, and once it is committed, the stats of its files.
+    # For an incremental save: the history, its base, and once it is committed, its files' stats.
+    history: History | None = None
     base: BaseStep | None = None
     stats: dict[str, FileStat] = field(default_factory=dict)
 
@@ -77,11 +78,14 @@ class StepSaver:
         self, request: SaveRequest, ranks: Collective, plan: SavePlan, progress: Progress | None
     ) -> None:
         """Write and commit a step. Where the plan allows, start over after a transient error."""
-        destination, history = request.destination, self._history
+        destination = request.destination
 
         def try_once() -> None:
             with self._attempt(request) as attempt:
+                if self._history and self._history.can_reuse_files:
+                    attempt.history = self._history
                 base = ranks.on_root("save: make room", lambda: self._prepare(attempt))
+                history = attempt.history
                 increment = history.begin(request.step, base, ranks) if history else None
                 options = destination.options._replace(
                     group_items=increment.group if increment else None
@@ -146,8 +150,8 @@ class StepSaver:
             attempt.has_early_intent = True
             staging.fs.touch(self._run.intent_path(step, NEW))
         # A step that is being saved meanwhile may become this one's neighbour, with the same base.
-        if self._history and not self._pruner.leased_steps(staging):
-            attempt.base = self._history.choose_base(state, step, attempt.request.metrics)
+        if attempt.history and not self._pruner.leased_steps(staging):
+            attempt.base = attempt.history.choose_base(state, step, attempt.request.metrics)
         return attempt.base
 
     def _commit_step(
@@ -170,8 +174,8 @@ class StepSaver:
 
         self._saved_by[step] = request.number
         self._pruner.forget(step)
-        if self._history:
-            attempt.stats = self._history.stat_committed(listing, step, attempt.base)
+        if attempt.history:
+            attempt.stats = attempt.history.stat_committed(listing, step, attempt.base)
         state = run.state_from(content, listing)
         pruned = self._pruner.prune(attempt.staging, transaction, state)
         self._sweep_parts(state, step, pruned)

@@ -51,9 +51,8 @@ class V2Writer(FormatWriter):
         self._sliced: dict[bytes, Entry] = {}
         self._slices: dict[bytes, list[Extents]] = defaultdict(list)
         self._ties: dict[bytes, bytes] = {}
-        # A shard's name includes the number of shards. So where uploading to final names pays,
-        # borrowed arrays are deferred until all have been seen, and that number is known. So they
-        # are if they are to be grouped.
+        # Borrowed arrays are deferred until all have been seen, in two cases: to group them, and to
+        # upload shards to their final names, which include the number of shards.
         is_grouped = options.group_items is not None
         self._shard_count = None if is_grouped or self._max_shard_bytes else 1
         self._defers = is_grouped or (self._shard_count is None and staging.may_upload_early)

@@ -128,6 +128,31 @@ def test_any_change_is_noticed(tmp_path, change, restarts):
     assert added[-1] == 8008
 
 
+@pytest.mark.parametrize("size", [16, 8000, 80_000])
+@pytest.mark.parametrize("fate", ["removed", "cleared"])
+@pytest.mark.parametrize("first", ["the same manager", "another", "one that is not incremental"])
+def test_a_step_holds_no_byte_of_an_earlier_value(tmp_path, first, fate, size):
+    secret = np.frombuffer(b"top secret value" * (size // 16), np.uint8)
+    odd = random_tensor("uint8", ((1 << 20) + 1,))  # 16 bytes fit in the padding after this
+    before = {"a": odd, "b": secret, "c": ~odd, "d": odd[:900_000].copy()}
+    after = before | {"b": np.zeros_like(secret)}
+    if fate == "removed":
+        del after["b"]
+    manager = CheckpointManager(tmp_path, incremental="not" not in first, durable=False)
+    run(manager, range(4), lambda _: before)
+    manager = manager if "same" in first else manager_in(tmp_path)
+    assert run(manager, range(4, 9), lambda _: after)[-1] <= 16
+    for step in range(4, 9):
+        assert not any(b"top secret" in path.read_bytes() for path in data_files(manager, step))
+
+
+def test_a_small_tensor_that_changes_at_last_does_not_cost_the_large_ones(tmp_path):
+    def seeded(step):
+        return state_at(step) | {"generator": np.full(5056, step // 4, np.uint8)}
+
+    assert not any(are_full(run(manager_in(tmp_path), range(10), seeded))[2:])
+
+
 def test_a_tensor_that_changes_during_a_save_is_not_taken_for_what_was_hashed(tmp_path):
     def change(*_):
         state["w"][-9999] = 1
@@ -147,12 +172,13 @@ def test_a_file_is_read_only_if_another_manager_wrote_it(tmp_path, monkeypatch):
     assert sum(sizes) == 2 * FROZEN_BYTES
 
 
-@pytest.mark.parametrize("first", [{}, {"incremental": True}])
-def test_it_goes_on_after_a_restart_in_a_moved_folder(tmp_path, first):
+@pytest.mark.parametrize(("first", "full_steps"), [({}, 2), ({"incremental": True}, 0)])
+def test_it_goes_on_after_a_restart_in_a_moved_folder(tmp_path, first, full_steps):
     run(CheckpointManager(tmp_path / "run", 2, **first), range(3))
     (tmp_path / "run").rename(tmp_path / "moved")
-    for step in range(3, 7):
-        assert run(manager_in(tmp_path / "moved", 2), [step]) == [8008]
+    for step in range(3, 9):
+        frozen = FROZEN_BYTES if step < 3 + full_steps else 0  # an ordinary file has old values too
+        assert run(manager_in(tmp_path / "moved", 2), [step]) == [frozen + 8008]
 
 
 @pytest.mark.parametrize(
@@ -290,8 +316,8 @@ def test_without_links_a_step_is_written_in_full(tmp_path, monkeypatch, limit):
 def test_a_generator_is_written_in_full_unless_it_is_copied_first(tmp_path):
     manager = manager_in(tmp_path)
     for step in range(5):
-        manager.save(step, iter(state_at(step).items()), background=step == 4)
-        assert_same(manager.restore(), state_at(step))
+        manager.save(step, iter(FROZEN.items()), background=step == 4)
+        assert_same(manager.restore(), FROZEN)
     assert [frozen_file(manager, step).stat().st_nlink for step in range(5)] == [1, 1, 2, 1, 2]
 
 

@@ -1,13 +1,16 @@
 """Finds the data files of an earlier checkpoint, the *base*, that a new one can use as they are.
 
 An index holds shard numbers and offsets, and only a data file's name holds the prefix. So a hard
-link to a file of the base is an ordinary shard, and the index can pass over its outdated tensors.
+link to a file of the base is an ordinary shard. A file is reused only if the new checkpoint has all
+of its tensors, since old values would otherwise travel with a step that no longer has them.
 
-A tensor is in the base if its digest equals that of the stored bytes. That one is remembered from
+A tensor is in the base if its digest equals that of the stored bytes. The latter is remembered from
 the save that wrote them, or else computed by reading them. Nothing is added to the files. The CRC
 must equal the index's too, since the tensor may have changed between being hashed and written.
 
-Tensors that were the same in the last save go into files of their own, for later saves to reuse.
+Tensors that were the same in the last save go into files of their own, for later saves to reuse. So
+do all tensors of a first save. These files are by size class, so that a change in an adapter or a
+random generator's state does not cost the file with the large weights.
 """
 
 import contextlib
@@ -36,7 +39,7 @@ from tsckpt._transfer.output import Stream, raw_stream
 from tsckpt._transfer.workers import Scratch, Threads
 
 _MIN_TRACKED_BYTES = 4 << 10  # a smaller tensor is quicker to write than to compare
-_MIN_LIVE_SHARE = 7 / 8  # of a file that is reused; the rest is outdated, and wastes space
+_SIZE_CLASS_BITS = 4  # a size class spans a factor of 16
 _MAX_SMALL_FILES = 16  # beyond this, the smaller ones are written again, and so merged
 
 _Key: TypeAlias = tuple[bytes, Extents | None]  # of a tensor or a slice
@@ -106,8 +109,10 @@ class Increment:
             ItemGroup([left.pop(key) for key, _ in matches], file, [one for _, one in matches])
             for file, matches in self._reused
         ]
-        unchanged = [key for key in left if key in self._unchanged]
-        groups.append(ItemGroup(list(map(left.pop, unchanged))))
+        by_size: dict[int, list[WriteItem]] = defaultdict(list)
+        for item in [left.pop(key) for key in list(left) if key in self._unchanged]:
+            by_size[(item.array.nbytes.bit_length() - 1) // _SIZE_CLASS_BITS].append(item)
+        groups += map(ItemGroup, by_size.values())
         groups.append(ItemGroup(list(left.values())))
         return [group for group in groups if group.items]
 
@@ -124,9 +129,10 @@ class Increment:
         expected = [self._last_save.digests.get(key) for key in streams]
         threads = Threads.chosen(self._options.threads).for_cpu
         digests = digests_of(list(streams.values()), threads, expected)
+        is_first_save = not (self._last_save.samples or self._base)
         for key, digest, before in zip(streams, digests, expected, strict=True):
             self.fingerprints.digests[key] = digest
-            if before and before.hash == digest.hash:
+            if is_first_save or (before and before.hash == digest.hash):
                 self._unchanged.add(key)
 
     def _find_reusable(self, items: dict[_Key, WriteItem]) -> list[_Holder]:
@@ -151,7 +157,10 @@ class Increment:
         return reusable
 
     def _without_many_small(self, reusable: list[_Holder]) -> list[_Holder]:
-        """Drop some files if there are many, or each tensor that settles would add one for good."""
+        """Leave out the smallest files if there are many, so that their tensors are merged.
+
+        Otherwise each tensor that stops changing would add a file to all later steps.
+        """
         limit = self._options.max_shard_bytes or math.inf
         small = sorted(
             (file for file, _ in reusable if 2 * file.size < limit), key=attrgetter("size")
@@ -173,12 +182,12 @@ class Increment:
                 yield file, [matches[offset] for offset in sorted(matches)]
 
     def _is_reusable(self, reader: V2Reader, file: SourceFile, matches: Sequence[_Match]) -> bool:
-        """Return whether a file is mostly up to date, unchanged, and proven to hold the tensors."""
+        """Return whether a file is unchanged, and is proven to hold these tensors and no more."""
         assert self._base is not None
         index, stats = reader.sources[0], self._base.stats
         if file.stat is None or index.stat is None or file.stat.inode in self._base.excluded:
             return False
-        if sum(entry.size for _, entry in matches) < _MIN_LIVE_SHARE * file.size:
+        if not self._has_only_padding_around(file, [entry for _, entry in matches]):
             return False
         stored: dict[_Key, Digest] = {}
         if _is_as_committed(index, stats):
@@ -198,6 +207,15 @@ class Increment:
         digests = digests_of(streams, reader.threads.for_io, [None] * len(streams))
         stored.update(zip(unknown, digests, strict=True))
         return all(stored[key] == self.fingerprints.digests[key] for key, _ in matches)
+
+    def _has_only_padding_around(self, file: SourceFile, entries: list[Entry]) -> bool:
+        """Return whether all of a file but these entries, which are in order, is padding."""
+        ends = [0, *(entry.offset + entry.size for entry in entries)]
+        starts = [*(entry.offset for entry in entries), file.size]
+        gaps = [(end, start - end) for end, start in zip(ends, starts, strict=True) if start != end]
+        if not all(0 < size < self._options.alignment for _, size in gaps):
+            return False
+        return not any(any(file.read(*gap, Subject())) for gap in gaps)  # a scalar would fit in one
 
 
 def _is_as_committed(file: SourceFile, stats: Mapping[str, FileStat]) -> bool:

@@ -118,6 +118,15 @@ def test_a_failed_upload_costs_nothing(cloud, name):
     assert cloud.load(name) == {"w": 1}
 
 
+@pytest.mark.parametrize("name", ["m", "m.safetensors"])
+def test_the_users_own_client_lists_a_new_checkpoint(cloud, name):
+    own = fsspec.filesystem(cloud.protocol, **cloud.options["storage_options"])
+    cloud.save("first", {"w": 1})
+    before = own.ls(cloud.folder, detail=False)
+    cloud.save(name, {"w": np.ones(9 * MIB, np.uint8)})
+    assert set(own.ls(cloud.folder, detail=False)) > set(before)
+
+
 def test_a_blob_is_never_deleted_to_be_replaced(cloud):
     for size in 9 * MIB, 10 * MIB, 1:
         cloud.save("m.safetensors", {"w": np.ones(size, np.uint8)})

@@ -207,6 +207,10 @@ class FileSystem(ReadableFileSystem, Protocol):
     def remove_folder(self, folder: str) -> None:
         """Remove a folder if it is empty. May raise `OSError` if it is missing or not empty."""
 
+    def invalidate_listings(self, folder: str) -> None:
+        """Drop the listings of a changed folder that other code in this process has cached."""
+        return None
+
     def sync_file(self, path: str) -> None:
         """Make the bytes of a file that someone else wrote survive a power loss."""
 

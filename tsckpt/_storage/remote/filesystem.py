@@ -270,6 +270,9 @@ class RemoteFileSystem(FileSystem):
         if "/" in self._resolve(folder).strip("/") and self.is_folder(folder):
             self._request(folder, self.store.fs.rmdir)
 
+    def invalidate_listings(self, folder: str) -> None:
+        self.store.invalidate_listings(self._resolve(folder))
+
     def sync_file(self, path: str) -> None:
         """Do nothing: an uploaded object is durable already."""
 

@@ -73,14 +73,14 @@ class Store:
 
     def info(self, path: str) -> dict[str, Any]:
         """Return fsspec's `info` for a path, bypassing its cache."""
-        self._invalidate(path)
+        self._invalidate(self.fs, path)
         return dict(self.fs.info(path))
 
     def remove(self, path: str) -> None:
         self.fs.rm_file(path)
 
     def names_in(self, folder: str, starts: tuple[str, ...]) -> list[str]:
-        self._invalidate(folder)
+        self._invalidate(self.fs, folder)
         paths = [path.rstrip("/") for path in self.fs.ls(folder, detail=False)]
         names = (posixpath.basename(path) for path in paths if path != folder.rstrip("/"))
         return [name for name in names if name.startswith(starts)]
@@ -107,7 +107,7 @@ class Store:
         return self.fetch(path, 0, size)
 
     def copy(self, source: str, target: str, size: int, request: Request) -> None:
-        self._invalidate(source)
+        self._invalidate(self.fs, source)
         request(lambda: self.fs.cp_file(source, target))
 
     def try_rename(self, source: str, target: str) -> bool:
@@ -116,10 +116,19 @@ class Store:
     def reconnect(self) -> None:
         """Replace a connection that has timed out, unless the client does that by itself."""
 
-    def _invalidate(self, path: str) -> None:
+    def invalidate_listings(self, folder: str) -> None:
+        """Drop a folder's cached listing from each of this process's clients of this kind.
+
+        Our time-outs give us another client than the user's, which would not see our changes.
+        """
+        for fs in list(type(self.fs)._cache.values()):
+            self._invalidate(fs, folder)
+
+    @staticmethod
+    def _invalidate(fs: Any, path: str) -> None:
         """Drop the cached listings of `path` and of its folder, which fsspec also consults."""
-        self.fs.invalidate_cache(path)
-        self.fs.invalidate_cache(posixpath.dirname(path.rstrip("/")))
+        fs.invalidate_cache(path)
+        fs.invalidate_cache(posixpath.dirname(path.rstrip("/")))
 
 
 class _S3(Store):
@@ -239,8 +248,9 @@ class _Azure(Store):
 
         sync(self.fs.loop, lambda: azure_blob(self.fs, path).delete_blob())
 
-    def _invalidate(self, path: str) -> None:
-        self.fs.invalidate_cache()  # given a path, it drops only the entry with that spelling
+    @staticmethod
+    def _invalidate(fs: Any, path: str) -> None:
+        fs.invalidate_cache()  # given a path, it drops only the entry with that spelling
 
 
 class _Hub(Store):
@@ -359,6 +369,9 @@ class _Cache(Store):
 
     def fetch_start(self, path: str, size: int) -> bytes:
         return self._backing.fetch_start(path, size)
+
+    def invalidate_listings(self, folder: str) -> None:
+        self._backing.invalidate_listings(folder)
 
 
 _BY_PROTOCOL: dict[str, type[Store]] = {

@@ -93,7 +93,10 @@ class CopyingStaging(Staging):
     def transact(self, body: Callable[[Transaction], object]) -> None:
         for file in self._incomplete.values():
             file.upload().sync()  # first, as Ctrl-C cannot end a transaction
-        super().transact(body)
+        try:
+            super().transact(body)
+        finally:
+            self.fs.invalidate_listings(self.folder)
 
     def close(self) -> None:
         self._spools.close()

@@ -53,6 +53,7 @@ class ReservedStaging(Staging):
 
     def close(self) -> None:
         self._abandon_files()
+        self.fs.invalidate_listings(self.folder)
 
     def _next_paths(self, count: int) -> list[str]:
         names, lease = self._reservation.names, self._reservation.lease

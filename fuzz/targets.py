@@ -35,11 +35,11 @@ from tsckpt._storage.connect import connect
 from tsckpt._storage.source import SourceFile
 from tsckpt._values import tree_spec_json
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
+from tsckpt._values.renaming import update_tree_spec
 from tsckpt._values.tree_spec import Branch
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizers.tensorflow import optimizer_state
 from tsckpt.tools._rewrite.object_graph import update_graph
-from tsckpt.tools._rewrite.tree_spec import update_tree_spec
 
 MAX_FILL = 1 << 16
 

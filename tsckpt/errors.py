@@ -1,6 +1,6 @@
-"""The errors that tsckpt raises. Operating system failures stay plain `OSError`.
+"""The errors and the warning of tsckpt. Operating system failures stay plain `OSError`.
 
-All derive from `CheckpointError`, and have its attributes `path`, `tensor`, `reason` and
+The errors derive from `CheckpointError`, and have its attributes `path`, `tensor`, `reason` and
 `error_code`. Each specific error is also the built-in exception that Python code would expect.
 """
 
@@ -9,6 +9,8 @@ from tsckpt._core.errors import (
     CheckpointNotFoundError,
     DataLossError,
     InvalidArgumentError,
+    MismatchError,
+    MismatchWarning,
     NotFoundError,
     TensorNotFoundError,
     UnimplementedError,
@@ -19,6 +21,8 @@ __all__ = [
     "CheckpointNotFoundError",
     "DataLossError",
     "InvalidArgumentError",
+    "MismatchError",
+    "MismatchWarning",
     "NotFoundError",
     "TensorNotFoundError",
     "UnimplementedError",

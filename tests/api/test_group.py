@@ -142,7 +142,8 @@ def test_a_mismatch_on_one_rank_changes_nothing_on_any(path):
     results = on_ranks(
         2, lambda group: tsckpt.load(path, into={"w": targets[group.rank]}, group=group)
     )
-    assert list(map(type, results)) == [errors.InvalidArgumentError] * 2 and not targets[0].any()
+    assert all(isinstance(error, errors.InvalidArgumentError) for error in results)
+    assert results[0].mismatched == results[1].mismatched != [] and not targets[0].any()
 
 
 def test_a_tensor_is_left_over_only_if_no_rank_has_a_place_for_it(path):

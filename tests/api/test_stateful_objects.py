@@ -67,7 +67,7 @@ def test_an_object_that_only_adds_to_its_state_is_put_back_too(path):
 
 @pytest.mark.parametrize(
     ("saved", "cause"),
-    [({"a": W, "b": -W}, "shares memory"), ({"a": W, "b": W.astype("f4")}, "nothing is cast")],
+    [({"a": W, "b": -W}, "shares memory"), ({"a": W, "b": W.astype("f4")}, "stored as float32")],
 )
 def test_an_object_may_not_copy_two_values_into_one_array_nor_cast(path, saved, cause):
     tsckpt.save(path, {"x": saved})

@@ -203,10 +203,10 @@ def test_replicas_are_compared_whole_and_without_a_download(
 
 @pytest.mark.parametrize("format", ["v2", "v1", "safetensors", "background"])
 def test_a_device_without_streams_is_read_by_the_calling_thread_alone(path, monkeypatch, format):
-    threads, part_of = set(), accelerators._part_of
+    threads, part_of = set(), accelerators.part_of
     monkeypatch.setattr(memory, "is_on_host", lambda _: False)
     monkeypatch.setattr(
-        accelerators, "_part_of", lambda *call: threads.add(threading.get_ident()) or part_of(*call)
+        accelerators, "part_of", lambda *call: threads.add(threading.get_ident()) or part_of(*call)
     )
     state = {"floats": torch.rand(9 << 20), "varints": torch.ones(9 << 20, dtype=torch.int16)}
     if format == "background":

@@ -19,7 +19,9 @@ from tsckpt._save.pipeline import ranks_of
 from tsckpt._storage.connect import connect
 from tsckpt._storage.staging.locks import machine_id
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.adaptation import Adaptation
 from tsckpt._values.keys import name_of_key, to_names
+from tsckpt._values.patterns import Patterns, RenameRules
 
 
 def load(
@@ -29,16 +31,23 @@ def load(
     like: Any = None,
     into: Any = None,
     nested: bool = False,
+    rename: RenameRules = (),
+    exclude: Patterns = (),
+    resize: Patterns = (),
+    cast: bool = False,
+    device: Any = None,
+    strict: bool = True,
     group: Group | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Load a checkpoint of any supported format. Nothing is cast, and no code from it is run.
+    """Load a checkpoint of any supported format. No code from it is run.
 
     By default the result is a flat dict of new NumPy arrays. `nested`, `like` and `into` each give
     it another structure, and only one of them may be used. `names` combines only with `nested`.
+    The options from `rename` to `strict` need `into`, which must otherwise match exactly.
 
     Args:
         path: The checkpoint, as for `tsckpt.open`.
@@ -51,6 +60,15 @@ def load(
             leaves are replaced in the returned tree, and also in `into`'s mutable containers if
             anything was filled in place.
         nested: Whether to return the state with the containers and plain values it was saved with.
+        rename: Patterns and replacements for `re.sub`, as pairs or as a mapping. They are applied
+            in turn to the stored names, before all else.
+        exclude: A glob, or several, for names that are neither read nor missed. There, `into` keeps
+            what it has, and an optimizer starts afresh. A glob must match a whole name.
+        resize: A glob, or several, for tensors that may differ in shape. The part that both have,
+            from index 0 on each axis, is copied. The rest of the target stays.
+        cast: Whether to convert floats to their target's float type. An overflow is an error.
+        device: Where the PyTorch tensors that are on `meta` get their memory. Ties are kept.
+        strict: If false, load what fits, and give one `MismatchWarning` for the rest.
         group: The ranks of a distributed job, such as `tsckpt.torch.group()`. Every rank must make
             the same call, and a failure on one raises on all. If as many ranks saved it, each gets
             its own values.
@@ -64,10 +82,12 @@ def load(
 
     Raises:
         CheckpointNotFoundError: The checkpoint, or one of its files, does not exist.
-        TensorNotFoundError: The checkpoint lacks a tensor in `names`, `like` or `into`.
-        InvalidArgumentError: `like` or `into` does not match what is stored, or an argument is
-            invalid. An error leaves `into` unchanged, unless its message says that the target was
+        MismatchError: `into` does not match what is stored, or with `strict=False`, nothing in it
+            does. An error leaves `into` unchanged, unless its message says that the target was
             partly overwritten.
+        TensorNotFoundError: The checkpoint lacks a tensor in `names` or `like`.
+        InvalidArgumentError: `like` does not match what is stored, a pattern matches nothing, a
+            cast overflows, or an argument is invalid.
         DataLossError: A file is damaged, or is not a checkpoint.
         UnimplementedError: A tensor has a dtype that tsckpt cannot read.
 
@@ -82,8 +102,12 @@ def load(
         >>> state = tsckpt.load("model", into=state)
         >>> state["step"]
         7
+        >>> wider = {"w": np.zeros(3, np.float32)}
+        >>> tsckpt.load("model", into=wider, rename={"^enc/": ""}, resize="w", cast=True)
+        {'w': array([1., 1., 0.], dtype=float32)}
     """
-    wanted = LoadRequest.checked(names, like, into, nested)
+    adaptation = Adaptation.checked(rename, exclude, resize, cast, device, strict)
+    wanted = LoadRequest.checked(names, like, into, nested, adaptation)
 
     def open_path(lazily: bool) -> FormatReader:
         return open_reader(*connect(path, storage_options), verify, threads, lazily=lazily)
@@ -99,15 +123,23 @@ class LoadRequest(NamedTuple):
     like: Any
     into: Any
     nested: bool
+    adaptation: Adaptation
 
     @classmethod
-    def checked(cls, names: Any, like: Any, into: Any, nested: bool) -> "LoadRequest":
+    def checked(
+        cls, names: Any, like: Any, into: Any, nested: bool, adaptation: Adaptation
+    ) -> "LoadRequest":
         """Build one from a user's arguments, and raise if they conflict."""
         if (names is not None or bool(nested)) + (like is not None) + (into is not None) > 1:
             raise InvalidArgumentError(
                 "give only one of names or nested, like and into; each says what to load"
             )
-        return cls(None if names is None else to_names(names), like, into, nested)
+        if into is None and adaptation != Adaptation():
+            raise InvalidArgumentError(
+                "rename, exclude, resize, cast, device and strict adapt a checkpoint to into=, "
+                "which is not given"
+            )
+        return cls(None if names is None else to_names(names), like, into, nested, adaptation)
 
 
 def load_on_all_ranks(
@@ -148,7 +180,7 @@ def load_on_all_ranks(
         (reader,) = readers
         reader.use_page_cache(always=has_neighbours)
         if wanted.into is not None:
-            return read_into(reader, ranks, wanted.into, progress)
+            return read_into(reader, ranks, wanted.into, wanted.adaptation, progress)
         return ranks.each("load: read new", lambda: _read_new(reader, ranks, wanted, progress))
 
 

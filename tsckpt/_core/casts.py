@@ -7,6 +7,7 @@ import numpy as np
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array
+from tsckpt._kernels.arrays import _floats
 
 
 def cast(array: Array, source: DType, target: DType) -> Array:
@@ -31,6 +32,35 @@ def cast(array: Array, source: DType, target: DType) -> Array:
     if lost.any():
         raise InvalidArgumentError(f"{target.name} cannot hold the value {array[lost][0]}")
     return result.view(target.numpy)
+
+
+@np.errstate(all="ignore")
+def cast_floats(array: Array, source: DType, out: Array, target: DType) -> None:
+    """Convert floats into `out`, and raise `InvalidArgumentError` if one overflows.
+
+    This is `cast` without its temporary arrays.
+    """
+    has_kernel = (source.name, target.name) == ("float32", "bfloat16")
+    is_contiguous = array.flags.c_contiguous and out.flags.c_contiguous
+    if not (has_kernel and is_contiguous and _floats.round_to_bfloat16(array, out)):
+        require_in_range(array, source, target)
+        np.copyto(out, computable(array, source), "unsafe")
+
+
+@np.errstate(all="ignore")
+def require_in_range(array: Array, source: DType, target: DType) -> None:
+    """Raise `InvalidArgumentError` if a float would overflow in a cast to another float type."""
+    if not may_overflow(source, target):
+        return
+    numbers = computable(array, source)
+    extremes = np.array([numbers.min(initial=0), numbers.max(initial=0)])
+    # Casting the extremes is enough, unless a NaN or an infinity hides the finite ones.
+    cast(extremes.astype(array.dtype) if np.isfinite(extremes).all() else array, source, target)
+
+
+def may_overflow(source: DType, target: DType) -> bool:
+    """Return whether a cast between two float types needs its values checked."""
+    return target.itemsize < 4 or target.itemsize < source.itemsize
 
 
 def computable(array: Array, dtype: DType) -> Array:

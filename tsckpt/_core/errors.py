@@ -126,6 +126,46 @@ class UnimplementedError(CheckpointError, NotImplementedError):
     error_code = 12
 
 
+class MismatchError(CheckpointError):
+    """Raised when the state in `into=` does not fit the checkpoint.
+
+    The message ends with the arguments that would load it. The error is also a
+    `TensorNotFoundError` if the first mismatch is a missing tensor, and otherwise an
+    `InvalidArgumentError`.
+
+    Attributes:
+        missing: The names that `into` has, and the checkpoint lacks.
+        unexpected: The names that the checkpoint has, and `into` has no place for.
+        mismatched: The names whose shape, dtype or kind of value does not fit.
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+
+class MismatchWarning(RuntimeWarning):
+    """Issued once by a load with `strict=False`, for all that it has left out.
+
+    Attributes:
+        missing: The names that `into` has, and the checkpoint lacks.
+        unexpected: The names that the checkpoint has, and `into` has no place for.
+        mismatched: The names whose shape, dtype or kind of value does not fit.
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+
+class MissingMismatchError(MismatchError, TensorNotFoundError):
+    """A `MismatchError` that begins with a missing tensor."""
+
+
+class InvalidMismatchError(MismatchError, InvalidArgumentError):
+    """A `MismatchError` that begins with anything else."""
+
+
 class MissingFileError(CheckpointNotFoundError):
     """The checkpoint exists, but one of its files does not."""
 
@@ -190,7 +230,7 @@ def hint_of(error: CheckpointError) -> str:
     return error._hint
 
 
-def warn(message: str) -> None:
+def warn(message: str | RuntimeWarning) -> None:
     """Issue a `RuntimeWarning` that points at the first caller outside tsckpt."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tsckpt.", "functools")):

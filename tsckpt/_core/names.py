@@ -5,7 +5,7 @@ import difflib
 import itertools
 from collections.abc import Iterator
 
-from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.errors import REASON_ONLY, InvalidArgumentError, TensorNotFoundError
 from tsckpt._core.limits import MAX_NAME_BYTES
 
 _NEIGHBOURS_COMPARED = 500
@@ -31,6 +31,17 @@ def encode_name(name: str) -> bytes:
     if len(key) > MAX_NAME_BYTES:
         raise InvalidArgumentError(f"its name is over the limit of {MAX_NAME_BYTES} bytes")
     return key
+
+
+def tensor_not_found(path: str, name: str, names: list[str], hint: str = "") -> TensorNotFoundError:
+    """Return the error for a name that is not among the sorted `names`.
+
+    Without a `hint` for the end of its message, it suggests similar ones.
+    """
+    if not hint and (near := similar_names(str(name), names)):
+        hint = f"; did you mean {' or '.join(map(repr, near))}?"
+    reason = f"there is no tensor {name!r}{hint}"
+    return TensorNotFoundError(reason, path=path, tensor=str(name), wording=REASON_ONLY)
 
 
 def similar_names(wanted: str, names: list[str]) -> list[str]:

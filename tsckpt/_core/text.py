@@ -1,6 +1,7 @@
 """Helpers for the text of messages."""
 
 import itertools
+import operator
 from collections.abc import Iterable
 
 _MAX_LISTED = 10
@@ -30,6 +31,11 @@ def varied_listing(paths: Iterable[str]) -> str:
     turns = sorted((turn, path) for _, some in by_key for turn, path in enumerate(some))
     in_turns = [path for _, path in turns]
     return listing(sorted(in_turns[:_MAX_LISTED]) + in_turns[_MAX_LISTED:])
+
+
+def common_start(first: Iterable[object], second: Iterable[object]) -> int:
+    """Return how many characters, or other items, two sequences begin with in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def is_unicode(text: str) -> bool:

@@ -14,12 +14,10 @@ from tsckpt._core.boxes import find_gap, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import (
     AS_SENTENCE,
-    REASON_ONLY,
     CheckpointError,
     DataLossError,
     InvalidArgumentError,
     Subject,
-    TensorNotFoundError,
     UnimplementedError,
     add_context,
     error_context,
@@ -27,7 +25,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.limits import MAX_ARRAY_RANK
 from tsckpt._core.metadata import Metadata
-from tsckpt._core.names import similar_names
+from tsckpt._core.names import tensor_not_found
 from tsckpt._core.selection import region, select
 from tsckpt._core.slices import Box, extents_for, format_extents, whole_box, whole_extents
 from tsckpt._core.text import listing, varied_listing
@@ -296,19 +294,13 @@ class FormatReader(abc.ABC):
         try:
             return self.entries[name]
         except KeyError:
-            near = similar_names(str(name), list(self.entries))
-        hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+            hint = ""
         for error in self.missing:
             if error.tensor == name:
                 raise without_traceback(error)
             if error.tensor is None:
                 hint = f", unless it is in {error.path}: {error.reason}"
-        raise TensorNotFoundError(
-            f"there is no tensor {name!r}{hint}",
-            path=self.prefix,
-            tensor=str(name),
-            wording=REASON_ONLY,
-        )
+        raise tensor_not_found(self.prefix, name, list(self.entries), hint)
 
     def dtype(self, name: str) -> DType:
         """Return a tensor's dtype. Raise `UnimplementedError` if tsckpt lacks it."""

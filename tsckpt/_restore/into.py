@@ -1,76 +1,184 @@
 """Implements `load(into=...)`, which changes the caller's state only after all checks pass."""
 
 import contextlib
+import functools
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tsckpt._core.collective import Collective
 from tsckpt._core.errors import (
     CheckpointError,
     InvalidArgumentError,
+    MismatchError,
+    add_hint,
     error_context,
+    has_overwritten,
     note_overwritten,
     warn,
 )
 from tsckpt._core.text import varied_listing
 from tsckpt._formats.reader import FormatReader
+from tsckpt._restore.advice import advise
+from tsckpt._restore.optax import find_mirrors
 from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._storage.staging.locks import machine_id
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.adaptation import Adaptation, Adapter
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler
 from tsckpt._values.handlers.objects import Objects
 from tsckpt._values.handlers.omegaconf import Configs
+from tsckpt._values.handlers.pytorch.meta import require_device
+from tsckpt._values.mismatches import Diagnosis, Mismatch, Mismatches
+from tsckpt._values.patterns import apply_renames, no_match_error
 from tsckpt._values.read_queue import Thunk
-from tsckpt._values.restoring import Mismatches, Restore
+from tsckpt._values.restoring import Restore
+from tsckpt._values.saved import Cursor
 
 # A custom `load_state_dict` may raise for any state. Up to this size, back up just in case.
 _MAX_BACKUP_BYTES = 256 << 20
 
 
 def read_into(
-    reader: FormatReader, ranks: Collective, template: Any, progress: Progress | None
+    reader: FormatReader,
+    ranks: Collective,
+    template: Any,
+    options: Adaptation,
+    progress: Progress | None,
 ) -> Any:
     """Restore a checkpoint into a template, on all ranks together, and return the result.
 
-    If a stage fails, roll back what can be. Otherwise the error says that data was overwritten.
+    With `strict=False`, a try that finds mismatches is followed by one that leaves them out. All
+    ranks get the same error from a try, and so make the same next one.
     """
-    reads = BatchedReads(reader)
-    with contextlib.closing(Restore(reads, HANDLERS, ranks.size > 1)) as restore:
-        result = _match(reader, ranks, restore, template)
-        _plan_sharing(reader, ranks, reads)
-        _check(reader, ranks, restore, reads, progress)
+    loader, skipped = _Loader(reader, ranks, template), list[Mismatch]()
+    while True:
         try:
-            ranks.each("load: read", lambda: _fill(restore, reads))
-            return ranks.each("load: finish", lambda: _finish(restore, template, result))
-        except BaseException as error:
-            if not restore.changes.undo():
-                note_overwritten(error)
-            raise
+            return loader.restore(options, skipped, progress)
+        except MismatchError as error:
+            if has_overwritten(error):
+                raise
+            known = {one.path for one in skipped} | {None}  # the root cannot be left out
+            new = [one for one in Diagnosis.of(error).causes if one.path not in known]
+            if options.strict or not new:
+                if hint := advise(error, options, loader.tensor_names, loader.dry_run):
+                    add_hint(error, hint)
+                raise
+            skipped += new
 
 
-def _match(
-    reader: FormatReader, ranks: Collective, restore: Restore, template: Any
-) -> Thunk | None:
-    """Plan the restore, and learn which of this rank's leftover values other ranks use."""
-    results = []
+class _Loader:
+    """Runs the stages of a restore, each on all ranks. It can be tried with several options."""
 
-    def match() -> set[str]:
+    def __init__(self, reader: FormatReader, ranks: Collective, template: Any) -> None:
+        self._reader, self._ranks, self._template = reader, ranks, template
+
+    def restore(
+        self, options: Adaptation, skipped: list[Mismatch], progress: Progress | None
+    ) -> Any:
+        """Restore all but what is `skipped`, and warn of that.
+
+        If a stage fails, roll back what can be. Otherwise the error says that data was overwritten.
+        """
+        reader, ranks = self._reader, self._ranks
+        with self._matched(options, skipped) as (restore, reads, result):
+            if skipped:
+                _require_any_fit(ranks, restore, skipped)
+            _plan_sharing(reader, ranks, reads)
+            _check(reader, ranks, restore, reads, progress)
+            try:
+                ranks.each("load: read", lambda: _fill(restore, reads))
+                state = ranks.each("load: finish", lambda: _finish(restore, self._template, result))
+            except BaseException as error:
+                if not restore.changes.undo():
+                    note_overwritten(error)
+                raise
+            if left_out := Mismatches([*skipped, *restore.tolerated.found]):
+                warn(left_out.warning(reads))
+            return state
+
+    def dry_run(self, options: Adaptation) -> None:
+        """Raise unless the options would load something, with no mismatch that is seen up front."""
+        with self._matched(options, []) as (restore, reads, _):
+            if options.strict:
+                self._ranks.each("load: dry run", lambda: _raise_mismatches(restore, reads))
+            if not _has_any_fit(self._ranks, restore):
+                raise InvalidArgumentError("nothing would be loaded")
+
+    def tensor_names(self, options: Adaptation) -> Collection[str]:
+        return self._new_names(options).values()
+
+    @functools.cached_property
+    def _stored(self) -> Cursor:
+        return saved_state(self._reader)
+
+    def _new_names(self, options: Adaptation) -> dict[str, str]:
+        names = {name: name for name in self._reader.entries}
+        return apply_renames(self._reader.prefix, names, options.rename)
+
+    @contextlib.contextmanager
+    def _matched(
+        self, options: Adaptation, skipped: list[Mismatch]
+    ) -> Iterator[tuple[Restore, BatchedReads, Thunk | None]]:
+        """Plan the restore, and learn which of this rank's leftover values other ranks use."""
+        plans: list[tuple[Restore, BatchedReads, Thunk | None]] = []
+        with contextlib.ExitStack() as stack:
+
+            def match() -> tuple[set[str], set[str]]:
+                restore, reads = self._new_restore(options, skipped)
+                stack.callback(restore.close)
+                plans.append((restore, reads, restore.match(restore.root, self._template)))
+                return restore.finish_matching(), restore.adapter.unmatched_globs()
+
+            def combine(found: list[tuple[set[str], set[str]]]) -> set[str]:
+                left_over, unmatched = zip(*found, strict=True)
+                # A later try may not reach a name, since it leaves out the container.
+                for glob in () if skipped else sorted(set.intersection(*unmatched)):
+                    raise no_match_error(self._reader.prefix, glob)
+                return _union(list(left_over))
+
+            if names := self._ranks.reduce("load: match", match, combine):
+                consumed = plans[0][0].consumed
+                consumed.update(self._ranks.reduce("load: claim", lambda: names & consumed, _union))
+            yield plans[0]
+
+    def _new_restore(
+        self, options: Adaptation, skipped: list[Mismatch]
+    ) -> tuple[Restore, BatchedReads]:
+        reader, template = self._reader, self._template
         if not isinstance(HANDLERS.for_value(template), ContainerHandler | Objects | Configs):
             raise InvalidArgumentError(
                 f"expected a mapping of tensors, got {type(template).__name__}"
             )
+        if options.device is not None:
+            require_device(options.device)
         reader.require_none_missing()
-        results.append(restore.match(saved_state(reader), template))
-        return restore.finish_matching()
+        saved, stored_names = self._stored, None
+        if options.rename:
+            new_names = self._new_names(options)
+            saved = Cursor(saved.tree.renamed(new_names))
+            stored_names = {new: old for old, new in new_names.items()}
+        has_globs = options.exclude or options.resize or skipped
+        mirrors = find_mirrors(saved, template) if has_globs else {}
+        adapter = Adapter(options, (one.path or "" for one in skipped), mirrors)
+        adapter.select(saved)
+        reads = BatchedReads(reader, stored_names, options.cast)
+        return Restore(reads, HANDLERS, saved, adapter, self._ranks.size > 1), reads
 
-    if names := ranks.reduce("load: match", match, _union):
-        restore.consumed.update(
-            ranks.reduce("load: claim", lambda: names & restore.consumed, _union)
-        )
-    return results[0]
+
+def _has_any_fit(ranks: Collective, restore: Restore) -> bool:
+    """Return whether any rank loads any value."""
+    return ranks.reduce("load: fit", lambda: bool(restore.consumed - restore.adapter.excluded), any)
+
+
+def _require_any_fit(ranks: Collective, restore: Restore, skipped: list[Mismatch]) -> None:
+    if not _has_any_fit(ranks, restore):
+        unused = list(restore.root.tree.tensors)
+        error = Mismatches(skipped).error(restore.reads, skipped, unused)
+        add_hint(error, "nothing fits")
+        raise error
 
 
 def _union(sets: list[set[str]]) -> set[str]:
@@ -105,12 +213,10 @@ def _check(
     """Read all new values, raise for any mismatch, and make a backup if a load may fail."""
 
     def check() -> tuple[bool, bool]:
-        restore.resolve_leftovers()
-        restore.raise_mismatches()
-        for conflict in reads.conflicts():
-            restore.record_conflict(*conflict)
-        restore.raise_mismatches()
+        _raise_mismatches(restore, reads)
         reads.read_new(progress)
+        if restore.changes.filled:
+            reads.require_casts_in_range()
         restore.run_checks()
         restore.raise_mismatches()
         if (view := reader.rank_view).differing or view.joined:
@@ -127,6 +233,15 @@ def _check(
     if has_soft_mismatches or may_raise:
         is_needed = has_soft_mismatches or reads.total_bytes() <= _MAX_BACKUP_BYTES
         ranks.each("load: back up", restore.changes.back_up if is_needed else lambda: None)
+
+
+def _raise_mismatches(restore: Restore, reads: BatchedReads) -> None:
+    """Raise for the mismatches that show before any value is read."""
+    restore.resolve_leftovers()
+    restore.raise_mismatches()
+    for conflict in reads.conflicts():
+        restore.record_conflict(*conflict)
+    restore.raise_mismatches()
 
 
 def warn_of_differences(reader: FormatReader, ranks: Collective, paths: Collection[str]) -> None:
@@ -161,7 +276,8 @@ def _finish(restore: Restore, template: Any, result: Thunk | None) -> Any:
     except Exception as error:
         raise _load_error(restore, error) from error
     if overwritten:  # an object has cast an array, or has copied two values into one
-        raise restore.soft_mismatches.error(restore.reads, also=Mismatches())
+        soft = restore.soft_mismatches.found
+        raise restore.error_for(soft, [one for one in soft if one.path in overwritten])
     if result is None or not restore.has_new_values:
         return template
     with error_context(restore.reads.path):
@@ -177,7 +293,9 @@ def _load_error(restore: Restore, error: Exception) -> CheckpointError:
     It also lists the differences between the object's state and the saved one, which were passed on
     in case the object could accept them.
     """
-    path, cause = restore.changes.started[-1].path, Mismatches()
-    text = " ".join(str(error).split())
-    cause.add(path, f"its load_state_dict raised {type(error).__name__}: {text:.1000}")
-    return restore.soft_mismatches.within(path).error(restore.reads, also=cause)
+    path, text = restore.changes.started[-1].path, " ".join(str(error).split())
+    cause = Mismatch(path, f"its load_state_dict raised {type(error).__name__}: {text:.1000}")
+    soft = restore.soft_mismatches.within(path)
+    # Hooks may have accepted some. PyTorch's error quotes the keys of the others.
+    quoted = [one for one in soft if (one.path or "").rpartition("/")[2] in text]
+    return restore.error_for([*soft, cause], quoted or soft or [cause])

@@ -10,6 +10,7 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_conte
 from tsckpt._formats.reader import FormatReader
 from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._transfer.workers import Progress
+from tsckpt._values.adaptation import Adaptation, Adapter
 from tsckpt._values.arrays import describe
 from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.handlers import HANDLERS
@@ -18,7 +19,7 @@ from tsckpt._values.handlers.containers import Mappings
 from tsckpt._values.handlers.objects import is_stateful
 from tsckpt._values.handlers.plain import is_function
 from tsckpt._values.pieces import Piece, unwrap_array
-from tsckpt._values.read_queue import Thunk, require_match
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, is_constant
 
@@ -40,6 +41,7 @@ class _Plan:
     def __init__(self, reads: BatchedReads) -> None:
         self._reads, self._builder = reads, Builder(reads, HANDLERS, as_numpy)
         self._names: set[str] = set()
+        self._adapter = Adapter(Adaptation(), (), {})  # which allows no difference
 
     def visit(self, saved: Cursor, template: Any) -> Thunk:
         """Plan one value of the template, and return its thunk."""
@@ -80,8 +82,8 @@ class _Plan:
         box, piece = None, template if isinstance(template, Piece) else None
         if not is_constant(template) and not isinstance(template, enum.Enum):
             try:
-                shape, dtype = describe(unwrap_array(template))
-                box = require_match(self._reads, name, shape, dtype, piece, "like")
+                own = describe(unwrap_array(template))
+                box = self._adapter.fit(name, self._reads.describe(name), own, piece, "like").box
             except CheckpointError as error:
                 add_context(error, self._reads.path, name)
                 raise

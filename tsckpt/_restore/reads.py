@@ -10,6 +10,7 @@ from tsckpt import _copy
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import warn
+from tsckpt._core.names import tensor_not_found
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, Shape, shape_of, whole_box
 from tsckpt._core.types import Array
@@ -17,6 +18,7 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.registry import format_of
 from tsckpt._kernels.engine._plan import Request, whole_requests
 from tsckpt._restore import sharing
+from tsckpt._restore.casting import CastingReads, needs_cast, stored_box
 from tsckpt._transfer import reading
 from tsckpt._transfer.plan import Plan
 from tsckpt._transfer.workers import Progress, ProgressTracker
@@ -49,6 +51,7 @@ class _Round(NamedTuple):
     """Reads that run together, and the uploads to an accelerator that follow them."""
 
     plan: Plan
+    casts: list[Request]
     uploads: list[Callable[[], object]]
 
 
@@ -56,11 +59,18 @@ class BatchedReads:
     """Implements `ReadQueue` for a format reader, with as few read plans as possible.
 
     Once all reads are queued, call `read_new` and then `read_in_place`. Only the latter changes the
-    caller's memory.
+    caller's memory. If tensors are renamed, `stored_names` maps all new names to the reader's.
     """
 
-    def __init__(self, reader: FormatReader) -> None:
+    def __init__(
+        self,
+        reader: FormatReader,
+        stored_names: dict[str, str] | None = None,
+        may_cast: bool = False,
+    ) -> None:
         self._reader, self.path = reader, reader.prefix
+        self._stored_names, self._casting = stored_names, CastingReads(reader)
+        self._may_cast = may_cast  # if not, no time is spent comparing the arrays' dtypes
         self._new: list[tuple[Request, Callable[[Array], object]]] = []
         self._scalars: list[tuple[list[str], list[Any]]] = []
         self._in_place: list[Request] = []
@@ -70,14 +80,18 @@ class BatchedReads:
         self._rounds: list[_Round] = []
         self._tracker = ProgressTracker()
 
+    def has(self, name: str) -> bool:
+        return name in (self._stored_names or self._reader.entries)
+
     def describe(self, name: str) -> tuple[Shape, DType]:
+        name = self._stored(name)
         return self._reader.entry(name).shape, self._reader.dtype(name)
 
     def canonical_name(self, name: str) -> str:
-        return self._ties.get(name, name)
+        return self._ties.get(name := self._stored(name), name)
 
     def read(self, name: str, box: Box | None, take: Callable[[Array], object]) -> None:
-        self._new.append((Request(name, _selection_of(box)), take))
+        self._new.append((Request(self._stored(name), _selection_of(box)), take))
 
     def array(self, name: str, convert: Callable[[Array], Any] | None = None) -> Thunk:
         values: list[Any] = []
@@ -87,36 +101,42 @@ class BatchedReads:
     def scalars(self, names: list[str]) -> Thunk:
         values: list[Any] = []
         if names:
-            self._scalars.append((names, values))
+            stored = list(map(self._stored, names)) if self._stored_names else names
+            self._scalars.append((stored, values))
         return lambda: values
 
     def fill(self, name: str, box: Box | None, out: Array) -> None:
-        self._in_place.append(Request(name, _selection_of(box), out))
+        self._in_place.append(Request(self._stored(name), _selection_of(box), out))
 
     def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
         if memory not in self._uploaded:  # tied weights are read once
-            self._on_devices.append((name, whole_box(out.shape) if box is None else box, out))
+            outer = whole_box(out.shape) if box is None else box
+            self._on_devices.append((self._stored(name), outer, out))
         if memory is not None:
             self._uploaded.add(memory)
             self.expect_copy(name, box, memory)
 
     def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
         box = whole_box(memory.shape) if box is None else box
-        self._other_targets.append(sharing.Target(name, box, memory))
+        self._other_targets.append(sharing.Target(self._stored(name), box, memory))
 
     def require_stored(self, name: str) -> None:
-        self._reader.payloads(name, whole_box(self._reader.entry(name).shape))
+        self._reader.payloads(self._stored(name), whole_box(self.describe(name)[0]))
 
     def run_now(self, plan: Callable[[ReadQueue], Thunk]) -> Any:
-        value = plan(reads := BatchedReads(self._reader))
+        value = plan(reads := BatchedReads(self._reader, self._stored_names))
         reads.read_new()
         reads.read_in_place()
         return value()
 
     def conflicts(self) -> Iterator[sharing.Conflict]:
         """Yield a conflict wherever targets that share memory would get different values."""
+        new_names = {old: new for new, old in (self._stored_names or {}).items()}
         for group in self._overlapping:
-            yield from sharing.conflicts(self._reader, list(map(self._target, group)), self._ties)
+            targets = list(map(self._target, group))
+            for name, reason, names in sharing.conflicts(self._reader, targets, self._ties):
+                first, *rest = (new_names.get(one, one) for one in (name, *names))
+                yield sharing.Conflict(first, reason, rest)
 
     def total_bytes(self) -> int:
         """Return the total size of the queued reads."""
@@ -124,8 +144,8 @@ class BatchedReads:
             itertools.chain(*self._in_place_rounds)
         )
         requests += (request for names, _ in self._scalars for request in whole_requests(names))
-        on_devices = sum(volume(box) * out.itemsize for _, box, out in self._on_devices)
-        return self._reader.requested_bytes(requests) + on_devices
+        requests += (Request(name, Selection.of(box)) for name, box, _ in self._on_devices)
+        return self._reader.requested_bytes(requests)
 
     def private_boxes(self) -> list[tuple[str, Box]] | None:
         """Return the parts of tensors that are to be read, or None if whole tensors weigh much.
@@ -135,8 +155,9 @@ class BatchedReads:
         requests = [*(request for request, _ in self._new), *self._in_place]
         boxes = [(one.name, one.selection.ranges) for one in requests if one.selection]
         boxes += ((name, box) for name, box, _ in self._on_devices)
-        parts = [(name, box) for name, box in boxes if shape_of(box) != self.describe(name)[0]]
-        size = sum(volume(box) * self.describe(name)[1].itemsize for name, box in parts)
+        reader = self._reader
+        parts = [(name, box) for name, box in boxes if shape_of(box) != reader.entry(name).shape]
+        size = sum(volume(box) * reader.dtype(name).itemsize for name, box in parts)
         return parts if size > _MIN_PRIVATE_SHARE * self.total_bytes() else None
 
     def read_new(self, progress: Progress | None = None) -> None:
@@ -146,7 +167,7 @@ class BatchedReads:
         overwritten.
         """
         reader = self._reader
-        self._rounds = [_Round(reader.plan(some), []) for some in self._in_place_rounds]
+        self._rounds = [self._round(some, []) for some in self._in_place_rounds]
         self._rounds += self._uploads()
         if progress:
             self._tracker = ProgressTracker(progress, self.total_bytes())
@@ -159,13 +180,35 @@ class BatchedReads:
                 take(array)
             del plan, array
 
+    def require_casts_in_range(self) -> None:
+        """Raise now if a cast in `read_in_place` would overflow, at the cost of a second read."""
+        self._casting.require_in_range([cast for one in self._rounds for cast in one.casts])
+
     def read_in_place(self) -> None:
         """Run the reads into existing arrays, and the uploads to accelerators."""
-        for plan, uploads in self._rounds:
+        for plan, casts, uploads in self._rounds:
             self._run(plan)
+            self._casting.read(casts, self._tracker)
             for upload in uploads:
                 upload()
         self._tracker.finish()
+
+    def _stored(self, name: str) -> str:
+        """Return the reader's name for a tensor."""
+        if self._stored_names is None:
+            return name
+        if name not in self._stored_names:
+            raise tensor_not_found(self.path, name, sorted(self._stored_names))
+        return self._stored_names[name]
+
+    def _round(self, requests: list[Request], uploads: list[Callable[[], object]]) -> _Round:
+        """Plan some in-place reads. This raises if the files are too small for any."""
+        casts = [one for one in requests if needs_cast(self._reader, one)] if self._may_cast else []
+        for request in casts:
+            self._reader.payloads(request.name, stored_box(request))
+        ids = set(map(id, casts))
+        exact = [one for one in requests if id(one) not in ids] if casts else requests
+        return _Round(self._reader.plan(exact), casts, uploads)
 
     def _read_scalars(self) -> None:
         if not self._scalars:
@@ -207,8 +250,7 @@ class BatchedReads:
             return self._other_targets[number - len(self._in_place)]
         request = self._in_place[number]
         assert request.out is not None
-        box = request.selection.ranges if request.selection else whole_box(request.out.shape)
-        return sharing.Target(request.name, box, Memory.of(request.out))
+        return sharing.Target(request.name, stored_box(request), Memory.of(request.out))
 
     @functools.cached_property
     def _in_place_rounds(self) -> list[list[Request]]:
@@ -239,13 +281,13 @@ class BatchedReads:
         for name, outer, out in self._on_devices:
             for box in cut(whole_box(out.shape), size // out.itemsize):
                 if used + (nbytes := volume(box) * out.itemsize) > size:
-                    yield _Round(self._reader.plan(requests), uploads)
+                    yield self._round(requests, uploads)
                     requests, uploads, used = [], [], 0
                 staged, upload = out.stage(box, buffer, used)
                 requests.append(Request(name, Selection.of(sub_box(outer, box)), staged))
                 uploads.append(upload)
                 used = min(used + nbytes + -nbytes % _ALIGNMENT, size)
-        yield _Round(self._reader.plan(requests), uploads)
+        yield self._round(requests, uploads)
 
 
 def _selection_of(box: Box | None) -> Selection | None:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tsckpt._core import casts, dtypes
 from tsckpt._core.boxes import cut, sub_box
+from tsckpt._core.errors import error_context
 from tsckpt._core.selection import Selection
 from tsckpt._core.slices import Box, view, whole_box
 from tsckpt._core.text import listing
@@ -72,29 +74,39 @@ def _read_into_scratch(reader: FormatReader, targets: list[Target]) -> list[Arra
     unit = dtype if dtype.hasobject else np.dtype(np.uint8)
     scratch = np.zeros((max(highs) - low) // unit.itemsize, unit)
     views = []
-    for name, box, memory in targets:
+    for target in targets:
+        memory = target.memory
         offset = memory.address - low
         if unit.hasobject:
             out = as_strided(scratch[offset // unit.itemsize :], memory.shape, memory.strides)
         else:
             out = np.ndarray(memory.shape, memory.dtype, scratch, offset, memory.strides)
         views.append(out)
-        reader.read([Request(name, Selection(box, memory.shape), out)])
+        for part in _parts_of(target):
+            view(out, part)[...] = _read(reader, target, part)
     return views
 
 
 def _have_same_values(reader: FormatReader, target: Target, other: Target | Array) -> bool:
     """Return whether a target's saved bits equal those of another target, or of an array."""
-    max_elements = _COMPARED_BYTES // target.memory.dtype.itemsize
-    for part in cut(whole_box(target.memory.shape), max_elements):
+    for part in _parts_of(target):
         expected = _read(reader, other, part) if isinstance(other, Target) else view(other, part)
         if _bits(_read(reader, target, part)) != _bits(expected):
             return False
     return True
 
 
+def _parts_of(target: Target) -> Iterator[Box]:
+    return cut(whole_box(target.memory.shape), _COMPARED_BYTES // target.memory.dtype.itemsize)
+
+
 def _read(reader: FormatReader, target: Target, part: Box) -> Array:
-    return reader.read([Request(target.name, Selection.of(sub_box(target.box, part)))])[0]
+    """Read the values that a part of a target will get, which may be cast."""
+    (array,) = reader.read([Request(target.name, Selection.of(sub_box(target.box, part)))])
+    if array.dtype == target.memory.dtype:
+        return array
+    with error_context(reader.prefix, target.name):
+        return casts.cast(array, reader.dtype(target.name), dtypes.resolve(target.memory.dtype))
 
 
 def _bits(array: Array) -> Any:

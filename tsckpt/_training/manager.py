@@ -13,6 +13,7 @@ from tsckpt._core.errors import (
     DataLossError,
     InvalidArgumentError,
     NotFoundError,
+    has_overwritten,
     warn,
 )
 from tsckpt._core.metadata import checked_metadata
@@ -36,6 +37,8 @@ from tsckpt._training.run import RunDirectory, RunState
 from tsckpt._training.saving import SaveRequest, StepSaver
 from tsckpt._training.snapshot import Snapshot, Snapshots
 from tsckpt._transfer.workers import Progress, ProgressTracker
+from tsckpt._values.adaptation import Adaptation
+from tsckpt._values.patterns import Patterns, RenameRules
 
 _MAX_STEP = 10**18 - 1
 _MAX_READS = 10
@@ -231,6 +234,12 @@ class CheckpointManager:
         like: Any = None,
         into: Any = None,
         nested: bool = False,
+        rename: RenameRules = (),
+        exclude: Patterns = (),
+        resize: Patterns = (),
+        cast: bool = False,
+        device: Any = None,
+        strict: bool = True,
         progress: Progress | None = None,
     ) -> Any:
         """Load a step, by default the newest that is intact. It warns of each damaged one it skips.
@@ -241,6 +250,12 @@ class CheckpointManager:
             like: Return new values in the same nesting as this template.
             into: Restore this state in place, as `tsckpt.load` does.
             nested: Whether to return the state in the containers that it was saved in.
+            rename: Changes the stored names. From here to `strict`, see `tsckpt.load`.
+            exclude: Globs for the names that are neither read nor missed.
+            resize: Globs for the tensors that may differ in shape.
+            cast: Whether to convert floats to their target's float type.
+            device: Where the PyTorch tensors that are on `meta` get their memory.
+            strict: If false, load what fits, and warn of the rest.
             progress: A callback for this call, in place of the manager's.
 
         Returns:
@@ -249,24 +264,32 @@ class CheckpointManager:
         Raises:
             NotFoundError: There is no step, or it lacks a tensor that is asked for.
             DataLossError: The step that was given is damaged, or every step is.
-            InvalidArgumentError: The template does not match what was saved.
+            MismatchError: The template does not match what was saved.
         """
+
+        wanted: LoadRequest
 
         def begin() -> tuple[int | None, LoadRequest]:
             self.wait()
             number = None if step is None else _checked_step(step)
-            return number, LoadRequest.checked(names, like, into, nested)
+            adaptation = Adaptation.checked(rename, exclude, resize, cast, device, strict)
+            return number, LoadRequest.checked(names, like, into, nested, adaptation)
 
         def load_from(prefix: str) -> Any:
+            nonlocal wanted
+
             def open_path(lazily: bool) -> FormatReader:
                 fs, path = connect(self._run.fs.address(prefix), self._storage_options)
                 return open_reader(fs, path, True, self._options.threads, lazily=lazily)
 
             try:
                 return load_on_all_ranks(self._ranks, open_path, wanted, progress or self._progress)
-            except DataLossError:
+            except DataLossError as error:
                 if self._history:
                     self._history.forget()
+                if has_overwritten(error):  # an older step must then replace all that it has left
+                    exact = wanted.adaptation._replace(resize=(), strict=True)
+                    wanted = wanted._replace(adaptation=exact)
                 raise
 
         with self._ranks.call():

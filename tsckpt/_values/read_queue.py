@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from tsckpt._core.dtypes import DType
-from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Box, Shape
 from tsckpt._core.types import Array
-from tsckpt._values.pieces import Piece, box_of_piece
 
 Thunk: TypeAlias = Callable[[], Any]  # call it only after the queued reads are done
 
@@ -59,6 +57,9 @@ class ReadQueue(Protocol):
 
     path: str
 
+    def has(self, name: str) -> bool:
+        """Return whether there is a tensor of that name."""
+
     def describe(self, name: str) -> tuple[Shape, DType]:
         """Return a tensor's shape and dtype, or raise `TensorNotFoundError`."""
 
@@ -75,10 +76,10 @@ class ReadQueue(Protocol):
         """Queue reads of scalar tensors. The thunk returns a list of Python numbers and bytes."""
 
     def fill(self, name: str, box: Box | None, out: Array) -> None:
-        """Queue a read into an existing array."""
+        """Queue a read into an existing array. If that is of another float type, it casts."""
 
     def upload(self, name: str, box: Box | None, out: DeviceArray, memory: Memory | None) -> None:
-        """Queue a read into an array on an accelerator."""
+        """Queue a read into an array on an accelerator, which casts as `fill` does."""
 
     def expect_copy(self, name: str, box: Box | None, memory: Memory) -> None:
         """Declare that other code will copy a tensor to `memory`, so that overlaps are checked."""
@@ -88,35 +89,3 @@ class ReadQueue(Protocol):
 
     def run_now(self, plan: Callable[["ReadQueue"], Thunk]) -> Any:
         """Call `plan` with a new queue, run its reads at once, and return its thunk's value."""
-
-
-def require_match(
-    reads: ReadQueue,
-    name: str,
-    shape: Shape,
-    dtype: DType,
-    piece: Piece | None,
-    whose: str = "into",
-) -> Box | None:
-    """Raise unless a template's shape and dtype are the stored ones, and return a piece's box.
-
-    `whose` names the template in the error message.
-    """
-    stored_shape, stored_dtype = reads.describe(name)
-    box = None
-    if piece is not None:
-        box, shape = box_of_piece(piece, shape), piece.shape
-    # An empty object array could be of strings or of variants.
-    if shape != stored_shape or (
-        dtype is not stored_dtype and not dtype.kind == stored_dtype.kind == "O"
-    ):
-        raise InvalidArgumentError(difference((stored_shape, stored_dtype), (shape, dtype), whose))
-    return box
-
-
-def difference(stored: tuple[Shape, DType], own: tuple[Shape, DType], whose: str = "into") -> str:
-    """Return the message for a template whose shape or dtype differs from the stored one."""
-    return (
-        f"it is stored as {stored[1].name} {stored[0]}, but {whose} has {own[1].name} {own[0]}; "
-        "nothing is cast"
-    )

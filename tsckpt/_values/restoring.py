@@ -9,20 +9,20 @@ import enum
 import functools
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tsckpt._core.errors import (
-    REASON_ONLY,
-    CheckpointError,
-    InvalidArgumentError,
-    TensorNotFoundError,
-)
+from tsckpt._core.dtypes import DType
+from tsckpt._core.errors import InvalidArgumentError, MismatchError, TensorNotFoundError
+from tsckpt._core.slices import Shape
 from tsckpt._values import leaf_types
+from tsckpt._values.adaptation import Adapter, Fit
 from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
+from tsckpt._values.mismatches import LEFT_OVER, Mismatch, Mismatches
+from tsckpt._values.pieces import Piece
 from tsckpt._values.read_queue import Memory, ReadQueue, Thunk
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Constant, Leaf
@@ -31,67 +31,8 @@ if TYPE_CHECKING:
     from tsckpt._values.handlers.base import Registry, TensorHandler
 
 
-LEFT_OVER = "it is left over, as into has no place for it"
-NO_CONTAINER = "it is one value, but into has a container there"
-_MAX_LISTED = 10
-
 Undo: TypeAlias = Callable[[], object]
 _Take: TypeAlias = Callable[[list[Any]], object]
-
-
-class Mismatches:
-    """The differences between a template and a checkpoint, collected so one error can list them.
-
-    Each is a path with a reason. The reason is None if the checkpoint lacks the path.
-    """
-
-    def __init__(self) -> None:
-        self.found: list[tuple[str | None, str | None]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self.found)
-
-    def add(self, path: str | None, reason: str) -> None:
-        self.found.append((path, reason))
-
-    def add_missing(self, path: str | None) -> None:
-        self.found.append((path, None))
-
-    def within(self, path: str | None) -> Mismatches:
-        """Return the mismatches at or under a path."""
-        starts = ("",) if path is None else (f"{path}/", f"{path}.")
-        inner = Mismatches()
-        inner.found = [
-            one for one in self.found if one[0] == path or str(one[0]).startswith(starts)
-        ]
-        return inner
-
-    def error(self, reads: ReadQueue, also: Mismatches) -> CheckpointError:
-        """Return one error that lists these mismatches, and then those in `also`."""
-        found = self.found + also.found
-        errors = [_mismatch_error(reads, path, reason) for path, reason in found[:_MAX_LISTED]]
-        texts = [
-            error.reason
-            if isinstance(error, TensorNotFoundError) or error.tensor is None
-            else f"tensor {error.tensor!r}: {error.reason}"
-            for error in errors
-        ]
-        if more := len(found) - len(errors):
-            texts.append(f"and {more:,} more")
-        reason = f"into does not match: {' | '.join(texts)}"
-        return type(errors[0])(
-            reason, path=reads.path, tensor=errors[0].tensor, wording=REASON_ONLY
-        )
-
-
-def _mismatch_error(reads: ReadQueue, path: str | None, reason: str | None) -> CheckpointError:
-    if reason is None:
-        try:
-            reads.describe(path or "")
-        except TensorNotFoundError as error:  # it suggests names that are near
-            return TensorNotFoundError(error.reason, tensor=path)
-        reason = "it is stored as one tensor, but into has an object there"
-    return InvalidArgumentError(reason, tensor=path)
 
 
 class PendingLoad(NamedTuple):
@@ -160,10 +101,22 @@ class Restore(Builder):
     - `soft_mismatches`, which lie in an object's state, and which its `load_state_dict` may accept;
     - `changes`, which are made only after all new values have been read and checked;
     - `consumed`, the saved values that the template uses, so that leftovers can be found.
+
+    What the `adapter` excludes is consumed but not read, and the template keeps its own value.
     """
 
-    def __init__(self, reads: ReadQueue, handlers: Registry, is_distributed: bool) -> None:
+    def __init__(
+        self,
+        reads: ReadQueue,
+        handlers: Registry,
+        root: Cursor,
+        adapter: Adapter,
+        is_distributed: bool,
+    ) -> None:
         super().__init__(reads, handlers, None)
+        self.root, self.adapter = root, adapter
+        self.tolerated = Mismatches()  # those that a handler has got past, under `strict=False`
+        self.materialised: dict[Hashable, Any] = {}  # new tensors for those on PyTorch's `meta`
         self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
         self.is_distributed = is_distributed
         self.has_new_values = False  # if not, the template itself is the result
@@ -172,7 +125,7 @@ class Restore(Builder):
         self.took_saved_keys: set[str] = set()  # containers that get items with no template
         self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
         self._consumed: set[str] = set()
-        self._newly_consumed: list[str] = []
+        self._newly_consumed = list(adapter.excluded)
         self._leaf_paths: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
         self._leftover_callbacks: list[tuple[Cursor, Collection[Any], _Take]] = []
@@ -191,11 +144,18 @@ class Restore(Builder):
         Returns None if the template keeps that object.
         """
         self.record_visit(saved, template)
-        return self.attempt(saved, self.handlers.for_value(template).match, self, saved, template)
+        handler = self.handlers.for_value(template)
+        if self.leaves_out(saved):
+            if self.adapter.options.device is not None:
+                handler.require_memory(self, saved, template)
+            return None
+        return self.attempt(saved, handler.match, self, saved, template)
 
     def build(self, saved: Cursor, like: Any) -> Thunk:
         """Plan a new value with the class, device and layout of `like`, which is not changed."""
         self.record_visit(saved, like)
+        if self.leaves_out(saved):
+            return lambda: self.copy_containers(like)
         new = self.attempt(saved, self.handlers.for_value(like).build, self, saved, like)
         return new or _mismatched_value
 
@@ -223,10 +183,34 @@ class Restore(Builder):
             self.consume(saved.values())
         return super().new(saved)
 
+    def new_children(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
+        return super().new_children(saved, self._included(saved, keys))
+
     def new_values(self, saved: Cursor, keys: Collection[Any]) -> Thunk:
         if keys:
             self.took_saved_keys.add(saved.stored_path or "")
-        return super().new_values(saved, keys)
+        if len(included := self._included(saved, keys)) == len(keys):
+            return super().new_values(saved, keys)
+        children = self.new_children(saved, included)  # the others stay in place, as None
+        return lambda: list(map(children().get, keys))
+
+    def _included(self, saved: Cursor, keys: Collection[Any]) -> Collection[Any]:
+        if not self.adapter.may_exclude:
+            return keys
+        return [key for key in keys if not self.adapter.excludes(saved.exact_child(key))]
+
+    def leaves_out(self, saved: Cursor) -> bool:
+        """Return whether the template keeps its value at a cursor, and if so, record that."""
+        if not self.adapter.excludes(saved):
+            return False
+        self.adapter.record_kept(saved)
+        self.adapter.excluded.update(names := list(saved.values()))
+        self.consume(names)
+        return True
+
+    def fit(self, name: str, shape: Shape, dtype: DType, piece: Piece | None = None) -> Fit:
+        """Return how a stored tensor fits a target of that shape and dtype, or raise."""
+        return self.adapter.fit(name, self.reads.describe(name), (shape, dtype), piece)
 
     def update(self, template: Any, new: Any) -> Any:
         """Write a restored value into the template, and return what the parent should hold."""
@@ -270,7 +254,8 @@ class Restore(Builder):
         except TensorNotFoundError:
             self.mismatches.add_missing(saved.path)
         except InvalidArgumentError as error:
-            self.mismatches.add(error.tensor or saved.tensor or saved.path, error.reason)
+            path = error.tensor or saved.tensor or saved.path
+            self.mismatches.add(path, error.reason, getattr(error, "options", ()))
             self.consume([saved.tensor] if saved.tensor else saved.values())
         return None
 
@@ -360,6 +345,7 @@ class Restore(Builder):
     def used_paths(self) -> set[str]:
         """Return the names of the values that are used, and the paths of their containers."""
         paths = self.consumed | {saved.path or "" for saved, _ in self.visited}
+        paths -= self.adapter.excluded
         return paths | {path[: end.start()] for path in paths for end in re.finditer("/", path)}
 
     def require_all_consumed(self, saved: Cursor) -> None:
@@ -458,7 +444,15 @@ class Restore(Builder):
 
     def raise_mismatches(self) -> None:
         if self.mismatches:
-            raise self.mismatches.error(self.reads, also=self.soft_mismatches)
+            causes = self.mismatches.found
+            raise self.error_for([*causes, *self.soft_mismatches.found], causes)
+
+    def error_for(self, listed: list[Mismatch], causes: list[Mismatch]) -> MismatchError:
+        """Return the error that lists some mismatches, of which `causes` must go for a next try."""
+        left_over = {one.path for one in listed if one.reason == LEFT_OVER}
+        tensors = self.root.tree.tensors
+        unused = [name for name in tensors if name in left_over or name not in self.consumed]
+        return Mismatches(listed).error(self.reads, causes, unused)
 
     def close(self) -> None:
         """Drop the plan, whose closures would keep the template alive in a reference cycle."""

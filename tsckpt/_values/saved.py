@@ -2,11 +2,12 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tsckpt._values.keys import check_depth, name_of_key
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, escape
+from tsckpt._values.renaming import moved_scopes, new_paths, update_tree_spec
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,
@@ -59,6 +60,41 @@ class SavedTree:
         self._drops_versions = drops_versions
         self.tensors, self.has_graph = tensors, GRAPH_KEY in tensors
         self._read_tree_spec, self._is_flattened = read_tree_spec, is_flattened
+        self.new_keys: dict[
+            str, dict[str, None]
+        ] = {}  # after `renamed`: a leaf's key -> its new ones
+
+    def renamed(self, new_names: Mapping[str, str]) -> "SavedTree":
+        """Return the same state with other names for its tensors, given by their old ones."""
+
+        def updated(root: Branch | None) -> Branch | None:
+            return root and update_tree_spec(root, new_names)
+
+        paths, ranks = new_paths(self.finder_of_all_ranks.root, new_names), self.ranks
+        moved = dict(pair for one in paths.items() for pair in (one, *moved_scopes(*one, "/")))
+
+        def new_path(path: str) -> str:
+            container, _, key = path.rpartition("/")  # a constant moves with its container
+            inherited = f"{moved.get(container, container)}/{key}".removeprefix("/")
+            return new_names.get(path) or moved.get(path, inherited)
+
+        view = RankView(
+            ranks.saved_by,
+            ranks.is_own,
+            frozenset(map(new_path, ranks.differing)),
+            frozenset(map(new_path, ranks.foreign)),
+            frozenset(map(new_path, ranks.joined)),
+            updated(ranks.own_tree),
+            updated(ranks.tree_of_all),
+        )
+        tensors, flags = (
+            dict.fromkeys(new_names.values()),
+            (self._is_flattened, self._drops_versions),
+        )
+        tree = SavedTree(tensors, lambda: updated(self._recorded), *flags, view)
+        for old, new in paths.items():
+            tree.new_keys.setdefault(old.rpartition("/")[2], {})[new.rpartition("/")[2]] = None
+        return tree
 
     @property
     def is_recorded(self) -> bool:

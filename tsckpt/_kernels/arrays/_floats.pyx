@@ -1,4 +1,4 @@
-"""Scans and compares C-contiguous float arrays in one pass, with no temporary arrays.
+"""Scans, compares and rounds C-contiguous float arrays in one pass, with no temporary arrays.
 
 NumPy would need several passes, and is slow for every float type narrower than 32 bits.
 """
@@ -7,7 +7,7 @@ from libc.math cimport INFINITY, fabs
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-from tsckpt._kernels.arrays._buffer cimport View, readable
+from tsckpt._kernels.arrays._buffer cimport View, readable, writable
 
 
 cdef enum:
@@ -45,6 +45,31 @@ def has_pattern(array, int unit, uint64_t mask, uint64_t pattern):
     with nogil:
         found = find(view.data, view.size, unit, mask, pattern)
     return found
+
+
+def round_to_bfloat16(source, out):
+    """Round float32 values into `out`, to the nearest even. Return whether all are finite there."""
+    cdef View wide = readable(source), narrow = writable(out)
+    cdef bint are_finite
+    if wide.size != 2 * narrow.size:
+        raise ValueError("the arrays differ in length")
+    with nogil:
+        are_finite = round_floats(wide.data, narrow.data, narrow.size // 2)
+    return are_finite
+
+
+cdef bint round_floats(const uint8_t* source, uint8_t* out, Py_ssize_t count) noexcept nogil:
+    """The result for a NaN is not defined, which keeps this loop free of branches."""
+    cdef uint32_t bits, carries = 0
+    cdef uint16_t rounded
+    cdef Py_ssize_t i
+    for i in range(count):
+        memcpy(&bits, source + 4 * i, 4)
+        # This carries into the top bit for 0x7F7F8000, which rounds to infinity, and all above it.
+        carries |= (bits & 0x7FFFFFFFU) + 0x00808000U
+        rounded = <uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16)
+        memcpy(out + 2 * i, &rounded, 2)
+    return not carries >> 31
 
 
 def are_identical(a, b):

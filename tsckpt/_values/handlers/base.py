@@ -19,7 +19,7 @@ from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.leaf_types import SCALAR_TYPES, LeafType, from_python, with_dtype
 from tsckpt._values.pieces import LazyTensor, Piece
-from tsckpt._values.read_queue import Memory, Thunk, difference
+from tsckpt._values.read_queue import Memory, Thunk
 from tsckpt._values.restoring import Restore, Undo
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
@@ -116,6 +116,9 @@ class Handler:
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         """Plan to restore a value of a template. Returns None if it is restored in place."""
         return restore.replace(saved, template)
+
+    def require_memory(self, restore: Restore, saved: Cursor, template: Any) -> None:
+        """Record a mismatch for each tensor in an excluded value that would stay on `meta`."""
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         """Plan a new value to replace `like`, which must not be changed."""
@@ -237,10 +240,30 @@ class TensorHandler(Handler):
         raise NotImplementedError
 
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
+        if adapted := self.build_adapted(restore, saved, like):
+            return adapted
         name = self.consume_array(restore, saved, like)
         if name is None or 0 in getattr(like, "shape", (0,)):  # an empty example accepts any value
             return restore.new(saved)
         return restore.reads.array(name)
+
+    def needs_adapting(self, restore: Restore, saved: Cursor, like: Any) -> bool:
+        """Return whether the tensor at a cursor is to be cast or resized to match `like`."""
+        adapter = restore.adapter
+        if not (adapter.options.cast or adapter.resizable) or (name := saved.tensor) is None:
+            return False
+        has_elements = 0 not in getattr(like, "shape", (0,))
+        return has_elements and adapter.adapts(
+            name, restore.reads.describe(name), self.describe(like)
+        )
+
+    def build_adapted(self, restore: Restore, saved: Cursor, like: Any) -> Thunk | None:
+        """Plan a copy of `like` that is filled with the stored values, if those need adapting."""
+        if not self.needs_adapting(restore, saved, like):
+            return None
+        restore.consume([name := saved.tensor or ""])
+        self.fill(restore, name, new := self.copy(like, restore.copy), None)
+        return lambda: new
 
     def consume_array(self, restore: Restore, saved: Cursor, like: Any) -> str | None:
         """Consume the saved array that replaces `like`, and return its name, or None if none does.
@@ -265,7 +288,7 @@ class TensorHandler(Handler):
         stored, own, memory = restore.reads.describe(name), self.describe(like), self.memory(like)
         checksum = functools.partial(self.checksum, like)
         if stored != own:
-            restore.soft_mismatches.add(name, difference(stored, own))
+            restore.soft_mismatches.found.append(restore.adapter.mismatch(name, stored, own))
         if memory and stored == own:
             restore.record_object_memory(name, memory, checksum)
         elif memory and stored[0] == own[0]:  # copying into it would cast

@@ -16,11 +16,13 @@ from tsckpt._core.metadata import checked_metadata
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Container, Flat, Handler, LocalShards, Streamed, Wrapper
-from tsckpt._values.handlers.items import ItemPlan, tied_keys
+from tsckpt._values.handlers.items import ItemPlan, plan_ties
 from tsckpt._values.handlers.plain import SIMPLE_TYPES, cast_like, member_for, read_untyped
+from tsckpt._values.handlers.pytorch import meta
 from tsckpt._values.leaf_types import LeafType, is_one_tensor
+from tsckpt._values.mismatches import LEFT_OVER, NO_CONTAINER
 from tsckpt._values.read_queue import Thunk
-from tsckpt._values.restoring import LEFT_OVER, NO_CONTAINER, Restore
+from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import MAPPING_KINDS, NAMESPACE_KINDS, SEQUENCE_KINDS, Branch
 
@@ -74,6 +76,11 @@ class ContainerHandler(Handler, abc.ABC):
         pairs = zip(children.items(), planned, strict=True)
         replaced = {key: new for (key, _), new in pairs if new is not None}
         return lambda: children | {key: new() for key, new in replaced.items()}
+
+    def require_memory(self, restore: Restore, saved: Cursor, template: Any) -> None:
+        for key, child in self.children(template).items():
+            cursor = self.find(template, saved, key)
+            restore.handlers.for_value(child).require_memory(restore, cursor, child)
 
     def update(self, restore: Restore, template: Any, new: Any) -> Any:
         if not self.can_take(template, new):
@@ -268,11 +275,12 @@ class Mappings(CollectionHandler):
             return restore.replace(saved, template)
         if is_plain and saved.branch:
             return self._match_plain(restore, saved, template, children)
-        tied = tied_keys(children, saved.child)
+        tied = plan_ties(restore, children, saved.child)
         own = (
             {key: child for key, child in children.items() if key not in tied} if tied else children
         )
         values = self.each_child(restore.match, saved, template, own)
+        meta.plan_swaps(restore, saved.path, (children[key] for key in tied))
         return lambda: self.rebuild(template, children | values())
 
     def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:

@@ -1,5 +1,6 @@
 """Pairs the items of a live sequence or mapping with those of a saved one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -30,6 +31,7 @@ class ItemPlan:
             if type(value) in SIMPLE_TYPES
             and type(key) in (int, str)
             and is_simple_leaf(children.get(key))
+            and not (restore.adapter.may_exclude and restore.adapter.excludes(saved.child(key)))
         ]
         simple = set(self._simple)
         self._others = [key for key in live if key not in simple]
@@ -69,9 +71,10 @@ class ItemPlan:
             self._restore.record_layers(cursors.values())
         for key, cursor in cursors.items():
             like = self._live[key]
-            if (cursor.is_of_other_ranks and not self.holds_layers) or (
+            is_missing = (cursor.is_of_other_ranks and not self.holds_layers) or (
                 cursor.node is None and not _may_be_omitted(cursor, like)
-            ):
+            )
+            if is_missing and not self._restore.adapter.excludes(cursor):
                 self.missing.append(key)
             else:
                 self._planned[key] = self._restore.build(cursor, like)
@@ -104,15 +107,30 @@ def _may_be_omitted(saved: Cursor, value: Any) -> bool:
     return isinstance(value, dict) and not value and not saved.tree.is_exact
 
 
-def tied_keys(live: dict[Any, Any], find: Callable[[Any], Cursor]) -> dict[Any, Any]:
+def plan_ties(
+    restore: Restore, live: dict[Any, Any], find: Callable[[Any], Cursor]
+) -> dict[Any, Any]:
     """Map each key that the checkpoint lacks to a saved key that holds the same PyTorch tensor.
 
-    `find` returns the cursor for a key.
+    Such a key needs no read. `find` returns the cursor for a key. A tied tensor may be resized if
+    that is allowed under any of its names.
     """
-    tensors = {key: value for key, value in live.items() if is_torch_tensor(value)}
-    absent = {key for key in tensors if (at := find(key)).tensor is None and at.node is None}
-    if not absent:
+    adapter = restore.adapter
+    cursors = {key: find(key) for key, value in live.items() if is_torch_tensor(value)}
+    absent = {key for key, at in cursors.items() if at.tensor is None and at.node is None}
+    if not absent and not adapter.options.resize:
         return {}
-    identities = {key: memory.local_shards(one).identity for key, one in tensors.items()}
-    present = {identities[key]: key for key in tensors if key not in absent and identities[key]}
-    return {key: present[identities[key]] for key in absent if identities[key] in present}
+    ties = defaultdict(list)
+    for key in cursors:
+        ties[memory.local_shards(live[key]).identity].append(key)
+    ties.pop(None, None)
+    tied: dict[Any, Any] = {}
+    for keys in ties.values():
+        if present := [key for key in keys if key not in absent]:
+            tied |= dict.fromkeys(absent.intersection(keys), present[-1])
+        if [key for key in keys if adapter.may_resize(cursors[key].path or "")]:
+            adapter.resizable.update(filter(None, (cursors[key].tensor for key in present)))
+    for key, other in tied.items():
+        if adapter.excludes(cursors[key]) | adapter.excludes(cursors[other]):
+            adapter.record_kept(cursors[key])
+    return tied

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._core import dtypes
+from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, error_context
-from tsckpt._core.slices import Box, Shape, whole_box
+from tsckpt._core.slices import Box, Shape, shape_of, view, whole_box
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
+from tsckpt._values.adaptation import Fit
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import (
     Container,
@@ -28,7 +29,7 @@ from tsckpt._values.handlers.base import (
 from tsckpt._values.handlers.numpy_arrays import new_array
 from tsckpt._values.handlers.records import RecordHandler
 from tsckpt._values.leaf_types import LeafType
-from tsckpt._values.read_queue import Thunk, require_match
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Constant, Leaf
@@ -74,7 +75,9 @@ class JaxArrays(TensorHandler):
         if isinstance(node := saved.node, Constant) and isinstance(node.value, np.ndarray):
             restore.consume(saved.values())
             return self.new(restore, saved, leaf_types.JAX)
-        if isinstance(node, Leaf) and _is_number_for(node.leaf_type, like):
+        if isinstance(node, Leaf) and (
+            _is_number_for(node.leaf_type, like) or self.needs_adapting(restore, saved, like)
+        ):
             return self._like(restore, saved, node.leaf_type, like)
         if (name := self.consume_array(restore, saved, like)) is None or not isinstance(node, Leaf):
             return restore.new(saved)
@@ -102,18 +105,29 @@ class JaxArrays(TensorHandler):
         reads, name, assembler = restore.reads, saved.tensor or "", _ArrayAssembler(template)
         restore.consume([name])
         dtype, is_number = assembler.stored.dtype, _is_number_for(leaf_type, template)
-        if not is_number:
-            require_match(reads, name, *self.describe(template), None)
+        fit = Fit(None) if is_number else restore.fit(name, *self.describe(template))
+        if not fit.is_covered and (
+            _is_key(template) or not hasattr(template, "addressable_shards")
+        ):
+            raise InvalidArgumentError(
+                "it has no values for what lies beyond the stored shape; give an initialised array"
+            )
         impl = _saved_key_impl(leaf_type)
         if impl is not None and _is_key(template) and impl != (own := _key_impl(template)):
             raise InvalidArgumentError(f"it is a key of {impl!r}, but into has one of {own!r}")
 
         def put(box: Box, array: Array) -> None:
             with error_context(reads.path, name):
-                assembler.put(box, _number_as(dtype, array) if is_number else array)
+                if is_number:
+                    array = _number_as(dtype, array)
+                elif array.dtype != dtype:
+                    array = casts.cast(array, reads.describe(name)[1], dtypes.resolve(dtype))
+                assembler.put(box, array)
 
         for box in assembler.devices_by_box:
-            reads.read(name, box, functools.partial(put, box))
+            limits = zip(box, fit.box or box, strict=True)
+            common = tuple(range(min(a.start, b.stop), min(a.stop, b.stop)) for a, b in limits)
+            reads.read(name, common, functools.partial(put, box))
         is_weak = leaf_type == leaf_types.WEAK_JAX if saved.tree.is_recorded else template.weak_type
         return functools.partial(assembler.finish, is_weak=is_number or is_weak)
 
@@ -253,8 +267,13 @@ class _ArrayAssembler:
         return None if is_loose and not getattr(template, "committed", sharding) else sharding
 
     def put(self, box: Box, array: Array) -> None:
-        """Copy a box that has been read to each device that needs it."""
+        """Copy a box to each device that needs it. What `array` lacks comes from the template."""
         jax = self._jax
+        if array.shape != shape_of(box):
+            shards = self._template.addressable_shards
+            own = next(one for one in shards if _box(one.index, self.stored.shape) == box)
+            start, array = array, np.array(own.data)
+            view(array, whole_box(start.shape))[...] = start
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise InvalidArgumentError(f"JAX would cast its {array.dtype}; set jax_enable_x64")
         for device in self.devices_by_box[box]:

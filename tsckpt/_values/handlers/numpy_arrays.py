@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tsckpt._core import dtypes
+from tsckpt._core import casts, dtypes
 from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.slices import view
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import TensorHandler
 from tsckpt._values.leaf_types import LeafType
 from tsckpt._values.pieces import Piece
-from tsckpt._values.read_queue import Memory, Thunk, require_match
+from tsckpt._values.read_queue import Memory, Thunk
 from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
-from tsckpt._values.tree_spec import Constant, TreeSpec
+from tsckpt._values.tree_spec import Constant
 
 
 class NumpyArrays(TensorHandler):
@@ -35,12 +36,12 @@ class NumpyArrays(TensorHandler):
         return np.asarray(value)
 
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
-        if saved.tensor is not None or not _is_constant_like(saved.node, template):
+        node = saved.node if saved.tensor is None else None
+        if not isinstance(node, Constant) or not (copy := _copier(restore, saved, template)):
             return super().match(restore, saved, template)
         restore.consume(saved.values())
-        run = functools.partial(np.copyto, template, saved.as_constant.value)
         restore.changes.loads.append(
-            PendingLoad(saved.path, run, lambda: self.back_up(template), False)
+            PendingLoad(saved.path, copy, lambda: self.back_up(template), False)
         )
         return None
 
@@ -63,12 +64,19 @@ class NumpyArrays(TensorHandler):
         return value.copy()
 
 
-def _is_constant_like(node: TreeSpec | None, template: Array) -> bool:
-    """Return whether a node is a small array from a pickle that can be copied into the template."""
-    if not isinstance(node, Constant) or not isinstance(value := node.value, np.ndarray):
-        return False
-    fits = value.shape == template.shape and value.dtype == template.dtype
-    return fits and template.flags.writeable
+def _copier(restore: Restore, saved: Cursor, out: Array) -> Callable[[], None] | None:
+    """Return a function that copies a small array from a pickle into `out`, if that can take it."""
+    value, name = saved.as_constant.value, saved.path or ""
+    if not isinstance(value, np.ndarray) or not out.flags.writeable:
+        return None
+    if (value.shape, value.dtype) == (out.shape, out.dtype):
+        return functools.partial(np.copyto, out, value)
+    source, target = dtypes.from_numpy(value.dtype), dtypes.from_numpy(out.dtype)
+    if not (source and target):
+        return None
+    box, part, _ = restore.adapter.fit(name, (value.shape, source), (out.shape, target))
+    common = casts.cast(view(value, box) if box else value, source, target)
+    return functools.partial(np.copyto, view(out, part) if part else out, common)
 
 
 def new_array(
@@ -91,11 +99,12 @@ def fill_array(restore: Restore, name: str, out: Array, piece: Piece | None) -> 
     if piece is not None or out.shape != shape or out.dtype != stored.numpy:
         # An object array can take strings or variants, whatever it holds now.
         dtype = dtypes.STRING if out.dtype == object else dtypes.resolve(out.dtype)
-        box = require_match(restore.reads, name, out.shape, dtype, piece)
-        if out.dtype != stored.numpy:
+        box, part, _ = restore.fit(name, out.shape, dtype, piece)
+        if out.dtype != dtype.numpy:
             raise InvalidArgumentError(
-                f"an array of {out.dtype.str} cannot be filled in place; give one of {stored.numpy}"
+                f"an array of {out.dtype.str} cannot be filled in place; give one of {dtype.numpy}"
             )
+        out = view(out, part) if part else out
     restore.reads.fill(name, box, out)
 
 

@@ -15,8 +15,9 @@ import numpy as np
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.base import Container, Handler, Wrapper
 from tsckpt._values.keys import name_of_key
+from tsckpt._values.mismatches import LEFT_OVER, Mismatch
 from tsckpt._values.read_queue import Thunk
-from tsckpt._values.restoring import LEFT_OVER, PendingLoad, Restore, Undo
+from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
 
 # The method with which tsckpt's own stateful objects validate a state without loading it.
@@ -98,10 +99,10 @@ class Objects(Handler):
         """Record a soft mismatch for each key that only the live or only the saved state has."""
         if saved.branch and isinstance(live, Mapping) and live:
             own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
-            for name in sorted(own - names):
-                restore.soft_mismatches.add_missing(saved.child(name).path)
-            for name in sorted(names - own):
-                restore.soft_mismatches.add(saved.child(name).path, LEFT_OVER)
+            for name in *sorted(own - names), *sorted(names - own):
+                if not restore.adapter.excludes(cursor := saved.child(name)):
+                    reason = None if name in own else LEFT_OVER
+                    restore.soft_mismatches.found.append(Mismatch(cursor.path, reason))
 
     def back_up(self, restore: Restore, target: Any) -> Undo:
         """Copy an object's state and attributes, and return the function that restores them."""

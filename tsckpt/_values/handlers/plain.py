@@ -18,7 +18,7 @@ from tsckpt._values.building import Builder
 from tsckpt._values.handlers.base import Flat, Handler, LocalShards, is_tensor
 from tsckpt._values.keys import EnumName
 from tsckpt._values.leaf_types import SCALAR_TYPES, LeafType
-from tsckpt._values.read_queue import Thunk, require_match
+from tsckpt._values.read_queue import Thunk
 from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, is_constant
@@ -54,6 +54,8 @@ class Scalars(PlainHandler):
     def match(self, restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
         if template is None and saved.node is None and not saved.tree.is_recorded:
             return None  # a checkpoint with no tree spec omits None
+        if isinstance(template, np.generic) and (new := _cast_scalar(restore, saved, template)):
+            return new
         if isinstance(template, SCALAR_TYPES):
             _require_scalar(restore, saved, template)
         return restore.replace(saved, template)
@@ -95,6 +97,14 @@ def _by_name(item: Any) -> Any:
     return item
 
 
+def _cast_scalar(restore: Restore, saved: Cursor, template: Any) -> Thunk | None:
+    """Plan to replace a NumPy float with a saved one of another type, if casts are allowed."""
+    handler = restore.handlers.for_tensor(array := np.asarray(template))
+    if new := handler.build_adapted(restore, saved, array):
+        restore.has_new_values = True
+    return new and (lambda: new()[()])
+
+
 def _require_scalar(restore: Restore, saved: Cursor, template: Any) -> None:
     """Raise unless what is saved is a single value that suits the template.
 
@@ -107,7 +117,7 @@ def _require_scalar(restore: Restore, saved: Cursor, template: Any) -> None:
         has_dtype = isinstance(template, np.generic) and not isinstance(template, str | bytes)
         if has_dtype or restore.reads.describe(name)[0]:
             shape, dtype = restore.handlers.for_tensor(template).describe(template)
-            require_match(restore.reads, name, shape, dtype, None)
+            restore.fit(name, shape, dtype)
 
 
 def read_untyped(restore: Restore, saved: Cursor, like: Any, is_listed: bool) -> Thunk | None:

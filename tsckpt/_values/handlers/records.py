@@ -11,8 +11,9 @@ from typing import Any
 from tsckpt._values.handlers.containers import CollectionHandler, ContainerHandler
 from tsckpt._values.handlers.objects import attributes_of
 from tsckpt._values.handlers.plain import is_function
+from tsckpt._values.mismatches import NO_CONTAINER
 from tsckpt._values.read_queue import Thunk
-from tsckpt._values.restoring import NO_CONTAINER, Restore
+from tsckpt._values.restoring import Restore
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import NAMESPACE_KINDS, Branch
 

@@ -10,7 +10,8 @@ from tsckpt._formats.reader import FormatReader, OpaqueTensor, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._kernels.engine._plan import Copy
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt.tools._common.names import Aliases, Globs, Patterns
+from tsckpt._values.patterns import Globs, Patterns
+from tsckpt.tools._common.names import Aliases
 
 
 def transposed_view(

@@ -10,7 +10,8 @@ from tsckpt._core.types import Path
 from tsckpt._formats.registry import format_of
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._common.names import NameFilter, Patterns, RenameRules, apply_renames
+from tsckpt._values.patterns import Patterns, RenameRules, apply_renames
+from tsckpt.tools._common.names import NameFilter
 from tsckpt.tools._common.reading import new_tracker, open_checkpoint, shard_set_of
 from tsckpt.tools._common.transposing import transposed_view
 from tsckpt.tools._compare.pairing import CheckpointValues, NamedValue, Pairing, moved_fields

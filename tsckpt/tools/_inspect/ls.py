@@ -8,7 +8,8 @@ from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
 from tsckpt._values.object_graph import GRAPH_KEY
-from tsckpt.tools._common.names import Aliases, NameFilter, Patterns
+from tsckpt._values.patterns import Patterns
+from tsckpt.tools._common.names import Aliases, NameFilter
 from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._verify.damage import Damage
 

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._core import casts, dtypes
 from tsckpt._core.dtypes import DType
@@ -15,16 +13,9 @@ from tsckpt._core.types import Array, Path
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import Progress, Scratch
 from tsckpt._values.object_graph import GRAPH_KEY
+from tsckpt._values.patterns import Patterns, RenameRules, apply_renames
 from tsckpt.tools import _hints
-from tsckpt.tools._common.names import (
-    Aliases,
-    NameFilter,
-    Patterns,
-    RenameRules,
-    apply_renames,
-    read_graph,
-    to_plain_names,
-)
+from tsckpt.tools._common.names import Aliases, NameFilter, read_graph, to_plain_names
 from tsckpt.tools._common.reading import (
     BlockReader,
     batch_names,
@@ -181,9 +172,8 @@ def _float_dtype(spec: Any) -> DType:
 def _cast_transforms(target: DType) -> dict[int, Transform]:
     """Return a transform to `target` for every other float dtype, by dtype code."""
 
-    @np.errstate(all="ignore")
     def cast(dtype: DType, blocks: Iterator[Array], out: Array, _: Scratch) -> None:
-        np.copyto(out, casts.computable(next(blocks), dtype), "unsafe")
+        casts.cast_floats(next(blocks), dtype, out, target)
 
     floats = (dtype for dtype in dtypes.ALL if dtype.is_float and dtype != target)
     return {dtype.code: Transform(target, functools.partial(cast, dtype)) for dtype in floats}
@@ -225,15 +215,10 @@ def _require_no_overflow(
         )
 
 
-@np.errstate(all="ignore")
 def _overflow_reason(block: Array, dtype: DType, target: DType) -> str | None:
     """Describe a value in the block that is out of the target's range, or return None."""
-    numbers = casts.computable(block, dtype)
-    extremes = np.array([numbers.min(initial=0), numbers.max(initial=0)])
-    # Casting the extremes is enough, unless a NaN or an infinity hides the finite ones.
-    sample = extremes.astype(block.dtype) if np.isfinite(extremes).all() else block
     try:
-        casts.cast(sample, dtype, target)
+        casts.require_in_range(block, dtype, target)
     except InvalidArgumentError as error:
         return error.reason
     return None

@@ -7,13 +7,13 @@ from tsckpt._core.text import listing
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.leaf_types import is_array_leaf_type
 from tsckpt._values.object_graph import GRAPH_KEY
+from tsckpt._values.renaming import update_tree_spec
 from tsckpt._values.tree_spec import Branch, Constant, constants_in, is_nested_at_slashes
 from tsckpt.tools import _hints
 from tsckpt.tools._common.plain_values import as_tensor, is_text, plain_nodes_in
 from tsckpt.tools._rewrite.destination import CheckedDestination
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite
-from tsckpt.tools._rewrite.tree_spec import update_tree_spec
 
 
 @dataclass(frozen=True)

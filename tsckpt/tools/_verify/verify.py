@@ -25,7 +25,8 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._training import metrics
 from tsckpt._training.run import RunDirectory, step_in
 from tsckpt._transfer.workers import Progress, ProgressTracker
-from tsckpt.tools._common.names import Aliases, NameFilter, Patterns
+from tsckpt._values.patterns import Patterns
+from tsckpt.tools._common.names import Aliases, NameFilter
 from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._verify.damage import find_damage, find_damage_and_non_finite
 

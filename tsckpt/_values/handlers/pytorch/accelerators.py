@@ -55,7 +55,7 @@ class DeviceTensor:
         return HostBuffer(size, self.can_pin)
 
     def stage(self, box: Box, buffer: Any, offset: int) -> tuple[Array, Callable[[], object]]:
-        part = _part_of(self._tensor, box)
+        part = part_of(self._tensor, box)
         staged, array = buffer.take(offset, part)
         return array, lambda: assign(part, staged)  # returns once the buffer is free again
 
@@ -94,7 +94,7 @@ def _can_pin(tensor: Any) -> bool:
     return tensor.device.type in _DEVICES_WITH_PINNING
 
 
-def _part_of(tensor: Any, box: Box) -> Any:
+def part_of(tensor: Any, box: Box) -> Any:
     return tensor.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
 
 
@@ -117,7 +117,7 @@ def lazy_download(tensor: Any) -> LazyTensor:
         for done in range(0, len(out), step):
             for box, target in split_flat_range(shape, start + done, out[done : done + step]):
                 require_in_place()
-                yield _part_of(tensor, box), target
+                yield part_of(tensor, box), target
         require_in_place()
 
     def make(start: int, out: Array) -> None:
@@ -146,7 +146,7 @@ def digest(tensor: Any) -> bytes:
     word = {1: torch.int8, 2: torch.int16}.get(size, torch.int32)
     sums = []
     for box in cut(whole_box(tuple(tensor.shape)), _HASHED_WORDS // max(size // 4, 1)):
-        block = _part_of(tensor, box).resolve_conj().resolve_neg().contiguous()
+        block = part_of(tensor, box).resolve_conj().resolve_neg().contiguous()
         words = block.view(-1).view(word)
         sums.append((keys[:, : len(words)] * words).sum(1))
     return bytes(torch.stack(sums).cpu().numpy().tobytes())

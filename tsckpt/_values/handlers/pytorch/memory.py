@@ -99,6 +99,11 @@ def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
     return sys.modules["torch"].empty_like(tensor, dtype=dtype_for(dtype))
 
 
+def empty_on(device: Any, like: Any) -> Any:
+    """Allocate a tensor with the shape, dtype, strides and sharding of `like` on another device."""
+    return sys.modules["torch"].empty_like(like.detach(), device=device)
+
+
 @functools.cache
 def dtype_for(dtype: np.dtype[Any]) -> Any:
     """Return PyTorch's dtype for a NumPy dtype.
@@ -201,7 +206,7 @@ def why_not_plain(value: Any) -> str | None:
     if is_uninitialised(value):
         return "has not been initialised"
     if value.is_meta:
-        return "is on the device meta, which has no memory; call to_empty() on its module first"
+        return "is on the device meta, which has no memory"
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         return "is nested or quantized, or has no strides"
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -337,8 +342,17 @@ def local_shards(tensor: Any) -> LocalShards:
     )
 
 
+def meta_identity(tensor: Any) -> Hashable:
+    """Return a key that is equal for identical views on `meta`, where there are no addresses."""
+    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    storage = local.untyped_storage()._cdata
+    return storage, local.storage_offset(), local.dtype, local.shape, local.stride()
+
+
 def _identity_of(tensor: Any) -> Hashable:
     """Return a key that is equal for identical views of the same memory, or None if unknown."""
+    if tensor.is_meta and not is_uninitialised(tensor) and not is_sparse(tensor):
+        return meta_identity(tensor)
     if why_not_plain(tensor) or not tensor.numel() or not (address := address_of(tensor)):
         return None
     signs = tensor.is_conj(), tensor.is_neg()

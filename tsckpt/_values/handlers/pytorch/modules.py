@@ -7,14 +7,14 @@ import copy
 import enum
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.handlers.containers import set_versions, versions_in
-from tsckpt._values.handlers.items import tied_keys
+from tsckpt._values.handlers.items import plan_ties
 from tsckpt._values.handlers.objects import Objects, back_up_attributes
-from tsckpt._values.handlers.pytorch import memory
+from tsckpt._values.handlers.pytorch import memory, meta
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 from tsckpt._values.handlers.pytorch.optimizers import OptimizerOwner
 from tsckpt._values.handlers.pytorch.parameters import (
@@ -25,8 +25,9 @@ from tsckpt._values.handlers.pytorch.parameters import (
 )
 from tsckpt._values.handlers.pytorch.tensors import SparseTensors, assign_sparse, new_on
 from tsckpt._values.keys import name_of_key
-from tsckpt._values.read_queue import Thunk, difference, require_match
-from tsckpt._values.restoring import LEFT_OVER, PendingLoad, Restore, Undo
+from tsckpt._values.mismatches import LEFT_OVER
+from tsckpt._values.read_queue import Thunk
+from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import Leaf
 
@@ -55,12 +56,19 @@ class Modules(Objects):
             return OptimizerOwner(target).tagged_state(get_state)
         return get_state()
 
+    def require_memory(self, restore: Restore, saved: Cursor, template: Any) -> None:
+        named = list(template.named_modules(remove_duplicate=False))
+        for key, tensor in _meta_tensors(named):
+            meta.require_replaced(restore, saved.child(key), tensor)
+
     def plan_load(self, restore: Restore, saved: Cursor, target: Any) -> None:
         remember_module(target, saved.path)
         named = list(target.named_modules(remove_duplicate=False))
         owner = OptimizerOwner(target if _has_custom_state(target, named) else None)
         live = owner.tagged_state(target.state_dict)
         plan = _ModulePlan(restore, saved, target, named, live)
+        if restore.adapter.options.device is not None:
+            restore.defer(saved, functools.partial(_plan_swaps, restore, saved, named, live))
         state = owner.plan_state(restore, saved, plan.state, live)
         run = functools.partial(owner.load, restore, target, state, live)
 
@@ -81,6 +89,25 @@ def _unwrapped_state(module: Any, unwrapper: Unwrapper) -> Any:
     if versions := versions_in(state):  # a wrapped module comes after its wrapper, and so wins
         set_versions(renamed, {unwrapper.unwrap(path): one for path, one in versions.items()})
     return renamed
+
+
+def _meta_tensors(named: _NamedModules) -> Iterator[tuple[str, Any]]:
+    """Yield a module's tensors that are on `meta`, by key, also those outside its state dict."""
+    unwrapper = Unwrapper(named)
+    for path, inner in named:
+        for key, value in (vars(inner) | inner._parameters | inner._buffers).items():
+            if meta.is_meta(value):
+                yield unwrapper.unwrap(scope_of(path) + key), value
+
+
+def _plan_swaps(restore: Restore, saved: Cursor, named: _NamedModules, live: Any) -> Thunk:
+    """Plan to give a module's own tensors the memory that those in its state dict get."""
+    tensors, reported = dict(_meta_tensors(named)), {one.path for one in restore.mismatches.found}
+    for key, tensor in tensors.items():
+        if reported.isdisjoint([(cursor := saved.child(key)).path, cursor.tensor or ""]):
+            meta.require_replaced(restore, cursor, tensor)
+    meta.plan_swaps(restore, saved.path, [*tensors.values(), *live.values()])
+    return lambda: None
 
 
 def _has_custom_state(module: Any, named: _NamedModules) -> bool:
@@ -117,6 +144,7 @@ class _ModulePlan:
             self._hooks[scope] = max(inherited, *map(_module_level, modules))
         self._new: dict[str, Thunk] = {}
         self._absent: list[str] = []
+        self._kept: set[str] = set()  # the keys that are excluded
         self._mismatched_scopes: set[str] = set()  # those with a key that did not fit
         self.may_raise = max(self._hooks.values()) >= _HookLevel.AFTER
         self._plan_keys()
@@ -126,7 +154,7 @@ class _ModulePlan:
         restore.require_all_consumed(saved)
         cursors = {key: self._cursor_for(key) for key in self._live}
         restore.record_layers(cursors.values())
-        tied = tied_keys(self._live, cursors.__getitem__)
+        tied = plan_ties(restore, self._live, cursors.__getitem__)
         for key, value in self._live.items():
             if key not in tied:
                 restore.attempt(cursors[key], self._plan_key, key, cursors[key], value)
@@ -142,7 +170,10 @@ class _ModulePlan:
 
     def _plan_key(self, key: str, cursor: Cursor, value: Any) -> None:
         restore, hooks = self._restore, self._hooks[self._scope_of(key)]
-        if cursor.node is None:
+        if restore.leaves_out(cursor):
+            self._kept.add(key)
+            restore.adapter.record_kept(self._saved.child(self._unwrapper.unwrap(key)))
+        elif cursor.node is None:
             self._absent.append(key)
             self._mismatched_scopes.add(self._scope_of(key))
             (restore.soft_mismatches if hooks else restore.mismatches).add_missing(cursor.path)
@@ -165,19 +196,22 @@ class _ModulePlan:
         stored, shape = reads.describe(name := cursor.tensor or ""), tuple(tensor.shape)
         is_sharded = memory.is_sharded(tensor)
         is_legacy_scalar = (stored[0], shape) == ((1,), ())  # PyTorch accepts this
-        if stored[0] != shape and (hooks or is_legacy_scalar) and not is_sharded:
-            if tensor.numel():  # an observer's empty buffer has no dtype to keep either
-                require_match(reads, name, stored[0], memory.dtype_of(tensor), None)
-            restore.soft_mismatches.add(name, difference(stored, (shape, memory.dtype_of(tensor))))
+        is_adapted = restore.handlers.for_tensor(tensor).needs_adapting(restore, cursor, tensor)
+        if stored[0] != shape and (hooks or is_legacy_scalar) and not (is_sharded or is_adapted):
+            own = shape, memory.dtype_of(tensor)
+            if tensor.numel() and stored[1] != own[1]:  # an observer's buffer starts out empty
+                restore.fit(name, *own)  # raises, or the hook would cast unchecked
+            restore.soft_mismatches.found.append(restore.adapter.mismatch(name, stored, own))
             self._mismatched_scopes.add(self._scope_of(key))
             self._new[key] = new_on(restore, cursor, "cpu")
         elif hooks is _HookLevel.BEFORE and not tensor.is_meta:
-            require_match(reads, name, shape, memory.dtype_of(tensor), None)
+            restore.fit(name, shape, memory.dtype_of(tensor))
             restore.record_visit(cursor, tensor)
-            if target := memory.memory_of(tensor):
+            if (target := memory.memory_of(tensor)) and stored[0] == shape:
                 reads.expect_copy(name, None, target)
+            is_like_target = is_sharded or is_adapted
             self._new[key] = (
-                restore.build(cursor, tensor) if is_sharded else new_on(restore, cursor, "cpu")
+                restore.build(cursor, tensor) if is_like_target else new_on(restore, cursor, "cpu")
             )
         else:
             restore.match(cursor, tensor)
@@ -211,15 +245,18 @@ class _ModulePlan:
 
     def _versions(self, own: dict[str, Any]) -> dict[str, Any]:
         """Return the version that each submodule was saved with, or {} where it is unknown."""
-        stored = self._saved.branch and self._saved.branch.versions
-        if stored or not self._saved.tree.has_lost_versions:
-            stored = stored or {}
-            return {at: stored.get(at, stored.get(self._unwrapper.unwrap(at), {})) for at in own}
-        # The format keeps no versions. Where all keys fit, there is no older state to convert.
-        mismatched = {
-            scope[:end] for scope in self._mismatched_scopes for end in range(len(scope) + 1)
-        }
-        return {at: {} if scope_of(at) in mismatched else own[at] for at in own}
+        stored = (self._saved.branch and self._saved.branch.versions) or {}
+        found = {at: stored.get(at, stored.get(self._unwrapper.unwrap(at))) for at in own}
+        # Where a version may be lost and all keys fit, there is no older state to convert.
+        is_renamed = bool(self._restore.adapter.options.rename)
+        if is_renamed if stored else self._saved.tree.has_lost_versions:
+            mismatched = _with_outer_scopes(self._mismatched_scopes)
+            lost = (at for at in own if found[at] is None and scope_of(at) not in mismatched)
+            found |= {at: own[at] for at in lost}
+        if self._kept:  # nor is there in a module that loads nothing
+            loading = _with_outer_scopes(map(self._scope_of, self._live.keys() - self._kept))
+            found |= {at: own[at] for at in own if scope_of(at) not in loading}
+        return {at: version or {} for at, version in found.items()}
 
     def back_up(self) -> Undo:
         """Back up all that is not filled in place, and return the function that restores it.
@@ -233,6 +270,10 @@ class _ModulePlan:
             undo for one in modules.values() for undo in _back_up(one, skipped, self._restore.copy)
         )
         return _chain_undos(*undos)
+
+
+def _with_outer_scopes(scopes: Iterable[str]) -> set[str]:
+    return {scope[:end] for scope in set(scopes) for end in range(len(scope) + 1)}
 
 
 def _longest_scope(key: str, scopes: dict[str, Any]) -> str:

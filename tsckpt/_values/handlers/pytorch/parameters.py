@@ -214,6 +214,13 @@ def fill_missing_names(names: list[Names], *others: list[Names]) -> list[Names]:
 # Pairing saved parameters with live ones.
 
 
+class DifferentSetsError(InvalidArgumentError):
+    """Two optimizers have different parameters. `saved` and `live` have the unpaired positions."""
+
+    saved: list[int]
+    live: list[int]
+
+
 def pair_by_name(
     saved: list[Names], live: list[Names], renamed: Collection[str | None], may_be_subset: bool
 ) -> list[int] | None:
@@ -329,4 +336,6 @@ def _different_sets(saved: _Unpaired, live: _Unpaired) -> InvalidArgumentError:
         for whose, names in (("the saved one", old), ("the one in into", new))
         if names
     ]
-    return InvalidArgumentError(f"the optimizers have different parameters: {', and '.join(sides)}")
+    error = DifferentSetsError(f"the optimizers have different parameters: {', and '.join(sides)}")
+    error.saved, error.live = list(saved), list(live)
+    return error

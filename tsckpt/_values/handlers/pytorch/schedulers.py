@@ -28,7 +28,7 @@ _NOT_IN_EVERY_RELEASE = {"verbose", "anneal_func", "scale_fn", "mode_worse", "de
 class GroupOrder(NamedTuple):
     """The saved group that each of an optimizer's live groups was restored from."""
 
-    sources: list[int]
+    sources: list[int | None]  # None for a group of only new parameters
     saved_count: int
     is_of_other_stages: bool = False  # the optimizer was a pipeline's, which is now split otherwise
 
@@ -53,18 +53,20 @@ def reorder_per_group(key: Any, saved: Any, live: Any, order: GroupOrder) -> Any
     It is reordered if its key is known to be per group, or if the result equals the live value. It
     is returned unchanged if it equals the live value as it is, or is a tensor. Otherwise it raises.
     """
-    if max(order.sources, default=0) >= order.saved_count:
+    if max(filter(None, order.sources), default=0) >= order.saved_count:
         raise InvalidArgumentError(
             "the pipeline stages had different numbers of parameter groups, so it has no value for "
             "some of this rank's; leave it out of into"
         )
-    if isinstance(saved, dict):
-        moved: Any = dict(enumerate(saved[source] for source in order.sources))
-    elif isinstance(saved, list | tuple):
-        moved = type(saved)(saved[source] for source in order.sources)
-    else:
+    has_live = isinstance(live, list | tuple | dict) and len(live) == len(order.sources)
+    pairs = enumerate(order.sources)  # a new group keeps its own value
+    items = (live[group] if source is None else saved[source] for group, source in pairs)
+    moved: Any = None
+    if None not in order.sources and not isinstance(saved, list | tuple | dict):
         moved = saved[order.sources]
-    if key in _PER_GROUP or repr(moved) == repr(live):
+    elif None not in order.sources or (has_live and type(live) is type(saved)):
+        moved = dict(enumerate(items)) if isinstance(saved, dict) else type(saved)(items)
+    if moved is not None and (key in _PER_GROUP or repr(moved) == repr(live)):
         return moved
     if repr(saved) in (repr(live), repr(moved)) or is_torch_tensor(saved):  # such as a bias
         return saved

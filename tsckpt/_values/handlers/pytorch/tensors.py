@@ -14,11 +14,12 @@ from tsckpt._values.handlers.base import Container, Flat, Handler, TensorHandler
 from tsckpt._values.handlers.numpy_arrays import fill_array, new_array, require_no_overlap
 from tsckpt._values.handlers.objects import GeneratorHandler, is_stateful
 from tsckpt._values.handlers.plain import PlainHandler
-from tsckpt._values.handlers.pytorch import accelerators, dtensors, memory
+from tsckpt._values.handlers.pytorch import accelerators, dtensors, memory, meta
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 from tsckpt._values.leaf_types import LeafType, is_array_leaf_type
+from tsckpt._values.mismatches import UnfitTensorError
 from tsckpt._values.pieces import LazyTensor, Piece
-from tsckpt._values.read_queue import Memory, Thunk, require_match
+from tsckpt._values.read_queue import Memory, Thunk
 from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
 from tsckpt._values.tree_spec import SPARSE_KINDS, Branch, Constant, Leaf
@@ -65,8 +66,13 @@ class Tensors(TensorHandler):
         return memory.memory_of(value)
 
     def fill(self, restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
-        if (local := _read_into(restore, name, target, piece)) is not None:
+        if meta.is_meta(target):
+            _materialise(restore, name, target, piece)
+        elif (local := _read_into(restore, name, target, piece)) is not None:
             restore.changes.filled.append((self, local))
+
+    def require_memory(self, restore: Restore, saved: Cursor, template: Any) -> None:
+        meta.require_replaced(restore, saved, template)
 
     def announce_fill(self, target: Any) -> None:
         """Make autograd refuse a backward pass that needs the old values."""
@@ -79,13 +85,15 @@ class Tensors(TensorHandler):
     def build(self, restore: Restore, saved: Cursor, like: Any) -> Thunk:
         if memory.is_uninitialised(like):
             return new_on(restore, saved, "cpu")
+        if not like.is_meta and (adapted := self.build_adapted(restore, saved, like)):
+            return adapted
         if (name := self.consume_array(restore, saved, like)) is None:
             return new_on(restore, saved, like.device)
         shape, dtype = restore.reads.describe(name)
         if shape == like.shape and memory.dtype_for(dtype.numpy) is not None:
             return new_like(restore, name, like)
         if memory.is_sharded(like):
-            require_match(restore.reads, name, *self.describe(like), None)
+            restore.fit(name, *self.describe(like))
         return new_on(restore, saved, like.device)
 
     def new(self, builder: Builder, saved: Cursor, leaf_type: LeafType) -> Thunk:
@@ -143,10 +151,31 @@ def new_like(restore: Restore, name: str, like: Any) -> Thunk:
     return lambda: tensor
 
 
+def new_padded(restore: Restore, name: str, like: Any) -> Thunk:
+    """Plan a tensor exactly like another, with the stored values cast, and zeros beyond them."""
+    _read_into(restore, name, tensor := sys.modules["torch"].zeros_like(like), None)
+    return lambda: tensor
+
+
+def _materialise(restore: Restore, name: str, target: Any, piece: Piece | None) -> None:
+    """Plan to read a new tensor, and to swap it with one that is on `meta`."""
+    is_covered = restore.fit(name, tuple(target.shape), memory.dtype_of(target), piece).is_covered
+    if not is_covered:
+        raise InvalidArgumentError(
+            "it is on the device meta, so what it has beyond the stored shape would be "
+            "uninitialised; give it memory and values first"
+        )
+    if restore.adapter.options.device is None:
+        reason = "this tensor cannot be filled in place, since it is on the device meta"
+        raise UnfitTensorError(reason, ("device",))
+    _read_into(restore, name, meta.allocate(restore, target), piece)
+    meta.plan_swaps(restore, name, [target])
+
+
 def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) -> Any:
     """Plan to fill a tensor, and return the part of it that this rank holds, if any."""
     if memory.is_sharded(target):
-        require_match(restore.reads, name, tuple(target.shape), memory.dtype_of(target), piece)
+        restore.fit(name, tuple(target.shape), memory.dtype_of(target), piece)
         local, start = dtensors.shard_of(target)
         if start is None:
             return None
@@ -156,8 +185,9 @@ def _read_into(restore: Restore, name: str, target: Any, piece: Piece | None) ->
         fill_array(restore, name, memory.view(target), piece)
         return target
     require_no_overlap(target.stride(), target.shape, 1)
-    box = require_match(restore.reads, name, tuple(target.shape), memory.dtype_of(target), piece)
-    restore.reads.upload(name, box, accelerators.DeviceTensor(target), memory.memory_of(target))
+    box, part, _ = restore.fit(name, tuple(target.shape), memory.dtype_of(target), piece)
+    out = accelerators.part_of(target, part) if part else target
+    restore.reads.upload(name, box, accelerators.DeviceTensor(out), memory.memory_of(out))
     return target
 
 

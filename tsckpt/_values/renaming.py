@@ -1,8 +1,10 @@
 """Updates a tree spec after tensors have been dropped or renamed."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from tsckpt._core.text import common_start
 from tsckpt._values.keys import child_name
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, unescape
 from tsckpt._values.tree_spec import (
@@ -28,7 +30,7 @@ def update_tree_spec(root: Branch, new_names: Mapping[str, str]) -> Branch:
     """
     if all(new_names.get(name) == name for name in tensors_in(root)):
         return root
-    mover = _Mover(new_names)
+    mover = _Mover(root, new_names)
     finder = Finder(mover.unmoved_children(root, None))
     for path, node in mover.moves:
         if path is not None:
@@ -36,7 +38,53 @@ def update_tree_spec(root: Branch, new_names: Mapping[str, str]) -> Branch:
         elif isinstance(node, Branch):
             for key, child in node.children.items():
                 finder.graft(child_name(None, key), child)
-    return _rename_parameters(finder.root, mover.new_paths_in(root))
+    paths = mover.new_paths_in(root)
+    updated = _rename_parameters(finder.root, paths)
+    _rename_versions(root, Finder(updated), paths)
+    return updated
+
+
+def new_paths(root: Branch, new_names: Mapping[str, str]) -> dict[str, str]:
+    """Return the path that `update_tree_spec` gives each leaf, by its old one."""
+    return _Mover(root, new_names).new_paths_in(root)
+
+
+def moved_scopes(old: str, new: str, separator: str) -> Iterator[tuple[str, str]]:
+    """Yield the old and new names of the scopes that a renamed leaf lies in, from the innermost.
+
+    It ends with the scope whose own name has changed. The outermost scope is "".
+    """
+    while old and new:
+        (old, _, _), (new, _, _) = old.rpartition(separator), new.rpartition(separator)
+        yield old, new
+        if old.rpartition(separator)[2] != new.rpartition(separator)[2]:
+            return
+
+
+def _rename_versions(root: Branch, updated: Finder, paths: Mapping[str, str]) -> None:
+    """Record the versions of PyTorch's modules under their new names.
+
+    A module that finds no version of its own may convert its weights as if they were old.
+    """
+    versions: dict[str, dict[str, object]] = defaultdict(dict)
+    for path, branch in _branches(root):
+        for key in branch.children if branch.versions else ():
+            if isinstance(key, str) and (new := paths.get(child_name(path, key))):
+                container, _, new_key = new.rpartition("/")
+                for module, new_module in moved_scopes(key, new_key, "."):
+                    if module in (branch.versions or ()):
+                        versions[container][new_module] = (branch.versions or {})[module]
+    for container, moved in versions.items():
+        if isinstance(found := updated.find(container or None), Branch):
+            found.versions = (found.versions or {}) | moved
+            found.kind = "ordered dict" if found.kind == "dict" else found.kind
+
+
+def _branches(branch: Branch, path: str | None = None) -> Iterable[tuple[str | None, Branch]]:
+    yield path, branch
+    for key, child in branch.children.items():
+        if isinstance(child, Branch):
+            yield from _branches(child, child_name(path, key))
 
 
 def _rename_parameters(branch: Branch, paths: Mapping[str, str]) -> Branch:
@@ -54,8 +102,13 @@ def _rename_parameters(branch: Branch, paths: Mapping[str, str]) -> Branch:
 class _Mover:
     """Removes dropped and moved nodes from a tree spec, and lists the moved ones in `moves`."""
 
-    def __init__(self, new_names: Mapping[str, str]) -> None:
+    def __init__(self, root: Branch, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
+        self._optimizer_states = {
+            child_name(path, "state")
+            for path, branch in _branches(root)
+            if branch.children.keys() >= {"state", "param_groups"}
+        }
         self.moves: list[tuple[str | None, TreeSpec]] = []  # (new path, node); None is the root
 
     def new_paths_in(self, root: Branch) -> dict[str, str]:
@@ -98,15 +151,31 @@ class _Mover:
         if isinstance(node, Leaf):
             if (new := self._new_names.get(old := tensor_name(node, path))) is None:
                 return {}
-            return {path: path if new == old else self._path_of(new)}
+            return {
+                path: path
+                if new == old
+                else self._keep_slot_key(path, self._path_of(path, old, new))
+            }
         found = [self._new_paths(c, child_name(path, key)) for key, c in node.children.items()]
         known = [paths for paths in found if paths is not None]
         return {old: new for paths in known for old, new in paths.items()} if known else None
 
-    def _path_of(self, name: str) -> str:
-        """Return the path for a new tensor name, decoding it if it is a TensorFlow 2 key."""
-        is_key = GRAPH_KEY in self._new_names and name.endswith(VALUE_SUFFIX)
-        return unescape(name.removesuffix(VALUE_SUFFIX)) if is_key else name
+    def _path_of(self, path: str, old: str, new: str) -> str:
+        """Return the new path of the leaf at `path`, whose tensor gets a new name."""
+        if GRAPH_KEY in self._new_names and new.endswith(VALUE_SUFFIX):
+            return unescape(new.removesuffix(VALUE_SUFFIX))
+        if old == path or old != path.replace("/", "."):
+            return new
+        # DCP joins keys with dots, so the unchanged ends of the name show where its keys part.
+        start = common_start(old, new)
+        end = common_start(reversed(old[start:]), reversed(new[start:]))
+        return path[:start] + new[start : len(new) - end] + path[len(path) - end :]
+
+    def _keep_slot_key(self, old: str, new: str) -> str:
+        """Undo the renaming of a parameter in an optimizer's state, as its groups list that key."""
+        before, after = old.rsplit("/", 2), new.rsplit("/", 2)
+        is_slot = len(before) == len(after) == 3 and before[0] in self._optimizer_states
+        return f"{after[0]}/{before[1]}/{after[2]}" if is_slot and not before[1].isdigit() else new
 
     def _rename_leaves(self, node: TreeSpec, path: str) -> TreeSpec | None:
         """Return the node without its dropped leaves, and with the new name in each other leaf."""

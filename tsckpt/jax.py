@@ -27,8 +27,8 @@ class _CoordinationGroup:
     A JAX collective is avoided because it would have to wait for the devices.
     """
 
-    def __init__(self, client: Any) -> None:
-        self._client = client
+    def __init__(self, client: Any, prefix: str = "tsckpt") -> None:
+        self._client, self._prefix, self._channel_count = client, prefix, 0
         self.rank, self.size = distributed.global_state.process_id, jax.process_count()
         self._number = 0  # of the current gather or scatter
 
@@ -50,17 +50,24 @@ class _CoordinationGroup:
     def allgather(self, message: Any, /) -> list[Any]:
         return list(self.scatter([self.gather(message)] * self.size))
 
+    def side_channel(self) -> "_CoordinationGroup":
+        """Return a group of the same processes, whose messages have other keys."""
+        self._channel_count += 1
+        return _CoordinationGroup(self._client, f"{self._prefix}/channel {self._channel_count}")
+
     def disconnect(self) -> None:
         """Fail every rank's pending and later waits for a message."""
         with contextlib.suppress(RuntimeError):
             self._client.key_value_set_bytes(f"{_DISCONNECTED}/{self.rank}", b"1")
 
     def _put(self, rank: int, message: Any) -> None:
-        self._client.key_value_set_bytes(f"tsckpt/{self._number}/{rank}", pickle.dumps(message))
+        self._client.key_value_set_bytes(
+            f"{self._prefix}/{self._number}/{rank}", pickle.dumps(message)
+        )
 
     def _take(self, rank: int) -> Any:
         """Wait for a message and delete it. Between short waits, look for a disconnected rank."""
-        client, key = self._client, f"tsckpt/{self._number}/{rank}"
+        client, key = self._client, f"{self._prefix}/{self._number}/{rank}"
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:

@@ -1,10 +1,12 @@
-"""PyTorch helpers: `group` for distributed jobs, and `load`, which returns PyTorch tensors.
+"""PyTorch helpers: `group` for distributed jobs, `RNG`, and `load`, which returns tensors.
 
 `tsckpt.save` and `tsckpt.load(into=...)` handle PyTorch's tensors and objects without this module.
 """
 
 import contextlib
+import copy
 import datetime
+import itertools
 import pickle
 import weakref
 from collections.abc import Iterable, Sequence, Sized
@@ -22,11 +24,29 @@ from tsckpt._restore.nested import read_nested
 from tsckpt._storage.connect import connect
 from tsckpt._transfer.workers import Progress
 from tsckpt._values import leaf_types
+from tsckpt._values.handlers.pytorch.rng import GlobalGenerators
 from tsckpt._values.keys import to_names
 
-__all__ = ["group", "load"]
+__all__ = ["RNG", "group", "load"]
 
-_MESSAGE_TAG, _UNUSED_TAG = 0, 1
+_UNUSED_TAG = 0
+
+
+class RNG(GlobalGenerators):
+    """Stands in a state for the global random generators, so that a run resumes exactly.
+
+    Those are the generators of `random`, of `numpy.random`, and of PyTorch on the CPU and on the
+    current accelerator. Each rank gets back its own, and a rank that saved none keeps its seeds.
+
+    Example:
+        >>> import torch, tsckpt
+        >>> state = {"rng": tsckpt.torch.RNG()}
+        >>> tsckpt.save("run/rng", state)
+        >>> first = torch.rand(1)
+        >>> state = tsckpt.load("run/rng", into=state)
+        >>> bool(torch.rand(1) == first)
+        True
+    """
 
 
 class _GlooGroup:
@@ -39,6 +59,8 @@ class _GlooGroup:
 
     def __init__(self, process_group: Any) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
+        self._tags = itertools.count(_UNUSED_TAG + 1)  # shared with its side channels
+        self._tag = next(self._tags)
         # `ProcessGroup.get_group_store` came only with PyTorch 2.9.
         store = dist.distributed_c10d._get_process_group_store(process_group)
         timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
@@ -68,6 +90,12 @@ class _GlooGroup:
     def allgather(self, message: Any, /) -> list[Any]:
         return list(self.scatter([self.gather(message)] * self.size))
 
+    def side_channel(self) -> "_GlooGroup":
+        """Return a group over the same connections, whose messages have another tag."""
+        channel = copy.copy(self)
+        channel._tag = next(self._tags)
+        return channel
+
     def disconnect(self) -> None:
         """Fail every pending and later transfer with this rank.
 
@@ -86,7 +114,7 @@ class _GlooGroup:
             if (data := pickled.get(id(message))) is None:
                 data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
                 pickled[id(message)] = data
-            pending += (self._gloo.send([one], rank, _MESSAGE_TAG) for one in (_size(data), data))
+            pending += (self._gloo.send([one], rank, self._tag) for one in (_size(data), data))
         for transfer in pending:
             transfer.wait()
 
@@ -97,7 +125,7 @@ class _GlooGroup:
 
     def _fill(self, tensors: list[Any], ranks: Sequence[int]) -> list[Any]:
         pairs = zip(tensors, ranks, strict=True)
-        for transfer in [self._gloo.recv([one], rank, _MESSAGE_TAG) for one, rank in pairs]:
+        for transfer in [self._gloo.recv([one], rank, self._tag) for one, rank in pairs]:
             transfer.wait()
         return tensors
 

@@ -11,7 +11,7 @@ from tests.support import FIXTURES, V2_DTYPES, flip_byte, random_tensor
 from tsckpt.cli import main
 
 MODEL = {"enc": {"w": np.arange(600, dtype=np.float32).reshape(20, 30), "b": [0.5]}, "step": 7}
-COMMANDS = ["ls", "show", "verify", "diff", "convert", "average"]
+COMMANDS = ["ls", "show", "verify", "diff", "convert", "average", "steps", "pin", "rm", "cp"]
 
 
 @pytest.fixture

@@ -100,3 +100,9 @@ def test_ctrl_c_leaves_the_group_usable_or_else_broken_for_all(tmp_path):
         ["KeyboardInterrupt", None, [2], "RuntimeError", "BrokenGroupError", [2]],
         ["RuntimeError", None, [2], "KeyboardInterrupt", "BrokenGroupError", [2]],
     ]
+
+
+def test_a_signal_to_one_of_three_ranks_stops_all_at_one_step_in_100_trials(tmp_path):
+    first, *others = torchrun("runs.py", "signals", tmp_path, 3)
+    stops, (_, was_saving) = first
+    assert others == [first, first] and len(stops) == 100 and was_saving

@@ -4,6 +4,7 @@ The functions in `SAMPLES` say what the stored files hold, so they must stay as 
 each value outright, since another version of a framework may draw or round differently.
 """
 
+import random
 from unittest import mock
 
 import jax
@@ -152,7 +153,13 @@ def save_two_stages(folder):
     on_all(2, save)
 
 
+def save_seeded_generators(folder):
+    random.seed(1), np.random.seed(2), torch.manual_seed(3)
+    tsckpt.save(folder / "state", {"rng": tsckpt.torch.RNG()})
+
+
 SAMPLES = {
+    "rng": save_seeded_generators,
     "pipeline": save_two_stages,
     "pytorch_values": save_from_a_gpu,
     "module_versions": saving(linear, "model.safetensors"),
@@ -264,3 +271,11 @@ def test_a_lightning_folder(sample):
     assert module.weight.tolist() == [-0.875] * 2
     nested = tsckpt.load(sample / "last.ckpt", nested=True)
     assert (nested["global_step"], nested["hyper_parameters"]) == (2, {"rate": 0.5})
+
+
+@each_release("rng")
+def test_the_global_generators(sample):
+    tsckpt.load(sample, into={"rng": tsckpt.torch.RNG()})
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(2).rand()
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(3))

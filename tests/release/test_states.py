@@ -6,6 +6,7 @@ The functions in `SAMPLES` say what the stored files hold, so they must stay as 
 import collections
 import dataclasses
 import enum
+import shutil
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 import tsckpt
 from tests.release.samples import each_release, format_of, saving
 from tests.states import exactly, on_all
-from tests.support import assert_same
+from tests.support import assert_same, save_steps
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -129,7 +130,15 @@ def save_by_three_ranks(folder):
     on_all(3, lambda group: tsckpt.save(folder / "state", state_of_rank(group.rank), group=group))
 
 
+def save_a_run_that_went_back(folder):
+    manager = save_steps(folder, [100, 200, 300])
+    manager.pin(100)
+    manager.restore(100)
+    manager.save(110, {"step": 110})
+
+
 SAMPLES = {
+    "run_that_went_back": save_a_run_that_went_back,
     "ranks": save_by_three_ranks,
     "by_name": saving(by_name),
     "long_history": saving(long_history),
@@ -241,3 +250,16 @@ def test_enums_fields_and_a_generator_after_the_program_has_changed(sample):
 @each_release("long_history")
 def test_a_long_history(sample):
     assert_nested(sample, long_history())
+
+
+@each_release("run_that_went_back")
+def test_pins_and_abandoned_steps(sample, tmp_path):
+    flags = [(one.step, one.pinned, one.abandoned) for one in tsckpt.tools.steps(sample).steps]
+    assert flags == [
+        (100, True, False),
+        (110, False, False),
+        (200, False, True),
+        (300, False, True),
+    ]
+    shutil.copytree(sample, tmp_path / "run")
+    assert save_steps(tmp_path / "run", [120], max_to_keep=2).steps() == [100, 110, 120]

@@ -1,6 +1,7 @@
 """Two managers in one folder, or a group, under random faults, against a model of the folder.
 
-`--operations` sets the length. A failure names its seed and the last operations.
+They save, restore, pin, remove and go back. `--operations` sets the length.
+A failure names its seed and the last operations.
 """
 
 import contextlib
@@ -35,6 +36,7 @@ OPERATIONS_PER_SEED = 50
 HANG_SECONDS = 60
 FAULTS = [None, None, None, "kill", "kill", "full", "blip", "outage", "interrupt", "handler"]
 GROUP_FAULTS = [None, None, None, "kill", "kill", "kill", "full", "blip", "outage"]
+EDITS = ["pin", "unpin", "remove", "go back"]
 STEP_BYTES = 96_000
 LAYOUTS = [{}, {"max_shard_bytes": 8}, {"format": "v1"}, {"format": "v1", "max_shard_bytes": 9}]
 LAYOUTS += [{"incremental": True}] * 3
@@ -55,7 +57,8 @@ class Model:
     """The steps of one name, as (step, version) in the order of saving."""
 
     def __init__(self, rng):
-        self.steps = []
+        self.steps, self.pins = [], set()
+        self.abandoned, self.ever_abandoned = set(), set()  # of (step, version), and of steps
         self.options = {
             "max_to_keep": rng.choice([1, 1, 2, 3]),
             "keep_every": rng.choice([None, None, 7]),
@@ -66,8 +69,17 @@ class Model:
         count, every, metric = self.options.values()
         scored = [one for one in steps if metric and loss_of(one[1])]
         best = min(scored, key=lambda one: loss_of(one[1])["loss"], default=None)
-        last = steps[-count:]
+        last = steps[-count:] + [one for one in steps if one[0] in self.pins]
         return [one for one in steps if one in (*last, best) or (every and one[0] % every == 0)]
+
+    def choose_step(self, rng):
+        known = [step for step, _ in self.steps] or [0]
+        step = rng.choice([max(known) + 1] * 4 + [known[-1], rng.randrange(20)])
+        return max(known) + 1 if step in self.pins & self.ever_abandoned else step
+
+    def later_than(self, base):
+        after = self.steps[self.steps.index(base) + 1 :]
+        return [one for one in self.steps if one in after or one[0] > base[0]]
 
     def outcomes(self, attempts):
         """What there may be after saves, given as (step, version, was reported), in their order."""
@@ -109,10 +121,9 @@ class Run:
             for name, layout in zip(self.names, self.layouts, strict=True)
         ]
 
-    def save(self, who, how):
+    def save(self, who, how, step=None):
         name, manager, version = self.names[who], self.managers[who], next(self.versions)
-        known = [step for step, _ in self.models[name].steps] or [0]
-        step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
+        step = self.models[name].choose_step(self.rng) if step is None else step
         tensors, metrics = {"a": version, "b": version}, loss_of(version)
         if "incremental" in self.layouts[who]:
             tensors["frozen"] = frozen_in(version)
@@ -140,12 +151,88 @@ class Run:
     def restore(self, who):
         if steps := self.models[self.names[who]].steps:
             manager = self.managers[who]
-            restored = manager.restore()
+            restored = manager.restore(names=["a", "b"])  # which is no going back
             assert (manager.restored_step, restored["a"]) == steps[-1]
+
+    def on_all(self, who, work):
+        work(self.managers[who])
+
+    def edit(self, who, name, how, fault):
+        """Pins, unpins, removes or goes back to a step, and checks the folder afterwards."""
+        model, rng = self.models[name], self.rng
+        chosen = step, _ = rng.choice(model.steps)
+        later = model.later_than(chosen)
+        targets = {*range(max(later, default=[0])[0] + 1)} - model.pins - {step}
+        if how == "go back" and not (later and targets):
+            return
+        marks = CheckpointManager(self.folder, checkpoint_name=name)._run.read().file.abandoned
+        left = {number for own, number in marks if own == name} | {one[0] for one in later}
+        self.attempts, failure = [], None
+        self.faults.arm(fault, int(rng.expovariate(1 / 25)), after_effect=rng.random() < 0.5)
+        try:
+            if how == "go back":
+                self.on_all(who, lambda manager: manager.restore(step))
+                self.save(who, "plain", rng.choice(sorted(targets)))
+            else:
+                self.on_all(who, lambda manager: getattr(manager, how)(step))
+            assert not (how == "remove" and step in model.pins)
+        except tsckpt.errors.InvalidArgumentError as error:
+            assert how == "remove" and step in model.pins and "pinned" in str(failure := error)
+        except (Killed, OSError) as error:
+            assert self.faults.has_struck, error
+            failure = error
+        self.tally[how] += 1
+        self.faults.disarm()
+        if fault == "kill":
+            forget_the_killed()
+        if fault == "kill" or how == "go back":
+            self.restart()
+        if how == "go back":
+            self.check_going_back(name, chosen, left - {step})
+        else:
+            self.check_edit(name, how, chosen, failure)
+        self.attempts = []
+        self.check(is_tidy=False, name=name)
+
+    def check_edit(self, name, how, chosen, failure):
+        model, found, step = self.models[name], self.steps_in_folder(name), chosen[0]
+        before = after = model.steps, model.pins
+        if how != "remove":
+            after = model.steps, model.pins | {step} if how == "pin" else model.pins - {step}
+        elif step not in model.pins:
+            after = [one for one in model.steps if one != chosen], model.pins
+        now = found, self.flagged(name, "is_pinned")
+        assert now == after or (failure and now == before)
+        model.steps, model.pins = now
+
+    def check_going_back(self, name, base, left):
+        """`left` has the steps that are to be abandoned, with those that were already."""
+        model, found = self.models[name], self.steps_in_folder(name)
+        for _, step, version, is_reported in self.attempts:
+            stay = [one for one in model.steps if one in (base, *model.kept(model.steps))]
+            order = sorted(stay, key=lambda one: one[0] not in left)
+            expected = [*(one for one in order if one[0] != step), (step, version)]
+            abandoned = {one for one in found[:-1] if one[0] in left}
+            is_marked = {number for number, _ in abandoned} == self.flagged(name, "is_abandoned")
+            if model.kept(found) == model.kept(expected) and is_marked:
+                model.abandoned = abandoned
+                model.ever_abandoned |= left
+            else:  # the save was not listed, so nothing has been abandoned
+                assert not is_reported and base in found
+                assert model.kept(found) in list(model.outcomes([(step, version, False)]))
+            model.steps = found
+
+    def flagged(self, name, question):
+        state = CheckpointManager(self.folder, checkpoint_name=name)._run.read()
+        return set(filter(getattr(state, question), state.in_order_of_saving()))
 
     def operate(self):
         """Gives a description of what it did."""
         rng, who, fault = self.rng, self.rng.randrange(2), self.rng.choice(FAULTS)
+        if rng.random() < 0.25 and self.models[self.names[who]].steps:
+            how, fault = rng.choice(EDITS), rng.choice(GROUP_FAULTS)
+            yield f"{how} by {who}, {fault}"
+            return self.edit(who, self.names[who], how, fault)
         how = rng.choice(["plain"] * 3 + ["background"] * 2 + ["restore", "parts", "overtaken"])
         if fault == "handler" and how in ("restore", "overtaken", "parts"):
             how = "plain"
@@ -189,6 +276,10 @@ class Run:
             assert model.kept(found) in outcomes  # beside those, some may have yet to be pruned
             assert found == model.kept(found) or not (is_tidy and own == name)
             model.steps = found
+            assert self.flagged(own, "is_pinned") == model.pins
+            model.abandoned &= set(found[:-1])
+            abandoned = self.flagged(own, "is_abandoned")
+            assert {step for step, _ in model.abandoned} <= abandoned <= model.ever_abandoned
         if is_tidy:
             assert tsckpt.load(self.folder)["a"] == self.models[name].steps[-1][1]
             self.check_for_debris(name)
@@ -248,6 +339,14 @@ class GroupRun(Run):
             ]
         return [future.exception() for future in futures]
 
+    def on_all(self, _, work):
+        self.raise_any(self.on_each_rank(lambda _, manager: work(manager)))
+
+    def raise_any(self, errors):
+        assert all(errors) or not any(errors)
+        for error in filter(None, errors):
+            raise Killed if "Killed" in repr(error) else error
+
     def used_bytes(self):
         """Of all files that hold tensors. The others are small."""
         if "://" in self.folder:
@@ -260,10 +359,10 @@ class GroupRun(Run):
                     sizes[entry.inode()] = entry.stat().st_size
         return sum(size for size in sizes.values() if size > 4000)
 
-    def save(self, how):
+    def save(self, _, how, step=None):
         model, version = self.models["ckpt"], next(self.versions)
-        known = [step for step, _ in model.steps] or [0]
-        step = self.rng.choice([max(known) + 1] * 4 + [known[-1], self.rng.randrange(20)])
+        known, is_going_back = [step for step, _ in model.steps], step is not None
+        step = model.choose_step(self.rng) if step is None else step
         whole = np.full((6, (STEP_BYTES - FROZEN_BYTES) // 48), version)
 
         def work(group, manager):
@@ -278,40 +377,42 @@ class GroupRun(Run):
             manager.wait()
 
         copies = 2 if "://" in self.folder and step in known else 0  # by which a store replaces one
-        room = max(len(model.kept(model.steps)), 1) + 1 + copies
+        room = max(len(model.kept(model.steps)), 1) + 1 + copies + is_going_back
         self.faults.has_room = lambda: self.used_bytes() <= (room + 0.2) * STEP_BYTES
         self.saved_by[version] = len(self.groups)
         errors = self.on_each_rank(work)
         self.attempts = [["ckpt", step, version, not any(errors)]]
-        return errors
+        self.faults.has_room = lambda: True
+        self.raise_any(errors)
 
     def restore(self, _):
         def work(group, manager):
-            state = manager.restore(nested=True)
+            state = manager.restore(names=["own", "w"], nested=True)
             rank = group.rank if group.size == self.saved_by[version] else 0
             assert (manager.restored_step, state["own"]) == (step, (version, rank))
             assert (state["w"] == version).all()
 
         self.attempts = []
-        if not (steps := self.models["ckpt"].steps):
-            return [None]
-        step, version = steps[-1]
-        return self.on_each_rank(work)
+        if steps := self.models["ckpt"].steps:
+            step, version = steps[-1]
+            self.raise_any(self.on_each_rank(work))
 
     def operate(self):
         rng, fault = self.rng, self.rng.choice(GROUP_FAULTS)
-        how = rng.choice(["plain", "plain", "background", "background", "restore"])
+        is_edit = rng.random() < 0.25 and self.models["ckpt"].steps
+        how = rng.choice(EDITS if is_edit else [*["plain", "background"] * 2, "restore"])
         yield f"{how} by {len(self.groups)}, {fault}"
+        if is_edit:
+            return self.edit(None, "ckpt", how, fault)
         self.faults.arm(fault, int(rng.expovariate(1 / 50)), after_effect=rng.random() < 0.5)
-        errors = (self.restore if how == "restore" else self.save)(how)
+        try:
+            self.restore(None) if how == "restore" else self.save(None, how)
+        except (Killed, OSError) as error:
+            if not self.faults.has_struck or (isinstance(error, Killed) and fault != "kill"):
+                raise
         has_struck = self.faults.has_struck
         self.tally[fault if has_struck else None] += 1
         self.faults.disarm()
-        assert all(errors) or not any(errors)
-        for error in filter(None, errors):
-            is_kill = fault == "kill" and "Killed" in repr(error)
-            if not has_struck or not (is_kill or isinstance(error, OSError)):
-                raise error
         if fault == "kill":
             forget_the_killed()
             self.restart()
@@ -367,4 +468,4 @@ def test_no_reported_step_is_lost_and_no_call_hangs(
                 error.add_note(f"seed {seed}, after {list(recent)} and {run.attempts}")
                 raise
     print(dict(tally))
-    assert tally.keys() == {"reuse", *(FAULTS if kind is Run else GROUP_FAULTS)}
+    assert tally.keys() == {"reuse", *EDITS, *(FAULTS if kind is Run else GROUP_FAULTS)}

@@ -23,6 +23,7 @@ GRACE_SECONDS = 5  # that an interrupted rank waits for the others, before it br
 
 # The number of ranks that make the current call, for the handlers of values that are spread out.
 rank_count: ContextVar[int] = ContextVar("rank_count", default=1)
+call_rank: ContextVar[int] = ContextVar("call_rank", default=0)  # this one's number among them
 
 _END = "the end of the call"
 
@@ -35,6 +36,8 @@ class Group(Protocol):
 
     If it also has mpi4py's `gather` and `scatter`, with rank 0 as the default root, those are used
     in place of `allgather`. If it has `disconnect()`, that must fail its exchanges on all ranks.
+    If it has `side_channel()` or mpi4py's `Dup()`, that must return a group of the same ranks whose
+    exchanges may overlap with its own.
     """
 
     @property
@@ -67,6 +70,7 @@ class _GroupState:
     is_in_call: bool = False
     # Messages are matched up only by their order, so a call must wait for any background save.
     wait_for_background: Callable[[], None] | None = None
+    stop_pollers: dict[Callable[[bool], None], None] = field(default_factory=dict)  # an ordered set
     cache: dict[str, Any] = field(default_factory=dict)
     group: Group | None = None  # held if it takes no weak reference, so that its id is not reused
 
@@ -125,14 +129,15 @@ class Collective:
                 "this group is in the middle of another save or load; in a signal handler, set a "
                 "flag for the training loop to check"
             )
-        token = rank_count.set(self.size)
+        count_token, rank_token = rank_count.set(self.size), call_rank.set(self.rank)
         try:
             self._state.is_in_call = True
             with self._ending():
                 yield
         finally:
             self._state.is_in_call = False
-            rank_count.reset(token)
+            rank_count.reset(count_token)
+            call_rank.reset(rank_token)
 
     def defer(self, action: Callable[[], object]) -> None:
         """Run `action` once the call has succeeded on all ranks, even if Ctrl-C comes meanwhile."""
@@ -193,6 +198,28 @@ class Collective:
         self._state.wait_for_background = wait
         return self._background
 
+    def for_polling(self) -> "Collective":
+        """Return the same ranks for a poller's thread, on a channel of their own if possible."""
+        group = self._group
+        duplicate = getattr(group, "side_channel", None) or getattr(group, "Dup", None)
+        return _Background(duplicate() if duplicate else group)
+
+    def lend_to_poller(
+        self, channel: "Collective", stop: Callable[[bool], None]
+    ) -> Callable[[], None]:
+        """Have the next stage call `stop`, and return what waits until the channel is free."""
+        is_shared = channel._group is self._group
+        if is_shared:
+            self._stop_pollers()
+        self._state.stop_pollers[stop] = None
+        return (is_shared and self._state.wait_for_background) or (lambda: None)
+
+    def disconnect(self) -> None:
+        """Refuse all later calls, and if the group allows, fail the other ranks' exchanges."""
+        was_broken, self._state.is_broken = self._state.is_broken, True
+        if not was_broken and hasattr(self._group, "disconnect"):
+            self._group.disconnect()
+
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
         """Run the last exchange of a call after the block, however that ends."""
@@ -221,7 +248,7 @@ class Collective:
         try:
             self._wait_for_background()
         except BaseException:
-            self._break()
+            self.disconnect()
             raise
         try:
             return self._uninterrupted(until_all_have_left)
@@ -285,7 +312,7 @@ class Collective:
             raise
         finally:
             if not future.is_done:
-                self._break()
+                self.disconnect()
                 if hasattr(self._group, "disconnect"):
                     future.wait()  # a thread that wakes while Python exits can abort the process
         future.raise_failure()
@@ -298,16 +325,16 @@ class Collective:
         try:
             yield
         except BaseException:
-            self._break()
+            self.disconnect()
             raise
 
-    def _break(self) -> None:
-        """Refuse all later calls, and if the group allows, fail the other ranks' exchanges."""
-        was_broken, self._state.is_broken = self._state.is_broken, True
-        if not was_broken and hasattr(self._group, "disconnect"):
-            self._group.disconnect()
+    def _stop_pollers(self) -> None:
+        for stop in list(self._state.stop_pollers):
+            stop(self._deadline is not None)  # after an interrupt, it is urgent
+            del self._state.stop_pollers[stop]
 
     def _wait_for_background(self) -> None:
+        self._stop_pollers()
         if wait := self._state.wait_for_background:
             began = time.monotonic()
             wait()
@@ -341,7 +368,7 @@ class Collective:
 
 
 class _Background(Collective):
-    """The ranks as a background save uses them. Other calls wait for it, and it waits for none."""
+    """The ranks as another thread uses them. Other calls wait for it, and it waits for none."""
 
     def call(self) -> Any:
         return self._ending()

@@ -2,7 +2,7 @@
 
 import abc
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
@@ -69,6 +69,10 @@ class Format(abc.ABC):
         """
         (result,) = results
         return Manifest(result.files, result.index)
+
+    def manifest_of_copy(self, reader: FormatReader, staged: Mapping[str, str]) -> Manifest:
+        """Return the manifest for staged copies of a checkpoint's files, given by their sources."""
+        return Manifest(tuple(staged.values()))
 
     def plan_commit(
         self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions

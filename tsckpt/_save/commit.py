@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tsckpt._formats.writer import WriteResult
+from tsckpt._formats.writer import Manifest, WriteResult
 from tsckpt._save.parts import consuming_parts
 from tsckpt._save.write import Destination, errors_naming
 from tsckpt._storage.staging.base import Staging, Transaction
@@ -31,8 +31,16 @@ def commit(
         if results[0].part:
             results = stack.enter_context(consuming_parts(destination, results))
         manifest = format.build_manifest(staging, prefix, results, options)
+        commit_manifest(staging, destination, manifest, apply)
 
-        def plan_and_apply(transaction: Transaction) -> None:
-            apply(transaction, format.plan_commit(staging, prefix, manifest, options))
 
-        staging.transact(plan_and_apply)
+def commit_manifest(
+    staging: Staging, destination: Destination, manifest: Manifest, apply: Apply = Transaction.apply
+) -> None:
+    """Do what `commit` does, for a checkpoint that is staged in full."""
+    _, prefix, format, options = destination
+
+    def plan_and_apply(transaction: Transaction) -> None:
+        apply(transaction, format.plan_commit(staging, prefix, manifest, options))
+
+    staging.transact(plan_and_apply)

@@ -1,15 +1,14 @@
 """`CheckpointManager`, which keeps the checkpoints of a training run."""
 
+import contextlib
 import functools
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from tsckpt._api.loading import LoadRequest, load_on_all_ranks
 from tsckpt._api.parts import Part, new_part, results_in
 from tsckpt._core.collective import Group
 from tsckpt._core.errors import (
-    CheckpointNotFoundError,
     DataLossError,
     InvalidArgumentError,
     NotFoundError,
@@ -28,19 +27,21 @@ from tsckpt._save.pipeline import SavePlan, plan_save, ranks_of, require_format_
 from tsckpt._save.write import Destination
 from tsckpt._storage.connect import absolute, connect
 from tsckpt._storage.paths import join
+from tsckpt._training import editing
 from tsckpt._training import metrics as step_metrics
 from tsckpt._training.background import BackgroundSaves
 from tsckpt._training.incremental import History
+from tsckpt._training.policy import SavePolicy
 from tsckpt._training.restoring import restore_newest
-from tsckpt._training.retention import Pruner, Retention
-from tsckpt._training.run import RunDirectory, RunState
+from tsckpt._training.retention import Pruner, Retention, best_step
+from tsckpt._training.rewind import Rewind, later_steps
+from tsckpt._training.run import RunDirectory, RunState, checked_step
 from tsckpt._training.saving import SaveRequest, StepSaver
 from tsckpt._training.snapshot import Snapshot, Snapshots
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.adaptation import Adaptation
 from tsckpt._values.patterns import Patterns, RenameRules
 
-_MAX_STEP = 10**18 - 1
 _MAX_READS = 10
 
 
@@ -53,6 +54,10 @@ class CheckpointManager:
     Args:
         directory: The run's folder, as a local path or a URL.
         max_to_keep: How many of the most recently saved steps to keep. By default, all.
+        save_every: Have `should_save` say yes to each step that is a multiple of this.
+        save_every_seconds: Also once this long has passed since the last save.
+        save_on_signal: Also after this signal, or any of a list, has come to any rank. Its handler
+            is set at once, and only sets a flag. See `preempted`.
         keep_every: Also keep every step that is a multiple of this.
         keep_best: Also keep the step with the best value of the metric of this name.
         best_mode: "min" if the lowest value is the best, or "max".
@@ -65,7 +70,7 @@ class CheckpointManager:
             changed. It is still a whole checkpoint by itself. Only for V2.
         object_graph: Whether to add what `tf.train.Checkpoint` needs to restore the tensors.
         group: The ranks of a job, such as `tsckpt.torch.group()`. Every rank then makes the same
-            calls of `save` and `restore`. Only for V2.
+            calls of `should_save`, `save`, `restore`, `pin`, `unpin` and `remove`. Only for V2.
         threads: The most threads to use. By default, one for each usable CPU, up to 8.
         progress: Called as `progress(done_bytes, total_bytes)` during saves and restores. A
             background save calls it in its own thread.
@@ -77,14 +82,15 @@ class CheckpointManager:
     Example:
         >>> import numpy as np, tsckpt
         >>> state = {"weights": np.zeros(3), "step": 0}
-        >>> with tsckpt.CheckpointManager("run", max_to_keep=2) as manager:
-        ...     if manager.latest_step() is not None:
+        >>> with tsckpt.CheckpointManager("run", max_to_keep=2, save_every=10) as manager:
+        ...     if manager.steps():
         ...         state = manager.restore(into=state)
-        ...     for step in range(state["step"] + 1, 4):
+        ...     for step in range(state["step"] + 1, 31):
         ...         state["step"] = step
-        ...         manager.save(step, state, background=True)
+        ...         if manager.should_save(step):
+        ...             manager.save(step, state, background=True)
         >>> manager.steps()
-        [2, 3]
+        [20, 30]
     """
 
     def __init__(
@@ -92,6 +98,9 @@ class CheckpointManager:
         directory: Path,
         max_to_keep: int | None = None,
         *,
+        save_every: int | None = None,
+        save_every_seconds: float | None = None,
+        save_on_signal: int | Iterable[int] | None = None,
         keep_every: int | None = None,
         keep_best: str | None = None,
         best_mode: str = "min",
@@ -133,6 +142,31 @@ class CheckpointManager:
         self._saver = StepSaver(self._run, self._pruner, durable, self._history)
         self._background, self._snapshots = BackgroundSaves(), Snapshots(threads)
         self._restored_step: int | None = None
+        self._rewind: Rewind | None = None
+        self._policy = SavePolicy(self._ranks, save_every, save_every_seconds, save_on_signal)
+        self._policy.signals.start()
+
+    def should_save(self, step: int) -> bool:
+        """Return whether to save a step, by `save_every`, `save_every_seconds` or `save_on_signal`.
+
+        Once the time has passed or the signal has come, it is true until the next save. In a group,
+        every rank must call it at every step, and all get the same answer without waiting.
+
+        Args:
+            step: The step that the loop has come to.
+
+        Raises:
+            InvalidArgumentError: The step is not a whole number from 0 up.
+        """
+        step = checked_step(step)
+        if self._rewind:
+            self._rewind.observe(step)
+        return self._policy.should_save(step)
+
+    @property
+    def preempted(self) -> bool:
+        """Whether the signal has come to any rank. One `should_save` sets it on all."""
+        return self._policy.is_preempted
 
     def save(
         self,
@@ -168,7 +202,7 @@ class CheckpointManager:
         ranks, progress = self._ranks, progress or self._progress
 
         def check_and_flatten() -> tuple[SaveRequest, FlatState]:
-            request = self._new_request(step, metrics, metadata)
+            request = self._new_request(step, metrics, metadata, tensors)
             return request, flatten(tensors, request.destination.prefix, self._options.object_graph)
 
         with ranks.call():
@@ -176,11 +210,13 @@ class CheckpointManager:
             request, state = ranks.each(stage, check_and_flatten)
             destination, stage = request.destination, f"save of step {request.step}"
             plan = plan_save(ranks, stage, self._run.prefix(0), destination, state)
-            if not background:
-                return self._saver.save(request, ranks, plan, progress)
-            snapshot = self._snapshots.take(destination.prefix, plan.state)
-            plan = plan._replace(state=snapshot.state)
-            ranks.defer(lambda: self._start_saving(request, plan, snapshot, progress))
+            if background:
+                snapshot = self._snapshots.take(destination.prefix, plan.state)
+                plan = plan._replace(state=snapshot.state)
+                ranks.defer(lambda: self._start_saving(request, plan, snapshot, progress))
+            else:
+                self._saver.save(request, ranks, plan, progress)
+        self._policy.record_save()
 
     def save_part(self, step: int, tensors: Any) -> Part:
         """Write one process's share of a step. It stays hidden until `commit_parts`.
@@ -197,7 +233,7 @@ class CheckpointManager:
             OSError: The storage failed.
         """
         self._run.settle_name_for_saving()
-        destination = self._destination(self._run.prefix(step := _checked_step(step)))
+        destination = self._destination(self._run.prefix(step := checked_step(step)))
         require_mergeable(self._format, destination.prefix)
         self._saver.make_room(step)
         return new_part(destination, tensors, self._progress)
@@ -225,6 +261,7 @@ class CheckpointManager:
         """
         request = self._new_request(step, metrics, metadata)
         self._saver.commit_parts(request, results_in(parts, request.destination))
+        self._policy.record_save()
 
     def restore(
         self,
@@ -243,6 +280,9 @@ class CheckpointManager:
         progress: Progress | None = None,
     ) -> Any:
         """Load a step, by default the newest that is intact. It warns of each damaged one it skips.
+
+        If the run goes on from an earlier step than its latest, the next save marks the later ones
+        as abandoned. Those are pruned first, and are only ever restored by their number.
 
         Args:
             step: The step to load. If it is given, there is no falling back to another.
@@ -271,7 +311,7 @@ class CheckpointManager:
 
         def begin() -> tuple[int | None, LoadRequest]:
             self.wait()
-            number = None if step is None else _checked_step(step)
+            number = None if step is None else checked_step(step)
             adaptation = Adaptation.checked(rename, exclude, resize, cast, device, strict)
             return number, LoadRequest.checked(names, like, into, nested, adaptation)
 
@@ -296,10 +336,17 @@ class CheckpointManager:
             number, wanted = self._ranks.each("restore", begin)
             if number is None:
                 damaged = self._pruner.damaged
-                number, result = restore_newest(self._run, self._ranks, load_from, damaged)
+                number, result, times = restore_newest(self._run, self._ranks, load_from, damaged)
             else:
+                times = self._ranks.on_root("restore: look", self._times) if names is None else {}
                 result = load_from(self._run.prefix(number))
         self._restored_step = number
+        if number is not None and names is None:
+            # A damaged step has a rule of its own: it stays, but takes no intact one's place.
+            later = later_steps(times, number, without=self._pruner.damaged)
+            self._rewind = (
+                Rewind(number, later, result if into is None else into) if later else None
+            )
         return result
 
     @property
@@ -312,12 +359,47 @@ class CheckpointManager:
         self._background.wait()
 
     def close(self) -> None:
-        """Call `wait`, and free the memory of background saves. The manager stays usable."""
-        try:
-            self.wait()
-        finally:
-            self._snapshots.free()
-            self._run.close()
+        """Call `wait`, free the memory of background saves, and put the old signal handler back.
+
+        The manager stays usable, and another `with` block sets the handler again.
+        """
+        self._close(is_urgent=False)
+
+    def pin(self, step: int) -> None:
+        """Keep a step from being pruned or removed, by this manager and any other.
+
+        It first waits for any background save.
+
+        Args:
+            step: A step that is in the directory.
+
+        Raises:
+            NotFoundError: There is no such step.
+        """
+        self._edit("pin", step, lambda number: editing.set_pin(self._run, number, True))
+
+    def unpin(self, step: int) -> None:
+        """Undo `pin`. If retention does not keep the step, the next save prunes it.
+
+        Args:
+            step: A step that is in the directory.
+
+        Raises:
+            NotFoundError: There is no such step.
+        """
+        self._edit("unpin", step, lambda number: editing.set_pin(self._run, number, False))
+
+    def remove(self, step: int) -> None:
+        """Remove a step, so that even after a crash it is either whole or gone.
+
+        Args:
+            step: A step that is in the directory. It may be the latest, or the only one.
+
+        Raises:
+            NotFoundError: There is no such step.
+            InvalidArgumentError: The step is pinned, or another manager is saving it.
+        """
+        self._edit("remove", step, lambda n: editing.remove_steps(self._run, lambda _: [n]))
 
     def steps(self) -> list[int]:
         """Return the steps that are in the directory, in ascending order."""
@@ -330,22 +412,34 @@ class CheckpointManager:
         """
         return next(reversed(self._read_state().in_order_of_saving()), None)
 
-    def best_step(self) -> int | None:
-        """Return the step with the best value of the metric `keep_best`, or None if there is none.
+    def best_step(self, metric: str | None = None, mode: str | None = None) -> int | None:
+        """Return the step with the best value of a metric, or None if there are no steps.
 
         It raises where it has no metric to go by, since `restore(None)` would load the latest step.
 
+        Args:
+            metric: The metric's name. The default is `keep_best`.
+            mode: "min" or "max". The default is `best_mode`, or "min" if `keep_best` is another
+                metric.
+
         Raises:
-            InvalidArgumentError: The manager was made without `keep_best`.
+            InvalidArgumentError: There is neither `metric` nor `keep_best`, or `mode` is wrong.
             NotFoundError: There are steps, but none has a number for that metric.
         """
-        if (metric := self._retention.keep_best) is None:
-            reason = "best_step() has no metric to go by; make the manager with keep_best=<name>"
+        retention = self._retention
+        if (metric := retention.keep_best if metric is None else metric) is None:
+            reason = (
+                "best_step() has no metric to go by; name one, or use a manager with keep_best="
+            )
             raise InvalidArgumentError(reason, path=self._run.folder)
+        if mode is None:
+            mode = retention.best_mode if retention.keep_best in (None, metric) else "min"
+        if mode not in ("min", "max"):
+            raise InvalidArgumentError(f"mode must be 'min' or 'max', not {mode!r}")
         state = self._read_state()
         for _ in range(_MAX_READS):  # the best may be pruned while the metrics are being read
             metrics_of = functools.partial(step_metrics.read, self._run, state.listing)
-            best = self._retention.best(steps := state.in_order_of_saving(), metrics_of)
+            best = best_step(steps := state.in_order_of_saving(), metrics_of, metric, mode)
             earlier, state = state, self._run.read()
             if state.listed == earlier.listed:
                 break
@@ -365,9 +459,9 @@ class CheckpointManager:
             NotFoundError: There is no such step.
             DataLossError: Its metrics are damaged.
         """
-        metrics = step_metrics.read(self._run, self._run.fs, step := _checked_step(step))
-        if not metrics and not self._run.read().is_committed(step):
-            raise CheckpointNotFoundError(f"there is no step {step}", path=self._run.folder)
+        metrics = step_metrics.read(self._run, self._run.fs, step := checked_step(step))
+        if not metrics and not (state := self._run.read()).is_committed(step):
+            raise self._run.no_such_step(state, step)
         return metrics
 
     def path(self, step: int) -> str:
@@ -376,22 +470,49 @@ class CheckpointManager:
         Args:
             step: Any step, whether or not it has been saved.
         """
-        return self._run.fs.address(self._run.prefix(_checked_step(step)))
+        return self._run.fs.address(self._run.prefix(checked_step(step)))
 
     def __enter__(self) -> Self:
+        self._policy.signals.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None = None, *_: object) -> None:
+        self._close(is_urgent=error_type is not None)
 
     def __repr__(self) -> str:
         """Show the options, but read nothing, as the directory may be remote."""
         retention = self._retention
         options = {**vars(retention), "best_mode": retention.keep_best and retention.best_mode}
+        options |= {"save_every": self._policy.every, "save_every_seconds": self._policy.seconds}
         options["incremental"] = True if self._history else None
         words = [f"{name}={value!r}" for name, value in options.items() if value is not None]
         details = ", ".join(filter(None, [self._format.name, *words, self._rank_shown]))
         return f"<CheckpointManager {self._run.fs.address(self._run.folder)!r}: {details}>"
+
+    def _close(self, is_urgent: bool) -> None:
+        try:
+            self.wait()  # before the handler goes, so that a second signal cannot cut it short
+        finally:
+            self._snapshots.free()
+            self._run.close()
+            self._policy.close(is_urgent)
+
+    def _edit(self, action: str, step: int, change: Callable[[int], object]) -> None:
+        """Have rank 0 make a change to a step, once all ranks have asked for the same."""
+
+        def begin() -> int:
+            self.wait()
+            return checked_step(step)
+
+        with self._ranks.call():
+            number = self._ranks.each(action, begin)
+            self._ranks.on_root(f"{action} of step {number}", lambda: change(number))
+
+    def _times(self) -> dict[int, float]:
+        """Return `RunState.times`, or nothing if only the steps' own files may be read."""
+        with contextlib.suppress(PermissionError):
+            return self._run.read().times()
+        return {}
 
     def _start_saving(
         self, request: SaveRequest, plan: SavePlan, snapshot: Snapshot, progress: Progress | None
@@ -425,14 +546,19 @@ class CheckpointManager:
             options = options._replace(metadata=checked_metadata(metadata))
         return Destination(self._run.fs, prefix, self._format, options)
 
-    def _new_request(self, step: int, metrics: Any, metadata: Any) -> SaveRequest:
+    def _new_request(
+        self, step: int, metrics: Any, metadata: Any, state: Any = None
+    ) -> SaveRequest:
         """Check the arguments of a save, and wait for the one before it."""
-        step, scores = _checked_step(step), self._checked_metrics(metrics)
+        step, scores = checked_step(step), self._checked_metrics(metrics)
         number = self._saver.next_number()
         self._run.settle_name_for_saving()
         destination = self._destination(self._run.prefix(step), metadata)
         self.wait()
-        return SaveRequest(step, destination, scores, number)
+        if rewind := self._rewind:
+            rewind.observe(step, state)
+            rewind = rewind if rewind.is_confirmed and not rewind.is_recorded else None
+        return SaveRequest(step, destination, scores, number, rewind)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> step_metrics.Metrics | None:
         if metrics is None:
@@ -441,13 +567,3 @@ class CheckpointManager:
         if scores and (wanted := self._retention.keep_best) not in (None, *scores):
             warn(f"keep_best is {wanted!r}, but the metrics are {list(scores)}")
         return scores
-
-
-def _checked_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = -1
-    if not 0 <= number <= _MAX_STEP:
-        raise InvalidArgumentError(f"a step is a whole number from 0 up, not {step!r:.100}")
-    return number

@@ -14,7 +14,7 @@ from tsckpt._core.errors import (
     warn,
 )
 from tsckpt._storage.paths import join, name_of
-from tsckpt._training.run import RunDirectory, RunState, step_in
+from tsckpt._training.run import RunDirectory, RunState, name_and_step
 
 _READS_THAT_PROVE_DAMAGE = 2  # a network can garble or hide a file once
 _MAX_FAILED_READS = 50  # of steps that are pruned or replaced while they are being read
@@ -31,8 +31,10 @@ class _Candidate(NamedTuple):
 
 def restore_newest(
     run: RunDirectory, ranks: Collective, load: Callable[[str], Any], damaged: set[int]
-) -> tuple[int | None, Any]:
-    """Load the newest intact step, and return its number and what `load` returned.
+) -> tuple[int | None, Any, dict[int, float]]:
+    """Load the newest intact step that is not abandoned.
+
+    Returns its number, what `load` returned, and the steps that it chose from, as `RunState.times`.
 
     Steps that it skips are added to `damaged`. It reads the directory again after each failure, so
     a step that was pruned meanwhile is not taken for a damaged one. Only rank 0 reads it, and a
@@ -43,7 +45,8 @@ def restore_newest(
     skipped: list[_Candidate] = []
     failed_reads, overwritten = 0, False
     while failed_reads < _MAX_FAILED_READS:
-        for candidate in ranks.on_root("restore: look", lambda: _newest_first(run, run.read())):
+        candidates = ranks.on_root("restore: look", lambda: _newest_first(run, run.read()))
+        for candidate in candidates:
             if failures[candidate] < _READS_THAT_PROVE_DAMAGE:
                 break
             if candidate not in skipped:
@@ -72,7 +75,8 @@ def restore_newest(
         if not candidate.name:
             message = f"{run.state_path}: it names {candidate.description}, so that was restored"
             warn(f"{message}, though it is not this manager's")
-        return candidate.step, loaded
+        own = (one for one in reversed(candidates) if one.name and one.step is not None)
+        return candidate.step, loaded, {one.step or 0: one.saved_at for one in own}
     reason = f"steps are replaced faster than they can be read; in the last, {last_reason}"
     raise CheckpointNotFoundError(reason, path=run.folder)
 
@@ -82,9 +86,11 @@ def _newest_first(run: RunDirectory, state: RunState) -> list[_Candidate]:
     found = [
         _Candidate(name_of(run.prefix(step)), step, state.listed.get(step, 0), f"step {step}")
         for step in steps
+        if not state.is_abandoned(step)
     ]
     if other := _chosen_by_hand(run, state):
-        found.insert(0, _Candidate(None, step_in(other), 0, repr(other)))
+        key = name_and_step(other)
+        found.insert(0, _Candidate(None, key[1] if key else None, 0, repr(other)))
     return found
 
 

@@ -10,10 +10,12 @@ from typing import TypeAlias
 from tsckpt._api.checkpoint import Checkpoint
 from tsckpt._core.errors import CheckpointError, DataLossError, InvalidArgumentError
 from tsckpt._formats.opening import open_reader
+from tsckpt._storage.listing import Listing
 from tsckpt._storage.staging.base import Staging, Transaction
-from tsckpt._storage.staging.locks import SAVING_STEP, LockLostError, digest
-from tsckpt._storage.staging.operations import Remove, Sync, Write
+from tsckpt._storage.staging.locks import LockLostError
+from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
 from tsckpt._training import metrics
+from tsckpt._training.rewind import Rewind
 from tsckpt._training.run import AGAIN, NEW, RunDirectory, RunState, StateFile
 
 _MetricsOf: TypeAlias = Callable[[int], Mapping[str, float]]
@@ -52,22 +54,31 @@ class Retention:
             kept.update([step for step in steps if step % every == 0])
         if self.keep_best is None or len(kept) == len(steps):
             return kept, None
-        if (best := self.best(steps, metrics_of)) is not None:
+        if (best := best_step(steps, metrics_of, self.keep_best, self.best_mode)) is not None:
             return kept | {best}, best
         if not any(self.keep_best in metrics_of(step) for step in steps):
             # The name may be misspelt, and then any step with other metrics could be the best.
             kept.update(filter(metrics_of, steps))
         return kept, None
 
-    def best(self, steps: Sequence[int], metrics_of: _MetricsOf) -> int | None:
-        """Return the best step, or the earliest of equals. A NaN or absent metric never counts."""
-        if self.keep_best is None:
-            return None
-        scores = {step: metrics_of(step).get(self.keep_best, math.nan) for step in steps}
-        scored = [step for step in steps if not math.isnan(scores[step])]
-        return (min if self.best_mode == "min" else max)(
-            scored, key=scores.__getitem__, default=None
-        )
+
+def best_step(steps: Sequence[int], metrics_of: _MetricsOf, metric: str, mode: str) -> int | None:
+    """Return the best step, or the earliest of equals. A NaN or absent metric never counts."""
+    scores = {step: metrics_of(step).get(metric, math.nan) for step in steps}
+    scored = [step for step in steps if not math.isnan(scores[step])]
+    return (min if mode == "min" else max)(scored, key=scores.__getitem__, default=None)
+
+
+def plan_step_removal(run: RunDirectory, listing: Listing, step: int) -> list[Operation]:
+    """Plan the removal of all of a step's files."""
+    return [
+        *run.plan_removal(listing, step),
+        metrics.plan_write(run, step, None),
+        Remove(run.pin_path(step)),
+        Remove(run.intent_path(step, AGAIN)),
+        Sync(),
+        Remove(run.intent_path(step, NEW)),  # last, as it says that the rest may go
+    ]
 
 
 class Pruner:
@@ -80,10 +91,6 @@ class Pruner:
         self._metrics: dict[int, tuple[float, Mapping[str, float]]] = {}
         # The state file as the last pruning left it. While it stays so, there is nothing to prune.
         self._pruned_file: StateFile | None = None
-
-    def lease_label(self, step: int) -> str:
-        """Return the label of the lease that protects a step from pruning while it is saved."""
-        return f"{SAVING_STEP}-{digest(self._run.name)}-{step}"
 
     def forget(self, step: int) -> None:
         """Drop what is known about a step, which has just been saved again."""
@@ -106,16 +113,19 @@ class Pruner:
 
         if self._retention.max_to_keep == 1:
             kept, _ = self._retention.choose([*earlier, step], metrics_of)
-            earlier = [other for other in earlier if other in kept]
+            fs, pin_path = self._run.fs, self._run.pin_path
+            staying = (one for one in reversed(earlier) if one in kept or fs.is_file(pin_path(one)))
+            return next(staying, None)
         return earlier[-1] if earlier else None
 
-    def make_room(self, staging: Staging, step: int) -> RunState:
+    def make_room(self, staging: Staging, step: int, rewind: Rewind | None = None) -> RunState:
         """Remove what killed or failed saves left, before a step is written. This needs no space.
 
         If nothing has changed since the last pruning, only that step's files and the hidden ones
-        are listed, so the state that is returned must not be asked about other steps' files.
+        are listed, so the state that is returned must not be asked about other steps' files. The
+        step that a `rewind` goes back to stays.
         """
-        run, unwanted = self._run, []
+        run, unwanted, spared = self._run, [], rewind.step if rewind else None
         listing = staging.sweep(f"{run.name}-{step}" if self._pruned_file else "")
         if listing.refusal:
             raise listing.refusal
@@ -123,9 +133,11 @@ class Pruner:
         if state.file is not self._pruned_file or state.with_hidden(NEW):
             if self._pruned_file:
                 state = run.read_with(staging.sweep(""))
-            unwanted = self._unwanted(staging, state)
+            unwanted = self._unwanted(staging, state, spared)
         has_checkpoints = any(map(state.has_files, unwanted))
-        intents = (state.with_hidden(NEW) - self.leased_steps(staging)) | state.with_hidden(AGAIN)
+        intents = (state.with_hidden(NEW) - self._run.leased_steps(staging)) | state.with_hidden(
+            AGAIN
+        )
         if not (has_checkpoints or intents or any(map(state.has_any_file, unwanted))):
             return state
         intact = self._newest_intact(state) if has_checkpoints else None
@@ -135,7 +147,7 @@ class Pruner:
             transaction.make_permanent()
             state = run.read_with(transaction.listing)
             with _failure_as_warning():
-                self._remove_unwanted(staging, transaction, state, intact)
+                self._remove_unwanted(staging, transaction, state, intact, spared)
 
         staging.transact(remove_unwanted)
         return state
@@ -147,52 +159,49 @@ class Pruner:
             removed = self._remove_unwanted(staging, transaction, state, intact=latest)
             # They stay listed until they are gone, so that a crash cannot orphan their files.
             if unlisted := [step for step in removed if step in state.listed]:
-                content = self._run.encode_without(state, unlisted)
-                transaction.apply([Write(content, self._run.state_path), Sync()])
-                state = self._run.state_from(content, transaction.listing)
-            self._pruned_file = None if self.leased_steps(staging) else state.file
+                write = self._run.plan_unlisting(state, unlisted)
+                assert isinstance(write, Write)  # the latest step stays
+                transaction.apply([write, Sync()])
+                state = self._run.state_from(write.content, transaction.listing)
+            # A lease or a pin can end without a change to the state file.
+            may_expire = self._run.leased_steps(staging) or any(map(state.is_pinned, state.listed))
+            self._pruned_file = None if may_expire else state.file
             return unlisted
         return []
 
     def _remove_unwanted(
-        self, staging: Staging, transaction: Transaction, state: RunState, intact: int | None
+        self,
+        staging: Staging,
+        transaction: Transaction,
+        state: RunState,
+        intact: int | None,
+        spared: int | None = None,
     ) -> list[int]:
         """Remove unwanted steps and stale intent files, and return those steps.
 
         Whole checkpoints are removed only if the step `intact` stays.
         """
-        run, listing, unwanted = self._run, transaction.listing, self._unwanted(staging, state)
+        run, listing = self._run, transaction.listing
+        unwanted = self._unwanted(staging, state, spared)
         if intact is None or intact in unwanted or not state.is_committed(intact):
             unwanted = [step for step in unwanted if not state.has_files(step)]
         done = state.with_hidden(NEW) & state.listed.keys()
         transaction.apply([Remove(run.intent_path(step, NEW)) for step in done])
         for step in unwanted:
-            transaction.apply(
-                [
-                    *run.plan_removal(listing, step),
-                    metrics.plan_write(run, step, None),
-                    Remove(run.intent_path(step, AGAIN)),
-                    Sync(),
-                    Remove(run.intent_path(step, NEW)),  # last, as it says that the rest may go
-                ]
-            )
+            transaction.apply(plan_step_removal(run, listing, step))
             self._metrics.pop(step, None)
         for step in state.with_hidden(AGAIN):
             transaction.apply(run.plan_stale_removal(listing, step))
             transaction.apply(metrics.plan_recovery(run, listing, step))
         return unwanted
 
-    def _unwanted(self, staging: Staging, state: RunState) -> list[int]:
+    def _unwanted(self, staging: Staging, state: RunState, spared: int | None) -> list[int]:
         """Return the steps that were never committed, are missing, or are past retention."""
         kept = self._kept(state, [step for step in state.listed if state.has_files(step)])
-        unwanted = (state.with_hidden(NEW) | state.listed.keys()) - kept
-        return sorted(unwanted - self.leased_steps(staging)) if unwanted else []
-
-    def leased_steps(self, staging: Staging) -> set[int]:
-        """Return the steps that other live writers are saving."""
-        start = self.lease_label(0).removesuffix("0")
-        numbers = (lease.label.removeprefix(start) for lease in staging.live_peers(start))
-        return {int(number) for number in numbers if number.isdigit()}
+        expired = (step for step in state.listed.keys() - kept if step != spared)
+        unwanted = state.with_hidden(NEW) - state.listed.keys()
+        unwanted.update(step for step in expired if not state.is_pinned(step))
+        return sorted(unwanted - self._run.leased_steps(staging)) if unwanted else []
 
     def _kept(self, state: RunState, steps: list[int]) -> set[int]:
         """Return the steps to keep.

@@ -3,13 +3,18 @@
     checkpoint              TensorFlow's state file, which lists the steps in the order of saving
     ckpt-<step>.*           a checkpoint
     ckpt-<step>.metrics     its metrics, in JSON
-    .ckpt-<step>.new        an intent file, there from before a new step appears until it is listed
+    ckpt-<step>.pin         an empty file that keeps the step from being removed
+    .ckpt-<step>.new        an intent file: the step counts only if it is listed
     .ckpt-<step>.again      an intent file with the next metrics of a step that is being replaced
     .ckpt-<step>.parts/     parts that have not been committed
+
+Steps that a run has abandoned by going back are listed first, so that they are pruned first.
 
 The directory is read afresh each time, so a restarted job, or another process, sees the same.
 """
 
+import contextlib
+import operator
 import os
 import re
 import time
@@ -17,19 +22,31 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from tsckpt._core.errors import DataLossError, InvalidArgumentError
+from tsckpt._core.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DataLossError,
+    InvalidArgumentError,
+)
 from tsckpt._formats.tensorflow import commit, files, state
 from tsckpt._formats.tensorflow.resolve import resolve_state_entry
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import URL, folder_of, join, name_of
-from tsckpt._storage.staging.operations import Operation
+from tsckpt._storage.staging import new_staging
+from tsckpt._storage.staging.base import Staging
+from tsckpt._storage.staging.locks import SAVING_STEP, digest
+from tsckpt._storage.staging.operations import Operation, Remove, Write
+from tsckpt._training.rewind import Rewind
 
 NEW, AGAIN, PARTS = "new", "again", "parts"  # the suffixes of a step's hidden files
+_PIN = ".pin"
 _DEFAULT_NAME = "ckpt"
+_MAX_STEP = 10**18 - 1
 _MAX_READS = 20
+_MAX_SUGGESTED = 3
 
 _STEP = r"(?P<name>[^/\\]*?)-(?P<step>0|[1-9][0-9]{0,17})"
 _IN_STATE_FILE = re.compile(rf"{_STEP}(-\?{{5}}-of-[0-9]{{5}})?")
@@ -49,6 +66,7 @@ class StateFile(NamedTuple):
     last_preserved: float = 0
     other_current: str | None = None  # the path that it calls the latest, if that is no such step
     is_edited: bool = False  # its latest step is not last and timed, as a manager would write it
+    abandoned: frozenset[_Key] = frozenset()
 
     @classmethod
     def parse(cls, content: bytes, path: str, listing: Listing) -> "StateFile":
@@ -62,7 +80,9 @@ class StateFile(NamedTuple):
                 saved_at[key] = stored.saved_at.get(line, 0)
         is_last = next(reversed(stored.saved_at), None) == stored.current
         is_edited = not (is_last and stored.saved_at[stored.current])
-        return cls(saved_at, stored.last_preserved, None if key else stored.current, is_edited)
+        abandoned = frozenset(filter(None, map(name_and_step, stored.abandoned))) - {key}
+        other_current = None if key else stored.current
+        return cls(saved_at, stored.last_preserved, other_current, is_edited, abandoned)
 
     def likely_name(self) -> str | None:
         """Return the default checkpoint name if any step has it, or else the latest step's."""
@@ -97,7 +117,18 @@ class RunState:
     def has_any_file(self, step: int) -> bool:
         """Return whether anything of a step is there, such as its metrics or a lone shard."""
         base = f"{self.name}-{step}"
-        return any(self.listing.starting_with(base + separator) for separator in ".-")
+        starts = f"{base}.", f"{base}-"
+        return base in self.listing.names or any(map(self.listing.starting_with, starts))
+
+    def checkpoint_files(self, step: int) -> list[str]:
+        """Return the names of the files of a step's checkpoint."""
+        base = f"{self.name}-{step}"
+        found = (
+            name
+            for end in (".index", ".data-", "-")
+            for name in self.listing.starting_with(base + end)
+        )
+        return [*found, *{base} & self.listing.names]
 
     def unlisted(self) -> list[int]:
         """Return the steps that TensorFlow or the user has taken off the list, to keep for good."""
@@ -108,6 +139,39 @@ class RunState:
     def in_order_of_saving(self, with_missing: bool = False) -> list[int]:
         listed = (step for step in self.listed if with_missing or self.has_files(step))
         return [*self.unlisted(), *listed]
+
+    def times(self) -> dict[int, float]:
+        """Return when each step that is there was saved, or 0, in the order of saving."""
+        return {step: self.listed.get(step, 0.0) for step in self.in_order_of_saving()}
+
+    def is_pinned(self, step: int) -> bool:
+        return f"{self.name}-{step}{_PIN}" in self.listing.names
+
+    def is_abandoned(self, step: int) -> bool:
+        """Return whether the run has gone back to before a step. The latest never counts."""
+        is_marked = (self.name, step) in self.file.abandoned
+        return is_marked and step != next(reversed(self.listed), None)
+
+    def after(self, rewind: Rewind | None) -> "RunState":
+        """Return the state with the steps that a rewind abandons marked, and listed first."""
+        if rewind is None:
+            return self
+        name, file = self.name, self.file
+        left = (step for step, time in rewind.later.items() if self.listed.get(step, 0) == time)
+        abandoned = (file.abandoned | {(name, step) for step in left}) - {(name, rewind.step)}
+        known = {(name, step): time for step, time in self.listed.items()} | file.saved_at
+        order = [key for key in known if key not in file.saved_at] + list(file.saved_at)
+        saved_at = {key: known[key] for key in sorted(order, key=lambda key: key not in abandoned)}
+        file = file._replace(saved_at=saved_at, abandoned=abandoned)
+        return RunState(file, self.listing, name, self._cannot_list)
+
+    def ending_with(self, step: int) -> "RunState":
+        """Return the state with a step listed last, if the state file lists any of this name."""
+        saved_at, key = dict(self.file.saved_at), (self.name, step)
+        if any(name == self.name for name, _ in saved_at):
+            saved_at[key] = saved_at.pop(key, 0)
+        file = self.file._replace(saved_at=saved_at, abandoned=self.file.abandoned - {key})
+        return RunState(file, self.listing, self.name, self._cannot_list)
 
     def with_hidden(self, suffix: str) -> set[int]:
         """Return the steps that have a hidden file or folder with that suffix."""
@@ -139,6 +203,15 @@ class RunDirectory:
                 self._names_of_others.add(other.given_name)
                 other._names_of_others.add(name)
 
+    @staticmethod
+    def latest_name(fs: FileSystem, folder: str) -> str | None:
+        """Return the checkpoint name of the step that a folder's state file names, if any."""
+        with contextlib.suppress(CheckpointError):
+            if fs.is_file(path := join(folder, state.STATE_FILE)):
+                found = name_and_step(state.read_state(fs, path).current.replace("\\", "/"))
+                return found[0] if found else None
+        return None
+
     def close(self) -> None:
         """Let managers that are made from now on adopt this one's checkpoint name."""
         _open_runs.pop(id(self), None)
@@ -166,6 +239,29 @@ class RunDirectory:
 
     def intent_path(self, step: int, suffix: str) -> str:
         return join(self.folder, f".{self.name}-{step}.{suffix}")
+
+    def pin_path(self, step: int) -> str:
+        return self.prefix(step) + _PIN
+
+    def new_staging(self, durable: bool = True) -> Staging:
+        """Return a staging whose commit lock covers the whole directory."""
+        return new_staging(self.fs, join(self.folder, ""), durable)
+
+    def lease_label(self, step: int) -> str:
+        """Return the label of the lease that protects a step from removal while it is saved."""
+        return f"{SAVING_STEP}-{digest(self.name)}-{step}"
+
+    def leased_steps(self, staging: Staging) -> set[int]:
+        """Return the steps that other live writers are saving."""
+        start = self.lease_label(0).removesuffix("0")
+        numbers = (lease.label.removeprefix(start) for lease in staging.live_peers(start))
+        return {int(number) for number in numbers if number.isdigit()}
+
+    def no_such_step(self, run_state: RunState, step: int) -> CheckpointNotFoundError:
+        steps = sorted(run_state.in_order_of_saving())
+        near = sorted(sorted(steps, key=lambda other: abs(other - step))[:_MAX_SUGGESTED])
+        hint = f"; the nearest are {', '.join(map(str, near))}" if near else ""
+        return CheckpointNotFoundError(f"there is no step {step}{hint}", path=self.folder)
 
     def read(self) -> RunState:
         """Read the run's state without the commit lock.
@@ -202,12 +298,14 @@ class RunDirectory:
             yield f"{self.folder}: step {missing} was saved last, but its files are missing"
         if other := run_state.file.other_current:
             yield f"{self.state_path}: it names {other!r}, which is no step of this folder"
-        if self.given_name is None:
-            listing, own = run_state.listing, run_state.name
-            rest = [name for name in listing.names if not name.startswith(f"{own}-")]
-            if others := _steps_by_name(listing, rest).keys() - {own}:
-                ignored = f"steps named {min(others)!r} are ignored"
-                yield f"{self.folder}: {ignored}; give checkpoint_name"
+        if self.given_name is None and (others := self.other_names(run_state)):
+            yield f"{self.folder}: steps named {others[0]!r} are ignored; give checkpoint_name"
+
+    def other_names(self, run_state: RunState) -> list[str]:
+        """Return the checkpoint names of the other steps in the directory, sorted."""
+        listing, own = run_state.listing, run_state.name
+        rest = [name for name in listing.names if not name.startswith(f"{own}-")]
+        return sorted(_steps_by_name(listing, rest).keys() - {own})
 
     def require_usable_prefix(self, listing: Listing, step: int) -> None:
         """Raise if a folder has the name of a step that is to be saved."""
@@ -226,10 +324,11 @@ class RunDirectory:
         name, known, now = run_state.name, run_state.file.saved_at, time.time()
         adopted = [(name, old) for old in run_state.listed if (name, old) not in known]
         saved_at = dict.fromkeys(adopted, now) | known
-        for moved in step, *(old for old in run_state.listed if old in later):
-            saved_at.pop((name, moved), None)
-            saved_at[name, moved] = now
-        return self._encode(saved_at, run_state)
+        saved_at.pop((name, step), None)
+        saved_at[name, step] = now
+        for moved in (old for old in run_state.listed if old in later):
+            saved_at[name, moved] = saved_at.pop((name, moved))
+        return self._encode(saved_at, run_state, run_state.file.abandoned - {(name, step)})
 
     def encode_with_steps_among(self, run_state: RunState, file_names: set[str]) -> bytes | None:
         """Return a state file that also lists the committed steps, of any name, among those files.
@@ -240,24 +339,29 @@ class RunDirectory:
         found = _steps_by_name(listing, list(file_names), known)
         keys = sorted((step, name) for name, steps in found.items() for step in steps)
         added = {(name, n): 0.0 for n, name in keys if f".{name}-{n}.{NEW}" not in listing.names}
-        return self._encode(known | added, run_state) if added else None
+        return self._encode(known | added, run_state, run_state.file.abandoned) if added else None
 
-    def encode_without(self, run_state: RunState, steps: Collection[int]) -> bytes:
-        """Return a state file that no longer lists those steps."""
-        saved_at = dict(run_state.file.saved_at)
-        for step in steps:
-            del saved_at[run_state.name, step]
-        return self._encode(saved_at, run_state)
+    def plan_unlisting(self, run_state: RunState, steps: Collection[int]) -> Write | Remove:
+        """Plan to take steps off the state file, or to remove that if it would list none."""
+        keys, file = {(run_state.name, step) for step in steps}, run_state.file
+        if not (saved_at := {key: time for key, time in file.saved_at.items() if key not in keys}):
+            return Remove(self.state_path)
+        return Write(self._encode(saved_at, run_state, file.abandoned - keys), self.state_path)
 
-    def _encode(self, saved_at: dict[_Key, float], run_state: RunState) -> bytes:
+    def _encode(
+        self, saved_at: dict[_Key, float], run_state: RunState, abandoned: frozenset[_Key]
+    ) -> bytes:
         listing, now = run_state.listing, time.time()
         # The paths are relative, so that the directory can be moved.
         paths = [_name_for_state_file(listing, name, n) or f"{name}-{n}" for name, n in saved_at]
         times = [known or now for known in saved_at.values()]
         # TensorFlow ignores all steps from before this time.
         last_preserved = run_state.file.last_preserved or min(times) - 1
-        content = state.encode_state(paths, times, last_preserved)
-        self._cached = content, StateFile(dict(zip(saved_at, times, strict=True)), last_preserved)
+        abandoned -= {next(reversed(saved_at))}
+        names = [f"{name}-{step}" for name, step in sorted(abandoned)]
+        content = state.encode_state(paths, times, last_preserved, names)
+        saved_at = dict(zip(saved_at, times, strict=True))
+        self._cached = content, StateFile(saved_at, last_preserved, abandoned=abandoned)
         return content
 
     def _parse(self, content: bytes, listing: Listing) -> StateFile:
@@ -274,10 +378,20 @@ class RunDirectory:
         return file
 
 
-def step_in(path: str) -> int | None:
-    """Return the step number that a checkpoint's name ends with, if it has one."""
+def checked_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if not 0 <= number <= _MAX_STEP:
+        raise InvalidArgumentError(f"a step is a whole number from 0 up, not {step!r:.100}")
+    return number
+
+
+def name_and_step(path: str) -> _Key | None:
+    """Return the checkpoint name and the step in a path such as "run/ckpt-100", if it has those."""
     match = _IN_STATE_FILE.fullmatch(name_of(path))
-    return int(match["step"]) if match else None
+    return (match["name"], int(match["step"])) if match else None
 
 
 def _name_for_state_file(listing: Listing, name: str, step: int) -> str | None:

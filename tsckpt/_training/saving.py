@@ -10,20 +10,19 @@ All ranks take part in 2. Only rank 0 does 1 and 3. docs/safety.md lists the rul
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tsckpt._core.collective import Collective
-from tsckpt._formats.writer import WriteResult
-from tsckpt._save.commit import commit
+from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._formats.writer import Manifest, WriteResult
+from tsckpt._save.commit import commit, commit_manifest
 from tsckpt._save.parts import remove_abandoned_parts
 from tsckpt._save.pipeline import SavePlan, write_and_commit
 from tsckpt._save.write import Destination, errors_naming
 from tsckpt._storage.base import FileStat
-from tsckpt._storage.paths import join
 from tsckpt._storage.retry import retry_save
-from tsckpt._storage.staging import new_staging
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.locks import LockLostError, WriteConflictError
 from tsckpt._storage.staging.operations import Operation, Remove, Sync, Write
@@ -31,6 +30,7 @@ from tsckpt._training import metrics
 from tsckpt._training.incremental import BaseStep, History
 from tsckpt._training.metrics import Metrics
 from tsckpt._training.retention import Pruner
+from tsckpt._training.rewind import Rewind
 from tsckpt._training.run import AGAIN, NEW, PARTS, RunDirectory, RunState
 from tsckpt._transfer.workers import Progress
 
@@ -42,6 +42,7 @@ class SaveRequest(NamedTuple):
     destination: Destination
     metrics: Metrics | None
     number: int  # in the order of the calls; a signal handler's save begins later, yet ends sooner
+    rewind: Rewind | None = None  # set if the run goes on from an earlier step than its latest
 
 
 @dataclass
@@ -113,18 +114,37 @@ class StepSaver:
             apply = functools.partial(self._commit_step, attempt)
             commit(attempt.staging, request.destination, results, apply)
 
+    def add_copy(
+        self,
+        request: SaveRequest,
+        stage_files: Callable[[Staging], Manifest],
+        check: Callable[[RunState], None],
+    ) -> None:
+        """Commit copied files as a step, listed before higher ones, unless `check` raises."""
+
+        def apply(transaction: Transaction, checkpoint: list[Operation]) -> None:
+            check(state := self._run.read_with(transaction.listing))
+            higher = [n for n in state.listed if n > request.step and not state.is_abandoned(n)]
+            self._commit_step(attempt, transaction, checkpoint, higher)
+
+        with self._attempt(request) as attempt:
+            self._prepare(attempt)
+            commit_manifest(
+                attempt.staging, request.destination, stage_files(attempt.staging), apply
+            )
+
     def make_room(self, step: int) -> None:
         """Remove what earlier saves left, before a part of that step is written."""
         with (
             errors_naming(self._run.prefix(step)),
-            contextlib.closing(self._new_staging()) as staging,
+            contextlib.closing(self._run.new_staging(self._durable)) as staging,
         ):
             self._sweep_parts(self._pruner.make_room(staging, step), step)
 
     @contextlib.contextmanager
     def _attempt(self, request: SaveRequest) -> Iterator[_Attempt]:
         """Provide a staging for the whole directory, and clean up if the block fails."""
-        attempt = _Attempt(request, self._new_staging())
+        attempt = _Attempt(request, self._run.new_staging(self._durable))
         try:
             with errors_naming(request.destination.prefix), contextlib.closing(attempt.staging):
                 yield attempt
@@ -140,8 +160,11 @@ class StepSaver:
     def _prepare(self, attempt: _Attempt) -> BaseStep | None:
         """Lease the step, make room for it, and return the base if it is to have one."""
         staging, step = attempt.staging, attempt.request.step
-        staging.lease.acquire(label := self._pruner.lease_label(step))
-        state = self._pruner.make_room(staging, step)
+        staging.lease.acquire(label := self._run.lease_label(step))
+        state = self._pruner.make_room(staging, step, rewind := attempt.request.rewind).after(
+            rewind
+        )
+        self._require_replaceable(state, step)
         self._sweep_parts(state, step)
         self._run.require_usable_prefix(staging.listing, step)
         is_new = step not in state.listed and not state.is_committed(step)
@@ -150,35 +173,54 @@ class StepSaver:
             attempt.has_early_intent = True
             staging.fs.touch(self._run.intent_path(step, NEW))
         # A step that is being saved meanwhile may become this one's neighbour, with the same base.
-        if attempt.history and not self._pruner.leased_steps(staging):
+        if attempt.history and not self._run.leased_steps(staging):
             attempt.base = attempt.history.choose_base(state, step, attempt.request.metrics)
         return attempt.base
 
     def _commit_step(
-        self, attempt: _Attempt, transaction: Transaction, checkpoint: list[Operation]
+        self,
+        attempt: _Attempt,
+        transaction: Transaction,
+        checkpoint: list[Operation],
+        successors: Collection[int] = (),
     ) -> None:
-        """Apply a checkpoint's operations together with the run's own, under the commit lock."""
+        """Apply a checkpoint's operations together with the run's own, under the commit lock.
+
+        The step is listed last, but before its `successors`.
+        """
         run, request, listing = self._run, attempt.request, transaction.listing
         attempt.names_at_commit = listing.names
         step, later = request.step, self._later(request)
         if step in later:  # what this attempt has written is out of date
             return
-        state = run.read_with(listing)
+        state = run.read_with(listing).after(request.rewind)
+        self._require_replaceable(state, step)
         if state.is_committed(step):
             metrics.replace_step(run, transaction, step, request.metrics, checkpoint)
         else:
             transaction.apply([*self._plan_new_step(request, state), *checkpoint])
-        content = run.encode_with(state, step, later)
+        content = run.encode_with(state, step, {*later, *successors})
         transaction.apply([Write(content, run.state_path), Sync()])
         transaction.make_permanent()
 
         self._saved_by[step] = request.number
         self._pruner.forget(step)
+        if request.rewind:
+            request.rewind.is_recorded = True
         if attempt.history:
             attempt.stats = attempt.history.stat_committed(listing, step, attempt.base)
         state = run.state_from(content, listing)
         pruned = self._pruner.prune(attempt.staging, transaction, state)
         self._sweep_parts(state, step, pruned)
+
+    def _require_replaceable(self, state: RunState, step: int) -> None:
+        """Raise if a run that has gone back would now overwrite a step that is meant to stay."""
+        if state.is_pinned(step) and state.is_abandoned(step) and state.has_files(step):
+            raise InvalidArgumentError(
+                f"step {step} is pinned, and is from before the run went back, so it is not "
+                "replaced; unpin it, and to keep it, first copy it elsewhere with `tsckpt cp`",
+                path=self._run.folder,
+            )
 
     def _plan_new_step(self, request: SaveRequest, state: RunState) -> list[Operation]:
         """Plan what precedes a new step's checkpoint: its intent file, and then its metrics."""
@@ -186,8 +228,8 @@ class StepSaver:
         operations: list[Operation] = []
         if step not in state.listed and step not in state.with_hidden(NEW):
             operations += [Write(b"", run.intent_path(step, NEW)), Sync()]
-        stale_intent = Remove(run.intent_path(step, AGAIN))
-        return [*operations, stale_intent, metrics.plan_write(run, step, request.metrics), Sync()]
+        stale = map(Remove, [run.intent_path(step, AGAIN), run.pin_path(step)])
+        return [*operations, *stale, metrics.plan_write(run, step, request.metrics), Sync()]
 
     def _later(self, request: SaveRequest) -> set[int]:
         """Return the steps that requests made after this one have saved already."""
@@ -206,7 +248,7 @@ class StepSaver:
             if content := self._run.encode_with_steps_among(state, new_names):
                 transaction.apply([Write(content, self._run.state_path), Sync()])
 
-        with contextlib.closing(self._new_staging()) as staging:
+        with contextlib.closing(self._run.new_staging(self._durable)) as staging:
             staging.transact(relist)
 
     def _remove_intent_if_unused(self, step: int) -> None:
@@ -237,7 +279,3 @@ class StepSaver:
                 last_save = run.fs.stat(run.state_path) if is_behind or other in pruned else None
                 before = last_save.modified + 1 if last_save else 0
                 remove_abandoned_parts(run.fs, run.prefix(other), before)
-
-    def _new_staging(self) -> Staging:
-        """Return a staging whose commit lock covers the whole directory."""
-        return new_staging(self._run.fs, join(self._run.folder, ""), self._durable)

@@ -152,6 +152,17 @@ class ProgressTracker:
             self._done += size
             self._callback(self._done, self._total)
 
+    def as_part(self) -> Progress | None:
+        """Return a callback for a part of the work that counts from 0, if this has one."""
+        reported = 0
+
+        def advance(done: int, _total: int | None) -> None:
+            nonlocal reported
+            self.advance(done - reported)
+            reported = done
+
+        return advance if self.has_callback else None
+
     def restart(self) -> None:
         self._done = 0
 

@@ -12,7 +12,8 @@ from tsckpt._formats import registry
 from tsckpt.cli import _commands
 
 _OVERVIEW = """\
-Look inside, check, compare and rewrite tensor checkpoints.
+Look inside, check, compare and rewrite tensor checkpoints, and manage the
+steps of a training run.
 
 A checkpoint is given by its prefix, any of its files or its folder. It may be
 TensorFlow's V1 or V2, a SavedModel, a file of torch.save, a folder of
@@ -21,6 +22,7 @@ torch.distributed.checkpoint, safetensors or .npz. No framework is needed.
 _EXAMPLES = """\
 examples:
   tsckpt ls run/
+  tsckpt steps run/
   tsckpt convert run/model model.safetensors --strip-optimizer
   tsckpt convert --help
 
@@ -50,7 +52,7 @@ def parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(
             name,
             help=summary,
-            description=textwrap.fill(run.__doc__ or "", 78),
+            description=textwrap.fill(" ".join((run.__doc__ or "").split()), 78),
             epilog="\n  ".join(["examples:", *(f"tsckpt {name} {line}" for line in examples)]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
@@ -134,12 +136,51 @@ def parser() -> argparse.ArgumentParser:
     _add_output_options(add)
 
     add = command(
-        _commands.average, "average checkpoints", "run/ckpt-8 run/ckpt-9 --out mean/model"
+        _commands.average,
+        "average checkpoints",
+        "run/ckpt-8 run/ckpt-9 --out mean/model",
+        "run/ --last 3 --out mean/model",
     )
     add("sources", metavar="SRC", nargs="+")
     add("--out", metavar="DST", required=True, help="a prefix, or a .safetensors or .npz file")
+    add("--last", type=_parse_count, metavar="N", help="take the last N steps of the run SRC")
     _add_output_options(add)
+
+    add = command(_commands.steps, "list a run's steps", "run/", "s3://bucket/run --json")
+    _add_run(add)
+
+    add = command(_commands.pin, "keep a step from being pruned", "run/ 500", "run/ 500 --undo")
+    _add_run(add)
+    add("step", type=_parse_step, metavar="STEP")
+    add("--undo", action="store_true", help="unpin it")
+
+    add = command(_commands.rm, "remove steps from a run", "run/ 100 200", "run/ --after 500")
+    _add_run(add)
+    add("steps", type=_parse_step, metavar="STEP", nargs="*")
+    add(
+        "--after",
+        type=_parse_step,
+        metavar="STEP",
+        help="remove all higher steps, so that the run resumes from this one",
+    )
+
+    add = command(
+        _commands.cp,
+        "copy a checkpoint as it is",
+        "run/ckpt-500 s3://bucket/backup/",
+        "run/ best/model",
+        "s3://bucket/model.safetensors .",
+    )
+    add("source", metavar="SRC")
+    add("destination", metavar="DST", help="a prefix, a file, or a folder that exists or ends in /")
+    add("--checkpoint-name", metavar="NAME", help="the step's name in DST (default: its own)")
+    add("--force", action="store_true", help="replace DST if it exists")
     return main
+
+
+def _add_run(add: Callable[..., object]) -> None:
+    add("run_path", metavar="RUN", help="the run's folder")
+    add("--checkpoint-name", metavar="NAME", help="which steps, if several managers share RUN")
 
 
 def _add_filter_options(add: Callable[..., object]) -> None:
@@ -186,6 +227,12 @@ def _add_output_options(add: Callable[..., object]) -> None:
 def _parse_count(text: str) -> int:
     if not re.fullmatch("[0-9]{1,18}", text) or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _parse_step(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"expected a step's number, not {text!r}")
     return int(text)
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 from tsckpt import tools
@@ -110,9 +111,65 @@ def average(options: Namespace) -> int:
     """Writes the mean of the float weights. All else comes from the last checkpoint."""
     with progress_bar() as progress:
         conversion = tools.average(
-            options.sources, options.out, progress=progress, **_output_options(options)
+            options.sources,
+            options.out,
+            last=options.last,
+            progress=progress,
+            **_output_options(options),
         )
     return _report_conversion(conversion, options.json, dry_run=False)
+
+
+def steps(options: Namespace) -> int:
+    """Lists a training run's steps, with their times, sizes, metrics and pins."""
+    run = tools.steps(options.run_path, checkpoint_name=options.checkpoint_name)
+    return _report_run(run, options.json, _reports.run_lines(run))
+
+
+def pin(options: Namespace) -> int:
+    """Keeps a step from being pruned or removed. The run's job may be running."""
+    name, step = options.checkpoint_name, options.step
+    run = tools.pin(options.run_path, step, undo=options.undo, checkpoint_name=name)
+    line = f"{'unpinned' if options.undo else 'pinned'} step {step} of {run.path}"
+    return _report_run(run, options.json, [line])
+
+
+def rm(options: Namespace) -> int:
+    """Removes steps from a run, or none if any is pinned. The run's job may be running."""
+    name = options.checkpoint_name
+    run = tools.rm(options.run_path, options.steps, after=options.after, checkpoint_name=name)
+    return _report_run(run, options.json, [_reports.removal_line(run)])
+
+
+def cp(options: Namespace) -> int:
+    """Verifies a checkpoint and copies its files as they are, atomically, between any storages.
+
+    A step that is copied to a folder is added to the run there, with its metrics.
+    """
+    with progress_bar() as progress:
+        copied = tools.cp(
+            options.source,
+            options.destination,
+            checkpoint_name=options.checkpoint_name,
+            force=options.force,
+            progress=progress,
+        )
+    if options.json:
+        print_json(copied)
+    else:
+        print_lines([_reports.copy_line(copied)])
+        _print_notes(copied.notes)
+    return 0
+
+
+def _report_run(run: tools.Run, as_json: bool, lines: Iterable[str]) -> int:
+    run = dataclasses.replace(run, notes=list(map(with_flags, run.notes)))
+    if as_json:
+        print_json(run)
+    else:
+        print_lines(lines)
+        _print_notes(run.notes)
+    return 0
 
 
 def _print_notes(notes: list[str]) -> None:

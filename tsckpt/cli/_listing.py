@@ -50,6 +50,12 @@ def lines(listing: Listing, options: Namespace) -> Iterator[str]:
     elements, size = totals(listing).values()
     amounts = counted(len(listing.tensors), "tensor"), counted(elements, "value"), format_size(size)
     yield f"{', '.join(amounts)} ({listing.format}) in {listing.path}"
+    if listing.step is not None:
+        count = len(listing.steps)
+        others = (
+            f"the latest of {count:,}; `tsckpt steps` lists them" if count > 1 else "the only one"
+        )
+        yield f"this is step {listing.step}, {others}"
     for file, size_of_file in listing.files.items():
         if size_of_file is None:
             yield f"{file} is missing"

@@ -1,8 +1,10 @@
 """Formats the results of the commands other than `ls`, and the tools' hints, as text."""
 
+import contextlib
 import math
 import reprlib
 import sys
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from tsckpt._core.text import counted
 from tsckpt._values.object_graph import VALUE_SUFFIX
 from tsckpt.cli._terminal import as_printable, format_size, table, terminal_width
-from tsckpt.tools import Change, Conversion, Difference, Summary, Verdict, _hints
+from tsckpt.tools import Change, Conversion, Copied, Difference, Run, Summary, Verdict, _hints
 from tsckpt.tools._inspect.show import EDGE_ITEMS
 
 _BAR_COLUMNS = 36
@@ -24,6 +26,7 @@ _WITH_FLAGS = {
     _hints.DROP_THE_GRAPH: "--plain-names leaves the graph out",
     _hints.USE_PLAIN_NAMES: "--plain-names would give the tensors their variables' names",
     _hints.KEEP_TEXT: "--keep-text would keep them",
+    _hints.GIVE_A_NAME: "--checkpoint-name chooses one",
     _hints.STRIP_INSTEAD: "--strip-optimizer would keep the weights",
 }
 
@@ -126,6 +129,47 @@ def conversion_lines(result: Conversion, dry_run: bool) -> Iterator[str]:
     dropped = f"; {len(result.dropped):,} left out" if result.dropped else ""
     verb = "would write" if dry_run else "wrote"
     yield f"{verb} {result.path} ({result.format}): {what}{dropped}"
+
+
+def run_lines(run: Run) -> Iterator[str]:
+    """Yield a table with a row for each step, and as many metrics as there is room for."""
+    names = list(dict.fromkeys(name for step in run.steps for name in step.metrics))
+    rows = [["step", "saved", "size", *names, ""]]
+    for one in run.steps:
+        flags = {"pinned": one.pinned, "abandoned": one.abandoned, "latest": one.step == run.latest}
+        scores = [_format_number(one.metrics[n]) if n in one.metrics else "" for n in names]
+        marks = ", ".join(flag for flag, is_set in flags.items() if is_set)
+        rows.append(
+            [str(one.step), _format_time(one.time), format_size(one.nbytes), *scores, marks]
+        )
+    widths, shown = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)], len(names)
+    while shown and sum(widths[: 3 + shown]) + widths[-1] > (terminal_width() or math.inf):
+        shown -= 1
+    if run.steps:
+        yield from table([[*row[: 3 + shown], row[-1]] for row in rows], 2)
+        yield ""
+    hidden = f"; --json has {counted(len(names) - shown, 'more metric')}" * (shown < len(names))
+    yield f"{counted(len(run.steps), 'step')} in {run.path}{hidden}"
+
+
+def removal_line(run: Run) -> str:
+    steps = ", ".join(map(str, run.removed))
+    what = f"step {steps}" if len(run.removed) == 1 else f"steps {steps}" if steps else "no step"
+    rest = "none is left" if run.latest is None else f"the latest is now {run.latest}"
+    return f"removed {what} from {run.path}; {rest}"
+
+
+def copy_line(copied: Copied) -> str:
+    step = "" if copied.step is None else f", as step {copied.step}"
+    size = format_size(copied.nbytes)
+    return f"copied {copied.source} to {copied.path} ({copied.format}): {size}{step}"
+
+
+def _format_time(seconds: float | None) -> str:
+    """Return a time in the local zone, or "" if it is unknown. A state file may hold any number."""
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else ""
+    return ""
 
 
 def _short(name: str) -> str:

@@ -1,7 +1,9 @@
 """One of two JAX processes with two devices each: FOLDER PORT RANK"""
 
 import functools
+import signal
 import sys
+import time
 
 import jax
 import numpy as np
@@ -56,6 +58,18 @@ restored = tsckpt.load(
     f"{folder}-own/m", into={"key": jax.random.key(9), "position": 9}, group=group
 )
 assert restored == own and group.allgather(rank) == ["0", "1"]
+
+with tsckpt.CheckpointManager(
+    f"{folder}-own/run", save_on_signal=signal.SIGUSR1, group=group
+) as run:
+    step = 0
+    while not run.preempted:
+        time.sleep(0.01)
+        if (step := step + 1) == 3 and rank == "1":
+            signal.raise_signal(signal.SIGUSR1)
+        if run.should_save(step):
+            run.save(step, own)
+assert group.allgather(step) == 2 * run.steps()
 
 if rank == "0":
     group.disconnect()

@@ -1,7 +1,9 @@
 """The `checkpoint` state file: a text-format CheckpointState that names a folder's checkpoints."""
 
+import contextlib
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +20,10 @@ from tsckpt._storage.base import ReadableFileSystem
 STATE_FILE = "checkpoint"
 READ_BYTES = MAX_STATE_FILE_BYTES + 1  # enough to tell that a file is over the limit
 
+# tsckpt's one addition is a comment, which TensorFlow skips. It holds a JSON list of names.
+_ABANDONED = "# abandoned: "
+_ABANDONED_LINE = re.compile(f"^{_ABANDONED}(.*)".encode(), re.MULTILINE)
+
 _PLAIN = r"[ !#-&(-\[\]-~]"  # ASCII that needs no escape
 _NUMBER = r"[1-9][0-9]{0,20}\.[0-9]{1,20}"
 _PLAIN_TEXT = re.compile(f"{_PLAIN}*")
@@ -28,6 +34,7 @@ _USUAL_LAYOUT = re.compile(
         f'(?P<paths>(?:all_model_checkpoint_paths: "{_PLAIN}*+"\n)*+)'
         f"(?P<times>(?:all_model_checkpoint_timestamps: {_NUMBER}\n)*+)"
         f"(?:last_preserved_timestamp: (?P<preserved>{_NUMBER})\n)?"
+        f"(?:{_ABANDONED}.*\n)?"
     ).encode()
 )
 
@@ -38,9 +45,15 @@ class State(NamedTuple):
     current: str
     saved_at: dict[str, float]  # all paths, oldest first; 0 where the time is not recorded
     last_preserved: float
+    abandoned: list[str]  # the checkpoints that a run has left behind by going back
 
 
-def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: float) -> bytes:
+def encode_state(
+    paths: Sequence[str],
+    times: Sequence[float],
+    last_preserved: float,
+    abandoned: Sequence[str] = (),
+) -> bytes:
     """Encode a state file whose current checkpoint is the last path.
 
     Protobuf would produce the same text, but far more slowly.
@@ -51,6 +64,7 @@ def encode_state(paths: Sequence[str], times: Sequence[float], last_preserved: f
         *(f'all_model_checkpoint_paths: "{path}"\n' for path in quoted),
         *map(_timestamp_line, times),
         *([f"last_preserved_timestamp: {float(last_preserved)}\n"] if last_preserved else []),
+        *([f"{_ABANDONED}{json.dumps(list(abandoned))}\n"] if abandoned else []),
     ]
     return "".join(lines).encode()
 
@@ -99,7 +113,16 @@ def decode_state(data: bytes, path: str) -> State:
         known_times = state.all_model_checkpoint_timestamps
         last_preserved = state.last_preserved_timestamp
     times = itertools.chain(known_times, itertools.repeat(0.0))
-    return State(current, dict(zip(paths, times, strict=False)), last_preserved)
+    saved_at = dict(zip(paths, times, strict=False))
+    return State(current, saved_at, last_preserved, _abandoned_in(data, path))
+
+
+def _abandoned_in(data: bytes, path: str) -> list[str]:
+    line = _ABANDONED_LINE.search(data) if _ABANDONED.encode() in data else None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(names := json.loads(line[1]) if line else [], list):
+            return list(map(str, names))
+    raise DataLossError("this state file's list of abandoned steps is malformed", path=path)
 
 
 def parse_state(data: bytes, path: str) -> Any:

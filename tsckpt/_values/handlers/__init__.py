@@ -18,6 +18,7 @@ from tsckpt._values.handlers.omegaconf import Configs
 from tsckpt._values.handlers.plain import Enums, Functions, NumpyDtypes, Scalars
 from tsckpt._values.handlers.pytorch.modules import Modules
 from tsckpt._values.handlers.pytorch.optimizers import OptimizerStates, TrainingObjects
+from tsckpt._values.handlers.pytorch.rng import RngStates
 from tsckpt._values.handlers.pytorch.tensors import (
     DtypesAndDevices,
     Generators,
@@ -31,7 +32,7 @@ HANDLERS = Registry(
     [
         Tensors(),  # first only for speed
         # Having `state_dict()` takes precedence over any base class.
-        *(Modules(), TrainingObjects(), Objects(), OptimizerStates()),
+        *(Modules(), RngStates(), TrainingObjects(), Objects(), OptimizerStates()),
         *(Enums(), Scalars(), NumpyDtypes(), DtypesAndDevices()),
         *(NumpyArrays(), Pieces(), SparseTensors(), JaxArrays()),
         # A class that is registered with JAX is unpacked as JAX does it.

@@ -7,10 +7,12 @@ from tsckpt._api.checkpoint import Checkpoint, reader_of
 from tsckpt._api.stored import StoredTensor
 from tsckpt._core.slices import Shape, format_extents, whole_extents
 from tsckpt._core.types import Path
+from tsckpt._training.run import name_and_step
 from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt._values.patterns import Patterns
 from tsckpt.tools._common.names import Aliases, NameFilter
 from tsckpt.tools._common.reading import open_checkpoint
+from tsckpt.tools._runs.steps import find_run
 from tsckpt.tools._verify.damage import Damage
 
 
@@ -50,6 +52,8 @@ class Listing:
         metadata: The metadata that was saved with the checkpoint.
         missing: The tensors that a list of shards names, but that no shard provides.
         notes: Remarks on what is missing, or is stored but is not among the tensors.
+        step: For a training run's folder, the step that is listed. Otherwise None.
+        steps: All the steps of that run, in ascending order.
     """
 
     path: str
@@ -59,6 +63,8 @@ class Listing:
     metadata: dict[str, Any] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    step: int | None = None
+    steps: list[int] = field(default_factory=list)
 
 
 def ls(
@@ -72,7 +78,8 @@ def ls(
     """List a checkpoint's tensors, files and metadata, without reading the tensors' values.
 
     Args:
-        path: The checkpoint, given by any path that `tsckpt.open` accepts.
+        path: The checkpoint, given by any path that `tsckpt.open` accepts. For a training run, it
+            is the latest step that is there.
         include: A glob, or several. If given, only tensors that match are listed. A glob must
             match the whole of any name that `ls` shows, and `*` also matches "/".
         exclude: A glob, or several, for tensors to leave out.
@@ -93,6 +100,12 @@ def ls(
         >>> [(t.name, t.dtype, t.shape) for t in tsckpt.tools.ls("model").tensors]
         [('enc/w', 'float64', (2,)), ('step', 'int64', ())]
     """
+    steps, run_notes = list[int](), []
+    if found := find_run(path, storage_options):
+        run, state = found
+        if (steps := state.in_order_of_saving()) and (gone := state.missing_latest()) is not None:
+            path = run.fs.address(run.prefix(steps[-1]))
+            run_notes.append(f"step {gone} was saved last, but its files are missing")
     with open_checkpoint(path, storage_options) as source:
         reader, aliases = reader_of(source), Aliases(source)
         name_filter = NameFilter(include, exclude)
@@ -102,8 +115,11 @@ def ls(
         missing.add(name_filter.missing_errors(aliases))
         name_filter.require_all_matched(source.path)
         absent = list(missing.tensors)
-        notes = missing.problems + reader.listing_notes() + reader.rank_notes()
-        return Listing(source.path, source.format, sizes, tensors, source.metadata, absent, notes)
+        notes = run_notes + missing.problems + reader.listing_notes() + reader.rank_notes()
+        key = name_and_step(reader.prefix) if steps else None
+        in_run = (key[1], sorted({*steps, key[1]})) if key else (None, [])
+        contents = tensors, source.metadata, absent, notes
+        return Listing(source.path, source.format, sizes, *contents, *in_run)
 
 
 def _describe(aliases: Aliases, tensor: StoredTensor, with_slices: bool) -> TensorInfo:

@@ -35,6 +35,7 @@ from tsckpt.tools._rewrite.destination import CheckedDestination
 from tsckpt.tools._rewrite.output import Conversion, write_output
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite, Transform, transforms_by_name
+from tsckpt.tools._runs.steps import last_steps
 
 
 class _Weights:
@@ -54,9 +55,10 @@ class _Weights:
 
 
 def average(
-    sources: Iterable[Path],
+    sources: Iterable[Path] | Path,
     destination: Path,
     *,
+    last: int | None = None,
     format: str | None = None,
     keep_text: bool = False,
     max_shard_bytes: int | None = None,
@@ -71,8 +73,9 @@ def average(
 
     Args:
         sources: The checkpoints to average. They must have the same weights, with the same float
-            dtypes and shapes.
+            dtypes and shapes. With `last`, this is one training run's folder.
         destination: The prefix, or the .safetensors or .npz file, to write.
+        last: Average this many of the last steps of the run, leaving out abandoned ones.
         format: "v1", "v2", "safetensors" or "npz". The default follows from the extension of
             `destination`, or else is "v2".
         keep_text: Keep the state's strings, bytes and paths where they would be left out, as in
@@ -100,27 +103,33 @@ def average(
         >>> tsckpt.load("mean", nested=True)
         {'w': array([2., 4.]), 'step': 2}
     """
-    if isinstance(sources, str | bytes | os.PathLike) or not (paths := list(sources)):
+    is_one = isinstance(sources, str | bytes | os.PathLike)
+    paths: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
+    if last is not None:
+        if len(paths) != 1:
+            raise InvalidArgumentError("to average the last steps, give just one run's folder")
+        paths = last_steps(paths[0], last, storage_options)
+    elif is_one or not paths:
         raise InvalidArgumentError("expected a list of the checkpoints to average")
     output = CheckedDestination(destination, format, max_shard_bytes, force, storage_options)
     with contextlib.ExitStack() as stack:
         inputs = [stack.enter_context(open_checkpoint(path, storage_options)) for path in paths]
         for source in inputs:
             reader_of(source).require_none_missing()
-        last, weights = inputs[-1], list(map(_Weights, inputs))
-        _require_known_dtypes(last)
+        newest, weights = inputs[-1], list(map(_Weights, inputs))
+        _require_known_dtypes(newest)
         non_weights = set().union(*(one.non_weights for one in weights))
         for other in weights[:-1]:
             _require_same_weights(other, weights[-1], non_weights)
 
         decoded = weights[-1].stored_tree_spec
-        selection = SourceSelection(Aliases(last), NameFilter((), ()), (decoded, []))
+        selection = SourceSelection(Aliases(newest), NameFilter((), ()), (decoded, []))
         selection.strip_or_inline_text(output.format, keep_text)
         selection.finalize(copies_opaque=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         means = {one.code: Transform(one, functools.partial(_mean, one)) for one in inexact}
         averaged = (name for name in selection.names if name not in non_weights)
-        transforms = transforms_by_name(last, averaged, means)
+        transforms = transforms_by_name(newest, averaged, means)
         rewrite = Rewrite(inputs, {name: name for name in selection.names}, transforms)
         if selection.tree_spec is not None:
             selection.tree_spec = _average_constants(selection.tree_spec, weights)

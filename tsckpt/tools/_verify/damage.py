@@ -32,6 +32,7 @@ class Damage:
 
     def __init__(self, errors: Mapping[str, list[CheckpointError]]) -> None:
         self.tensors = dict.fromkeys(errors)  # an ordered set
+        self.with_nan: list[str] = []
         self._errors = [*itertools.chain(*errors.values())]
 
     def add(self, errors: Iterable[CheckpointError]) -> None:
@@ -86,7 +87,9 @@ def find_damage_and_non_finite(
     for name, counts in scan.counts.items():
         errors.setdefault(name, [_non_finite_error(source, name, counts)])
     tracker.finish()
-    return Damage({name: errors[name] for name in names if name in errors} if errors else {})
+    damage = Damage({name: errors[name] for name in names if name in errors} if errors else {})
+    damage.with_nan = [n for n in damage.tensors if any(one.nans for one in scan.counts.get(n, ()))]
+    return damage
 
 
 class _NonFiniteScan:

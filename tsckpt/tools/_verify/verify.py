@@ -1,5 +1,6 @@
 """The `verify` command, which finds all damage in a checkpoint or in a folder of them."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,10 +21,10 @@ from tsckpt._formats.reader import Location
 from tsckpt._formats.scan import FolderScan
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.connect import connect, options_for
-from tsckpt._storage.paths import split
+from tsckpt._storage.paths import folder_of, join
 from tsckpt._storage.source import SourceFile
 from tsckpt._training import metrics
-from tsckpt._training.run import RunDirectory, step_in
+from tsckpt._training.run import RunDirectory, name_and_step
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.patterns import Patterns
 from tsckpt.tools._common.names import Aliases, NameFilter
@@ -44,6 +45,8 @@ class Verdict:
         damaged: The names of the tensors that have a problem.
         notes: Remarks on what could not be checked or read.
         checkpoints: For a folder, the verdict of each checkpoint in it.
+        with_nan: The tensors that have a NaN, if `finite` was given.
+        first_nan_step: For a training run, the lowest step that has one, or None.
     """
 
     path: str
@@ -53,6 +56,8 @@ class Verdict:
     damaged: list[str]
     notes: list[str] = field(default_factory=list)
     checkpoints: list["Verdict"] = field(default_factory=list)
+    with_nan: list[str] = field(default_factory=list)
+    first_nan_step: int | None = None
 
     @property
     def ok(self) -> bool:
@@ -80,7 +85,7 @@ def verify(
         include: A glob, or several. If given, only tensors that match are checked. A glob must
             match the whole of any name that `ls` shows, and `*` also matches "/".
         exclude: A glob, or several, for tensors to leave out.
-        finite: Also report NaN and Inf as problems.
+        finite: Also report NaN and Inf as problems, and name the first step of a run with a NaN.
         progress: A function that is called with `(done_bytes, total_bytes)` as the work advances.
         storage_options: Options for the fsspec file system of a path that is a URL.
 
@@ -134,7 +139,8 @@ def _verify_checkpoint(
     if not reader.has_checksums:
         notes.append("it has no checksums, so altered values cannot be found")
     count = len({*names, *damage.tensors})
-    return Verdict(source.path, source.format, count, damage.problems, list(damage.tensors), notes)
+    found = damage.problems, list(damage.tensors), notes
+    return Verdict(source.path, source.format, count, *found, with_nan=damage.with_nan)
 
 
 def _verify_folder(
@@ -145,7 +151,7 @@ def _verify_folder(
     verdicts: dict[Location, Verdict] = {}
     pending, notes = list(scan.locations), list(scan.notes)
     for location in pending:  # grows if supposed shards turn out to be separate checkpoints
-        own_progress = progress if len(pending) == 1 or not progress else _add_progress_to(tracker)
+        own_progress = progress if len(pending) == 1 else tracker.as_part()
         try:
             with _open(fs, location) as source:
                 verdicts[location] = _verify_checkpoint(source, name_filter, finite, own_progress)
@@ -169,7 +175,38 @@ def _verify_folder(
     problems += _metrics_problems(fs, scan.steps)
     if not verdicts and not problems:
         return None
-    return _combine(fs.address(folder), list(verdicts.values()), problems, notes)
+    verdict = _combine(fs.address(folder), list(verdicts.values()), problems, notes)
+    return _with_first_nan(verdict, fs, folder, verdicts)
+
+
+def _with_first_nan(
+    verdict: Verdict, fs: FileSystem, folder: str, verdicts: dict[Location, Verdict]
+) -> Verdict:
+    """Add to a folder's verdict the first of its own steps that has a NaN, if any has.
+
+    Abandoned steps count only if no other has one, since the run has left them behind.
+    """
+    own_folder = folder_of(join(folder, "_"))
+    found = {
+        key: one
+        for at, one in verdicts.items()
+        if folder_of(at.prefix) == own_folder and (key := name_and_step(at.prefix))
+    }
+    if not (bad := [key for key, one in found.items() if one.with_nan]):
+        return verdict
+    with contextlib.closing(RunDirectory(fs, folder, None)) as run:
+        abandoned = run.read().file.abandoned
+    name, step = first = min(bad, key=lambda key: (key in abandoned, key[1]))
+    note = f"step {step} is the first with a NaN, in {listing(found[first].with_nan)}"
+    if first in abandoned:
+        note += "; it is abandoned"
+    elif sound := [
+        n
+        for (own, n), one in found.items()
+        if own == name and n < step and one.ok and (own, n) not in abandoned
+    ]:
+        note += f"; the last sound step before it is {max(sound)}"
+    return replace(verdict, notes=[*verdict.notes, note], first_nan_step=step)
 
 
 def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
@@ -179,25 +216,12 @@ def _is_other_archive(fs: FileSystem, error: CheckpointError) -> bool:
     return is_zip(SourceFile(fs, error.path).head())
 
 
-def _add_progress_to(tracker: ProgressTracker) -> Progress:
-    """Return a callback that adds one checkpoint's progress to that of the folder."""
-    reported = 0
-
-    def advance(done: int, _total: int | None) -> None:
-        nonlocal reported
-        tracker.advance(done - reported)
-        reported = done
-
-    return advance
-
-
 def _metrics_problems(fs: FileSystem, steps: list[Location]) -> Iterator[str]:
     """Yield a message for each step of a training run whose metrics file is damaged."""
     for location in steps:
-        if (step := step_in(location.prefix)) is not None:
-            folder, name = split(location.prefix)
+        if found := name_and_step(location.prefix):
             try:
-                metrics.read(RunDirectory(fs, folder, name.removesuffix(f"-{step}")), fs, step)
+                metrics.read(RunDirectory(fs, folder_of(location.prefix), found[0]), fs, found[1])
             except DataLossError as error:
                 yield str(error)
 
@@ -214,6 +238,7 @@ def _combine(path: str, verdicts: list[Verdict], problems: list[str], notes: lis
         list(dict.fromkeys(name for one in verdicts for name in one.damaged)),
         [*notes, *(f"{one.path}: {note}" for one in verdicts for note in one.notes)],
         verdicts,
+        list(dict.fromkeys(name for one in verdicts for name in one.with_nan)),
     )
 
 

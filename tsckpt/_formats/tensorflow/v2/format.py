@@ -1,6 +1,6 @@
 """TensorFlow's V2: an index, and the data files that it points into."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tsckpt._core.errors import InvalidArgumentError
@@ -9,7 +9,7 @@ from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.tensorflow import commit, files
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX, is_readable_table
 from tsckpt._formats.tensorflow.v2 import ranks
-from tsckpt._formats.tensorflow.v2.index import stage_index
+from tsckpt._formats.tensorflow.v2.index import read_index, stage_index
 from tsckpt._formats.tensorflow.v2.merge import merge
 from tsckpt._formats.tensorflow.v2.reader import V2Reader
 from tsckpt._formats.tensorflow.v2.writer import V2Writer
@@ -67,6 +67,11 @@ class V2Format(Format):
         needs_merge = len(results) != 1 or results[0].part or results[0].index.origin
         shards, index, _ = merge(staging, prefix, results, options) if needs_merge else results[0]
         return Manifest(shards, index, stage_index(staging, index, len(shards)))
+
+    def manifest_of_copy(self, reader: FormatReader, staged: Mapping[str, str]) -> Manifest:
+        index, *shards = reader.sources
+        files = tuple(staged[shard.path] for shard in shards)
+        return Manifest(files, read_index(index), staged[index.path])
 
     def plan_commit(
         self, staging: Staging, prefix: str, manifest: Manifest, options: WriteOptions

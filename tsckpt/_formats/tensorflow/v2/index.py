@@ -24,6 +24,7 @@ from tsckpt._formats.tensorflow.table import INDEX, Table, read_value, write_tab
 from tsckpt._kernels.encoding import _wire
 from tsckpt._kernels.encoding._index import Entry, Rows, decode_entries
 from tsckpt._kernels.encoding._wire import delimited, encode_varint
+from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Staging
 from tsckpt._transfer.byte_range import ChunkCrcs
 from tsckpt._transfer.output import Output
@@ -120,6 +121,15 @@ def read_entries(table: Table) -> Iterator[tuple[list[bytes], list[Entry]]]:
                 wording="the entry of {subject} {reason}",
             ) from None
         yield keys[skip:], entries
+
+
+def read_index(source: SourceFile) -> Index:
+    """Read a whole index file into memory."""
+    header, rows = read_header(table := Table(source)), Rows()
+    for keys, entries in read_entries(table):
+        for key, entry in zip(keys, entries, strict=True):
+            rows.add(key, entry)
+    return Index(header, rows)
 
 
 def stage_index(staging: Staging, index: Index, shard_count: int) -> str:

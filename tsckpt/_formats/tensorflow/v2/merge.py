@@ -17,7 +17,6 @@ from tsckpt._core.names import decode_name
 from tsckpt._core.slices import Extents, box_of, format_extents
 from tsckpt._formats.tensorflow import files
 from tsckpt._formats.tensorflow.keys import slice_key
-from tsckpt._formats.tensorflow.table import Table
 from tsckpt._formats.tensorflow.v2 import index as v2_index
 from tsckpt._formats.tensorflow.v2 import ranks
 from tsckpt._formats.tensorflow.v2.index import Header, Index
@@ -50,16 +49,13 @@ class MergeInput:
 
     def __init__(self, fs: FileSystem, prefix: str) -> None:
         self._fs, self._index = fs, SourceFile(fs, files.index_path(prefix))
-        header, rows = v2_index.read_header(table := Table(self._index)), Rows()
+        header, rows, _ = v2_index.read_index(self._index)
         if ranks.has_differences(header):
             raise InvalidArgumentError(
                 "the ranks that saved it had different values, and a merge would keep only one "
                 "rank's; to keep just those, convert it first",
                 path=prefix,
             )
-        for keys, entries in v2_index.read_entries(table):
-            for key, entry in zip(keys, entries, strict=True):
-                rows.add(key, entry)
         self._index.close()
         shards = files.shard_paths(files.data_base(prefix), header.shard_count)
         self.result = WriteResult(tuple(shards), Index(header._replace(ranks=b""), rows, prefix))

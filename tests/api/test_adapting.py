@@ -1,6 +1,7 @@
 """`rename`, `exclude`, `resize`, `cast` and `strict`, into NumPy arrays."""
 
 import dataclasses
+import json
 import pickle
 import re
 
@@ -145,6 +146,28 @@ def test_a_cast_in_many_blocks_gives_what_astype_does(path, monkeypatch, source,
     tsckpt.load(path, into=state, cast=True, progress=lambda *report: reports.append(report))
     assert_same(state, {name: one.astype(target) for name, one in stored.items()})
     assert reports[-1] == (stored["w"].nbytes + stored["s"].nbytes,) * 2
+
+
+@pytest.mark.parametrize("layout", ["whole", "rows", "columns", "unaligned"])
+@pytest.mark.parametrize("rows", [range(700), range(301, 690)])
+def test_the_engine_rounds_to_bfloat16_as_it_reads(path, layout, rows):
+    stored = np.random.default_rng(0).normal(size=(700, 501)).astype("f4")
+    stored[400, 7] = np.nan if rows.start else 1
+    if layout == "unaligned":
+        entry = {"dtype": "F32", "shape": stored.shape, "data_offsets": [0, stored.nbytes]}
+        header = json.dumps({"w": entry}).encode().ljust(201)
+        with open(path := f"{path}.safetensors", "wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header + stored.tobytes())
+    else:
+        cuts = {"rows": np.s_[:350, :], "columns": np.s_[:, :9]}.get(layout)
+        rest = {"rows": np.s_[350:, 0:], "columns": np.s_[0:, 9:]}.get(layout)
+        first = cuts and Piece(stored[cuts], shape=stored.shape, start=(0, 0))
+        second = rest and Piece(stored[rest], shape=stored.shape, start=[s.start for s in rest])
+        tsckpt.save(path, iter([("w", first), ("w", second)]) if cuts else {"w": stored})
+    guarded = np.zeros((len(rows) + 2, 501), ml_dtypes.bfloat16)
+    piece = Piece(guarded[1:-1], shape=stored.shape, start=(rows.start, 0))
+    tsckpt.load(path, into={"w": piece}, cast=True)
+    assert_same(guarded, np.pad(stored[rows], ((1, 1), (0, 0))).astype(ml_dtypes.bfloat16))
 
 
 def test_the_kernel_rounds_every_kind_of_float32_as_ml_dtypes_does():

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 import tsckpt
 from tests.api.test_adapting import suggested
 from tests.frameworks.support import Trainer, assert_equal
+from tests.support import flip_byte
 from tsckpt import errors, tools
 
 ADAPT = {"rename": {r"\bold\.": "body."}, "resize": "*emb.weight", "cast": True}
@@ -221,6 +222,18 @@ def test_a_new_head_with_memory_on_a_body_without(path):
     assert suggested(raised.value)["device"] == "cpu"
     tsckpt.load(path, into=model, exclude="out.*", **suggested(raised.value))
     assert_body_is(model, old)
+
+
+@pytest.mark.parametrize("fault", ["cannot hold", "fails its checksum"])
+def test_a_cast_onto_meta_is_checked(path, fault):
+    (old := nn.Linear(600, 600)).weight.data[599, 0] = 3.4e38 if fault == "cannot hold" else 0
+    tsckpt.save(path, old)
+    if fault != "cannot hold":
+        flip_byte(f"{path}.data-00000-of-00001", 900_000)
+    model = nn.Linear(600, 600, device="meta", dtype=torch.bfloat16)
+    with pytest.raises(errors.CheckpointError, match=f"'weight'.*{fault}") as raised:
+        tsckpt.load(path, into=model, cast=True, device="cpu")
+    assert model.weight.is_meta and model.bias.is_meta and "overwritten" not in str(raised.value)
 
 
 def test_a_failed_load_leaves_the_model_on_meta(path):

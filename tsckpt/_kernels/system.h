@@ -1,4 +1,4 @@
-/* The system calls that the engine makes without the GIL. */
+/* The system calls that the kernels make. */
 #include <errno.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -19,4 +19,15 @@ static inline double system_seconds(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec + now.tv_nsec / 1e9;
 }
+#endif
+
+#ifdef __linux__
+#include <sys/mman.h>
+/* This is only a hint, for the whole huge pages within the range. */
+static inline void advise_huge_pages(size_t address, size_t size) {
+    const size_t huge = 2 << 20, start = address + -address % huge, stop = address + size;
+    if (start + huge <= stop) madvise((void *)start, (stop - start) / huge * huge, MADV_HUGEPAGE);
+}
+#else
+#define advise_huge_pages(address, size) ((void)0)
 #endif

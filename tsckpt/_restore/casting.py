@@ -1,18 +1,19 @@
-"""Reads floats into arrays of another float type, through one buffer of bounded size."""
+"""Reads floats into arrays of another float type, in bounded memory."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from tsckpt._core import casts, dtypes
 from tsckpt._core.boxes import cut, sub_box, volume
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import error_context
-from tsckpt._core.selection import Selection
+from tsckpt._core.selection import Selection, region
 from tsckpt._core.slices import Box, shape_of, view, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
-from tsckpt._kernels.engine._plan import Request
-from tsckpt._transfer import reading, workers
+from tsckpt._kernels.engine._plan import Copy, Request
+from tsckpt._transfer import copying, reading, workers
 from tsckpt._transfer.workers import ProgressTracker, Scratch, Task
 
 BUFFER_BYTES = 32 << 20
@@ -40,7 +41,13 @@ class CastingReads:
 
     def read(self, requests: list[Request], tracker: ProgressTracker) -> None:
         """Fill the requests' arrays, and raise `InvalidArgumentError` if a value overflows."""
-        self._run(requests, casts.cast_floats, tracker)
+        reader = self._reader
+        planned = [(request, self._rounding_copies(request)) for request in requests]
+        copies = [copy for _, some in planned for copy in some]
+        copying.run(copies, reader.verify, reader.threads, tracker)
+        self._run([request for request, some in planned if not some], casts.cast_floats, tracker)
+        unsure = [request for request, some in planned if any(copy.is_not_finite for copy in some)]
+        self._run(unsure, casts.cast_floats, ProgressTracker())
 
     def require_in_range(self, requests: list[Request]) -> None:
         """Raise if `read` would find an overflow. This reads the tensors, but fills nothing."""
@@ -50,6 +57,24 @@ class CastingReads:
 
         narrowing = [one for one in requests if casts.may_overflow(*self._dtypes(one))]
         self._run(narrowing, check, ProgressTracker())
+
+    def _rounding_copies(self, request: Request) -> list[Copy]:
+        """Return copies by which the engine casts as it reads, or none if it cannot.
+
+        It can for the usual cast, from float32 to bfloat16, of whole rows into a contiguous array.
+        """
+        if [dtype.name for dtype in self._dtypes(request)] != ["float32", "bfloat16"]:
+            return []
+        assert request.out is not None
+        copies, ranges = [], stored_box(request)
+        for box, payload in self._reader.payloads(request.name, ranges):
+            part = region(ranges, request.out, box)
+            has_whole_rows = part.out.shape[1:] == part.shape[1:] and part.out.flags.c_contiguous
+            if not (has_whole_rows and payload.plain_bytes() and (copy := payload.as_copy(part))):
+                return []
+            copy.round_from(part.ranges[0].start * math.prod(part.shape[1:]) if box else 0)
+            copies.append(copy)
+        return copies
 
     def _run(self, requests: list[Request], convert: _Convert, tracker: ProgressTracker) -> None:
         """Read as many blocks as the buffer holds, convert them, and repeat."""

@@ -103,3 +103,12 @@ cdef class Records:
         return memset(
             self.data + (self.count - count) * self.record_size, 0, count * self.record_size
         )
+
+
+cdef extern from "system.h":
+    void advise_huge_pages(size_t address, size_t size)
+
+
+def prefer_huge_pages(size_t address, size_t size):
+    """Ask for huge pages in new memory, as NumPy does, so that it is quicker to fill."""
+    advise_huge_pages(address, size)

@@ -10,6 +10,10 @@ from libc.string cimport memcmp, memcpy
 from tsckpt._kernels.arrays._buffer cimport View, readable, writable
 
 
+cdef extern from "bfloat16.h" nogil:
+    bint bfloat16_round(const uint8_t* source, uint8_t* out, size_t count)
+
+
 cdef enum:
     BLOCK = 1024  # elements
     LANES = 32
@@ -48,7 +52,10 @@ def has_pattern(array, int unit, uint64_t mask, uint64_t pattern):
 
 
 def round_to_bfloat16(source, out):
-    """Round float32 values into `out`, to the nearest even. Return whether all are finite there."""
+    """Round float32 values into `out`, and return whether all are finite there.
+
+    If not, the results for any NaNs are undefined.
+    """
     cdef View wide = readable(source), narrow = writable(out)
     cdef bint are_finite
     if wide.size != 2 * narrow.size:
@@ -59,17 +66,8 @@ def round_to_bfloat16(source, out):
 
 
 cdef bint round_floats(const uint8_t* source, uint8_t* out, Py_ssize_t count) noexcept nogil:
-    """The result for a NaN is not defined, which keeps this loop free of branches."""
-    cdef uint32_t bits, carries = 0
-    cdef uint16_t rounded
-    cdef Py_ssize_t i
-    for i in range(count):
-        memcpy(&bits, source + 4 * i, 4)
-        # This carries into the top bit for 0x7F7F8000, which rounds to infinity, and all above it.
-        carries |= (bits & 0x7FFFFFFFU) + 0x00808000U
-        rounded = <uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16)
-        memcpy(out + 2 * i, &rounded, 2)
-    return not carries >> 31
+    """Do as `round_to_bfloat16` does, for `count` values."""
+    return bfloat16_round(source, out, count)
 
 
 def are_identical(a, b):

@@ -22,7 +22,9 @@ class Copy:
     stored: Any  # a ByteRange, or None
     region: Any  # a Region, or None
     swap_unit: int
+    is_not_finite: bool
     def __init__(self, stored: Any, region: Any, swap_unit: int) -> None: ...
+    def round_from(self, first: int) -> None: ...
 
 class EntryPlanner:
     def __init__(

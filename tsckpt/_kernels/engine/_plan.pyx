@@ -43,6 +43,13 @@ cdef class Copy:
             self.out = region.out
             self.region = None if region.is_whole and is_contiguous_or_none(self.out) else region
 
+    def round_from(self, int64_t first):
+        """Fill all of `out` with the float32 values from index `first` on, rounded to bfloat16.
+
+        That saves a second pass through memory. Check `is_not_finite` afterwards.
+        """
+        self.rounds, self.rounded_start, self.region = True, 4 * first, None
+
     @property
     def crc(self):
         return None if self.expected_crc == NO_CRC else self.expected_crc

@@ -12,6 +12,7 @@ from libc.string cimport memcmp, memmove, memset
 
 from tsckpt._copy cimport Scatter, copy_bytes, is_slow_for_memcpy
 from tsckpt._kernels.arrays._buffer cimport Records
+from tsckpt._kernels.arrays._floats cimport round_floats
 from tsckpt._kernels.encoding._crc32c cimport can_copy_with_crc
 from tsckpt._kernels.encoding._wire cimport bytes_between, bytes_data
 from tsckpt._kernels.engine._job cimport CrcState, Job, NativeFile
@@ -38,6 +39,7 @@ cdef struct Span:  # a contiguous range of a file that one copy needs
     int64_t out_stop
     PyObject* scatter     # used instead of `out` for a strided selection
     PyObject* chunks      # the expected chunk CRCs, if they are known
+    bint is_rounded       # `out` receives those bytes as bfloat16, and so is half their size
     bint is_only_checked
     bint is_cut_off       # set if the file ended too early
 
@@ -97,7 +99,7 @@ cdef class Spans:
     cdef int add_copy(self, Copy copy, bint verify, int64_t chunk_size) except -1:
         """Add the spans that one copy needs."""
         cdef Scatter scatter = None
-        cdef int64_t unit, stop = 0
+        cdef int64_t unit, wanted_size = copy.size, stop = 0
         cdef Span span
         memset(&span, 0, sizeof(Span))
         span.copy, span.is_only_checked = <PyObject*>copy, copy.out is None
@@ -116,17 +118,24 @@ cdef class Spans:
             self.keep_alive.append(scatter)
             if scatter.position_of(scatter.loops.size - 1) >= copy.size:
                 raise ValueError("a copy's window lies outside its bytes")
+            wanted_size = scatter.loops.size
             if scatter.loops.rank:
                 span.scatter = <PyObject*>scatter
             else:
                 span.out, span.out_start = scatter.target.data, scatter.first
                 span.out_stop = scatter.first + scatter.loops.size
+        elif copy.rounds:
+            wanted_size, span.is_rounded = 2 * copy.out.nbytes, True
+            span.out, span.out_start = address_of(copy.out, copy.out.nbytes), copy.rounded_start
+            span.out_stop = span.out_start + wanted_size
+            if span.out_start < 0 or span.out_stop > copy.size or wanted_size % 4:
+                raise ValueError("a copy's window lies outside its bytes")
         elif copy.out is not None:
             span.out, span.out_stop = address_of(copy.out, copy.size), copy.size
 
-        self.wanted_size += copy.size if scatter is None else scatter.loops.size
+        self.wanted_size += wanted_size
         unit = span.chunk_size or 1
-        if scatter is None or scatter.loops.size == copy.size or (unit > 1 and not span.chunks):
+        if wanted_size == copy.size or (unit > 1 and not span.chunks):
             return self.add(span, 0, copy.size)
         if span.out:
             return self.add(span, round_down(span.out_start, unit), round_up(span.out_stop, unit))
@@ -223,7 +232,9 @@ cdef class Reads(Job):
 
         Their bytes go to `out`, unless that is NULL.
         """
-        cdef bint is_in_place = out and 0 < self.policy.min_in_place_bytes <= stop - fragment.offset
+        cdef bint is_rounded = out and fragment.span.is_rounded
+        cdef bint is_large = 0 < self.policy.min_in_place_bytes <= stop - fragment.offset
+        cdef bint is_in_place = out and is_large and not is_rounded
         cdef bint is_local = (<NativeFile>self.file).descriptor >= 0
         cdef bint is_slow = is_local and is_slow_for_memcpy(out, fragment.offset)
         cdef bint is_streamed = (
@@ -238,6 +249,8 @@ cdef class Reads(Job):
                 room -= <size_t>fragment.out % room
             else:
                 room = self.policy.segment_bytes - fragment.offset % self.policy.segment_bytes
+            if is_rounded:  # so that no value is split, even in a file that does not align them
+                room = round_up(room, 4)
             fragment.size = min(room, stop - fragment.offset)
             segment = self.segment_for(fragment, is_in_place)
             segment.stop = max(segment.stop, fragment.offset + fragment.size)
@@ -252,7 +265,7 @@ cdef class Reads(Job):
                 segment.shift_bytes = LINE_BYTES - skew
             (<Fragment*>self.fragments.add(1))[0] = fragment[0]
             fragment.offset += fragment.size
-            fragment.out += fragment.size if out else 0
+            fragment.out += fragment.size // 2 if is_rounded else fragment.size if out else 0
         return 0
 
     cdef Segment* segment_for(self, Fragment* fragment, bint is_in_place) except NULL:
@@ -334,7 +347,10 @@ cdef class Reads(Job):
             return (<Scatter>span.scatter).put(
                 data, span.position + fragment.offset - span.offset, fragment.size
             )
-        if fragment.out:
+        if fragment.out and span.is_rounded:
+            if not round_floats(data, fragment.out, fragment.size // 4):
+                (<Copy>span.copy).is_not_finite = True
+        elif fragment.out:
             copy_bytes(fragment.out, data, fragment.size)
         return fragment.size if fragment.out or span.is_only_checked else 0
 

@@ -13,7 +13,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
-from tsckpt._kernels.arrays._buffer import OwnedMemory
+from tsckpt._kernels.arrays._buffer import OwnedMemory, prefer_huge_pages
 from tsckpt._values import leaf_types
 from tsckpt._values.handlers.base import LocalShards, export_to_numpy
 from tsckpt._values.handlers.pytorch.dtensors import shard_of
@@ -101,7 +101,10 @@ def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
 
 def empty_on(device: Any, like: Any) -> Any:
     """Allocate a tensor with the shape, dtype, strides and sharding of `like` on another device."""
-    return sys.modules["torch"].empty_like(like.detach(), device=device)
+    tensor = sys.modules["torch"].empty_like(like, device=device)
+    if (local := getattr(tensor, "_local_tensor", tensor)).is_cpu and not why_not_plain(local):
+        prefer_huge_pages(local.data_ptr(), local.nbytes)
+    return tensor
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from tsckpt._values.handlers.pytorch.parameters import (
     remember_module,
     scope_of,
 )
-from tsckpt._values.handlers.pytorch.tensors import SparseTensors, assign_sparse, new_on
+from tsckpt._values.handlers.pytorch.tensors import SparseTensors, Tensors, assign_sparse, new_on
 from tsckpt._values.keys import name_of_key
 from tsckpt._values.mismatches import LEFT_OVER
 from tsckpt._values.read_queue import Thunk
@@ -68,7 +68,7 @@ class Modules(Objects):
         live = owner.tagged_state(target.state_dict)
         plan = _ModulePlan(restore, saved, target, named, live)
         if restore.adapter.options.device is not None:
-            restore.defer(saved, functools.partial(_plan_swaps, restore, saved, named, live))
+            restore.defer(saved, functools.partial(_plan_swaps, restore, saved, named, plan.tied))
         state = owner.plan_state(restore, saved, plan.state, live)
         run = functools.partial(owner.load, restore, target, state, live)
 
@@ -93,20 +93,23 @@ def _unwrapped_state(module: Any, unwrapper: Unwrapper) -> Any:
 
 def _meta_tensors(named: _NamedModules) -> Iterator[tuple[str, Any]]:
     """Yield a module's tensors that are on `meta`, by key, also those outside its state dict."""
-    unwrapper = Unwrapper(named)
+    unwrapper, tensor_class = Unwrapper(named), sys.modules["torch"].Tensor
     for path, inner in named:
         for key, value in (vars(inner) | inner._parameters | inner._buffers).items():
-            if meta.is_meta(value):
+            if issubclass(type(value), tensor_class) and meta.is_meta(value):
                 yield unwrapper.unwrap(scope_of(path) + key), value
 
 
-def _plan_swaps(restore: Restore, saved: Cursor, named: _NamedModules, live: Any) -> Thunk:
-    """Plan to give a module's own tensors the memory that those in its state dict get."""
+def _plan_swaps(restore: Restore, saved: Cursor, named: _NamedModules, tied: list[Any]) -> Thunk:
+    """Plan to give a module's own tensors the memory that those in its state dict get.
+
+    `tied` has the tensors of the state dict that are not read themselves.
+    """
     tensors, reported = dict(_meta_tensors(named)), {one.path for one in restore.mismatches.found}
     for key, tensor in tensors.items():
         if reported.isdisjoint([(cursor := saved.child(key)).path, cursor.tensor or ""]):
             meta.require_replaced(restore, cursor, tensor)
-    meta.plan_swaps(restore, saved.path, [*tensors.values(), *live.values()])
+    meta.plan_swaps(restore, saved.path, [*tensors.values(), *tied])
     return lambda: None
 
 
@@ -144,6 +147,7 @@ class _ModulePlan:
             self._hooks[scope] = max(inherited, *map(_module_level, modules))
         self._new: dict[str, Thunk] = {}
         self._absent: list[str] = []
+        self.tied: list[Any] = []
         self._kept: set[str] = set()  # the keys that are excluded
         self._mismatched_scopes: set[str] = set()  # those with a key that did not fit
         self.may_raise = max(self._hooks.values()) >= _HookLevel.AFTER
@@ -155,6 +159,7 @@ class _ModulePlan:
         cursors = {key: self._cursor_for(key) for key in self._live}
         restore.record_layers(cursors.values())
         tied = plan_ties(restore, self._live, cursors.__getitem__)
+        self.tied = [self._live[key] for key in tied]
         for key, value in self._live.items():
             if key not in tied:
                 restore.attempt(cursors[key], self._plan_key, key, cursors[key], value)
@@ -196,7 +201,7 @@ class _ModulePlan:
         stored, shape = reads.describe(name := cursor.tensor or ""), tuple(tensor.shape)
         is_sharded = memory.is_sharded(tensor)
         is_legacy_scalar = (stored[0], shape) == ((1,), ())  # PyTorch accepts this
-        is_adapted = restore.handlers.for_tensor(tensor).needs_adapting(restore, cursor, tensor)
+        is_adapted = bool(hooks) and Tensors().needs_adapting(restore, cursor, tensor)
         if stored[0] != shape and (hooks or is_legacy_scalar) and not (is_sharded or is_adapted):
             own = shape, memory.dtype_of(tensor)
             if tensor.numel() and stored[1] != own[1]:  # an observer's buffer starts out empty

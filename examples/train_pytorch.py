@@ -1,16 +1,20 @@
 """A PyTorch run that ends the same, however often it is killed: python train_pytorch.py FOLDER"""
 
+import random
 import sys
 
+import numpy as np
 import torch
 
 import tsckpt
 from tsckpt.data import TensorSliceDataset
+from tsckpt.torch import RNG
 
 STEPS = 1000
 
 folder = sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__)
-torch.manual_seed(0)
+for seed in random.seed, np.random.seed, torch.manual_seed:
+    seed(0)
 x = torch.randn(1000, 16)
 batches = iter(TensorSliceDataset((x, x.sin().sum(1))).shuffle(seed=1).batch(32).repeat())
 model = torch.nn.Sequential(
@@ -19,10 +23,10 @@ model = torch.nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, STEPS)
 
-state = {"model": model, "optimizer": optimizer, "schedule": schedule, "batches": batches}
-with tsckpt.CheckpointManager(folder, max_to_keep=2) as manager:
+state = {"model": model, "opt": optimizer, "lr": schedule, "data": batches, "rng": RNG()}
+with tsckpt.CheckpointManager(folder, max_to_keep=2, save_every=10) as manager:
     if manager.steps():
-        torch.set_rng_state(manager.restore(into=state | {"rng": None})["rng"])
+        manager.restore(into=state)
     print("starting at step", schedule.last_epoch, flush=True)
 
     for step in range(schedule.last_epoch + 1, STEPS + 1):
@@ -31,7 +35,7 @@ with tsckpt.CheckpointManager(folder, max_to_keep=2) as manager:
         (model(features)[:, 0] - targets).square().mean().backward()
         optimizer.step()
         schedule.step()
-        if step % 10 == 0:
-            manager.save(step, state | {"rng": torch.get_rng_state()}, background=True)
+        if manager.should_save(step):
+            manager.save(step, state, background=True)
 
 print("final loss", (model.eval()(x)[:, 0] - x.sin().sum(1)).square().mean().item())

@@ -101,7 +101,13 @@ def empty_like(tensor: Any, dtype: np.dtype[Any]) -> Any:
 
 def empty_on(device: Any, like: Any) -> Any:
     """Allocate a tensor with the shape, dtype, strides and sharding of `like` on another device."""
-    tensor = sys.modules["torch"].empty_like(like, device=device)
+    torch = sys.modules["torch"]
+    if (
+        type(like) is torch.Tensor and like.is_contiguous()
+    ):  # on `meta`, `empty_like` runs in Python
+        tensor = torch.empty(like.shape, dtype=like.dtype, device=device)
+    else:
+        tensor = torch.empty_like(like, device=device)
     if (local := getattr(tensor, "_local_tensor", tensor)).is_cpu and not why_not_plain(local):
         prefer_huge_pages(local.data_ptr(), local.nbytes)
     return tensor

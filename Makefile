@@ -62,7 +62,8 @@ endef
 dist: $(VENV)/group-dist
 	rm -rf build/dist dist
 	$(BIN)/python -m build --quiet --outdir build/dist
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip -z 9 --wheel-dir dist build/dist/*.whl
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir build/dist/repaired build/dist/*.whl
+	$(BIN)/python .ci/shrink-wheel.py build/dist/repaired/*.whl dist
 	$(BIN)/abi3audit --strict --summary dist/*.whl
 	mv build/dist/*.tar.gz dist
 

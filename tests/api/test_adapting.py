@@ -56,7 +56,7 @@ class Strict:
 
 
 def suggested(error):
-    return eval(f"dict({re.search(r', pass (.*?)( [(]or .*)?$', str(error))[1]})")
+    return eval(f"dict({re.search(r', pass (.*?)( [(](that|exclude) .*)?$', str(error))[1]})")
 
 
 def test_all_options_in_one_call(save):
@@ -279,10 +279,50 @@ def test_the_error_suggests_arguments_that_load(save):
     assert arrays["body.h.11.w"][0, 0] == 11
 
 
-def test_no_suggestion_would_load_nothing(path):
-    tsckpt.save(path, {"a": W})
+def layers(*scopes):
+    return {f"{scope}.{kind}": W * 0 for scope in scopes for kind in ("weight", "bias")}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (
+            layers("enc.0", "enc.1", "dec.0", "dec.1"),
+            layers("encoder.0", "encoder.1", "decoder.0", "decoder.1"),
+            {(r"^enc\.", "encoder."), (r"^dec\.", "decoder.")},
+        ),
+        (
+            layers("h.0.attn", "h.1.attn", "h.1.mlp"),
+            layers("h.0.attn.base_layer", "h.1.attn.base_layer", "h.1.mlp"),
+            {(r"\.attn\.", ".attn.base_layer.")},
+        ),
+        (
+            layers("a.old.0", "a.old.1", "a.head"),
+            layers("new.0", "new.1", "head"),
+            {(r"^a\.old\.", "new."), (r"^a\.", "")},
+        ),
+    ],
+)
+def test_suggested_renames_pair_the_likeliest_names(path, old, new, expected):
+    tsckpt.save(path, old)
     with pytest.raises(errors.MismatchError) as raised:
-        tsckpt.load(path, into={"b": W * 0})
+        tsckpt.load(path, into=new)
+    assert {key: set(rules) for key, rules in suggested(raised.value).items()} == {
+        "rename": expected
+    }
+
+
+def test_a_transposed_tensor_is_not_to_be_resized(path):
+    tsckpt.save(path, {"a": W, "b": W})
+    with pytest.raises(errors.MismatchError, match=r"transposed.*leaves out 1 of 2") as raised:
+        tsckpt.load(path, into={"a": W * 0, "b": W.T * 0})
+    assert suggested(raised.value) == {"exclude": ["b"]}
+
+
+def test_no_suggestion_would_load_only_scalars(path):
+    tsckpt.save(path, {"a": W, "step": 7})
+    with pytest.raises(errors.MismatchError) as raised:
+        tsckpt.load(path, into={"b": W * 0, "step": 0})
     assert "pass" not in str(raised.value)
 
 
@@ -294,6 +334,7 @@ def test_no_suggestion_would_load_nothing(path):
         ({"rename": {"^enc": ""}}, "no name to rename matches"),
         ({"rename": {"[wb]": "x"}}, "would both become 'x'"),
         ({"rename": ("w", "x")}, "rename must be a list"),
+        ({"rename": 3}, "rename must be a list"),
         ({"exclude": [re.compile("w")]}, "exclude is a glob"),
         ({"cast": "bfloat16"}, "cast is True or False"),
         ({"into": None, "cast": True}, "into=, which is not given"),

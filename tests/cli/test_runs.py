@@ -179,6 +179,20 @@ def test_cp_refuses_damage(tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_no_command_overwrites_a_pinned_step(tmp_path, run, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_steps("run", [1], checkpoint_name="model").pin(1)
+    save_steps("run", [1], checkpoint_name="ema")
+    for name in "other", "other.npz":
+        tsckpt.save(name, {"step": 9})
+        for command in "cp", "convert":
+            run(command, name, "run/model-1", "--force", status=2)
+    assert tsckpt.load("run/model-1")["step"] == 1
+    assert run("cp", "other", "run/model-7", "--json")["step"] == 7
+    assert "use convert" in run("cp", "other.npz", "a.safetensors", status=2)[0]
+    assert "file name" in run("cp", "run", "to/", "--checkpoint-name", "../a", status=2)[0]
+
+
 def test_a_folder_that_several_managers_share(tmp_path, run):
     save_steps(tmp_path / "run", [1, 2])
     save_steps(folder := tmp_path / "run", [2], checkpoint_name="ema")

@@ -1,6 +1,7 @@
 """Loading that adapts, into PyTorch's modules and optimizers."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -174,6 +175,18 @@ def test_a_model_on_meta_keeps_its_parameters_and_ties(path, stored_twice):
     train(model, optimizer)
 
 
+def test_a_recurrent_module_on_meta(path):
+    tsckpt.save(path, old := nn.LSTM(2, 3))
+    model, x = nn.LSTM(2, 3, device="meta"), torch.ones(4, 2)
+    reference = weakref.ref(model.bias_hh_l0, lambda _: None)
+    with pytest.raises(errors.MismatchError, match="weak reference"):
+        tsckpt.load(path, into=model, device="cpu")
+    assert all(one.is_meta for one in model.parameters())
+    del reference
+    tsckpt.load(path, into=model, device="cpu")
+    assert_equal(model(x)[0], old(x)[0])
+
+
 def test_a_state_dict_on_meta(save):
     old, state = network(), on_meta().state_dict()
     tsckpt.load(save(old), into={"model": state}, device="cpu")
@@ -207,7 +220,7 @@ def test_no_tensor_is_left_uninitialised(path, change, options, name):
     with pytest.warns(errors.MismatchWarning) as caught:
         tsckpt.load(path, into=model, device="cpu", strict=False, **options)
     (warning,) = caught
-    assert warning.message.mismatched == [name]
+    assert warning.message.mismatched == [name] and "stays on the device meta" in str(warning)
     scope, _, key = name.rpartition(".")
     assert getattr(model.get_submodule(scope), key).is_meta
     assert_equal(model.old.fc.state_dict(), old.old.fc.state_dict())
@@ -350,3 +363,32 @@ def test_an_optimizer_keeps_what_is_excluded(path, glob, slots):
     optimizer = torch.optim.AdamW((model := network()).parameters(), 0.5)
     tsckpt.load(path, into={"model": model, "opt": optimizer}, exclude=glob)
     assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.5, slots)
+
+
+def test_the_suggestion_for_a_new_layer_keeps_the_optimizer(path):
+    tsckpt.save(path, dict(zip(["model", "opt"], trained(), strict=True)))
+    (model := network()).add_module("extra", nn.Linear(3, 3))
+    with pytest.raises(errors.MismatchError) as raised:
+        tsckpt.load(path, into={"model": model, "opt": torch.optim.AdamW(model.parameters())})
+    assert suggested(raised.value) == {"exclude": ["model/extra.*"]}
+
+
+def test_adafactors_factored_state_is_cast(path):
+    tsckpt.save(path, dict(zip(["model", "opt"], trained(torch.optim.Adafactor), strict=True)))
+    optimizer = torch.optim.Adafactor((model := network().double()).parameters())
+    tsckpt.load(path, into={"model": model, "opt": optimizer}, cast=True)
+    assert optimizer.state[model.out.weight]["row_var"].dtype == torch.float64
+    train(model, optimizer)
+
+
+def test_a_scheduler_keeps_the_excluded_base_rates(path):
+    def job(rate):
+        optimizer = torch.optim.SGD((model := network()).parameters(), rate)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        return {"model": model, "opt": optimizer, "schedule": scheduler}
+
+    tsckpt.save(path, job(1.0))
+    tsckpt.load(path, into=(state := job(8.0)), exclude=["*/lr", "*/initial_lr", "*/base_lrs"])
+    state["opt"].step()
+    state["schedule"].step()
+    assert state["opt"].param_groups[0]["lr"] == 4

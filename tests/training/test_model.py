@@ -448,6 +448,7 @@ def faults(no_pauses):
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("kind", [Run, GroupRun])
 @pytest.mark.filterwarnings("ignore:.*the number of ranks has changed")
+@pytest.mark.filterwarnings("ignore:.*before the pinned steps")
 @pytest.mark.exhaustive
 def test_no_reported_step_is_lost_and_no_call_hangs(
     new_folder, faults, kind, half, request, monkeypatch

@@ -156,6 +156,28 @@ def test_a_save_beyond_all_steps_goes_back_only_on_another_sign(tmp_path, sign):
     assert abandoned(tmp_path) == ([200, 300] if sign else [])
 
 
+@pytest.mark.parametrize("looked_at", [200, 300])
+@pytest.mark.parametrize("is_same_state", [True, False])
+def test_looking_at_another_step_does_not_undo_going_back(tmp_path, looked_at, is_same_state):
+    manager, state = CheckpointManager(tmp_path), {"w": np.zeros(1)}
+    for step in 100, 200, 300:
+        manager.save(step, state)
+    manager.restore(100, into=state)
+    manager.restore(looked_at, nested=True)
+    manager.save(110, state if is_same_state else {"w": np.ones(1)})
+    assert abandoned(tmp_path) == [200, 300]
+
+
+def test_evaluating_an_old_step_within_a_loop_abandons_nothing(tmp_path):
+    manager = save_steps(tmp_path, [100, 200, 300])
+    manager.restore(100, into={"step": 0})
+    manager.should_save(300)
+    manager.save(300, {"step": 300}, metrics={"loss": 1})
+    manager.save(400, {"step": 400})
+    manager.save(200, {"step": 200})
+    assert abandoned(tmp_path) == []
+
+
 def test_what_does_not_go_back(tmp_path):
     manager = save_steps(tmp_path, [100, 200, 300])
     manager.restore(100, "step")
@@ -174,9 +196,13 @@ def test_going_forward_again_and_back_by_the_state_file(tmp_path):
 
 
 def test_a_pinned_step_is_not_overwritten_by_a_run_that_went_back(tmp_path):
-    manager = save_steps(tmp_path, [100, 200], max_to_keep=2)
-    manager.pin(200)
-    manager.save(150, manager.restore(100))
+    save_steps(tmp_path, [100, 200]).pin(200)
+    manager = CheckpointManager(tmp_path, max_to_keep=2)
+    manager.restore(100)
+    with pytest.raises(errors.InvalidArgumentError, match="step 200 is pinned"):
+        manager.save(200, {"step": 0}, background=True)
+    with pytest.warns(RuntimeWarning, match=r"the pinned steps \[200\]"):
+        manager.save(150, {"step": 0})
     with pytest.raises(errors.InvalidArgumentError, match="step 200 is pinned"):
         manager.save(200, {"step": 0})
     assert manager.restore(200)["step"] == 200

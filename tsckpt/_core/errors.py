@@ -158,11 +158,11 @@ class MismatchWarning(RuntimeWarning):
     mismatched: list[str]
 
 
-class MissingMismatchError(MismatchError, TensorNotFoundError):
+class TensorNotFoundMismatchError(MismatchError, TensorNotFoundError):
     """A `MismatchError` that begins with a missing tensor."""
 
 
-class InvalidMismatchError(MismatchError, InvalidArgumentError):
+class InvalidArgumentMismatchError(MismatchError, InvalidArgumentError):
     """A `MismatchError` that begins with anything else."""
 
 

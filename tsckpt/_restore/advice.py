@@ -1,24 +1,40 @@
 """Works out the arguments of `load` that would get past a `MismatchError`, for its message."""
 
+import difflib
 import fnmatch
+import functools
 import glob
+import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from tsckpt._core.errors import CheckpointError, MismatchError
+from tsckpt._core.text import common_start
 from tsckpt._values.adaptation import Adaptation, dotted
 from tsckpt._values.mismatches import Diagnosis
 from tsckpt._values.object_graph import VALUE_SUFFIX
 
-_MAX_TRIES = 6
+_MAX_TRIES = 8
 _MAX_GLOBS = 8  # for one argument; more would be no help in a message
 _SAMPLED_NAMES = 20
+_MAX_CANDIDATES = 50
 _MIN_RENAMED = 3  # a weight and a bias under other names are more likely a new layer
 
-# Matches the template with those options and changes nothing. Raises as a restore would.
-DryRun = Callable[[Adaptation], None]
+# Matches the template with those options and returns the stored tensors that they exclude.
+DryRun = Callable[[Adaptation], set[str]]
+_Rule = tuple[str, str]
 StoredNames = Callable[[Adaptation], Collection[str]]
+
+
+class _Change(NamedTuple):
+    """A change of one part of a name."""
+
+    old: str
+    new: str
+    is_prefix: bool
+    keeps_layer: bool  # whether more stays than a last key such as "weight"
 
 
 def advise(error: MismatchError, given: Adaptation, names: StoredNames, dry_run: DryRun) -> str:
@@ -30,13 +46,13 @@ def advise(error: MismatchError, given: Adaptation, names: StoredNames, dry_run:
     for _ in range(_MAX_TRIES):
         options = _loosened(options, error, names(options))
         try:
-            dry_run(options)
+            excluded = dry_run(options)
         except MismatchError as next_error:
             error = next_error
         except CheckpointError:
             break
         else:
-            return _hint(given, options)
+            return _hint(given, options, len(excluded), len(names(options)))
     return ""
 
 
@@ -47,6 +63,9 @@ def _loosened(options: Adaptation, error: MismatchError, stored: Collection[str]
         return options._replace(rename=(*options.rename, rule))
     needed = {option for cause in causes for option in cause.options}
     resized = [cause.path or "" for cause in causes if "resize" in cause.options]
+    # An object, such as an optimizer, may fit once the tensors have been dealt with.
+    tensors = {*stored, *error.missing, *error.unexpected}
+    causes = [cause for cause in causes if cause.path in tensors] or causes
     excluded = [cause.path or "" for cause in causes if not cause.options]
     unwanted = {*excluded, *error.missing, *error.unexpected}
     resize = _globs_for(resized, set(stored).difference(resized))
@@ -61,33 +80,41 @@ def _loosened(options: Adaptation, error: MismatchError, stored: Collection[str]
     )
 
 
-def _find_rename(
-    missing: list[str], unused: list[str], stored: Collection[str]
-) -> tuple[str, str] | None:
-    """Return the change of prefix that turns the most unused names into missing ones, if any."""
+def _find_rename(missing: list[str], unused: list[str], stored: Collection[str]) -> _Rule | None:
+    """Return the rule that turns the most unused names into missing ones, if there is a good one.
+
+    Among equals, it is the one that changes the least text.
+    """
     wanted, used = set(missing), set(stored).difference(unused)
     unused = [name.removesuffix(VALUE_SUFFIX) for name in unused]
     sample = missing[:: len(missing) // _SAMPLED_NAMES + 1]
-    votes = Counter(pair for name in sample for pair in _prefix_changes(name, unused))
-    best, most = None, _MIN_RENAMED - 1 if used else 0
-    for (old, new), _ in votes.most_common(_SAMPLED_NAMES):
-        renamed = (new + name.removeprefix(old) for name in unused if name.startswith(old))
-        count = sum(name in wanted for name in renamed)
-        if count > most and not any(name.startswith(old) for name in used):
-            best, most = (f"^{re.escape(old)}", new.replace("\\", r"\\")), count
-    return best
+    votes = Counter(change for name in sample for change in _changes(name, unused))
+    scores = {}
+    for (old, new, is_prefix, keeps_layer), _ in votes.most_common(_MAX_CANDIDATES):
+        regex = re.compile("^" * is_prefix + re.escape(old))
+        replacement = new.replace("\\", r"\\")
+        count = sum(regex.sub(replacement, name) in wanted for name in unused)
+        is_likely = count >= _MIN_RENAMED or (count and (keeps_layer or not used))
+        if is_likely and not any(map(regex.search, used)):
+            likeness = difflib.SequenceMatcher(None, old, new).ratio()
+            scores[regex.pattern, replacement] = count, is_prefix, likeness
+    return max(scores, key=scores.__getitem__, default=None)
 
 
-def _prefix_changes(wanted: str, names: list[str]) -> Iterator[tuple[str, str]]:
-    """Yield the (old, new) prefixes that turn one of the names into `wanted`, shortest first."""
+def _changes(wanted: str, names: list[str]) -> Iterator[_Change]:
+    """Yield changes that turn one of the names into `wanted`, with the longest end kept."""
     found = 0
     for start in re.finditer(r"(?<![^./])", wanted):
         new, end = wanted[: start.end()], wanted[start.end() :]
         olds = [name.removesuffix(end) for name in names if name.endswith(end)]
-        if olds := [old for old in olds if old[-1:] in ("", ".", "/")]:
-            yield from ((old, new) for old in olds[:_SAMPLED_NAMES])
-            if (found := found + 1) == 2:  # the second is for when the first takes too much
-                return
+        olds = [old for old in olds if old[-1:] in ("", ".", "/")]
+        for old in heapq.nlargest(_SAMPLED_NAMES, olds, functools.partial(common_start, new)):
+            yield _Change(old, new, True, "." in end or "/" in end)
+            # If a wrapper has come around each layer of a kind, name only that kind.
+            if new.startswith(old) and (layer := re.search(r"[./][^./]+[./]$", old)):
+                yield _Change(layer[0], layer[0] + new.removeprefix(old), False, False)
+        if (found := found + bool(olds)) == 2:  # the second is for when the first takes too much
+            return
 
 
 def _globs_for(names: list[str], others: set[str]) -> list[str] | None:
@@ -108,12 +135,14 @@ def _globs_for(names: list[str], others: set[str]) -> list[str] | None:
     return globs
 
 
-def _hint(given: Adaptation, options: Adaptation) -> str:
+def _hint(given: Adaptation, options: Adaptation, excluded: int, stored: int) -> str:
     changed = {
         name: list(new) if isinstance(new, tuple) else new
         for name, old, new in zip(Adaptation._fields, given, options, strict=True)
         if new != old and (name, new) != ("strict", True)
     }
     arguments = ", ".join(f"{name}={value!r}" for name, value in changed.items())
-    choice = " (or exclude what is not to be resized)" if "resize" in changed else ""
-    return f"if that is as you intend, pass {arguments}{choice}" if changed else ""
+    remarks = [f"that leaves out {excluded:,} of {stored:,} stored tensors"] * bool(excluded)
+    remarks += ["exclude what is not to be resized"] * ("resize" in changed)
+    remark = f" ({'; '.join(remarks)})" if remarks else ""
+    return f"if that is as you intend, pass {arguments}{remark}" if changed else ""

@@ -25,7 +25,7 @@ from tsckpt._restore.optax import find_mirrors
 from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._storage.staging.locks import machine_id
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.adaptation import Adaptation, Adapter
+from tsckpt._values.adaptation import Adaptation, MatchRules
 from tsckpt._values.handlers import HANDLERS
 from tsckpt._values.handlers.containers import ContainerHandler
 from tsckpt._values.handlers.objects import Objects
@@ -96,16 +96,27 @@ class _Loader:
                     note_overwritten(error)
                 raise
             if left_out := Mismatches([*skipped, *restore.tolerated.found]):
-                warn(left_out.warning(reads))
+                remark = "; what is left out stays on the device meta" * restore.leaves_meta
+                warn(left_out.warning(reads, remark))
             return state
 
-    def dry_run(self, options: Adaptation) -> None:
-        """Raise unless the options would load something, with no mismatch that is seen up front."""
+    def dry_run(self, options: Adaptation) -> set[str]:
+        """Return the stored tensors that the options exclude, and change nothing.
+
+        Raises for a mismatch that is seen up front, and if no more than scalars would be loaded.
+        """
         with self._matched(options, []) as (restore, reads, _):
             if options.strict:
                 self._ranks.each("load: dry run", lambda: _raise_mismatches(restore, reads))
-            if not _has_any_fit(self._ranks, restore):
-                raise InvalidArgumentError("nothing would be loaded")
+            excluded = set(filter(reads.has, restore.rules.excluded))
+
+            def loads_an_array() -> bool:
+                loaded = filter(reads.has, restore.consumed - excluded)
+                return any(reads.describe(name)[0] for name in loaded)
+
+            if not self._ranks.reduce("load: fit", loads_an_array, any):
+                raise InvalidArgumentError("no array would be loaded")
+            return excluded
 
     def tensor_names(self, options: Adaptation) -> Collection[str]:
         return self._new_names(options).values()
@@ -130,13 +141,13 @@ class _Loader:
                 restore, reads = self._new_restore(options, skipped)
                 stack.callback(restore.close)
                 plans.append((restore, reads, restore.match(restore.root, self._template)))
-                return restore.finish_matching(), restore.adapter.unmatched_globs()
+                return restore.finish_matching(), restore.rules.unmatched_globs()
 
             def combine(found: list[tuple[set[str], set[str]]]) -> set[str]:
                 left_over, unmatched = zip(*found, strict=True)
                 # A later try may not reach a name, since it leaves out the container.
-                for glob in () if skipped else sorted(set.intersection(*unmatched)):
-                    raise no_match_error(self._reader.prefix, glob)
+                if not skipped and (globs := set.intersection(*unmatched)):
+                    raise no_match_error(self._reader.prefix, min(globs))
                 return _union(list(left_over))
 
             if names := self._ranks.reduce("load: match", match, combine):
@@ -162,19 +173,15 @@ class _Loader:
             stored_names = {new: old for old, new in new_names.items()}
         has_globs = options.exclude or options.resize or skipped
         mirrors = find_mirrors(saved, template) if has_globs else {}
-        adapter = Adapter(options, (one.path or "" for one in skipped), mirrors)
-        adapter.select(saved)
+        rules = MatchRules(options, (one.path or "" for one in skipped), mirrors)
+        rules.select(saved)
         reads = BatchedReads(reader, stored_names, options.cast)
-        return Restore(reads, HANDLERS, saved, adapter, self._ranks.size > 1), reads
-
-
-def _has_any_fit(ranks: Collective, restore: Restore) -> bool:
-    """Return whether any rank loads any value."""
-    return ranks.reduce("load: fit", lambda: bool(restore.consumed - restore.adapter.excluded), any)
+        return Restore(reads, HANDLERS, saved, rules, self._ranks.size > 1), reads
 
 
 def _require_any_fit(ranks: Collective, restore: Restore, skipped: list[Mismatch]) -> None:
-    if not _has_any_fit(ranks, restore):
+    """Raise unless some rank loads some value."""
+    if not ranks.reduce("load: fit", lambda: bool(restore.consumed - restore.rules.excluded), any):
         unused = list(restore.root.tree.tensors)
         error = Mismatches(skipped).error(restore.reads, skipped, unused)
         add_hint(error, "nothing fits")

@@ -10,7 +10,7 @@ from tsckpt._core.errors import CheckpointError, InvalidArgumentError, add_conte
 from tsckpt._formats.reader import FormatReader
 from tsckpt._restore.reads import BatchedReads, saved_state
 from tsckpt._transfer.workers import Progress
-from tsckpt._values.adaptation import Adaptation, Adapter
+from tsckpt._values.adaptation import Adaptation, MatchRules
 from tsckpt._values.arrays import describe
 from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.handlers import HANDLERS
@@ -41,7 +41,7 @@ class _Plan:
     def __init__(self, reads: BatchedReads) -> None:
         self._reads, self._builder = reads, Builder(reads, HANDLERS, as_numpy)
         self._names: set[str] = set()
-        self._adapter = Adapter(Adaptation(), (), {})  # which allows no difference
+        self._rules = MatchRules(Adaptation(), (), {})  # which allows no difference
 
     def visit(self, saved: Cursor, template: Any) -> Thunk:
         """Plan one value of the template, and return its thunk."""
@@ -83,7 +83,7 @@ class _Plan:
         if not is_constant(template) and not isinstance(template, enum.Enum):
             try:
                 own = describe(unwrap_array(template))
-                box = self._adapter.fit(name, self._reads.describe(name), own, piece, "like").box
+                box = self._rules.fit(name, self._reads.describe(name), own, piece, "like").box
             except CheckpointError as error:
                 add_context(error, self._reads.path, name)
                 raise

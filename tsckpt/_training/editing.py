@@ -8,7 +8,7 @@ from tsckpt._save.write import errors_naming
 from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.operations import Remove, Sync, Write
 from tsckpt._training.retention import plan_step_removal
-from tsckpt._training.run import NEW, RunDirectory, RunState
+from tsckpt._training.run import NEW, RunDirectory, RunState, require_unpinned
 
 
 def set_pin(run: RunDirectory, step: int, is_pinned: bool) -> None:
@@ -41,10 +41,7 @@ def remove_steps(
         for step in steps:
             if not (step in state.listed or state.has_any_file(step)):
                 raise run.no_such_step(state, step)
-            if state.is_pinned(step):
-                raise InvalidArgumentError(
-                    f"step {step} is pinned; unpin it first", path=run.folder
-                )
+            require_unpinned(transaction.listing, run.prefix(step))
             if step in being_saved:
                 raise InvalidArgumentError(f"step {step} is being saved", path=run.folder)
         transaction.apply([*(Write(b"", run.intent_path(step, NEW)) for step in steps), Sync()])

@@ -34,8 +34,8 @@ from tsckpt._training.incremental import History
 from tsckpt._training.policy import SavePolicy
 from tsckpt._training.restoring import restore_newest
 from tsckpt._training.retention import Pruner, Retention, best_step
-from tsckpt._training.rewind import Rewind, later_steps
-from tsckpt._training.run import RunDirectory, RunState, checked_step
+from tsckpt._training.rewind import RewindTracker
+from tsckpt._training.run import RunDirectory, RunState, check_name, checked_step
 from tsckpt._training.saving import SaveRequest, StepSaver
 from tsckpt._training.snapshot import Snapshot, Snapshots
 from tsckpt._transfer.workers import Progress, ProgressTracker
@@ -115,12 +115,7 @@ class CheckpointManager:
         progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        if checkpoint_name is not None and (
-            not checkpoint_name or {"/", "\\"} & set(checkpoint_name)
-        ):
-            raise InvalidArgumentError(
-                f"checkpoint_name must be a file name, not {checkpoint_name!r}"
-            )
+        check_name(checkpoint_name)
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
         self._run = RunDirectory(*connect(absolute(directory), storage_options), checkpoint_name)
         # A state file lists prefixes, so steps cannot be files with suffixes.
@@ -142,7 +137,7 @@ class CheckpointManager:
         self._saver = StepSaver(self._run, self._pruner, durable, self._history)
         self._background, self._snapshots = BackgroundSaves(), Snapshots(threads)
         self._restored_step: int | None = None
-        self._rewind: Rewind | None = None
+        self._rewinds = RewindTracker()
         self._policy = SavePolicy(self._ranks, save_every, save_every_seconds, save_on_signal)
         self._policy.signals.start()
 
@@ -151,6 +146,7 @@ class CheckpointManager:
 
         Once the time has passed or the signal has come, it is true until the next save. In a group,
         every rank must call it at every step, and all get the same answer without waiting.
+        After `restore`, the step also tells the manager whether the run has gone back.
 
         Args:
             step: The step that the loop has come to.
@@ -158,9 +154,7 @@ class CheckpointManager:
         Raises:
             InvalidArgumentError: The step is not a whole number from 0 up.
         """
-        step = checked_step(step)
-        if self._rewind:
-            self._rewind.observe(step)
+        self._rewinds.record_step(step := checked_step(step))
         return self._policy.should_save(step)
 
     @property
@@ -210,7 +204,9 @@ class CheckpointManager:
             request, state = ranks.each(stage, check_and_flatten)
             destination, stage = request.destination, f"save of step {request.step}"
             plan = plan_save(ranks, stage, self._run.prefix(0), destination, state)
-            if background:
+            # This may well be refused, which should not show only at the next save.
+            is_over_a_pin = request.rewind and request.step in request.rewind.pinned
+            if background and not is_over_a_pin:
                 snapshot = self._snapshots.take(destination.prefix, plan.state)
                 plan = plan._replace(state=snapshot.state)
                 ranks.defer(lambda: self._start_saving(request, plan, snapshot, progress))
@@ -334,19 +330,18 @@ class CheckpointManager:
 
         with self._ranks.call():
             number, wanted = self._ranks.each("restore", begin)
+            damaged = self._pruner.damaged
             if number is None:
-                damaged = self._pruner.damaged
                 number, result, times = restore_newest(self._run, self._ranks, load_from, damaged)
+                pinned: list[int] = []
             else:
-                times = self._ranks.on_root("restore: look", self._times) if names is None else {}
+                times, pinned = self._ranks.on_root("restore: look", lambda: self._look(names))
                 result = load_from(self._run.prefix(number))
         self._restored_step = number
         if number is not None and names is None:
-            # A damaged step has a rule of its own: it stays, but takes no intact one's place.
-            later = later_steps(times, number, without=self._pruner.damaged)
-            self._rewind = (
-                Rewind(number, later, result if into is None else into) if later else None
-            )
+            # A damaged step is not abandoned: it stays, but takes no intact one's place.
+            times = {n: time for n, time in times.items() if n == number or n not in damaged}
+            self._rewinds.record_restore(number, times, pinned, result if into is None else into)
         return result
 
     @property
@@ -508,11 +503,13 @@ class CheckpointManager:
             number = self._ranks.each(action, begin)
             self._ranks.on_root(f"{action} of step {number}", lambda: change(number))
 
-    def _times(self) -> dict[int, float]:
-        """Return `RunState.times`, or nothing if only the steps' own files may be read."""
-        with contextlib.suppress(PermissionError):
-            return self._run.read().times()
-        return {}
+    def _look(self, names: Any) -> tuple[dict[int, float], list[int]]:
+        """Return `RunState.times` and the pinned steps, if a restore of `names` could go back."""
+        with contextlib.suppress(PermissionError):  # it may read only the steps' own files
+            if names is None:
+                times = (state := self._run.read()).times()
+                return times, list(filter(state.is_pinned, times))
+        return {}, []
 
     def _start_saving(
         self, request: SaveRequest, plan: SavePlan, snapshot: Snapshot, progress: Progress | None
@@ -555,9 +552,12 @@ class CheckpointManager:
         self._run.settle_name_for_saving()
         destination = self._destination(self._run.prefix(step), metadata)
         self.wait()
-        if rewind := self._rewind:
-            rewind.observe(step, state)
-            rewind = rewind if rewind.is_confirmed and not rewind.is_recorded else None
+        rewind = self._rewinds.for_save(step, state)
+        if rewind and (ahead := sorted(other for other in rewind.pinned if other > step)):
+            warn(
+                f"{self._run.folder}: the run has gone back to before the pinned steps {ahead}, "
+                "and cannot save those again while they are pinned"
+            )
         return SaveRequest(step, destination, scores, number, rewind)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> step_metrics.Metrics | None:

@@ -75,8 +75,8 @@ def restore_newest(
         if not candidate.name:
             message = f"{run.state_path}: it names {candidate.description}, so that was restored"
             warn(f"{message}, though it is not this manager's")
-        own = (one for one in reversed(candidates) if one.name and one.step is not None)
-        return candidate.step, loaded, {one.step or 0: one.saved_at for one in own}
+        times = {c.step: c.saved_at for c in reversed(candidates) if c.name and c.step is not None}
+        return candidate.step, loaded, times
     reason = f"steps are replaced faster than they can be read; in the last, {last_reason}"
     raise CheckpointNotFoundError(reason, path=run.folder)
 

@@ -32,7 +32,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._formats.tensorflow import commit, files, state
 from tsckpt._formats.tensorflow.resolve import resolve_state_entry
-from tsckpt._storage.base import FileSystem
+from tsckpt._storage.base import FileSystem, ReadableFileSystem
 from tsckpt._storage.listing import Listing
 from tsckpt._storage.paths import URL, folder_of, join, name_of
 from tsckpt._storage.staging import new_staging
@@ -152,7 +152,7 @@ class RunState:
         is_marked = (self.name, step) in self.file.abandoned
         return is_marked and step != next(reversed(self.listed), None)
 
-    def after(self, rewind: Rewind | None) -> "RunState":
+    def with_rewind(self, rewind: Rewind | None) -> "RunState":
         """Return the state with the steps that a rewind abandons marked, and listed first."""
         if rewind is None:
             return self
@@ -386,6 +386,19 @@ def checked_step(step: Any) -> int:
     if not 0 <= number <= _MAX_STEP:
         raise InvalidArgumentError(f"a step is a whole number from 0 up, not {step!r:.100}")
     return number
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and (not name or {"/", "\\"} & set(name)):
+        raise InvalidArgumentError(f"checkpoint_name must be a file name, not {name!r}")
+
+
+def require_unpinned(fs: ReadableFileSystem, prefix: str) -> None:
+    """Raise if a prefix that is to be removed or overwritten is a pinned step's."""
+    with contextlib.suppress(PermissionError):  # a store's answer to those who may not list it
+        if (found := name_and_step(prefix)) and fs.is_file(prefix + _PIN):
+            reason = f"step {found[1]} is pinned; unpin it first"
+            raise InvalidArgumentError(reason, path=folder_of(prefix) or ".")
 
 
 def name_and_step(path: str) -> _Key | None:

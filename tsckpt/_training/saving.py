@@ -161,7 +161,7 @@ class StepSaver:
         """Lease the step, make room for it, and return the base if it is to have one."""
         staging, step = attempt.staging, attempt.request.step
         staging.lease.acquire(label := self._run.lease_label(step))
-        state = self._pruner.make_room(staging, step, rewind := attempt.request.rewind).after(
+        state = self._pruner.make_room(staging, step, rewind := attempt.request.rewind).with_rewind(
             rewind
         )
         self._require_replaceable(state, step)
@@ -193,7 +193,7 @@ class StepSaver:
         step, later = request.step, self._later(request)
         if step in later:  # what this attempt has written is out of date
             return
-        state = run.read_with(listing).after(request.rewind)
+        state = run.read_with(listing).with_rewind(request.rewind)
         self._require_replaceable(state, step)
         if state.is_committed(step):
             metrics.replace_step(run, transaction, step, request.metrics, checkpoint)

@@ -61,7 +61,7 @@ class Fit(NamedTuple):
     is_covered: bool = True  # whether the whole target gets values, on all ranks together
 
 
-class Adapter:
+class MatchRules:
     """Decides, for one restore, what is left out and which tensors may differ from their targets.
 
     `skipped` has the paths that `strict=False` leaves out, which count as excluded. `mirrors` maps
@@ -150,7 +150,10 @@ class Adapter:
         if piece is not None:
             box, shape = box_of_piece(piece, shape), piece.shape
         if (options := self._lacking_options(name, stored, (shape, own[1]))) != ():
-            raise UnfitTensorError(_difference(stored, (shape, own[1]), whose), options or ())
+            reason = _difference(stored, (shape, own[1]), whose)
+            if shape == stored[0][::-1] != stored[0]:  # so `resize` would be bad advice
+                raise UnfitTensorError(f"{reason}; it may be transposed, which `convert` can undo")
+            raise UnfitTensorError(reason, options or ())
         if shape == stored[0]:
             return Fit(box)
         self._resized.add(dotted(name))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tsckpt._core.errors import (
     REASON_ONLY,
     InvalidArgumentError,
-    InvalidMismatchError,
+    InvalidArgumentMismatchError,
     MismatchError,
     MismatchWarning,
-    MissingMismatchError,
     TensorNotFoundError,
+    TensorNotFoundMismatchError,
 )
 from tsckpt._core.text import printable
 from tsckpt._values.read_queue import ReadQueue
@@ -61,15 +61,19 @@ class Mismatches:
     def error(self, reads: ReadQueue, causes: list[Mismatch], unused: list[str]) -> MismatchError:
         """Return one error that lists these mismatches. `Diagnosis` describes the arguments."""
         first = self.found[0]
-        kind = MissingMismatchError if _is_missing(reads, first) else InvalidMismatchError
+        kind = (
+            TensorNotFoundMismatchError
+            if _is_missing(reads, first)
+            else InvalidArgumentMismatchError
+        )
         reason = f"into does not match: {self._describe(reads)}"
         error = kind(reason, path=reads.path, tensor=first.path, wording=REASON_ONLY)
         vars(error).update(self._names(reads), _diagnosis=Diagnosis(causes, unused))
         return error
 
-    def warning(self, reads: ReadQueue) -> MismatchWarning:
+    def warning(self, reads: ReadQueue, remark: str) -> MismatchWarning:
         """Return the warning that a load has left out these mismatches."""
-        message = f"{reads.path}: not all was loaded: {self._describe(reads)}"
+        message = f"{reads.path}: not all was loaded: {self._describe(reads)}{remark}"
         vars(warning := MismatchWarning(printable(message))).update(self._names(reads))
         return warning
 

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._values.object_graph import GRAPH_KEY, split_key
@@ -37,8 +37,8 @@ class Globs:
 
     def require_all_matched(self, path: str) -> None:
         """Raise if a glob has never matched, which is probably a typo."""
-        for glob in self.unmatched:
-            raise no_match_error(path, glob)
+        if self.unmatched:
+            raise no_match_error(path, next(iter(self.unmatched)))
 
 
 def no_match_error(path: str, glob: str) -> InvalidArgumentError:
@@ -48,7 +48,8 @@ def no_match_error(path: str, glob: str) -> InvalidArgumentError:
 
 def checked_rules(rename: RenameRules) -> tuple[tuple[str, str], ...]:
     """Return a `rename` argument as pairs of a pattern and its replacement."""
-    rules = list(rename.items() if isinstance(rename, Mapping) else rename)
+    given = rename.items() if isinstance(rename, Mapping) else rename
+    rules: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(rule, tuple | list) and len(rule) == 2 for rule in rules):
         raise InvalidArgumentError("rename must be a list of (pattern, replacement), or a mapping")
     return tuple((pattern, replacement) for pattern, replacement in rules)

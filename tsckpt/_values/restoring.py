@@ -18,7 +18,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import InvalidArgumentError, MismatchError, TensorNotFoundError
 from tsckpt._core.slices import Shape
 from tsckpt._values import leaf_types
-from tsckpt._values.adaptation import Adapter, Fit
+from tsckpt._values.adaptation import Fit, MatchRules
 from tsckpt._values.building import Builder, as_numpy
 from tsckpt._values.keys import EnumName, TooDeepError, name_of_key
 from tsckpt._values.mismatches import LEFT_OVER, Mismatch, Mismatches
@@ -102,7 +102,7 @@ class Restore(Builder):
     - `changes`, which are made only after all new values have been read and checked;
     - `consumed`, the saved values that the template uses, so that leftovers can be found.
 
-    What the `adapter` excludes is consumed but not read, and the template keeps its own value.
+    What the `rules` excludes is consumed but not read, and the template keeps its own value.
     """
 
     def __init__(
@@ -110,13 +110,14 @@ class Restore(Builder):
         reads: ReadQueue,
         handlers: Registry,
         root: Cursor,
-        adapter: Adapter,
+        rules: MatchRules,
         is_distributed: bool,
     ) -> None:
         super().__init__(reads, handlers, None)
-        self.root, self.adapter = root, adapter
+        self.root, self.rules = root, rules
         self.tolerated = Mismatches()  # those that a handler has got past, under `strict=False`
         self.materialised: dict[Hashable, Any] = {}  # new tensors for those on PyTorch's `meta`
+        self.leaves_meta = False  # whether `strict=False` leaves any of those there
         self.mismatches, self.soft_mismatches, self.changes = Mismatches(), Mismatches(), Changes()
         self.is_distributed = is_distributed
         self.has_new_values = False  # if not, the template itself is the result
@@ -125,7 +126,7 @@ class Restore(Builder):
         self.took_saved_keys: set[str] = set()  # containers that get items with no template
         self.group_orders: dict[int, Any] = {}  # id of an optimizer -> its `GroupOrder`
         self._consumed: set[str] = set()
-        self._newly_consumed = list(adapter.excluded)
+        self._newly_consumed = list(rules.excluded)
         self._leaf_paths: set[str | None] = set()
         self._deferred: list[Callable[[], object]] = []
         self._leftover_callbacks: list[tuple[Cursor, Collection[Any], _Take]] = []
@@ -146,7 +147,7 @@ class Restore(Builder):
         self.record_visit(saved, template)
         handler = self.handlers.for_value(template)
         if self.leaves_out(saved):
-            if self.adapter.options.device is not None:
+            if self.rules.options.device is not None:
                 handler.require_memory(self, saved, template)
             return None
         return self.attempt(saved, handler.match, self, saved, template)
@@ -195,22 +196,22 @@ class Restore(Builder):
         return lambda: list(map(children().get, keys))
 
     def _included(self, saved: Cursor, keys: Collection[Any]) -> Collection[Any]:
-        if not self.adapter.may_exclude:
+        if not self.rules.may_exclude:
             return keys
-        return [key for key in keys if not self.adapter.excludes(saved.exact_child(key))]
+        return [key for key in keys if not self.rules.excludes(saved.exact_child(key))]
 
     def leaves_out(self, saved: Cursor) -> bool:
         """Return whether the template keeps its value at a cursor, and if so, record that."""
-        if not self.adapter.excludes(saved):
+        if not self.rules.excludes(saved):
             return False
-        self.adapter.record_kept(saved)
-        self.adapter.excluded.update(names := list(saved.values()))
+        self.rules.record_kept(saved)
+        self.rules.excluded.update(names := list(saved.values()))
         self.consume(names)
         return True
 
     def fit(self, name: str, shape: Shape, dtype: DType, piece: Piece | None = None) -> Fit:
         """Return how a stored tensor fits a target of that shape and dtype, or raise."""
-        return self.adapter.fit(name, self.reads.describe(name), (shape, dtype), piece)
+        return self.rules.fit(name, self.reads.describe(name), (shape, dtype), piece)
 
     def update(self, template: Any, new: Any) -> Any:
         """Write a restored value into the template, and return what the parent should hold."""
@@ -345,7 +346,7 @@ class Restore(Builder):
     def used_paths(self) -> set[str]:
         """Return the names of the values that are used, and the paths of their containers."""
         paths = self.consumed | {saved.path or "" for saved, _ in self.visited}
-        paths -= self.adapter.excluded
+        paths -= self.rules.excluded
         return paths | {path[: end.start()] for path in paths for end in re.finditer("/", path)}
 
     def require_all_consumed(self, saved: Cursor) -> None:

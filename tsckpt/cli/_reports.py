@@ -27,6 +27,7 @@ _WITH_FLAGS = {
     _hints.USE_PLAIN_NAMES: "--plain-names would give the tensors their variables' names",
     _hints.KEEP_TEXT: "--keep-text would keep them",
     _hints.GIVE_A_NAME: "--checkpoint-name chooses one",
+    _hints.STEPS_OR_AFTER: "give either steps or --after",
     _hints.STRIP_INSTEAD: "--strip-optimizer would keep the weights",
 }
 

@@ -10,3 +10,4 @@ USE_PLAIN_NAMES = "plain_names=True would give the tensors their variables' name
 KEEP_TEXT = "keep_text=True would keep them"
 STRIP_INSTEAD = "strip_optimizer=True would keep the weights"
 GIVE_A_NAME = "checkpoint_name chooses one"
+STEPS_OR_AFTER = "give either steps or after"

@@ -249,11 +249,11 @@ class TensorHandler(Handler):
 
     def needs_adapting(self, restore: Restore, saved: Cursor, like: Any) -> bool:
         """Return whether the tensor at a cursor is to be cast or resized to match `like`."""
-        adapter = restore.adapter
-        if not (adapter.options.cast or adapter.resizable) or (name := saved.tensor) is None:
+        rules = restore.rules
+        if not (rules.options.cast or rules.resizable) or (name := saved.tensor) is None:
             return False
         has_elements = 0 not in getattr(like, "shape", (0,))
-        return has_elements and adapter.adapts(
+        return has_elements and rules.adapts(
             name, restore.reads.describe(name), self.describe(like)
         )
 
@@ -288,7 +288,7 @@ class TensorHandler(Handler):
         stored, own, memory = restore.reads.describe(name), self.describe(like), self.memory(like)
         checksum = functools.partial(self.checksum, like)
         if stored != own:
-            restore.soft_mismatches.found.append(restore.adapter.mismatch(name, stored, own))
+            restore.soft_mismatches.found.append(restore.rules.mismatch(name, stored, own))
         if memory and stored == own:
             restore.record_object_memory(name, memory, checksum)
         elif memory and stored[0] == own[0]:  # copying into it would cast

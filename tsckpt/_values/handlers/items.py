@@ -31,7 +31,7 @@ class ItemPlan:
             if type(value) in SIMPLE_TYPES
             and type(key) in (int, str)
             and is_simple_leaf(children.get(key))
-            and not (restore.adapter.may_exclude and restore.adapter.excludes(saved.child(key)))
+            and not (restore.rules.may_exclude and restore.rules.excludes(saved.child(key)))
         ]
         simple = set(self._simple)
         self._others = [key for key in live if key not in simple]
@@ -74,7 +74,7 @@ class ItemPlan:
             is_missing = (cursor.is_of_other_ranks and not self.holds_layers) or (
                 cursor.node is None and not _may_be_omitted(cursor, like)
             )
-            if is_missing and not self._restore.adapter.excludes(cursor):
+            if is_missing and not self._restore.rules.excludes(cursor):
                 self.missing.append(key)
             else:
                 self._planned[key] = self._restore.build(cursor, like)
@@ -115,10 +115,10 @@ def plan_ties(
     Such a key needs no read. `find` returns the cursor for a key. A tied tensor may be resized if
     that is allowed under any of its names.
     """
-    adapter = restore.adapter
+    rules = restore.rules
     cursors = {key: find(key) for key, value in live.items() if is_torch_tensor(value)}
     absent = {key for key, at in cursors.items() if at.tensor is None and at.node is None}
-    if not absent and not adapter.options.resize:
+    if not absent and not rules.options.resize:
         return {}
     ties = defaultdict(list)
     for key in cursors:
@@ -128,9 +128,9 @@ def plan_ties(
     for keys in ties.values():
         if present := [key for key in keys if key not in absent]:
             tied |= dict.fromkeys(absent.intersection(keys), present[-1])
-        if [key for key in keys if adapter.may_resize(cursors[key].path or "")]:
-            adapter.resizable.update(filter(None, (cursors[key].tensor for key in present)))
+        if [key for key in keys if rules.may_resize(cursors[key].path or "")]:
+            rules.resizable.update(filter(None, (cursors[key].tensor for key in present)))
     for key, other in tied.items():
-        if adapter.excludes(cursors[key]) | adapter.excludes(cursors[other]):
-            adapter.record_kept(cursors[key])
+        if rules.excludes(cursors[key]) | rules.excludes(cursors[other]):
+            rules.record_kept(cursors[key])
     return tied

@@ -74,7 +74,7 @@ def _copier(restore: Restore, saved: Cursor, out: Array) -> Callable[[], None] |
     source, target = dtypes.from_numpy(value.dtype), dtypes.from_numpy(out.dtype)
     if not (source and target):
         return None
-    box, part, _ = restore.adapter.fit(name, (value.shape, source), (out.shape, target))
+    box, part, _ = restore.rules.fit(name, (value.shape, source), (out.shape, target))
     common = casts.cast(view(value, box) if box else value, source, target)
     return functools.partial(np.copyto, view(out, part) if part else out, common)
 

@@ -100,7 +100,7 @@ class Objects(Handler):
         if saved.branch and isinstance(live, Mapping) and live:
             own, names = set(map(name_of_key, live)), set(map(name_of_key, saved.branch.children))
             for name in *sorted(own - names), *sorted(names - own):
-                if not restore.adapter.excludes(cursor := saved.child(name)):
+                if not restore.rules.excludes(cursor := saved.child(name)):
                     reason = None if name in own else LEFT_OVER
                     restore.soft_mismatches.found.append(Mismatch(cursor.path, reason))
 

@@ -20,6 +20,7 @@ from tsckpt._save.flatten import FlatState
 from tsckpt._save.write import CheckpointWriter, Destination, write
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import folder_of, join, name_of, split
+from tsckpt._training.run import require_unpinned
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values.tree_spec import Branch
 from tsckpt.tools import _hints
@@ -52,6 +53,7 @@ class CheckedDestination:
                 hint=_hints.USE_AS_PREFIX,
             )
         self._destination().check_options()
+        require_unpinned(self._fs, self.path)
         if not force and is_occupied(self._fs, self.path, self.format):
             raise DestinationExistsError(
                 errno.EEXIST, f"It exists already; {_hints.REPLACE}", self.path

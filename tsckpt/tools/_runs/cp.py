@@ -29,7 +29,7 @@ from tsckpt._storage.staging.base import Staging, Transaction
 from tsckpt._storage.staging.operations import Put, Sync
 from tsckpt._training import metrics
 from tsckpt._training.retention import Pruner, Retention
-from tsckpt._training.run import RunDirectory, RunState, name_and_step
+from tsckpt._training.run import RunDirectory, RunState, check_name, name_and_step, require_unpinned
 from tsckpt._training.saving import SaveRequest, StepSaver
 from tsckpt._transfer import copying
 from tsckpt._transfer.byte_range import ByteRange
@@ -37,6 +37,7 @@ from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools import _hints
 from tsckpt.tools._common.reading import open_checkpoint
 
+_WITH_PREFIXES = ("v1", "v2")
 BLOCK_BYTES = 64 << 20  # read at a time, in several requests if the source is a store
 
 
@@ -101,13 +102,20 @@ def cp(
         >>> tsckpt.CheckpointManager("backup").metrics(100)
         {'loss': 0.5}
     """
+    check_name(checkpoint_name)
     fs, path = connect(destination, options_for(destination, storage_options))
     is_folder = os.fsdecode(destination).endswith(("/", os.sep)) or means_folder(fs, path)
     with open_checkpoint(source, storage_options) as checkpoint:
         copier = _Copier(checkpoint, fs, force, progress)
         reader, step = copier.reader, None
-        has_prefix = checkpoint.format in ("v1", "v2")
-        if has_prefix and (found := _step_to_add(reader, fs, path, is_folder, checkpoint_name)):
+        has_prefix = checkpoint.format in _WITH_PREFIXES
+        found = _step_at(fs, path) if not is_folder else None
+        if is_folder and has_prefix:
+            found = _step_within(reader, fs, path, checkpoint_name)
+        if found and not has_prefix:
+            reason = f"a run's step is V1 or V2, not {checkpoint.format}; convert it first"
+            raise InvalidArgumentError(reason, path=path)
+        if found:
             run, step = found
             path = copier.add_step(run, step)
         elif has_prefix or (len(reader.sources) == 1 and checkpoint.format != "dcp"):
@@ -123,15 +131,23 @@ def cp(
         )
 
 
-def _step_to_add(
-    reader: FormatReader, fs: FileSystem, path: str, is_folder: bool, name: str | None
+def _step_at(fs: FileSystem, prefix: str) -> tuple[RunDirectory, int] | None:
+    """Return the run and the step for a prefix such as "run/ckpt-500", if such a run is there."""
+    if (
+        not (found := name_and_step(prefix))
+        or RunDirectory.latest_name(fs, folder_of(prefix)) is None
+    ):
+        return None
+    run = RunDirectory(fs, folder_of(prefix), found[0])
+    return (
+        (run, found[1]) if any(name == found[0] for name, _ in run.read().file.saved_at) else None
+    )
+
+
+def _step_within(
+    reader: FormatReader, fs: FileSystem, path: str, name: str | None
 ) -> tuple[RunDirectory, int] | None:
-    """Return the run and the step that a copy is to become, or None if it is to be no step."""
-    if not is_folder:  # a prefix such as "run/ckpt-500" is a step only in a run's folder
-        folder, found = folder_of(path), name_and_step(path)
-        if not found or RunDirectory.latest_name(fs, folder) != found[0]:
-            return None
-        return RunDirectory(fs, folder, found[0]), found[1]
+    """Return the run in a folder, and the step that a checkpoint becomes there, if it is a step."""
     if not (found := name_and_step(reader.prefix)):
         return None
     run = RunDirectory(fs, path, name or found[0])
@@ -158,10 +174,7 @@ class _Copier:
         prefix = run.prefix(step)
 
         def require_free(state: RunState) -> None:
-            if state.is_committed(step) and state.is_pinned(step):
-                raise InvalidArgumentError(
-                    f"step {step} is pinned; unpin it first", path=run.folder
-                )
+            require_unpinned(state.listing, prefix)
             self._require_free(prefix, state.is_committed(step))
 
         with contextlib.closing(run):
@@ -175,14 +188,17 @@ class _Copier:
     def replace(self, path: str) -> None:
         """Commit the copy at a prefix, or as one file."""
         format, destination = self._format, self._destination(path)
-        registry.choose_format(
-            self._fs, path, None if format.name not in ("v1", "v2") else format.name
-        )
+        has_prefix = format.name in _WITH_PREFIXES
+        by_suffix = registry.choose_format(self._fs, path, None)
+        if by_suffix.suffix and by_suffix is not format:
+            reason = f"this ending does not suit {format.name}; to change the format, use convert"
+            raise InvalidArgumentError(reason, path=path)
+        require_unpinned(self._fs, path)
         self._require_free(path, registry.is_occupied(self._fs, path, format))
         with errors_naming(path), destination.staging() as staging:
             staging.inherit_permissions(lambda listed: format.paths_at(listed, path))
             manifest = self._stage_manifest(staging)
-            if format.name in ("v1", "v2"):
+            if has_prefix:
                 commit_manifest(staging, destination, manifest)
             else:
                 (file,) = manifest.files

@@ -13,7 +13,7 @@ from tsckpt._formats.locate import means_folder
 from tsckpt._storage.connect import connect, options_for
 from tsckpt._storage.paths import join
 from tsckpt._training import editing, metrics
-from tsckpt._training.run import RunDirectory, RunState, checked_step
+from tsckpt._training.run import RunDirectory, RunState, check_name, checked_step
 from tsckpt.tools import _hints
 
 
@@ -153,9 +153,7 @@ def rm(
     """
     given = list(map(checked_step, steps if isinstance(steps, Iterable) else [steps]))
     if bool(given) == (after is not None):
-        raise InvalidArgumentError(
-            "give either the steps to remove, or the step to remove all after"
-        )
+        raise InvalidArgumentError("it is unclear what to remove", hint=_hints.STEPS_OR_AFTER)
     last_kept = None if after is None else checked_step(after)
     directory, state = open_run(run, checkpoint_name, storage_options)
     require_one_name(directory, state)
@@ -175,6 +173,7 @@ def open_run(
     path: Path, name: str | None, storage_options: dict[str, Any] | None
 ) -> tuple[RunDirectory, RunState]:
     """Read a run's directory, and raise unless it has or lists a step."""
+    check_name(name)
     directory = RunDirectory(*connect(path, options_for(path, storage_options)), name)
     directory.close()  # it is no manager, whose name another would have to avoid
     is_folder = means_folder(directory.fs, directory.folder)

@@ -6,6 +6,7 @@ stays the same object, and its ties, and any optimizer that has it, stay valid.
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,7 +27,7 @@ def is_meta(value: Any) -> bool:
 def allocate(restore: Restore, tensor: Any) -> Any:
     """Return the uninitialised tensor that is to replace one on `meta`, and all tied to it."""
     if (key := memory.meta_identity(tensor)) not in restore.materialised:
-        restore.materialised[key] = memory.empty_on(restore.adapter.options.device, tensor)
+        restore.materialised[key] = memory.empty_on(restore.rules.options.device, tensor)
     return restore.materialised[key]
 
 
@@ -39,25 +40,46 @@ def replacement_of(restore: Restore, tensor: Any) -> Any:
 
 def require_replaced(restore: Restore, saved: Cursor, tensor: Any) -> None:
     """Record a mismatch if a tensor would stay on `meta`, unless one has been reported already."""
-    if is_meta(replacement_of(restore, tensor)) and not restore.adapter.is_skipped(saved):
-        restore.mismatches.add(saved.path, _STAYS_ON_META)
+    if is_meta(replacement_of(restore, tensor)):
+        restore.leaves_meta = True
+        if not restore.rules.is_skipped(saved):
+            restore.mismatches.add(saved.path, _STAYS_ON_META)
 
 
-def plan_swaps(restore: Restore, path: str | None, tensors: Iterable[Any]) -> None:
-    """Plan to swap those tensors with their replacements, before any object loads its state."""
+def plan_swaps(
+    restore: Restore, path: str | None, tensors: Iterable[Any], modules: Iterable[Any] = ()
+) -> None:
+    """Plan to swap those tensors with their replacements, before any object loads its state.
+
+    `modules` are those that hold them. PyTorch swaps no tensor that has a weak reference, so a
+    recurrent module must drop its own meanwhile, as it does in `Module.to`.
+    """
     pairs = []
     for tensor in tensors:
         if (new := replacement_of(restore, tensor)) is not tensor:
             pairs.append((tensor, _dressed_as(tensor, new)))
+    if not pairs:
+        return
+    torch = sys.modules["torch"]
+    recurrent = [module for module in modules if isinstance(module, torch.nn.RNNBase)]
+    droppable = {id(reference) for one in recurrent for reference in one._flat_weight_refs}
+    if any(id(one) not in droppable for tensor, _ in pairs for one in weakref.getweakrefs(tensor)):
+        raise InvalidArgumentError(
+            "a weak reference keeps a tensor on the device meta from being replaced; call "
+            "to_empty() on its module, and leave out device="
+        )
 
     def swap(from_meta: bool) -> None:
+        for module in recurrent:
+            module._flat_weight_refs = []
         for tensor, other in pairs:
             if tensor.is_meta == from_meta != other.is_meta:  # one may be listed twice
-                sys.modules["torch"].utils.swap_tensors(tensor, other)
+                torch.utils.swap_tensors(tensor, other)
+        for module in recurrent:
+            module._init_flat_weights()
 
-    if pairs:
-        run, undo = functools.partial(swap, True), functools.partial(swap, False)
-        restore.changes.loads.insert(0, PendingLoad(path, run, lambda: undo, False))
+    run, undo = functools.partial(swap, True), functools.partial(swap, False)
+    restore.changes.loads.insert(0, PendingLoad(path, run, lambda: undo, False))
 
 
 def _dressed_as(old: Any, new: Any) -> Any:

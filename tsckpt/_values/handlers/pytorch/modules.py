@@ -67,7 +67,7 @@ class Modules(Objects):
         owner = OptimizerOwner(target if _has_custom_state(target, named) else None)
         live = owner.tagged_state(target.state_dict)
         plan = _ModulePlan(restore, saved, target, named, live)
-        if restore.adapter.options.device is not None:
+        if restore.rules.options.device is not None:
             restore.defer(saved, functools.partial(_plan_swaps, restore, saved, named, plan.tied))
         state = owner.plan_state(restore, saved, plan.state, live)
         run = functools.partial(owner.load, restore, target, state, live)
@@ -109,7 +109,7 @@ def _plan_swaps(restore: Restore, saved: Cursor, named: _NamedModules, tied: lis
     for key, tensor in tensors.items():
         if reported.isdisjoint([(cursor := saved.child(key)).path, cursor.tensor or ""]):
             meta.require_replaced(restore, cursor, tensor)
-    meta.plan_swaps(restore, saved.path, [*tensors.values(), *tied])
+    meta.plan_swaps(restore, saved.path, [*tensors.values(), *tied], (inner for _, inner in named))
     return lambda: None
 
 
@@ -177,7 +177,7 @@ class _ModulePlan:
         restore, hooks = self._restore, self._hooks[self._scope_of(key)]
         if restore.leaves_out(cursor):
             self._kept.add(key)
-            restore.adapter.record_kept(self._saved.child(self._unwrapper.unwrap(key)))
+            restore.rules.record_kept(self._saved.child(self._unwrapper.unwrap(key)))
         elif cursor.node is None:
             self._absent.append(key)
             self._mismatched_scopes.add(self._scope_of(key))
@@ -206,7 +206,7 @@ class _ModulePlan:
             own = shape, memory.dtype_of(tensor)
             if tensor.numel() and stored[1] != own[1]:  # an observer's buffer starts out empty
                 restore.fit(name, *own)  # raises, or the hook would cast unchecked
-            restore.soft_mismatches.found.append(restore.adapter.mismatch(name, stored, own))
+            restore.soft_mismatches.found.append(restore.rules.mismatch(name, stored, own))
             self._mismatched_scopes.add(self._scope_of(key))
             self._new[key] = new_on(restore, cursor, "cpu")
         elif hooks is _HookLevel.BEFORE and not tensor.is_meta:
@@ -253,7 +253,7 @@ class _ModulePlan:
         stored = (self._saved.branch and self._saved.branch.versions) or {}
         found = {at: stored.get(at, stored.get(self._unwrapper.unwrap(at))) for at in own}
         # Where a version may be lost and all keys fit, there is no older state to convert.
-        is_renamed = bool(self._restore.adapter.options.rename)
+        is_renamed = bool(self._restore.rules.options.rename)
         if is_renamed if stored else self._saved.tree.has_lost_versions:
             mismatched = _with_outer_scopes(self._mismatched_scopes)
             lost = (at for at in own if found[at] is None and scope_of(at) not in mismatched)

@@ -45,6 +45,7 @@ class OptimizerPlan:
     def __init__(self, restore: Restore, saved: Cursor, optimizer: Any, live: Any) -> None:
         self._restore, self._saved, self._live = restore, saved, live
         self._optimizer = optimizer
+        self._step = type(local_optimizer(optimizer)).step
         self._pairing = Pairing(restore, saved, optimizer)
         # Use the live state's keys, since some optimizers identify parameters by those alone.
         self._keys = parameter_keys(live.get("param_groups", ()))
@@ -202,10 +203,11 @@ class OptimizerPlan:
 
     def _can_take_slots(self, parameter: Any, slots: Cursor) -> bool:
         """Return whether all of a parameter's saved slots are wanted, and can follow a resize."""
-        if (excluded := self._restore.adapter.excluded) and not excluded.isdisjoint(slots.values()):
+        if (excluded := self._restore.rules.excluded) and not excluded.isdisjoint(slots.values()):
             return False
-        step = type(local_optimizer(self._optimizer)).step
-        can_pad = self._pairing.has_plain_slots and step.__qualname__ not in _NOT_STARTING_AT_ZERO
+        can_pad = (
+            self._pairing.has_plain_slots and self._step.__qualname__ not in _NOT_STARTING_AT_ZERO
+        )
         return can_pad or id(parameter) not in self._pairing.resized
 
     def _initial_slots(self, parameter: Any) -> dict[str, Any]:
@@ -232,10 +234,10 @@ class OptimizerPlan:
         shape, stored = restore.reads.describe(name := saved.tensor or "")
         dtype = memory.dtype_for(stored.numpy)
         if id(parameter) in self._pairing.resized:
-            restore.adapter.resizable.add(name)
+            restore.rules.resizable.add(name)
         parameter = meta.replacement_of(restore, parameter)
         if parameter.is_meta:
-            remedy = ("device",) if restore.adapter.options.device is None else ()
+            remedy = ("device",) if restore.rules.options.device is None else ()
             raise UnfitTensorError("its parameter is on the device meta", remedy)
         if (
             shape
@@ -243,8 +245,11 @@ class OptimizerPlan:
             and self._pairing.has_plain_slots
         ):
             own = tuple(parameter.shape), memory.dtype_of(parameter)
-            restore.adapter.fit(name, (shape, stored), own, whose="its parameter")
+            restore.rules.fit(name, (shape, stored), own, whose="its parameter")
             return new_padded(restore, name, parameter)
+        is_cast = restore.rules.options.cast and stored.is_float and dtype != parameter.dtype
+        if shape and is_cast and self._step.__module__.startswith("torch.optim."):  # Adafactor's
+            return new_padded(restore, name, parameter.new_empty(shape))
         if is_torch_tensor(live) and (live.shape, live.dtype) == (shape, dtype):
             restore.handlers.for_tensor(live).fill(restore, name, live, None)
             return lambda: live

@@ -56,7 +56,7 @@ class Pairing:
         self.dropped: set[int] = set()  # saved positions whose slots no parameter gets
         self.resized: set[int] = set()  # the ids of parameters that were saved with another shape
         self._paths: list[Names] = []  # of the live parameters, if anything is excluded or resized
-        if restore.adapter.may_exclude or restore.adapter.options.resize:
+        if restore.rules.may_exclude or restore.rules.options.resize:
             self._find_adapted()
         self.order = self._pair_or_refuse()
 
@@ -94,16 +94,16 @@ class Pairing:
 
     def _find_adapted(self) -> None:
         """Find the live parameters that are fresh or resized, and the excluded saved ones."""
-        adapter = self._restore.adapter
+        rules = self._restore.rules
         self._paths = names_in_state(self.parameters, self._visited())
         for position, paths in enumerate(self._paths):
-            if paths and all(map(adapter.keeps, paths)):
+            if paths and all(map(rules.keeps, paths)):
                 self.fresh.add(position)
-            elif any(map(adapter.is_resized, paths)):
+            elif any(map(rules.is_resized, paths)):
                 self.resized.add(id(self.parameters[position]))
         for position, names in enumerate(self._stored_names()):
             paths = tuple(name for name in names if "/" in name) or names
-            if paths and all(map(adapter.drops, paths)):
+            if paths and all(map(rules.drops, paths)):
                 self.dropped.add(position)
 
     def _visited(self) -> list[tuple[str | None, Any]]:
@@ -162,7 +162,7 @@ class Pairing:
             raise InvalidArgumentError(
                 f"its groups have {saved} parameters, but those of the optimizer in into {own}"
             )
-        if not all(any(map(self._restore.adapter.drops, self._paths[i])) for i in self.fresh):
+        if not all(any(map(self._restore.rules.drops, self._paths[i])) for i in self.fresh):
             raise InvalidArgumentError(
                 "its parameters have no names, and the model has gained some, so their positions "
                 "may have changed"
@@ -183,7 +183,7 @@ class Pairing:
                 order = pair_by_name(*names, renamed, restore.is_distributed)
                 break
             except DifferentSetsError as error:
-                if restore.adapter.options.strict:
+                if restore.rules.options.strict:
                     raise
                 restore.tolerated.add(self._saved.path, error.reason)
                 self.fresh.update(new[i] for i in error.live)

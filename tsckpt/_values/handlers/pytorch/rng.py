@@ -58,7 +58,7 @@ class RngStates(Objects):
 
 
 class _RankGenerators(GeneratorHandler):
-    """Gets, checks and sets the states of this process's generators. Its targets mean nothing."""
+    """Gets, checks and sets this process's generators. They are global, so no target is used."""
 
     def state_of(self, target: Any) -> Any:
         torch = sys.modules["torch"]

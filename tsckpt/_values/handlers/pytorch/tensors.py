@@ -165,7 +165,7 @@ def _materialise(restore: Restore, name: str, target: Any, piece: Piece | None) 
             "it is on the device meta, so what it has beyond the stored shape would be "
             "uninitialised; give it memory and values first"
         )
-    if restore.adapter.options.device is None:
+    if restore.rules.options.device is None:
         reason = "this tensor cannot be filled in place, since it is on the device meta"
         raise UnfitTensorError(reason, ("device",))
     _read_into(restore, name, meta.allocate(restore, target), piece)

@@ -56,7 +56,7 @@ class Strict:
 
 
 def suggested(error):
-    return eval(f"dict({re.search(r', pass (.*?)( [(](that|exclude) .*)?$', str(error))[1]})")
+    return eval(f"dict({re.search(r', pass (.*)', str(error))[1]})")
 
 
 def test_all_options_in_one_call(save):
@@ -314,7 +314,7 @@ def test_suggested_renames_pair_the_likeliest_names(path, old, new, expected):
 
 def test_a_transposed_tensor_is_not_to_be_resized(path):
     tsckpt.save(path, {"a": W, "b": W})
-    with pytest.raises(errors.MismatchError, match=r"transposed.*leaves out 1 of 2") as raised:
+    with pytest.raises(errors.MismatchError, match=r"transposed.*without 1 of its 2") as raised:
         tsckpt.load(path, into={"a": W * 0, "b": W.T * 0})
     assert suggested(raised.value) == {"exclude": ["b"]}
 

@@ -149,7 +149,7 @@ def test_with_no_names_it_goes_by_position(path, save):
     ("new", "cause"),
     [
         (lambda m: adam(m, ["a", "c"]), "saved one has 'model/b.weight', and .* has 'model/c.w"),
-        (lambda m: adam(m, ["a"]), "only the saved one has 'model/b.weight'; if"),
+        (lambda m: adam(m, ["a"]), "only the saved one has 'model/b.weight'; to load"),
         (lambda m: adam(m, ["ab"]), "groups 0 and 1, which differ in 'lr'"),
         (lambda m: adam(Network(), ["a", "b"]), "has none of that model's parameters"),
     ],

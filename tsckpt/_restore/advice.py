@@ -142,7 +142,5 @@ def _hint(given: Adaptation, options: Adaptation, excluded: int, stored: int) ->
         if new != old and (name, new) != ("strict", True)
     }
     arguments = ", ".join(f"{name}={value!r}" for name, value in changed.items())
-    remarks = [f"that leaves out {excluded:,} of {stored:,} stored tensors"] * bool(excluded)
-    remarks += ["exclude what is not to be resized"] * ("resize" in changed)
-    remark = f" ({'; '.join(remarks)})" if remarks else ""
-    return f"if that is as you intend, pass {arguments}{remark}" if changed else ""
+    loss = f", without {excluded:,} of its {stored:,} tensors" if excluded else ""
+    return f"to load it anyway{loss}, pass {arguments}" if changed else ""

@@ -91,10 +91,14 @@ def _status(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def release_freed_memory():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def growth_of(run):
     """By how much the process grew during a run, beyond the arrays that it gave."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory could be used again unseen
+    release_freed_memory()  # or it could be used again unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before, result = _status("VmRSS"), run()
     if isinstance(result, dict):

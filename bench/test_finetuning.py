@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers
 
 import tsckpt
-from bench.race import Peer, measure, record, warm
+from bench.race import Peer, measure, record, release_freed_memory, warm
 from bench.report import Result
 
 HUB_NAME = "distilbert/distilgpt2"
@@ -31,6 +31,7 @@ def test_onto_meta_with_a_cast():
     def new_model():
         with torch.device("meta"):
             models[:] = [transformers.GPT2LMHeadModel(config).bfloat16()]
+        release_freed_memory()  # a job loads once, and has no earlier model's memory to reuse
 
     def ours():
         return tsckpt.load(path, into=models[0], exclude="*.attn.bias", cast=True, device="cpu")

@@ -61,6 +61,9 @@ class Fit(NamedTuple):
     is_covered: bool = True  # whether the whole target gets values, on all ranks together
 
 
+_EXACT = Fit(None)
+
+
 class MatchRules:
     """Decides, for one restore, what is left out and which tensors may differ from their targets.
 
@@ -146,6 +149,8 @@ class MatchRules:
 
         `whose` names the target in the error message.
         """
+        if piece is None and stored == own:
+            return _EXACT
         box, shape = None, own[0]
         if piece is not None:
             box, shape = box_of_piece(piece, shape), piece.shape

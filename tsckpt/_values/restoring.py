@@ -146,7 +146,7 @@ class Restore(Builder):
         """
         self.record_visit(saved, template)
         handler = self.handlers.for_value(template)
-        if self.leaves_out(saved):
+        if self.rules.may_exclude and self.leaves_out(saved):
             if self.rules.options.device is not None:
                 handler.require_memory(self, saved, template)
             return None

@@ -3,6 +3,7 @@
 import copy
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -392,3 +393,10 @@ def test_a_scheduler_keeps_the_excluded_base_rates(path):
     state["opt"].step()
     state["schedule"].step()
     assert state["opt"].param_groups[0]["lr"] == 4
+
+
+def test_a_numpy_array_within_a_pickle_is_adapted_in_place(tmp_path):
+    torch.save({"mean": np.array([1.0, 2.0])}, path := tmp_path / "a.pt")
+    mean = np.zeros(3, np.float32)
+    tsckpt.load(path, into={"mean": mean}, resize="mean", cast=True)
+    assert mean.tolist() == [1, 2, 0]

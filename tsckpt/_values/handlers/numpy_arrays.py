@@ -74,7 +74,10 @@ def _copier(restore: Restore, saved: Cursor, out: Array) -> Callable[[], None] |
     source, target = dtypes.from_numpy(value.dtype), dtypes.from_numpy(out.dtype)
     if not (source and target):
         return None
-    box, part, _ = restore.rules.fit(name, (value.shape, source), (out.shape, target))
+    stored, own = (value.shape, source), (out.shape, target)
+    if not restore.rules.adapts(name, stored, own):
+        return None  # it is replaced, like any plain value
+    box, part, _ = restore.rules.fit(name, stored, own)
     common = casts.cast(view(value, box) if box else value, source, target)
     return functools.partial(np.copyto, view(out, part) if part else out, common)
 

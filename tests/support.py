@@ -36,6 +36,11 @@ HOLDS = {  # the dtypes, apart from variant
         *["bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"],
         "float4_e2m1fn",
     ],
+    "pytorch": [
+        *_NUMPY_DTYPES,
+        *["bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"],
+        "complex128",
+    ],
     "npz": [
         *_NUMPY_DTYPES,
         "complex128",

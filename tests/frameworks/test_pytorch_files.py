@@ -159,8 +159,6 @@ def test_large_views(path, save):
 
 
 ODD_TENSORS = {
-    "coo": (lambda: torch.eye(3).to_sparse(), "sparse"),
-    "csr": (lambda: torch.eye(3).to_sparse_csr(), "sparse"),
     "quantized": (
         lambda: torch.quantize_per_tensor(torch.eye(3), 0.1, 2, torch.qint8),
         "quantized",
@@ -323,3 +321,15 @@ def test_verify_finds_an_unlisted_storage_cut_off_in_a_legacy_file(path):
     assert tools.verify(path).ok
     Path(path).write_bytes(Path(path).read_bytes()[:-4])
     assert "the storage" in tools.verify(path).problems[0]
+
+
+@pytest.mark.parametrize("is_part", [False, True])
+def test_what_a_compiled_module_saved_fills_one_that_is_not_compiled(path, is_part):
+    saved, plain = new_state(2)["model"], new_model()
+    if is_part:
+        compiled = torch.nn.Sequential(saved[0], torch.compile(saved[1], backend="eager"), saved[2])
+    else:
+        compiled = torch.compile(saved, backend="eager")
+    torch.save(compiled.state_dict(), path)
+    tsckpt.load(path, into=plain)
+    assert_equal(plain.state_dict(), saved.state_dict())

@@ -42,14 +42,15 @@ def save(
 
     Args:
         path: A local path or a URL. For V1 and V2 it is a prefix, to which the files add their
-            suffixes. For safetensors and npz it is the file.
+            suffixes. For the other formats it is the file.
         tensors: The state: a mapping or another container of arrays, tensors and plain values, or
             an object with `state_dict()`. Nested keys are joined with "/". It may also be an
             iterable of (name, value) pairs, which is consumed one pair at a time.
-        format: "v2", "v1", "safetensors" or "npz". The last two need a path with that suffix. By
-            default the suffix decides, and any other means V2.
+        format: "v2", "v1", "pytorch", "safetensors" or "npz". The last two need a path with that
+            suffix, which also chooses them. The default for any other path is V2, even for ".pt".
         durable: Whether to sync the files, so that the save outlasts a power loss.
-        max_shard_bytes: Spread the data over files of about this size at most. Not for npz.
+        max_shard_bytes: Spread the data over files of about this size at most. Not for npz or
+            pytorch.
         object_graph: Whether to name and describe the tensors so that `tf.train.Checkpoint` can
             restore them. Only for V1 and V2.
         metadata: A JSON object of your own, which `Checkpoint.metadata` returns. Only for V2 and
@@ -109,7 +110,7 @@ class Writer:
 
     Args:
         path: A prefix or a file, local or as a URL, as for `save`.
-        format: "v2", "v1", "safetensors" or "npz". By default the path's suffix decides, or V2.
+        format: "v2", "v1", "pytorch", "safetensors" or "npz", as for `save`.
         durable: Whether to sync the files, so that the save outlasts a power loss.
         max_shard_bytes: Spread the data over files of about this size at most.
         object_graph: Whether to add what `tf.train.Checkpoint` needs to restore the tensors.

@@ -129,9 +129,9 @@ class UnimplementedError(CheckpointError, NotImplementedError):
 class MismatchError(CheckpointError):
     """Raised when the state in `into=` does not fit the checkpoint.
 
-    The message ends with the arguments that would load it. The error is also a
+    If there are arguments that would load it, the message ends with them. The error is also a
     `TensorNotFoundError` if the first mismatch is a missing tensor, and otherwise an
-    `InvalidArgumentError`.
+    `InvalidArgumentError`. `tsckpt.transformers.Trainer` raises it for a model that has changed.
 
     Attributes:
         missing: The names that `into` has, and the checkpoint lacks.

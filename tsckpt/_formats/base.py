@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.writer import FormatWriter, Manifest, RankResults, WriteOptions, WriteResult
 from tsckpt._storage.base import ReadableFileSystem
@@ -13,6 +14,7 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging.base import Reservation, Staging
 from tsckpt._storage.staging.operations import Operation
 from tsckpt._transfer.workers import ProgressTracker
+from tsckpt._values.tree_spec import Constant
 
 # Precedences of a `Location`. V1, V2 and DCP have 0, which wins.
 ONE_FILE = 2  # a single file that is known by its suffix
@@ -27,10 +29,13 @@ class Format(abc.ABC):
     """
 
     name: str
-    suffix: str | None = None  # its suffix, in lower case; without one, a prefix names a checkpoint
+    suffix: str | None = None  # in lower case; `save` chooses the format by it
     usual_suffixes: tuple[str, ...] = ()  # suffixes that it often has, but other files do too
+    has_prefix = False  # a prefix names a checkpoint, and not a file
     separator = "/"  # between a state's keys in a tensor's name
     holds_tree_spec = False
+    holds_all_constants = False  # of a tree spec
+    holds_plain_values = False  # as such, where other formats store numbers and text as tensors
     flattens_states = False  # its tree spec keeps no empty dicts, and no versions of modules
     holds_strings = True
     holds_ties = False
@@ -83,6 +88,11 @@ class Format(abc.ABC):
         `staging.listing`. A format that `can_write` implements it.
         """
         raise NotImplementedError
+
+    def check_constant(self, constant: Constant) -> None:
+        """Raise if it cannot store that constant. This is not called if `holds_all_constants`."""
+        value = f"{constant.value!r:.60}"
+        raise InvalidArgumentError(f"{self.name} holds only tensors, and {value} is none; use V2")
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         """Return whether it can store that JSON value under that key of the metadata."""

@@ -1,4 +1,4 @@
-"""What writing safetensors and npz shares. Their files hold only whole tensors, and no slices."""
+"""What the writers of safetensors, npz and `torch.save` share, whose files hold no slices."""
 
 import abc
 

@@ -106,6 +106,7 @@ class FormatReader(abc.ABC):
         # An error for each tensor known to be missing, or for a shard if its tensors are unknown.
         self.missing: list[CheckpointError] = []
         self.unlisted_arrays: list[str] = []  # the paths of NumPy arrays that count as plain values
+        self.unknown_objects: dict[str, str] = {}  # what each pickled object is, if not rebuilt
         self.other_checkpoints: list[str] = []  # files that are only named like its shards
         self._notes: list[str] = []
         self._layouts: dict[Hashable, SliceLayout] = {}  # by name, and by shape and slices

@@ -40,6 +40,11 @@ def choose_format(fs: ReadableFileSystem, path: str, name: str | None) -> Format
     return format
 
 
+def usual_format_of(path: str) -> str | None:
+    """Return the name of the format that files with this ending usually have, if there is one."""
+    return next((one.name for one in FORMATS if path.lower().endswith(one.usual_suffixes)), None)
+
+
 def is_occupied(fs: ReadableFileSystem, prefix: str, format: Format) -> bool:
     """Return whether a save in that format would replace a checkpoint or a file."""
     return any(map(fs.is_file, format.paths_at(fs, prefix))) or bool(files.find(fs, prefix))

@@ -60,6 +60,9 @@ class WriteOptions(NamedTuple):
     # V2: divides the items that stay in memory among the files, as an incremental save does.
     group_items: Callable[[list[WriteItem]], list[ItemGroup]] | None = None
     opaque_labels: Mapping[str, Any] | None = None  # the dtypes of opaque tensors, by name
+    # pytorch: the pickle to store, in place of one of the tree spec. It refers to the tensors as
+    # the storages "0", "1" and so on.
+    pickle: bytes | None = None
     allow_gaps: bool = False  # between the slices of a tensor
     merge_replicas: bool = True  # in a merge, keep one of identical tensors and do not refuse them
     replace_other_formats: bool = True  # remove a checkpoint of another format at that prefix
@@ -73,7 +76,7 @@ class WriteResult(NamedTuple):
     """The data files that one writer has finished, and what they hold. It can be pickled."""
 
     files: tuple[str, ...]  # staged paths, or for a part, names within its folder
-    # Which tensor lies where: V2's `Index`, safetensors' `ShardIndex`, or None for V1 and npz.
+    # Which tensor lies where: V2's `Index`, safetensors' `ShardIndex`, or None for the others.
     index: Any = None
     part: str | None = None  # the name of the part's folder, if another process may commit it
 
@@ -131,6 +134,10 @@ class FormatWriter(abc.ABC):
                 add_context(error, None, decode_name(item.name), WHILE_SAVING)
                 raise
             del item  # so that a generator's next tensor need not fit beside this one
+
+    def write_plain(self, name: str, value: Any) -> None:
+        """Write a scalar, or nested lists of them. A format that `holds_plain_values` has this."""
+        raise NotImplementedError
 
     def count_files(self, items: Iterable[WriteItem]) -> int:
         """Return the most files that those items need. A format that `can_merge` implements it."""

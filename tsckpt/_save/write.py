@@ -1,6 +1,7 @@
 """The write stage: encodes tensors into staged data files, whatever the format and the caller."""
 
 import contextlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,11 @@ from tsckpt._core.errors import (
     InvalidArgumentError,
     UnimplementedError,
     add_context,
+    error_context,
 )
-from tsckpt._core.names import decode_name
+from tsckpt._core.names import decode_name, encode_name
 from tsckpt._formats.base import Format
-from tsckpt._formats.writer import Validator, WriteOptions, WriteResult
+from tsckpt._formats.writer import Validator, WriteOptions, WriteResult, name_is_taken
 from tsckpt._kernels.encoding._item import WriteItem
 from tsckpt._save.flatten import FlatState
 from tsckpt._save.items import ItemConverter
@@ -27,7 +29,8 @@ from tsckpt._storage.staging.locks import HIDDEN_NAME
 from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt._values import object_graph
 from tsckpt._values.arrays import describe
-from tsckpt._values.pieces import unwrap_array
+from tsckpt._values.leaf_types import SCALAR_TYPES
+from tsckpt._values.pieces import Tie, unwrap_array
 from tsckpt._values.tree_spec import Branch, constants_in
 
 _GAP_HINT = "if other ranks hold the rest, save with group="
@@ -86,7 +89,7 @@ class CheckpointWriter:
         _, self._path, self._format, _ = destination
         self._options, prefix = _checked_options(destination), file_prefix or self._path
         self._writer = self._format.new_writer(staging, prefix, self._options, tracker)
-        self._validator = Validator()
+        self._validator, self._tracker = Validator(), tracker
         self._converter = ItemConverter(self._path, self._writer, self._validator, borrow_arrays)
         self.try_buffer = self._converter.try_buffer  # bound directly, as it runs for every tensor
         self._unfinished_flushes = 0
@@ -103,6 +106,8 @@ class CheckpointWriter:
         """
         self._require_no_lost_constants(tree_spec)
         self._flush()
+        if self._format.holds_plain_values:
+            tensors = itertools.filterfalse(self._try_write_plain, tensors)
         self._write_items(self._converter.items(tensors))
         self._require_no_lost_constants(tree_spec)  # a generator's tree spec is complete only now
 
@@ -144,12 +149,26 @@ class CheckpointWriter:
         with errors_naming(self._path):
             self._writer.write(items)
 
+    def _try_write_plain(self, pair: tuple[str, Any]) -> bool:
+        """Write a pair if its value is a plain one and no array, and return whether it was."""
+        name, value = pair
+        if isinstance(value, Tie) or not isinstance(value, (*SCALAR_TYPES, list, tuple)):
+            return False
+        with error_context(self._path, name, WHILE_SAVING):
+            if (key := encode_name(name)) in self._validator.names:
+                raise name_is_taken()
+            self._writer.write_plain(name, value)
+            self._validator.add_whole(key)
+        if self._tracker.has_callback:
+            self._tracker.advance(_array_bytes(value))
+        return True
+
     def _require_no_lost_constants(self, tree_spec: Branch | None) -> None:
-        if tree_spec is None or self._format.holds_tree_spec:
+        if tree_spec is None or self._format.holds_all_constants:
             return
-        for name, value in constants_in(tree_spec):
-            reason = f"{self._format.name} holds only tensors, and {value!r:.60} is none; use V2"
-            raise InvalidArgumentError(reason, path=self._path, tensor=name, wording=WHILE_SAVING)
+        for name, constant in constants_in(tree_spec):
+            with error_context(self._path, name, WHILE_SAVING):
+                self._format.check_constant(constant)
 
 
 def tracker_for(
@@ -159,11 +178,15 @@ def tracker_for(
     if progress is None or not state.is_in_memory:
         return ProgressTracker(progress)
     try:
-        kinds = [describe(unwrap_array(value)) for value in state.values]
+        total = sum(map(_array_bytes, state.values))
     except CheckpointError:  # writing will raise this again, with the tensor's name
         return ProgressTracker(progress)
-    total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
     return ProgressTracker(progress, total + STRING.itemsize if options.object_graph else total)
+
+
+def _array_bytes(value: Any) -> int:
+    shape, dtype = describe(unwrap_array(value))
+    return math.prod(shape) * dtype.itemsize
 
 
 @contextlib.contextmanager

@@ -118,8 +118,7 @@ class CheckpointManager:
         check_name(checkpoint_name)
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_mode)
         self._run = RunDirectory(*connect(absolute(directory), storage_options), checkpoint_name)
-        # A state file lists prefixes, so steps cannot be files with suffixes.
-        choices = [name for name in registry.writable_names() if not registry.named(name).suffix]
+        choices = [one.name for one in registry.FORMATS if one.has_prefix]  # as a state file lists
         if format not in choices:
             raise InvalidArgumentError(f"a manager's format is one of {choices}, not {format!r}")
         if incremental and format != "v2":

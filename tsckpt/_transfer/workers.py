@@ -228,9 +228,9 @@ class _TaskRunner:
 
     def _report(self, size: int) -> None:
         """Report `size` bytes and the workers' progress. Only the calling thread may call this."""
-        while self._unreported:
-            size += self._unreported.pop()
         self._tracker.advance(size)
+        while self._unreported:
+            self._tracker.advance(self._unreported.pop())
 
     def _next_task(self, report: Callable[[int], None]) -> Task | None:
         """Return the next task, or None. Pass any progress that comes first to `report`."""

@@ -324,7 +324,7 @@ class _Keys:
 def _values_in(node: TreeSpec | None, path: str | None) -> Iterator[str]:
     if isinstance(node, Branch):
         yield from tensors_in(node, path)
-        yield from (name for name, value in constants_in(node, path) if value is not None)
+        yield from (name for name, one in constants_in(node, path) if one.value is not None)
     elif isinstance(node, Leaf):
         yield tensor_name(node, path)
     elif isinstance(node, Constant) and node.value is not None:

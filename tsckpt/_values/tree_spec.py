@@ -19,7 +19,14 @@ from tsckpt._values.leaf_types import LeafType
 SEQUENCE_KINDS = ("list", "tuple", "deque")  # whose keys are their positions
 NAMESPACE_KINDS = ("namespace", "simple namespace")
 MAPPING_KINDS = ("dict", "ordered dict", "counter")
-SPARSE_KINDS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")  # PyTorch's
+_BY_ROWS = ("crow_indices", "col_indices", "values", "size")
+_BY_COLUMNS = ("ccol_indices", "row_indices", "values", "size")
+SPARSE_PARTS = {  # the keys of each kind of PyTorch's sparse tensors
+    "sparse_coo": ("indices", "values", "size", "is_coalesced"),
+    **{"sparse_csr": _BY_ROWS, "sparse_csc": _BY_COLUMNS},
+    **{"sparse_bsr": _BY_ROWS, "sparse_bsc": _BY_COLUMNS},
+}
+SPARSE_KINDS = tuple(SPARSE_PARTS)
 KINDS = (*MAPPING_KINDS, *SEQUENCE_KINDS, *NAMESPACE_KINDS, *SPARSE_KINDS)
 
 
@@ -143,12 +150,12 @@ def leaf_types_in(node: TreeSpec) -> Iterator[LeafType]:
             yield from leaf_types_in(child)
 
 
-def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Yield the path and value of each constant under the branch at `path`."""
+def constants_in(branch: Branch, path: str | None = None) -> Iterator[tuple[str, Constant]]:
+    """Yield the path and node of each constant under the branch at `path`."""
     if set(map(type, branch.children.values())) != {Leaf}:
         for key, child in branch.children.items():
             if isinstance(child, Constant):
-                yield child_name(path, key), child.value
+                yield child_name(path, key), child
             elif isinstance(child, Branch):
                 yield from constants_in(child, child_name(path, key))
 

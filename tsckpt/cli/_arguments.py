@@ -118,7 +118,7 @@ def parser() -> argparse.ArgumentParser:
         "damaged/model rescued/model --salvage",
     )
     add("source", metavar="SRC")
-    add("destination", metavar="DST", help="a prefix, or a .safetensors or .npz file")
+    add("destination", metavar="DST", help="a prefix, or a .safetensors, .pt or .npz file")
     _add_filter_options(add)
     add(
         "--plain-names", action="store_true", help="use TensorFlow 2's variable names, not its keys"
@@ -142,7 +142,7 @@ def parser() -> argparse.ArgumentParser:
         "run/ --last 3 --out mean/model",
     )
     add("sources", metavar="SRC", nargs="+")
-    add("--out", metavar="DST", required=True, help="a prefix, or a .safetensors or .npz file")
+    add("--out", metavar="DST", required=True, help="a prefix, or a .safetensors, .pt or .npz file")
     add("--last", type=_parse_count, metavar="N", help="take the last N steps of the run SRC")
     _add_output_options(add)
 

@@ -88,7 +88,7 @@ def diff(options: Namespace) -> int:
 
 
 def convert(options: Namespace) -> int:
-    """Copies any checkpoint to V1, V2, .safetensors or .npz, changing it on the way."""
+    """Copies any checkpoint to V1, V2, .safetensors, .pt or .npz, changing it on the way."""
     with progress_bar() as progress:
         conversion = tools.convert(
             options.source,

@@ -82,7 +82,9 @@ def test_damage_is_found_by_every_kind_of_read(path, format, dtype, count):
     array = np.arange(count, dtype=dtype) % 100 + 1000
     tsckpt.save(path, {"w": array}, format=format)
     damaged = tsckpt.open(path).files[-1]
-    flip_byte(damaged, os.path.getsize(damaged) // 2)
+    content = Path(damaged).read_bytes()
+    start = content.find(array.tobytes())  # or -1, where V1 has varints
+    flip_byte(damaged, start + array.nbytes // 2 if start >= 0 else len(content) // 2)
     reads = [lambda w: w.read(), lambda w: w[::2]]
     if format != "v1":
         reads.append(lambda w: w.mmap())

@@ -55,8 +55,8 @@ def test_found_by_its_folder_by_any_file_and_by_a_pattern(tmp_path, path, format
         tsckpt.open(tmp_path)
 
 
-def test_names_and_like_choose_what_is_loaded(path, format):
-    tsckpt.save(path, {"layers": [W, {"b": W + 1}], "step": 3}, format=format)
+def test_names_and_like_choose_what_is_loaded(path, format, number):
+    tsckpt.save(path, {"layers": [W, {"b": W + 1}], "step": number(3)}, format=format)
     assert_same(tsckpt.load(path, ["step", "layers/0"]), {"step": np.array(3), "layers/0": W})
     column = Piece(np.empty((3, 1), np.float32), shape=(3, 4), start=(0, 2))
     first, second = tsckpt.load(path, like={"layers": (W, {"b": column})})["layers"]
@@ -65,8 +65,8 @@ def test_names_and_like_choose_what_is_loaded(path, format):
         tsckpt.load(path, "stepp")
 
 
-def test_checkpoint_is_a_mapping_in_name_order(path, format):
-    tsckpt.save(path, {"b": 1, "a": {"é": 2, "z": 3}}, format=format)
+def test_checkpoint_is_a_mapping_in_name_order(path, format, number):
+    tsckpt.save(path, {"b": number(1), "a": {"é": number(2), "z": number(3)}}, format=format)
     with tsckpt.open(path) as checkpoint:
         assert list(checkpoint) == ["a/z", "a/é", "b"]
         assert ("b" in checkpoint, "c" in checkpoint, checkpoint.get("c", 5)) == (True, False, 5)
@@ -77,9 +77,9 @@ def test_checkpoint_is_a_mapping_in_name_order(path, format):
         checkpoint["b"].read()
 
 
-def test_progress_climbs_to_the_total(path, format):
-    tensors = {"a": np.zeros(1 << 19), "b": np.zeros(1 << 19, np.int32), "c": 1}
-    tensors["s"] = ["x"] if "string" in HOLDS[format] else 0.5
+def test_progress_climbs_to_the_total(path, format, number):
+    tensors = {"a": np.zeros(1 << 19), "b": np.zeros(1 << 19, np.int32), "c": number(1)}
+    tensors["s"] = ["x"] if "string" in HOLDS[format] else number(0.5)
     total = 12 * (1 << 19) + 16
     for run in (
         lambda report: tsckpt.save(path, tensors, format=format, progress=report),
@@ -154,7 +154,7 @@ def test_mmap_is_a_read_only_view_that_outlives_the_checkpoint(path, format):
     tsckpt.save(path, {}, format=format)
     assert_same(view, big)
     assert not view.flags.writeable
-    assert view.flags.aligned or format == "npz"  # a zip archive does not align its members
+    assert view.flags.aligned
 
 
 @pytest.mark.posix
@@ -166,8 +166,8 @@ def test_open_checkpoint_keeps_its_values_when_it_is_replaced(path, format):
     assert_same(tsckpt.load(path)["w"], W + 1)
 
 
-def test_tools_read_it(tmp_path, path, format):
-    tsckpt.save(path, {"w": W, "step": 3}, format=format)
+def test_tools_read_it(tmp_path, path, format, number):
+    tsckpt.save(path, {"w": W, "step": number(3)}, format=format)
     listed = tools.ls(path)
     assert (listed.format, [tensor.nbytes for tensor in listed.tensors]) == (format, [8, 48])
     assert tools.show(path, "w", np.s_[1]).max == 7

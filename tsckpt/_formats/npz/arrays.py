@@ -4,11 +4,11 @@ import copy
 import functools
 import io
 import zipfile
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
+from zlib_ng import zlib_ng
 
 from tsckpt import _copy
 from tsckpt._core.casts import checked_unicode
@@ -47,7 +47,7 @@ class Npy(NamedTuple):
         if member.is_compressed or self.is_fortran:
             return None
         data = file.read(member.start(self.subject, file), info.file_size, self.subject)
-        if info.compress_size != info.file_size or (verify and zlib.crc32(data) != info.CRC):
+        if info.compress_size != info.file_size or (verify and zlib_ng.crc32(data) != info.CRC):
             return None
         return np.frombuffer(data, self.dtype, offset=member.skipped)
 

@@ -120,6 +120,7 @@ class PytorchReader(ShardSetReader):
         arrays = _arrays_as_tensors(builder.arrays, has_tensors=bool(builder.tensors))
         self._files[shard] = _Shard(saved._replace(root=None), _with_leaves_for(arrays, state))
         self._notes += builder.notes()
+        self.unknown_objects |= builder.unknown_objects
         self.unlisted_arrays += [name for name in builder.arrays if name not in arrays]
         return {
             name: self._entry(name, shard, tensor)

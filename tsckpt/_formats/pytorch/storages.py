@@ -1,8 +1,9 @@
 """Reads and verifies storages: ranges of bytes, of which any number of tensors are views."""
 
 import abc
-import zlib
 from collections.abc import Callable
+
+from zlib_ng import zlib_ng
 
 from tsckpt._core.errors import Subject
 from tsckpt._formats.archive import Member, MemberCache, ProcessLock
@@ -100,7 +101,7 @@ class ZipStorage(Storage):
         for start in range(0, self.size, _BLOCK_BYTES):
             block = buffer_for(start, min(_BLOCK_BYTES, self.size - start))
             self.source.read_into(stored.offset + start, block, subject)
-            crc = zlib.crc32(block, crc)
+            crc = zlib_ng.crc32(block, crc)
         return crc
 
     def _check_crc(self, crc: int, subject: Subject) -> None:

@@ -1,18 +1,28 @@
 """Interprets the pickle records from which PyTorch's `_rebuild_*` functions make tensors."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._formats.pytorch.unpickling import Inert, pickled_pairs
+from tsckpt._values.tree_spec import SPARSE_PARTS
 
 _MAX_RANK = 254  # as for listing TensorFlow's tensors
 _MAX_WRAPPERS = 8
+# The class of a storage, without its "Storage", by its dtype.
+STORAGE_CLASSES = {
+    **{"float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16"},
+    **{"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"},
+    **{"bool": "Bool", "complex128": "ComplexDouble", "complex64": "ComplexFloat"},
+}
+UNTYPED_DTYPES = (  # those that came too late to get a class
+    *("uint16", "uint32", "uint64", "float8_e8m0fnu"),
+    *("float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"),
+)
 _STORAGE_DTYPES = {
-    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
-    **{"Bool": "bool", "ComplexDouble": "complex128", "ComplexFloat": "complex64"},
+    **{storage: dtype for dtype, storage in STORAGE_CLASSES.items()},
     **{"QInt8": "qint8", "QInt32": "qint32", "QUInt8": "quint8", "Untyped": "uint8"},
     **{"_Untyped": "uint8", "QUInt4x2": "quint8", "QUInt2x4": "quint8"},
 }
@@ -116,6 +126,19 @@ def as_tensor(record: Inert) -> TensorView | Unreadable | None:
         raise ValueError("it is wrapped in itself")
     except (TypeError, LookupError, AttributeError):
         raise ValueError(f"{record.name} is given the wrong arguments") from None
+
+
+def as_sparse(record: Inert) -> tuple[str, dict[str, Any]] | None:
+    """Return the kind of a sparse tensor and the records of its parts, or None for any other."""
+    with contextlib.suppress(TypeError, LookupError, AttributeError, ValueError):
+        tensor: Any = _unwrap(record) or record
+        if tensor.name == f"{_UTILS}sparse_tensor":
+            layout, parts = tensor.arguments
+            kind = layout.arguments[0].removeprefix("torch.")
+            if kind == "sparse_coo":  # older files do not say whether it is coalesced
+                parts = *parts[:3], parts[3:] == (True,)
+            return kind, dict(zip(SPARSE_PARTS[kind], parts, strict=True))
+    return None
 
 
 def _unwrap(record: Inert) -> Inert | None:

@@ -11,7 +11,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
-from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable, as_tensor
+from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable, as_sparse, as_tensor
 from tsckpt._formats.pytorch.unpickling import VALUE_COST, Budget, Inert
 from tsckpt._formats.pytorch.values import dtype_or_device, plain_value
 from tsckpt._values import leaf_types
@@ -42,6 +42,9 @@ class TreeBuilder:
     def __init__(self, budget: Budget) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, Array] = {}  # NumPy arrays, which are constants in the tree spec
+        self.unknown_objects: dict[
+            str, str
+        ] = {}  # name -> what it is, for each that is not rebuilt
         self._budget = budget
         self._ancestors: set[int] = set()  # the ids of the current value's ancestors
         self._object_depth = 0  # how many of those are objects of unknown classes
@@ -93,6 +96,8 @@ class TreeBuilder:
 
     def _object(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
         """Return the tree spec of a record, which may be a tensor, a container or any object."""
+        if sparse := as_sparse(record):
+            return self._mapping(sparse[0], list(sparse[1].items()), name, depth)
         try:
             tensor: Tensor | None = as_tensor(record)
         except ValueError as error:
@@ -120,7 +125,17 @@ class TreeBuilder:
             if isinstance(value, np.ndarray):
                 self.arrays[self._unique_name(_BARE_VALUE if name is None else name)] = value
             return Constant(value)
+        if record.name.startswith("omegaconf.") and (node := self._config(record, name, depth)):
+            return node
+        self._note_unknown(name, record.name if record.arguments is None else f"a {record.name}")
         return self._unknown(record, name, depth)
+
+    def _config(self, record: Inert, name: str | None, depth: int) -> TreeSpec | None:
+        """Return the plain values of an OmegaConf config, or None for one that needs resolving."""
+        fields = self._fields(record.state)
+        content = fields.get("_content", fields.get("_val", record))
+        needs_resolving = isinstance(content, str) and ("${" in content or content == "???")
+        return None if content is record or needs_resolving else self.node(content, name, depth + 1)
 
     def _unknown(self, record: Inert, name: str | None, depth: int) -> TreeSpec:
         """Return the contents of an object of an unknown class, without running that class.
@@ -223,6 +238,7 @@ class TreeBuilder:
             key = self._constant(raw, depth + 1)
             hash(key), name_of_key(key)
             return key.item() if isinstance(key, np.generic) else key
+        self._note_unknown(name, "a dict with a key that is no plain value")
         self._note(name, "a key that is no plain value is replaced by its position")
         return f"<key {position}>"
 
@@ -269,7 +285,11 @@ class TreeBuilder:
     def drop(self, name: str | None, cause: str) -> Constant:
         """Note that a value is left out, and return the None that stands in for it."""
         self._note(name, f"left out, with all that it holds, since {cause}")
+        self._note_unknown(name, f"an object that cannot be rebuilt, since {cause}")
         return Constant(None, leaf_types.UNKNOWN)
+
+    def _note_unknown(self, name: str | None, what: str) -> None:
+        self.unknown_objects.setdefault("the state" if name is None else name, what)
 
     def _note(self, name: str | None, note: str) -> None:
         self._notes[note].append("the state" if name is None else name)

@@ -17,7 +17,7 @@ from tsckpt._values import leaf_types
 from tsckpt._values.tree_spec import Constant
 
 _SIMPLE_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][0-9]{1,8}")
-_TORCH_DTYPE = re.compile(
+TORCH_DTYPE = re.compile(
     r"torch\.(bool|(?:b?float|q?u?int|complex)[0-9]{1,3}(?:_e[a-z0-9_]{1,12})?)"
 )
 _MAX_PATH_PARTS = 1000
@@ -35,7 +35,7 @@ def plain_value(record: Inert) -> Any:
 
 def dtype_or_device(record: Inert) -> Constant | None:
     """Return the constant for one of PyTorch's dtypes or devices, or None for any other record."""
-    if record.arguments is None and (dtype := _TORCH_DTYPE.fullmatch(record.name)):
+    if record.arguments is None and (dtype := TORCH_DTYPE.fullmatch(record.name)):
         return Constant(dtype[1], leaf_types.TORCH_DTYPE)
     if record.name == "torch.device" and record.arguments and len(record.arguments) <= 2:
         kind, *index = record.arguments

@@ -9,7 +9,6 @@ from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._formats.safetensors.header import OWN_KEY
 from tsckpt._formats.shard_sets import commit
 from tsckpt._formats.shard_sets.format import ShardSetFormat
-from tsckpt._formats.shard_sets.names import index_paths
 from tsckpt._formats.writer import FormatWriter, Manifest, WriteOptions
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
@@ -26,6 +25,7 @@ class SafetensorsFormat(ShardSetFormat):
     usual_name = "model.safetensors"
     index_precedence = ONE_FILE - 1
     holds_tree_spec = True
+    holds_all_constants = True
     holds_strings = False
     is_for_publishing = True
     can_write = True
@@ -54,9 +54,6 @@ class SafetensorsFormat(ShardSetFormat):
 
     def holds_metadata(self, key: str, value: Any) -> bool:
         return key != OWN_KEY and is_unicode(key)
-
-    def paths_at(self, fs: ReadableFileSystem, prefix: str) -> list[str]:
-        return [*super().paths_at(fs, prefix), *index_paths(prefix)]
 
     def has_content(self, source: SourceFile, head: bytes) -> bool:
         return is_safetensors(head)

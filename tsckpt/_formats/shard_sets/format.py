@@ -27,6 +27,9 @@ class ShardSetFormat(Format):
     usual_name: str  # of a single-file model; shards have the same extension
     index_precedence: int  # of a set with an index; one without, or a single file, comes next
 
+    def paths_at(self, fs: ReadableFileSystem, prefix: str) -> list[str]:
+        return [prefix, *index_paths(prefix)]
+
     def recognise(self, fs: ReadableFileSystem, path: str) -> Location | None:
         if self._is_index(fs, path):
             return self._indexed(path)

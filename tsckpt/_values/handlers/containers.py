@@ -374,6 +374,9 @@ class Sequences(CollectionHandler):
         return self.container(value)
 
     def rebuild(self, old: Any, children: dict[Any, Any]) -> Any:
+        if isinstance(old, deque) and old.maxlen is not None and len(children) > old.maxlen:
+            reason = f"it has {len(children)} items, but into has a deque of at most {old.maxlen}"
+            raise InvalidArgumentError(reason)
         if isinstance(old, MutableSequence):
             new = copy.copy(old) if isinstance(old, list | deque) else _copy_shell(old, old)
             if self.assign(new, children):
@@ -427,7 +430,8 @@ class Sequences(CollectionHandler):
 
     def keeps_its_class(self, saved: Cursor, like: Any) -> bool:
         if saved.tree.is_recorded:
-            return saved.as_branch.kind == self.branch(like).kind
+            kind = saved.as_branch.kind
+            return kind == self.branch(like).kind or (kind == "list" and isinstance(like, deque))
         keys = saved.as_branch.children.keys()
         return keys == set(map(str, range(len(keys))))
 
@@ -454,7 +458,7 @@ class Sequences(CollectionHandler):
             items = new()
             if type(items) in (list, tuple) and issubclass(kind, enum.Enum):
                 items = type(items)(member_for(kind, item) for item in items)
-            is_other_class = type(items) is list and not isinstance(like, list | tuple | deque)
+            is_other_class = type(items) is list and not isinstance(like, list | tuple)
             return self.rebuild(like, self.children(items)) if is_other_class else items
 
         return cast_like(like, convert)
@@ -462,7 +466,11 @@ class Sequences(CollectionHandler):
     def rebuild_as_saved(self, like: Any, children: dict[Any, Any], saved: Cursor) -> Any:
         if saved.as_branch.kind not in SEQUENCE_KINDS:  # a dict with positions sorted as text
             children = dict(sorted(children.items(), key=lambda item: int(item[0])))
-        elif isinstance(like, deque) and like.maxlen != saved.as_branch.maxlen:
+        elif (
+            saved.as_branch.kind == "deque"
+            and isinstance(like, deque)
+            and like.maxlen != saved.as_branch.maxlen
+        ):
             return deque(children.values(), saved.as_branch.maxlen)
         return self.rebuild(like, children)
 

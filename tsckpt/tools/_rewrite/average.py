@@ -48,9 +48,9 @@ class _Weights:
         optimizers = OptimizerFinder(source, self.stored_tree_spec, read_graph_if_present(source))
         self.non_weights = optimizers.non_weights()  # tensor names
         self.arrays = {  # path -> a weight that a pickle holds as a constant, and not as a tensor
-            path: value
-            for path, value in constants_in(self.tree_spec)
-            if _is_inexact_array(value) and not optimizers.contains_constant(path)
+            path: node.value
+            for path, node in constants_in(self.tree_spec)
+            if _is_inexact_array(node.value) and not optimizers.contains_constant(path)
         }
 
 
@@ -74,10 +74,10 @@ def average(
     Args:
         sources: The checkpoints to average. They must have the same weights, with the same float
             dtypes and shapes. With `last`, this is one training run's folder.
-        destination: The prefix, or the .safetensors or .npz file, to write.
+        destination: The prefix, or the .safetensors, .pt or .npz file, to write.
         last: Average this many of the last steps of the run, leaving out abandoned ones.
-        format: "v1", "v2", "safetensors" or "npz". The default follows from the extension of
-            `destination`, or else is "v2".
+        format: "v1", "v2", "safetensors", "pytorch" or "npz". The default follows from the
+            extension of `destination`, or else is "v2".
         keep_text: Keep the state's strings, bytes and paths where they would be left out, as in
             `convert`.
         max_shard_bytes: Split V1, V2 or safetensors output into files of at most this size.
@@ -124,7 +124,7 @@ def average(
 
         decoded = weights[-1].stored_tree_spec
         selection = SourceSelection(Aliases(newest), NameFilter((), ()), (decoded, []))
-        selection.strip_or_inline_text(output.format, keep_text)
+        selection.fit_plain_values(output.format, keep_text)
         selection.finalize(copies_opaque=False)
         inexact = (dtype for dtype in dtypes.ALL if dtype.is_inexact)
         means = {one.code: Transform(one, functools.partial(_mean, one)) for one in inexact}

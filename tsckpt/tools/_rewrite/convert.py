@@ -59,9 +59,9 @@ def convert(
 
     Args:
         source: The checkpoint to read, given by any path that `tsckpt.open` accepts.
-        destination: The prefix, or the .safetensors or .npz file, to write.
-        format: "v1", "v2", "safetensors" or "npz". The default follows from the extension of
-            `destination`, or else is "v2".
+        destination: The prefix, or the .safetensors, .pt or .npz file, to write.
+        format: "v1", "v2", "safetensors", "pytorch" or "npz". The default follows from the
+            extension of `destination`, or else is "v2".
         include: A glob, or several. If given, only tensors that match are copied. A glob must
             match the whole of any name that `ls` shows, and `*` also matches "/".
         exclude: A glob, or several, for tensors to leave out.
@@ -113,7 +113,7 @@ def convert(
         selection = SourceSelection(aliases, name_filter, decoded, salvage, progress)
         if strip_optimizer:
             selection.strip_optimizer()
-        selection.strip_or_inline_text(output.format, keep_text, strip_optimizer)
+        selection.fit_plain_values(output.format, keep_text, strip_optimizer)
         selection.finalize(copies_opaque=output.format.name == original.format)
         names = selection.names
         unchanged = {name: name for name in names}

@@ -13,7 +13,7 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.metadata import Metadata
 from tsckpt._core.types import Path
-from tsckpt._formats.registry import choose_format, is_occupied
+from tsckpt._formats.registry import choose_format, is_occupied, usual_format_of
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._save.commit import commit
 from tsckpt._save.flatten import FlatState
@@ -27,7 +27,7 @@ from tsckpt.tools import _hints
 from tsckpt.tools._rewrite.tensors import Rewrite
 
 _MAX_NAMED = 20
-_OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|pth?|bin|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
+_OTHER_FORMATS = re.compile(r"\.(h5|hdf5|keras|onnx|pb|tflite|npy|gguf|pkl|safetensor)\Z")
 
 
 class CheckedDestination:
@@ -42,13 +42,13 @@ class CheckedDestination:
         storage_options: dict[str, Any] | None,
     ) -> None:
         self._fs, self.path = connect(path, options_for(path, storage_options))
-        self.format = choose_format(self._fs, self.path, format or None)
+        self.format = choose_format(self._fs, self.path, format or usual_format_of(self.path))
         self._max_shard_bytes = max_shard_bytes
         self.metadata: Metadata = {}
         self.tree_spec: Branch | None = None
         if format is None and (suffix := _OTHER_FORMATS.search(self.path.lower())):
             raise InvalidArgumentError(
-                f"tsckpt cannot write {suffix[0]} files, only .safetensors and .npz",
+                f"tsckpt cannot write {suffix[0]} files, only .safetensors, .pt and .npz",
                 path=self.path,
                 hint=_hints.USE_AS_PREFIX,
             )

@@ -1,16 +1,19 @@
 """Fits the result of `convert` or `average` to its format, writes it and reports on it."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from tsckpt._api.checkpoint import Checkpoint
+from tsckpt._core.errors import UnimplementedError
 from tsckpt._core.text import listing
 from tsckpt._transfer.workers import Progress
 from tsckpt._values.leaf_types import is_array_leaf_type
 from tsckpt._values.object_graph import GRAPH_KEY
 from tsckpt._values.renaming import update_tree_spec
-from tsckpt._values.tree_spec import Branch, Constant, constants_in, is_nested_at_slashes
+from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, constants_in, is_nested_at_slashes
 from tsckpt.tools import _hints
-from tsckpt.tools._common.plain_values import as_tensor, is_text, plain_nodes_in
+from tsckpt.tools._common.plain_values import as_tensor, is_text, map_leaves, plain_nodes_in
 from tsckpt.tools._rewrite.destination import CheckedDestination
 from tsckpt.tools._rewrite.source import SourceSelection
 from tsckpt.tools._rewrite.tensors import Rewrite
@@ -91,12 +94,30 @@ def _copy_metadata(source: Checkpoint, destination: CheckedDestination) -> list[
 
 
 def _copy_tree_spec(tree_spec: Branch, destination: CheckedDestination) -> list[str]:
-    """Copy the tree spec, and return a note if that exposes plain values in a published file."""
-    destination.tree_spec = tree_spec
-    plain = [path for path, value in constants_in(tree_spec) if value is not None]
-    if plain and destination.format.is_for_publishing:
-        return [f"plain values are kept in the header, for all to read: {listing(plain)}"]
-    return []
+    """Copy the tree spec, and return notes on constants that change, or that a reader could see."""
+    format, changed = destination.format, defaultdict(list)
+
+    def storable(node: TreeSpec, path: str) -> TreeSpec:
+        if isinstance(node, Constant):
+            try:
+                format.check_constant(node)
+            except UnimplementedError:
+                is_path = isinstance(node.value, PurePath)
+                changed["strings" if is_path else "None"].append(path)
+                return Constant(str(node.value) if is_path else None)
+        return node
+
+    destination.tree_spec = (
+        tree_spec if format.holds_all_constants else map_leaves(tree_spec, storable)
+    )
+    notes = [
+        f"{format.name} cannot hold these values, so they become {kind}: {listing(paths)}"
+        for kind, paths in changed.items()
+    ]
+    plain = [path for path, node in constants_in(tree_spec) if node.value is not None]
+    if plain and format.is_for_publishing:
+        notes.append(f"plain values are kept in the header, for all to read: {listing(plain)}")
+    return notes
 
 
 def _add_constants_as_tensors(

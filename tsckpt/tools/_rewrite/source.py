@@ -74,14 +74,16 @@ class SourceSelection:
         if not state and self.tree_spec == before:
             self.notes.append("found no optimizer state to strip")
 
-    def strip_or_inline_text(
+    def fit_plain_values(
         self, format: Format, keep_text: bool, strip_optimizer: bool = False
     ) -> None:
-        """Leave out the state's text if the result may be published, or else fit it to a format."""
+        """Leave out the state's text if the result may be published, and fit the rest to it."""
         if not keep_text and (strip_optimizer or format.is_for_publishing):
             self._strip_text()
+        if format.holds_plain_values:
+            self._inline(self._plain_nodes())
         elif not format.holds_strings:
-            self._inline_text()
+            self._inline(self._text_nodes())
 
     def _strip_text(self) -> None:
         """Leave out strings, bytes and paths, which may hold tokens or reveal private files."""
@@ -92,28 +94,31 @@ class SourceSelection:
                 f"strings, bytes and paths are left out: {listing(list(texts))}; {_hints.KEEP_TEXT}"
             )
 
-    def _inline_text(self) -> None:
-        """Move strings and bytes into the tree spec, for a format that has no string tensors."""
+    def _inline(self, nodes: dict[str, TreeSpec]) -> None:
+        """Move those plain values from tensors into the tree spec."""
 
         def inlined(node: TreeSpec, path: str) -> TreeSpec:
-            if not isinstance(node, Leaf) or texts.get(path) is not node:
+            if not isinstance(node, Leaf) or nodes.get(path) is not node:
                 return node
             return Constant(read_plain(self.source, tensor_name(node, path), node.leaf_type))
 
-        if self.tree_spec is not None and (texts := self._text_nodes()):
+        if self.tree_spec is not None and nodes:
             self.tree_spec = map_leaves(self.tree_spec, inlined)
-            self.inlined = self._drop_tensors_of(texts)
+            self.inlined = self._drop_tensors_of(nodes)
 
-    def _text_nodes(self) -> dict[str, TreeSpec]:
-        """Return the nodes of the selected and readable text, by path."""
-        nodes = plain_nodes_in(self.tree_spec or Branch())
-        texts = {path: node for path, node in nodes if is_text(node, path, self.source)}
-        readable = set(self.names).difference(self.damage.tensors) if texts else ()
+    def _plain_nodes(self) -> dict[str, TreeSpec]:
+        """Return the nodes of the selected and readable plain values, by path."""
+        nodes = dict(plain_nodes_in(self.tree_spec or Branch()))
+        readable = set(self.names).difference(self.damage.tensors) if nodes else ()
         return {
             path: node
-            for path, node in texts.items()
+            for path, node in nodes.items()
             if not isinstance(node, Leaf) or tensor_name(node, path) in readable
         }
+
+    def _text_nodes(self) -> dict[str, TreeSpec]:
+        nodes = self._plain_nodes().items()
+        return {path: node for path, node in nodes if is_text(node, path, self.source)}
 
     def _drop_tensors_of(self, nodes: dict[str, TreeSpec]) -> set[str]:
         """Deselect the tensors of those nodes, and return their names."""

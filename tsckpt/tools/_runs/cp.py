@@ -37,7 +37,6 @@ from tsckpt._transfer.workers import Progress, ProgressTracker
 from tsckpt.tools import _hints
 from tsckpt.tools._common.reading import open_checkpoint
 
-_WITH_PREFIXES = ("v1", "v2")
 BLOCK_BYTES = 64 << 20  # read at a time, in several requests if the source is a store
 
 
@@ -108,7 +107,7 @@ def cp(
     with open_checkpoint(source, storage_options) as checkpoint:
         copier = _Copier(checkpoint, fs, force, progress)
         reader, step = copier.reader, None
-        has_prefix = checkpoint.format in _WITH_PREFIXES
+        has_prefix = registry.named(checkpoint.format).has_prefix
         found = _step_at(fs, path) if not is_folder else None
         if is_folder and has_prefix:
             found = _step_within(reader, fs, path, checkpoint_name)
@@ -188,7 +187,6 @@ class _Copier:
     def replace(self, path: str) -> None:
         """Commit the copy at a prefix, or as one file."""
         format, destination = self._format, self._destination(path)
-        has_prefix = format.name in _WITH_PREFIXES
         by_suffix = registry.choose_format(self._fs, path, None)
         if by_suffix.suffix and by_suffix is not format:
             reason = f"this ending does not suit {format.name}; to change the format, use convert"
@@ -198,7 +196,7 @@ class _Copier:
         with errors_naming(path), destination.staging() as staging:
             staging.inherit_permissions(lambda listed: format.paths_at(listed, path))
             manifest = self._stage_manifest(staging)
-            if has_prefix:
+            if format.has_prefix:
                 commit_manifest(staging, destination, manifest)
             else:
                 (file,) = manifest.files

@@ -27,6 +27,7 @@ class V1Format(Format):
 
     name = "v1"
     holds_object_graph = True
+    has_prefix = True
     can_write = True
     can_shard = True
 

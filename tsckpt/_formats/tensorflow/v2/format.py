@@ -33,8 +33,10 @@ class V2Format(Format):
 
     name = "v2"
     holds_tree_spec = True
+    holds_all_constants = True
     holds_ties = True
     holds_object_graph = True
+    has_prefix = True
     can_write = True
     can_shard = True
     can_merge = True

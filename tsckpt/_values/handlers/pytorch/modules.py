@@ -18,6 +18,7 @@ from tsckpt._values.handlers.pytorch import memory, meta
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 from tsckpt._values.handlers.pytorch.optimizers import OptimizerOwner
 from tsckpt._values.handlers.pytorch.parameters import (
+    COMPILED,
     Unwrapper,
     is_module,
     remember_module,
@@ -169,9 +170,17 @@ class _ModulePlan:
 
     def _cursor_for(self, key: str) -> Cursor:
         """Return the cursor for a key, which may be saved with or without its wrappers' names."""
-        cursor = self._saved.child(key)
-        is_as_saved = not self._unwrapper or cursor.node is not None  # saved with wrappers
-        return cursor if is_as_saved else self._saved.child(self._unwrapper.unwrap(key))
+        if (cursor := self._saved.child(key)).node is not None:
+            return cursor
+        cursor = self._saved.child(plain := self._unwrapper.unwrap(key))
+        if cursor.node is None and plain in self._compiled_keys:
+            return self._saved.child(self._compiled_keys[plain])
+        return cursor
+
+    @functools.cached_property
+    def _compiled_keys(self) -> dict[str, str]:
+        """The saved keys that `torch.compile` has left its mark in, by the keys without it."""
+        return _by_uncompiled(self._saved.branch.children if self._saved.branch else ())
 
     def _plan_key(self, key: str, cursor: Cursor, value: Any) -> None:
         restore, hooks = self._restore, self._hooks[self._scope_of(key)]
@@ -251,6 +260,8 @@ class _ModulePlan:
     def _versions(self, own: dict[str, Any]) -> dict[str, Any]:
         """Return the version that each submodule was saved with, or {} where it is unknown."""
         stored = (self._saved.branch and self._saved.branch.versions) or {}
+        # A compiled module comes after its wrapper, and so wins.
+        stored = stored | {at: stored[key] for at, key in _by_uncompiled(stored).items()}
         found = {at: stored.get(at, stored.get(self._unwrapper.unwrap(at))) for at in own}
         # Where a version may be lost and all keys fit, there is no older state to convert.
         is_renamed = bool(self._restore.rules.options.rename)
@@ -275,6 +286,12 @@ class _ModulePlan:
             undo for one in modules.values() for undo in _back_up(one, skipped, self._restore.copy)
         )
         return _chain_undos(*undos)
+
+
+def _by_uncompiled(names: Iterable[Any]) -> dict[str, str]:
+    """Return the names that pass through a compiled module, by what they would be without it."""
+    paths = (name.split(".") for name in names if isinstance(name, str) and COMPILED in name)
+    return {".".join(part for part in path if part != COMPILED): ".".join(path) for path in paths}
 
 
 def _with_outer_scopes(scopes: Iterable[str]) -> set[str]:

@@ -21,9 +21,10 @@ from tsckpt._core.text import listing
 from tsckpt._values.handlers.pytorch import memory
 from tsckpt._values.handlers.pytorch.memory import is_torch_tensor
 
+COMPILED = "_orig_mod"  # where the wrapper of `torch.compile` keeps its module
 # (Python module, wrapper class) -> the attribute that holds the wrapped module.
 _WRAPPERS = {
-    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch._dynamo.eval_frame", "OptimizedModule"): COMPILED,
     ("torch.nn.parallel", "DistributedDataParallel"): "module",
     ("torch.nn.parallel", "DataParallel"): "module",
 }

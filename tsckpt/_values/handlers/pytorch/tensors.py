@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tsckpt._core.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from tsckpt._core.types import Array
 from tsckpt._values import leaf_types
@@ -22,19 +24,9 @@ from tsckpt._values.pieces import LazyTensor, Piece
 from tsckpt._values.read_queue import Memory, Thunk
 from tsckpt._values.restoring import PendingLoad, Restore, Undo
 from tsckpt._values.saved import Cursor
-from tsckpt._values.tree_spec import SPARSE_KINDS, Branch, Constant, Leaf
+from tsckpt._values.tree_spec import SPARSE_KINDS, SPARSE_PARTS, Branch, Constant, Leaf
 
 _MIN_STAGED_BYTES = 128 << 10  # a smaller tensor on an accelerator is downloaded in one copy
-
-
-_BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
-_SPARSE_INDICES = {
-    "sparse_coo": ("indices",),
-    **dict.fromkeys(("sparse_csr", "sparse_bsr"), _BY_ROWS),
-    **dict.fromkeys(("sparse_csc", "sparse_bsc"), _BY_COLUMNS),
-}
-_SPARSE_PARTS = {kind: (*names, "values", "size") for kind, names in _SPARSE_INDICES.items()}
-_SPARSE_PARTS["sparse_coo"] += ("is_coalesced",)
 
 
 class Tensors(TensorHandler):
@@ -256,11 +248,7 @@ class SparseTensors(Handler):
 
 
 def _new_sparse(builder: Builder, saved: Cursor, kind: str, device: Any) -> Thunk:
-    names = {key: saved.child(key).tensor or saved.prefix + key for key in _SPARSE_PARTS[kind]}
-    for name in names.values():
-        builder.reads.describe(name)
-    builder.consume(names.values())
-    parts = {key: builder.reads.array(name) for key, name in names.items()}
+    parts = {key: _sparse_part(builder, saved, key) for key in SPARSE_PARTS[kind]}
 
     def build() -> Any:
         try:
@@ -270,6 +258,21 @@ def _new_sparse(builder: Builder, saved: Cursor, kind: str, device: Any) -> Thun
             raise DataLossError(reason, path=builder.reads.path, tensor=saved.path) from None
 
     return build
+
+
+def _sparse_part(builder: Builder, saved: Cursor, key: str) -> Thunk:
+    """Plan one part of a sparse tensor as an array."""
+    if isinstance(node := saved.child(key).node, Constant):  # as a pickle holds the size
+        builder.consume(saved.child(key).values())
+        return lambda: np.array(node.value)
+    builder.reads.describe(name := saved.child(key).tensor or saved.prefix + key)
+    builder.consume([name])
+    return builder.reads.array(name)
+
+
+def _tensor_parts(kind: str) -> tuple[str, ...]:
+    """Return the names of a sparse tensor's indices and values."""
+    return SPARSE_PARTS[kind][: SPARSE_PARTS[kind].index("size")]
 
 
 def _sparse_kind(tensor: Any) -> str:
@@ -282,19 +285,19 @@ def _describe_sparse(tensor: Any) -> str:
 
 
 def _sparse_parts(tensor: Any) -> dict[str, Any]:
-    """Return a sparse tensor's components, under the names in `_SPARSE_PARTS`."""
+    """Return a sparse tensor's components, under the names in `SPARSE_PARTS`."""
     tensor, kind = tensor.detach(), _sparse_kind(tensor)
     if kind == "sparse_coo":  # coalescing would change the order of later sums
         parts = tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced()
-        return dict(zip(_SPARSE_PARTS[kind], parts, strict=True))
-    tensors = {name: getattr(tensor, name)() for name in (*_SPARSE_INDICES[kind], "values")}
+        return dict(zip(SPARSE_PARTS[kind], parts, strict=True))
+    tensors = {name: getattr(tensor, name)() for name in _tensor_parts(kind)}
     return tensors | {"size": tuple(tensor.shape)}
 
 
 def _sparse_from_parts(kind: str, parts: dict[str, Array]) -> Any:
     """Build a sparse tensor on the CPU, with its indices checked, as bad ones can crash PyTorch."""
     torch, size = sys.modules["torch"], parts["size"].tolist()
-    tensors = [memory.from_numpy(parts[name]) for name in (*_SPARSE_INDICES[kind], "values")]
+    tensors = [memory.from_numpy(parts[name]) for name in _tensor_parts(kind)]
     if kind == "sparse_coo":
         is_coalesced = bool(parts["is_coalesced"])
         return torch.sparse_coo_tensor(

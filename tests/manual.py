@@ -10,10 +10,11 @@ from tests.support import FIXTURES
 from tsckpt import cli
 
 OPTIONAL_PACKAGES = {
-    name: f"import {name}" for name in ("dask", "jax", "lightning", "optax", "torch")
+    name: f"import {name}"
+    for name in ("accelerate", "dask", "jax", "lightning", "optax", "torch", "transformers")
 }
 OPTIONAL_PACKAGES["fsspec"] = "memory://"
-FRAMEWORK_IMPORT = re.compile("import (jax|lightning|optax|torch)")
+FRAMEWORK_IMPORT = re.compile("import (jax|lightning|optax|torch|transformers)")
 
 
 def code_blocks(text, language):

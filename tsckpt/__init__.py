@@ -43,7 +43,17 @@ __all__ = [
 ]
 
 # These are imported on first use, since some need a framework that may not be installed.
-_SUBMODULES = {"compat", "dask", "data", "jax", "lightning", "tensor_util", "tools", "torch"}
+_SUBMODULES = {
+    "compat",
+    "dask",
+    "data",
+    "jax",
+    "lightning",
+    "tensor_util",
+    "tools",
+    "torch",
+    "transformers",
+}
 
 if TYPE_CHECKING:
     from tsckpt import compat as compat
@@ -54,6 +64,7 @@ if TYPE_CHECKING:
     from tsckpt import tensor_util as tensor_util
     from tsckpt import tools as tools
     from tsckpt import torch as torch
+    from tsckpt import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -1,40 +1,50 @@
 """A checkpoint plug-in for the `Trainer` of both `lightning` and `pytorch_lightning`."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
-import os
+import inspect
 from typing import Any
 
 import torch
 
-from tsckpt._api.saving import save
-from tsckpt._core.errors import InvalidArgumentError
+from tsckpt._core.errors import InvalidArgumentError, UnimplementedError, warn
 from tsckpt._core.types import Path
 from tsckpt._core.versions import require_supported
 from tsckpt._formats.opening import open_reader
+from tsckpt._formats.reader import FormatReader
+from tsckpt._formats.writer import WriteOptions
 from tsckpt._restore.nested import read_nested
-from tsckpt._storage.base import FileSystem
-from tsckpt._storage.connect import connect
-from tsckpt._storage.paths import join, split
+from tsckpt._storage.connect import absolute, connect
+from tsckpt._storage.paths import name_of
+from tsckpt._trainers import lightning_folders
+from tsckpt._trainers.files import PendingFile, torch_file
+from tsckpt._trainers.queue import SaveQueue
 from tsckpt._values import leaf_types
 
 __all__ = ["CheckpointIO"]
 
-_PREFIX = "state"  # the V2 prefix within a checkpoint's folder
 _PLUGINS = {"lightning": "lightning.fabric.plugins", "lightning_fabric": "lightning_fabric.plugins"}
 # Each package's `Trainer` requires its own base class, so inherit from all that are installed.
 _INSTALLED = list(filter(importlib.util.find_spec, _PLUGINS)) or ["lightning"]
 _BASES = [importlib.import_module(_PLUGINS[package]).CheckpointIO for package in _INSTALLED]
+# Only `load_from_checkpoint` reads these, and it never goes through a plug-in.
+_HYPERPARAMETER_KEYS = (
+    *("hyper_parameters", "hparams_type"),
+    *("datamodule_hyper_parameters", "datamodule_hparams_type"),
+)
 
 
 class CheckpointIO(*_BASES):  # type: ignore[misc]
-    """A Lightning plug-in that saves with tsckpt. Use it as `Trainer(plugins=[CheckpointIO()])`.
+    """A Lightning plug-in that writes ordinary `.ckpt` files atomically, and verifies them on load.
 
-    Lightning finds its checkpoints by name, so each is a folder, such as `last.ckpt/`, that holds a
-    V2 checkpoint. The plug-in also loads Lightning's own `.ckpt` files.
+    Use it as `Trainer(plugins=[CheckpointIO()])`. It pickles a checkpoint as Lightning would, but
+    its own loading runs nothing that a file names.
 
     Args:
+        background: Whether a save returns once it has copied the tensors. A failure is then raised
+            by a later call, at the latest when `fit` ends.
         durable: Whether to sync each save, so that it survives a power loss.
         threads: The most threads to read or write with. The default is the usable CPUs, up to 8.
 
@@ -43,16 +53,20 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
 
     Example:
         >>> from tsckpt.lightning import CheckpointIO
-        >>> plugin = CheckpointIO()
+        >>> plugin = CheckpointIO(background=True)
         >>> plugin.save_checkpoint({"epoch": 3}, "last.ckpt")  # a Trainer makes these calls
         >>> plugin.load_checkpoint("last.ckpt")
         {'epoch': 3}
     """
 
-    def __init__(self, *, durable: bool = True, threads: int | None = None) -> None:
+    def __init__(
+        self, *, background: bool = False, durable: bool = True, threads: int | None = None
+    ) -> None:
         for package in "torch", *_INSTALLED:
             require_supported(package)
-        self._durable, self._threads = durable, threads
+        self._background, self._options = background, WriteOptions(durable, threads)
+        self._queue = SaveQueue(threads)
+        self._has_saved = False
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None
@@ -61,37 +75,30 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
 
         Args:
             checkpoint: Lightning's checkpoint dict.
-            path: The folder to save it as.
+            path: The file to save it as.
             storage_options: Options for the fsspec file system, if `path` is a URL.
 
         Raises:
-            InvalidArgumentError: A value, such as a class among the hyperparameters, would have to
-                be pickled.
+            OSError: The storage failed, now or in an earlier background save.
         """
-        fs, folder = connect(path, storage_options)
-        is_new = fs.abilities.rename and (os.path.islink(folder) or not fs.is_folder(folder))
-        # A new folder is written under a hidden name, or Lightning could resume from an empty one.
-        target = _hidden_name(folder) if is_new else folder
-        save(
-            fs.address(join(target, _PREFIX)),
-            checkpoint,
-            durable=self._durable,
-            threads=self._threads,
-            storage_options=storage_options,
-        )
-        if is_new:
-            fs.remove(folder)  # a symbolic link, or a file that `torch.save` wrote
-            fs.rename(target, folder)
-            if self._durable:
-                fs.sync_folder(split(folder)[0] or os.curdir)
+        file = torch_file(checkpoint, *connect(absolute(path), storage_options), self._options)
+        if self._background and not _is_needed_at_once(file.path):
+            self._queue.save(file, self._write)
+        else:
+            self._queue.finish()
+            self._write(file)
+            self._queue.wait()
 
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Load a checkpoint.
+        """Load a checkpoint, and verify all of its file.
+
+        A hyperparameter of a class that tsckpt does not know becomes a dict of its attributes, or
+        None.
 
         Args:
-            path: A folder that this plug-in saved, or one of Lightning's own files.
+            path: A file that this plug-in or Lightning itself saved.
             map_location: The device for the tensors, by default the CPU.
             weights_only: Ignored, since no code from a file is ever run.
 
@@ -101,7 +108,8 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         Raises:
             InvalidArgumentError: `map_location` is a function or a dict.
             CheckpointNotFoundError: There is no such checkpoint.
-            DataLossError: A file is damaged.
+            DataLossError: The file is damaged.
+            UnimplementedError: Only its own code could rebuild a value that is no hyperparameter.
         """
         if not isinstance(map_location, str | int | torch.device | None):
             raise InvalidArgumentError("map_location must be a device, not a function or a dict")
@@ -111,35 +119,85 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             is_torch = leaf_types.is_torch_leaf_type(saved)
             return f"{leaf_types.TORCH}:{device}" if is_torch else leaf_types.ARRAY
 
-        with contextlib.closing(open_reader(*connect(path), True, self._threads)) as reader:
+        self.wait()
+        fs, path = connect(path)
+        reader = open_reader(fs, lightning_folders.live_path(fs, path), True, self._options.threads)
+        with contextlib.closing(reader):
+            for problem in reader.index_problems():
+                raise problem
+            if refusal := _refusal_to_resume(reader):
+                raise refusal
             checkpoint: dict[str, Any] = read_nested(reader, None, None, leaf_type_for)
         return checkpoint
 
     def remove_checkpoint(self, path: Path) -> None:
-        """Remove a checkpoint, if it exists.
+        """Remove a checkpoint if it exists, but only once all earlier saves have succeeded.
 
         Args:
-            path: The checkpoint's folder or file.
+            path: The checkpoint's file or folder.
         """
-        fs, folder = connect(path)
-        if os.path.islink(folder) or not fs.is_folder(folder):
-            fs.remove(folder)
-            return
-        if fs.abilities.rename:  # so that Lightning never finds a half-removed checkpoint
-            _remove_folder(fs, hidden := _hidden_name(folder))
-            fs.rename(folder, hidden)
-            folder = hidden
-        _remove_folder(fs, folder)
+        fs, path = connect(absolute(path))
+        self._queue.after_saves(lambda: lightning_folders.remove(fs, path.rstrip("/")), path)
+
+    def wait(self) -> None:
+        """Wait until the background saves and removals are done.
+
+        Raises:
+            OSError: The storage failed in one of them.
+        """
+        self._queue.wait()
+
+    def teardown(self) -> None:
+        """Wait as `wait` does, and free the snapshots' memory. Lightning calls this after `fit`."""
+        try:
+            self.wait()
+        finally:
+            self._queue.free()
+
+    def _write(self, file: PendingFile) -> None:
+        fs, path = file.destination.fs, file.path
+        file.write(functools.partial(lightning_folders.apply_over_folder, fs, path))
+        lightning_folders.sweep(fs, path)
+        if not self._has_saved:  # a run should not learn only after a crash that it cannot resume
+            self._has_saved = True
+            with contextlib.closing(open_reader(fs, path, True, 1)) as reader:
+                if refusal := _refusal_to_resume(reader):
+                    warn(f"this was saved, but the plug-in will refuse to load it: {refusal}")
 
 
-def _hidden_name(folder: str) -> str:
-    """Return the hidden name beside a folder that it has while it is being written or removed."""
-    parent, name = split(folder.rstrip("/"))
-    return join(parent, f".{name}.tsckpt")
+def _refusal_to_resume(reader: FormatReader) -> UnimplementedError | None:
+    """Return the error for the first value that a resume needs and tsckpt cannot rebuild."""
+    for path, what in reader.unknown_objects.items():
+        if path.partition("/")[0] not in _HYPERPARAMETER_KEYS:
+            return UnimplementedError(
+                f"{path!r:.200} is {what}, and tsckpt runs no code from a file; store tensors and "
+                "plain values there, or if you trust the file, load it without the plug-in",
+                path=reader.location.prefix,
+            )
+    return None
 
 
-def _remove_folder(fs: FileSystem, folder: str) -> None:
-    for name in fs.names_in(folder):
-        fs.remove(join(folder, name))
-    with contextlib.suppress(FileNotFoundError):
-        fs.remove_folder(folder)
+def _is_needed_at_once(path: str) -> bool:
+    """Return whether Lightning relies on a checkpoint as soon as `save_checkpoint` returns.
+
+    It tells a plug-in nothing of that, so this looks for a `ModelCheckpoint` among the callers.
+    """
+    if name_of(path).startswith("hpc_ckpt_"):  # SLURM is about to end the job
+        return True
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_qualname != "ModelCheckpoint._save_checkpoint":
+        frame = frame.f_back
+    if frame is None:
+        return False
+    callback, trainer = frame.f_locals["self"], frame.f_locals["trainer"]
+    return callback.save_last == "link" or any(map(_takes_checkpoints, trainer.loggers))
+
+
+def _takes_checkpoints(logger: Any) -> bool:
+    """Return whether a logger may look at each checkpoint right after it is saved."""
+    owner = next(kind for kind in type(logger).__mro__ if "after_save_checkpoint" in vars(kind))
+    if not owner.__module__.startswith(("lightning.", "pytorch_lightning.")):
+        return True
+    return owner.__name__ != "Logger" and bool(
+        getattr(logger, "_log_model", getattr(logger, "_log_model_checkpoints", True))
+    )

@@ -264,7 +264,7 @@ def test_a_function_in_a_tree(sample):
 
 @each_release("lightning")
 @pytest.mark.filterwarnings("ignore")
-def test_a_lightning_folder(sample):
+def test_a_lightning_checkpoint(sample):
     module = fit(3, resume=sample / "last.ckpt").lightning_module
     assert (module.epochs, module.weight.tolist()) == ([2], [-1.09375] * 2)
     tsckpt.load(sample / "last.ckpt", into={"state_dict": module})

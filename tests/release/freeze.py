@@ -11,6 +11,7 @@ from pathlib import Path
 import tsckpt
 from tests import manual
 from tests.frameworks import test_released_states as framework_states
+from tests.frameworks import test_trainer
 from tests.release import test_files, test_states
 from tests.release.test_programs import PROGRAMS
 from tests.support import RELEASED
@@ -22,7 +23,9 @@ def freeze_files(version):
     folder = RELEASED / version
     if not folder.exists():
         test_files.write(folder)
-    for name, write in (test_states.SAMPLES | framework_states.SAMPLES).items():
+    for name, write in (
+        test_states.SAMPLES | framework_states.SAMPLES | test_trainer.SAMPLES
+    ).items():
         if not (folder / "states" / name).exists():
             write(folder / "states" / name)
 

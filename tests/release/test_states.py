@@ -137,6 +137,7 @@ def save_a_run_that_went_back(folder):
     manager.save(110, {"step": 110})
 
 
+PICKLED = {"w": W, 7: (None, b"\xff", "é", 2**70), "rates": [0.5, 1]}
 SAMPLES = {
     "run_that_went_back": save_a_run_that_went_back,
     "ranks": save_by_three_ranks,
@@ -147,6 +148,7 @@ SAMPLES = {
     "subclasses": saving(subclasses),
     "dataclass": saving(lambda: {"config": Config(W, 0.5)}),
     "enums": saving(enums),
+    "pytorch_file": saving(lambda: PICKLED, "state.pt", format="pytorch"),
     "safetensors": saving(exported, "state.safetensors", metadata={"note": "é", "epoch": 3}),
 }
 
@@ -263,3 +265,8 @@ def test_pins_and_abandoned_steps(sample, tmp_path):
     ]
     shutil.copytree(sample, tmp_path / "run")
     assert save_steps(tmp_path / "run", [120], max_to_keep=2).steps() == [100, 110, 120]
+
+
+@each_release("pytorch_file")
+def test_a_state_in_pytorchs_format(sample):
+    assert exactly(tsckpt.load(sample / "state.pt", nested=True)) == exactly(PICKLED)

@@ -47,7 +47,7 @@ def is_inherited(name, cls):
 
 
 def public_objects():
-    for package in "dask", "jax", "lightning":
+    for package in "dask", "jax", "lightning", "transformers":
         pytest.importorskip(package)
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:

@@ -12,6 +12,7 @@ OLDEST = {  # by package: its usual name, and the release
     "flax": ("Flax", (0, 11)),
     "lightning": ("Lightning", (2, 4)),
     "lightning_fabric": ("Lightning", (2, 4)),
+    "transformers": ("transformers", (4, 57)),
 }
 
 

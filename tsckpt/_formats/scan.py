@@ -13,8 +13,9 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import describe_file, is_foreign
-from tsckpt._formats import registry
+from tsckpt._formats import folder_checksums, registry
 from tsckpt._formats.dcp.format import DATA_SUFFIX
+from tsckpt._formats.folder_checksums import STAGING_PREFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.format import is_stale
@@ -47,6 +48,7 @@ class FolderScan:
     def __init__(self, fs: ReadableFileSystem, folder: str) -> None:
         self.locations: list[Location] = []
         self.steps: list[Location] = []  # those that a state file lists
+        self.checksummed: list[str] = []  # the folders that list their files' checksums
         self.problems: list[CheckpointError] = []
         self.notes: list[str] = []  # about what cannot be checked
         self._fs = fs
@@ -62,13 +64,15 @@ class FolderScan:
         except PermissionError:
             self.notes.append(f"{folder}: it may not be listed, so its other files are not checked")
             return
+        if folder_checksums.NAME in names:
+            self.checksummed.append(folder)
         if kind := kind_by_names(names):
             self.notes.append(f"{folder}: this folder is {kind}, which tsckpt does not read")
         for format in registry.FORMATS:
             for location in format.find_in(fs, folder, names):
                 if not location.is_export:
                     self._add(location)
-        visible = (name for name in names if not name.startswith("."))
+        visible = (name for name in names if not name.startswith((".", STAGING_PREFIX)))
         # A shard index comes first, as it accounts for its shards.
         ordered = sorted(visible, key=lambda name: not INDEX_NAME.fullmatch(name))
         paths = [join(folder, name) for name in ordered]

@@ -47,7 +47,7 @@ class BackgroundSaves:
     def __reduce__(self) -> tuple[Any, ...]:
         return BackgroundSaves, ()  # the saves in flight stay with the original
 
-    def start(self, work: Callable[[], None], path: str) -> None:
+    def start(self, work: Callable[[], None], path: str) -> Future:
         """Run the save of `path` in a thread, or at once if Python cannot start or join one."""
         report = _ExitReport(f"the background save of {path}")
         self._saves.append(save := _InFlight(Future(lambda: report.run(work)), report, os.getpid()))
@@ -57,6 +57,7 @@ class BackgroundSaves:
                 save.has_thread = True
         if not save.has_thread:
             self.wait()
+        return save.future
 
     def finish(self) -> None:
         """Wait for the saves, but leave their errors for `wait` to raise."""

@@ -15,6 +15,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.sniff import is_zip
 from tsckpt._core.text import listing
 from tsckpt._core.types import Path
+from tsckpt._formats import folder_checksums
 from tsckpt._formats.locate import means_folder
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import Location
@@ -30,6 +31,8 @@ from tsckpt._values.patterns import Patterns
 from tsckpt.tools._common.names import Aliases, NameFilter
 from tsckpt.tools._common.reading import open_checkpoint
 from tsckpt.tools._verify.damage import find_damage, find_damage_and_non_finite
+
+_NO_CHECKSUMS = "it has no checksums, so altered values cannot be found"
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,9 @@ def verify(
     """Verify every checksum of a checkpoint, or of all checkpoints in a folder and below it.
 
     This also checks that slices cover their tensors, and that a training run has every step that it
-    lists, with readable metrics. The index, and any data that belongs to no listed tensor, is
-    checked whatever `include` and `exclude` say. Damage is returned, not raised.
+    lists, with readable metrics. The index, any data that belongs to no listed tensor, and the
+    checksums in a Trainer's folders are checked whatever `include` and `exclude` say. Damage is
+    returned, not raised.
 
     Args:
         path: A checkpoint, given by any path that `tsckpt.open` accepts, or a folder.
@@ -137,7 +141,7 @@ def _verify_checkpoint(
     if unreadable := [n for n in names if not reader.entries[n].dtype and n not in damage.tensors]:
         notes.append(f"tsckpt cannot give the values of {listing(unreadable)}")
     if not reader.has_checksums:
-        notes.append("it has no checksums, so altered values cannot be found")
+        notes.append(_NO_CHECKSUMS)
     count = len({*names, *damage.tensors})
     found = damage.problems, list(damage.tensors), notes
     return Verdict(source.path, source.format, count, *found, with_nan=damage.with_nan)
@@ -173,6 +177,12 @@ def _verify_folder(
         for location in set(scan.steps) - set(again.locations):
             verdicts.pop(location, None)
     problems += _metrics_problems(fs, scan.steps)
+    for covered in scan.checksummed:
+        found = list(map(str, folder_checksums.problems_in(fs, covered)))
+        problems += found if fs.is_folder(covered) else []
+        for location, one in verdicts.items():
+            if _NO_CHECKSUMS in one.notes and fs.is_within(location.files[0], covered):
+                one.notes.remove(_NO_CHECKSUMS)
     if not verdicts and not problems:
         return None
     verdict = _combine(fs.address(folder), list(verdicts.values()), problems, notes)

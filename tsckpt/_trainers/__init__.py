@@ -1,0 +1,1 @@
+"""What `tsckpt.lightning` and `tsckpt.transformers` need to write their frameworks' own files."""

@@ -10,7 +10,9 @@ from setuptools import Extension, setup
 # Python binds every symbol as it loads a module, and nothing throws through a kernel. So stubs for
 # lazy binding, and tables for unwinding, would only take room.
 LEAN = ["-g0", "-fno-plt", "-fno-asynchronous-unwind-tables"]
-# These loop over bytes. The others mostly call Python, and -O3 would only make them larger.
+# Most of a kernel's code calls Python, and gains nothing from being inlined, aligned or reordered.
+LEAN += ["-DCYTHON_INLINE=", "-fno-align-functions", "-fno-align-jumps", "-fno-schedule-insns2"]
+# These loop over bytes. For the others, -O3 would only be larger, and -Os slower.
 VECTORIZED = {"_copy", "_crc32c", "_floats", "_shuffle", "_wire", "_writes"}
 Options.docstrings = False  # the kernels are private, so theirs are read only in the source
 

@@ -157,7 +157,8 @@ def test_restoring_the_generators_after_iter_resumes_a_shuffled_loader_exactly(t
     assert train(tmp_path / "rough", 10) == train(tmp_path / "calm", 10)
 
 
-def test_transformers_4_converts_bert_in_an_environment_without_tensorflow(tf, tmp_path):
+def paths_with_transformers_4(tmp_path):
+    """A PYTHONPATH for `python -S`, with no TensorFlow."""
     (packages := tmp_path / "packages").mkdir()
     older = Path(sys.prefix, "transformers-4")
     taken = tuple({path.name.split("-")[0] for path in older.iterdir()})
@@ -166,7 +167,19 @@ def test_transformers_4_converts_bert_in_an_environment_without_tensorflow(tf, t
             ("tensorflow", "keras")
         ):
             (packages / path.name).symlink_to(path)
-    paths = os.pathsep.join(map(str, [older, packages, Path(tsckpt.__file__).parents[1]]))
+    return os.pathsep.join(map(str, [older, packages, Path(tsckpt.__file__).parents[1]]))
+
+
+def test_the_trainer_of_transformers_4(tmp_path):
+    chosen = "stock_ones or goes_on or flipped or by_the_stock or last_step or lacks or on_save"
+    command = [sys.executable, "-S", "-m", "pytest", "--noconftest", "-qx", "-k", chosen]
+    command += [f"--basetemp={tmp_path / 'tests'}", JOBS.parent / "test_trainer.py"]
+    environment = os.environ | {"PYTHONPATH": paths_with_transformers_4(tmp_path)}
+    subprocess.run(command, env=environment, timeout=300, check=True)
+
+
+def test_transformers_4_converts_bert_in_an_environment_without_tensorflow(tf, tmp_path):
+    paths = paths_with_transformers_4(tmp_path)
     weights = bert_weights()
     tf.raw_ops.SaveV2(
         prefix=str(prefix := tmp_path / "bert_model.ckpt"),

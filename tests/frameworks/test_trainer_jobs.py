@@ -26,6 +26,7 @@ def test_a_run_that_is_killed_50_times_ends_as_a_calm_one_does(tmp_path, ranks, 
     [
         ("damage", ["checkpoint-12", "checkpoint-13"]),
         ("best", ["checkpoint-3"]),
+        ("fsdp", ["checkpoint-11", "checkpoint-9"]),
         ("nodes", [["checkpoint-11", "checkpoint-9"]] * 2),
     ],
 )

@@ -17,6 +17,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import accelerate
 import torch
 import transformers
 from tiny_trainer import Bare, new_model, new_trainer
@@ -81,7 +82,8 @@ def train(run, rank, resume=None, kind=Trainer, model=None, **options):
     options = {"save_total_limit": 2} | options
     trainer = new_trainer(run, model or new_model(is_lora), kind, **options)
     trainer.train(any(run.glob("checkpoint-*")) if resume is None else resume)
-    torch.save(trainer.model.state_dict(), folder / f"weights-{rank}.pt")
+    own = {k: getattr(v, "_local_tensor", v) for k, v in trainer.model.state_dict().items()}
+    torch.save(own, folder / f"weights-{rank}.pt")
     return trainer
 
 
@@ -197,6 +199,30 @@ def nodes():
     on_ranks(work)
     assert final_weights() == expected
     print(json.dumps([sorted(os.listdir(folder / f"node{rank}")) for rank in range(size)]))
+
+
+def fsdp():
+    """FSDP2 writes a folder of shards by itself. Accelerate must be made to use it on a CPU."""
+    config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
+    config |= {"transformer_layer_cls_to_wrap": ["GPT2Block"], "cpu_ram_efficient_loading": False}
+    initialise = accelerate.state.AcceleratorState.__init__
+
+    def with_fsdp(state, *arguments, **options):
+        initialise(state, *arguments, **options)
+        if plugin := options.get("fsdp_plugin"):
+            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
+
+    def work(rank):
+        accelerate.state.AcceleratorState.__init__ = with_fsdp
+        train(run, rank, fsdp=True, fsdp_config=config, max_grad_norm=0, optim="adamw_torch")
+
+    run = folder / "run"
+    on_ranks(work)
+    expected = final_weights()
+    os.truncate(run / "checkpoint-11/pytorch_model_fsdp_0/__1_0.distcp", 100)
+    on_ranks(work)
+    assert final_weights() == expected and tools.verify(run).ok
+    print(json.dumps(sorted(os.listdir(run))))
 
 
 globals()[task]()

@@ -50,9 +50,9 @@ def test_hugging_faces_trainer(folder, model, is_first):
         assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
 
     def prepare():
-        ours._tsckpt_run.finish()
+        ours._tsckpt_run.wait()
         if is_first:
-            ours._tsckpt_run.free()
+            ours._tsckpt_run.deferred.free()
         clear(folder)
 
     work = f"Trainer, blocked by {'the first' if is_first else 'a'} save"

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.writer import WriteOptions
 from tsckpt._restore.nested import read_nested
 from tsckpt._storage.connect import absolute, connect
-from tsckpt._storage.paths import name_of
-from tsckpt._trainers import lightning_folders
 from tsckpt._trainers.files import PendingFile, torch_file
-from tsckpt._trainers.queue import SaveQueue
+from tsckpt._trainers.lightning import folders
+from tsckpt._trainers.lightning.callers import is_needed_at_once
+from tsckpt._trainers.lightning.queue import SaveQueue
 from tsckpt._values import leaf_types
 
 __all__ = ["CheckpointIO"]
@@ -82,7 +81,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             OSError: The storage failed, now or in an earlier background save.
         """
         file = torch_file(checkpoint, *connect(absolute(path), storage_options), self._options)
-        if self._background and not _is_needed_at_once(file.path):
+        if self._background and not is_needed_at_once(file.path):
             self._queue.save(file, self._write)
         else:
             self._queue.finish()
@@ -121,7 +120,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
 
         self.wait()
         fs, path = connect(path)
-        reader = open_reader(fs, lightning_folders.live_path(fs, path), True, self._options.threads)
+        reader = open_reader(fs, folders.live_path(fs, path), True, self._options.threads)
         with contextlib.closing(reader):
             for problem in reader.index_problems():
                 raise problem
@@ -137,7 +136,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             path: The checkpoint's file or folder.
         """
         fs, path = connect(absolute(path))
-        self._queue.after_saves(lambda: lightning_folders.remove(fs, path.rstrip("/")), path)
+        self._queue.after_saves(lambda: folders.remove(fs, path.rstrip("/")), path)
 
     def wait(self) -> None:
         """Wait until the background saves and removals are done.
@@ -156,8 +155,8 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
 
     def _write(self, file: PendingFile) -> None:
         fs, path = file.destination.fs, file.path
-        file.write(functools.partial(lightning_folders.apply_over_folder, fs, path))
-        lightning_folders.sweep(fs, path)
+        file.write(functools.partial(folders.apply_over_folder, fs, path))
+        folders.sweep(fs, path)
         if not self._has_saved:  # a run should not learn only after a crash that it cannot resume
             self._has_saved = True
             with contextlib.closing(open_reader(fs, path, True, 1)) as reader:
@@ -175,29 +174,3 @@ def _refusal_to_resume(reader: FormatReader) -> UnimplementedError | None:
                 path=reader.location.prefix,
             )
     return None
-
-
-def _is_needed_at_once(path: str) -> bool:
-    """Return whether Lightning relies on a checkpoint as soon as `save_checkpoint` returns.
-
-    It tells a plug-in nothing of that, so this looks for a `ModelCheckpoint` among the callers.
-    """
-    if name_of(path).startswith("hpc_ckpt_"):  # SLURM is about to end the job
-        return True
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_qualname != "ModelCheckpoint._save_checkpoint":
-        frame = frame.f_back
-    if frame is None:
-        return False
-    callback, trainer = frame.f_locals["self"], frame.f_locals["trainer"]
-    return callback.save_last == "link" or any(map(_takes_checkpoints, trainer.loggers))
-
-
-def _takes_checkpoints(logger: Any) -> bool:
-    """Return whether a logger may look at each checkpoint right after it is saved."""
-    owner = next(kind for kind in type(logger).__mro__ if "after_save_checkpoint" in vars(kind))
-    if not owner.__module__.startswith(("lightning.", "pytorch_lightning.")):
-        return True
-    return owner.__name__ != "Logger" and bool(
-        getattr(logger, "_log_model", getattr(logger, "_log_model_checkpoints", True))
-    )

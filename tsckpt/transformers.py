@@ -1,8 +1,8 @@
 """Hugging Face's `Trainer`, whose checkpoints are atomic, verified and saved in the background."""
 
-import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,14 +10,15 @@ import transformers
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from tsckpt._core.errors import (
+    CheckpointError,
     InvalidArgumentError,
-    InvalidArgumentMismatchError,
     UnimplementedError,
 )
 from tsckpt._core.text import listing
 from tsckpt._core.versions import require_supported
-from tsckpt._trainers.run import Retention, TrainerRun, on_all_ranks
-from tsckpt._trainers.verifying import TRAINER_STATE
+from tsckpt._trainers.transformers.run import Retention, TrainerRun
+from tsckpt._trainers.transformers.verifying import TRAINER_STATE
+from tsckpt._trainers.transformers.weights import require_loaded
 
 __all__ = ["CheckpointMixin", "Trainer"]
 
@@ -25,6 +26,11 @@ _PRIVATE_METHODS = (  # those that the mixin overrides
     *("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint"),
     *("_load_best_model", "_issue_warnings_after_load"),
 )
+# The large files that can be written in the background, and the stock methods that write each.
+_LARGE_FILES = {
+    ".safetensors": ("save_model", "_save"),
+    "optimizer.pt": ("_save_optimizer_and_scheduler",),
+}
 # For each of transformers' own callbacks, whether its `on_save` is set to upload the checkpoint.
 _UPLOADS: dict[str, Callable[[Any], Any]] = {
     "WandbCallback": lambda callback: getattr(callback, "_log_model", "checkpoint") == "checkpoint",
@@ -84,7 +90,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             )
         if is_torch_xla_available() or is_sagemaker_mp_enabled():
             raise UnimplementedError("tsckpt cannot publish the checkpoints of XLA or of SageMaker")
-        self._tsckpt_staging: str | None = None  # during a save, where the Trainer is to write
+        self._tsckpt_save: _SaveInProgress | None = None
+        self._tsckpt_loading = ""  # the checkpoint whose weights the Trainer loads next
         super().__init__(*arguments, **options)
         self._tsckpt_run = TrainerRun(
             self.args.process_index == 0, self.args.local_process_index == 0
@@ -113,21 +120,27 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             OSError: A save failed.
         """
         run, resume = Path(self.args.output_dir), resume_from_checkpoint
-        on_all_ranks(self._tsckpt_run.finish)
-        self._tsckpt_run.sweep(run)
+        self._tsckpt_run.wait()
+        if (recovered := self._tsckpt_run.sweep(run)) and not resume:
+            raise CheckpointError(
+                f"a killed save had hidden {listing(recovered)}, which is now back; start the job "
+                "again, so that it can choose whether to resume",
+                path=str(run),
+            )
         if resume is True:  # with no checkpoint at all, the Trainer raises its own error
             resume = str(found) if (found := self._tsckpt_run.newest_intact(run)) else True
         elif resume:
-            hint = "resume_from_checkpoint=True takes the newest that is"
+            hint = "resume_from_checkpoint=True falls back to an older one"
             self._tsckpt_run.require_intact(Path(resume), run, hint)
+        self._tsckpt_loading = str(resume)
         try:
             output = super().train(resume, *arguments, **options)
-            on_all_ranks(self._tsckpt_run.finish)
+            self._tsckpt_run.wait()
             return output
         finally:
             self.remove_callback(_AfterCallbacks)
-            self._tsckpt_run.finish()
-            self._tsckpt_run.free()
+            self._tsckpt_run.wait_locally()
+            self._tsckpt_run.deferred.free()
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         """Return the next step's batches, or none if the run has resumed from its last step.
@@ -148,60 +161,60 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
         """Run the stock save in a staging folder, and publish the result."""
-        run, name = super()._get_output_dir(trial), f"checkpoint-{self.state.global_step}"
-        stock_save = functools.partial(
-            super()._save_checkpoint, model, trial, *arguments, **options
-        )
-
-        def write(staging_dir: Path) -> Retention:
-            self._tsckpt_staging = str(staging_dir)
-            try:
-                stock_save()
-            finally:
-                self._tsckpt_staging = None
-            self._point_to_best(run, staging_dir / name)
-            best = self.state.best_model_checkpoint
-            return Retention(self.args.save_total_limit, best and Path(best).name)
-
+        run, saves = super()._get_output_dir(trial), self._tsckpt_run
+        folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
         self.remove_callback(_AfterCallbacks)
-        may_defer = not (self.is_fsdp_enabled or self.is_deepspeed_enabled)  # they write their own
         in_background = self.save_in_background and not self._needs_checkpoint_at_once()
-        update = self._tsckpt_run.save(Path(run, name).absolute(), write, may_defer, in_background)
-        self.add_callback(_AfterCallbacks(update))
+        deferred = self._deferrable_files() if in_background else ()
+        with saves.stage(Path(folder).absolute(), deferred) as checkpoint:
+            self._tsckpt_save = _SaveInProgress(str(checkpoint.staging.path))
+            try:
+                super()._save_checkpoint(model, trial, *arguments, **options)
+            finally:
+                self._tsckpt_save = None
+            self._point_to_best(run, checkpoint.path)
+        best = self.state.best_model_checkpoint
+        retention = Retention(self.args.save_total_limit, best and Path(best).name)
+        if saves.publish(checkpoint, retention, in_background):
+            self.add_callback(_AfterCallbacks(lambda: saves.update_checksums(checkpoint)))
         if self.args.push_to_hub:
-            super()._push_from_checkpoint(os.path.join(run, name))
+            super()._push_from_checkpoint(folder)
 
     def _get_output_dir(self, trial: Any) -> Any:
-        """Return the staging folder during a save. Any other caller is about to look at the run."""
-        if self._tsckpt_staging:
-            return self._tsckpt_staging
-        self._tsckpt_run.finish()
-        return super()._get_output_dir(trial)
+        """Return the run's folder once its files are written, or during a save, the staging one."""
+        if (save := self._tsckpt_save) is None:
+            self._tsckpt_run.wait_locally()
+            return super()._get_output_dir(trial)
+        if save.has_been_asked_for:  # the stock save asks once, so a subclass may want the files
+            self._tsckpt_run.deferred.write()
+        save.has_been_asked_for = True
+        return save.staging
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if not self._tsckpt_staging:  # `_save_checkpoint` pushes it once it is published
+        if self._tsckpt_save is None:  # `_save_checkpoint` pushes it once it is published
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _load_best_model(self) -> None:
-        best, run = Path(self.state.best_model_checkpoint), Path(self.args.output_dir)
-        self._tsckpt_run.require_intact(best, run, "the model keeps the weights of the last step")
+        self._tsckpt_loading = best = self.state.best_model_checkpoint
+        hint = "the model keeps the weights of the last step"
+        self._tsckpt_run.require_intact(Path(best), Path(self.args.output_dir), hint)
         super()._load_best_model()
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Raise where the stock `Trainer` only logs that it trains on with weights not loaded."""
-        unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
-        absent = set(load_result.missing_keys).difference(unsaved)
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        loaded = {id(one) for name, one in parameters.items() if name not in absent}  # or tied
-        trained = (name for name, one in parameters.items() if one.requires_grad)
-        if missing := [name for name in trained if id(parameters[name]) not in loaded]:
-            reason = f"the checkpoint lacks {listing(missing)}, which the model trains"
-            if unexpected := list(load_result.unexpected_keys):
-                reason += f", and the model has no place for {listing(unexpected)}"
-            error = InvalidArgumentMismatchError(reason, path=self.args.output_dir)
-            error.missing, error.unexpected, error.mismatched = missing, unexpected, []
-            raise error
-        super()._issue_warnings_after_load(load_result)
+        """Load or refuse what the stock `Trainer` would train on without, and only log."""
+        result = require_loaded(self.model, self._tsckpt_loading, load_result)
+        super()._issue_warnings_after_load(result)
+
+    def _deferrable_files(self) -> tuple[str, ...]:
+        """Return the endings of the files that only stock code writes, and so never reads back."""
+
+        def is_stock(method: str) -> bool:
+            own = getattr(getattr(self, method, None), "__func__", None)
+            return own is not None and own is getattr(transformers.Trainer, method, None)
+
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return ()
+        return tuple(name for name, methods in _LARGE_FILES.items() if all(map(is_stock, methods)))
 
     def _point_to_best(self, run: str, staged: Path) -> None:
         """Set `best_model_checkpoint`, which the stock save looked for in the staging folder."""
@@ -241,6 +254,12 @@ class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
         >>> data = [{"input_ids": tokens, "labels": tokens}]
         >>> trainer = tsckpt.transformers.Trainer(model, arguments, train_dataset=data)
     """
+
+
+@dataclass
+class _SaveInProgress:
+    staging: str  # the folder that the Trainer is told to write in
+    has_been_asked_for: bool = False
 
 
 class _AfterCallbacks(transformers.TrainerCallback):  # type: ignore[misc]

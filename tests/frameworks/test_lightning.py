@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.utilities import _scan_checkpoints
 from omegaconf import OmegaConf
@@ -269,16 +271,73 @@ def test_a_logger_that_uploads_finds_each_checkpoint_at_once(tmp_path, gate):
 
 
 def test_a_logger_that_does_not_upload_holds_nothing_up(tmp_path, monkeypatch):
-    threads, write = set(), PendingFile.write
+    threads, write = [], PendingFile.write
 
     def noting(*arguments):
-        threads.add(threading.current_thread())
+        threads.append(threading.current_thread())
         write(*arguments)
 
     monkeypatch.setattr(PendingFile, "write", noting)
     plugin = functools.partial(CheckpointIO, background=True)
     fit(lightning, tmp_path / "run", 2, plugins=plugin, logger=CSVLogger(tmp_path))
-    assert threads and threading.main_thread() not in threads
+    # Those of the last epoch are waited for, since `on_train_end` may want them.
+    assert [thread is threading.main_thread() for thread in threads] == [False] * 2 + [True] * 2
+
+
+NAMINGS = {
+    "two callbacks": [{"monitor": "epoch", "mode": "min"}, {}],
+    "all steps": [{"filename": "{epoch}", "save_top_k": -1, "every_n_train_steps": 1}],
+    "one name": [{"filename": "best", "save_top_k": 3, "monitor": "epoch", "mode": "max"}],
+    "each epoch": [{"filename": "{epoch}", "save_top_k": -1, "save_last": True}],
+}
+
+
+class Tiny(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_slow_background_saves_leave_the_files_that_lightning_would(tmp_path, monkeypatch, naming):
+    write = PendingFile.write
+    monkeypatch.setattr(PendingFile, "write", lambda *given: time.sleep(0.05) or write(*given))
+
+    def files(folder, plugins):
+        keepers = [ModelCheckpoint(folder, **options) for options in NAMINGS[naming]]
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(max_epochs=3, callbacks=keepers, plugins=plugins, **quiet)
+        trainer.fit(Tiny(), BATCHES)
+        return {path.name: torch.load(path)["global_step"] for path in folder.iterdir()}
+
+    assert files(tmp_path / "ours", CheckpointIO(background=True)) == files(
+        tmp_path / "stock", None
+    )
+
+
+def test_under_lightnings_own_background_saves_there_is_no_second_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(PendingFile, "detached", None)
+    outer = lightning.pytorch.plugins.AsyncCheckpointIO(CheckpointIO(background=True))
+    outer.save_checkpoint({}, tmp_path / "a.ckpt")
+    outer.teardown()
+    assert os.listdir(tmp_path) == ["a.ckpt"]
+
+
+def test_a_defaultdict_in_a_callbacks_state_stays_one(tmp_path):
+    plugin, path = CheckpointIO(), tmp_path / "a.ckpt"
+    for factory in list, int, str, set:
+        plugin.save_checkpoint({"history": collections.defaultdict(factory, a=1)}, path)
+        history = plugin.load_checkpoint(path)["history"]
+        assert (history.default_factory, history) == (factory, {"a": 1})
+    plugin.save_checkpoint({"history": collections.defaultdict(Marker)}, path)
+    with pytest.raises(errors.UnimplementedError, match="'history' is a defaultdict whose"):
+        plugin.load_checkpoint(path)
 
 
 def save_as_folder(path, checkpoint):
@@ -332,8 +391,9 @@ def test_a_folder_of_format_2_at_a_url_is_replaced(mock_store):
     assert (CheckpointIO().load_checkpoint(url), len(mock_store.objects)) == ({"epoch": 2}, 1)
 
 
-def test_another_folder_is_never_replaced_but_is_removed_when_asked(tmp_path):
-    (inner := tmp_path / "last.ckpt/checkpoint").mkdir(parents=True)
+@pytest.mark.parametrize("name", ["checkpoint", ".git", "state.old"])
+def test_another_folder_is_never_replaced_but_is_removed_when_asked(tmp_path, name):
+    (inner := tmp_path / "last.ckpt" / name).mkdir(parents=True)
     (inner / "shard.pt").touch()
     with pytest.raises(IsADirectoryError):
         CheckpointIO().save_checkpoint({}, inner.parent)
@@ -345,5 +405,5 @@ def test_another_folder_is_never_replaced_but_is_removed_when_asked(tmp_path):
 @FSDP2
 def test_the_model_parallel_strategy_resumes_from_a_full_checkpoint(tmp_path):
     for found in torchrun("lightning_ranks.py", "model_parallel", tmp_path, 2):
-        assert found["epochs"] == [1, 1]
+        assert (found["epochs"], found["read_back"]) == ([1, 1], [0, 1, 2])
         assert_equal(found["resumed"], found["calm"])

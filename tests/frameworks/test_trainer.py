@@ -189,15 +189,13 @@ def test_a_flipped_bit_in_the_weights_is_found_also_by_verify_and_after_a_move(t
     assert not any("checkpoint-9" in str(one.message) for one in caught)
 
 
-@pytest.mark.parametrize(
-    "content", ["", "[]", '{"version": 2, "files": {}}', '{"version": 1, "files": {"../a": {}}}']
-)
+@pytest.mark.parametrize("content", ["", "[]", '{"version": 1, "files": {"../a": {}}}'])
 def test_a_run_with_no_intact_checkpoint_is_refused_and_left_as_it_is(tmp_path, content):
     train(tmp_path, max_steps=3)
     (tmp_path / "checkpoint-3" / CHECKSUMS).write_text(content)
     with (
         pytest.warns(RuntimeWarning),
-        pytest.raises(errors.DataLossError, match="no checkpoint here"),
+        pytest.raises(errors.DataLossError, match="no checkpoint is intact"),
     ):
         train(tmp_path, True)
     assert names_in(tmp_path) == ["checkpoint-3"]
@@ -238,6 +236,73 @@ def test_a_checkpoint_that_was_being_replaced_comes_back(tmp_path):
     (tmp_path / "checkpoint-3").rename(aside / "checkpoint-3")
     train(tmp_path, True, max_steps=4)
     assert names_in(tmp_path) == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_a_job_that_did_not_see_that_checkpoint_does_not_start_afresh(tmp_path):
+    train(tmp_path, max_steps=3)
+    (aside := tmp_path / "_tsckpt-0123/replaced").mkdir(parents=True)
+    (tmp_path / "checkpoint-3").rename(aside / "checkpoint-3")
+    with pytest.raises(errors.CheckpointError, match="'checkpoint-3', which is now back"):
+        train(tmp_path, save_total_limit=1)
+    assert names_in(tmp_path) == ["checkpoint-3"]
+
+
+def test_a_later_version_of_the_checksums_is_refused_and_not_passed_over(tmp_path):
+    train(tmp_path, max_steps=6)
+    (tmp_path / "checkpoint-6" / CHECKSUMS).write_text('{"version": 2}')
+    with pytest.raises(errors.UnimplementedError, match="a later tsckpt"):
+        train(tmp_path, True)
+
+
+def test_a_step_that_the_stock_trainer_has_saved_again_is_checked_as_its_own(tmp_path):
+    train(tmp_path, max_steps=6)
+    expected = weights(train(tmp_path, kind=STOCK, learning_rate=0.1))
+    shutil.rmtree(tmp_path / "checkpoint-9"), shutil.rmtree(tmp_path / "checkpoint-11")
+    assert tools.verify(tmp_path).ok
+    assert_equal(weights(train(tmp_path, tmp_path / "checkpoint-6", learning_rate=0.1)), expected)
+    flip_a_tensor(tmp_path / "checkpoint-6/optimizer.pt")
+    with pytest.raises(errors.DataLossError, match="fails its checksum"):
+        train(tmp_path, tmp_path / "checkpoint-6")
+
+
+def test_a_copy_whose_checksums_are_its_oldest_file_is_still_checked_by_them(tmp_path):
+    train(tmp_path, max_steps=3)
+    os.utime(tmp_path / "checkpoint-3" / CHECKSUMS, (0, 0))
+    flip_a_tensor(tmp_path / "checkpoint-3/model.safetensors")
+    assert not tools.verify(tmp_path).ok
+
+
+def test_saving_a_step_again_keeps_the_users_files_and_none_of_the_old_save(tmp_path):
+    train(tmp_path, max_steps=3)
+    folder, stock_names = tmp_path / "checkpoint-3", names_in(tmp_path / "checkpoint-3")
+    (folder / "eval").mkdir()
+    for name in "eval/notes.txt", "rng_state_1.pth", "model-00001-of-00002.safetensors":
+        (folder / name).write_text("old")
+    train(tmp_path, max_steps=3)
+    assert names_in(folder) == sorted([*stock_names, "eval"])
+    assert (folder / "eval/notes.txt").read_text() == "old"
+    (folder / "eval/notes.txt").write_text("edited")
+    assert tools.verify(tmp_path).ok
+
+
+def converted_model(kind):
+    """transformers 5 saves these under other names than they have, and Mixtral in other shapes."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
+def test_weights_that_are_converted_as_they_are_saved_resume_and_load_as_the_best(tmp_path, kind):
+    expected = weights(train(tmp_path / "run", model=converted_model(kind)))
+    resumed = train(tmp_path / "resumed", tmp_path / "run/checkpoint-6", converted_model(kind))
+    assert_equal(weights(resumed), expected)
+    best = train(tmp_path / "best", model=converted_model(kind), greater_is_better=True, **BEST)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(best.state.best_model_checkpoint)
+    assert best.state.best_global_step < 11
+    assert_equal(weights(best), dict(loaded.state_dict()))
 
 
 def test_a_model_with_weights_that_the_checkpoint_lacks_is_refused(tmp_path):
@@ -288,6 +353,8 @@ def test_on_save_finds_the_whole_folder_and_may_change_it(tmp_path, calm):
     assert train(tmp_path, callbacks=[on("on_save", on_save)]).state.global_step == 6
     assert tools.verify(tmp_path).ok
     assert_equal(weights(train(tmp_path, tmp_path / "checkpoint-6")), calm)
+    (tmp_path / "checkpoint-6/extra.txt").write_text("rotten")
+    assert not tools.verify(tmp_path / "checkpoint-6").ok
 
 
 def test_a_logger_that_uploads_nothing_does_not_hold_training_up(tmp_path, gate):
@@ -316,6 +383,26 @@ def test_a_file_that_a_subclass_adds_is_kept(tmp_path, bases):
     for step in 3, 6:
         assert torch.load(tmp_path / f"checkpoint-{step}/extra.pt") == step
     assert tools.verify(tmp_path).ok
+
+
+class CopiesInSave(STOCK):
+    def _save(self, output_dir, state_dict=None):
+        super()._save(output_dir, state_dict)
+        shutil.copy(f"{output_dir}/model.safetensors", f"{output_dir}/copy")
+
+
+class CopiesAfterSave(STOCK):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        folder = f"{self._get_output_dir(trial)}/checkpoint-{self.state.global_step}"
+        shutil.copy(f"{folder}/model.safetensors", f"{folder}/copy")
+
+
+@pytest.mark.parametrize("base", [CopiesInSave, CopiesAfterSave])
+def test_a_subclass_finds_the_files_that_it_has_saved(tmp_path, base):
+    train(tmp_path, kind=type("Mixed", (CheckpointMixin, base), {}), max_steps=3)
+    copy, original = (tmp_path / "checkpoint-3" / name for name in ("copy", "model.safetensors"))
+    assert copy.read_bytes() == original.read_bytes() and tools.verify(tmp_path).ok
 
 
 def test_a_module_that_is_no_pretrained_model(tmp_path, gate):

@@ -6,7 +6,6 @@ They lie in the folder, as JSON. A name is relative to the folder, with "/" betw
 """
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from tsckpt._core.errors import (
@@ -14,6 +13,7 @@ from tsckpt._core.errors import (
     DataLossError,
     MissingFileError,
     Subject,
+    UnimplementedError,
 )
 from tsckpt._core.limits import MAX_JSON_BYTES
 from tsckpt._kernels.encoding import _crc32c
@@ -26,8 +26,8 @@ from tsckpt._transfer.output import Stream
 from tsckpt._transfer.workers import Threads
 
 NAME = "tsckpt-checksums.json"
-STAGING_PREFIX = "_tsckpt-"  # of folders in which a Trainer's checkpoints are being written
 _VERSION = 1
+_PICKLES = (".pt", ".pth", ".bin")
 _FILE = Subject("this file")
 
 
@@ -43,23 +43,38 @@ def encode(entries: dict[str, dict[str, Any]]) -> bytes:
     return json.dumps({"version": _VERSION, "files": entries}, indent=1, sort_keys=True).encode()
 
 
-def problems_in(fs: ReadableFileSystem, folder: str) -> Iterator[CheckpointError]:
-    """Yield an error for each listed file that is missing or changed. Others are not looked at."""
+def problems_in(fs: ReadableFileSystem, folder: str) -> list[CheckpointError] | None:
+    """Return an error for each listed file that is missing or changed. Others are not looked at.
+
+    Returns None if the folder has no checksums, or only those of files that it had earlier. Raises
+    `UnimplementedError` for those of a later version of tsckpt.
+    """
+    if not (own := SourceFile(fs, join(folder, NAME))).exists:
+        return None
     try:
-        entries = _read(SourceFile(fs, join(folder, NAME)))
+        entries = _read(own)
     except DataLossError as error:
-        yield error
-        return
-    for name, entry in entries.items():
-        if not (source := SourceFile(fs, join(folder, name))).exists:
-            yield MissingFileError("this file is missing", path=source.path)
-        elif entry_for(source) != entry and not _has_only_other_line_ends(source, entry):
-            reason = "this file fails its checksum"
-            if source.size != entry["size"]:
-                reason = (
-                    f"this file has {source.size:,} bytes, but was saved with {entry['size']:,}"
-                )
-            yield DataLossError(reason, path=source.path)
+        return [error]
+    found = (_problem_in(SourceFile(fs, join(folder, name)), one) for name, one in entries.items())
+    problems = list(filter(None, found))
+    # The stock Trainer may have saved the same step again. Every file is then newer than the list.
+    # A copy's may be so too, so a pickle must differ as well. That has CRCs of its own.
+    if any(str(problem.path).endswith(_PICKLES) for problem in problems):
+        stats = [fs.stat(join(folder, name)) for name in (NAME, *entries)]
+        if (first := stats[0]) and all(one and one.modified > first.modified for one in stats[1:]):
+            return None
+    return problems
+
+
+def _problem_in(source: SourceFile, entry: dict[str, Any]) -> CheckpointError | None:
+    if not source.exists:
+        return MissingFileError("this file is missing", path=source.path)
+    if entry_for(source) == entry or _has_only_other_line_ends(source, entry):
+        return None
+    if source.size == entry["size"]:
+        return DataLossError("this file fails its checksum", path=source.path)
+    reason = f"this file has {source.size:,} bytes, but was saved with {entry['size']:,}"
+    return DataLossError(reason, path=source.path)
 
 
 def _has_only_other_line_ends(source: SourceFile, entry: dict[str, Any]) -> bool:
@@ -73,9 +88,9 @@ def _has_only_other_line_ends(source: SourceFile, entry: dict[str, Any]) -> bool
 def _read(source: SourceFile) -> dict[str, dict[str, Any]]:
     try:
         content = json.loads(source.read(0, min(source.size, MAX_JSON_BYTES), _FILE))
-        version, entries = content["version"], content["files"]
-        if version != _VERSION:
-            raise ValueError(f"its version is {version!r:.20}, and this tsckpt reads {_VERSION}")
+        if content["version"] > _VERSION:
+            raise UnimplementedError("a later tsckpt wrote this file; upgrade", path=source.path)
+        entries = content["files"]
         for name, entry in entries.items():
             if {"", ".."} & set(name.replace("\\", "/").split("/")) or "\0" in name:
                 raise ValueError(f"it lists {name!r:.200}, which is not in its folder")

@@ -15,7 +15,6 @@ from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import describe_file, is_foreign
 from tsckpt._formats import folder_checksums, registry
 from tsckpt._formats.dcp.format import DATA_SUFFIX
-from tsckpt._formats.folder_checksums import STAGING_PREFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
 from tsckpt._formats.shard_sets.format import is_stale
@@ -37,6 +36,7 @@ _CHECKPOINT_NAME = re.compile(
     re.DOTALL,
 )
 _TRAINER_STATE = "trainer_state.json"
+TRAINER_STAGING = "_tsckpt-"  # begins the name of a folder that a Trainer is still writing in
 
 
 class FolderScan:
@@ -72,7 +72,7 @@ class FolderScan:
             for location in format.find_in(fs, folder, names):
                 if not location.is_export:
                     self._add(location)
-        visible = (name for name in names if not name.startswith((".", STAGING_PREFIX)))
+        visible = (name for name in names if not name.startswith((".", TRAINER_STAGING)))
         # A shard index comes first, as it accounts for its shards.
         ordered = sorted(visible, key=lambda name: not INDEX_NAME.fullmatch(name))
         paths = [join(folder, name) for name in ordered]

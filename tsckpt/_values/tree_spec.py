@@ -78,6 +78,8 @@ class Branch:
     # pipeline stage. Without a pipeline, there is one stage.
     group_counts: tuple[int, ...] | None = None
     share: OptimizerShare | None = field(default=None, compare=False)  # only set during a save
+    # For a pickled `defaultdict`: the built-in class of its new values. It is never stored.
+    default_factory: type | None = field(default=None, compare=False)
     is_state_dict: bool = False  # set for a list or a mapping that was saved by its `state_dict()`
 
 

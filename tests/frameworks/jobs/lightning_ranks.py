@@ -49,5 +49,12 @@ def fit(run, epochs, resume=None):
 calm, _ = fit("calm", 2)
 fit("run", 1)
 resumed, epochs = fit("run", 2, folder / "run/last.ckpt")
-found = {"calm": calm, "resumed": resumed, "epochs": epochs}
+plugin, read_back = CheckpointIO(background=True), []
+for number in range(3):  # as Fabric saves and loads
+    if not torch.distributed.get_rank():
+        plugin.save_checkpoint({"number": number, "w": torch.ones(1 << 20)}, folder / "own.ckpt")
+    torch.distributed.barrier()
+    read_back.append(plugin.load_checkpoint(folder / "own.ckpt")["number"])
+    torch.distributed.barrier()
+found = {"read_back": read_back, "calm": calm, "resumed": resumed, "epochs": epochs}
 torch.save(found, folder / f"{task}2-{torch.distributed.get_rank()}")

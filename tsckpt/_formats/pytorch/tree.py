@@ -30,6 +30,10 @@ _MAPPINGS = {
 }
 _NAMESPACES = {"argparse.Namespace": "namespace", "types.SimpleNamespace": "simple namespace"}
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
+_FACTORIES: dict[str, type] = {
+    **{f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, bool)},
+    **{"builtins.long": int, "builtins.unicode": str},  # as protocol 2 names them
+}
 _MAX_NOTES = 20
 
 
@@ -108,6 +112,8 @@ class TreeBuilder:
             branch = self._mapping(_MAPPINGS[record.name], _pairs_of(record), name, depth)
             if branch.kind == "ordered dict":
                 branch.versions = self._versions(record)
+            elif record.name == "collections.defaultdict" and record.arguments:
+                branch.default_factory = self._default_factory(record.arguments[0], name)
             return branch
         if record.name in _NAMESPACES and record.arguments is not None:
             pairs = list(self._fields(record.state).items())
@@ -129,6 +135,13 @@ class TreeBuilder:
             return node
         self._note_unknown(name, record.name if record.arguments is None else f"a {record.name}")
         return self._unknown(record, name, depth)
+
+    def _default_factory(self, raw: Any, name: str | None) -> type | None:
+        """Return the factory of a `defaultdict` if it is a built-in class, and otherwise None."""
+        is_class = isinstance(raw, Inert) and raw.arguments is None
+        if not (factory := _FACTORIES.get(raw.name) if is_class else None) and raw is not None:
+            self._note_unknown(name, "a defaultdict whose factory is no built-in class")
+        return factory
 
     def _config(self, record: Inert, name: str | None, depth: int) -> TreeSpec | None:
         """Return the plain values of an OmegaConf config, or None for one that needs resolving."""

@@ -203,6 +203,8 @@ def container_of(branch: Branch, children: dict[Any, Any]) -> Any:
         namespace = Namespace() if branch.kind == "namespace" else SimpleNamespace()
         vars(namespace).update(children)
         return namespace
+    if branch.default_factory:
+        return defaultdict(branch.default_factory, children)
     if branch.kind != "ordered dict":
         return Counter(children) if branch.kind == "counter" else children
     ordered = OrderedDict(children)

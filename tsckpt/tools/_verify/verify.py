@@ -178,8 +178,10 @@ def _verify_folder(
             verdicts.pop(location, None)
     problems += _metrics_problems(fs, scan.steps)
     for covered in scan.checksummed:
-        found = list(map(str, folder_checksums.problems_in(fs, covered)))
-        problems += found if fs.is_folder(covered) else []
+        found = folder_checksums.problems_in(fs, covered)
+        if found is None or not fs.is_folder(covered):  # it may have been rotated away meanwhile
+            continue
+        problems += map(str, found)
         for location, one in verdicts.items():
             if _NO_CHECKSUMS in one.notes and fs.is_within(location.files[0], covered):
                 one.notes.remove(_NO_CHECKSUMS)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tsckpt._core.errors import CheckpointError
 from tsckpt._formats import folder_checksums
+from tsckpt._storage.base import FileStat
 from tsckpt._storage.connect import connect
-from tsckpt._trainers.folders import files_in
 from tsckpt.tools import verify
 
 TRAINER_STATE = "trainer_state.json"
@@ -17,6 +17,7 @@ _WEIGHTS = re.compile(
     r"(.*/)?(model|pytorch_model|adapter_model)\.(safetensors|bin)(\.index\.json)?"
     r"|pytorch_model_fsdp.*(\.bin|/\.metadata)|global_step.*model_states\.pt"
 )
+_SHARD = re.compile(r"(pytorch_)?model-[0-9]+-of-[0-9]+\.(safetensors|bin)|.*\.distcp")
 _OPTIMIZER = re.compile(r"optimizer\.(pt|bin)|optimizer_.*/\.metadata|global_step.*_states\.pt")
 _RNG = re.compile(r"rng_state(_[0-9]+)?\.pth")
 _SCHEDULER, _SCALER = "scheduler.pt", "scaler.pt"
@@ -28,15 +29,28 @@ def problem_in(folder: Path, holds_all_ranks: bool) -> str | None:
     `holds_all_ranks` is false if other ranks keep their files on other storage.
     """
     if not folder.is_dir():
-        return f"{folder}: there is no such folder"
-    if (folder / folder_checksums.NAME).exists():
-        return next(map(str, folder_checksums.problems_in(*connect(folder))), None)
+        return "there is no such folder"
+    if (problems := folder_checksums.problems_in(*connect(folder))) is not None:
+        return next(map(str, problems), None)
     names = sorted(files_in(folder))
     if missing := _missing_from(names, holds_all_ranks):
-        return f"{folder}: it is incomplete, as it lacks {missing}"
+        return f"it lacks {missing}"
     if _SENTINEL in names:
-        return f"{folder}: it is incomplete, as {_SENTINEL} says"
+        return f"it has {_SENTINEL}"
     return next(filter(None, (_problem_in_file(folder, name) for name in names)), None)
+
+
+def files_in(folder: Path) -> dict[str, FileStat]:
+    """Return the stat of each file under a folder, by its relative name."""
+    fs, _ = connect(folder)
+    stats = {one.relative_to(folder).as_posix(): fs.stat(str(one)) for one in folder.rglob("*")}
+    return {name: stat for name, stat in stats.items() if stat and stat.is_file}
+
+
+def belongs_to_one_save(name: str) -> bool:
+    """Return whether a file would mislead a resume if it stayed beside those of another save."""
+    is_named = name in (_SCHEDULER, _SCALER, _SENTINEL, folder_checksums.NAME)
+    return is_named or any(one.fullmatch(name) for one in (_WEIGHTS, _SHARD, _OPTIMIZER, _RNG))
 
 
 def _missing_from(names: list[str], holds_all_ranks: bool) -> str | None:

@@ -1,13 +1,14 @@
 """Replaces and removes those of Lightning's checkpoints that are folders.
 
-The sharded strategies write folders, and format version 2 has one with a V2 checkpoint, `state`,
-for every `.ckpt`. A file cannot be renamed over a folder, so that is first moved aside, to a name
+The sharded strategies write folders. So did tsckpt 0.1.0 for every `.ckpt`, with a checkpoint named
+`state` inside. A file cannot be renamed over a folder, so that is first moved aside, to a name
 by which Lightning's own searches for "last" and "hpc" still find it.
 """
 
 import contextlib
 import errno
 import os
+import re
 
 from tsckpt._storage.base import FileSystem
 from tsckpt._storage.paths import folder_of, join
@@ -16,6 +17,7 @@ from tsckpt._storage.staging.operations import Operation
 
 # It lacks the old name, since Lightning counts any with "hpc_ckpt_" in it as a checkpoint.
 _REMOVED = ".tsckpt-removed-"
+_OWN_FILE = re.compile(r"state\.(index|data-[0-9]+-of-[0-9]+)|\..*")
 
 
 def live_path(fs: FileSystem, path: str) -> str:
@@ -30,7 +32,9 @@ def apply_over_folder(
     if not fs.is_folder(path):
         transaction.apply(operations)
     elif not _is_own(fs, path):
-        raise IsADirectoryError(errno.EISDIR, "A folder of other files is in the way", path)
+        raise IsADirectoryError(
+            errno.EISDIR, "A folder with files that tsckpt did not write is in the way", path
+        )
     elif fs.abilities.rename:
         sweep(fs, path)
         fs.rename(path, _aside(path))
@@ -77,8 +81,11 @@ def _remove_contents(fs: FileSystem, folder: str) -> None:
 
 
 def _is_own(fs: FileSystem, folder: str) -> bool:
-    """Return whether a folder holds nothing but a checkpoint of format version 2."""
-    return all(name.startswith(("state.", ".")) for name in fs.names_in(folder))
+    """Return whether a folder holds nothing but hidden files, and a checkpoint of tsckpt 0.1.0."""
+    return all(
+        _OWN_FILE.fullmatch(name) and not fs.is_folder(join(folder, name))
+        for name in fs.names_in(folder)
+    )
 
 
 def _is_real_folder(fs: FileSystem, path: str) -> bool:

@@ -16,12 +16,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tsckpt._formats import folder_checksums
-from tsckpt._formats.folder_checksums import STAGING_PREFIX
+from tsckpt._formats.scan import TRAINER_STAGING
 from tsckpt._storage.base import FileStat
 from tsckpt._storage.connect import connect
 from tsckpt._storage.source import SourceFile
 from tsckpt._storage.staging import replace_file
-from tsckpt._trainers.files import PendingFile
+from tsckpt._trainers.transformers.verifying import belongs_to_one_save, files_in
 
 _CHECKPOINT = re.compile("checkpoint-([0-9]+)")
 _REPLACED, _REMOVED = "replaced", "removed"
@@ -33,32 +33,27 @@ def steps_in(run: Path) -> dict[str, int]:
     return {match[0]: int(match[1]) for match in found if match}
 
 
-def files_in(folder: Path) -> dict[str, FileStat]:
-    """Return the stat of each file under a folder, by its relative name."""
-    fs, _ = connect(folder)
-    stats = {one.relative_to(folder).as_posix(): fs.stat(str(one)) for one in folder.rglob("*")}
-    return {name: stat for name, stat in stats.items() if stat and stat.is_file}
-
-
 def staging_folders_in(run: Path) -> list["StagingFolder"]:
-    paths = run.glob(f"{STAGING_PREFIX}*")
-    return [StagingFolder(run, path.name.removeprefix(STAGING_PREFIX)) for path in paths]
+    paths = run.glob(f"{TRAINER_STAGING}*")
+    return [StagingFolder(run, path.name.removeprefix(TRAINER_STAGING)) for path in paths]
 
 
 class StagingFolder:
     """A folder within a run's, in which all ranks write one checkpoint before it is published."""
 
     def __init__(self, run: Path, token: str) -> None:
-        self.run, self.path = run, run / f"{STAGING_PREFIX}{token}"
+        self.run, self.path = run, run / f"{TRAINER_STAGING}{token}"
+        self.is_owner = False  # this rank has created it
+        self.is_shared = True  # all ranks see this very folder
         self._fs, _ = connect(run)
 
     def try_create(self) -> bool:
-        """Create the folder, and return False if a rank that shares this storage already has."""
+        """Create the folder unless it exists, and return whether this rank has ever done so."""
         self.run.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             self.path.mkdir()
-            return True
-        return False
+            self.is_owner = True
+        return self.is_owner
 
     def publish(self, name: str) -> None:
         """Move a staged checkpoint into the run's folder durably, in place of any of that name."""
@@ -85,18 +80,24 @@ class StagingFolder:
             self._fs.rename(str(self.run / name), str(self.path / _REMOVED / name))
 
     def close(self) -> None:
-        """Remove the folder. A checkpoint that made way for one that never came is put back."""
-        for name in steps_in(self.path / _REPLACED):
-            if not os.path.lexists(self.run / name):
-                self._fs.rename(str(self.path / _REPLACED / name), str(self.run / name))
+        """Remove the folder, if this rank owns it."""
+        if self.is_owner:
+            self._remove()
+
+    def sweep(self) -> list[str]:
+        """Remove the staging folders of killed jobs. Return the checkpoints that were put back."""
+        others = (other for other in staging_folders_in(self.run) if other.path != self.path)
+        return [name for other in others for name in other._remove()]
+
+    def _remove(self) -> list[str]:
+        """Remove the folder, but first put back and return any checkpoint that nothing replaced."""
+        aside = self.path / _REPLACED
+        names = [name for name in steps_in(aside) if not os.path.lexists(self.run / name)]
+        for name in names:
+            self._fs.rename(str(aside / name), str(self.run / name))
         self._fs.sync_folder(str(self.run))  # so that no half-deleted checkpoint can come back
         shutil.rmtree(self.path, ignore_errors=True)
-
-    def sweep(self) -> None:
-        """Close the staging folders that killed jobs have left in the run's folder."""
-        for other in staging_folders_in(self.run):
-            if other.path != self.path:
-                other.close()
+        return names
 
 
 class StagedCheckpoint:
@@ -104,32 +105,42 @@ class StagedCheckpoint:
 
     def __init__(self, staging: StagingFolder, name: str) -> None:
         self.staging, self.name = staging, name
-        self.path, self._final = staging.path / name, staging.run / name
-        self.deferred: dict[Path, PendingFile] = {}  # the files that `publish` is to write
-        self._replaced = files_in(self._final)
+        self.path, self.final_path = staging.path / name, staging.run / name
+        self._earlier = files_in(self.final_path) if staging.is_owner else {}
         self._fs, _ = connect(self.path)
         self._entries: dict[str, dict[str, object]] = {}
-        self._stats: dict[str, FileStat | None] = {}  # as of those entries
+        self._published: dict[str, FileStat] = {}
 
     def publish(self) -> None:
-        """Complete the files, sync and checksum them, and give the folder its final name."""
-        while self.deferred:
-            self.deferred.popitem()[1].write()
-        for name, stat in files_in(self._final).items():
-            if stat != self._replaced.get(name):  # a subclass has added it under the final name
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._final / name).replace(self.path / name)
-        self._record(self.path, files_in(self.path))
+        """Sync and checksum the files, and give the folder its final name.
+
+        A folder of that name may exist. Its files are kept, except for those of its own save.
+        """
+        found = files_in(self.final_path)
+        self._keep([name for name, stat in found.items() if stat != self._earlier.get(name)])
+        self._record(self.path, written := files_in(self.path))
+        # These are the user's, who may go on changing them. So they get no checksums.
+        self._keep([name for name in found.keys() - written if not belongs_to_one_save(name)])
+        self._published = files_in(self.path)
         self.staging.publish(self.name)
 
     def update_checksums(self) -> None:
-        """Record what the program has done to the published files, unless it has removed all."""
-        now = files_in(self._final)
-        changed = {name for name, stat in self._stats.items() if now.get(name) != stat}
-        if changed and now:
-            for name in changed:
-                del self._entries[name], self._stats[name]
-            self._record(self._final, changed & now.keys())
+        """Record the files that have been added, changed or removed, unless all are gone."""
+        now, then = files_in(self.final_path), self._published
+        changed = {name for name in now.keys() | then.keys() if now.get(name) != then.get(name)}
+        if now and (changed := changed - {folder_checksums.NAME}):
+            self._entries = {name: self._entries[name] for name in self._entries.keys() - changed}
+            self._record(self.final_path, changed & now.keys())
+
+    def _keep(self, names: Iterable[str]) -> None:
+        """Link or copy files from the folder that has the final name into the staged one."""
+        for name in names:
+            source, target = self.final_path / name, self.path / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            if not self._fs.link(str(source), str(target)):
+                self._fs.sync_file(str(shutil.copy2(source, target)))
+            self._fs.sync_folder(str(target.parent))
 
     def _record(self, folder: Path, names: Iterable[str]) -> None:
         """Sync those files and checksum them, and then write the list of all recorded ones."""
@@ -137,7 +148,6 @@ class StagedCheckpoint:
         for name in names:
             fs.sync_file(path := str(folder / name))
             self._entries[name] = folder_checksums.entry_for(SourceFile(fs, path))
-            self._stats[name] = fs.stat(path)
         for inner in {parent for name in self._entries for parent in Path(name).parents}:
             fs.sync_folder(str(folder / inner))
         replace_file(

@@ -209,3 +209,17 @@ def test_a_large_object_is_copied_in_parts_side_by_side(cloud):
     cloud.save("m", state)
     assert did_overlap()
     assert_same(cloud.load("m"), state)
+
+
+@pytest.mark.framework
+def test_lightnings_file_replaces_a_folder_of_its_name(cloud, monkeypatch):
+    torch, _ = map(pytest.importorskip, ("torch", "lightning"))
+    monkeypatch.setitem(fsspec.config.conf, cloud.protocol, cloud.options["storage_options"])
+    monkeypatch.setitem(fsspec.config.conf, "abfs", cloud.options["storage_options"])
+    plugin, url = tsckpt.lightning.CheckpointIO(background=True), f"{cloud.folder}/last.ckpt"
+    cloud.save("last.ckpt/state", {"w": torch.zeros(1)})
+    for value in 1, 2:
+        plugin.save_checkpoint({"w": torch.full((3 * MIB,), value)}, url)
+        assert plugin.load_checkpoint(url)["w"][-1] == value
+    plugin.remove_checkpoint(url)
+    assert not fsspec.url_to_fs(url, skip_instance_cache=True)[0].find(cloud.folder)

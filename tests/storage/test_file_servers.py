@@ -126,3 +126,13 @@ def test_a_server_that_refuses_to_rename_can_still_be_saved_to(tmp_path, monkeyp
         tsckpt.save(f"fileserver://{tmp_path}/model", state(version))
     assert_same(tsckpt.load(tmp_path / "model"), state(2))
     assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.framework
+def test_lightnings_file_replaces_a_folder_of_its_name(tmp_path):
+    pytest.importorskip("lightning")
+    plugin, url = tsckpt.lightning.CheckpointIO(), f"fileserver://{tmp_path}/last.ckpt"
+    tsckpt.save(f"{url}/state", {"epoch": 1})
+    plugin.save_checkpoint({"epoch": 2}, url)
+    assert (plugin.load_checkpoint(url), os.listdir(tmp_path)) == ({"epoch": 2}, ["last.ckpt"])
+    assert (tmp_path / "last.ckpt").is_file()

@@ -35,14 +35,14 @@ def apply_over_folder(
         raise IsADirectoryError(
             errno.EISDIR, "A folder with files that tsckpt did not write is in the way", path
         )
-    elif fs.abilities.rename:
+    elif _can_move_folders(fs):
         sweep(fs, path)
-        fs.rename(path, _aside(path))
+        _rename(fs, path, _aside(path))
         try:
             transaction.apply(operations)
         except OSError:
             if not fs.stat(path):
-                fs.rename(_aside(path), path)
+                _rename(fs, _aside(path), path)
             raise
     else:  # on an object store, a file and a folder can have one name
         transaction.apply(operations)
@@ -51,7 +51,7 @@ def apply_over_folder(
 
 def sweep(fs: FileSystem, path: str) -> None:
     """Remove the folder that a save to this path has moved aside, and any half-removed ones."""
-    if fs.abilities.rename:
+    if _can_move_folders(fs):
         if fs.is_folder(aside := _aside(path)) and _is_own(fs, aside):
             remove(fs, aside)
         for name in fs.names_in(folder_of(path), (_REMOVED,)):
@@ -60,14 +60,14 @@ def sweep(fs: FileSystem, path: str) -> None:
 
 def remove(fs: FileSystem, path: str) -> None:
     """Remove a file, a link or a folder. Lightning never finds a half-removed one."""
-    if fs.abilities.rename and _is_real_folder(fs, path):
+    if fs.abilities.rename and _is_folder_and_no_link(fs, path):
         fs.rename(path, hidden := join(folder_of(path), _REMOVED + os.urandom(8).hex()))
         path = hidden
     _remove_tree(fs, path)
 
 
 def _remove_tree(fs: FileSystem, path: str) -> None:
-    if _is_real_folder(fs, path):
+    if _is_folder_and_no_link(fs, path):
         _remove_contents(fs, path)
         with contextlib.suppress(FileNotFoundError):
             fs.remove_folder(path)
@@ -88,8 +88,19 @@ def _is_own(fs: FileSystem, folder: str) -> bool:
     )
 
 
-def _is_real_folder(fs: FileSystem, path: str) -> bool:
+def _is_folder_and_no_link(fs: FileSystem, path: str) -> bool:
     return fs.is_folder(path) and not os.path.islink(path)
+
+
+def _can_move_folders(fs: FileSystem) -> bool:
+    return fs.abilities.rename or fs.abilities.publish_by_rename
+
+
+def _rename(fs: FileSystem, source: str, target: str) -> None:
+    if fs.abilities.rename:
+        fs.rename(source, target)
+    elif not fs.try_rename(source, target):
+        raise PermissionError(errno.EACCES, "The server refuses to rename this folder", source)
 
 
 def _aside(path: str) -> str:

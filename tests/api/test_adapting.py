@@ -362,3 +362,10 @@ def test_falling_back_leaves_nothing_of_a_damaged_step(tmp_path):
     with pytest.warns(RuntimeWarning), pytest.raises(errors.MismatchError, match="overwritten"):
         manager.restore(into={"w": np.zeros(1000)}, resize="w")
     assert manager.restore(1, into={"w": np.zeros(1000)}, resize="w")["w"].sum() == 500
+
+
+def test_an_excluded_item_of_a_plain_list_keeps_the_templates_value(path):
+    tsckpt.save(path, {"stages": [{"lr": 1.0, "epochs": 2}, "saved", None]})
+    template = {"stages": [{"lr": 0.5, "epochs": 0}, "own", None]}
+    restored = tsckpt.load(path, into=template, exclude=["stages/0/lr", "stages/1"])
+    assert restored == {"stages": [{"lr": 0.5, "epochs": 2}, "own", None]}

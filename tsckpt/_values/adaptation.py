@@ -105,6 +105,12 @@ class MatchRules:
         is_skipped = saved.tensor in self.excluded or not self._skipped.isdisjoint(names)
         return self._exclude.match(*names) or is_skipped
 
+    def excludes_within(self, saved: Cursor) -> bool:
+        """Return whether any saved value below a cursor is left out."""
+        keys = saved.branch.children if self.may_exclude and saved.branch else ()
+        children = map(saved.exact_child, keys)
+        return any(self.excludes(child) or self.excludes_within(child) for child in children)
+
     def is_skipped(self, saved: Cursor) -> bool:
         """Return whether an earlier try has found a mismatch at a cursor."""
         return not self._skipped.isdisjoint(self._names_of(saved))

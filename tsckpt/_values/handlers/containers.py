@@ -426,8 +426,8 @@ class Sequences(CollectionHandler):
 
     def _is_replaced_whole(self, restore: Restore, saved: Cursor, template: Any) -> bool:
         """Return whether a sequence is plain data, and so is not matched item by item."""
-        if saved.tree.is_recorded:
-            return self.is_plain(restore, template)
+        if saved.tree.is_recorded:  # an excluded item keeps the template's value
+            return self.is_plain(restore, template) and not restore.rules.excludes_within(saved)
         return _as_one_tensor(template) is not None
 
     def keeps_its_class(self, saved: Cursor, like: Any) -> bool:

@@ -18,7 +18,7 @@ from tsckpt._core.text import listing
 from tsckpt._core.versions import require_supported
 from tsckpt._trainers.transformers.run import Retention, TrainerRun
 from tsckpt._trainers.transformers.verifying import TRAINER_STATE
-from tsckpt._trainers.transformers.weights import require_loaded
+from tsckpt._trainers.transformers.weights import require_adapter, require_loaded
 
 __all__ = ["CheckpointMixin", "Trainer"]
 
@@ -132,7 +132,9 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         elif resume:
             hint = "resume_from_checkpoint=True falls back to an older one"
             self._tsckpt_run.require_intact(Path(resume), run, hint)
-        self._tsckpt_loading = str(resume)
+        if isinstance(resume, str | os.PathLike):
+            self._tsckpt_loading = os.fspath(resume)
+            require_adapter(self.model, self._tsckpt_loading)
         try:
             output = super().train(resume, *arguments, **options)
             self._tsckpt_run.wait()

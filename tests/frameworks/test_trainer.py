@@ -305,6 +305,16 @@ def test_weights_that_are_converted_as_they_are_saved_resume_and_load_as_the_bes
     assert_equal(weights(best), dict(loaded.state_dict()))
 
 
+def test_an_adapter_on_other_layers_is_refused_though_its_shapes_fit(tmp_path):
+    def adapted(layer):
+        config = peft.LoraConfig(target_modules=[f"h.{layer}.attn.c_attn"], fan_in_fan_out=True)
+        return peft.get_peft_model(new_model(n_layer=2), config)
+
+    train(tmp_path, model=adapted(0), max_steps=3)
+    with pytest.raises(errors.MismatchError, match=r"lacks .*h\.1\.attn.* no place for .*h\.0\."):
+        train(tmp_path, True, adapted(1))
+
+
 def test_a_model_with_weights_that_the_checkpoint_lacks_is_refused(tmp_path):
     train(tmp_path, max_steps=3)
     with pytest.raises(errors.MismatchError, match=r"lacks 'transformer\.h\.1\.") as refusal:

@@ -5,12 +5,15 @@ converts those back, but the Trainer's own loading does not.
 """
 
 import copy
+import os
+import sys
 from typing import Any
 
 import torch
 import transformers
 
-from tsckpt._core.errors import InvalidArgumentMismatchError
+from tsckpt._api.checkpoint import open as open_checkpoint
+from tsckpt._core.errors import InvalidArgumentMismatchError, MismatchError
 from tsckpt._core.text import listing
 
 
@@ -29,13 +32,31 @@ def require_loaded(model: Any, folder: str, result: Any) -> Any:
     loaded = {id(one) for name, one in parameters.items() if name not in absent}  # or tied to one
     trained = (name for name, one in parameters.items() if one.requires_grad)
     if missing := [name for name in trained if id(parameters[name]) not in loaded]:
-        reason = f"the checkpoint lacks {listing(missing)}, which the model trains"
-        if unexpected := list(result.unexpected_keys):
-            reason += f", and the model has no place for {listing(unexpected)}"
-        error = InvalidArgumentMismatchError(reason, path=folder)
-        error.missing, error.unexpected, error.mismatched = missing, unexpected, []
-        raise error
+        raise _mismatch(folder, missing, list(result.unexpected_keys))
     return result
+
+
+def require_adapter(model: Any, folder: str) -> None:
+    """Raise if a PEFT model's active adapter has weights that the one saved in `folder` lacks."""
+    peft: Any = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        return
+    name = model.active_adapters[0]
+    path = os.path.join(folder, "" if name == "default" else name, "adapter_model.safetensors")
+    if os.path.isfile(path):
+        own = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        with open_checkpoint(path) as saved:
+            if missing := [key for key in own if key not in saved]:
+                raise _mismatch(folder, missing, [key for key in saved if key not in own])
+
+
+def _mismatch(folder: str, missing: list[str], unexpected: list[str]) -> MismatchError:
+    reason = f"the checkpoint lacks {listing(missing)}, which the model trains"
+    if unexpected:
+        reason += f", and the model has no place for {listing(unexpected)}"
+    error = InvalidArgumentMismatchError(reason, path=folder)
+    error.missing, error.unexpected, error.mismatched = missing, unexpected, []
+    return error
 
 
 def _load_converted(model: Any, folder: str, result: Any) -> Any:

@@ -16,7 +16,8 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from libc.stdint cimport uint8_t
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset, strcmp
 
 
@@ -112,3 +113,32 @@ cdef extern from "system.h":
 def prefer_huge_pages(size_t address, size_t size):
     """Ask for huge pages in new memory, as NumPy does, so that it is quicker to fill."""
     advise_huge_pages(address, size)
+
+
+# NumPy refuses a DLPack tensor of a type that it does not know, such as bfloat16. These two
+# functions let it import one as unsigned integers.
+
+
+cdef struct DlpackTensor:  # the leading members of DLPack's DLManagedTensor
+    void* data
+    int32_t device_type
+    int32_t device_id
+    int32_t rank
+    uint8_t type_code
+
+
+cdef enum:
+    DLPACK_UNSIGNED = 1
+
+
+def dlpack_type_code(capsule):
+    """Return the DLPack type code of the tensor in `capsule`."""
+    return (<DlpackTensor*>PyCapsule_GetPointer(capsule, "dltensor")).type_code
+
+
+def relabel_as_unsigned(capsule):
+    """Mark the tensor in `capsule` as holding unsigned integers of the same width.
+
+    Only the description changes, which belongs to the consumer. The elements are untouched.
+    """
+    (<DlpackTensor*>PyCapsule_GetPointer(capsule, "dltensor")).type_code = DLPACK_UNSIGNED

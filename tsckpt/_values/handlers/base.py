@@ -14,7 +14,7 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.slices import Shape, checked_shape
 from tsckpt._core.types import Array
 from tsckpt._core.versions import require_supported
-from tsckpt._kernels.arrays import _dlpack
+from tsckpt._kernels.arrays._buffer import dlpack_type_code, relabel_as_unsigned
 from tsckpt._values import leaf_types
 from tsckpt._values.building import Builder
 from tsckpt._values.leaf_types import SCALAR_TYPES, LeafType, from_python, with_dtype
@@ -371,8 +371,8 @@ def _from_dlpack(value: Any) -> Array:
     if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
         raise ValueError("it is not in CPU memory; move it there first")
     capsule = value.__dlpack__()
-    name = _DLPACK_TYPES_BEYOND_NUMPY.get(_dlpack.type_code(capsule))
+    name = _DLPACK_TYPES_BEYOND_NUMPY.get(dlpack_type_code(capsule))
     if name:
-        _dlpack.relabel_as_unsigned(capsule)
+        relabel_as_unsigned(capsule)
     array = np.from_dlpack(_CapsuleWrapper(capsule))
     return array.view(dtypes.BY_NAME[name].numpy) if name else array

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import urllib.request
 
 import pytest
@@ -48,6 +49,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs gigabytes of memory and disk; pass --large")
     if item.get_closest_marker("posix") and os.name != "posix":
         pytest.skip("needs a POSIX system")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_raises():
+    """A shell's background jobs ignore SIGINT, and Python leaves it so."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

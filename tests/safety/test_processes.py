@@ -79,15 +79,7 @@ def test_file_size_limit(path, options):
     assert (generation_in(tsckpt.load(path)), listing(path)) == (1, before)
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A shell's background jobs ignore SIGINT, and Python leaves it so."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
-def test_ctrl_c_stops_a_long_save(path, format, ctrl_c_raises):
+def test_ctrl_c_stops_a_long_save(path, format):
     save(path, 1)
     before, done = listing(path), []
 

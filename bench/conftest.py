@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--large"):
         items[:] = [item for item in items if not item.get_closest_marker("large")]
+    # Once it has been written to, the S3 server takes processor time from every later race.
+    items.sort(key=lambda item: item.path.name == "test_s3.py")
 
 
 @pytest.fixture

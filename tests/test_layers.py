@@ -25,12 +25,13 @@ def imports_in(source, modules):
 
 
 def sources_by_module():
-    """A kernel's source is its .pyx with its .pxd, or in an installed wheel, only its stub."""
+    """A kernel's source is its .pyx with its .pxd, and is empty in an installed wheel."""
     sources = {}
-    for suffix in ".py", ".pyi", ".pyx":
+    for suffix in ".so", ".pyd", ".py", ".pyx":
         for path in (ROOT / "tsckpt").rglob(f"*{suffix}"):
-            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-            files = filter(Path.exists, [path, path.with_suffix(".pxd")])
+            module = ".".join([*path.parent.relative_to(ROOT).parts, path.name.split(".")[0]])
+            is_compiled = suffix in (".so", ".pyd")
+            files = [] if is_compiled else filter(Path.exists, [path, path.with_suffix(".pxd")])
             sources[module.removesuffix(".__init__")] = "".join(f.read_text("utf-8") for f in files)
     return sources
 

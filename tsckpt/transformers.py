@@ -16,8 +16,8 @@ from tsckpt._core.errors import (
 )
 from tsckpt._core.text import listing
 from tsckpt._core.versions import require_supported
+from tsckpt._formats.scan import TRAINER_STATE
 from tsckpt._trainers.transformers.run import Retention, TrainerRun
-from tsckpt._trainers.transformers.verifying import TRAINER_STATE
 from tsckpt._trainers.transformers.weights import require_adapter, require_loaded
 
 __all__ = ["CheckpointMixin", "Trainer"]
@@ -203,7 +203,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         super()._load_best_model()
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Load or refuse what the stock `Trainer` would train on without, and only log."""
+        """Load the weights that the stock `Trainer` has skipped, or raise. It only logs them."""
         result = require_loaded(self.model, self._tsckpt_loading, load_result)
         super()._issue_warnings_after_load(result)
 

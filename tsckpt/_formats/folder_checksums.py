@@ -57,8 +57,9 @@ def problems_in(fs: ReadableFileSystem, folder: str) -> list[CheckpointError] | 
         return [error]
     found = (_problem_in(SourceFile(fs, join(folder, name)), one) for name, one in entries.items())
     problems = list(filter(None, found))
-    # The stock Trainer may have saved the same step again. Every file is then newer than the list.
-    # A copy's may be so too, so a pickle must differ as well. That has CRCs of its own.
+    # The list is stale if the stock Trainer has saved this step again: every file is then newer.
+    # Copying a folder can have that effect too, so a `torch.save` file must also differ. If that
+    # is damage and not a new save, the file's own CRCs show it.
     if any(str(problem.path).endswith(_PICKLES) for problem in problems):
         stats = [fs.stat(join(folder, name)) for name in (NAME, *entries)]
         if (first := stats[0]) and all(one and one.modified > first.modified for one in stats[1:]):

@@ -35,7 +35,7 @@ _CHECKPOINT_NAME = re.compile(
     r"|random_states_[0-9]+\.pkl",
     re.DOTALL,
 )
-_TRAINER_STATE = "trainer_state.json"
+TRAINER_STATE = "trainer_state.json"
 TRAINER_STAGING = "_tsckpt-"  # begins the name of a folder that a Trainer is still writing in
 
 
@@ -149,7 +149,7 @@ class FolderScan:
             found = (format.recognise(fs, path) for format in registry.FORMATS)
             if (location := next(filter(None, found), None)) and not is_stale(fs, path):
                 self._add(location)
-        elif name == _TRAINER_STATE:
+        elif name == TRAINER_STATE:
             _require_json(SourceFile(fs, path))
         elif location := locate_by_content(fs, path):
             self._add(location)

@@ -138,10 +138,11 @@ class TreeBuilder:
 
     def _default_factory(self, raw: Any, name: str | None) -> type | None:
         """Return the factory of a `defaultdict` if it is a built-in class, and otherwise None."""
-        is_class = isinstance(raw, Inert) and raw.arguments is None
-        if not (factory := _FACTORIES.get(raw.name) if is_class else None) and raw is not None:
+        if isinstance(raw, Inert) and raw.arguments is None and raw.name in _FACTORIES:
+            return _FACTORIES[raw.name]
+        if raw is not None:
             self._note_unknown(name, "a defaultdict whose factory is no built-in class")
-        return factory
+        return None
 
     def _config(self, record: Inert, name: str | None, depth: int) -> TreeSpec | None:
         """Return the plain values of an OmegaConf config, or None for one that needs resolving."""

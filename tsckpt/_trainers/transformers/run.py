@@ -116,14 +116,15 @@ class TrainerRun:
         with contextlib.closing(self._new_staging(run)) as staging:
             listed = _on_owners(staging, lambda: steps_in(run))
             steps = {name: step for some in listed for name, step in some.items()}
-            problems = {}
+            problems = []
             for name in sorted(steps, key=steps.__getitem__, reverse=True):
                 if not (problem := _problem_on_any_storage(run / name, staging)):
                     return run / name
                 warn(f"{name} is not intact, so it is passed over: {problem}")
-                problems[run / name] = problem
+                problems.append((run / name, problem))
                 self._damaged.add(name)
-        for newest, problem in problems.items():
+        if problems:
+            newest, problem = problems[0]
             raise DataLossError(
                 f"no checkpoint is intact: {problem}", path=str(run), hint=_way_out(newest)
             )

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tsckpt._core.errors import CheckpointError
 from tsckpt._formats import folder_checksums
+from tsckpt._formats.scan import TRAINER_STATE
 from tsckpt._storage.base import FileStat
 from tsckpt._storage.connect import connect
 from tsckpt.tools import verify
 
-TRAINER_STATE = "trainer_state.json"
 _SENTINEL = "checkpoint-is-incomplete.txt"  # which the Trainer's save on SIGTERM leaves, if killed
 # The names of the files that a resume reads. An index stands for its shards, as `.metadata` does.
 _WEIGHTS = re.compile(

@@ -219,9 +219,8 @@ def test_a_file_is_known_by_its_content(tmp_path, format, name):
 @pytest.mark.parametrize(
     ("files", "kind"),
     [
-        ({"_METADATA": b"{}", "d/0a": b"x"}, "this folder is an Orbax checkpoint"),
-        ({"_METADATA": b"{}", "checkpoint": b"\x81\xa1w"}, "this folder is an Orbax checkpoint"),
-        ({"100/_CHECKPOINT_METADATA": b"{}"}, "'100' in this folder is an Orbax checkpoint"),
+        ({".zgroup": b"{}", "checkpoint": b"\x81\xa1w"}, "this folder is a Zarr store"),
+        ({"100/zarr.json": b"{}"}, "'100' in this folder is a Zarr store"),
         ({"config.json": b"{}", "model.weights.h5": b"\x89HDF"}, "Keras"),
         ({"README.md": b"#", "q4.gguf": b"GGUF\3"}, "'q4.gguf' in this folder is a GGUF model"),
         ({"model.onnx": b"\x08\x07"}, "ONNX"),

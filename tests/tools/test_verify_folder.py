@@ -160,7 +160,7 @@ def test_links_neither_loop_nor_hide_a_missing_file():
 def test_files_of_other_kinds_are_noted_and_are_no_damage():
     tsckpt.save("m/model.ckpt", W)
     forge.pytorch("m/traced.pt", b"", **{"constants.pkl": b""})
-    write("m/plain.pt", pickle.dumps({"a": 1}))
+    write("m/plain.pkl", pickle.dumps({"a": 1}))
     write("m/model.ckpt", b"")
     write("m/train-00000-of-00002", b"records")
     write("m/vectors.index", b"of another program")

@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     @property
     def format(self) -> str:
-        """The file format: "v1", "v2", "safetensors", "npz", "pytorch" or "dcp"."""
+        """One of "v1", "v2", "safetensors", "npz", "pytorch", "dcp", "deepspeed" and "orbax"."""
         return self._reader.location.format
 
     @property

@@ -188,7 +188,7 @@ def _read_new(
     reader: FormatReader, ranks: Collective, wanted: LoadRequest, progress: Progress | None
 ) -> Any:
     """Read into new arrays, which is every kind of load except `into`."""
-    if ranks.size > 1 and not reader.rank_view.is_own:
+    if (ranks.size > 1 or reader.warns_of_ranks) and not reader.rank_view.is_own:
         keys = wanted.like if isinstance(wanted.like, Mapping) else wanted.names or ()
         scopes = tuple(name_of_key(key) + end for key in keys for end in "/.") or ""
         view = reader.rank_view

@@ -142,20 +142,30 @@ def cut(box: Box, max_elements: int) -> Iterator[Box]:
             yield (*(range(i, i + 1) for i in outer), box[axis][start:][:step], *box[axis + 1 :])
 
 
+def c_strides(shape: Shape) -> tuple[int, ...]:
+    """Return the strides, in elements, of a contiguous tensor in C order."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Split the elements `start:stop` of a tensor, in C order, into a few boxes in that order."""
+    strides = c_strides(shape)
+    if not shape and start < stop:
+        yield ()
+    while shape and start < stop:
+        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
+        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
+        yield (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
+        start += len(rows) * strides[axis]
+
+
 def split_flat_range(shape: Shape, start: int, out: Array) -> Iterator[tuple[Box, Array]]:
     """Split a contiguous range of a tensor's elements into a few boxes.
 
     `out` is a flat array for the elements from `start` on, in C order. Each box is yielded with its
     view of `out`.
     """
-    stop, strides = start + len(out), [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not shape and start < stop:
-        yield (), out[:1].reshape(())
-    while shape and start < stop:
-        axis = next(i for i, n in enumerate(strides) if start % n == 0 and start + n <= stop)
-        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
-        rows = range(corner[axis], shape[axis])[: (stop - start) // strides[axis]]
-        box = (*(range(i, i + 1) for i in corner[:axis]), rows, *map(range, shape[axis + 1 :]))
-        count = len(rows) * strides[axis]
-        yield box, out[:count].reshape(shape_of(box))
-        start, out = start + count, out[count:]
+    for box in flat_boxes(shape, start, start + len(out)):
+        yield box, out[: volume(box)].reshape(shape_of(box))
+        out = out[volume(box) :]

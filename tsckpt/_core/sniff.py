@@ -5,14 +5,13 @@ This tells the formats apart, and explains files that people mistake for checkpo
 
 import os
 
-SNIFF_BYTES = 64
+SNIFF_BYTES = 512  # as long as a tar header
 
 _PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _KINDS_BY_MAGIC = {
     b"GGUF": "a GGUF model",
     b"\x89HDF": "HDF5, such as Keras's .h5 weights",
-    b"././@PaxHeader": "a tar archive, such as one from the first releases of PyTorch",
 }
 _KINDS_BY_EXTENSION = {
     ".ocdbt": "a part of an Orbax checkpoint",
@@ -35,6 +34,21 @@ def may_be_damaged_table(head: bytes) -> bool:
 
 def is_zip(head: bytes) -> bool:
     return head.startswith(b"PK\x03\x04")
+
+
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def is_gzip(head: bytes) -> bool:
+    return head.startswith(b"\x1f\x8b")
+
+
+def is_plain_pickle(head: bytes) -> bool:
+    """Return whether a file is a pickle of protocol 2 or later, and no legacy `torch.save` file."""
+    is_truncated_pytorch = head[2:4] == b"\x8a\x0a"
+    is_pickle = head.startswith(_PICKLE_STARTS) and len(head) > 4 and not is_truncated_pytorch
+    return is_pickle and not is_legacy_pytorch(head) and not is_safetensors(head)
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -69,10 +83,8 @@ def other_kind(head: bytes, path: str) -> str | None:
 
 
 def is_foreign(head: bytes, path: str) -> bool:
-    """Return whether the file is a model or a pickle of a kind that tsckpt does not read."""
-    is_truncated_pytorch = head[2:4] == b"\x8a\x0a"
-    is_pickle = head.startswith(_PICKLE_STARTS) and len(head) > 4 and not is_truncated_pytorch
-    return is_pickle or other_kind(head, path) is not None
+    """Return whether the file is a plain pickle, or a model that tsckpt does not read."""
+    return is_plain_pickle(head) or other_kind(head, path) is not None
 
 
 def describe_file(head: bytes, path: str) -> str:
@@ -88,12 +100,14 @@ def describe_file(head: bytes, path: str) -> str:
     if is_zip(head):
         return "the file is a zip archive; tsckpt.open reads those that PyTorch and NumPy write"
     if head.startswith(_PICKLE_STARTS):
-        return "the file is a Python pickle; tsckpt.open reads those that PyTorch's save writes"
+        return "the file is a Python pickle; tsckpt.open reads one if it is given its path"
     if head.startswith(b"\x93NUMPY"):
         return "the file is a NumPy .npy array"
     if is_safetensors(head):
         return "the file is in the safetensors format; read it with tsckpt.open or tsckpt.load"
-    if head.startswith(b"\x1f\x8b"):
+    if is_tar(head):
+        return "the file is a tar archive; tsckpt.open reads those that hold PyTorch's files"
+    if is_gzip(head):
         return "the file is gzip-compressed; unpack it first"
     if path.endswith((".meta", ".pb", ".pbtxt")):
         return "the file is a TensorFlow graph, and the weights are in other files"

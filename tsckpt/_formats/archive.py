@@ -8,7 +8,7 @@ import sys
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -139,6 +139,9 @@ def open_archive(source: SourceFile, start: int, stop: int) -> zipfile.ZipFile:
         if isinstance(error.__context__, OSError):
             raise
         raise ValueError(f"it is cut off, or its directory is damaged ({error})") from None
+    # zipfile takes any end record near the end, such as that of an archive within a cut-off one.
+    if min((info.header_offset for info in archive.infolist()), default=0):
+        raise ValueError("it is cut off, or its directory is damaged")
     _check_member_count(file, stop - start, len(archive.infolist()))
     return archive
 
@@ -220,9 +223,16 @@ class MemberCache:
 
 
 def _spool(member: Member, subject: Subject) -> ByteRange:
-    """Decompress a member into a temporary file, which is unlinked at once but held open."""
+    source = temporary_file(member.segments(subject), member.source.path)
+    return ByteRange(source, 0, member.size, None, subject)
+
+
+def temporary_file(segments: Iterable[bytes], path: str) -> SourceFile:
+    """Write a temporary file, which is unlinked at once but held open. Its errors name `path`."""
     with contextlib.closing(temporary_staging()) as staging:
         output = Output(staging.create_spool())
-        for data in member.segments(subject):
+        for data in segments:
             output.write(data)
-        return ByteRange(SourceFile(staging.fs, output.finish()), 0, member.size, None, subject)
+        source = SourceFile(staging.fs, output.finish())
+    source.path = path
+    return source

@@ -18,7 +18,9 @@ from tsckpt._values.tree_spec import Constant
 
 # Precedences of a `Location`. V1, V2 and DCP have 0, which wins.
 ONE_FILE = 2  # a single file that is known by its suffix
-BY_CONTENT = 5  # a file whose name says nothing
+NAMED_MODEL = 4  # a file that is known by its content, and is named as a model
+SHARDED = 5  # another tool's sharded checkpoint, beside which people often put an export
+BY_CONTENT = 6  # a file whose name says nothing
 
 
 class Format(abc.ABC):
@@ -33,6 +35,8 @@ class Format(abc.ABC):
     usual_suffixes: tuple[str, ...] = ()  # suffixes that it often has, but other files do too
     has_prefix = False  # a prefix names a checkpoint, and not a file
     separator = "/"  # between a state's keys in a tensor's name
+    is_folder = False  # a folder names a checkpoint
+    has_subfolders = False  # all that lies below that folder is part of the checkpoint
     holds_tree_spec = False
     holds_all_constants = False  # of a tree spec
     holds_plain_values = False  # as such, where other formats store numbers and text as tensors
@@ -106,6 +110,13 @@ class Format(abc.ABC):
         """Return whether a file that begins with `head` is of this format, whatever its name."""
         return False
 
+    def may_have_content(self, source: SourceFile, head: bytes) -> bool:
+        """Return whether to try this format for a file that no format is sure of.
+
+        This is asked only about a file that the user has named.
+        """
+        return False
+
     def location_of_file(self, fs: ReadableFileSystem, path: str) -> Location:
         """Return the checkpoint that a file of this format is, or is a shard of."""
         return Location(self.name, path, (path,), ONE_FILE)
@@ -138,6 +149,17 @@ class Format(abc.ABC):
         """Return the checkpoints among the files that match a glob pattern."""
         paths = filter(self.has_suffix, matches)
         return [Location(self.name, pattern, (path,), ONE_FILE) for path in paths]
+
+    def find_sharded(self, fs: ReadableFileSystem, paths: list[str]) -> list[Location]:
+        """Return the checkpoints that several of these paths make up together.
+
+        They are a folder's entries or a pattern's matches, among which no name has shown one.
+        """
+        return []
+
+    def find_latest(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
+        """Return the latest step, if this is the folder of a run that has a subfolder for each."""
+        return []
 
     def hidden_by(self, fs: ReadableFileSystem, location: Location) -> str | None:
         """Return another checkpoint that this one hides, and that other programs would open."""

@@ -1,5 +1,6 @@
 """Chooses the one checkpoint that a path means, and lists the candidates if it is ambiguous."""
 
+import contextlib
 from collections.abc import Sequence
 
 from tsckpt._core.errors import InvalidArgumentError
@@ -25,6 +26,17 @@ def find_at(fs: ReadableFileSystem, path: str, formats: Sequence[Format]) -> Loc
     if denials:
         raise denials[0]
     return None
+
+
+def find_sharded(
+    fs: ReadableFileSystem, paths: list[str], formats: Sequence[Format]
+) -> list[Location]:
+    """Return the checkpoints that several of these paths make up together, in any format."""
+    found = []
+    for format in formats:
+        with contextlib.suppress(PermissionError):
+            found += format.find_sharded(fs, paths)
+    return found
 
 
 def choose_one(path: str, found: list[Location]) -> Location | None:

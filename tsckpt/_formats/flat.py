@@ -64,14 +64,6 @@ class FlatReader(FormatReader):
     def file_of(self, name: str, number: int) -> str:
         return self.sources[self.entries[name].shard].path
 
-    def fingerprint(self) -> list[int]:
-        """Identify the files by inode, size and modification time, as there are no checksums.
-
-        The device number is left out, because it differs between machines.
-        """
-        stats = (source.stat for source in self.sources if source.stat)
-        return [number for stat in stats for number in (stat.inode, stat.size, stat.modified)]
-
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         entry, subject = self.entries[name], self.subject(name, number)
         source = self.sources[entry.shard]

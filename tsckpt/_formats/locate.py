@@ -15,7 +15,7 @@ from tsckpt._core.sniff import is_failed_download, is_lfs_pointer, may_be_damage
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import choose_one, find_at, list_candidates
+from tsckpt._formats.choosing import choose_one, find_at, find_sharded, list_candidates
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, resolve
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
@@ -40,12 +40,7 @@ _MODEL_SUFFIXES = (
 )
 _MAX_STATE_READS = 1000
 _MAX_FILES_SNIFFED = 100
-_ORBAX = "an Orbax checkpoint"
 _KINDS_BY_NAME = {
-    "_CHECKPOINT_METADATA": _ORBAX,
-    "_METADATA": _ORBAX,
-    "_sharding": _ORBAX,
-    "manifest.ocdbt": _ORBAX,
     "model.weights.h5": "a Keras model",
     "data.pkl": "an unzipped file of torch.save",
     ".zarray": "a Zarr array",
@@ -131,20 +126,21 @@ class _Search:
         if not (source := SourceFile(self._fs, path)).exists:
             return None
         head = source.head()
-        if is_failed_download(
-            head
-        ):  # a failed download: claim it, or another file would be opened instead
+        if is_failed_download(head):  # claim it, or another file would be opened instead
             return next((one for one in self._formats if path.endswith(one.usual_suffixes)), None)
         return next((one for one in self._formats if one.has_content(source, head)), None)
 
     def _by_contents(self, paths: list[str]) -> list[Location]:
-        """Return the checkpoints among those files, judging by their first bytes."""
-        found = []
-        for path in filter(self._fs.is_file, paths):
+        """Return the checkpoints among those paths, judging by what the files begin with."""
+        paths = [path for path in paths if not name_of(path).startswith(".")]
+        found = find_sharded(self._fs, paths, self._formats)
+        shards = {path for location in found for path in location.files}
+        for path in paths:
             with contextlib.suppress(PermissionError):
-                if not name_of(path).startswith(".") and (format := self._format_of(path)):
-                    found.append((format, path, format.precedence_of(name_of(path))))
-        return [Location(one.name, path, (path,), rank) for one, path, rank in found if rank]
+                format = path not in shards and self._fs.is_file(path) and self._format_of(path)
+                if format and (precedence := format.precedence_of(name_of(path))):
+                    found.append(Location(format.name, path, (path,), precedence))
+        return found
 
     def has_state_file(self, path: str) -> bool:
         """Return whether the path is a training run's folder: one with a `checkpoint` file.
@@ -162,7 +158,13 @@ class _Search:
             return None  # its index is missing
         if name_of(path) == STATE_FILE:
             return self._from_state(folder_of(path))
-        return resolve.from_graph(self._fs, path) or files.v1_at(path, [path])
+        if location := resolve.from_graph(self._fs, path):
+            return location
+        if (source := SourceFile(self._fs, path)).exists and not files.holds_table(self._fs, path):
+            head = source.head()
+            if format := next((f for f in self._formats if f.may_have_content(source, head)), None):
+                return format.location_of_file(self._fs, path)
+        return files.v1_at(path, [path])
 
     def _from_pattern(self, pattern: str) -> Location | None:
         if not glob.has_magic(pattern):
@@ -278,9 +280,11 @@ class _Search:
 
     def _all_in(self, folder: str) -> list[Location]:
         """Return all checkpoints in a folder: by name, or if that finds none, by content."""
-        names = self._names_in(folder)
-        found = [one for format in self._formats for one in format.find_in(self._fs, folder, names)]
-        found = found or self._by_contents([join(folder, name) for name in names])
+        fs, names = self._fs, self._names_in(folder)
+        found = [one for format in self._formats for one in format.find_in(fs, folder, names)]
+        if not found:
+            found = self._by_contents([join(folder, name) for name in names])
+            found += [one for f in self._formats for one in f.find_latest(fs, folder, names)]
         return sorted(found, key=lambda location: location.prefix)
 
     def _is_tensorflow_data(self, path: str) -> bool:
@@ -345,7 +349,7 @@ def _matching_v1(fs: ReadableFileSystem, pattern: str) -> Location | None:
 
 
 def _kind_of_folder(fs: ReadableFileSystem, folder: str) -> str | None:
-    """Describe a model in an unsupported format: "this folder is an Orbax checkpoint"."""
+    """Describe a model in an unsupported format: "this folder is a Zarr store"."""
     names = sorted(fs.names_in(folder))
     if kind := kind_by_names(names):
         return f"this folder is {kind}"

@@ -59,10 +59,7 @@ class Location(NamedTuple):
 
     @property
     def is_export(self) -> bool:
-        """Whether this is an export: a safetensors, npz or `torch.save` checkpoint.
-
-        Such files often lie beside a V1, V2 or DCP checkpoint, which then takes precedence.
-        """
+        """Whether it yields to a V1, V2 or DCP checkpoint beside it, as an export of one should."""
         return self.precedence > 0
 
 
@@ -96,6 +93,7 @@ class FormatReader(abc.ABC):
     sources: list[SourceFile]  # all its files
     reopen: Callable[[list[int]], "FormatReader"]  # for unpickling; `open_reader` sets it
     has_checksums = False
+    warns_of_ranks = False  # even a lone load warns of the values that differed between ranks
     drops_versions = True  # with no tree spec, whether PyTorch module versions may have been lost
     _gap_error_type: type[CheckpointError] = InvalidArgumentError  # TensorFlow's ops may leave gaps
 
@@ -118,10 +116,6 @@ class FormatReader(abc.ABC):
         """Parse the files' index and set `entries`."""
 
     @abc.abstractmethod
-    def fingerprint(self) -> list[int]:
-        """Return numbers that change if the checkpoint is replaced by one with other values."""
-
-    @abc.abstractmethod
     def stored_bytes(self, name: str) -> int:
         """Return the number of bytes that the tensor takes in the files."""
 
@@ -132,6 +126,15 @@ class FormatReader(abc.ABC):
     @abc.abstractmethod
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
         """Return the payload of slice `number`. Raise if its file is too small to hold it."""
+
+    def fingerprint(self) -> list[int]:
+        """Return numbers that change if the checkpoint is replaced by one with other values.
+
+        A format with checksums returns those. The default is each file's inode, size and time, but
+        not its device, whose number differs between machines.
+        """
+        stats = (source.stat for source in self.sources if source.stat)
+        return [number for stat in stats for number in (stat.inode, stat.size, stat.modified)]
 
     def read_metadata(self) -> Metadata:
         """Return a new copy of the user's metadata."""

@@ -3,7 +3,9 @@
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._formats.base import Format
 from tsckpt._formats.dcp.format import DcpFormat
+from tsckpt._formats.deepspeed.format import DeepSpeedFormat
 from tsckpt._formats.npz.format import NpzFormat
+from tsckpt._formats.orbax.format import OrbaxFormat
 from tsckpt._formats.pytorch.format import PytorchFormat
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.safetensors.format import SafetensorsFormat
@@ -13,7 +15,10 @@ from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._storage.base import ReadableFileSystem
 
 # Where several recognise a path, the first wins.
-FORMATS: list[Format] = [V2, V1, SafetensorsFormat(), DcpFormat(), PytorchFormat(), NpzFormat()]
+FORMATS: list[Format] = [
+    *(V2, V1, SafetensorsFormat(), DcpFormat(), PytorchFormat(), NpzFormat()),
+    *(DeepSpeedFormat(), OrbaxFormat()),
+]
 
 
 def named(name: str) -> Format:

@@ -14,6 +14,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import describe_file, is_foreign
 from tsckpt._formats import folder_checksums, registry
+from tsckpt._formats.choosing import find_sharded
 from tsckpt._formats.dcp.format import DATA_SUFFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
@@ -76,8 +77,13 @@ class FolderScan:
         # A shard index comes first, as it accounts for its shards.
         ordered = sorted(visible, key=lambda name: not INDEX_NAME.fullmatch(name))
         paths = [join(folder, name) for name in ordered]
+        unknown = [path for path in paths if not self._is_known(path)]
+        for location in (sharded := find_sharded(fs, unknown, registry.FORMATS)):
+            self._add(location)
         subfolders = [one for one in paths if not self._is_known(one) and self._visit(one, is_run)]
         self.locations[first:] = sorted(self.locations[first:], key=lambda one: one.precedence)
+        if any(registry.named(location.format).has_subfolders for location in sharded):
+            return
         for path in subfolders:
             # A link that leads back up would make the walk endless.
             is_loop = any(fs.is_within(join(ancestor, "_"), path) for ancestor in folders)

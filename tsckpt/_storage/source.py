@@ -185,6 +185,31 @@ class LazySourceFile(SourceFile):
         return not self.is_open or super().is_unchanged()
 
 
+class MemorySourceFile(SourceFile):
+    """Bytes that were decoded from another file, which its errors name."""
+
+    def __init__(self, data: bytes, origin: SourceFile) -> None:
+        self.abilities, self.may_bypass_cache = origin.abilities._replace(map=False), False
+        self.path, self._closed, self._held = origin.path, False, _MemoryFile(data)
+        self.stat = self._held.stat()
+
+
+class _MemoryFile(ReadableFile):
+    def __init__(self, data: bytes) -> None:
+        self._data = memoryview(data)
+
+    def stat(self) -> FileStat:
+        return FileStat(0, 0, len(self._data), 0, is_file=True, is_folder=False)
+
+    def read_some(self, offset: int, buffer: memoryview) -> int:
+        data = self._data[offset : offset + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def is_cached(self, offset: int) -> bool:
+        return True
+
+
 class _MissingFile(SourceFile):
     """A file that is known to be missing, so no time is spent looking for it."""
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.text import is_unicode
 from tsckpt._values import leaf_types
@@ -208,7 +210,7 @@ def merge_trees(first: Branch, other: Branch, path: str | None, on_conflict: OnC
             continue
         if isinstance(own, Branch) and isinstance(child, Branch):
             children[key] = merge_trees(own, child, child_name(path, key), on_conflict)
-        elif own != child and not _are_alike(own, child):
+        elif not _are_alike(own, child):
             on_conflict(child_name(path, key), own, child)
     kind = first.kind if first.kind == other.kind or has_positions else "dict"
     versions = first.versions and (other.versions or {}) | first.versions
@@ -216,7 +218,12 @@ def merge_trees(first: Branch, other: Branch, path: str | None, on_conflict: OnC
 
 
 def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
-    """Return whether two nodes differ only in a NaN or a device (each rank has its own)."""
+    """Return whether two nodes differ at most in a NaN or a device (each rank has its own)."""
+    values: list[Any] = [getattr(node, "value", None) for node in (first, other)]
+    if any(isinstance(value, np.ndarray) for value in values):  # as a pickle may hold
+        return np.array_equal(*values)
+    if first == other:
+        return True
     if isinstance(first, Leaf) and isinstance(other, Leaf):
         both = first.leaf_type, other.leaf_type
         are_torch = all(map(leaf_types.is_torch_leaf_type, both))

@@ -16,6 +16,7 @@ class DcpFormat(Format):
     """PyTorch's distributed checkpoint. Its prefix is its folder."""
 
     name = "dcp"
+    is_folder = True
     flattens_states = True
     separator = "."
 

@@ -162,7 +162,7 @@ class DcpReader(FormatReader):
             raise self._unreadable(name, "it was serialised as safetensors, and not by torch.save")
         saved, view = self._read_chunk(stored, dtype, shape_of(box), subject)
         assert isinstance(view, TensorView)
-        return ViewPayload(view, saved, subject, self.file_of(name, number))
+        return ViewPayload(view, saved, subject)
 
     def _check_empty_chunk(self, name: str) -> None:
         """Check the chunk of a tensor with no elements, which no read would otherwise look at."""

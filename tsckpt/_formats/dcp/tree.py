@@ -4,18 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from tsckpt._core.errors import CheckpointError, Subject, without_traceback
-from tsckpt._core.selection import Region
 from tsckpt._formats.dcp.metadata import StorageInfo
 from tsckpt._formats.pytorch.files import SavedFile
-from tsckpt._formats.pytorch.payload import ViewPayload
+from tsckpt._formats.pytorch.payload import read_view
 from tsckpt._formats.pytorch.tensors import TensorView
 from tsckpt._formats.pytorch.tree import TreeBuilder
 from tsckpt._formats.pytorch.unpickling import Budget, wrap_pickle_errors
-from tsckpt._transfer import reading
-from tsckpt._transfer.workers import ONE_THREAD
 from tsckpt._values import leaf_types
 from tsckpt._values.tree_spec import Branch, Constant, TreeSpec, tensor_name
 
@@ -34,7 +29,7 @@ class PlainValues:
     ) -> None:
         self.nodes: dict[str, TreeSpec] = {}
         self.problems: list[CheckpointError] = []  # of the values that are left as None in `nodes`
-        self._path, self._budget = path, Budget(0)
+        self._budget = Budget(0)
         self._builder, counted = TreeBuilder(self._budget), set()
         for name, stored in infos.items():
             try:
@@ -61,12 +56,8 @@ class PlainValues:
         view = self._builder.tensors[name := tensor_name(node, None)]
         if not isinstance(view, TensorView):
             return self._builder.drop(name, "it is a tensor of a kind that tsckpt does not read")
-        payload = ViewPayload(view, saved, Subject(tensor=name), self._path)
         self._budget.spend(math.prod(view.shape) * view.dtype.itemsize)
-        array = np.empty(view.shape, view.dtype.numpy)
-        if array.size:
-            reading.run(payload.read(Region.whole(array), True), True, ONE_THREAD)
-        return Constant(array, leaf_types.TORCH)
+        return Constant(read_view(view, saved, Subject(tensor=name)), leaf_types.TORCH)
 
 
 def unflatten(values: Iterable[tuple[str, tuple[str | int, ...], TreeSpec]]) -> Branch:

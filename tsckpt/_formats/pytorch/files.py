@@ -34,6 +34,7 @@ from tsckpt._formats.archive import (
     Member,
     MemberCache,
     SeekableSource,
+    member_names,
     open_archive,
     wrap_parse_errors,
 )
@@ -43,7 +44,10 @@ from tsckpt._formats.pytorch.unpickling import unpickle
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.workers import Scratch
 
+FILE = Subject("this file")
 _LEGACY_VERSION = 1001
+# The last two mean torch.export and torch.package, which are refused with a clear error.
+_TELLTALE_MEMBERS = ("data.pkl", "byteorder", "archive_format", "extern_modules")
 _OTHER_ARCHIVES = {  # by a member that only they have
     "constants.pkl": "a TorchScript program",
     "archive_format": "a program of torch.export",
@@ -62,20 +66,32 @@ class SavedFile(NamedTuple):
     other_members: dict[str, Storage]  # zip members that are not storages, and not yet read
     is_big_endian: bool = False  # a legacy file never is, whatever wrote it
     crc: int | None = None  # over all members' CRCs, if the file has CRCs
+    notes: tuple[str, ...] = ()
+
+
+def is_pytorch_zip(source: SourceFile, head: bytes) -> bool:
+    """Return whether PyTorch wrote a zip archive itself. It puts `data.pkl` first."""
+    first_name = head[30:][: int.from_bytes(head[26:28], "little")]
+    return first_name.endswith(b"/data.pkl") or any(
+        name.rpartition("/")[2] in _TELLTALE_MEMBERS for name in member_names(source)
+    )
 
 
 def read_saved(
-    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache
+    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache, scope: str = ""
 ) -> SavedFile:
-    """Parse the `torch.save` output at `start:stop` of a file, without reading any storage."""
+    """Parse the `torch.save` output at `start:stop` of a file, without reading any storage.
+
+    `scope` is put before the storages' keys, to keep them apart where a file has several outputs.
+    """
     source.require(start, stop - start, subject)
     head = bytes(source.read(start, min(SNIFF_BYTES, stop - start), subject))
     with wrap_parse_errors(source.path, "is not sound as PyTorch saves it", subject):
         if is_zip(head):
-            return _read_zip(source, start, stop, subject, cache)
+            return _read_zip(source, start, stop, subject, cache, scope)
         if is_legacy_pytorch(head):
-            return _read_legacy(source, start, stop, subject)
-    if subject.tensor is None:
+            return read_legacy(source, start, stop, subject, scope)
+    if subject == FILE:
         kind = DataLossError if may_be_damaged_table(head) else NotACheckpointError
         raise kind(describe_file(head, source.path), path=source.path)
     raise source.damage(subject, "is not what PyTorch saves", start, stop - start)
@@ -100,7 +116,7 @@ def unlisted_problems(
 
 
 def _read_zip(
-    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache
+    source: SourceFile, start: int, stop: int, subject: Subject, cache: MemberCache, scope: str
 ) -> SavedFile:
     infos = open_archive(source, start, stop).infolist()
     names = [info.filename for info in infos]
@@ -122,18 +138,18 @@ def _read_zip(
     if order not in (None, b"little", b"big"):
         raise ValueError("its byte order is unknown")
     storages: dict[str, Storage] = {
-        name.removeprefix("data/"): ZipStorage(member, cache)
+        scope + name.removeprefix("data/"): ZipStorage(member, cache)
         for name, member in members.items()
         if name.startswith("data/")
     }
     crcs = [info.CRC for info in infos]
     crc = zlib.crc32(repr(crcs).encode()) if members["data.pkl"].info.CRC else None
     others: dict[str, Storage] = {
-        name: ZipStorage(member, cache)
+        scope + name: ZipStorage(member, cache)
         for name, member in members.items()
         if not name.startswith("data/") and name not in ("data.pkl", "byteorder")
     }
-    ids = _StorageIds()
+    ids = _StorageIds(scope)
     root = unpickle(io.BytesIO(data), ids.load)
     return SavedFile(
         root, len(data), storages, source.path, ids.sizes(), others, order == b"big", crc
@@ -151,19 +167,21 @@ def _read_member(member: Member, subject: Subject, cache: MemberCache) -> bytes:
     return bytes(data)
 
 
-def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) -> SavedFile:
-    limit = min(stop, start + MAX_PICKLE_BYTES)
-    file = _BoundedReader(SeekableSource(source, subject, start, limit))
-    ids = _StorageIds()
+def read_legacy(
+    source: SourceFile, start: int, stop: int, subject: Subject, scope: str
+) -> SavedFile:
+    """Parse the legacy layout, as `read_saved` does. Raise ValueError if it is malformed."""
+    file = PickleFile(SeekableSource(source, subject, start, stop))
+    ids = _StorageIds(scope)
     _magic, version, _system = (unpickle(file) for _ in range(3))
     if version != _LEGACY_VERSION:
         raise ValueError("its version is unknown")
     root, keys = unpickle(file, ids.load), unpickle(file)
-    if not isinstance(keys, list) or not all(isinstance(key, str) and key in ids for key in keys):
+    if not isinstance(keys, list) or not all(type(k) is str and scope + k in ids for k in keys):
         raise ValueError("its list of storages does not fit its pickle")
     storages: dict[str, Storage] = {}
     offset = start + file.tell()
-    for key in keys:
+    for key in (scope + key for key in keys):
         size = ids[key].count * ids[key].dtype.itemsize
         storages[key] = LegacyStorage(source, offset, ids[key].count, size)
         offset += COUNT_BYTES + size
@@ -173,9 +191,13 @@ def _read_legacy(source: SourceFile, start: int, stop: int, subject: Subject) ->
 class _StorageIds(dict[str, StorageId]):
     """The storages that a pickle refers to, by their keys."""
 
+    def __init__(self, scope: str) -> None:
+        self._scope = scope
+
     def load(self, raw: Any) -> Any:
         """Parse and record a persistent id. This is the unpickler's `persistent_load`."""
         if isinstance(found := storage_id(raw), StorageId):
+            found.key = self._scope + found.key
             self.setdefault(found.key, found)
         return found
 
@@ -183,12 +205,25 @@ class _StorageIds(dict[str, StorageId]):
         return {key: found.count * found.dtype.itemsize for key, found in self.items()}
 
 
-class _BoundedReader(io.BufferedReader):
-    """A buffered reader that caps reads at the file's size, so a false length allocates little."""
+class PickleFile(io.BufferedReader):
+    """A file to unpickle from, which limits the bytes that are read and not skipped.
+
+    It also caps each read at the file's size, so that a false length allocates little.
+    """
 
     def __init__(self, raw: SeekableSource) -> None:
         super().__init__(raw)
-        self._size = raw.size
+        self._size, self.bytes_read = raw.size, 0
 
     def read(self, size: int | None = -1, /) -> bytes:
-        return super().read(size and min(size, self._size))
+        self._count(size := self._size if size is None else min(size, self._size))
+        return super().read(size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        self._count(len(line := super().readline(MAX_PICKLE_BYTES)))
+        return line
+
+    def _count(self, size: int) -> None:
+        self.bytes_read += max(size, 0)
+        if self.bytes_read > MAX_PICKLE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")

@@ -8,34 +8,36 @@ import numpy as np
 from tsckpt._core.errors import DataLossError, Subject, UnimplementedError
 from tsckpt._core.limits import MAX_REPEATED_BYTES
 from tsckpt._core.selection import Region
+from tsckpt._core.slices import Box, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.files import SavedFile
 from tsckpt._formats.pytorch.storages import Storage
 from tsckpt._formats.pytorch.tensors import TensorView
 from tsckpt._kernels.engine._plan import Copy
+from tsckpt._transfer import reading
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes
 from tsckpt._transfer.plan import Payload, Work
-from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Task
+from tsckpt._transfer.workers import ONE_THREAD, SMALL_BYTES, Scratch, Task
 
 _MAX_SPAN_BYTES = 2 << 20  # the most that is read at once to pick strided elements from
 _MAX_GAP_BYTES = 64 << 10  # unwanted bytes that are worth reading to save a call
 
 
-def find_storage(saved: SavedFile, key: str, subject: Subject, path: str) -> Storage:
+def find_storage(saved: SavedFile, key: str, subject: Subject) -> Storage:
     """Return the storage with that key. Raise `DataLossError` if the file lacks it."""
     if key not in saved.storages:
         fault = f"needs the storage {key!r:.100}, which is missing"
-        raise subject.error(DataLossError, path, fault)
+        raise subject.error(DataLossError, saved.path, fault)
     return saved.storages[key]
 
 
 class ViewPayload(Payload):
     """One tensor. A CRC covers a whole storage, so the first verified read scans all of it."""
 
-    def __init__(self, view: TensorView, saved: SavedFile, subject: Subject, path: str) -> None:
-        self._view, self._subject = view, subject
-        self._storage = storage = find_storage(saved, view.storage, subject, path)
+    def __init__(self, view: TensorView, saved: SavedFile, subject: Subject) -> None:
+        self._view, self._subject, path = view, subject, saved.path
+        self._storage = storage = find_storage(saved, view.storage, subject)
         self._swap_unit = view.dtype.swap_unit if saved.is_big_endian else 1
         self._size = math.prod(view.shape) * view.dtype.itemsize
         if view.end_byte > storage.size:
@@ -115,6 +117,17 @@ class ViewPayload(Payload):
         if self._view.is_negated:
             np.negative(out, out=out)
         return out.nbytes
+
+
+def read_view(
+    view: TensorView, saved: SavedFile, subject: Subject, box: Box | None = None
+) -> Array:
+    """Read and verify a tensor, or a box of it, on the calling thread."""
+    payload, box = ViewPayload(view, saved, subject), whole_box(view.shape) if box is None else box
+    array = np.empty(shape_of(box), view.dtype.numpy)
+    if array.size:
+        reading.run(payload.read(Region(view.shape, box, array), True), True, ONE_THREAD)
+    return array
 
 
 class StoragePayload(Payload):

@@ -1,9 +1,8 @@
-"""Reads `torch.save` files: a single one, or a shard set."""
+"""Reads `torch.save` files: a single one, a shard set, or one for each rank."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +10,23 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import CheckpointError, DataLossError, Subject
 from tsckpt._core.selection import Region
-from tsckpt._core.slices import Box
+from tsckpt._core.slices import Box, extents_for, whole_box, whole_extents
 from tsckpt._core.types import Array
 from tsckpt._formats.archive import MemberCache
-from tsckpt._formats.pytorch.files import SavedFile, read_saved, unlisted_problems
+from tsckpt._formats.pytorch.files import unlisted_problems
 from tsckpt._formats.pytorch.payload import StoragePayload, ViewPayload, find_storage
+from tsckpt._formats.pytorch.published import read_file
+from tsckpt._formats.pytorch.ranks import Joined, JoinedState, ParsedFile, Slice, Stored
+from tsckpt._formats.pytorch.sharded import LocalShards
 from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable
-from tsckpt._formats.pytorch.tree import Tensor, TreeBuilder
+from tsckpt._formats.pytorch.tree import TreeBuilder
 from tsckpt._formats.pytorch.unpickling import Budget, wrap_pickle_errors
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer.plan import Payload, Plan, Work
 from tsckpt._values import leaf_types
+from tsckpt._values.saved import RankView
 from tsckpt._values.tree_spec import (
     Branch,
     Constant,
@@ -34,24 +37,20 @@ from tsckpt._values.tree_spec import (
     tensor_name,
 )
 
-_FILE = Subject("this file")
 _MAX_PLAIN_BYTES = 64 << 10  # for all of a file's NumPy arrays together
-
-
-class _Shard(NamedTuple):
-    """One parsed file, and the tree spec of its state."""
-
-    saved: SavedFile
-    state: Branch
 
 
 class PytorchReader(ShardSetReader):
     """Holds the tree specs and plain values in memory, and reads storages on demand."""
 
+    warns_of_ranks = True  # a plain tensor may be a shard that the job has cut by hand
+    _gap_error_type = DataLossError  # a sharded tensor's shards cover it
+
     def read_index(self) -> None:
         self._cache = MemberCache()
-        self._files: dict[int, _Shard] = {}
-        self._tensors: dict[Entry, TensorView | Unreadable | Array] = {}
+        self._files: dict[int, ParsedFile] = {}
+        self._tensors: dict[Entry, Stored] = {}
+        self._joined: JoinedState | None = None
         super().read_index()
         self.has_checksums = all(file.saved.crc is not None for file in self._files.values())
 
@@ -64,6 +63,8 @@ class PytorchReader(ShardSetReader):
         return crcs if self.has_checksums else super().fingerprint()
 
     def read_tree_spec(self) -> Branch:
+        if self._joined:
+            return copy_tree(self._joined.state)
         if len(self._files) == 1 == len(self.sources):
             return copy_tree(self._files[0].state)
         states = list(map(self._shard_state, self._files))
@@ -73,25 +74,24 @@ class PytorchReader(ShardSetReader):
         return copy_tree(Branch(kind, children, None, versions or None))
 
     def ties(self) -> dict[str, str]:
-        first_names: dict[tuple[int, TensorView], str] = {}
+        first_names: dict[tuple[Slice, ...], str] = {}
         found = {
-            name: first_names.setdefault((entry.shard, view), name)
+            name: first_names.setdefault(slices, name)
             for name, entry in self.entries.items()
-            if isinstance(view := self._tensors.get(entry), TensorView) and view.end_byte
+            if (slices := self._slices(entry)) and slices[0].view.end_byte
         }
         return {name: first for name, first in found.items() if name != first}
 
     def index_problems(self) -> Iterator[CheckpointError]:
         listed: dict[int, set[str]] = {number: set() for number in self._files}
         for entry in self.entries.values():
-            if isinstance(tensor := self._tensors.get(entry), TensorView):
-                listed[entry.shard].add(tensor.storage)
-            elif isinstance(tensor, Unreadable):
+            for one in self._slices(entry):
+                listed[one.file].add(one.view.storage)
+            if isinstance(tensor := self._tensors.get(entry), Unreadable):
                 listed[entry.shard].update(tensor.storages)
         for number, keys in listed.items():
-            source = self.sources[number]
             try:
-                saved = read_saved(source, 0, source.size, _FILE, self._cache)
+                saved = read_file(self.sources[number], self._cache)
             except CheckpointError as error:
                 yield error
             else:
@@ -103,6 +103,40 @@ class PytorchReader(ShardSetReader):
                 storage.forget()
         return super().plan_checks(names)
 
+    def file_of(self, name: str, number: int) -> str:
+        slices = self._slices(self.entries[name])
+        return self.sources[slices[number].file].path if slices else super().file_of(name, number)
+
+    def select_rank(self, rank: int, count: int) -> None:
+        ranks = {file.rank: number for number, file in self._files.items()}
+        if self._joined and len(self._files) == count and ranks.keys() == set(range(count)):
+            self.entries = dict(sorted(self._join(first=ranks[rank]).items()))
+            self.rank_view = self.rank_view._replace(is_own=True, foreign=frozenset())
+
+    def _merge_unindexed(
+        self, found: dict[str, dict[str, Entry]], failures: dict[str, CheckpointError]
+    ) -> dict[str, Entry]:
+        tensors = (one for file in self._files.values() for one in file.tensors.values())
+        if not any(isinstance(one, LocalShards) for one in tensors):
+            return super()._merge_unindexed(found, failures)
+        for failure in failures.values():  # no sharded tensor would be whole
+            raise failure
+        return self._join(first=min(self._files, key=lambda n: self._files[n].rank or 0))
+
+    def _join(self, first: int) -> dict[str, Entry]:
+        """Return the entries of per-rank files. Where they differ, file `first` counts."""
+        self._joined = joined = JoinedState({first: self._files[first]} | self._files, self.prefix)
+        self._tensors.clear()
+        differing = frozenset(joined.differing)
+        self.rank_view = RankView(len(self._files), False, differing, differing)
+        return {name: self._entry(name, *stored) for name, stored in joined.tensors.items()}
+
+    def _slices(self, entry: Entry) -> tuple[Slice, ...]:
+        """Return the views that an entry is stored as. A whole tensor has one."""
+        if isinstance(tensor := self._tensors.get(entry), TensorView):
+            return (Slice(entry.shard, whole_box(tensor.shape), tensor),)
+        return tensor.slices if isinstance(tensor, Joined) else ()
+
     def _shard_state(self, shard: int) -> Branch:
         """Return a shard's tree spec, without tensors that the index takes from other shards."""
 
@@ -113,21 +147,22 @@ class PytorchReader(ShardSetReader):
         return drop_nodes(self._files[shard].state, is_elsewhere)
 
     def _read_entries(self, source: SourceFile, shard: int) -> dict[str, Entry]:
-        saved = read_saved(source, 0, source.size, _FILE, self._cache)
+        saved = read_file(source, self._cache)
         builder = TreeBuilder(Budget(saved.pickle_bytes))
         with wrap_pickle_errors(source.path):
             state = builder.state(saved.root)
         arrays = _arrays_as_tensors(builder.arrays, has_tensors=bool(builder.tensors))
-        self._files[shard] = _Shard(saved._replace(root=None), _with_leaves_for(arrays, state))
-        self._notes += builder.notes()
+        state, tensors = _with_leaves_for(arrays, state), builder.tensors | arrays
+        self._files[shard] = ParsedFile(saved._replace(root=None), state, tensors)
+        self._notes = list(dict.fromkeys([*self._notes, *saved.notes, *builder.notes()]))
         self.unknown_objects |= builder.unknown_objects
-        self.unlisted_arrays += [name for name in builder.arrays if name not in arrays]
-        return {
-            name: self._entry(name, shard, tensor)
-            for name, tensor in (builder.tensors | arrays).items()
-        }
+        unlisted = (name for name in builder.arrays if name not in arrays)
+        self.unlisted_arrays = list(dict.fromkeys([*self.unlisted_arrays, *unlisted]))
+        return {name: self._entry(name, shard, tensor) for name, tensor in tensors.items()}
 
-    def _entry(self, name: str, shard: int, tensor: Tensor | Array) -> Entry:
+    def _entry(self, name: str, shard: int, tensor: Stored) -> Entry:
+        if isinstance(tensor, LocalShards):  # until it is joined, which a shard index prevents
+            tensor = Unreadable("sharded", "it is one rank's shard", tensor.shape, ())
         if isinstance(tensor, Malformed):
             path, fault = self.sources[shard].path, f"is malformed: {tensor.fault}"
             error = Subject(tensor=name).error(DataLossError, path, fault)
@@ -135,6 +170,11 @@ class PytorchReader(ShardSetReader):
         if isinstance(tensor, TensorView):
             size = min(math.prod(tensor.shape) * tensor.dtype.itemsize, tensor.end_byte, 2**62)
             entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, size)
+        elif isinstance(tensor, Joined):
+            size = min(math.prod(tensor.shape) * tensor.dtype.itemsize, 2**62)
+            slices = tuple(extents_for(one.box, tensor.shape) for one in tensor.slices)
+            slices = () if slices == (whole_extents(tensor.shape),) else slices
+            entry = Entry(tensor.dtype.code, tensor.shape, shard, 0, size, slices=slices)
         elif isinstance(tensor, np.ndarray):
             entry = Entry(dtypes.resolve(tensor.dtype).code, tensor.shape, shard, 0, tensor.nbytes)
         else:
@@ -145,18 +185,18 @@ class PytorchReader(ShardSetReader):
         return entry
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:
-        view = self._tensors[entry := self.entries[name]]
-        if isinstance(view, np.ndarray):
-            return _ArrayPayload(view)
-        assert isinstance(view, TensorView)
-        saved = self._files[entry.shard].saved
-        return ViewPayload(view, saved, Subject(tensor=name), self.file_of(name, 0))
+        if isinstance(tensor := self._tensors[entry := self.entries[name]], np.ndarray):
+            return _ArrayPayload(tensor)
+        if not (slices := self._slices(entry)):  # a sharded tensor with no elements
+            return _ArrayPayload(np.empty(0, dtype.numpy))
+        file, _, view = slices[number]
+        return ViewPayload(view, self._files[file].saved, self.subject(name, number))
 
     def _payloads_of_unreadable(self, name: str) -> list[Payload] | None:
         if not isinstance(tensor := self._tensors.get(entry := self.entries[name]), Unreadable):
             return None
         saved, subject = self._files[entry.shard].saved, Subject(tensor=name)
-        storages = (find_storage(saved, k, subject, self.file_of(name, 0)) for k in tensor.storages)
+        storages = (find_storage(saved, key, subject) for key in tensor.storages)
         return [StoragePayload(storage, subject) for storage in storages]
 
 

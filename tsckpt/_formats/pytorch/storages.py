@@ -20,7 +20,12 @@ class Storage(abc.ABC):
 
     source: SourceFile
     size: int
-    has_crc = is_compressed = False
+    crc: int | None = None
+    is_compressed = False
+
+    @property
+    def has_crc(self) -> bool:
+        return self.crc is not None
 
     @abc.abstractmethod
     def in_file(self, subject: Subject) -> ByteRange:
@@ -64,7 +69,7 @@ class ZipStorage(Storage):
 
     def __init__(self, member: Member, cache: MemberCache) -> None:
         self.source, self.size = member.source, member.size
-        self.has_crc, self.is_compressed = bool(member.info.CRC), member.is_compressed
+        self.crc, self.is_compressed = member.info.CRC or None, member.is_compressed
         self._member, self._cache, self._lock = member, cache, ProcessLock()
         self._start: int | None = None
         self._found_crc: int | None = None
@@ -105,5 +110,5 @@ class ZipStorage(Storage):
         return crc
 
     def _check_crc(self, crc: int, subject: Subject) -> None:
-        if self.has_crc and crc != self._member.info.CRC:
+        if self.has_crc and crc != self.crc:
             raise self.in_file(subject).damage("fails its checksum")

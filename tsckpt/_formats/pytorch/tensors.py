@@ -41,7 +41,7 @@ _UNREADABLE: dict[str, tuple[str, str, int | None]] = {
     "sparse_csr_tensor": ("sparse", "it is sparse; save it dense", 1),
     "nested_tensor": ("nested", "it is a nested tensor", None),
     "meta_tensor_no_storage": ("meta", "it was on the device meta, and so has no values", 1),
-    "wrapper_subclass": ("subclass", "it is of a class of its own, such as DTensor", 2),
+    "wrapper_subclass": ("subclass", "it is of a class of its own", 2),
     "device_tensor_from_numpy": ("xla", "it was saved from an XLA device by an old PyTorch", None),
     "xla_tensor": ("xla", "it was saved from an XLA device by an old PyTorch", None),
 }
@@ -95,11 +95,18 @@ def storage_id(raw: Any) -> StorageId | Any:
     if raw[0] == "module":
         return raw[1]
     kind, storage_class, key, _device, count, *view = raw
-    name = storage_class.name.rpartition(".")[2].removesuffix("Storage")
     first = view[0][1] if view and view[0] is not None else 0
-    if kind != "storage" or not isinstance(key, str) or name not in _STORAGE_DTYPES:
+    if kind != "storage" or not isinstance(key, str):
         raise ValueError("it refers to a storage of an unknown kind")
-    return StorageId(key, dtypes.BY_NAME[_STORAGE_DTYPES[name]], *_numbers((count, first)))
+    return StorageId(key, storage_dtype(storage_class), *parse_numbers((count, first)))
+
+
+def storage_dtype(storage_class: Any) -> DType:
+    """Return the dtype for the record of a class such as `torch.FloatStorage`."""
+    name = getattr(storage_class, "name", "").rpartition(".")[2].removesuffix("Storage")
+    if name not in _STORAGE_DTYPES:
+        raise ValueError("it refers to a storage of an unknown kind")
+    return dtypes.BY_NAME[_STORAGE_DTYPES[name]]
 
 
 def parse_dtype(raw: Any) -> DType | str:
@@ -113,7 +120,7 @@ def parse_shape(raw: Any) -> Shape:
     """Return the shape that a tuple or a `torch.Size` record holds."""
     if isinstance(raw, Inert) and raw.name == "torch.Size" and raw.arguments:
         raw = raw.arguments[0]
-    return checked_shape(_numbers(raw))
+    return checked_shape(parse_numbers(raw))
 
 
 def as_tensor(record: Inert) -> TensorView | Unreadable | None:
@@ -139,6 +146,12 @@ def as_sparse(record: Inert) -> tuple[str, dict[str, Any]] | None:
                 parts = *parts[:3], parts[3:] == (True,)
             return kind, dict(zip(SPARSE_PARTS[kind], parts, strict=True))
     return None
+
+
+def unwrap_parameter(record: Inert) -> Inert:
+    """Return the tensor inside a parameter, or else the record itself."""
+    inner = record.arguments[0] if record.arguments and record.name in _WRAPPERS else None
+    return inner if isinstance(inner, Inert) else record
 
 
 def _unwrap(record: Inert) -> Inert | None:
@@ -178,7 +191,7 @@ def _parse_view(
     """Interpret the arguments of `_rebuild_tensor`, or of its v2 or v3."""
     if not isinstance(storage, StorageId):
         raise TypeError
-    shape, strides, (offset,) = parse_shape(shape), _numbers(strides), _numbers((offset,))
+    shape, strides, (offset,) = parse_shape(shape), parse_numbers(strides), parse_numbers((offset,))
     if len(strides) != len(shape):
         raise ValueError("its shape and its strides differ in length")
     dtype, flags = storage.dtype, rest[2:]  # after requires_grad and the hooks
@@ -203,7 +216,7 @@ def _storages_among(parts: list[Any]) -> list[str]:
     return [first.key for first in firsts if isinstance(first, StorageId)]
 
 
-def _numbers(raw: Any) -> tuple[int, ...]:
+def parse_numbers(raw: Any) -> tuple[int, ...]:
     """Return a tuple of sizes, strides or offsets. Raise ValueError if any is invalid."""
     if not isinstance(raw, tuple | list) or len(raw) > _MAX_RANK:
         raise ValueError(f"its shape or its strides are not a tuple of up to {_MAX_RANK} numbers")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,14 +11,22 @@ from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.limits import MAX_NESTING
 from tsckpt._core.metadata import checked_metadata
 from tsckpt._core.types import Array
-from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable, as_sparse, as_tensor
+from tsckpt._formats.pytorch.sharded import LocalShards, ShardedParser
+from tsckpt._formats.pytorch.tensors import (
+    Malformed,
+    StorageId,
+    TensorView,
+    Unreadable,
+    as_sparse,
+    as_tensor,
+)
 from tsckpt._formats.pytorch.unpickling import VALUE_COST, Budget, Inert
 from tsckpt._formats.pytorch.values import dtype_or_device, plain_value
 from tsckpt._values import leaf_types
 from tsckpt._values.keys import check_hash_collisions, name_of_key
 from tsckpt._values.tree_spec import Branch, Constant, Leaf, TreeSpec
 
-Tensor: TypeAlias = TensorView | Unreadable | Malformed
+Tensor: TypeAlias = TensorView | LocalShards | Unreadable | Malformed
 
 _BARE_TENSOR, _BARE_VALUE = "tensor", "value"  # the names for a root that is not a container
 _SCALARS = {type(None), bool, int, float, str, bytes}
@@ -46,13 +54,12 @@ class TreeBuilder:
     def __init__(self, budget: Budget) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, Array] = {}  # NumPy arrays, which are constants in the tree spec
-        self.unknown_objects: dict[
-            str, str
-        ] = {}  # name -> what it is, for each that is not rebuilt
-        self._budget = budget
+        self.unknown_objects: dict[str, str] = {}  # name -> what it is, if it is not rebuilt
+        self._budget, self._sharded = budget, ShardedParser(budget)
         self._ancestors: set[int] = set()  # the ids of the current value's ancestors
         self._object_depth = 0  # how many of those are objects of unknown classes
         self._expanded: dict[int, Inert] = {}  # all such objects so far, by their ids
+        self._without_data: set[int] = set()  # the ids of the records that `_holds_data` denies
         self._notes: dict[str, list[str]] = defaultdict(list)  # note -> the names it is about
 
     def notes(self) -> list[str]:
@@ -103,7 +110,7 @@ class TreeBuilder:
         if sparse := as_sparse(record):
             return self._mapping(sparse[0], list(sparse[1].items()), name, depth)
         try:
-            tensor: Tensor | None = as_tensor(record)
+            tensor: Tensor | None = self._sharded.parse(record) or as_tensor(record)
         except ValueError as error:
             tensor = Malformed(str(error))
         if tensor is not None:
@@ -181,8 +188,9 @@ class TreeBuilder:
         return self.drop(name, f"it needs {record.name}, which tsckpt does not run")
 
     def _attributes(self, record: Inert) -> dict[str, Any]:
-        """Return the attributes of an object that is pickled by default, as a dataclass is."""
-        if not record.is_new and not record.name.endswith("._reconstructor"):
+        """Return the attributes of an object that is pickled by default, or that has tensors."""
+        is_default = record.is_new or record.name.endswith("._reconstructor")
+        if not is_default and not self._holds_data(record.state):
             return {}
         states = record.state[:2] if isinstance(record.state, tuple) else [record.state]  # slots
         return {key: value for state in states for key, value in self._fields(state).items()}
@@ -200,8 +208,10 @@ class TreeBuilder:
         """Yield a pickled module's parameters and persistent buffers, named as in a state dict."""
         self._budget.spend(VALUE_COST + len(scope), depth)
         fields = self._fields(getattr(module, "state", None))
-        if isinstance(module, Inert) and ("_modules" not in fields or "_packed_params" in fields):
-            cause = f"the module {module.name} keeps its weights in a way of its own"
+        if "_packed_params" in fields or ("_modules" not in fields and self._holds_data(module)):
+            cause = (
+                f"the module {getattr(module, 'name', '')} keeps its weights in a way of its own"
+            )
             yield scope.rstrip("."), Unreadable("packed", f"{cause}; save its state_dict()", (), ())
         unsaved = fields.get("_non_persistent_buffers_set")
         left_out = {key for key in self._items(unsaved) if isinstance(key, str)}
@@ -212,6 +222,21 @@ class TreeBuilder:
                     yield from self._weights(value, f"{scope}{key}.", depth + 1)
                 elif value is not None and key not in left_out:
                     yield scope + key, value
+
+    def _holds_data(self, root: Any) -> bool:
+        """Return whether a record leads to any storage or NumPy array."""
+        pending, seen = [root], set[int]()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, StorageId) or getattr(value, "name", "").startswith("numpy."):
+                return True
+            is_new = id(value) not in seen and id(value) not in self._without_data
+            if is_new and isinstance(value, Inert | list | tuple):
+                seen.add(id(value))
+                self._budget.spend(len(inner := _parts_of(value)))
+                pending += inner
+        self._without_data |= seen
+        return False
 
     def _leaf(self, tensor: Tensor, name: str) -> Leaf:
         self._budget.spend(VALUE_COST + 8 * len(getattr(tensor, "shape", ())))
@@ -326,6 +351,12 @@ def _pairs_of(record: Inert) -> list[tuple[Any, Any]]:
 def _items_of(record: Inert) -> list[Any]:
     given = record.arguments[0] if record.arguments else None
     return [*given, *record.items] if isinstance(given, list | tuple) else record.items
+
+
+def _parts_of(value: Inert | list[Any] | tuple[Any, ...]) -> Sequence[Any]:
+    if isinstance(value, Inert):
+        return value.arguments, value.state, value.pairs, value.items
+    return value
 
 
 def _cost(value: Any) -> int:

@@ -26,6 +26,7 @@ _PARSE_ERRORS = (
 )
 # The EXT opcodes bypass `find_class`. The others are of protocol 0, which PyTorch cannot use.
 _REFUSED_OPCODES = pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.PUT + pickle.GET + pickle.PERSID
+_LOAD_FROM_BYTES = "torch.storage._load_from_bytes"  # how `pickle.dump` rebuilds a storage
 VALUE_COST = 64  # charged to the budget for each value, on top of its name and its bytes
 
 
@@ -63,12 +64,20 @@ def pickled_pairs(value: Any) -> list[tuple[Any, Any]]:
     return value.pairs or (value.state.pairs if isinstance(value.state, Inert) else [])
 
 
-def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
+def unpickle(
+    file: IO[bytes],
+    persistent_load: Callable[[Any], Any] | None = None,
+    load_storage: Callable[[Any], Any] | None = None,
+) -> Any:
     """Read one pickle into inert records. Raise ValueError if it is malformed.
 
     Python 2's byte strings become `str`, with surrogate escapes so that no byte is lost.
+
+    `load_storage` is called for each storage that `pickle.dump` has put into the pickle itself. It
+    gets the storage's pickled bytes, or their `range` in the file if they could be skipped.
     """
     unpickler = _InertUnpickler(file, encoding="utf-8", errors="surrogateescape")
+    unpickler.file, unpickler.load_storage = file, load_storage
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
     try:
@@ -87,6 +96,9 @@ class _InertUnpickler(pickle._Unpickler):
     stack: list[Any]
     pop_mark: Callable[[], list[Any]]
     read: Callable[[int], bytes]
+    _unframer: Any
+    file: IO[bytes]
+    load_storage: Callable[[Any], Any] | None
 
     def find_class(self, module: str, name: str) -> Inert:
         module = module[:_MAX_NAME_LENGTH]
@@ -96,7 +108,12 @@ class _InertUnpickler(pickle._Unpickler):
         if not isinstance(called, Inert) or not isinstance(arguments, tuple | list):
             raise TypeError("it calls what is no function, or with what are no arguments")
         name = called.name if called.arguments is None else "the result of a call"
-        self.stack.append(Inert(name, tuple(arguments)))
+        if name == _LOAD_FROM_BYTES and self.load_storage:
+            self.stack.append(self.load_storage(*arguments))
+        elif name == "dill._dill._load_type" and isinstance(arguments[0], str):
+            self.stack.append(self.find_class("builtins", arguments[0]))
+        else:
+            self.stack.append(Inert(name, tuple(arguments)))
 
     def _call(self) -> None:
         arguments = self.stack.pop()
@@ -110,7 +127,7 @@ class _InertUnpickler(pickle._Unpickler):
 
     def _call_with_keywords(self) -> None:
         self.stack.pop()
-        self._call()
+        self._new()
 
     def _empty_dict(self) -> None:
         self.stack.append(Inert("builtins.dict", ()))
@@ -126,6 +143,16 @@ class _InertUnpickler(pickle._Unpickler):
     def _frozenset(self) -> None:
         items = self.pop_mark()
         self.stack.append(Inert("builtins.frozenset", (items,)))
+
+    def _bytes(self, length_bytes: int) -> None:
+        """Read a bytes object. Skip a large one that is a storage, which lies outside any frame."""
+        size = int.from_bytes(self.read(length_bytes), "little")
+        is_storage = self.stack and getattr(self.stack[-1], "name", None) == _LOAD_FROM_BYTES
+        if is_storage and self.load_storage and self._unframer.current_frame is None:
+            self.stack.append(range(start := self.file.tell(), start + size))
+            self.file.seek(start + size)
+        else:
+            self.stack.append(self.read(size))
 
     def _bytearray(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
@@ -146,6 +173,8 @@ class _InertUnpickler(pickle._Unpickler):
         pickle.DICT[0]: _dict,
         pickle.EMPTY_SET[0]: _empty_set,
         pickle.FROZENSET[0]: _frozenset,
+        pickle.BINBYTES[0]: lambda self: self._bytes(4),
+        pickle.BINBYTES8[0]: lambda self: self._bytes(8),
         pickle.BYTEARRAY8[0]: _bytearray,
     }
 

@@ -44,7 +44,7 @@ def dtype_or_device(record: Inert) -> Constant | None:
     return None
 
 
-def _bytes(raw: Any = b"") -> bytes:
+def pickled_bytes(raw: Any = b"") -> bytes:
     """Return pickled bytes. Protocol 2 stores a call that encodes text, and Python 2 a string."""
     if isinstance(raw, Inert) and raw.arguments is not None:
         if raw.name == "_codecs.encode":
@@ -69,7 +69,7 @@ def _elements(dtype: Any, data: Any) -> Array:
     code, order = dtype.arguments[0], dtype.state[1]
     if dtype.name != "numpy.dtype" or not _SIMPLE_DTYPE.fullmatch(code):
         raise ValueError("its dtype is unusual")
-    elements = np.frombuffer(_bytes(data), np.dtype(code).newbyteorder(order))
+    elements = np.frombuffer(pickled_bytes(data), np.dtype(code).newbyteorder(order))
     return checked_unicode(elements).astype(elements.dtype.newbyteorder("="))
 
 
@@ -105,9 +105,11 @@ def _numbers(*raw: Any) -> tuple[Any, ...]:
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "_codecs.encode": lambda record, *_: _bytes(record),
+    "_codecs.encode": lambda record, *_: pickled_bytes(record),
     "builtins.bytes": lambda record: b"",
-    "builtins.bytearray": lambda _, *data: bytearray(_latin1(*data) if data[1:] else _bytes(*data)),
+    "builtins.bytearray": lambda _, *data: bytearray(
+        _latin1(*data) if data[1:] else pickled_bytes(*data)
+    ),
     "builtins.complex": lambda _, *parts: complex(*_numbers(*parts)),
     "builtins.range": lambda _, *ends: range(*_numbers(*ends)),
     "builtins.xrange": lambda _, *ends: range(*_numbers(*ends)),

@@ -342,6 +342,9 @@ class JaxVariables(Handler):
         A variable that occurs twice is still shared afterwards.
         """
         key, wrapper = ("variable", id(variable)), self.unpack(variable)
+        keys = list(saved.branch.children) if saved.branch else []
+        if keys in (["value"], ["raw_value"]) and not _is_node(wrapper.inner):
+            saved = saved.child(keys[0])  # Orbax stores a variable as a container
         if saved.node is not None and restore.earlier_occurrence(saved, variable):
             return restore.tied.get(key)
         if new := step(saved, wrapper.inner):

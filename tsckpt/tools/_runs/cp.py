@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -107,7 +108,7 @@ def cp(
     with open_checkpoint(source, storage_options) as checkpoint:
         copier = _Copier(checkpoint, fs, force, progress)
         reader, step = copier.reader, None
-        has_prefix = registry.named(checkpoint.format).has_prefix
+        has_prefix = (format := registry.named(checkpoint.format)).has_prefix
         found = _step_at(fs, path) if not is_folder else None
         if is_folder and has_prefix:
             found = _step_within(reader, fs, path, checkpoint_name)
@@ -117,7 +118,7 @@ def cp(
         if found:
             run, step = found
             path = copier.add_step(run, step)
-        elif has_prefix or (len(reader.sources) == 1 and checkpoint.format != "dcp"):
+        elif has_prefix or (len(reader.sources) == 1 and not format.is_folder):
             own_name = name_of(reader.prefix if has_prefix else reader.sources[0].path)
             copier.replace(path := join(path, own_name) if is_folder else path)
         else:
@@ -234,7 +235,10 @@ class _Copier:
         ):
             staged = self._stage_files(staging)
             staging.transact(publish)
-        return folder if self._format.name == "dcp" else paths[entry_points[0]]
+        if self._format.is_folder:
+            return folder
+        is_pattern = reader.prefix not in paths and glob.has_magic(name_of(reader.prefix))
+        return join(folder, name_of(reader.prefix)) if is_pattern else paths[entry_points[0]]
 
     def _stage_manifest(self, staging: Staging) -> Manifest:
         return self._format.manifest_of_copy(self.reader, self._stage_files(staging))

@@ -11,12 +11,13 @@ from tsckpt._core.errors import (
     CheckpointNotFoundError,
     DataLossError,
     NotACheckpointError,
+    UnimplementedError,
 )
 from tsckpt._core.sniff import is_zip
 from tsckpt._core.text import listing
 from tsckpt._core.types import Path
 from tsckpt._formats import folder_checksums
-from tsckpt._formats.locate import means_folder
+from tsckpt._formats.locate import locate_by_content, means_folder
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import Location
 from tsckpt._formats.scan import FolderScan
@@ -160,6 +161,10 @@ def _verify_folder(
             with _open(fs, location) as source:
                 verdicts[location] = _verify_checkpoint(source, name_filter, finite, own_progress)
                 others = reader_of(source).other_checkpoints
+        except UnimplementedError as error:  # it cannot be joined, but its files can be verified
+            notes.append(str(error))
+            singles = (locate_by_content(fs, path) for path in location.files)
+            pending += [one for one in singles if one and one.format != location.format]
         except (DataLossError, CheckpointNotFoundError) as error:
             if _is_other_archive(fs, error):
                 notes.append(str(error))

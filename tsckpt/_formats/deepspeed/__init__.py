@@ -1,0 +1,1 @@
+"""Reads the ZeRO checkpoints of DeepSpeed, without DeepSpeed or PyTorch."""

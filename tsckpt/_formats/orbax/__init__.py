@@ -1,0 +1,1 @@
+"""Reads the checkpoints of Orbax through TensorStore, without JAX."""

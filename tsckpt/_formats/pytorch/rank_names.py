@@ -1,0 +1,54 @@
+"""Finds the files in which each rank of a job saved its own shards. Jobs name them as they like."""
+
+import re
+from collections import defaultdict
+
+from tsckpt._core.sniff import is_legacy_pytorch, is_zip
+from tsckpt._core.text import common_start
+from tsckpt._storage.base import ReadableFileSystem
+from tsckpt._storage.paths import folder_of
+
+_RANK = re.compile(r"(?i)(rank[-_=.]?)[0-9]+")
+_NUMBER = re.compile(r"[0-9]+")
+_SHARDED_CLASS = re.compile(
+    rb"torch\.distributed\.(_?tensor|_shard)[\w.]*.{1,9}(D|Sharded)Tensor", re.S
+)
+_SEARCHED_BYTES = 256 << 10  # of a file, which begins with its pickle
+_SEARCHED_FILES = 3  # of a set, since one may be cut off
+
+
+def find_rank_files(fs: ReadableFileSystem, paths: list[str]) -> dict[str, tuple[str, ...]]:
+    """Return each set of per-rank files among those paths, by a glob pattern that matches it.
+
+    The names in a set differ only in the numbers after "rank", or without that word, in any
+    numbers. Its pickles name `DTensor` or `ShardedTensor`.
+    """
+    first, last = min(paths, default=""), max(paths, default="")
+    start, sets = len(folder_of(first[: common_start(first, last)])), defaultdict(list)
+    for path in paths:
+        pattern, count = _RANK.subn(r"\1*", path[start:])
+        pattern, count = (pattern, count) if count else _NUMBER.subn("*", pattern)
+        if count:
+            sets[path[:start] + pattern].append(path)
+    return {
+        pattern: tuple(sorted(files, key=lambda path: (len(path), path)))
+        for pattern, files in sets.items()
+        if any(_has_shards(fs, path) for path in files[:_SEARCHED_FILES])
+    }
+
+
+def path_of_rank(known_path: str, known_rank: int, rank: int) -> str | None:
+    """Return the path that a rank's file should have, if another's path shows its own rank."""
+    numbers = [one for one in _NUMBER.finditer(known_path) if int(one[0][-20:]) == known_rank]
+    if not numbers:
+        return None
+    after_rank = {one.end() for one in _RANK.finditer(known_path)}
+    number = max(numbers, key=lambda one: (one.end() in after_rank, one.end()))
+    digits = len(number[0]) if number[0].startswith("0") else 1
+    return f"{known_path[: number.start()]}{rank:0{digits}}{known_path[number.end() :]}"
+
+
+def _has_shards(fs: ReadableFileSystem, path: str) -> bool:
+    start = (fs.is_file(path) and fs.read_start(path, _SEARCHED_BYTES)) or b""
+    is_pytorch = is_zip(start) or is_legacy_pytorch(start)
+    return is_pytorch and _SHARDED_CLASS.search(start) is not None

@@ -27,7 +27,7 @@ if __name__ == "__main__":
         for number, data in enumerate(targets.starting_inputs(Path(folder))):
             (corpus / f"start-{number}").write_bytes(data)
         targets.disable_checksums(setattr)
-        limits = ["-max_len=8192", "-timeout=10", "-malloc_limit_mb=256"]
+        limits = ["-max_len=16384", "-timeout=10", "-malloc_limit_mb=256"]
         arguments = [sys.argv[0], str(corpus), *limits, *sys.argv[1:]]
         atheris.Setup(arguments, partial(targets.try_input, Path(folder)))
         atheris.Fuzz()

@@ -21,6 +21,7 @@ from tsckpt._api.checkpoint import reader_of
 from tsckpt._core import messages
 from tsckpt._formats.dcp import reader as dcp_reader
 from tsckpt._formats.npz import arrays as npz_arrays
+from tsckpt._formats.orbax.tree import OrbaxTree
 from tsckpt._formats.pytorch import payload as pytorch_payload
 from tsckpt._formats.pytorch import storages
 from tsckpt._formats.tensorflow import table as table
@@ -36,7 +37,7 @@ from tsckpt._storage.source import SourceFile
 from tsckpt._values import tree_spec_json
 from tsckpt._values.object_graph import GRAPH_KEY, VALUE_SUFFIX, Graph
 from tsckpt._values.renaming import update_tree_spec
-from tsckpt._values.tree_spec import Branch
+from tsckpt._values.tree_spec import Branch, tensors_in
 from tsckpt.errors import CheckpointError
 from tsckpt.tools._optimizers.tensorflow import optimizer_state
 from tsckpt.tools._rewrite.object_graph import update_graph
@@ -166,16 +167,61 @@ def pytorch(folder, data):
     require_storable(folder / "fuzzed.pt")
 
 
+def first_pytorch(folder, data):
+    """Fuzz one member of PyTorch 0.1's archive, which the first byte chooses."""
+    members = forge.first_pytorch_members()
+    members[list(members)[sum(data[:1]) % len(members)]] = data[1:]
+    pytorch(folder, forge.tar(members))
+
+
+def sample_with_pickle(folder, sample, name, data):
+    """Copy a sample's folder, give one of its files another pickle, and return the copy."""
+    shutil.copytree(FIXTURES / sample, copy := folder / sample, dirs_exist_ok=True)
+    forge.pytorch(copy / name, data, sample_storages(f"{sample}/{name}"))
+    return copy
+
+
+SHARDED_SAMPLES = [
+    *((f"rank_files/layouts-{n}", "model_world_size_4_rank_0.pt") for n in ("2.5", "2.13")),
+    *(
+        (f"deepspeed/stage{stage}-on-2/global_step2", name)
+        for stage, start in [(2, ""), (3, "zero_pp_rank_0_")]
+        for name in [
+            f"{start}mp_rank_00_model_states.pt",
+            "zero_pp_rank_0_mp_rank_00_optim_states.pt",
+        ]
+    ),
+]
+
+
+def sharded(folder, data):
+    """Fuzz one pickle among the files of ranks or of DeepSpeed. The first byte chooses which."""
+    sample = SHARDED_SAMPLES[sum(data[:1]) % len(SHARDED_SAMPLES)]
+    path = sample_with_pickle(folder, *sample, data[1:])
+    tools.verify(path)
+    with warnings.catch_warnings(action="ignore"):
+        read_every_way(path)
+    require_storable(path)
+
+
+def orbax(folder, data):
+    """Fuzz the tree's JSON. The arrays are TensorStore's to parse."""
+    shutil.copytree(FIXTURES / "orbax/ocdbt-zarr2", folder / "orbax", dirs_exist_ok=True)
+    (folder / "orbax/_METADATA").write_bytes(data)
+    tree = OrbaxTree(*connect(folder / "orbax"))
+    assert sorted(tensors_in(tree.root)) == sorted(tree.arrays)
+
+
 def pytorch_pickle(folder, data):
     """Fuzz only the pickle, in a valid archive, so that no time goes on getting past zipfile."""
-    forge.pytorch(path := folder / "pickled.pt", data, sample_storages())
+    forge.pytorch(path := folder / "pickled.pt", data, sample_storages("pytorch/zip.pt"))
     pytorch(folder, path.read_bytes())
 
 
 @functools.cache
-def sample_storages():
-    """Return the storages of the sample PyTorch file, by key."""
-    with zipfile.ZipFile(FIXTURES / "pytorch/zip.pt") as archive:
+def sample_storages(sample):
+    """Return the storages of a sample PyTorch file, by key."""
+    with zipfile.ZipFile(FIXTURES / sample) as archive:
         names = (name for name in archive.namelist() if "/data/" in name)
         return {name.rpartition("/")[2]: archive.read(name) for name in names}
 
@@ -258,7 +304,7 @@ def ranks(folder, data):
 
 TARGETS = [
     *(v1, v2, state_file, tensor_proto, slice_spec, safetensors, npz, object_graph, tree_spec),
-    *(pytorch, pytorch_pickle, dcp, shard_index, ranks),
+    *(pytorch, pytorch_pickle, dcp, shard_index, ranks, first_pytorch, sharded, orbax),
 ]
 
 
@@ -301,6 +347,17 @@ def starting_inputs(folder):
     for name in "zip.pt", "legacy.pt":
         yield tagged(pytorch, (FIXTURES / "pytorch" / name).read_bytes())
     yield tagged(pytorch_pickle, zipfile.ZipFile(FIXTURES / "pytorch/zip.pt").read("zip/data.pkl"))
+    inner = (FIXTURES / "pytorch/zip.pt").read_bytes()
+    yield tagged(pytorch, forge.tar({"a.ckpt": inner}))
+    yield tagged(pytorch, forge.zipped({"a.pth": inner, "b.pth": inner}))
+    for protocol in 2, 3, 4:
+        yield tagged(pytorch, forge.plain_pickle({"w": np.ones((2, 3), np.float32)}, protocol))
+    for number, member in enumerate(forge.first_pytorch_members().values()):
+        yield tagged(first_pytorch, bytes([number]) + member)
+    for number, (sample, name) in enumerate(SHARDED_SAMPLES):
+        with zipfile.ZipFile(FIXTURES / sample / name) as archive:
+            yield tagged(sharded, bytes([number]) + archive.read(archive.namelist()[0]))
+    yield tagged(orbax, (FIXTURES / "orbax/ocdbt-zarr2/_METADATA").read_bytes())
     yield tagged(dcp, (FIXTURES / "pytorch/dcp/.metadata").read_bytes())
     yield tagged(shard_index, b'{"weight_map": {"a": "set-00001-of-00002.safetensors"}}')
     yield tagged(slice_spec, b"0,2:-:13,4")

@@ -1,6 +1,9 @@
 """Builds checkpoint files by hand, with right checksums, in ways that tsckpt never would."""
 
+import io
+import pickle
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -82,3 +85,85 @@ def pytorch(path, pickled, storages=(), **members):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in {"data.pkl": pickled, **members}.items():
             archive.writestr(f"archive/{name}", data)
+
+
+def opcodes(*values):
+    """The pickles of plain values, without their first and last opcodes."""
+    return b"".join(pickle.dumps(value, 2)[2:-1] for value in values)
+
+
+def tar(members):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return file.getvalue()
+
+
+def zipped(members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def legacy_storage(array):
+    """A float32 storage, as PyTorch pickles it outside `torch.save`."""
+    start = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))
+    storage = b"(%bctorch\nFloatStorage\n%btQ." % (
+        opcodes("storage"),
+        opcodes("0", "cpu", array.size, None),
+    )
+    return (
+        start + storage + pickle.dumps(["0"], 2) + struct.pack("<q", array.size) + array.tobytes()
+    )
+
+
+def plain_pickle(arrays, protocol):
+    """What `pickle.dumps` makes of a dict of float32 tensors, with Python's own framing."""
+
+    class Call:
+        def __init__(self, function, *arguments):
+            self.__reduce_ex__ = lambda _: (function, arguments)
+
+    def load_from_bytes(): ...
+
+    def rebuild(): ...
+
+    names = {load_from_bytes: b"storage\n_load_from_bytes", rebuild: b"_utils\n_rebuild_tensor"}
+
+    class Pickler(pickle._Pickler):
+        def save(self, value, *rest):
+            if name := callable(value) and names.get(value):
+                self.write(b"ctorch.%b\n" % name)
+            else:
+                super().save(value, *rest)
+
+    def tensor(array):
+        storage = Call(load_from_bytes, legacy_storage(array))
+        return Call(rebuild, storage, 0, array.shape, tuple(n // 4 for n in array.strides))
+
+    Pickler(file := io.BytesIO(), protocol).dump({k: tensor(v) for k, v in arrays.items()})
+    return file.getvalue()
+
+
+def first_pytorch_members():
+    """The members of PyTorch 0.1's archive, for views of a 4 x 6 grid of float32."""
+
+    def header(kind, *values):
+        return b"(%bctorch\nFloat%b\nt." % (opcodes(*values), kind)
+
+    storages = b"K\1." + header(b"Storage", 1, "cpu") + struct.pack("<q24f", 24, *range(24))
+    views = {  # the storage, and then the rank, shape, strides and offset
+        "w": (1, 2, 4, 6, 6, 1, 0),
+        "turned": (1, 2, 6, 4, 1, 6, 0),
+        "row": (2, 1, 6, 1, 6),
+        "none": (1, 0, 0),
+    }
+    tensors, state = b"K\4.", b"}"
+    for key, (name, (storage, *numbers)) in enumerate(views.items(), 10):
+        tensors += header(b"Tensor", key, storage) + struct.pack(f"<{len(numbers)}q", *numbers)
+        state += opcodes(name, str(key)) + b"Qs"
+    storages += pickle.dumps([(2, 1, 6, 18)], 2)
+    return {"storages": storages, "tensors": tensors, "pickle": state + b"."}

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import ml_dtypes
 import numpy as np
 
 from tests.support import bits
@@ -118,3 +119,18 @@ def on_all(size, work):
         if isinstance(result, BaseException):
             raise result
     return results
+
+
+def orbax_sample():
+    """What the samples of Orbax hold. It sorts keys, and its tuples come back as lists."""
+    weights = (np.arange(4096, dtype=np.uint32) * 2654435761 % 1021).astype(np.float32)
+    return {
+        "empty": {},
+        "flag": True,
+        "layers": [np.zeros(3, np.int32), None, {"a.b": np.ones((2, 1), ml_dtypes.bfloat16)}],
+        "name": "é",
+        "params": {"w": weights.reshape(64, 64)},
+        "rate": 0.1,
+        "scale": np.float32(2),
+        "step": 7,
+    }

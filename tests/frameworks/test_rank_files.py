@@ -1,0 +1,62 @@
+"""Files that real jobs of PyTorch saved, one for each rank. Running this module writes a sample."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import tsckpt
+from tests.frameworks.support import FSDP2, assert_equal, torchrun
+from tests.support import FIXTURES
+from tsckpt import errors, tools
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    return folder, torchrun("rank_files.py", "files", folder, 4)
+
+
+@pytest.mark.parametrize("name", ["layouts", "legacy"])
+def test_every_way_of_sharding_is_joined(job, name):
+    folder, found = job
+    loaded = tsckpt.torch.load(folder / name)
+    assert_equal(sorted(loaded.items()), sorted(found[0][name].items()))
+    assert tools.verify(folder / name).ok
+
+
+@FSDP2
+def test_fsdp2s_state_is_read_whole_and_resumed(job):
+    folder, found = job
+    with pytest.warns(RuntimeWarning, match="4 ranks saved different values for 'model/1.running"):
+        loaded = tsckpt.load(folder / "fsdp")
+    assert_equal(
+        [(name, torch.from_numpy(array)) for name, array in loaded.items()],
+        sorted(found[0]["fsdp"].items()),
+    )
+    assert not torch.equal(*(one["fsdp"]["model/1.running_mean"] for one in found[:2]))
+    for own in found:
+        assert_equal(own["resumed"], own["fsdp"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("sum", "placement is Partial"), ("stages", "on another mesh"), ("ragged", "shape in .*_1")],
+)
+def test_what_cannot_be_joined_is_refused_and_spares_the_rest(job, name, cause):
+    folder, found = job
+    with pytest.raises(errors.UnimplementedError, match=f"'{name}' cannot be read: .*{cause}"):
+        tsckpt.load(folder / "refused", name)
+    assert_equal(tsckpt.torch.load(folder / "refused", "rows")["rows"], found[0]["layouts"]["rows"])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as work:
+        first = torchrun("rank_files.py", "files", Path(work), 4)[0]
+        for name in first.keys() & {"layouts", "fsdp"}:
+            sample = FIXTURES / "rank_files" / f"{name}-{torch.__version__.rpartition('.')[0]}"
+            shutil.copytree(Path(work, name), sample)
+            save_file({k: v.clone() for k, v in first[name].items()}, f"{sample}.safetensors")

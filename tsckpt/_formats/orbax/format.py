@@ -3,13 +3,11 @@
 import re
 
 from tsckpt._formats.base import SHARDED, Format
+from tsckpt._formats.orbax.names import DEFAULT_ITEM, STEP_METADATA, TREE_FILES, TREE_METADATA
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, join, name_of, split
 
-STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
-TREE_FILES = {TREE_METADATA, "_sharding", "manifest.ocdbt"}  # any one shows a tree's folder
-DEFAULT_ITEM = "default"
 _OWN_FILES = {STEP_METADATA, *TREE_FILES}
 _STEP_NAME = re.compile(r"(|.*[^0-9])([0-9]{1,20})", re.DOTALL)
 

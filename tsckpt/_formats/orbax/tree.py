@@ -9,7 +9,7 @@ from tsckpt._core.errors import DataLossError, MissingFileError, Subject, Unimpl
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.metadata import Metadata, checked_metadata
 from tsckpt._formats.archive import wrap_parse_errors
-from tsckpt._formats.orbax.format import DEFAULT_ITEM, STEP_METADATA, TREE_FILES, TREE_METADATA
+from tsckpt._formats.orbax.names import DEFAULT_ITEM, STEP_METADATA, TREE_FILES, TREE_METADATA
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join
 from tsckpt._storage.source import SourceFile

@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(shell find tsckpt -name "*.pyx" -o -name "*.pxd" -o -name "*.h")
+KERNELS := $(shell find tsckpt -name "*.pyx" -o -name "*.px[di]" -o -name "*.h")
 SECONDS ?= 900
 KERNEL_TESTS := tests/kernels tests/formats tests/transfer tests/api
 # Python's own allocator would hide overruns, and Python frees little at exit.

@@ -13,7 +13,7 @@ LEAN = ["-g0", "-fno-plt", "-fno-asynchronous-unwind-tables"]
 # Most of a kernel's code calls Python, and gains nothing from being inlined, aligned or reordered.
 LEAN += ["-DCYTHON_INLINE=", "-fno-align-functions", "-fno-align-jumps", "-fno-schedule-insns2"]
 # These loop over bytes. For the others, -O3 would only be larger, and -Os slower.
-VECTORIZED = {"_copy", "_crc32c", "_floats", "_shuffle", "_wire", "_writes"}
+VECTORIZED = {"_copy", "_crc32c", "_floats", "_shuffle", "_wire"}
 Options.docstrings = False  # the kernels are private, so theirs are read only in the source
 
 
@@ -29,8 +29,11 @@ kernels = [
         [source.as_posix()],
         include_dirs=["tsckpt/_kernels"],
         depends=[header.as_posix() for header in Path("tsckpt").rglob("*.h")],
-        # The wheel is compressed as a whole, so no module needs code to decompress its strings.
-        define_macros=[("Py_LIMITED_API", "0x030B0000"), ("CYTHON_COMPRESS_STRINGS", "0")],
+        define_macros=[
+            ("Py_LIMITED_API", "0x030B0000"),
+            ("CYTHON_COMPRESS_STRINGS", "0"),  # the wheel is compressed as a whole
+            ("CYTHON_PEP489_MULTI_PHASE_INIT", "0"),  # NumPy allows only one interpreter anyway
+        ],
         extra_compile_args=flags_for(source),
         py_limited_api=True,
     )

@@ -35,7 +35,7 @@ from tsckpt._formats.tensorflow.v1.format import V1
 from tsckpt._formats.tensorflow.v2.format import V2
 from tsckpt._formats.tensorflow.v2.merge import MergeInput
 from tsckpt._formats.writer import WriteOptions
-from tsckpt._kernels.engine._plan import Request
+from tsckpt._kernels.engine._engine import Request
 from tsckpt._save.commit import commit
 from tsckpt._save.flatten import FlatState
 from tsckpt._save.items import VerbatimSlice

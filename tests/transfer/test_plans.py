@@ -7,7 +7,7 @@ import tsckpt
 from tests.support import V2_DTYPES, assert_same, pieces, random_tensor, through_python
 from tsckpt._api.checkpoint import reader_of
 from tsckpt._core.selection import select
-from tsckpt._kernels.engine._plan import Request, whole_requests
+from tsckpt._kernels.engine._engine import Request, whole_requests
 from tsckpt._storage.local.filesystem import LocalFile
 from tsckpt._transfer import reading
 from tsckpt._transfer.workers import ONE_THREAD

@@ -179,7 +179,7 @@ def open(
     Args:
         path: A path or URL: the checkpoint's prefix, any of its files, a glob pattern of its
             shards, or a folder. The folder may be a run with a `checkpoint` state file, a
-            SavedModel, or any folder that holds a single checkpoint.
+            SavedModel, a run of DeepSpeed or Orbax, or any folder that holds a single checkpoint.
         verify: Whether to check tensor data against its checksums.
         threads: The most threads to read with. The default is the usable CPUs, up to 8.
         storage_options: Options for the fsspec file system, if `path` is a URL.

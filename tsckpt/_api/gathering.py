@@ -10,7 +10,7 @@ from tsckpt._core.selection import BadIndexError, select, without_ellipsis
 from tsckpt._core.slices import Shape
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
-from tsckpt._kernels.engine._plan import Request
+from tsckpt._kernels.engine._engine import Request
 
 _WIDE_READ_BYTES = 32 << 20  # the size of each read along an axis that is not stored outermost
 

@@ -10,7 +10,7 @@ from tsckpt._core.errors import InvalidArgumentError, ReplacedFileError, warn
 from tsckpt._core.types import Path
 from tsckpt._formats.opening import open_reader
 from tsckpt._formats.reader import FormatReader
-from tsckpt._kernels.engine._plan import whole_requests
+from tsckpt._kernels.engine._engine import whole_requests
 from tsckpt._restore.into import read_into, warn_of_differences
 from tsckpt._restore.like import read_like
 from tsckpt._restore.nested import read_nested

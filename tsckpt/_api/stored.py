@@ -22,7 +22,7 @@ from tsckpt._core.slices import WHOLE, Shape, TensorSlice, whole_box, whole_exte
 from tsckpt._core.types import Array, NumpyDType
 from tsckpt._formats.reader import FormatReader
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._kernels.engine._plan import Request
+from tsckpt._kernels.engine._engine import Request
 from tsckpt._transfer import reading, workers
 
 

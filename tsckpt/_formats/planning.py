@@ -13,7 +13,7 @@ from tsckpt._core.selection import Region, positions_within
 from tsckpt._core.slices import WHOLE, Box, box_of, format_extents, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._kernels.engine._plan import Copy
+from tsckpt._kernels.engine._engine import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.plan import Batch, Extract, Payload, Work
 from tsckpt._transfer.workers import SEGMENT_BYTES

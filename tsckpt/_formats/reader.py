@@ -32,7 +32,7 @@ from tsckpt._core.text import listing, varied_listing
 from tsckpt._core.types import Array
 from tsckpt._formats.planning import Decoder, SliceLayout, SmallTensorBatch
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._kernels.engine._plan import EntryPlanner, Request, small_sizes, whole_requests
+from tsckpt._kernels.engine._engine import EntryPlanner, Request, small_sizes, whole_requests
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import reading

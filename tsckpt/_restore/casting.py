@@ -12,7 +12,7 @@ from tsckpt._core.selection import Selection, region
 from tsckpt._core.slices import Box, shape_of, view, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
-from tsckpt._kernels.engine._plan import Copy, Request
+from tsckpt._kernels.engine._engine import Copy, Request
 from tsckpt._transfer import copying, reading, workers
 from tsckpt._transfer.workers import ProgressTracker, Scratch, Task
 

@@ -16,7 +16,7 @@ from tsckpt._core.slices import Box, Shape, shape_of, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
 from tsckpt._formats.registry import format_of
-from tsckpt._kernels.engine._plan import Request, whole_requests
+from tsckpt._kernels.engine._engine import Request, whole_requests
 from tsckpt._restore import sharing
 from tsckpt._restore.casting import CastingReads, needs_cast, stored_box
 from tsckpt._transfer import reading

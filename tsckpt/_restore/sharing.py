@@ -14,7 +14,7 @@ from tsckpt._core.slices import Box, view, whole_box
 from tsckpt._core.text import listing
 from tsckpt._core.types import Array
 from tsckpt._formats.reader import FormatReader
-from tsckpt._kernels.engine._plan import Request
+from tsckpt._kernels.engine._engine import Request
 from tsckpt._values.read_queue import Memory
 
 _COMPARED_BYTES = 16 << 20  # read at a time for a comparison

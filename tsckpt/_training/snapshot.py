@@ -13,7 +13,7 @@ import numpy as np
 
 from tsckpt._core.errors import WHILE_SAVING, CheckpointError, InvalidArgumentError, add_context
 from tsckpt._core.types import Array
-from tsckpt._kernels.engine._writes import Clones
+from tsckpt._kernels.engine._engine import Clones
 from tsckpt._save.flatten import FlatState
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import SMALL_BYTES, Scratch, Threads

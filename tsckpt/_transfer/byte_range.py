@@ -13,7 +13,7 @@ from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Buffer
 from tsckpt._kernels.encoding import _crc32c
-from tsckpt._kernels.engine._plan import Copy
+from tsckpt._kernels.engine._engine import Copy
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import copying
 from tsckpt._transfer.workers import ONE_THREAD, SEGMENT_BYTES

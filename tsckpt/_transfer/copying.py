@@ -8,9 +8,14 @@ import numpy as np
 
 from tsckpt._core.errors import DataLossError, Subject
 from tsckpt._core.types import Array
-from tsckpt._kernels.engine._job import NativeFile
-from tsckpt._kernels.engine._plan import Copy, copies_to_swap, group_by_file
-from tsckpt._kernels.engine._reads import Reads, Spans
+from tsckpt._kernels.engine._engine import (
+    Copy,
+    NativeFile,
+    Reads,
+    Spans,
+    copies_to_swap,
+    group_by_file,
+)
 from tsckpt._storage.source import SourceFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.workers import (

@@ -18,8 +18,7 @@ from tsckpt import _copy
 from tsckpt._core.dtypes import DType
 from tsckpt._core.types import Array
 from tsckpt._kernels.encoding import _crc32c
-from tsckpt._kernels.engine._job import NativeFile
-from tsckpt._kernels.engine._writes import Writes
+from tsckpt._kernels.engine._engine import NativeFile, Writes
 from tsckpt._storage.staging.base import WRITE_BACK_BYTES, StagedFile
 from tsckpt._transfer import workers
 from tsckpt._transfer.byte_range import ByteRange, ChunkCrcs

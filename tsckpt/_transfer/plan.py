@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tsckpt._core.selection import Region
 from tsckpt._core.types import Array
-from tsckpt._kernels.engine._plan import Copy
+from tsckpt._kernels.engine._engine import Copy
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.workers import Task
 

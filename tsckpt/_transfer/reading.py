@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tsckpt._core.errors import CheckpointError, without_traceback
-from tsckpt._kernels.engine._plan import Copy, group_by_file
+from tsckpt._kernels.engine._engine import Copy, group_by_file
 from tsckpt._transfer import copying, workers
 from tsckpt._transfer.plan import Extract, Plan, Work
 from tsckpt._transfer.workers import ProgressTracker, Task, Threads

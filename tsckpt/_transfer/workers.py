@@ -23,7 +23,7 @@ import numpy as np
 from tsckpt import _copy
 from tsckpt._core.errors import InvalidArgumentError
 from tsckpt._core.types import Array, NumpyDType
-from tsckpt._kernels.engine._job import Job
+from tsckpt._kernels.engine._engine import Job
 
 SEGMENT_BYTES = 512 << 10  # stays in a core's cache between the checksum and the system call
 SMALL_BYTES = 128 << 10  # less than this is not worth handing to another thread

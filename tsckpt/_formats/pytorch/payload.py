@@ -13,7 +13,7 @@ from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.files import SavedFile
 from tsckpt._formats.pytorch.storages import Storage
 from tsckpt._formats.pytorch.tensors import TensorView
-from tsckpt._kernels.engine._plan import Copy
+from tsckpt._kernels.engine._engine import Copy
 from tsckpt._transfer import reading
 from tsckpt._transfer.byte_range import ByteRange
 from tsckpt._transfer.copying import swap_bytes

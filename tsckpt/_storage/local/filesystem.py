@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any, Self, TypeVar
 
 from tsckpt._core.errors import replaced_file_error
-from tsckpt._kernels.engine._job import Descriptor
+from tsckpt._kernels.engine._engine import Descriptor
 from tsckpt._storage.base import (
     Abilities,
     FileStat,

@@ -28,7 +28,7 @@ from tsckpt._formats.reader import FormatReader, Location, OpaqueTensor
 from tsckpt._formats.row_blocks import LONG_ROW_BLOCK_BYTES, RowBlocks, count_columns
 from tsckpt._formats.shard_sets.names import ShardPattern, shard_pattern
 from tsckpt._formats.spool import Spool, Spooled
-from tsckpt._kernels.engine._plan import Request, whole_requests
+from tsckpt._kernels.engine._engine import Request, whole_requests
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.connect import absolute, connect, options_for
 from tsckpt._storage.staging.renaming import temporary_staging

@@ -8,7 +8,7 @@ from tsckpt._core.selection import Region
 from tsckpt._core.slices import Box
 from tsckpt._formats.reader import FormatReader, OpaqueTensor, ReadOptions
 from tsckpt._kernels.encoding._index import Entry
-from tsckpt._kernels.engine._plan import Copy
+from tsckpt._kernels.engine._engine import Copy
 from tsckpt._transfer.plan import Payload, Work
 from tsckpt._values.patterns import Globs, Patterns
 from tsckpt.tools._common.names import Aliases

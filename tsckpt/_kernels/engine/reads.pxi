@@ -15,8 +15,6 @@ from tsckpt._kernels.arrays._buffer cimport Records
 from tsckpt._kernels.arrays._floats cimport round_floats
 from tsckpt._kernels.encoding._crc32c cimport can_copy_with_crc
 from tsckpt._kernels.encoding._wire cimport bytes_between, bytes_data
-from tsckpt._kernels.engine._job cimport CrcState, Job, NativeFile
-from tsckpt._kernels.engine._plan cimport NO_CRC, Copy
 
 from tsckpt._kernels.encoding._crc32c import combine_chunks
 

@@ -7,7 +7,6 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from tsckpt._copy cimport Gather
 from tsckpt._kernels.arrays._buffer cimport Records, View, memoryview_at, writable
-from tsckpt._kernels.engine._job cimport CrcState, Job, NativeFile
 
 
 cdef extern from "bytes.h" nogil:

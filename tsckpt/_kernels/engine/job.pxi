@@ -111,7 +111,7 @@ cdef class Job:
             chunk_stop = min(chunk_start + crc_state.chunk_size, crc_state.size)
             count = min(size, chunk_stop - position)
             crc = copy_with_crc(to, data, count) if to else extend(0, data, count)
-            to += count if to else 0
+            to = to + count if to else to
             position, data, size = position + count, data + count, size - count
             if count == chunk_stop - chunk_start:
                 crc_state.crcs[chunk] = crc

@@ -60,15 +60,22 @@ def test_several_checkpoints_in_an_archive_are_a_dict_and_keep_their_storages_ap
         tsckpt.load(file)
 
 
-def test_what_an_archive_holds_in_other_formats_is_named(tmp_path):
-    (file := tmp_path / "model.tar").write_bytes(forge.tar({"model.safetensors": b"", "a.pt": ZIP}))
-    assert "unpack the archive to read 'model.safetensors'" in tools.ls(file).notes
-    file.write_bytes(forge.tar({"model.safetensors": b""}))
-    with pytest.raises(errors.DataLossError, match=r"but 'model\.safetensors'; unpack it"):
-        tsckpt.open(file)
+def test_an_archive_with_weights_that_are_not_read_is_refused(tmp_path):
+    for name in "model.safetensors", "pytorch_model-00001-of-00002.bin":
+        (file := tmp_path / "model.tar").write_bytes(forge.tar({name: b"", "optimizer.pt": ZIP}))
+        with pytest.raises(errors.DataLossError, match=f"holds '{name}', .* once you unpack it"):
+            tsckpt.open(file)
     file.write_bytes(forge.tar({"a.pt": ZIP, "b.pt": b""}))
     with pytest.raises(errors.DataLossError, match=r"model\.tar: .*the member 'b\.pt'"):
         tsckpt.open(file)
+
+
+def test_a_file_is_not_mistaken_for_an_archive_nor_an_archive_for_a_file(tmp_path):
+    for length in range(150, 260):
+        forge.pytorch(file := tmp_path / "a.pt", forge.opcodes("x" * length + "ustar\x0000") + b".")
+        assert len(tsckpt.load(file, nested=True)["value"]) == length + 8
+    file.write_bytes(forge.zipped({"m.pt": ZIP, "data/data.pkl": b"N."}))
+    assert exactly(tsckpt.load(file, nested=True)) == exactly(STATE)
 
 
 def test_pytorchs_first_format(tmp_path):

@@ -102,8 +102,8 @@ def test_a_file_that_is_missing_or_cut_off_is_named(name, copy):
                 found = exactly(tsckpt.load(folder, nested=True))
             except errors.CheckpointError as error:
                 named += 1
-                assert error.path == str(folder if (file.name, size) == ("latest", None) else file)
-                assert file.name == "latest" or not tools.verify(folder).ok
+                is_ambiguous = (file.name, size) == ("latest", None)  # between two steps
+                assert is_ambiguous or (error.path == str(file) and not tools.verify(folder).ok)
             else:  # only some files of Orbax's, and DeepSpeed's earlier step, are not needed
                 assert found == whole
                 assert "global_step2" not in str(file) and not name.startswith("rank_files")
@@ -133,6 +133,31 @@ class TestDeepSpeed:
         assert [one.format for one in tools.verify(run).checkpoints].count("deepspeed") == 2
         shutil.copy(FIXTURES / "pytorch/zip.pt", run / "pytorch_model.bin")
         assert tsckpt.open(run).path == str(run / "pytorch_model.bin")
+
+    def test_a_run_beside_other_files(self, copy):
+        run = copy("deepspeed/stage3-on-2")
+        shutil.copy(FIXTURES / "pytorch/zip.pt", run / "scheduler.pt")
+        (run / "zero_to_fp32.py").touch()
+        (run / "latest").unlink()
+        assert tsckpt.open(run).format == "deepspeed"
+        (run / "latest").write_text("epoch 1/step")
+        with pytest.raises(errors.NotFoundError, match="latest: this file names the step 'epoch"):
+            tsckpt.open(run)
+        assert not tools.verify(run).ok
+        os.renames(run / "global_step2", step := run / "epoch 1/step")
+        shutil.copy(step / OPTIMIZER.format(0), step / f"old_{OPTIMIZER.format(0)}")
+        assert tsckpt.open(run).format == "deepspeed"
+        (run / "scheduler.pt").rename(run / "best.pt")
+        with pytest.raises(errors.InvalidArgumentError, match="2 checkpoints could be meant"):
+            tsckpt.open(run)
+        (run / "best.pt").rename(run / "model.pt")
+        assert tsckpt.open(run).format == "pytorch"
+
+    def test_a_copy_does_not_mix_with_another_checkpoint(self, copy):
+        step = copy("deepspeed/stage3-on-2") / "global_step2"
+        with pytest.raises(errors.InvalidArgumentError, match="would mix with"):
+            tools.cp(FIXTURES / "deepspeed/stage2-on-2", step, force=True)
+        assert tools.diff(step, FIXTURES / "deepspeed/stage3-on-2").same
 
     def test_ties_are_kept(self, path):
         tools.convert(FIXTURES / "deepspeed/stage3-on-2", path)
@@ -216,6 +241,16 @@ class TestRankFiles:
         assert "optimizer/state/0/exp_avg" in tsckpt.open(folder / "optim_*")
         assert len(tools.verify(folder).checkpoints) == 6
 
+    def test_names_that_differ_beyond_the_rank_are_of_two_saves(self, copy):
+        folder = copy("rank_files/layouts-2.13")
+        for rank in range(4):
+            (folder / RANK.format(rank)).rename(folder / f"dp{rank // 2}_tp{rank % 2}.pt")
+        assert "grid" in tsckpt.open(folder)
+        for rank, file in enumerate(sorted(folder.iterdir())):
+            file.rename(folder / f"model_{100 + rank // 3}_{rank}.pt")
+        with pytest.raises(errors.DataLossError, match="another number in their names"):
+            tsckpt.open(folder)
+
     def test_one_file_gives_only_what_it_has_whole(self):
         file = FIXTURES / "rank_files/layouts-2.13" / RANK.format(1)
         assert_same(
@@ -250,6 +285,14 @@ class TestOrbax:
             assert exactly(tsckpt.load(path, nested=True)) == exactly(orbax_sample())
         assert tsckpt.open(tmp_path).path == str(tree.parent)
 
+    def test_other_folders_are_no_items_and_an_empty_step_is_named(self, tmp_path):
+        shutil.copytree(FIXTURES / "orbax/plain-zarr2", tmp_path / "1/default")
+        tools.convert(tmp_path, tmp_path / "1/export/model.safetensors")
+        assert "params/w" in tsckpt.open(tmp_path)
+        (tmp_path / "2").mkdir()
+        with pytest.raises(errors.NotFoundError, match="2: this step of Orbax's has no item"):
+            tsckpt.open(tmp_path)
+
     def test_an_unfinished_save_is_refused(self, copy):
         (file := copy("orbax/plain-zarr2") / "_CHECKPOINT_METADATA").write_text(
             '{"commit_timestamp_nsecs": null}'
@@ -258,10 +301,11 @@ class TestOrbax:
         with pytest.raises(errors.DataLossError, match="did not finish"):
             tsckpt.open(file.parent)
 
+    @pytest.mark.filterwarnings("error")
     def test_values_in_messagepack_are_refused(self, copy):
         file = copy("orbax/plain-zarr2") / "_METADATA"
         (file.parent / "checkpoint").write_bytes(b"\x81\xa1w")
-        assert "step" in tsckpt.open(file.parent)
+        assert "step" in tsckpt.open(file.parent) and tools.verify(file.parent).ok
         file.write_text(file.read_text().replace('deserialize": false', 'deserialize": true', 1))
         with pytest.raises(errors.UnimplementedError, match="values in MessagePack"):
             tsckpt.open(file.parent)

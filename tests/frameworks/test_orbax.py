@@ -96,6 +96,7 @@ def test_nnx_and_the_other_items_of_a_step(tmp_path):
     items = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
     arguments = {name: ocp.args.StandardSave(item) for name, item in items.items()}
     arguments["config"] = ocp.args.JsonSave(config := {"sizes": [2, 3], "name": "net"})
+    arguments["count"] = ocp.args.ArraySave(np.arange(2))
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(1, args=ocp.args.Composite(**arguments))
     tools.convert(tmp_path / "run", tmp_path / "own")
@@ -104,6 +105,7 @@ def test_nnx_and_the_other_items_of_a_step(tmp_path):
         restored = tsckpt.load(tmp_path / path, into=template)
         assert bits({name: nnx.state(restored[name]) for name in items}) == bits(items)
         assert restored["config"] == config
+        assert tsckpt.load(tmp_path / path, into={"count": np.zeros(2, int)})["count"][1] == 1
 
 
 def test_the_newer_interface(tmp_path):

@@ -53,6 +53,20 @@ def test_what_cannot_be_joined_is_refused_and_spares_the_rest(job, name, cause):
     assert_equal(tsckpt.torch.load(folder / "refused", "rows")["rows"], found[0]["layouts"]["rows"])
 
 
+@pytest.mark.filterwarnings("ignore:.*NumPy arrays are plain", "error:.*different values")
+def test_pipeline_stages_are_joined_and_a_missing_one_is_named(job):
+    folder = job[0] / "stages"
+    layers = {name: array.tolist() for name, array in tsckpt.load(folder).items()}
+    assert layers == {"layer0": [0, 0, 1, 1], "layer1": [2, 2, 3, 3]}
+    if torch.__version__ >= "2.10":  # before that, a mesh does not know the job's other ranks
+        for file in folder.glob("*_[23].pt"):
+            file.unlink()
+        with pytest.raises(
+            errors.NotFoundError, match=r"rank_2\.pt: the file of rank 2 is missing"
+        ):
+            tsckpt.open(folder)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
         first = torchrun("rank_files.py", "files", Path(work), 4)[0]

@@ -93,7 +93,11 @@ def archive(*names):
         ),
         ("model.ckpt", b"", "empty"),
         ("model.ckpt.index", b"\0\0\6\x08\1" + bytes(99), "cut off"),
-        ("model.ckpt", archive("notes.txt"), "archive holds no file of torch.save, but .notes.txt"),
+        (
+            "model.ckpt",
+            archive("notes.txt"),
+            "archive holds no file that is named like a checkpoint: .notes.txt",
+        ),
         ("model.keras", archive("metadata.json"), "Keras"),
         ("model.ckpt", pickle.dumps({}, 2) * 2, "goes on after the end of its pickle"),
         ("model.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),

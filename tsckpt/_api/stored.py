@@ -155,7 +155,7 @@ class StoredTensor:
         if stored is None:
             reason = (
                 "cannot be mapped, which needs unsliced, uncompressed, little-endian numbers in C "
-                "order, in any format but V1; use read()"
+                "order, in a format other than V1 and Orbax; use read()"
             )
             raise Subject(tensor=self._name).error(UnimplementedError, self._path, reason)
         mapped = stored.source.map(stored.offset, stored.size, stored.subject)

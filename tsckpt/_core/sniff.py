@@ -37,7 +37,8 @@ def is_zip(head: bytes) -> bool:
 
 
 def is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
+    has_magic = head[257:].startswith((b"ustar\x0000", b"ustar  \0"))  # POSIX's, or GNU's
+    return has_magic and not is_zip(head) and not head.startswith(_PICKLE_STARTS)
 
 
 def is_gzip(head: bytes) -> bool:

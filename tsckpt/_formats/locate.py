@@ -7,6 +7,7 @@
 import contextlib
 import glob
 import os
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -38,6 +39,8 @@ _MODEL_SUFFIXES = (
     ".pth",
     ".safetensors",
 )
+# What Hugging Face's Trainer and Accelerate save beside a step of DeepSpeed's.
+_NO_WEIGHTS = re.compile(r"(scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint).*")
 _MAX_STATE_READS = 1000
 _MAX_FILES_SNIFFED = 100
 _KINDS_BY_NAME = {
@@ -192,7 +195,8 @@ class _Search:
             export = self._export_in(folder, self._all_in(folder))
             if export is None:
                 raise self._unsupported_error(folder) or error from None
-            warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
+            if not registry.named(export.format).is_folder:  # Orbax has a file of that name too
+                warnings.warn(f"{error}; opening that instead", RuntimeWarning, stacklevel=1)
             return export
 
     def _export_in(self, folder: str, found: list[Location]) -> Location | None:
@@ -279,12 +283,17 @@ class _Search:
         return sorted(name for name in self._fs.names_in(folder) if not name.startswith("._"))
 
     def _all_in(self, folder: str) -> list[Location]:
-        """Return all checkpoints in a folder: by name, or if that finds none, by content."""
+        """Return all checkpoints in a folder: by name, or if that finds none, by content.
+
+        The latest step of another tool's run counts too, unless a file is named as a model.
+        """
         fs, names = self._fs, self._names_in(folder)
         found = [one for format in self._formats for one in format.find_in(fs, folder, names)]
         if not found:
             found = self._by_contents([join(folder, name) for name in names])
-            found += [one for f in self._formats for one in f.find_latest(fs, folder, names)]
+            steps = [one for f in self._formats for one in f.find_latest(fs, folder, names)]
+            if steps and not any("model" in name_of(one.prefix) for one in found):
+                found = steps + [o for o in found if not _NO_WEIGHTS.fullmatch(name_of(o.prefix))]
         return sorted(found, key=lambda location: location.prefix)
 
     def _is_tensorflow_data(self, path: str) -> bool:

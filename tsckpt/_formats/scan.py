@@ -80,6 +80,11 @@ class FolderScan:
         unknown = [path for path in paths if not self._is_known(path)]
         for location in (sharded := find_sharded(fs, unknown, registry.FORMATS)):
             self._add(location)
+        steps = (
+            one for format in registry.FORMATS for one in format.find_latest(fs, folder, names)
+        )
+        for location in steps:  # also if it is missing
+            self._add(location)
         subfolders = [one for one in paths if not self._is_known(one) and self._visit(one, is_run)]
         self.locations[first:] = sorted(self.locations[first:], key=lambda one: one.precedence)
         if any(registry.named(location.format).has_subfolders for location in sharded):
@@ -104,7 +109,8 @@ class FolderScan:
         try:
             state = read_state(fs, path)
         except CheckpointError as error:
-            self.problems.append(without_traceback(error))
+            if not find_sharded(fs, paths_in(fs, folder), registry.FORMATS):  # or it is Orbax's
+                self.problems.append(without_traceback(error))
             return True
         for entry in dict.fromkeys([*state.saved_at, state.current]):
             try:

@@ -221,7 +221,10 @@ def _are_alike(first: TreeSpec, other: TreeSpec) -> bool:
     """Return whether two nodes differ at most in a NaN or a device (each rank has its own)."""
     values: list[Any] = [getattr(node, "value", None) for node in (first, other)]
     if any(isinstance(value, np.ndarray) for value in values):  # as a pickle may hold
-        return np.array_equal(*values)
+        one, two = (
+            value if isinstance(value, np.ndarray) else np.empty(0, object) for value in values
+        )
+        return (one.dtype, one.shape, one.tobytes()) == (two.dtype, two.shape, two.tobytes())
     if first == other:
         return True
     if isinstance(first, Leaf) and isinstance(other, Leaf):

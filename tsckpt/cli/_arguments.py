@@ -17,7 +17,8 @@ steps of a training run.
 
 A checkpoint is given by its prefix, any of its files or its folder. It may be
 TensorFlow's V1 or V2, a SavedModel, a file of torch.save, a folder of
-torch.distributed.checkpoint, safetensors or .npz. No framework is needed.
+torch.distributed.checkpoint, DeepSpeed, Orbax, safetensors or .npz.
+No framework is needed.
 """
 _EXAMPLES = """\
 examples:
@@ -130,7 +131,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="DTYPE",
         help="store float weights as this type, such as bfloat16; overflow is refused",
     )
-    add("--strip-optimizer", action="store_true", help="leave out the optimizer's state")
+    add("--strip-optimizer", action="store_true", help="leave out the optimizer's state, and text")
     add("--salvage", action="store_true", help="keep what is intact, and list the rest")
     add("--dry-run", action="store_true", help="show what would happen, and write nothing")
     _add_output_options(add)

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -112,6 +113,9 @@ def layouts():
         "ragged": torch.ones(rank),
     }
     save(refused | {"rows": state["rows"]}, "refused")
+    layer = DTensor.from_local(own, grid["tp"], [Shard(0)])
+    history = {"losses": [float(n) for n in range(40_000)], "nan": np.full(1, np.nan)}
+    save(history | {f"layer{rank // 2}": layer}, "stages")
     return {"layouts": expected, "legacy": expected}
 
 

@@ -8,10 +8,13 @@ from tsckpt._core.errors import MissingFileError
 from tsckpt._formats.base import BY_CONTENT, SHARDED, Format
 from tsckpt._formats.reader import FormatReader, Location, ReadOptions
 from tsckpt._storage.base import ReadableFileSystem
-from tsckpt._storage.paths import join, name_of, split
+from tsckpt._storage.paths import is_relative, join, name_of, split
 
 _LATEST = "latest"  # a file in a run's folder that holds the name of a step's folder
-_OWN_NAME = re.compile(r"[\w-]*(mp_rank_[0-9]+_|layer_[0-9]+[\w-]*-)(model|optim)_states\.pt")
+_OWN_NAME = re.compile(
+    r"(bf16_|fp16_)?(zero_pp|mp|layer|expert|expp)_.*[_-](model|optim)_states\.pt"
+)
+_WITHOUT_ZERO = "if it was saved without ZeRO, open its mp_rank_00_model_states.pt"
 _MAX_TAG_BYTES = 1024
 
 
@@ -30,7 +33,7 @@ class DeepSpeedFormat(Format):
         if location.prefix in location.files:  # a `latest` file that leads nowhere
             tag = _read_tag(fs, location.prefix)
             reason = f"this file names the step {tag!r:.200}, which has none of ZeRO's files"
-            raise MissingFileError(reason, path=location.prefix)
+            raise MissingFileError(reason, path=location.prefix, hint=_WITHOUT_ZERO)
         return DeepSpeedReader(fs, location, options)
 
     def find_sharded(self, fs: ReadableFileSystem, paths: list[str]) -> list[Location]:
@@ -45,17 +48,27 @@ class DeepSpeedFormat(Format):
         ]
 
     def find_latest(self, fs: ReadableFileSystem, folder: str, names: list[str]) -> list[Location]:
-        if _LATEST not in names or not fs.is_file(latest := join(folder, _LATEST)):
-            return []
-        tag = _read_tag(fs, latest)
-        if re.fullmatch(r"[^/\\:\0]+", tag) and tag.strip("."):
-            step = join(folder, tag)
-            listed = fs.names_in(step) if fs.is_folder(step) else []
-            if found := self.find_sharded(fs, [join(step, name) for name in listed]):
-                return found
+        """Return the step that the `latest` file names, or without that file, all steps."""
         # Other programs write such a file too. If it is DeepSpeed's, opening it says what is wrong.
         is_own = any(name == "zero_to_fp32.py" or name.startswith("global_step") for name in names)
-        return [Location(self.name, latest, (latest,), BY_CONTENT + 1)] if is_own else []
+        if _LATEST not in names or not fs.is_file(latest := join(folder, _LATEST)):
+            return [one for name in names if is_own for one in self._step(fs, folder, name)]
+        found = self._step(fs, folder, _read_tag(fs, latest))
+        return found or [Location(self.name, latest, (latest,), BY_CONTENT)] * is_own
+
+    def _step(self, fs: ReadableFileSystem, folder: str, tag: str) -> list[Location]:
+        """Return the checkpoint in a run's subfolder, unless the tag leads out of the run."""
+        parts, step = re.split(r"[/\\]", tag), join(folder, tag)
+        if (
+            "\0" in tag
+            or not is_relative(tag)
+            or ".." in parts
+            or not tag
+            or not fs.is_folder(step)
+        ):
+            return []
+        found = self.find_sharded(fs, [join(step, name) for name in fs.names_in(step)])
+        return [location._replace(precedence=BY_CONTENT) for location in found]
 
 
 def _read_tag(fs: ReadableFileSystem, path: str) -> str:

@@ -147,7 +147,10 @@ class Partitions:
     def _read_optimizers(self) -> tuple[list[list[Part]], Any, bool]:
         """Return each rank's flat master weights, their paddings, and whether it is stage 3."""
         matches = filter(None, map(_OPTIMIZER_NAME.fullmatch, self._unread))
-        start = next((match[1] for match in matches), "")  # "bf16_", or nothing
+        start, *others = {match[1] for match in matches} or {""}  # "bf16_", or nothing
+        if others:
+            reason = "it has the optimizer's files from two saves, of which one was in bfloat16"
+            raise DataLossError(reason, path=self._folder or ".")
         masters, steps, count = list[list[Part]](), list[Any](), 1
         while (rank := len(masters)) < count:
             name = f"{start}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
@@ -195,6 +198,8 @@ class Partitions:
     def _add_stage_2(
         self, groups: list[dict[str, Shape]], masters: list[list[Part]], paddings: Any
     ) -> None:
+        if len(groups) != len(masters[0]):
+            raise ValueError(f"it has {len(groups)} groups, but the ranks have {len(masters[0])}")
         by_group = zip(groups, zip(*masters, strict=True), strict=True)
         for number, (shapes, parts) in enumerate(by_group):
             flat, start = Concatenation(list(parts)), 0

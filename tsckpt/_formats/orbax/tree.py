@@ -70,6 +70,7 @@ class OrbaxTree:
 
     def _items(self, folder: str, names: set[str], handlers: dict[str, str]) -> TreeSpec:
         items = [n for n in sorted(names) if n[0] != "." and self._fs.is_folder(join(folder, n))]
+        items = [item for item in items if item in handlers or self._is_item(join(folder, item))]
         for item in sorted(handlers.keys() - set(items)):
             raise MissingFileError("this folder of an item is missing", path=join(folder, item))
         if not items:
@@ -86,11 +87,17 @@ class OrbaxTree:
             "dict", {n: self._item(join(folder, n), n, handlers.get(n, "")) for n in items}
         )
 
+    def _is_item(self, folder: str) -> bool:
+        """Return whether Orbax wrote a subfolder that the step's metadata does not list."""
+        return not {*TREE_FILES, _COMMITTED, "metadata", "metrics"}.isdisjoint(
+            self._fs.names_in(folder)
+        )
+
     def _item(self, folder: str, path: str | None, handler: str) -> TreeSpec:
         """Return the tree spec of one item, which is at `path` in the state."""
         names = {name for name in self._fs.names_in(folder) if name[0] != "."}
         if names & TREE_FILES or any(kind in handler for kind in ("PyTree", "Standard", ".Array")):
-            return self._tree(folder, path, names)
+            return self._tree(folder, path, names, is_bare=".Array" in handler)
         if "Json" in handler or (not handler and "metadata" in names):
             name = min(names - {_COMMITTED, STEP_METADATA}, default="metadata")
             with _parsed(SourceFile(self._fs, join(folder, name))) as value:
@@ -98,7 +105,8 @@ class OrbaxTree:
         self.notes.append(f"{folder!r} is left out, since it is neither a tree nor JSON")
         return Constant(None, leaf_types.UNKNOWN)
 
-    def _tree(self, folder: str, path: str | None, names: set[str]) -> TreeSpec:
+    def _tree(self, folder: str, path: str | None, names: set[str], is_bare: bool) -> TreeSpec:
+        """Return the tree spec of a PyTree. Orbax puts a bare array into one, under a fixed key."""
         if TREE_METADATA not in names and "checkpoint" in names:
             raise _aggregated_error(folder)
         source, strings = SourceFile(self._fs, join(folder, TREE_METADATA)), None
@@ -112,6 +120,7 @@ class OrbaxTree:
             for entry in metadata["tree_metadata"].values():
                 keys = [(str(one["key"]), one["key_type"]) for one in entry["key_metadata"]]
                 key, value = ".".join(own for own, _ in keys), entry["value_metadata"]
+                keys = [] if is_bare else keys
                 name = "/".join([*filter(None, [path]), *(own for own, _ in keys)]) or _ROOT_ARRAY
                 kind = value["value_type"]
                 if kind == "None" or kind in _EMPTY_KINDS:
@@ -124,8 +133,9 @@ class OrbaxTree:
                     strings = strings or self._strings(folder)
                     node = Constant(strings[key])
                 elif kind in _LEAF_TYPES:
-                    if name in self.arrays:
-                        raise ValueError(f"two of its arrays would have the name {name!r}")
+                    if name in self.arrays or not key:
+                        reason = "its keys give it no name of its own; rename one"
+                        raise UnimplementedError(reason, path=source.path, tensor=name)
                     self.arrays[name] = ZarrArray(source, key, *layout)
                     node = Leaf(key_kinds.get(key, _LEAF_TYPES[kind]), name)
                 else:

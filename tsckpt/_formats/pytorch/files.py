@@ -66,15 +66,21 @@ class SavedFile(NamedTuple):
     other_members: dict[str, Storage]  # zip members that are not storages, and not yet read
     is_big_endian: bool = False  # a legacy file never is, whatever wrote it
     crc: int | None = None  # over all members' CRCs, if the file has CRCs
-    notes: tuple[str, ...] = ()
 
 
 def is_pytorch_zip(source: SourceFile, head: bytes) -> bool:
-    """Return whether PyTorch wrote a zip archive itself. It puts `data.pkl` first."""
-    first_name = head[30:][: int.from_bytes(head[26:28], "little")]
-    return first_name.endswith(b"/data.pkl") or any(
-        name.rpartition("/")[2] in _TELLTALE_MEMBERS for name in member_names(source)
-    )
+    """Return whether a zip archive is in PyTorch's own layout, and does not just hold its files."""
+    if head[30:][: int.from_bytes(head[26:28], "little")].endswith(b"/data.pkl"):
+        return True  # PyTorch puts that first
+    names = [name.rpartition("/")[2] for name in member_names(source)]
+    is_own = any(name in _TELLTALE_MEMBERS for name in names)
+    return is_own and ("archive_format" in names or not any(map(is_checkpoint_member, names)))
+
+
+def is_checkpoint_member(name: str) -> bool:
+    """Return whether an archive's member is named as a file of `torch.save` is."""
+    is_hidden = name.rpartition("/")[2].startswith(".")  # as macOS adds them
+    return name.lower().endswith((".pt", ".pth", ".th", ".ckpt", "model.bin")) and not is_hidden
 
 
 def read_saved(

@@ -8,6 +8,7 @@ archive    a zip or tar archive that holds `torch.save` files, as NeMo and Stabl
 import functools
 import gzip
 import posixpath
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from tsckpt._formats.pytorch.files import (
     FILE,
     PickleFile,
     SavedFile,
+    is_checkpoint_member,
     is_pytorch_zip,
     read_legacy,
     read_saved,
@@ -40,8 +42,7 @@ from tsckpt._formats.pytorch.values import pickled_bytes
 from tsckpt._storage.source import MemorySourceFile, SourceFile
 from tsckpt._transfer.workers import SEGMENT_BYTES
 
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", "model.bin")
-_OTHER_WEIGHTS = (".bin", ".distcp", ".h5", ".index", ".npz", ".pkl", ".safetensors", ".zarray")
+_OTHER_WEIGHTS = re.compile(r"(\.distcp|\.safetensors|\.zarray|-of-[0-9]+\.bin)$")
 _TAR_BLOCK_BYTES = 512
 
 
@@ -58,20 +59,22 @@ class _Range(NamedTuple):
 
 def read_file(source: SourceFile, cache: MemberCache) -> SavedFile:
     """Parse a whole file in any of PyTorch's layouts, without reading its storages."""
-    source.require(0, source.size, FILE)
+    source.require(0, 0, Subject("some of the tensors"))
     head = source.head()
     if is_tar(head) or is_gzip(head):
         with wrap_parse_errors(source.path, "is not a sound tar archive", FILE):
             members = _tar_members(_gunzipped(source) if is_gzip(head) else source)
             if members.keys() >= {"storages", "tensors", "pickle"}:
                 return _read_first_format(members, source.path)
-        wanted = {name: one for name, one in members.items() if _is_checkpoint(name)}
+        wanted = {name: one for name, one in members.items() if is_checkpoint_member(name)}
         return _read_archive(wanted, list(members), source.path, cache)
     if is_zip(head) and not is_pytorch_zip(source, head):
         with wrap_parse_errors(source.path, "is not a sound zip archive", FILE):
             infos = open_archive(source, 0, source.size).infolist()
         zipped = {one.filename: Member(source, one) for one in infos}
-        wanted = {name: _unzipped(one) for name, one in zipped.items() if _is_checkpoint(name)}
+        wanted = {
+            name: _unzipped(one) for name, one in zipped.items() if is_checkpoint_member(name)
+        }
         return _read_archive(wanted, list(zipped), source.path, cache)
     if is_plain_pickle(head):
         with wrap_parse_errors(source.path, "is not a sound pickle", FILE):
@@ -142,8 +145,11 @@ def _read_archive(
     members: dict[str, _Range], all_names: list[str], path: str, cache: MemberCache
 ) -> SavedFile:
     """Parse the checkpoints in an archive. Several become a dict, by their names without suffix."""
+    if others := list(filter(_OTHER_WEIGHTS.search, all_names)):  # the rest may not be the model
+        reason = f"the archive holds {listing(others)}, which tsckpt reads once you unpack it"
+        raise NotACheckpointError(reason, path=path)
     if not members:
-        reason = f"the archive holds no file of torch.save, but {listing(all_names)}; unpack it"
+        reason = f"the archive holds no file that is named like a checkpoint: {listing(all_names)}"
         raise NotACheckpointError(reason, path=path)
     parts = []
     for number, (name, member) in enumerate(members.items()):
@@ -153,9 +159,7 @@ def _read_archive(
     root = Inert("builtins.dict", ())
     keys = stems if len(set(stems)) == len(stems) else members
     root.pairs += zip(keys, (part.root for part in parts), strict=True)
-    unread = [name for name in all_names if name.endswith(_OTHER_WEIGHTS) and name not in members]
-    notes = (f"unpack the archive to read {listing(unread)}",) if unread else ()
-    return _combined(root if parts[1:] else parts[0].root, parts, path)._replace(notes=notes)
+    return _combined(root if parts[1:] else parts[0].root, parts, path)
 
 
 def _combined(root: Any, parts: list[SavedFile], path: str) -> SavedFile:
@@ -173,10 +177,6 @@ def _combined(root: Any, parts: list[SavedFile], path: str) -> SavedFile:
         any(part.is_big_endian for part in parts),
         zlib.crc32(repr(crcs).encode()) if crcs and None not in crcs else None,
     )
-
-
-def _is_checkpoint(name: str) -> bool:
-    return name.lower().endswith(_CHECKPOINT_SUFFIXES) and posixpath.basename(name)[0] != "."
 
 
 def _unzipped(member: Member) -> _Range:

@@ -14,14 +14,14 @@ from tsckpt._core.slices import Box, Shape, whole_box
 from tsckpt._core.types import Array
 from tsckpt._formats.pytorch.files import SavedFile
 from tsckpt._formats.pytorch.payload import read_view
-from tsckpt._formats.pytorch.rank_names import path_of_rank
+from tsckpt._formats.pytorch.rank_names import differ_beyond_rank, path_of_rank
 from tsckpt._formats.pytorch.sharded import LocalShards
 from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable
 from tsckpt._formats.pytorch.tree import Tensor
 from tsckpt._values.tree_spec import Branch, merge_trees
 
 # The usual names of counters, which differ between files only if those are from different saves.
-_STEP = re.compile(r"(global_)?step|epoch|iter(ation)?|(.*/)?state/[^/]+/step")
+_STEP = re.compile(r"(.*/)?_?(global_|last_)?(step|epoch|iter|iteration)s?", re.DOTALL)
 _COMPARED_ELEMENTS = 1 << 20
 
 
@@ -68,6 +68,7 @@ class JoinedState:
 
     def __init__(self, files: dict[int, ParsedFile], prefix: str) -> None:
         self._files, self._prefix = files, prefix
+        self._is_alone = [file.saved.path for file in files.values()] == [prefix]
         self.differing: set[str] = set()  # the paths of the values that differ between ranks
         self.state, *others = (file.state for file in files.values())
         for other in others:
@@ -78,9 +79,24 @@ class JoinedState:
                 by_name[name].append((number, tensor))
         # Each tensor with the number of a file that has it.
         self.tensors = {name: self._join(name, copies) for name, copies in by_name.items()}
-        if step := next(filter(_STEP.fullmatch, sorted(self.differing)), None):
-            reason = f"the files differ in {step!r}, so they are not all from the same save"
-            raise DataLossError(reason, path=prefix)
+        self._require_one_save()
+        self._require_every_mesh()
+
+    def _require_one_save(self) -> None:
+        paths = {file.rank: file.saved.path for file in self._files.values()}
+        step = next(map(repr, filter(_STEP.fullmatch, sorted(self.differing))), None)
+        if step or differ_beyond_rank({r: path for r, path in paths.items() if r is not None}):
+            what = step or "another number in their names than the rank"
+            reason = f"the files differ in {what}, so they are not all from the same save"
+            raise DataLossError(reason, path=self._prefix)
+
+    def _require_every_mesh(self) -> None:
+        """Raise for a rank that is in none of the files' meshes, as another pipeline stage's is."""
+        tensors = (one for file in self._files.values() for one in file.tensors.values())
+        outsides = {one.outside for one in tensors if isinstance(one, LocalShards)}
+        unseen = frozenset.intersection(*outsides) - {file.rank for file in self._files.values()}
+        if unseen and not self._is_alone:
+            raise self._missing_error(None, min(unseen), next(iter(self._files)))
 
     def _join(self, name: str, copies: _Copies) -> tuple[int, Stored]:
         for number, tensor in copies:
@@ -139,13 +155,13 @@ class JoinedState:
             for position, rank in enumerate(local.owners):
                 if (mesh, position) in present:
                     continue
-                if self._prefix == self._path(number) and len(self._files) == 1:
+                if self._is_alone:
                     cause = f"rank {rank} has a shard of it; open the ranks' folder or a pattern"
                     return Unreadable("sharded", cause, local.shape, ())
                 raise self._missing_error(name, rank, number)
         return None
 
-    def _missing_error(self, name: str, rank: int, known: int) -> Exception:
+    def _missing_error(self, name: str | None, rank: int, known: int) -> Exception:
         """Return the error for a rank's missing shard, given a file that has another."""
         for file in self._files.values():
             if file.rank == rank:

@@ -154,7 +154,7 @@ class PytorchReader(ShardSetReader):
         arrays = _arrays_as_tensors(builder.arrays, has_tensors=bool(builder.tensors))
         state, tensors = _with_leaves_for(arrays, state), builder.tensors | arrays
         self._files[shard] = ParsedFile(saved._replace(root=None), state, tensors)
-        self._notes = list(dict.fromkeys([*self._notes, *saved.notes, *builder.notes()]))
+        self._notes = list(dict.fromkeys([*self._notes, *builder.notes()]))
         self.unknown_objects |= builder.unknown_objects
         unlisted = (name for name in builder.arrays if name not in arrays)
         self.unlisted_arrays = list(dict.fromkeys([*self.unlisted_arrays, *unlisted]))

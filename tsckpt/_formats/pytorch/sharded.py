@@ -29,6 +29,7 @@ class LocalShards(NamedTuple):
     owners: tuple[int, ...]  # ranks that together have the tensor once, and include this one
     position: int | None  # in `owners`; replicas have the same
     mesh: int  # the first rank of its mesh, which tells the meshes of a job apart
+    outside: frozenset[int] = frozenset()  # the ranks that its mesh was sliced apart from
 
 
 class _Mesh(NamedTuple):
@@ -37,6 +38,7 @@ class _Mesh(NamedTuple):
     shape: Shape
     ranks: list[int]  # in C order
     coordinate: tuple[int, ...] | None
+    outside: frozenset[int]  # the other ranks of its root mesh, where PyTorch records those
 
 
 class _UnsupportedError(Exception):
@@ -98,7 +100,9 @@ class ShardedParser:
         own = [mesh.coordinate[axis] for axis in axes]
         position = _dot(own, c_strides(tuple(mesh.shape[axis] for axis in axes)))
         owners = self._owners[key]
-        return LocalShards(dtype, shape, shards, owners[position], owners, position, mesh.ranks[0])
+        return LocalShards(
+            dtype, shape, shards, owners[position], owners, position, mesh.ranks[0], mesh.outside
+        )
 
     def _shard_order(self, spec: dict[str, Any], mesh_shape: Shape) -> dict[int, list[int]]:
         """Return for each sharded axis of the tensor the axes of the mesh that cut it, in turn.
@@ -139,12 +143,16 @@ class ShardedParser:
             else:
                 tensor: Any = as_tensor(fields["mesh"])
                 shape, ranks = tensor.shape, list(fields["_flatten_mesh_list"])
-            self._budget.spend(8 * len(ranks))
-            if not 0 < len(ranks) == math.prod(shape) or not all(map(_is_rank, ranks)):
+            self._budget.spend(
+                VALUE_COST * len(all_ranks := fields.get("_flatten_rank_map", ranks))
+            )
+            if not 0 < len(ranks) == math.prod(shape) or not all(map(_is_rank, all_ranks)):
                 raise ValueError("the ranks of its mesh do not fit that mesh's shape")
             if own is not None and not all(i < n for i, n in zip(own, shape, strict=True)):
                 raise ValueError("its rank lies outside its mesh")
-            self._meshes[id(record)] = _Mesh(shape, ranks, coordinate)
+            self._meshes[id(record)] = _Mesh(
+                shape, ranks, coordinate, frozenset(all_ranks) - set(ranks)
+            )
         return self._meshes[id(record)]
 
     def _mapped_ranks(self, mesh: dict[str, Any]) -> tuple[Shape, list[int]]:

@@ -107,7 +107,7 @@ class _InertUnpickler(pickle._Unpickler):
     def _instantiate(self, called: Any, arguments: Any) -> None:
         if not isinstance(called, Inert) or not isinstance(arguments, tuple | list):
             raise TypeError("it calls what is no function, or with what are no arguments")
-        name = called.name if called.arguments is None else "the result of a call"
+        name = called.name if called.arguments is None else _describe_result(called)
         if name == _LOAD_FROM_BYTES and self.load_storage:
             self.stack.append(self.load_storage(*arguments))
         elif name == "dill._dill._load_type" and isinstance(arguments[0], str):
@@ -177,6 +177,13 @@ class _InertUnpickler(pickle._Unpickler):
         pickle.BINBYTES8[0]: lambda self: self._bytes(8),
         pickle.BYTEARRAY8[0]: _bytearray,
     }
+
+
+def _describe_result(call: Inert) -> str:
+    """Return a name for what a call returns. dill and cloudpickle define classes that way."""
+    is_class = call.name.endswith(("._create_type", "._make_skeleton_class"))
+    own = next((one for one in (call.arguments or ())[:2] if type(one) is str), None)
+    return f"__main__.{own:.{_MAX_NAME_LENGTH}}" if is_class and own else "the result of a call"
 
 
 class OverLimitError(Exception):

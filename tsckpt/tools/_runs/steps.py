@@ -178,7 +178,7 @@ def open_run(
     directory.close()  # it is no manager, whose name another would have to avoid
     is_folder = means_folder(directory.fs, directory.folder)
     if not is_folder or not (state := directory.read()).in_order_of_saving(with_missing=True):
-        what = f"no steps named {name!r}" if name else "no steps of a training run"
+        what = f"no steps named {name!r}" if name else "no steps of a CheckpointManager's run"
         reason = f"this folder has {what}" if is_folder else "this is not a folder; give the run's"
         raise CheckpointNotFoundError(reason, path=directory.folder)
     return directory, state

@@ -18,8 +18,8 @@ CONVERT = "convert {} out/model.safetensors"
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero(folder, stage):
-    (run := folder / f"zero{stage}").mkdir()
-    torchrun("zero.py", "large", run, 2, str(WIDTH), str(stage))
+    run = folder / f"zero{stage}"
+    torchrun("zero.py", "large", folder, 2, str(WIDTH), str(stage))
     options = {"cwd": folder, "env": os.environ | {"DS_ACCELERATOR": "cpu"}, "capture_output": True}
     ours, script = CONVERT.format(run.name), [run / "zero_to_fp32.py", "--safe_serialization"]
 

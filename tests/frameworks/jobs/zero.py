@@ -11,12 +11,12 @@ os.environ |= {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.comm import torch as deepspeed_comm
 from deepspeed.moe.layer import MoE
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import nn
 
-deepspeed_comm.build_shm_op = lambda: None  # it takes a minute to compile, and gloo does as well
+# This extension takes long to compile, and gloo does as well.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 task, folder, *rest = sys.argv[1:]
 BF16 = {"bf16": {"enabled": True}}
@@ -86,7 +86,8 @@ def large():
     optimizer = torch.optim.SGD(model.parameters())
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": int(rest[1])}}
     config["zero_allow_untested_optimizer"] = True
-    deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0].save_checkpoint(folder)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine.save_checkpoint(f"{folder}/zero{rest[1]}")
 
 
 def runs():

@@ -58,14 +58,8 @@ class DeepSpeedFormat(Format):
 
     def _step(self, fs: ReadableFileSystem, folder: str, tag: str) -> list[Location]:
         """Return the checkpoint in a run's subfolder, unless the tag leads out of the run."""
-        parts, step = re.split(r"[/\\]", tag), join(folder, tag)
-        if (
-            "\0" in tag
-            or not is_relative(tag)
-            or ".." in parts
-            or not tag
-            or not fs.is_folder(step)
-        ):
+        is_within = is_relative(tag) and ".." not in re.split(r"[/\\]", tag)
+        if not tag or "\0" in tag or not is_within or not fs.is_folder(step := join(folder, tag)):
             return []
         found = self.find_sharded(fs, [join(step, name) for name in fs.names_in(step)])
         return [location._replace(precedence=BY_CONTENT) for location in found]

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from tsckpt._core.sniff import is_legacy_pytorch, is_zip
+from tsckpt._core.sniff import SNIFF_BYTES, is_legacy_pytorch, is_zip
 from tsckpt._core.text import common_start
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import folder_of, name_of
@@ -64,9 +64,8 @@ def differ_beyond_rank(paths: dict[int, str]) -> bool:
 
 def _has_shards(fs: ReadableFileSystem, path: str) -> bool:
     start = (fs.is_file(path) and fs.read_start(path, _SEARCHED_BYTES)) or b""
-    if (
-        is_zip(start) and b"/data.pkl" in start[:512] and start.count(b"PK\x03\x04") == 1
-    ):  # the pickle goes on
+    is_pickle_longer = b"/data.pkl" in start[:SNIFF_BYTES] and start.count(b"PK\x03\x04") == 1
+    if is_zip(start) and is_pickle_longer:
         start = fs.read_start(path, _MAX_SEARCHED_BYTES) or b""
     is_pytorch = is_zip(start) or is_legacy_pytorch(start)
     return is_pytorch and _SHARDED_CLASS.search(start) is not None

@@ -103,12 +103,9 @@ class JoinedState:
             if isinstance(tensor, Unreadable | Malformed):
                 return number, tensor
         number, first = copies[0]
+        expected = type(first), first.dtype, first.shape
         for other, tensor in copies:
-            if (type(tensor), tensor.dtype, tensor.shape) != (
-                type(first),
-                first.dtype,
-                first.shape,
-            ):
+            if (type(tensor), tensor.dtype, tensor.shape) != expected:
                 cause = f"it has another class, dtype or shape in {self._path(other)}"
                 return number, Unreadable("uneven", cause, first.shape, ())
         if isinstance(first, LocalShards):

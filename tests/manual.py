@@ -67,3 +67,13 @@ def run_commands(page):
     """Beside a checkpoint in "run". Gives each one's exit status."""
     shutil.copytree(FIXTURES / "tensorflow/objects", "run")
     return {line: cli.main(shlex.split(line, comments=True)[1:]) for line in commands(page)}
+
+
+def programs_of(page):
+    """The page with only its Python, under each section's title, and its `tsckpt` commands."""
+    blocks = [
+        f"## {title}\n\n```python\n{code}```\n" for title, code in python_by_section(page).items()
+    ]
+    if lines := commands(page):
+        blocks.append("".join(f"{line}\n" for line in ["```sh", *lines, "```"]))
+    return "\n".join(blocks)

@@ -90,6 +90,7 @@ def test_no_framework_is_imported(name):
     assert "tsckpt" in imported and not imported & {"torch", "deepspeed", "jax", "orbax"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_file_that_is_missing_or_cut_off_is_named(name, copy):
     folder, named = copy(name), 0

@@ -34,21 +34,10 @@ def freeze_programs(version):
     folder = PROGRAMS / version
     (folder / "manual").mkdir(parents=True)
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
-        if text := programs_of(page):
+        if text := manual.programs_of(page):
             (folder / "manual" / page.name).write_text(text)
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("__*"))
     shutil.copy(ROOT / "tests/public_surface.txt", folder / "surface.txt")
-
-
-def programs_of(page):
-    """The page with only its Python, under each section's title, and its `tsckpt` commands."""
-    blocks = [
-        f"## {title}\n\n```python\n{code}```\n"
-        for title, code in manual.python_by_section(page).items()
-    ]
-    if commands := manual.commands(page):
-        blocks.append("".join(f"{line}\n" for line in ["```sh", *commands, "```"]))
-    return "\n".join(blocks)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,10 @@ from tests import manual
 from tests.support import FIXTURES
 
 PROGRAMS = FIXTURES / "programs"
-PAGES = sorted(PROGRAMS.glob("*/manual/*.md"))
+ROOT = Path(__file__).parents[2]
+# A page whose programs have not changed since is run by tests/test_docs.py.
+CURRENT = {manual.programs_of(page) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = [page for page in sorted(PROGRAMS.glob("*/manual/*.md")) if page.read_text() not in CURRENT]
 # What each example takes, and the last line that it prints.
 EXAMPLES = {
     "demo.py": ([], "columns 256-383: .* equal to what was saved"),

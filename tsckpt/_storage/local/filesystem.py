@@ -7,7 +7,7 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, Self, TypeVar
 
@@ -51,14 +51,21 @@ _read_descriptors: set[int] = set()
 _write_descriptors: set[int] = set()
 
 
-@contextlib.contextmanager
-def _ignoring(*codes: int) -> Iterator[None]:
-    """Suppress an `OSError` whose errno is one of `codes`."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in codes:
-            raise
+class _IgnoreErrno:
+    """Suppresses an `OSError` whose errno is one of `codes`.
+
+    In Python 3.12 and 3.13, a generator that did so would leave a reference cycle through the
+    frames of all callers, which keeps their arrays and files until the next collection.
+    """
+
+    def __init__(self, *codes: int) -> None:
+        self._codes = codes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno in self._codes
 
 
 def _to_file_stat(status: os.stat_result) -> FileStat:
@@ -177,11 +184,11 @@ class LocalFile(ReadableFile, WritableFile, LockFile):
         calls.write_back(self._descriptor, offset, size, False)
 
     def await_writeback(self, offset: int, size: int) -> None:
-        with _ignoring(*_UNSUPPORTED):
+        with _IgnoreErrno(*_UNSUPPORTED):
             self._call(calls.write_back, offset, size, True)
 
     def sync(self) -> None:
-        with _ignoring(*_UNSUPPORTED):  # a mount without sync handles durability itself
+        with _IgnoreErrno(*_UNSUPPORTED):  # a mount without sync handles durability itself
             self._call(calls.sync)
 
     def map(self) -> mmap.mmap:
@@ -254,7 +261,7 @@ class LocalFileSystem(FileSystem):
         return PurePath(parent).is_relative_to(outer)
 
     def names_in(self, folder: str, starts: tuple[str, ...] = ("",)) -> list[str]:
-        with _ignoring(*_ABSENT):
+        with _IgnoreErrno(*_ABSENT):
             names = retried(lambda: os.listdir(self._full(folder)), TRANSIENT_IN_READS)
             return names if "" in starts else [name for name in names if name.startswith(starts)]
         return []
@@ -263,7 +270,7 @@ class LocalFileSystem(FileSystem):
         return sorted(glob.glob(pattern, root_dir=self._working_folder))
 
     def open(self, path: str) -> LocalFile | None:
-        with _ignoring(*_ABSENT):
+        with _IgnoreErrno(*_ABSENT):
             return LocalFile(self._full(path), os.O_RDONLY)
         return None
 
@@ -282,12 +289,12 @@ class LocalFileSystem(FileSystem):
             os.utime(self._full(path))
 
     def permissions(self, path: str) -> Permissions | None:
-        with _ignoring(*_ABSENT):
+        with _IgnoreErrno(*_ABSENT):
             return retried(lambda: calls.permissions_of(self._full(path)), TRANSIENT_IN_READS)
         return None
 
     def set_permissions(self, path: str, permissions: Permissions) -> None:
-        with _ignoring(*_UNSUPPORTED, errno.EACCES):
+        with _IgnoreErrno(*_UNSUPPORTED, errno.EACCES):
             retried(lambda: calls.set_permissions(self._full(path), permissions))
 
     def open_lock(self, path: str) -> LocalFile:
@@ -322,7 +329,7 @@ class LocalFileSystem(FileSystem):
         retried(attempt, _TRANSIENT_IN_RENAMES)
 
     def remove(self, path: str) -> None:
-        with _ignoring(*_ABSENT):
+        with _IgnoreErrno(*_ABSENT):
             retried(lambda: os.unlink(self._full(path)))
 
     def make_folder(self, folder: str) -> None:
@@ -336,5 +343,5 @@ class LocalFileSystem(FileSystem):
             file.sync()
 
     def sync_folder(self, folder: str) -> None:
-        with _ignoring(*_UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.EROFS):
+        with _IgnoreErrno(*_UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.EROFS):
             retried(lambda: self.sync_file(folder))

@@ -24,6 +24,7 @@ EXAMPLES = {
     "with_dask.py": (["model"], r"chunks \(4000, 200\) equal True"),
 }
 FRAMEWORK_EXAMPLES = ["train_pytorch.py", "train_flax.py"]  # tests/frameworks runs these
+LORA_EXAMPLE = "finetune_lora.py"  # and this
 
 
 def examples(names):
@@ -52,7 +53,7 @@ def test_commands_of_the_manual(page):
 
 def test_no_example_is_left_out():
     names = {path.name for path in PROGRAMS.glob("*/examples/*.py")}
-    assert names == {*EXAMPLES, *FRAMEWORK_EXAMPLES}
+    assert names == {*EXAMPLES, *FRAMEWORK_EXAMPLES, LORA_EXAMPLE}
 
 
 @pytest.mark.parametrize("example", examples(EXAMPLES))

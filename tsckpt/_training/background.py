@@ -111,13 +111,17 @@ class _ExitReport:
 
 
 def _print_reports() -> bool:
-    """Print this process's pending reports, and return whether there were any."""
-    texts = [report.text for report in list(_pending) if report.process == os.getpid()]
-    if texts:
+    """Print this process's pending reports once, and return whether there are any.
+
+    On Python 3.13, a child of `multiprocessing` gets here both from `atexit` and from `os._exit`.
+    """
+    reports = [report for report in list(_pending) if report.process == os.getpid()]
+    for report in reports:
+        text, report.text = report.text, ""
         with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be None or closed
-            sys.stderr.writelines(texts)
+            sys.stderr.write(text)
             sys.stderr.flush()
-    return bool(texts)
+    return bool(reports)
 
 
 def _install_hooks() -> None:

@@ -11,6 +11,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import NamedSharding, PartitionSpec
 
 import tsckpt
+from tests.frameworks.support import since
 from tests.states import exactly, orbax_sample
 from tests.support import FIXTURES, assert_same
 from tsckpt import errors, tools
@@ -58,6 +59,7 @@ def test_dtypes(tmp_path, dtype):
     assert_same(tsckpt.load(tmp_path / "tree")["w"], np.asarray(array))
 
 
+@since(jax, "0.7.1")  # with 0.7.0, Orbax itself cannot save a partly replicated array
 def test_a_flax_run_moves_over_from_its_latest_step(tmp_path):
     def new_state(seed):
         params = linen.Dense(4).init(jax.random.key(seed), jnp.ones(6))["params"]

@@ -55,7 +55,7 @@ class ZarrArrays:
             "fill_missing_data_reads": array.is_zarr3 and not array.has_all_chunks,
             "cache_pool": {"total_bytes_limit": cache_bytes},
         }
-        store = self._store(array) / f"{array.key}/"
+        store = (self._store(array) / f"{array.key}/").spec(retain_context=True)
         return self._tensorstore.open(spec, kvstore=store, read=True)
 
     def _open_caching(self, array: ZarrArray, cache_bytes: int) -> Any:

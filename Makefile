@@ -38,9 +38,10 @@ gpu: $(VENV)/built $(VENV)/group-gpu
 	$(BIN)/pytest --quiet tests/frameworks/test_pytorch_devices.py $(ARGS)
 	$(BIN)/python -m bench.gpu
 
+# ASan must find C++'s library at its start, or it aborts when TensorStore throws.
 sanitize: $(VENV)/built $(VENV)/group-test $(VENV)/group-build
 	$(call instrumented_copy,gcc,address$(comma)undefined)
-	cd build/$@ && $(SANITIZER_OPTIONS) LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
+	cd build/$@ && $(SANITIZER_OPTIONS) LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" \
 	    $(abspath $(BIN))/pytest --capture=sys $(KERNEL_TESTS)
 
 fuzz: $(VENV)/built $(VENV)/group-fuzz

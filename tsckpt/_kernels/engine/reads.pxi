@@ -263,7 +263,8 @@ cdef class Reads(Job):
                 segment.shift_bytes = LINE_BYTES - skew
             (<Fragment*>self.fragments.add(1))[0] = fragment[0]
             fragment.offset += fragment.size
-            fragment.out += fragment.size // 2 if is_rounded else fragment.size if out else 0
+            if out:
+                fragment.out += fragment.size // 2 if is_rounded else fragment.size
         return 0
 
     cdef Segment* segment_for(self, Fragment* fragment, bint is_in_place) except NULL:

@@ -187,6 +187,15 @@ def wrap_parse_errors(path: str, fault: str, subject: Subject) -> Iterator[None]
         raise subject.error(DataLossError, path, reason, AS_SENTENCE) from None
 
 
+@contextlib.contextmanager
+def wrap_missing_fields() -> Iterator[None]:
+    """Turn a failed lookup in a parsed record into a ValueError, for `wrap_parse_errors`."""
+    try:
+        yield
+    except (AttributeError, KeyError) as error:
+        raise ValueError(f"it lacks a field ({error})") from None
+
+
 class ProcessLock:
     """A lock for each process, as a forked child could wait for ever on its parent's."""
 

@@ -39,6 +39,13 @@ def find_sharded(
     return found
 
 
+def find_latest(
+    fs: ReadableFileSystem, folder: str, names: list[str], formats: Sequence[Format]
+) -> list[Location]:
+    """Return the latest step of each run of another tool's that the folder is, in any format."""
+    return [step for format in formats for step in format.find_latest(fs, folder, names)]
+
+
 def choose_one(path: str, found: list[Location]) -> Location | None:
     """Return the location with the lowest precedence, or None if there is none. Raise on a tie."""
     lowest = min((location.precedence for location in found), default=0)

@@ -16,7 +16,7 @@ from tsckpt._core.sniff import is_failed_download, is_lfs_pointer, may_be_damage
 from tsckpt._core.text import listing
 from tsckpt._formats import registry
 from tsckpt._formats.base import Format
-from tsckpt._formats.choosing import choose_one, find_at, find_sharded, list_candidates
+from tsckpt._formats.choosing import choose_one, find_at, find_latest, find_sharded, list_candidates
 from tsckpt._formats.reader import Location
 from tsckpt._formats.tensorflow import files, resolve
 from tsckpt._formats.tensorflow.files import SHARD_NAME, V2_SUFFIX
@@ -291,7 +291,7 @@ class _Search:
         found = [one for format in self._formats for one in format.find_in(fs, folder, names)]
         if not found:
             found = self._by_contents([join(folder, name) for name in names])
-            steps = [one for f in self._formats for one in f.find_latest(fs, folder, names)]
+            steps = find_latest(fs, folder, names, self._formats)
             if steps and not any("model" in name_of(one.prefix) for one in found):
                 found = steps + [o for o in found if not _NO_WEIGHTS.fullmatch(name_of(o.prefix))]
         return sorted(found, key=lambda location: location.prefix)

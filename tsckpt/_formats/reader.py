@@ -525,6 +525,13 @@ class FormatReader(abc.ABC):
         )
 
 
+def ties_among(stored: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
+    """Return what `FormatReader.ties` does, given each name with a key for where it is stored."""
+    first_names: dict[Hashable, str] = {}
+    found = {name: first_names.setdefault(key, name) for name, key in stored}
+    return {name: first for name, first in found.items() if name != first}
+
+
 def _is_stored_whole(entry: Entry) -> bool:
     return len(entry.shape) <= MAX_ARRAY_RANK and entry.slices in (
         (),

@@ -14,7 +14,7 @@ from tsckpt._core.errors import (
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.sniff import describe_file, is_foreign
 from tsckpt._formats import folder_checksums, registry
-from tsckpt._formats.choosing import find_sharded
+from tsckpt._formats.choosing import find_latest, find_sharded
 from tsckpt._formats.dcp.format import DATA_SUFFIX
 from tsckpt._formats.locate import kind_by_names, locate, locate_by_content
 from tsckpt._formats.reader import Location
@@ -80,10 +80,7 @@ class FolderScan:
         unknown = [path for path in paths if not self._is_known(path)]
         for location in (sharded := find_sharded(fs, unknown, registry.FORMATS)):
             self._add(location)
-        steps = (
-            one for format in registry.FORMATS for one in format.find_latest(fs, folder, names)
-        )
-        for location in steps:  # also if it is missing
+        for location in find_latest(fs, folder, names, registry.FORMATS):  # also if it is missing
             self._add(location)
         subfolders = [one for one in paths if not self._is_known(one) and self._visit(one, is_run)]
         self.locations[first:] = sorted(self.locations[first:], key=lambda one: one.precedence)

@@ -13,7 +13,7 @@ from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, MissingFileError, Subject
 from tsckpt._core.limits import MAX_NESTING, MAX_PICKLE_BYTES
 from tsckpt._core.slices import Shape
-from tsckpt._formats.archive import wrap_parse_errors
+from tsckpt._formats.archive import wrap_missing_fields, wrap_parse_errors
 from tsckpt._formats.pytorch.tensors import parse_dtype, parse_shape
 from tsckpt._formats.pytorch.unpickling import (
     VALUE_COST,
@@ -79,11 +79,9 @@ class DcpMetadata:
         with wrap_pickle_errors(source.path), wrap_parse_errors(source.path, _MALFORMED, _SUBJECT):
             if source.size > MAX_PICKLE_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_PICKLE_BYTES:,} bytes")
-            try:
+            with wrap_missing_fields():
                 record = unpickle(io.BytesIO(source.read(0, source.size, _SUBJECT)))
                 self._add(self._fields(record), source.path)
-            except (AttributeError, KeyError) as error:
-                raise ValueError(f"it lacks a field ({error})") from None
 
     def _require_no_overlap(self) -> None:
         """Raise if two stored ranges overlap. DCP writes every chunk anew, even if it is tied."""

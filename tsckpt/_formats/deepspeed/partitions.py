@@ -20,7 +20,7 @@ from tsckpt._core import dtypes
 from tsckpt._core.dtypes import DType
 from tsckpt._core.errors import DataLossError, MissingFileError, UnimplementedError
 from tsckpt._core.slices import Shape
-from tsckpt._formats.archive import MemberCache, wrap_parse_errors
+from tsckpt._formats.archive import MemberCache, wrap_missing_fields, wrap_parse_errors
 from tsckpt._formats.pytorch.files import FILE, SavedFile
 from tsckpt._formats.pytorch.payload import read_view
 from tsckpt._formats.pytorch.published import read_file
@@ -138,11 +138,12 @@ class Partitions:
         self.files.append(saved)
         self._budget.add(saved.pickle_bytes)
         fault = "is not as DeepSpeed saves it"
-        with wrap_pickle_errors(saved.path), wrap_parse_errors(saved.path, fault, FILE):
-            try:
-                yield saved, self._dict(root)
-            except (AttributeError, KeyError) as error:
-                raise ValueError(f"it lacks a field ({error})") from None
+        with (
+            wrap_pickle_errors(saved.path),
+            wrap_parse_errors(saved.path, fault, FILE),
+            wrap_missing_fields(),
+        ):
+            yield saved, self._dict(root)
 
     def _read_optimizers(self) -> tuple[list[list[Part]], Any, bool]:
         """Return each rank's flat master weights, their paddings, and whether it is stage 3."""

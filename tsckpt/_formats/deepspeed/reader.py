@@ -15,7 +15,7 @@ from tsckpt._formats.archive import MemberCache
 from tsckpt._formats.deepspeed.partitions import Part, Partitioned, Partitions, Whole
 from tsckpt._formats.pytorch.files import unlisted_problems
 from tsckpt._formats.pytorch.payload import ViewPayload
-from tsckpt._formats.reader import FormatReader, Location, ReadOptions
+from tsckpt._formats.reader import FormatReader, Location, ReadOptions, ties_among
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.source import SourceFile
@@ -56,9 +56,7 @@ class DeepSpeedReader(FormatReader):
         return next((part.saved.path for part in _parts_of(self._weights[name])), self.prefix)
 
     def ties(self) -> dict[str, str]:
-        first_names: dict[int, str] = {}
-        found = {name: first_names.setdefault(id(w), name) for name, w in self._weights.items()}
-        return {name: first for name, first in found.items() if name != first}
+        return ties_among((name, id(weight)) for name, weight in self._weights.items())
 
     def index_problems(self) -> Iterator[CheckpointError]:
         listed = defaultdict(set)
@@ -69,8 +67,7 @@ class DeepSpeedReader(FormatReader):
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         for saved in self._files:
-            for storage in saved.storages.values():
-                storage.forget()
+            saved.forget_checks()
         return super().plan_checks(names)
 
     def _open_payload(self, name: str, dtype: DType, number: int, box: Box) -> Payload:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tsckpt._core.errors import DataLossError, MissingFileError, Subject, UnimplementedError
 from tsckpt._core.limits import MAX_JSON_BYTES, MAX_NESTING
 from tsckpt._core.metadata import Metadata, checked_metadata
-from tsckpt._formats.archive import wrap_parse_errors
+from tsckpt._formats.archive import wrap_missing_fields, wrap_parse_errors
 from tsckpt._formats.orbax.names import DEFAULT_ITEM, STEP_METADATA, TREE_FILES, TREE_METADATA
 from tsckpt._storage.base import ReadableFileSystem
 from tsckpt._storage.paths import join
@@ -172,10 +172,8 @@ def _parsed(source: SourceFile) -> Iterator[Any]:
     with wrap_parse_errors(source.path, "is not as Orbax saves it", _FILE):
         if source.size > MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
-        try:
+        with wrap_missing_fields():
             yield json.loads(source.read(0, source.size, _FILE))
-        except (AttributeError, KeyError) as error:
-            raise ValueError(f"it lacks a field ({error})") from None
 
 
 def _aggregated_error(folder: str) -> UnimplementedError:

@@ -67,6 +67,11 @@ class SavedFile(NamedTuple):
     is_big_endian: bool = False  # a legacy file never is, whatever wrote it
     crc: int | None = None  # over all members' CRCs, if the file has CRCs
 
+    def forget_checks(self) -> None:
+        """Discard the results of earlier checks, so that the next ones read the file again."""
+        for storage in self.storages.values():
+            storage.forget()
+
 
 def is_pytorch_zip(source: SourceFile, head: bytes) -> bool:
     """Return whether a zip archive is in PyTorch's own layout, and does not just hold its files."""

@@ -21,6 +21,7 @@ from tsckpt._formats.pytorch.sharded import LocalShards
 from tsckpt._formats.pytorch.tensors import Malformed, TensorView, Unreadable
 from tsckpt._formats.pytorch.tree import TreeBuilder
 from tsckpt._formats.pytorch.unpickling import Budget, wrap_pickle_errors
+from tsckpt._formats.reader import ties_among
 from tsckpt._formats.shard_sets.reader import ShardSetReader
 from tsckpt._kernels.encoding._index import Entry
 from tsckpt._storage.source import SourceFile
@@ -74,13 +75,8 @@ class PytorchReader(ShardSetReader):
         return copy_tree(Branch(kind, children, None, versions or None))
 
     def ties(self) -> dict[str, str]:
-        first_names: dict[tuple[Slice, ...], str] = {}
-        found = {
-            name: first_names.setdefault(slices, name)
-            for name, entry in self.entries.items()
-            if (slices := self._slices(entry)) and slices[0].view.end_byte
-        }
-        return {name: first for name, first in found.items() if name != first}
+        stored = ((name, self._slices(entry)) for name, entry in self.entries.items())
+        return ties_among((name, own) for name, own in stored if own and own[0].view.end_byte)
 
     def index_problems(self) -> Iterator[CheckpointError]:
         listed: dict[int, set[str]] = {number: set() for number in self._files}
@@ -99,8 +95,7 @@ class PytorchReader(ShardSetReader):
 
     def plan_checks(self, names: Iterable[str]) -> tuple[Plan, list[tuple[str, CheckpointError]]]:
         for file in self._files.values():
-            for storage in file.saved.storages.values():
-                storage.forget()
+            file.saved.forget_checks()
         return super().plan_checks(names)
 
     def file_of(self, name: str, number: int) -> str:

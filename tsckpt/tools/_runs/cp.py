@@ -219,12 +219,11 @@ class _Copier:
             if all(self._fs.is_file(paths[path]) for path in entry_points):
                 reason = "it exists, and a set of files cannot be replaced in one step; remove it"
                 raise InvalidArgumentError(reason, path=paths[entry_points[0]])
-            # A save of other ranks has other files, and the two would spoil each other.
+            # A save by another number of ranks has other files, and neither set would open.
+            own = set(paths.values())
             there = {join(folder, name) for name in self._fs.names_in(folder)}
-            for joint in self._format.find_sharded(self._fs, sorted({*there, *paths.values()})):
-                if (foreign := set(joint.files) - set(paths.values())) and foreign != set(
-                    joint.files
-                ):
+            for found in self._format.find_sharded(self._fs, sorted(there | own)):
+                if not own.isdisjoint(found.files) and (foreign := set(found.files) - own):
                     reason = "it is of a set of files that this would mix with; remove that"
                     raise InvalidArgumentError(reason, path=min(foreign))
 
